@@ -1,0 +1,1 @@
+"""Internal: everything between token ids going in and token ids coming out."""

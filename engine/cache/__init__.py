@@ -1,0 +1,1 @@
+"""Tracks who owns each page of the KV pool."""

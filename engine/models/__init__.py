@@ -1,0 +1,1 @@
+"""Model architectures, written against `layers.Layers`."""

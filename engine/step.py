@@ -1,0 +1,86 @@
+"""The contract between the scheduler and whatever runs the model: plain data each way.
+
+A running sequence holds a slot. For each slot the runner remembers the sampling options, the page
+table and the token sampled last, so a plan carries only changes, and the next step can be planned
+before this one's tokens are known.
+"""
+
+from typing import Protocol
+
+from msgspec import Struct
+
+from ..ipc.sampling import Logprobs, Sampling
+from ..ipc.sequences import EngineInfo
+
+Slot = int
+PageId = int
+
+MAX_SCORED_TOKENS = 128  # prompt logprobs per step: each costs a row of logits
+NO_TOKEN = -1  # sampled in place of a token when the logits are not finite
+
+
+class Admission(Struct, array_like=True):
+    """A sequence takes a slot, whose earlier state is dropped."""
+
+    slot: Slot
+    sampling: Sampling
+    tokens: list[int]  # the prompt, and after a preemption the output so far
+    num_prompt_tokens: int
+
+
+class PageUpdate(Struct, array_like=True):
+    """Overwrites a slot's page table from entry `first` on."""
+
+    slot: Slot
+    first: int
+    pages: list[PageId]
+
+
+class Chunk(Struct, array_like=True):
+    """Known tokens of one sequence, to be computed at positions `start` onwards."""
+
+    slot: Slot
+    start: int
+    tokens: list[int]
+    samples: bool  # whether a token is drawn after the last one
+    # For prompt logprobs: `targets[i]` is the token that follows `tokens[i]`. Shorter than
+    # `tokens` by one where the chunk ends the prompt.
+    targets: list[int] = []
+
+
+class StepPlan(Struct, array_like=True):
+    """One forward pass, applied in the order of the fields. A slot computes at most once in it.
+
+    Steps run in the order of their launch. Within a step each layer stores every row's KV before
+    it attends, so a row may read a page that another row of the same step fills. Copies come
+    before all of that: they see only what earlier steps wrote.
+    """
+
+    admissions: list[Admission] = []
+    page_updates: list[PageUpdate] = []
+    page_copies: list[tuple[PageId, PageId]] = []  # (source, destination)
+    decode_slots: list[Slot] = []  # each feeds in the token that it sampled last, and samples
+    decode_positions: list[int] = []  # where that token stands
+    chunks: list[Chunk] = []
+
+
+class StepResult(Struct):
+    tokens: list[int]  # one for each decode slot, then one for each chunk that samples
+    logprobs: dict[int, Logprobs] = {}  # by index into `tokens`, where the sequence asked
+    prompt_logprobs: dict[Slot, list[Logprobs]] = {}  # one for each of a chunk's targets
+    seconds: float = 0.0  # how long the device worked on this step
+
+
+class PendingStep(Protocol):
+    def result(self) -> StepResult:
+        """Wait for the step to end. Called once for each step, in the order of launch."""
+        ...
+
+
+class Runner(Protocol):
+    @property
+    def info(self) -> EngineInfo: ...
+
+    def launch(self, plan: StepPlan) -> PendingStep:
+        """Queue a step that computes at least one token. At most two are pending at a time."""
+        ...

@@ -1,0 +1,1 @@
+"""Internal: what the processes say to each other."""

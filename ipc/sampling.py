@@ -1,0 +1,34 @@
+"""How a sequence's tokens are chosen and reported."""
+
+from msgspec import Struct
+
+
+class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Already validated: the engine trusts every value.
+
+    Applied in this order: repetition penalty, presence and frequency penalties, logit bias,
+    `min_tokens`, temperature, top-k, top-p (over what top-k kept), min-p.
+    """
+
+    seed: int = 0  # 0 <= seed < 2**64
+    choice: int = 0  # which of a request's `n` samples this is; it varies the noise
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # over the prompt and the output
+    presence_penalty: float = 0.0  # over the output
+    frequency_penalty: float = 0.0  # over the output
+    logit_bias: dict[int, float] = {}
+    stop_token_ids: frozenset[int] = frozenset()  # includes the model's end tokens unless ignored
+    min_tokens: int = 0  # stop tokens cannot be drawn until the output is this long
+    logprobs: int | None = None  # alternatives to report with each output token; None: no logprobs
+    prompt_logprobs: int | None = None  # the same for prompt tokens
+
+
+class Logprobs(Struct, array_like=True, gc=False):
+    """The model's own distribution at one position, before penalties, temperature and filters."""
+
+    logprob: float  # of the token that stands at this position
+    top_tokens: list[int]  # likeliest first
+    top_logprobs: list[float]

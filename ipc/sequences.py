@@ -1,0 +1,71 @@
+"""Messages to and from the scheduler. A sequence is one choice of one prompt."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from .sampling import Logprobs, Sampling
+
+SequenceId = int
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+class TextOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What the detokenizer needs for a sequence. The scheduler never looks inside."""
+
+    stop: tuple[str, ...] = ()
+    echo: bool = False
+
+
+class Generate(Struct, tag=True, kw_only=True):
+    """Frontend to scheduler, which passes it on to the detokenizer ahead of any output."""
+
+    id: SequenceId
+    prompt: list[int]  # not empty, and shorter than the context
+    max_tokens: int  # at most the context less the prompt; 0 only computes the prompt
+    sampling: Sampling
+    text: TextOptions = TextOptions()
+
+
+class Abort(Struct, tag=True):
+    """Frontend to scheduler. Ids that have already finished are ignored."""
+
+    ids: list[SequenceId]
+
+
+class Prefilled(Struct, array_like=True):
+    """A sequence's prompt is computed. Comes once, in the step of its first token if it has one."""
+
+    id: SequenceId
+    num_cached_tokens: int
+    prompt_logprobs: list[Logprobs] | None = None  # for every prompt token but the first
+
+
+class Finished(Struct, array_like=True):
+    """Every `Generate` is answered by exactly one of these."""
+
+    id: SequenceId
+    reason: FinishReason
+    error: str | None = None
+
+
+class StepOutput(Struct, tag=True, kw_only=True):
+    """Scheduler to detokenizer: all that one step produced, to be read in the order of the fields."""
+
+    prefilled: list[Prefilled] = []
+    ids: list[SequenceId] = []  # `tokens[i]` is the next token of `ids[i]`; a stop token is sent too
+    tokens: list[int] = []
+    logprobs: dict[int, Logprobs] = {}  # by index into `tokens`
+    finished: list[Finished] = []
+
+
+class EngineInfo(Struct, frozen=True, kw_only=True):
+    """What a loaded engine can do."""
+
+    backend: str  # for the log, such as "cpu (avx2, 2 threads)"
+    vocab_size: int
+    context_length: int  # prompt plus output: the smaller of the model's limit and the pool's
+    num_pages: int  # page ids are 0 .. num_pages - 1
+    page_size: int
+    num_slots: int  # sequences that can run at once; slots are 0 .. num_slots - 1
+    max_prefill_length: int  # prompt tokens in one step, beside one token per decoding sequence

@@ -1,0 +1,33 @@
+"""Settings that the launcher hands to the scheduler processes."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Device = Literal["auto", "cpu", "cuda"]
+BackendName = Literal["auto", "reference", "cpu", "cuda"]
+
+
+class EngineSettings(Struct, frozen=True, kw_only=True):
+    """How to run the model. None means that the engine chooses."""
+
+    folder: str  # holds config.json and the weights
+    device: Device = "auto"
+    backend: BackendName = "auto"
+    threads: int | None = None
+    max_seq_len_override: int | None = None
+    num_tokens: int | None = None  # size of the KV pool
+    memory_ratio: float | None = None  # the pool's share of the memory that the model leaves free
+    max_running_requests: int = 256
+    max_prefill_length: int | None = None  # prompt tokens in one step
+    dummy_weight: bool = False
+    cuda_graph_max_bs: int | None = None  # 0 turns CUDA graphs off
+
+
+class Placement(Struct, frozen=True, kw_only=True):
+    """Where one scheduler process stands among the others."""
+
+    rank: int = 0  # within its tensor-parallel group
+    tp_size: int = 1
+    local_index: int = 0  # among this machine's scheduler processes; also its GPU's index
+    local_count: int = 1  # scheduler processes that share this machine's cores and memory

@@ -1,0 +1,1 @@
+"""Internal: benchmarks that ship with the package."""

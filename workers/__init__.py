@@ -1,0 +1,1 @@
+"""Internal: the processes behind the frontend."""
