@@ -53,7 +53,9 @@ class StepOutput(Struct, tag=True, kw_only=True):
     """Scheduler to detokenizer: all that one step produced, to be read in the order of the fields."""
 
     prefilled: list[Prefilled] = []
-    ids: list[SequenceId] = []  # `tokens[i]` is the next token of `ids[i]`; a stop token is sent too
+    ids: list[
+        SequenceId
+    ] = []  # `tokens[i]` is the next token of `ids[i]`; a stop token is sent too
     tokens: list[int] = []
     logprobs: dict[int, Logprobs] = {}  # by index into `tokens`
     finished: list[Finished] = []

@@ -1,0 +1,152 @@
+"""A model's layers in plain torch."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ... import collectives
+from ...blueprint import Blueprint
+from ...models.layers import Attention, Norm
+from ...step import PageId, Runner
+from ..batch import Batch, PageTable
+from ..threaded import ThreadedRunner
+from .sampler import ReferenceSampler
+
+PAGE_SIZE = 16
+QUERY_BLOCK = 512  # rows that attend at once, which bounds the score matrix
+
+
+def load(blueprint: Blueprint, dtype: torch.dtype | None = None) -> Runner:
+    """Computes in float32 on a CPU and in bfloat16 on a GPU, unless `dtype` says otherwise."""
+    on_cpu = blueprint.device.type == "cpu"
+    dtype = dtype or (torch.float32 if on_cpu else torch.bfloat16)
+    if on_cpu:
+        torch.set_num_threads(blueprint.threads)
+    model = ReferenceModel(blueprint, dtype)
+    name = f"reference ({blueprint.device.type}, {str(dtype).removeprefix('torch.')})"
+    info = blueprint.size_pool(name, PAGE_SIZE, dtype.itemsize, blueprint.free_memory())
+    model.allocate_pool(info.num_pages)
+    return ThreadedRunner(info, model, ReferenceSampler())
+
+
+class ReferenceModel:
+    _batch: Batch
+    _places: list[Tensor]  # for each sequence, where the KV of all its tokens lies in the pool
+    _pool: Tensor  # [layers, keys or values, pages * page_size, kv_heads, head_dim]
+
+    def __init__(self, blueprint: Blueprint, dtype: torch.dtype) -> None:
+        self._blueprint = blueprint
+        self._device = blueprint.device
+        self._dtype = dtype
+        self._forward = blueprint.build(self, dtype.itemsize)
+
+    def allocate_pool(self, num_pages: int) -> None:
+        config, kv_heads = self._blueprint.config, len(self._blueprint.shard.kv_heads)
+        shape = (config.num_hidden_layers, 2, num_pages * PAGE_SIZE, kv_heads, config.head_dim)
+        self._pool = torch.empty(shape, dtype=self._dtype, device=self._device)
+
+    def copy_page(self, source: PageId, destination: PageId) -> None:
+        pages = self._pool.unflatten(2, (-1, PAGE_SIZE))
+        pages[:, :, destination] = pages[:, :, source]
+
+    def forward(self, batch: Batch, table: PageTable) -> Tensor:
+        self._batch = batch
+        self._places = [
+            self._indices(table.locate(slot, np.arange(end, dtype=np.int32)))
+            for slot, end in zip(batch.slots, batch.starts + batch.counts, strict=True)
+        ]
+        return self._forward().float()
+
+    def vocabulary(
+        self, embedding: Tensor, head: Tensor | None, first_token: int
+    ) -> tuple[Callable[[], Tensor], Callable[[Tensor], Tensor]]:
+        table = self._own(embedding)
+        projection = table if head is None else self._own(head)
+
+        def embed() -> Tensor:
+            rows = self._indices(self._batch.tokens) - first_token
+            clamped = rows.clamp(0, len(table) - 1)
+            return table[clamped] * (rows == clamped)[:, None]
+
+        return embed, lambda x: functional.linear(x, projection)
+
+    def norm(self, weight: Tensor, eps: float) -> Norm[Tensor]:
+        weight = self._own(weight)
+
+        def add_norm(x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+            total = x if residual is None else x + residual
+            return _rms_norm(total, weight, eps), total
+
+        return add_norm
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        weight, bias = self._own(weight), None if bias is None else self._own(bias)
+        return lambda x: functional.linear(x, weight, bias)
+
+    def gated_linear(self, gate: Tensor, up: Tensor) -> Callable[[Tensor], Tensor]:
+        gate, up = self._own(gate), self._own(up)
+        return lambda x: functional.silu(x @ gate.T) * (x @ up.T)
+
+    def attention(self, spec: Attention) -> Callable[[Tensor], Tensor]:
+        layer, eps, dim = spec.layer, spec.eps, spec.head_dim
+        heads = [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
+        frequencies = spec.frequencies.to(self._device)
+        norms = spec.qk_norm and [self._own(weight) for weight in spec.qk_norm]
+
+        def attend(qkv: Tensor) -> Tensor:
+            q, k, v = qkv.unflatten(1, (-1, dim)).split(heads, dim=1)  # [tokens, heads, head_dim]
+            if norms:
+                q, k = _rms_norm(q, norms[0], eps), _rms_norm(k, norms[1], eps)
+            angles = self._indices(self._batch.positions)[:, None, None] * frequencies
+            q, k = _rotate(q, angles), _rotate(k, angles)
+            keys, values = self._pool[layer]
+            counts = self._batch.counts.tolist()
+            new = torch.cat([p[-n:] for p, n in zip(self._places, counts, strict=True)])
+            keys[new], values[new] = k, v
+            sequences = zip(q.split(counts), self._places, strict=True)
+            return torch.cat([_causal(q, keys[p], values[p]) for q, p in sequences]).flatten(1)
+
+        return attend
+
+    def keep_outputs(self, x: Tensor) -> Tensor:
+        return x[self._indices(self._batch.output_rows)]
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return collectives.all_reduce(x)
+
+    def all_gather(self, logits: Tensor, vocab_size: int) -> Tensor:
+        return collectives.all_gather(logits, vocab_size)
+
+    def _own(self, weight: Tensor) -> Tensor:
+        return weight.to(self._device, self._dtype, copy=True)
+
+    def _indices(self, values: object) -> Tensor:
+        return torch.as_tensor(values, dtype=torch.int64, device=self._device)
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(x.dtype)
+
+
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    a, b = x.float().chunk(2, dim=-1)
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
+
+
+def _causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """One sequence's attention. The queries stand at the end of the keys."""
+    positions = torch.arange(len(k), device=k.device)
+    k, v = k.transpose(0, 1)[None], v.transpose(0, 1)[None]
+    blocks = zip(q.split(QUERY_BLOCK), positions[-len(q) :].split(QUERY_BLOCK), strict=True)
+    outputs = [
+        functional.scaled_dot_product_attention(
+            block.transpose(0, 1)[None], k, v, positions <= own[:, None], enable_gqa=True
+        )[0].transpose(0, 1)
+        for block, own in blocks
+    ]
+    return torch.cat(outputs)

@@ -1,0 +1,121 @@
+"""The model that a back end is asked to run, with the sizes that follow from the settings."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ..ipc.errors import StartupError
+from ..ipc.sequences import EngineInfo
+from ..ipc.settings import EngineSettings, Placement
+from . import collectives, host
+from .models.config import ModelConfig, read_config
+from .models.layers import Layers, X
+from .models.llama import Llama
+from .models.qwen3 import Qwen3
+from .weights.builder import Builder, Report
+from .weights.checkpoint import RandomWeights, Safetensors
+from .weights.shard import Shard, shard_of
+
+ARCHITECTURES = {"llama": Llama, "qwen3": Qwen3}
+DEFAULT_MEMORY_RATIO = {"cpu": 0.5, "cuda": 0.9}  # a CPU's memory is shared with everything else
+DEFAULT_PREFILL_LENGTH = {"cpu": 512, "cuda": 8192}
+SMALLEST_POOL = 256  # tokens; less is only served when --num-tokens asks for it
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    settings: EngineSettings
+    placement: Placement
+    device: torch.device
+    config: ModelConfig
+    shard: Shard
+    report: Report
+
+    @staticmethod
+    def read(
+        settings: EngineSettings, placement: Placement, device: torch.device, report: Report
+    ) -> "Blueprint":
+        config = read_config(Path(settings.folder), list(ARCHITECTURES))
+        shard = shard_of(config, placement.rank, placement.tp_size)
+        return Blueprint(settings, placement, device, config, shard, report)
+
+    @property
+    def max_context(self) -> int:
+        return self.settings.max_seq_len_override or self.config.max_position_embeddings
+
+    @property
+    def max_prefill_length(self) -> int:
+        return self.settings.max_prefill_length or DEFAULT_PREFILL_LENGTH[self.device.type]
+
+    @property
+    def threads(self) -> int:
+        return self.settings.threads or max(host.usable_cores() // self.placement.local_count, 1)
+
+    def free_memory(self) -> int:
+        """Bytes of the device that this process may still take."""
+        if self.device.type == "cuda":
+            return torch.cuda.mem_get_info(self.device)[0]
+        return host.free_memory() // self.placement.local_count
+
+    def build(self, backend: Layers[X], bytes_per_weight: int) -> Callable[[], X]:
+        """Load this rank's weights into `backend`. Returns the forward pass."""
+        needed, free = self._num_weights() * bytes_per_weight, self.free_memory()
+        if needed > free:
+            raise StartupError(
+                f"the weights need {_size(needed)} of {self.device.type} memory, but "
+                f"{_size(free)} are free; free some memory or choose a smaller model"
+            )
+        checkpoint = (
+            RandomWeights(self.device)
+            if self.settings.dummy_weight
+            else Safetensors(Path(self.settings.folder))
+        )
+        builder = Builder(self.config, checkpoint, backend, self.shard, self.report)
+        return ARCHITECTURES[self.config.model_type](builder)
+
+    def size_pool(
+        self, backend: str, page_size: int, bytes_per_value: int, free: int
+    ) -> EngineInfo:
+        """Fit the KV pool into the `free` bytes that the loaded model leaves, on every rank."""
+        settings, config = self.settings, self.config
+        values = config.num_hidden_layers * 2 * len(self.shard.kv_heads) * config.head_dim
+        page_bytes = page_size * values * bytes_per_value
+        if settings.num_tokens:
+            num_pages = -(-settings.num_tokens // page_size)
+            if num_pages * page_bytes > free:
+                raise StartupError(
+                    f"--num-tokens {settings.num_tokens} needs {_size(num_pages * page_bytes)}, "
+                    f"but the model leaves {_size(free)} free; "
+                    f"ask for {max(free, 0) // page_bytes * page_size} or fewer"
+                )
+        else:
+            ratio = settings.memory_ratio or DEFAULT_MEMORY_RATIO[self.device.type]
+            num_pages = int(free * ratio) // page_bytes
+            if num_pages * page_size < SMALLEST_POOL:
+                raise StartupError(
+                    f"the model leaves {_size(free)} free, and --memory-ratio {ratio} of that "
+                    f"holds the KV of fewer than {SMALLEST_POOL} tokens; raise it or free memory"
+                )
+        num_pages = collectives.smallest(num_pages)
+        return EngineInfo(
+            backend=backend,
+            vocab_size=config.vocab_size,
+            context_length=min(self.max_context, num_pages * page_size),
+            num_pages=num_pages,
+            page_size=page_size,
+            num_slots=settings.max_running_requests,
+            max_prefill_length=self.max_prefill_length,
+        )
+
+    def _num_weights(self) -> int:
+        config, shard = self.config, self.shard
+        attention = 2 * (len(shard.heads) + len(shard.kv_heads)) * config.head_dim
+        vocabulary = len(shard.vocabulary) * (1 if config.tie_word_embeddings else 2)
+        rows = config.num_hidden_layers * (attention + 3 * len(shard.mlp)) + vocabulary
+        return rows * config.hidden_size
+
+
+def _size(num_bytes: int) -> str:
+    return f"{num_bytes / 1e9:.1f} GB" if num_bytes >= 1e9 else f"{num_bytes / 1e6:.0f} MB"

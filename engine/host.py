@@ -1,0 +1,63 @@
+"""The cores and memory that this process may use, within its control group's limits."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+
+
+def free_memory() -> int:
+    free: int = psutil.virtual_memory().available
+    for folder in _cgroups("memory"):
+        limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        usage = _words(folder / "memory.current") or _words(folder / "memory.usage_in_bytes")
+        if limit and usage and limit[0] != "max":
+            # The page cache counts as usage, but gives way. Version 1 sums it up under total_*.
+            words = _words(folder / "memory.stat")
+            stat = dict(zip(words[::2], words[1::2], strict=True))
+            cache = sum(
+                int(stat.get(f"total_{name}") or stat.get(name, 0))
+                for name in ("active_file", "inactive_file")
+            )
+            free = min(free, int(limit[0]) - int(usage[0]) + cache)
+    return max(free, 0)
+
+
+def usable_cores() -> int:
+    """Physical cores: a second thread on one core shares its multipliers and only adds waiting."""
+    logical = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
+    cores = min(allowed, psutil.cpu_count(logical=False) or logical)
+    for folder in _cgroups("cpu"):
+        quota = _words(folder / "cpu.max") or (
+            _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        )
+        if len(quota) == 2 and quota[0] not in ("max", "-1"):
+            cores = min(cores, math.floor(int(quota[0]) / int(quota[1])))
+    return max(cores, 1)
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """Our own group's folder and its ancestors', since each may set a limit. Versions 1 and 2."""
+    for line in _read(OWN_CGROUPS).splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(name.lstrip("/"))
+            for ancestor in (group, *group.parents):
+                yield CGROUP_ROOT / controllers / ancestor
+
+
+def _words(path: Path) -> list[str]:
+    return _read(path).split()
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,37 @@
+"""Chooses the device and the back end that run the model."""
+
+import torch
+
+from ..ipc.errors import StartupError
+from ..ipc.settings import EngineSettings, Placement
+from .blueprint import Blueprint
+from .step import Runner
+from .weights.builder import Report
+
+
+def load_runner(settings: EngineSettings, placement: Placement, report: Report) -> Runner:
+    """With several ranks, torch.distributed's default group must already join them."""
+    device = choose_device(settings, placement)
+    blueprint = Blueprint.read(settings, placement, device, report)
+    if settings.backend == "reference" or device.type == "cuda":
+        from .backends.reference.backend import load as load_reference
+
+        return load_reference(blueprint)
+    from .backends.cpu.backend import load as load_cpu
+
+    return load_cpu(blueprint)
+
+
+def choose_device(settings: EngineSettings, placement: Placement) -> torch.device:
+    asked = {settings.device, settings.backend} & {"cpu", "cuda"}
+    if len(asked) == 2:
+        raise StartupError(f"--backend {settings.backend} cannot run on --device {settings.device}")
+    if "cpu" in asked or not (asked or torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        reason = "no GPU is visible" if torch.version.cuda else "this build of torch has no CUDA"
+        raise StartupError(f"cuda was asked for, but {reason}")
+    if (count := torch.cuda.device_count()) < placement.local_count:
+        raise StartupError(f"{placement.local_count} GPUs are needed here, but {count} are visible")
+    torch.cuda.set_device(placement.local_index)
+    return torch.device("cuda", placement.local_index)

@@ -1,0 +1,1 @@
+"""The rules of sampling that every back end follows."""

@@ -1,0 +1,45 @@
+"""What a sequence's own history does to its logits."""
+
+from collections import Counter
+
+import numpy as np
+import torch
+
+from ..step import Admission
+from .noise import sequence_key
+
+LARGEST_LOGIT = 1e30  # an extreme repetition penalty must not overflow into "not finite"
+
+
+class SamplingState:
+    def __init__(self, admission: Admission) -> None:
+        self.sampling = sampling = admission.sampling
+        self.key = sequence_key(sampling)
+        self.last_token = admission.tokens[-1]
+        output = admission.tokens[admission.num_prompt_tokens :]
+        self._num_output = len(output)
+        self._output_counts = Counter(output)
+        self._seen = set(admission.tokens) if sampling.repetition_penalty != 1 else None
+
+    def append(self, token: int) -> None:
+        self.last_token = token
+        self._num_output += 1
+        self._output_counts[token] += 1
+        if self._seen is not None:
+            self._seen.add(token)
+
+    def adjust(self, logits: torch.Tensor) -> None:
+        """Apply the penalties, the bias and `min_tokens` to one row, in place."""
+        sampling, counts = self.sampling, self._output_counts
+        if self._seen is not None:
+            seen = torch.from_numpy(np.fromiter(self._seen, np.int64))
+            values, penalty = logits[seen].double(), sampling.repetition_penalty
+            values = torch.where(values > 0, values / penalty, values * penalty)
+            logits[seen] = values.clamp(-LARGEST_LOGIT, LARGEST_LOGIT).float()
+        if counts and (sampling.presence_penalty or sampling.frequency_penalty):
+            times = logits.new_tensor(list(counts.values()))
+            logits[list(counts)] -= sampling.presence_penalty + sampling.frequency_penalty * times
+        if bias := sampling.logit_bias:
+            logits[list(bias)] += logits.new_tensor(list(bias.values()))
+        if self._num_output < sampling.min_tokens:
+            logits[list(sampling.stop_token_ids)] = -torch.inf
