@@ -1,0 +1,90 @@
+"""A radix tree of KV pages, with one page on each edge."""
+
+from array import array
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from ..step import PageId
+
+# Packed tokens, so that comparing a page of them is one memcmp.
+Key = bytes
+TOKEN_BYTES = array("I").itemsize
+
+_key_of = attrgetter("key")
+
+
+def pack(tokens: list[int]) -> Key:
+    return array("I", tokens).tobytes()
+
+
+def num_common_tokens(a: Key, b: Key) -> int:
+    size = min(len(a), len(b))
+    difference = int.from_bytes(a[:size], "big") ^ int.from_bytes(b[:size], "big")
+    return (8 * size - difference.bit_length()) // (8 * TOKEN_BYTES)
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """The one owner of a page.
+
+    A node whose key is a whole page can be shared and have children, even before it is filled, and
+    no sibling has the same key. One with a shorter key can only be copied from.
+    """
+
+    page: PageId
+    key: Key = b""  # the tokens that the page holds, or is going to
+    parent: "Node | None" = field(default=None, repr=False)
+    children: "list[Node]" = field(default_factory=list, repr=False)  # sorted by key
+    num_users: int = 1
+    num_filled: int = 0  # tokens whose KV a planned step writes; 0 until the parent is full
+    writer: int | None = None  # the sequence that filled it last
+    step: int | None = None  # the step in which a chunk filled it last
+
+    def link(self, parent: "Node", key: Key) -> None:
+        self.unlink()
+        self.parent, self.key = parent, key
+        insort(parent.children, self, key=_key_of)
+
+    def unlink(self) -> None:
+        if self.parent is not None:
+            siblings = self.parent.children
+            del siblings[siblings.index(self, bisect_left(siblings, self.key, key=_key_of))]
+            self.parent = None
+
+    def child(self, key: Key) -> "Node | None":
+        index = bisect_left(self.children, key, key=_key_of)
+        if index < len(self.children) and self.children[index].key == key:
+            return self.children[index]
+        return None
+
+    def closest(self, key: Key, unless_step: int | None = None) -> "tuple[Node | None, int]":
+        """The child that holds the most of `key`, and how many tokens that is.
+
+        Children that were filled in `unless_step` are passed over.
+        """
+        best, most = None, 0
+        # In sorted order the common prefix only shrinks with the distance from `key`.
+        middle = bisect_left(self.children, key, key=_key_of)
+        for side in (range(middle, len(self.children)), range(middle - 1, -1, -1)):
+            for index in side:
+                child = self.children[index]
+                if not child.num_filled or (unless_step is not None and child.step == unless_step):
+                    continue
+                common = num_common_tokens(child.key, key)
+                if common <= most:
+                    break
+                if child.num_filled > most:
+                    best, most = child, min(common, child.num_filled)
+        return best, most
+
+    def descend(self, keys: list[Key]) -> "Iterator[Node]":
+        """The nodes below this one that spell out `keys`, as far as there are any."""
+        node = self
+        for key in keys:
+            child = node.child(key)
+            if child is None:
+                return
+            yield child
+            node = child

@@ -1,0 +1,203 @@
+"""A runner without a model, which holds the scheduler to the contract in `engine/step.py`.
+
+A token's "KV" is a hash of the token and of all the KV before it, read back through the page table.
+So a wrong page, a missed copy or a wrong order changes the output.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from stoker.engine.step import MAX_SCORED_TOKENS, NO_TOKEN, StepResult
+from stoker.ipc.sampling import Logprobs, Sampling
+from stoker.ipc.sequences import EngineInfo
+
+VOCAB_SIZE = 50
+POISON = VOCAB_SIZE  # in a context, it makes the logits not finite
+EMPTY = 0
+
+
+def engine_info(num_pages=512, page_size=16, num_slots=32, max_prefill_length=2048):
+    return EngineInfo(
+        backend="fake",
+        vocab_size=VOCAB_SIZE + 1,
+        context_length=num_pages * page_size,
+        num_pages=num_pages,
+        page_size=page_size,
+        num_slots=num_slots,
+        max_prefill_length=max_prefill_length,
+    )
+
+
+def next_kv(context, token):
+    """Negative from a poisoned token on."""
+    kv = hash((*context, token)) % 2**60 + 1
+    return -kv if token in (POISON, NO_TOKEN) or (context and context[-1] < 0) else kv
+
+
+def sample(kv, sampling, num_output_tokens):
+    if kv < 0:
+        return NO_TOKEN
+    noise = (sampling.seed, sampling.choice) if sampling.temperature else ()
+    token = hash((kv, *noise)) % VOCAB_SIZE
+    while num_output_tokens < sampling.min_tokens and token in sampling.stop_token_ids:
+        token = (token + 1) % VOCAB_SIZE
+    return token
+
+
+def score(kv, token):
+    return Logprobs(-float(hash((kv, token)) % 10**9), [], [])
+
+
+@dataclass
+class Reply:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list | None = None
+    reason: str | None = None
+    num_cached_tokens: int | None = field(default=None, compare=False)
+
+
+def solo(request):
+    """The right reply, worked out with no scheduler and no pages."""
+    reply, sampling, context = Reply(reason="length"), request.sampling, []
+    for token in request.prompt:
+        context.append(next_kv(context, token))
+    if sampling.prompt_logprobs is not None:
+        reply.prompt_logprobs = list(map(score, context, request.prompt[1:]))
+    while len(reply.tokens) < request.max_tokens:
+        token = sample(context[-1], sampling, len(reply.tokens))
+        if token == NO_TOKEN:
+            reply.reason = "error"
+            break
+        reply.tokens.append(token)
+        if sampling.logprobs is not None:
+            reply.logprobs.append(score(context[-1], token))
+        if token in sampling.stop_token_ids:
+            reply.reason = "stop"
+            break
+        context.append(next_kv(context, token))
+    return reply
+
+
+@dataclass(frozen=True)
+class Device:
+    """How long a step is said to take."""
+
+    step: float
+    token: float
+    context: float
+
+    def seconds(self, plan):
+        spans = [(position, 1) for position in plan.decode_positions]
+        spans += [(chunk.start, len(chunk.tokens)) for chunk in plan.chunks]
+        rows = self.token * sum(count for _, count in spans)
+        attention = self.context * sum(count * (start + count / 2) for start, count in spans)
+        return max(self.step, rows) + attention  # reading the weights hides the first few rows
+
+
+SLOW_CPU = Device(step=25e-3, token=3e-3, context=1e-6)
+FAST_CPU = Device(step=16e-3, token=0.8e-3, context=0.25e-6)
+GPU = Device(step=3e-3, token=4e-6, context=0.5e-9)
+
+
+@dataclass
+class SlotState:
+    sampling: Sampling
+    num_prompt_tokens: int
+    pages: list = field(default_factory=list)
+    last_token: int | None = None
+
+
+class Pending:
+    def __init__(self, runner, result):
+        self._runner, self._result = runner, result
+
+    def result(self):
+        assert self._runner.pending.popleft() is self, "results are taken in the order of launch"
+        return self._result
+
+
+class TimedRunner:
+    """Computes nothing, for tests of planning on long prompts. Every token that it draws is 1."""
+
+    def __init__(self, info=None, device=GPU):
+        self.info = info or engine_info()
+        self.device = device
+        self.plans = []
+        self.pending = deque()
+
+    def launch(self, plan):
+        assert len(self.pending) < 2
+        assert plan.decode_slots or plan.chunks
+        assert sum(len(chunk.tokens) for chunk in plan.chunks) <= self.info.max_prefill_length
+        assert sum(len(chunk.targets) for chunk in plan.chunks) <= MAX_SCORED_TOKENS
+        slots = plan.decode_slots + [chunk.slot for chunk in plan.chunks]
+        assert len(set(slots)) == len(slots)
+        assert all(0 <= slot < self.info.num_slots for slot in slots)
+        self.plans.append(plan)
+        result = self.compute(plan)
+        result.seconds = self.device.seconds(plan)
+        self.pending.append(Pending(self, result))
+        return self.pending[-1]
+
+    def compute(self, plan):
+        return StepResult([1] * (len(plan.decode_slots) + sum(c.samples for c in plan.chunks)))
+
+    @property
+    def num_chunk_tokens(self):
+        return sum(len(chunk.tokens) for plan in self.plans for chunk in plan.chunks)
+
+
+class FakeRunner(TimedRunner):
+    def __init__(self, info=None, device=GPU):
+        super().__init__(info, device)
+        self.pages = {}  # those that have been touched
+        self.slots = {}
+
+    def compute(self, plan):
+        for admission in plan.admissions:
+            self.slots[admission.slot] = SlotState(admission.sampling, admission.num_prompt_tokens)
+        for update in plan.page_updates:
+            table = self.slots[update.slot].pages
+            assert update.first <= len(table)
+            assert all(0 <= page < self.info.num_pages for page in update.pages)
+            table[update.first : update.first + len(update.pages)] = update.pages
+        sources = {source for source, _ in plan.page_copies}
+        for source, destination in plan.page_copies:
+            assert destination not in sources, "copies may run in any order"
+            self.pages[destination] = list(self.pages[source])
+
+        result, writers = StepResult([]), {}
+        for slot, position in zip(plan.decode_slots, plan.decode_positions, strict=True):
+            context = self._forward(slot, position, [self.slots[slot].last_token], writers)
+            self._sample(slot, context, result)
+        for chunk in plan.chunks:
+            context = self._forward(chunk.slot, chunk.start, chunk.tokens, writers)
+            if chunk.targets:
+                scores = map(score, context[chunk.start :], chunk.targets)
+                result.prompt_logprobs[chunk.slot] = list(scores)
+            if chunk.samples:
+                self._sample(chunk.slot, context, result)
+        return result
+
+    def _forward(self, slot, start, tokens, writers):
+        size, table = self.info.page_size, self.slots[slot].pages
+        context = [kv for page in table[: -(-start // size)] for kv in self.pages[page]][:start]
+        assert len(context) == start
+        assert EMPTY not in context
+        for position, token in enumerate(tokens, start):
+            page, offset = table[position // size], position % size
+            assert writers.setdefault(page, slot) == slot, "two sequences write one page"
+            if offset == 0:
+                self.pages[page] = [EMPTY] * size
+            context.append(next_kv(context, token))
+            self.pages[page][offset] = context[-1]
+        return context
+
+    def _sample(self, slot, context, result):
+        state = self.slots[slot]
+        token = sample(context[-1], state.sampling, len(context) - state.num_prompt_tokens)
+        if state.sampling.logprobs is not None:
+            result.logprobs[len(result.tokens)] = score(context[-1], token)
+        state.last_token = token
+        result.tokens.append(token)
