@@ -1,6 +1,7 @@
 """How long a step takes on this device, learnt from the steps so far."""
 
-from math import exp, log, sqrt
+from math import exp, hypot, log, sqrt
+from operator import mul
 from typing import NamedTuple
 
 from ..step import StepPlan
@@ -15,28 +16,29 @@ class Terms(NamedTuple):
     chunk_token: float
     chunk_context: float  # one chunk token attending to one token
 
+    def with_chunk(self, start: int, count: int) -> "Terms":
+        context = count * (start + count / 2)
+        return Terms(*self[:3], self.chunk_token + count, self.chunk_context + context)
+
 
 # A small model on a slow CPU: a wrong guess on a faster device costs only a few short steps.
-_FIRST_GUESS = Terms(30e-3, 2e-3, 2e-6, 3e-3, 1e-6)
+_FIRST_GUESS = Terms(30e-3, 3e-3, 2e-6, 4e-3, 1e-6)
 _MAX_FIRST_SLOWDOWN = 4.0  # a first step may be slow for reasons that do not last
 
 # Variances, all of logarithms.
 _FIRST_DOUBT = 1.0
 _NOISE = 0.15**2  # of one step's time
-_DRIFT = 0.1**2  # of a price, over one step that is spent on it
+_DRIFT = 0.07**2  # of a price, over one step that is spent on it
 
 _MAX_SURPRISE = 2.0  # standard deviations
+_MAX_FIXED_SHARE = 0.3  # of a step from which the price of a chunk token is learnt
 
 
 def measure(plan: StepPlan) -> Terms:
-    sizes = [(chunk.start, len(chunk.tokens)) for chunk in plan.chunks]
-    return Terms(
-        step=1,
-        decode_row=len(plan.decode_slots),
-        decode_context=sum(plan.decode_positions),
-        chunk_token=sum(count for _, count in sizes),
-        chunk_context=sum(count * (start + count / 2) for start, count in sizes),
-    )
+    work = Terms(1, len(plan.decode_slots), sum(plan.decode_positions), 0, 0)
+    for chunk in plan.chunks:
+        work = work.with_chunk(chunk.start, len(chunk.tokens))
+    return work
 
 
 class CostModel:
@@ -53,31 +55,23 @@ class CostModel:
         self._has_sample = False
 
     def seconds(self, work: Terms) -> float:
-        return sum(price * amount for price, amount in zip(self._prices, work, strict=True))
-
-    def chunk_seconds(self, start: int, count: int) -> float:
-        prices = self._prices
-        return count * (prices.chunk_token + prices.chunk_context * (start + count / 2))
-
-    def chunk_length(self, start: int, seconds: float) -> int:
-        """The inverse of `chunk_seconds`."""
-        if seconds <= 0:
-            return 0
-        prices = self._prices
-        first = prices.chunk_token + prices.chunk_context * start
-        return int(2 * seconds / (first + sqrt(first**2 + 2 * prices.chunk_context * seconds)))
+        return sum(self._itemise(work))
 
     def observe(self, work: Terms, seconds: float) -> None:
         if seconds <= 0:
             return
-        estimate = self.seconds(work)
+        items = self._itemise(work)
+        estimate = sum(items)
         if not self._has_sample:  # it tells the speed of the device more than any one price
             self._has_sample = True
             scale = min(seconds / estimate, _MAX_FIRST_SLOWDOWN)
             self._prices = Terms(*(price * scale for price in self._prices))
             return
 
-        shares = [p * amount / estimate for p, amount in zip(self._prices, work, strict=True)]
+        if items.step > _MAX_FIXED_SHARE * (items.step + items.decode_row + items.chunk_token):
+            # A short chunk rides along nearly free, which says nothing about a long one.
+            items = items._replace(chunk_token=0.0)
+        shares = [item / estimate for item in items]
         variance = _NOISE + sum(d * s**2 for d, s in zip(self._doubts, shares, strict=True))
         # Only slowness is capped: a stall can make a step take any time, but nothing speeds one up.
         error = min(log(seconds / estimate), _MAX_SURPRISE * sqrt(variance))
@@ -86,5 +80,16 @@ class CostModel:
             doubt = self._doubts[term]
             gain = doubt * share / variance
             prices[term] *= exp(min(gain, 1.0) * error)
-            self._doubts[term] = min(doubt * (1 - gain * share) + _DRIFT * share, _FIRST_DOUBT)
+            self._doubts[term] = min(doubt * (1 - gain * share) + _DRIFT * share**2, _FIRST_DOUBT)
         self._prices = Terms(*prices)
+
+    def _itemise(self, work: Terms) -> Terms:
+        """The seconds that each term accounts for."""
+        step, decodes, decode_context, chunks, chunk_context = map(mul, self._prices, work)
+        # Reading the weights and multiplying by them overlap, so the first rows are nearly free.
+        rows = decodes + chunks
+        total = hypot(step, rows)
+        visible = rows / total
+        return Terms(
+            step**2 / total, decodes * visible, decode_context, chunks * visible, chunk_context
+        )

@@ -13,8 +13,8 @@ OLDEST_SHARE = 0.25
 class WaitingQueue:
     """The order of admission: preempted sequences, then short prompts ahead of long ones.
 
-    Age is counted in tokens admitted, so a prompt can be overtaken by later arrivals only until
-    about its own length in tokens has been let in.
+    Age is counted in tokens admitted, so once as many have been let in as a waiting prompt has,
+    nothing that arrives later overtakes it.
     """
 
     def __init__(self) -> None:
