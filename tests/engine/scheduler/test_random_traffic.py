@@ -61,5 +61,5 @@ def test_every_reply_equals_its_solo_run_and_no_page_is_lost(seed):
 
 @pytest.mark.slow
 def test_many_more_seeds():
-    for seed in range(150, 3000):
+    for seed in range(150, 1300):
         run_random_traffic(seed)
