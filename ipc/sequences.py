@@ -15,6 +15,7 @@ class TextOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     stop: tuple[str, ...] = ()
     echo: bool = False
+    prompt_text: str | None = None  # what `echo` repeats; None: the prompt's tokens, decoded
 
 
 class Generate(Struct, tag=True, kw_only=True):

@@ -1,0 +1,108 @@
+"""Checks a request against the loaded model, and makes the sequences that the engine can trust."""
+
+import secrets
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from ..ipc.lifecycle import ModelDefaults
+from ..ipc.prompts import Chat
+from ..ipc.sampling import Sampling
+from ..ipc.sequences import EngineInfo, Generate, SequenceId, TextOptions
+from .errors import ApiError
+from .request import Options, Request
+
+MIN_TEMPERATURE = 1e-5  # anything lower is greedy, and dividing by it could overflow
+
+
+@dataclass(frozen=True)
+class Model:
+    engine: EngineInfo
+    defaults: ModelDefaults
+
+
+def make_sequences(
+    request: Request, prompts: list[list[int]], model: Model, ids: Iterator[SequenceId]
+) -> list[Generate]:
+    """One for each choice, in the order of their indices: `n` for the first prompt, and so on."""
+    options = request.options
+    sampling = _make_sampling(request, model)
+    stop = (options.stop,) if isinstance(options.stop, str) else options.stop
+    sequences = []
+    for number, prompt in enumerate(prompts):
+        _check_prompt(prompt, request.prompt_field, model.engine)
+        room = model.engine.context_length - len(prompt)
+        max_tokens = room if options.max_tokens is None else min(options.max_tokens, room)
+        text = TextOptions(stop=stop, echo=request.echo, prompt_text=_echo_text(request, number))
+        sequences += [
+            Generate(
+                id=next(ids),
+                prompt=prompt,
+                max_tokens=max_tokens,
+                sampling=replace(sampling, choice=choice),
+                text=text,
+            )
+            for choice in range(options.n)
+        ]
+    return sequences
+
+
+def _echo_text(request: Request, number: int) -> str | None:
+    if not request.echo or isinstance(request.prompts, Chat):
+        return None
+    prompt = request.prompts[number]
+    return prompt if isinstance(prompt, str) else None
+
+
+def _check_prompt(prompt: list[int], field: str, engine: EngineInfo) -> None:
+    if not prompt:
+        raise ApiError.invalid(field, "it has no tokens")
+    if len(prompt) >= engine.context_length:
+        raise ApiError.too_long(field, f"{len(prompt)} tokens", engine.context_length)
+    _check_tokens(prompt, field, engine.vocab_size)
+
+
+def _check_tokens(tokens: Collection[int], field: str, vocab_size: int) -> None:
+    for token in (min(tokens, default=0), max(tokens, default=0)):
+        if not 0 <= token < vocab_size:
+            raise ApiError.invalid(field, f"token id {token} is outside 0 to {vocab_size - 1}")
+
+
+def _make_sampling(request: Request, model: Model) -> Sampling:
+    options, defaults, vocab_size = request.options, model.defaults, model.engine.vocab_size
+    _check_tokens(options.logit_bias, "logit_bias", vocab_size)
+    if options.max_tokens is not None and options.min_tokens > options.max_tokens:
+        problem = f"{options.min_tokens} is more than max_tokens ({options.max_tokens})"
+        raise ApiError.invalid("min_tokens", problem)
+    temperature = _or_default(options.temperature, defaults.temperature)
+    top_p = _or_default(options.top_p, defaults.top_p)
+    top_k = defaults.top_k if options.top_k is None else options.top_k
+    is_greedy = temperature < MIN_TEMPERATURE or top_p * vocab_size <= 1
+    logprobs = None if request.logprobs is None else min(request.logprobs, vocab_size)
+    return Sampling(
+        seed=secrets.randbits(64) if options.seed is None else options.seed % 2**64,
+        temperature=0.0 if is_greedy else temperature,
+        top_k=top_k if 0 < top_k < vocab_size else 0,
+        top_p=1.0 if is_greedy else top_p,
+        min_p=_or_default(options.min_p, defaults.min_p),
+        repetition_penalty=_or_default(options.repetition_penalty, defaults.repetition_penalty),
+        presence_penalty=options.presence_penalty,
+        frequency_penalty=options.frequency_penalty,
+        logit_bias=options.logit_bias,
+        stop_token_ids=_stop_tokens(options, model),
+        min_tokens=min(options.min_tokens, model.engine.context_length),
+        logprobs=logprobs,
+        prompt_logprobs=logprobs if request.echo else None,
+    )
+
+
+def _stop_tokens(options: Options, model: Model) -> frozenset[int]:
+    vocab_size = model.engine.vocab_size
+    _check_tokens(options.stop_token_ids, "stop_token_ids", vocab_size)
+    ends = () if options.ignore_eos else model.defaults.end_tokens
+    return frozenset(token for token in (*options.stop_token_ids, *ends) if 0 <= token < vocab_size)
+
+
+def _or_default(value: float | None, default: float) -> float:
+    return default if value is None else value

@@ -1,0 +1,33 @@
+"""The errors that reach a client."""
+
+from typing import Any, Self
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.code = code
+
+    @classmethod
+    def invalid(cls, param: str, problem: str) -> Self:
+        return cls(400, f"Invalid '{param}': {problem}", param)
+
+    @classmethod
+    def too_long(cls, param: str, num_tokens: str, context_length: int) -> Self:
+        # Clients recognise an overflow by these phrases of OpenAI's and llama.cpp's.
+        message = (
+            f"This model's maximum context length is {context_length} tokens, and '{param}' has "
+            f"{num_tokens}. With a reply, that exceeds the available context size; shorten it."
+        )
+        return cls(400, message, param, "context_length_exceeded")
+
+    def body(self) -> dict[str, Any]:
+        """In OpenAI's shape."""
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        kind = {404: "not_found_error", 503: "unavailable_error"}.get(self.status, kind)
+        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        return {"error": error}

@@ -1,0 +1,78 @@
+"""The wire format of /v1/completions."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from ...ipc.text import TokenLogprobs
+from ..errors import ApiError
+from ..generation import Event
+from ..request import Request
+from ..wire import convert
+from .fields import NumAlternatives, parse_options
+from .reply import Json, Reply, token_text
+
+DEFAULT_MAX_TOKENS = 16
+MAX_CHOICES = 2048
+
+
+class _Body(Struct):
+    prompt: str | Annotated[list[int | str | list[int]], Meta(min_length=1)]
+    logprobs: NumAlternatives | None = None
+    echo: bool = False
+
+
+def parse_completion(fields: dict[str, Any]) -> Request:
+    body = convert(fields, _Body)
+    options = parse_options(fields)
+    if options.max_tokens is None:
+        options.max_tokens = max(DEFAULT_MAX_TOKENS, options.min_tokens)
+    prompts = _as_list(body.prompt)
+    if len(prompts) * options.n > MAX_CHOICES:
+        problem = f"{len(prompts)} prompts with n = {options.n} make over {MAX_CHOICES} choices"
+        raise ApiError.invalid("prompt", problem)
+    return Request(prompts=prompts, options=options, logprobs=body.logprobs, echo=body.echo)
+
+
+def _as_list(prompt: str | list[Any]) -> list[str | list[int]]:
+    if isinstance(prompt, str):
+        return [prompt]
+    kinds = set(map(type, prompt))
+    if int in kinds and len(kinds) > 1:
+        raise ApiError.invalid("prompt", "token ids cannot be mixed with texts or lists")
+    return [prompt] if int in kinds else prompt
+
+
+class CompletionReply(Reply):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def whole_choice(self, event: Event) -> Json:
+        return {
+            "index": event.choice,
+            "text": event.text,
+            "logprobs": None if self._request.logprobs is None else _logprobs(event.logprobs or []),
+            "finish_reason": event.finish_reason,
+        }
+
+    def chunk_choices(self, event: Event) -> list[Json]:
+        return [self.whole_choice(event)]
+
+
+def _logprobs(entries: list[TokenLogprobs]) -> Json:
+    return {
+        "tokens": [token_text(entry.piece) for entry in entries],
+        "token_logprobs": [entry.logprob for entry in entries],
+        "top_logprobs": [_top_logprobs(entry) for entry in entries],
+        "text_offset": [entry.offset for entry in entries],
+    }
+
+
+def _top_logprobs(entry: TokenLogprobs) -> dict[str, float] | None:
+    """The alternatives and the token itself. Of two tokens that read alike, the likelier stays."""
+    if entry.logprob is None:
+        return None
+    top: dict[str, float] = {}
+    for piece, logprob in [*entry.top, (entry.piece, entry.logprob)]:
+        top.setdefault(token_text(piece), logprob)
+    return top

@@ -1,0 +1,92 @@
+"""The request fields that chat and text completions share."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct, json
+
+from ..errors import ApiError
+from ..request import Options
+from ..wire import convert
+
+NumAlternatives = Annotated[int, Meta(ge=0, le=20)]
+
+# Fields of OpenAI's, vLLM's, SGLang's and llama.cpp's that would change the reply and that we
+# cannot honour, each with the values at which it asks for nothing.
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+    "reasoning_effort": (),
+    "modalities": (["text"],),
+    "audio": (),
+    "web_search_options": (),
+    "prompt_cache_options": ({}, {"mode": "implicit"}),
+    "suffix": ("",),
+    "cache_salt": (),
+    "priority": (0,),
+    "chat_template": (),
+    "documents": ([],),
+    "include_stop_str_in_output": (False,),
+    "skip_special_tokens": (True,),
+    "truncate_prompt_tokens": (),
+    "prompt_logprobs": (),
+    "return_token_ids": (False,),
+    "use_beam_search": (False,),
+    "allowed_token_ids": (),
+    "bad_words": ([],),
+    "structured_outputs": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "json_schema": (),
+    "regex": (),
+    "ebnf": (),
+    "grammar": ("",),
+    "cache_prompt": (True,),
+    "cache_prefix_tokens": (),
+    "n_predict": (-1,),
+    "n_probs": (0,),
+    "return_progress": (False,),
+    "timings_per_token": (False,),
+    "sse_ping_interval": (-1, 0),
+    "repeat_penalty": (1,),
+    "typical_p": (1,),
+    "mirostat": (0,),
+    "dry_multiplier": (0,),
+    "xtc_probability": (0,),
+    "dynatemp_range": (0,),
+}
+
+
+class Streaming(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class _Delivery(Struct):
+    stream: bool = False
+    stream_options: Streaming | None = None
+
+
+def parse_streaming(fields: dict[str, Any]) -> Streaming | None:
+    """None asks for a buffered reply, which always has its usage."""
+    delivery = convert(fields, _Delivery)
+    return (delivery.stream_options or Streaming()) if delivery.stream else None
+
+
+def parse_options(fields: dict[str, Any]) -> Options:
+    for name, value in fields.items():
+        refuse_unless(name, value, UNSUPPORTED.get(name, (value,)))
+    options = convert(fields, Options)
+    refuse_unless("best_of", fields.get("best_of", 1), (1, options.n))
+    return options
+
+
+def refuse_unless(name: str, value: Any, neutral: tuple[Any, ...]) -> None:
+    if value not in neutral:
+        allowed = " or ".join(json.encode(each).decode() for each in neutral) or "null"
+        message = f"'{name}' is not supported; leave it out, or set it to {allowed}."
+        raise ApiError(400, message, name, "unsupported_parameter")

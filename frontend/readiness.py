@@ -1,0 +1,40 @@
+"""Follows the workers from their start until all are ready."""
+
+import logging
+import time
+from collections.abc import Iterable
+
+from ..ipc.lifecycle import Loading, ModelDefaults, Ready
+from ..ipc.sequences import EngineInfo
+from .admission import Model
+
+SECONDS_BETWEEN_LINES = 2.0
+
+log = logging.getLogger(__name__)
+
+
+class Readiness:
+    def __init__(self, workers: Iterable[str]) -> None:
+        self.loading = Loading("starting")
+        self.model: Model | None = None  # once every worker is ready
+        self._waiting_for = set(workers)
+        self._engine: EngineInfo | None = None
+        self._defaults = ModelDefaults()
+        self._logged_at = 0.0
+
+    def on_loading(self, loading: Loading) -> None:
+        now = time.monotonic()
+        if loading.phase != self.loading.phase:
+            log.info("%s", loading.phase)
+            self._logged_at = now
+        elif loading.total and now - self._logged_at >= SECONDS_BETWEEN_LINES:
+            log.info("%s: %d%%", loading.phase, 100 * loading.done // loading.total)
+            self._logged_at = now
+        self.loading = loading
+
+    def on_ready(self, ready: Ready) -> None:
+        self._waiting_for.discard(ready.worker)
+        self._engine = ready.engine or self._engine
+        self._defaults = ready.defaults or self._defaults
+        if not self._waiting_for and self._engine is not None:
+            self.model = Model(self._engine, self._defaults)

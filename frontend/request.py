@@ -1,0 +1,44 @@
+"""The one kind of request that every API is translated to."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from ..ipc.prompts import Chat
+
+Count = Annotated[int, Meta(ge=0)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
+
+
+class Options(Struct, kw_only=True):
+    """How to generate, with the range of each value. None leaves it to the model."""
+
+    max_tokens: Count | None = None
+    min_tokens: Count = 0
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    seed: int | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    top_p: Share | None = None
+    min_p: Share | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    stop: StopString | Annotated[tuple[StopString, ...], Meta(max_length=64)] = ()
+    stop_token_ids: Annotated[list[int], Meta(max_length=256)] = []
+    ignore_eos: bool = False
+
+
+class Request(Struct, kw_only=True):
+    prompts: Chat | list[str | list[int]]
+    options: Options
+    logprobs: int | None = None  # alternatives to report with each token; None: no logprobs
+    echo: bool = False
+
+    @property
+    def prompt_field(self) -> str:
+        """What the client calls the prompt, for errors."""
+        return "messages" if isinstance(self.prompts, Chat) else "prompt"

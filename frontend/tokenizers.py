@@ -1,0 +1,62 @@
+"""Has the tokenizer processes encode a request's prompts."""
+
+import asyncio
+import itertools
+
+from ..ipc.channels import Sender
+from ..ipc.prompts import Chat, Refused, Tokenize, Tokenized, TooLong
+from .errors import ApiError
+from .request import Request
+
+Answer = Tokenized | TooLong | Refused
+
+
+class Tokenizers:
+    def __init__(self, senders: list[Sender]) -> None:
+        self._backlog = dict.fromkeys(senders, 0)  # characters that each has yet to answer for
+        self._waiting: dict[int, asyncio.Future[Answer | ApiError]] = {}
+        self._ids = itertools.count()
+
+    async def encode(self, request: Request, context_length: int) -> list[list[int]]:
+        prompts = request.prompts
+        if isinstance(prompts, Chat):
+            return await self._ask(prompts, request.prompt_field, context_length)
+        texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+        encoded = iter(
+            await self._ask(texts, request.prompt_field, context_length) if texts else []
+        )
+        return [next(encoded) if isinstance(prompt, str) else prompt for prompt in prompts]
+
+    def on_answer(self, id: int, answer: Answer | ApiError) -> None:
+        future = self._waiting.get(id)
+        if future is not None and not future.done():
+            future.set_result(answer)
+
+    def fail_all(self, error: ApiError) -> None:
+        for id in self._waiting:
+            self.on_answer(id, error)
+
+    async def _ask(
+        self, prompts: Chat | list[str], field: str, context_length: int
+    ) -> list[list[int]]:
+        message = Tokenize(next(self._ids), prompts, context_length)
+        size = message.num_characters
+        tokenizer = min(self._backlog, key=self._backlog.__getitem__)
+        tokenizer.send(message)
+        self._backlog[tokenizer] += size
+        self._waiting[message.id] = asyncio.get_running_loop().create_future()
+        try:
+            answer = await self._waiting[message.id]
+        finally:
+            self._backlog[tokenizer] -= size
+            del self._waiting[message.id]
+        match answer:
+            case Tokenized():
+                return answer.prompts
+            case TooLong():
+                count = f"at least {answer.min_num_tokens} tokens"
+                raise ApiError.too_long(field, count, context_length)
+            case Refused():
+                raise ApiError.invalid(field, answer.message)
+            case ApiError():
+                raise answer

@@ -1,0 +1,69 @@
+"""JSON and server-sent events over HTTP, for every API."""
+
+import contextlib
+import re
+from collections.abc import AsyncIterator
+from typing import Any, TypeVar
+
+import msgspec
+from aiohttp import web
+
+from .errors import ApiError
+
+MAX_BODY_BYTES = 32 * 2**20
+
+Body = TypeVar("Body")
+
+_PLACE = re.compile(r"(?P<problem>.*) - at (?:`key` in )?`\$\.(?P<path>.*)`", re.DOTALL)
+_MISSING = re.compile(r"Object missing required field `(\w+)`")
+
+
+async def read_fields(request: web.Request) -> dict[str, Any]:
+    """The body's fields, without those that are null, which stands for the default."""
+    try:
+        body = msgspec.json.decode((await request.read()).removeprefix(b"\xef\xbb\xbf"))
+    except web.HTTPRequestEntityTooLarge:
+        raise ApiError(413, f"The body is larger than {MAX_BODY_BYTES} bytes.") from None
+    except web.RequestPayloadError:
+        raise ApiError(400, "The body is not encoded as its headers say.") from None
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise ApiError(400, "The body must be a JSON object.")
+    return {name: value for name, value in body.items() if value is not None}
+
+
+def convert(fields: dict[str, Any], kind: type[Body]) -> Body:
+    """Check types and ranges; a 400 names the field at fault."""
+    try:
+        return msgspec.convert(fields, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        if match := _PLACE.fullmatch(str(error)):
+            raise ApiError.invalid(match["path"].removesuffix("[...]"), match["problem"]) from None
+        if match := _MISSING.fullmatch(str(error)):
+            raise ApiError.invalid(match[1], "it is required") from None
+        raise ApiError(400, str(error)) from None
+
+
+def json_response(body: object, status: int = 200) -> web.Response:
+    data = msgspec.json.encode(body)
+    return web.Response(body=data, status=status, content_type="application/json")
+
+
+def frame(data: object) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(data)
+
+
+@contextlib.asynccontextmanager
+async def event_stream(request: web.Request) -> AsyncIterator[web.StreamResponse]:
+    """Sends the headers. Writing to a client that has left ends the block quietly."""
+    headers = {
+        "Content-Type": "text/event-stream",
+        "Cache-Control": "no-cache",
+        "X-Accel-Buffering": "no",
+    }
+    response = web.StreamResponse(headers=headers)
+    with contextlib.suppress(ConnectionError):
+        await response.prepare(request)
+    with contextlib.suppress(ConnectionError):
+        yield response

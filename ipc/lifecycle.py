@@ -1,0 +1,51 @@
+"""What a worker is told when it starts, and what it answers until it is ready."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from .sequences import EngineInfo
+from .settings import EngineSettings, Placement
+
+
+class Role(Struct, frozen=True, kw_only=True):
+    """On a worker's command line. It is known before the model is, so imports start at once."""
+
+    name: str  # in messages to the operator, and of the worker's inbox
+    placement: Placement = Placement()  # for schedulers
+
+
+class WorkerSettings(Struct, frozen=True, kw_only=True):
+    """One line on a worker's standard input, once the model is on disk."""
+
+    engine: EngineSettings
+    chat_template: str | None = None  # Jinja source, in place of the model's
+
+
+class ModelDefaults(Struct, frozen=True, kw_only=True):
+    """How the model's makers ask for it to be sampled."""
+
+    temperature: Annotated[float, Meta(ge=0)] = 1.0
+    top_k: Annotated[int, Meta(ge=-1)] = 0
+    top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    repetition_penalty: Annotated[float, Meta(gt=0)] = 1.0
+    end_tokens: frozenset[int] = frozenset()
+
+
+class Loading(Struct, tag=True):
+    phase: str
+    done: int = 0
+    total: int = 0  # 0 is unknown
+
+
+class Ready(Struct, tag=True):
+    worker: str
+    engine: EngineInfo | None = None  # from a scheduler
+    defaults: ModelDefaults | None = None  # from a tokenizer
+
+
+class Failed(Struct, tag=True):
+    """A worker cannot start."""
+
+    message: str

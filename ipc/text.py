@@ -1,0 +1,41 @@
+"""Messages from the detokenizer to the frontend."""
+
+from msgspec import Struct
+
+from .sequences import FinishReason, SequenceId
+
+
+class TokenLogprobs(Struct, array_like=True):
+    piece: bytes  # the token's bytes, which may be part of a character
+    offset: int  # where it starts in the sequence's text, in characters
+    logprob: float | None  # None for a prompt's first token
+    top: list[tuple[bytes, float]]  # likeliest first
+
+
+class Started(Struct, array_like=True):
+    """A sequence's prompt is computed."""
+
+    id: SequenceId
+    num_cached_tokens: int
+    echo: str = ""
+    logprobs: list[TokenLogprobs] | None = None
+
+
+class Ended(Struct, array_like=True):
+    """The last word on a sequence. After a stop string the scheduler is still running it."""
+
+    id: SequenceId
+    reason: FinishReason
+    text: str = ""  # what had been held back
+    stop_string: str | None = None
+    error: str | None = None
+
+
+class StepText(Struct, tag=True):
+    """All that one step produced, to be read in the order of the fields."""
+
+    started: list[Started] = []
+    ids: list[SequenceId] = []  # one for each token, even if it has no text to show
+    texts: list[str] = []
+    logprobs: dict[int, TokenLogprobs] = {}  # by index into `ids`
+    ended: list[Ended] = []

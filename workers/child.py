@@ -1,0 +1,57 @@
+"""What every worker process does around its own loop."""
+
+import gc
+import os
+import queue
+import shutil
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from msgspec import json
+
+from ..ipc.channels import FRONTEND, Sender
+from ..ipc.errors import StartupError
+from ..ipc.lifecycle import Failed, Ready, Role, WorkerSettings
+
+
+class Child:
+    """A worker's ties to the process that started it."""
+
+    def __init__(self, directory: Path, role: Role) -> None:
+        self.directory = directory
+        self.role = role
+        self.frontend = Sender(directory, FRONTEND)
+        self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        threading.Thread(target=self._follow_parent, daemon=True).start()
+
+    def wait_for_settings(self) -> WorkerSettings:
+        return json.decode(self._lines.get(), type=WorkerSettings)
+
+    def announce(self, ready: Ready) -> None:
+        gc.freeze()  # what is loaded stays, and walking it would pause the streams
+        self.frontend.send(ready)
+
+    def _follow_parent(self) -> NoReturn:
+        for line in sys.stdin.buffer:
+            if line.endswith(b"\n"):
+                self._lines.put(line)
+        # Only the parent's death closes the pipe, and then nobody else is left to tidy up.
+        shutil.rmtree(self.directory, ignore_errors=True)
+        os._exit(1)
+
+
+def run_child(main: Callable[[Child], NoReturn]) -> NoReturn:
+    directory, role = sys.argv[1:]
+    child = Child(Path(directory), json.decode(role, type=Role))
+    try:
+        main(child)
+    except StartupError as error:
+        child.frontend.send(Failed(str(error)))
+        threading.Event().wait()  # an exit could overtake the message
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)  # an orderly exit would wait for threads that may be stuck

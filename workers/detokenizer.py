@@ -1,0 +1,79 @@
+"""The detokenizer process: turns each step's tokens into text for the frontend."""
+
+import traceback
+from typing import NoReturn
+
+from msgspec import msgpack
+
+from ..ipc.channels import Inbox
+from ..ipc.lifecycle import Ready
+from ..ipc.sequences import Generate, SequenceId, StepOutput
+from ..ipc.text import Ended, StepText
+from .child import Child, run_child
+from .text.files import TextFiles
+from .text.stream import TextStream
+from .text.vocabulary import Vocabulary
+
+
+class Detokenizer:
+    """A sequence that ends here first is forgotten, and what else comes for it is dropped."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._streams: dict[SequenceId, TextStream] = {}
+
+    def add(self, request: Generate) -> None:
+        self._streams[request.id] = TextStream(self._vocabulary, request)
+
+    def step(self, output: StepOutput) -> StepText:
+        reply = StepText()
+        streams = self._streams
+        for prefilled in output.prefilled:
+            try:
+                reply.started.append(streams[prefilled.id].start(prefilled))
+            except Exception as error:
+                self._fail(prefilled.id, error, reply)
+        for index, (id, token) in enumerate(zip(output.ids, output.tokens, strict=True)):
+            if (stream := streams.get(id)) is None:
+                continue
+            try:
+                if index in output.logprobs:
+                    reply.logprobs[len(reply.ids)] = stream.describe(token, output.logprobs[index])
+                reply.texts.append(stream.push(token))
+            except Exception as error:
+                reply.logprobs.pop(len(reply.ids), None)
+                self._fail(id, error, reply)
+                continue
+            reply.ids.append(id)
+            if stream.stop_string is not None:
+                reply.ended.append(Ended(id, "stop", stop_string=stream.stop_string))
+                del streams[id]
+        for finished in output.finished:
+            if (stream := streams.pop(finished.id, None)) is not None:
+                reply.ended.append(stream.end(finished))
+        return reply
+
+    def _fail(self, id: SequenceId, error: Exception, reply: StepText) -> None:
+        """One sequence's fault must not reach the others."""
+        traceback.print_exception(error)
+        self._streams.pop(id, None)
+        reply.ended.append(Ended(id, "error", error=f"decoding the output failed: {error!r}"))
+
+
+def main(child: Child) -> NoReturn:
+    inbox: Inbox[Generate | StepOutput] = Inbox(
+        child.directory, child.role.name, msgpack.Decoder(Generate | StepOutput)
+    )
+    files = TextFiles(child.wait_for_settings().engine)
+    detokenizer = Detokenizer(Vocabulary(files.tokenizer_json()))
+    child.announce(Ready(child.role.name))
+    while True:
+        message = inbox.receive()
+        if isinstance(message, Generate):
+            detokenizer.add(message)
+        else:
+            child.frontend.send(detokenizer.step(message))
+
+
+if __name__ == "__main__":
+    run_child(main)

@@ -1,0 +1,1 @@
+"""Internal: the work on text, either side of the model."""

@@ -1,0 +1,74 @@
+"""Renders a conversation with a Hugging Face chat template, in Jinja's sandbox."""
+
+import json
+import secrets
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node, Scope
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ...ipc.errors import StartupError
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training. Here it changes nothing."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> Node:
+        next(parser.stream)
+        return Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+        )
+        environment.filters["tojson"] = _to_json
+        helpers = {
+            "raise_exception": _raise_exception,
+            "strftime_now": lambda pattern: datetime.now().strftime(pattern),
+            "tools": None,
+            "documents": None,
+        }
+        try:
+            self._template = environment.from_string(source, helpers | special_tokens)
+        except jinja2.TemplateSyntaxError as error:
+            raise StartupError(
+                f"the chat template is not valid at line {error.lineno}: {error.message}"
+            ) from None
+        self._knows_developer = "'developer'" in source or '"developer"' in source
+
+    def render(
+        self, messages: list[dict[str, str]], variables: dict[str, Any], add_generation_prompt: bool
+    ) -> str:
+        if not self._knows_developer:
+            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        return self._template.render(
+            variables, messages=messages, add_generation_prompt=add_generation_prompt
+        )
+
+    def render_unfinished(self, messages: list[dict[str, str]], variables: dict[str, Any]) -> str:
+        """Up to the end of the last message's text, for the model to carry on from."""
+        mark = f"{secrets.randbits(96)}"
+        last = messages[-1] | {"content": f"{messages[-1]['content']}{mark} "}
+        rendered = self.render([*messages[:-1], last], variables, add_generation_prompt=False)
+        text, found, rest = rendered.rpartition(mark)
+        if not found:
+            raise ValueError("the chat template drops the message that is to be continued")
+        # A template that trimmed the space after the mark would have trimmed the message too.
+        return text if rest.startswith(" ") else text.rstrip()

@@ -1,0 +1,94 @@
+"""The bytes that each token stands for."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from ...ipc.errors import StartupError
+
+
+def _byte_characters() -> list[str]:
+    """Byte-level BPE writes a printable byte as itself, and the others as U+0100 onwards."""
+    spare = map(chr, range(256, 512))
+    return [c if c.isprintable() and c != " " else next(spare) for c in map(chr, range(256))]
+
+
+BYTE_CHARACTERS = _byte_characters()
+_BYTE_OF_CHARACTER = {character: byte for byte, character in enumerate(BYTE_CHARACTERS)}
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class _AddedToken(Struct):
+    id: int
+    content: str
+    special: bool = False
+
+
+class _Model(Struct):
+    vocab: dict[str, int] | list[tuple[str, float]]
+
+
+class _TokenizerFile(Struct):
+    model: _Model
+    decoder: dict[str, Any] | None = None
+    added_tokens: list[_AddedToken] = []
+
+
+class Vocabulary:
+    def __init__(self, tokenizer_json: str) -> None:
+        try:
+            file = msgspec.json.decode(tokenizer_json, type=_TokenizerFile)
+        except msgspec.DecodeError as error:
+            raise StartupError(f"tokenizer.json is not valid: {error}") from None
+        vocab = file.model.vocab
+        if isinstance(vocab, list):
+            vocab = {piece: token for token, (piece, _) in enumerate(vocab)}
+        decoder = file.decoder or {"type": "none"}
+        steps = {step["type"]: step for step in decoder.get("decoders", [decoder])}
+        to_bytes = _choose_decoding(set(steps))
+
+        self._pieces = {token: to_bytes(piece) for piece, token in vocab.items()}
+        self._pieces |= {added.id: added.content.encode() for added in file.added_tokens}
+        self.control_tokens = {added.id for added in file.added_tokens if added.special}
+        # SentencePiece puts a space ahead of the first word, which decoding takes off again.
+        self.adds_leading_space = "Strip" in steps or (
+            "Metaspace" in steps and steps["Metaspace"].get("prepend_scheme") != "never"
+        )
+        # The common case, ready to send: tokens that are shown and are whole characters.
+        self.texts = {
+            token: text
+            for token, piece in self._pieces.items()
+            if "\ufffd" not in (text := piece.decode(errors="replace"))
+            and token not in self.control_tokens
+        }
+
+    def piece(self, token: int) -> bytes:
+        """Empty for the ids that only pad a model's vocabulary."""
+        return self._pieces.get(token, b"")
+
+
+def _choose_decoding(steps: set[str]) -> Callable[[str], bytes]:
+    if "ByteLevel" in steps:
+        return _from_byte_level
+    if steps <= {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}:
+        return _from_sentencepiece
+    raise StartupError(
+        f"tokenizer.json has an unsupported decoder ({', '.join(sorted(steps))}); "
+        "byte-level and SentencePiece ones are supported"
+    )
+
+
+def _from_byte_level(piece: str) -> bytes:
+    try:
+        return bytes(map(_BYTE_OF_CHARACTER.__getitem__, piece))
+    except KeyError:
+        return piece.encode()
+
+
+def _from_sentencepiece(piece: str) -> bytes:
+    if match := _BYTE_PIECE.fullmatch(piece):
+        return bytes.fromhex(match[1])
+    return piece.replace("▁", " ").encode()
