@@ -1,0 +1,104 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+from stoker.cli.flags import read_serve_flags
+from stoker.cli.layout import plan_workers
+from stoker.cli.main import build_parser
+from stoker.ipc.errors import StartupError
+from stoker.ipc.settings import EngineSettings
+from tests.support.scripted import ScriptedServer
+from tests.support.server import ROOT, STOKER, Server
+from tests.support.tiny_tokenizer import tokens_of
+
+
+def settings_for(flags):
+    return read_serve_flags(build_parser().parse_args(["serve", "-m", "org/name", *flags.split()]))
+
+
+def test_defaults_are_loopback_and_the_engines_own():
+    settings = settings_for("")
+    assert (settings.host, settings.port) == ("127.0.0.1", 8000)
+    assert settings.served_model_name == "org/name"
+    assert settings.engine == EngineSettings(folder="")
+
+
+def test_every_engine_flag_reaches_the_engine():
+    values = {"device": "cpu", "backend": "reference", "threads": 3, "max_seq_len_override": 99}
+    values |= {"max_running_requests": 5, "max_prefill_length": 7, "cuda_graph_max_bs": 0}
+    for pool in ({"num_tokens": 500}, {"memory_ratio": 0.25}):
+        flags = " ".join(f"--{k.replace('_', '-')} {v}" for k, v in (values | pool).items())
+        expected = EngineSettings(folder="", dummy_weight=True, **values, **pool)
+        assert settings_for(f"{flags} --dummy-weight").engine == expected
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--port 70000",
+        "--threads 0",
+        "--memory-ratio 2",
+        "--memory-ratio nan",
+        "--gpu 0,0",
+        "--gpu a",
+    ],
+)
+def test_a_bad_value_names_its_flag(flags, capsys):
+    with pytest.raises(SystemExit):
+        settings_for(flags)
+    assert f"argument {flags.split()[0]}:" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "flags", ["--gpu 0 --device cpu", "--num-tokens 99 --memory-ratio 0.5", "--chat-template /none"]
+)
+def test_flags_that_cannot_be_honoured_are_refused(flags):
+    with pytest.raises(StartupError, match=flags.split()[0]):
+        settings_for(flags)
+
+
+def test_gpus_are_counted_among_the_visible_ones(monkeypatch):
+    def visible(flags):
+        return plan_workers(settings_for(flags)).schedulers[0].environment["CUDA_VISIBLE_DEVICES"]
+
+    assert settings_for("--gpu 0").engine.device == "cuda"
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert visible("--gpu 2,0") == "2,0"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,GPU-abc,6")
+    assert visible("--gpu 1,0") == "GPU-abc,4"
+    with pytest.raises(StartupError, match="no --gpu 3"):
+        visible("--gpu 3")
+
+
+def test_both_entry_points_have_the_documented_flags():
+    commands = (STOKER, [sys.executable, ROOT / "launch.py"])
+    first, second = (subprocess.check_output([*each, "--help"], text=True) for each in commands)
+    assert first == second
+    documented = re.findall(r"^\| `(--[a-z-]+)", (ROOT / "docs/flags.md").read_text(), re.MULTILINE)
+    assert set(re.findall(r"--[a-z-]+[a-z]\b(?!-)", first.partition("\n\n")[0])) == set(documented)
+
+
+def test_a_chat_template_file_replaces_the_models(tmp_path):
+    template = tmp_path / "mine.jinja"
+    template.write_text("\ufeff<s>{{ messages[0].content | upper }}", encoding="utf-8")
+    with ScriptedServer(tmp_path, "--chat-template", template) as server:
+        server.wait_ready().chat([{"role": "user", "content": "hi"}])
+        assert server.received()[0].prompt == tokens_of("<s>HI")
+
+
+def test_a_workers_refusal_to_start_is_one_line(tmp_path):
+    template = tmp_path / "mine.jinja"
+    template.write_text("\n{% if %}")
+    with ScriptedServer(tmp_path, "--chat-template", template) as server:
+        assert server.process.wait(60) == 1
+        assert "Traceback" not in server.log
+        assert "error: the chat template is not valid at line 2" in server.log.splitlines()[-1]
+
+
+def test_a_missing_model_is_one_line(tmp_path):
+    with Server("-m", tmp_path / "absent") as server:
+        assert server.process.wait(60) == 1
+        assert "Traceback" not in server.log
+        assert server.log.endswith(f"stoker: error: the folder {tmp_path}/absent does not exist\n")

@@ -1,0 +1,34 @@
+"""A server whose model says what a test tells it to. All but the model is the real thing."""
+
+import json
+import sys
+
+import msgspec
+
+from stoker.ipc.sequences import Abort, Generate
+from tests.support.server import ROOT, Server
+from tests.support.tiny_tokenizer import END, EOS, tokens_of, write_tokenizer
+
+
+class ScriptedServer(Server):
+    """It talks to its model through files in the model's folder."""
+
+    def __init__(self, folder, *flags, loads_for_ever=False):
+        self._folder = write_tokenizer(folder, eos_token_id=[EOS, END], temperature=0.6, top_k=20)
+        (folder / "config.json").write_text(json.dumps({"loads_for_ever": loads_for_ever}))
+        (folder / "received").write_text("")
+        self.say(" cat</s>")
+        command = [sys.executable, "-m", "tests.support.scripted_launch"]
+        environment = {"PYTHONPATH": str(ROOT)}
+        super().__init__("-m", folder, *flags, command=command, environment=environment)
+
+    def say(self, output, seconds_a_step=0.0):
+        """Sequences from now on give this text or these tokens, over and over."""
+        tokens = tokens_of(output) if isinstance(output, str) else output
+        (self._folder / "script").write_text(json.dumps([tokens, seconds_a_step]))
+
+    def received(self, kind=Generate):
+        """The messages of one kind that have reached the scheduler."""
+        lines = (self._folder / "received").read_bytes().split(b"\n")[:-1]
+        messages = [msgspec.json.decode(line, type=Generate | Abort) for line in lines]
+        return [message for message in messages if isinstance(message, kind)]

@@ -1,0 +1,87 @@
+"""A scheduler process that runs the real loop over a model which follows a script."""
+
+import json
+import threading
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import msgspec
+
+from stoker.engine.scheduler.loop import run
+from stoker.engine.step import StepResult
+from stoker.ipc.channels import DETOKENIZER, Inbox, Sender
+from stoker.ipc.lifecycle import Loading, Ready
+from stoker.ipc.sampling import Logprobs
+from stoker.ipc.sequences import Abort, EngineInfo, Generate
+from stoker.workers.child import run_child
+from tests.support.tiny_tokenizer import VOCAB_SIZE, tokens_of
+
+ALTERNATIVES = tokens_of(" red blue moon The")
+
+
+def logprobs_for(token, count):
+    """The scripted token is the likeliest, and the last alternative is impossible."""
+    scores = [-0.5, -1.0, -2.0, -3.0, float("-inf")]
+    return Logprobs(scores[0], [token, *ALTERNATIVES][:count], scores[:count])
+
+
+class ScriptedRunner:
+    def __init__(self, settings):
+        context_length = settings.max_seq_len_override or 512
+        self.info = EngineInfo(
+            backend="scripted",
+            vocab_size=VOCAB_SIZE,
+            context_length=context_length,
+            num_pages=context_length * settings.max_running_requests // 16,
+            page_size=16,
+            num_slots=settings.max_running_requests,
+            max_prefill_length=256,
+        )
+        self._script = Path(settings.folder) / "script"
+        self._slots = {}
+        self._seconds = 0.0
+
+    def launch(self, plan):
+        for admission in plan.admissions:
+            tokens, self._seconds = json.loads(self._script.read_text())
+            self._slots[admission.slot] = admission, tokens
+        result = StepResult([])
+        rows = list(zip(plan.decode_slots, plan.decode_positions, strict=True))
+        for chunk in plan.chunks:
+            if chunk.samples:
+                rows.append((chunk.slot, chunk.start + len(chunk.tokens) - 1))
+            if chunk.targets:
+                count = self._slots[chunk.slot][0].sampling.prompt_logprobs
+                result.prompt_logprobs[chunk.slot] = [logprobs_for(t, count) for t in chunk.targets]
+        for index, (slot, position) in enumerate(rows):
+            admission, tokens = self._slots[slot]
+            token = tokens[(position + 1 - admission.num_prompt_tokens) % len(tokens)]
+            result.tokens.append(token)
+            if admission.sampling.logprobs is not None:
+                result.logprobs[index] = logprobs_for(token, admission.sampling.logprobs)
+        time.sleep(self._seconds)
+        return SimpleNamespace(result=lambda: result)
+
+
+def main(child):
+    settings = child.wait_for_settings().engine
+    folder = Path(settings.folder)
+    child.frontend.send(Loading("loading weights", 1, 4))
+    if json.loads((folder / "config.json").read_text())["loads_for_ever"]:
+        threading.Event().wait()
+    inbox = Inbox(child.directory, child.role.name, msgspec.msgpack.Decoder(Generate | Abort))
+    record = (folder / "received").open("ab", buffering=0)
+
+    def receive(block):
+        messages = inbox.receive_all(block)
+        record.writelines(msgspec.json.encode(message) + b"\n" for message in messages)
+        return messages
+
+    runner = ScriptedRunner(settings)
+    child.announce(Ready(child.role.name, engine=runner.info))
+    run(runner, receive, Sender(child.directory, DETOKENIZER).send)
+
+
+if __name__ == "__main__":
+    run_child(main)
