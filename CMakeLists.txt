@@ -1,2 +1,32 @@
 cmake_minimum_required(VERSION 3.18)
 project(stoker LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+find_package(Threads REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+# A multiply and an add are fused only where the code says so. Otherwise two copies of one loop could
+# round differently, and a token's logits would depend on its batch.
+add_compile_options(-ffp-contract=off -Wall -Wno-psabi)
+
+set(src engine/backends/cpu/csrc)
+nanobind_add_module(_native NOMINSIZE
+  ${src}/dispatch.cpp ${src}/memory.cpp ${src}/module.cpp ${src}/pool.cpp ${src}/program.cpp
+  ${src}/step.cpp ${src}/isa/portable.cpp)
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_compile_definitions(_native PRIVATE STOKER_X86)
+  target_sources(_native PRIVATE ${src}/isa/avx2.cpp ${src}/isa/avx512.cpp ${src}/isa/amx.cpp)
+  # The same sources over scalar stand-ins for their instructions, so that any CPU can test them.
+  add_library(stand_ins OBJECT ${src}/isa/avx512.cpp ${src}/isa/amx.cpp)
+  target_compile_definitions(stand_ins PRIVATE STOKER_STAND_IN)
+  target_compile_options(stand_ins PRIVATE -O1)
+  target_link_libraries(_native PRIVATE stand_ins)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION stoker/engine/backends/cpu)

@@ -76,12 +76,12 @@ class Blueprint:
         return ARCHITECTURES[self.config.model_type](builder)
 
     def size_pool(
-        self, backend: str, page_size: int, bytes_per_value: int, free: int
+        self, backend: str, page_size: int, bytes_per_value: float, free: int
     ) -> EngineInfo:
         """Fit the KV pool into the `free` bytes that the loaded model leaves, on every rank."""
         settings, config = self.settings, self.config
         values = config.num_hidden_layers * 2 * len(self.shard.kv_heads) * config.head_dim
-        page_bytes = page_size * values * bytes_per_value
+        page_bytes = round(page_size * values * bytes_per_value)
         if settings.num_tokens:
             num_pages = -(-settings.num_tokens // page_size)
             if num_pages * page_bytes > free:

@@ -7,9 +7,15 @@ from torch import Tensor
 
 def all_reduce(x: Tensor) -> Tensor:
     """Sum a contiguous tensor in place."""
-    if x.numel():
+    if not x.numel():
+        return x
+    if x.is_cuda:
         dist.all_reduce(x)
-    return x
+        return x
+    # Gloo's order of additions depends on a value's place in the batch. Ours must not.
+    parts = [torch.empty_like(x) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, x)
+    return x.copy_(sum(parts[1:], parts[0]))
 
 
 def all_gather(logits: Tensor, vocab_size: int) -> Tensor:

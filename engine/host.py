@@ -21,7 +21,7 @@ def free_memory() -> int:
             words = _words(folder / "memory.stat")
             stat = dict(zip(words[::2], words[1::2], strict=True))
             cache = sum(
-                int(stat.get(f"total_{name}") or stat.get(name, 0))
+                int(stat.get(f"total_{name}") or stat.get(name, "0"))
                 for name in ("active_file", "inactive_file")
             )
             free = min(free, int(limit[0]) - int(usage[0]) + cache)

@@ -51,7 +51,7 @@ class Finished(Struct, array_like=True):
 
 
 class StepOutput(Struct, tag=True, kw_only=True):
-    """Scheduler to detokenizer: all that one step produced, to be read in the order of the fields."""
+    """Scheduler to detokenizer: all that one step produced, to be read in field order."""
 
     prefilled: list[Prefilled] = []
     ids: list[

@@ -1,0 +1,77 @@
+"""The C++ kernels in csrc/."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+PAGE_SIZE: int
+
+def instruction_sets() -> list[str]:
+    """What this CPU can run, fastest first. "portable" is followed only by stand-ins."""
+
+class Matrix:
+    """Packed weights. Valid while its program lives."""
+
+class Rows:
+    """A buffer of activations. Valid while its program lives."""
+
+    def padded(self) -> NDArray[np.float32]:
+        """A view of what it holds now, with each row's zero padding."""
+
+class Program:
+    def __init__(
+        self, instruction_set: str, threads: int, layers: int, heads: int, kv_heads: int, dim: int, /
+    ) -> None: ...
+    @property
+    def padded_head_dim(self) -> int: ...
+    def allocate_pool(self, pages: int, /) -> None: ...
+    def copy_page(self, source: int, destination: int, /) -> None: ...
+    def pack(self, weight: NDArray[Any], up: NDArray[Any] | None, bias: list[float]) -> Matrix:
+        """Weights are float32, or bf16 as uint16. With `up`, `weight` is a gate."""
+
+    def rows(self, width: int, /) -> Rows: ...
+
+    # Each of these records an operation.
+    def embed(self, table: Matrix, first_token: int, end_token: int, out: Rows, /) -> None: ...
+    def rotary(self, frequencies: list[float], out: Rows, /) -> None: ...
+    def add_norm(
+        self, addend: Rows | None, residual: Rows, weight: list[float], eps: float, out: Rows
+    ) -> None: ...
+    def linear(self, matrix: Matrix, x: Rows, out: Rows, /) -> None: ...
+    def attend(
+        self,
+        layer: int,
+        q_norm: list[float],
+        k_norm: list[float],
+        eps: float,
+        rotary: Rows,
+        qkv: Rows,
+        out: Rows,
+        /,
+    ) -> None: ...
+    def keep_outputs(self, x: Rows, out: Rows, /) -> None: ...
+    def call(self, callback: Callable[[], object], /) -> None: ...
+
+    # These release the GIL.
+    def run(
+        self,
+        tokens: NDArray[np.int32],
+        positions: NDArray[np.int32],
+        slots: NDArray[np.int32],
+        page_table: NDArray[np.int32],
+        output_rows: NDArray[np.int32],
+        /,
+    ) -> None: ...
+    def draw(
+        self,
+        logits: NDArray[np.float32],
+        draws: Sequence[tuple[float, int, float, float, int, int]],
+        /,
+    ) -> list[int]:
+        """For each row: temperature, top-k, top-p, min-p, noise key, position."""
+
+    def score(
+        self, logits: NDArray[np.float32], tokens: Sequence[int], top: Sequence[int], /
+    ) -> list[tuple[float, list[int], list[float]]]: ...

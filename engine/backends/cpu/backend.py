@@ -1,0 +1,36 @@
+"""Loads a model onto the native kernels."""
+
+import torch
+
+from ...blueprint import Blueprint
+from ...step import Runner
+from ..threaded import ThreadedRunner
+from ._native import PAGE_SIZE, Program
+from .model import NativeModel
+from .sampler import NativeSampler
+from .selection import choose_instruction_set
+
+BYTES_PER_VALUE = 2
+
+
+def load(blueprint: Blueprint) -> Runner:
+    torch.set_num_threads(1)  # torch's idle threads would spin on the kernels' cores
+    config, shard, threads = blueprint.config, blueprint.shard, blueprint.threads
+    instruction_set = choose_instruction_set()
+    program = Program(
+        instruction_set,
+        threads,
+        config.num_hidden_layers,
+        len(shard.heads),
+        len(shard.kv_heads),
+        config.head_dim,
+    )
+    model = NativeModel(program, lambda recorder: blueprint.build(recorder, BYTES_PER_VALUE))
+    info = blueprint.size_pool(
+        f"cpu ({instruction_set}, {threads} thread{'s' * (threads > 1)})",
+        PAGE_SIZE,
+        BYTES_PER_VALUE * program.padded_head_dim / config.head_dim,
+        blueprint.free_memory(),
+    )
+    program.allocate_pool(info.num_pages)
+    return ThreadedRunner(info, model, NativeSampler(program))

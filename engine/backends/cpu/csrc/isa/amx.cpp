@@ -1,0 +1,70 @@
+// AMX for every product, even of one row, since it rounds differently from vdpbf16ps.
+#include <immintrin.h>
+
+#include "../kernels.h"
+
+STOKER_BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,amx-tile,amx-bf16")
+#include "amx_tiles.h"
+
+namespace stoker {
+namespace {
+
+//            right 6   right 7
+//   left 4   sums 0    sums 1
+//   left 5   sums 2    sums 3
+struct MatrixTiles {
+  using Left = Bf16;
+  using Right = Bf16;
+  using Task = Product<uint16_t>;
+  static constexpr int kRows = 2 * kTileRows;
+
+  static void multiply(const Task& product) {
+    configure_tiles();
+    Prefetcher prefetcher(product.upcoming, divide_up(product.rows, kRows));
+    for (int row = 0; row < product.rows; row += kRows) {
+      if (product.rows - row > kTileRows) {
+        tile<true>(product, row, prefetcher);
+      } else {
+        tile<false>(product, row, prefetcher);
+      }
+    }
+  }
+
+  template <bool kTall>
+  static void tile(const Task& product, int row, Prefetcher& prefetcher) {
+    const int pairs = product.depth / 2;
+    const size_t stride = product.left_stride;
+    const uint16_t* left = product.left + row * stride;
+    tile_zero<0>(), tile_zero<1>();
+    if (kTall) tile_zero<2>(), tile_zero<3>();
+    for (int piece = 0; piece < product.pieces; piece++)
+      for (int pair = 0; pair < pairs; pair += kTileRows, left += 2 * kTileRows) {
+        for (int line = 0; line < 2 * kTileRows; line++) prefetcher.advance();
+        tile_load<4>(left, stride * sizeof *left);
+        tile_load<6>(product.right[piece] + pair, sizeof(Line));
+        tile_dot<0, 4, 6>();
+        tile_load<7>(product.right[piece] + pairs + pair, sizeof(Line));
+        tile_dot<1, 4, 7>();
+        if (!kTall) continue;
+        tile_load<5>(left + kTileRows * stride, stride * sizeof *left);
+        tile_dot<2, 5, 6>();
+        tile_dot<3, 5, 7>();
+      }
+    float* out = product.out + row * product.out_stride;
+    const size_t bytes = product.out_stride * sizeof *out;
+    tile_store<0>(out, bytes), tile_store<1>(out + kPanel, bytes);
+    out += kTileRows * product.out_stride;
+    if (kTall) tile_store<2>(out, bytes), tile_store<3>(out + kPanel, bytes);
+  }
+};
+
+}  // namespace
+
+#ifdef STOKER_STAND_IN
+const Kernels kAmxStandIn = kKernelsOf<MatrixTiles>;
+#else
+const Kernels kAmx = kKernelsOf<MatrixTiles>;
+#endif
+
+}  // namespace stoker
+STOKER_END_TARGET

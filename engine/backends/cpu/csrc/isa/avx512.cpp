@@ -1,0 +1,35 @@
+// AVX-512 with vdpbf16ps, which multiplies pairs of bf16 into float32 sums.
+#include <immintrin.h>
+
+#include "../kernels.h"
+
+STOKER_BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")
+#include "avx512_vector.h"
+
+namespace stoker {
+namespace {
+
+struct Bf16Dot : PairDot {
+  using Left = Bf16;
+  using Right = Bf16;
+  using Sum = Floats;
+  static constexpr int kRows = 8;  // 16 sums cover the instruction's latency on both pipes
+
+  template <int kVectors>
+  static void dot(Sum (&sums)[kVectors], Words left, const Words (&right)[kVectors]) {
+#pragma GCC unroll 2
+    for (int v = 0; v < kVectors; v++) sums[v] = dot_pairs(sums[v], left, right[v]);
+  }
+  static Floats finish(Sum sum) { return sum; }
+};
+
+}  // namespace
+
+#ifdef STOKER_STAND_IN
+const Kernels kAvx512StandIn = kKernelsOf<RegisterTiles<Bf16Dot>>;
+#else
+const Kernels kAvx512 = kKernelsOf<RegisterTiles<Bf16Dot>>;
+#endif
+
+}  // namespace stoker
+STOKER_END_TARGET

@@ -1,0 +1,86 @@
+// The kernels that each instruction set provides.
+#pragma once
+
+// Everything that kernels/ uses from the standard library is included here, ahead of any change of
+// target. Its inline functions are shared between the sets, so they must run on every CPU.
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <functional>
+#include <limits>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+#include "layout.h"
+#include "pool.h"
+#include "step.h"
+
+namespace stoker {
+
+struct Workspace {
+  explicit Workspace(int threads) : pool(threads) {}
+
+  Pool pool;
+  Memory operands, scales, partials;
+};
+
+struct AttentionLayer {
+  const KvPool* kv;
+  int layer, heads;
+  std::vector<float> q_norm, k_norm;  // empty if the model has none
+  float eps;
+};
+
+struct Draw {
+  double temperature;
+  int64_t top_k;
+  double top_p, min_p;
+  uint64_t key;
+  uint32_t position;
+};
+
+struct Score {
+  float logprob;
+  std::vector<int> top_tokens;
+  std::vector<float> top_logprobs;
+};
+
+constexpr int kNoToken = -1;
+
+struct Kernels {
+  // `up` is null unless the matrix is gated.
+  void (*pack)(Pool&, const Source& weight, const Source* up, Matrix&);
+  void (*unpack_column)(const Matrix&, int column, float* out);
+  void (*linear)(Workspace&, const Matrix&, const Rows& in, Rows& out);
+  void (*add_norm)(Pool&, const Rows* addend, Rows& residual, const float* weight, float eps,
+                   Rows& out);
+  // `rotary` holds each row's cosines, then its sines.
+  void (*attend)(Workspace&, const Step&, const AttentionLayer&, const Rows& rotary, Rows& qkv,
+                 Rows& out);
+  int (*draw)(const float* logits, int size, const Draw&);
+  Score (*score)(const float* logits, int size, int token, int top);
+};
+
+extern const Kernels kPortable, kAvx2, kAvx512, kAmx, kAvx512StandIn, kAmxStandIn;
+
+// What this CPU can run, fastest first. "portable" is followed only by stand-ins.
+std::vector<std::string> instruction_sets();
+const Kernels& kernels_for(const std::string& instruction_set);
+
+}  // namespace stoker
+
+// Compiles the functions up to STOKER_END_TARGET for the given CPU features.
+#define STOKER_PRAGMA(text) _Pragma(#text)
+#if defined(STOKER_STAND_IN)
+#define STOKER_BEGIN_TARGET(features)
+#define STOKER_END_TARGET
+#elif defined(__clang__)
+#define STOKER_BEGIN_TARGET(features) \
+  STOKER_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define STOKER_END_TARGET STOKER_PRAGMA(clang attribute pop)
+#else
+#define STOKER_BEGIN_TARGET(features) STOKER_PRAGMA(GCC push_options) STOKER_PRAGMA(GCC target(features))
+#define STOKER_END_TARGET STOKER_PRAGMA(GCC pop_options)
+#endif

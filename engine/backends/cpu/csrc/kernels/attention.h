@@ -1,0 +1,204 @@
+// Causal attention over pages. step.h explains blocks, partitions and cohorts.
+#pragma once
+
+#include "kv_store.h"
+
+namespace stoker {
+namespace {
+
+// A query is one head of one token. A cohort's queries for one KV head are numbered token by token.
+template <class Multiplier>
+class Attention {
+  using Format = typename Multiplier::Left;
+  using Value = typename Format::Value;
+  static constexpr int kBatch = round_up(24, Multiplier::kRows);  // queries whose scores fit in L1
+  static constexpr int kScoreStride = kBlock + kStrip;
+
+ public:
+  static void run(Workspace& work, const Step& step, const AttentionLayer& layer,
+                  const Rows& rotary, Rows& qkv, Rows& out) {
+    out.resize(step.rows());
+    const int heads = layer.kv->heads, writes = step.writes.size(), tasks = step.tasks.size();
+    work.pool.each(heads * writes, [&](int task) {
+      store_page(layer, step.writes[task / heads], task % heads, rotary, qkv);
+    });
+    const Attention self(work, step, layer, qkv, out);
+    work.pool.each(heads * tasks,
+                   [&](int task) { self.attend(step.tasks[task % tasks], task / tasks); });
+    work.pool.each(heads * step.split_cohorts.size(), [&](int task) {
+      self.gather(step.cohorts[step.split_cohorts[task / heads]], task % heads);
+    });
+  }
+
+ private:
+  // A query's softmax so far is `state_` floats: the weighted values, then these.
+  struct Tally {
+    float max, sum;  // in base 2
+  };
+
+  Attention(Workspace& work, const Step& step, const AttentionLayer& layer, const Rows& qkv, Rows& out)
+      : step_(step),
+        kv_(*layer.kv),
+        layer_(layer.layer),
+        group_(layer.heads / kv_.heads),
+        state_(kv_.dim + kPanel),
+        qkv_(qkv),
+        out_(out),
+        partials_(work.partials.reserve<float>(size_t(step.partials) * layer.heads * state_)) {}
+
+  Tally& tally(float* state) const { return *reinterpret_cast<Tally*>(state + kv_.dim); }
+
+  const Token& token_of(const Cohort& cohort, int query) const {
+    return step_.by_prefix[cohort.first + query / group_];
+  }
+
+  // The offset of a query's channels in a row of `qkv_` or `out_`.
+  int channels(int head, int query) const { return (head * group_ + query % group_) * kv_.head_dim; }
+
+  float* partial(const Cohort& cohort, size_t head, int partition) const {
+    const size_t token = head * step_.partials + cohort.partials + partition * cohort.count;
+    return partials_ + token * group_ * state_;
+  }
+
+  void attend(const AttentionTask& task, int head) const {
+    const Cohort& cohort = step_.cohorts[task.cohort];
+    const int count = cohort.count * group_, dim = kv_.dim;
+    float* total = thread_scratch().reserve<float>((3 * count + 2 * kSpareRows + kBatch) * state_);
+    float* latest = total + count * state_;
+    float* product = latest + count * state_;
+    Value* queries = reinterpret_cast<Value*>(product + (kBatch + kSpareRows) * dim);
+
+    const float scale = kLog2E / std::sqrt(float(kv_.head_dim));
+    for (int query = 0; query < count; query++) {
+      const float* q = qkv_[token_of(cohort, query).row] + channels(head, query);
+      for (int i = 0; i < dim; i += kLanes)
+        Format::put(queries + query * dim + i, load_first(q + i, kv_.head_dim - i, 0) * scale);
+    }
+
+    const bool split = cohort.partials >= 0;
+    for (int partition = task.first_partition; partition < task.end_partition; partition++) {
+      float* states = split ? partial(cohort, head, partition) : partition ? latest : total;
+      for (int query = 0; query < count; query++) {
+        std::fill_n(states + query * state_, dim, 0.0f);
+        tally(states + query * state_) = {-kInfinity, 0};
+      }
+      for (int start = partition * kPartition; start < (partition + 1) * kPartition; start += kBlock)
+        for (int first = 0, end; first < count; first = end) {
+          end = first + 1;
+          if (token_of(cohort, first).position < start) continue;
+          end = end_of_batch(cohort, first, start);
+          attend_block(cohort, head, start, first, end, queries, states, product);
+        }
+      if (states == latest) fold(cohort, partition, latest, total);
+    }
+    if (!split) emit(cohort, head, total);
+  }
+
+  // How far the queries from `first` on can use the same pages for the block at `start`.
+  int end_of_batch(const Cohort& cohort, int first, int start) const {
+    const int limit = std::min(first + kBatch, cohort.count * group_), page = start / kPageSize;
+    int end = round_up(first + 1, group_);
+    for (const Token* a = &token_of(cohort, first); end < limit; end += group_, a++) {
+      const Token* b = a + 1;
+      const bool whole = std::min(a->position, b->position) >= start + kBlock - 1;
+      if (a->pages != b->pages &&
+          !(whole && std::equal(a->pages + page, a->pages + page + kBlockPages, b->pages + page)))
+        break;
+    }
+    return std::min(end, limit);
+  }
+
+  void attend_block(const Cohort& cohort, int head, int start, int first, int end,
+                    const Value* queries, float* states, float* product) const {
+    alignas(64) float scores[kBatch + kSpareRows][kScoreStride];
+    alignas(64) Value weights[kBatch + kSpareRows][kScoreStride];
+    float decay[kBatch];
+    const int rows = end - first, dim = kv_.dim;
+    const Token& last = token_of(cohort, end - 1);  // sees the most of this block
+    const int32_t* page_ids = last.pages + start / kPageSize;
+    const int pages_ahead = (last.position - start) / kPageSize + 1;
+    const int pages = std::min(pages_ahead, kBlockPages);
+
+    const Line* values[kBlockPages];
+    for (int page = 0; page < pages; page++) {
+      const Line* keys = kv_.keys(layer_, page_ids[page], head);
+      values[page] = keys + dim;
+      Multiplier::multiply({queries + first * dim, size_t(dim), rows, &keys, 1, dim,
+                            scores[0] + page * kPageSize, kScoreStride, values[page]});
+    }
+    for (int row = 0; row < rows; row++) {
+      const int visible = std::min(token_of(cohort, first + row).position + 1 - start, kBlock);
+      decay[row] = soften(scores[row], visible, pages * kPageSize, weights[row],
+                          tally(states + (first + row) * state_));
+    }
+    for (int column = 0; column < dim; column += kStrip) {
+      const int upcoming = std::min(kBlockPages + column / kStrip, pages_ahead - 1);
+      Multiplier::multiply({weights[0], kScoreStride, rows, values, pages, kPageSize, product + column,
+                            size_t(dim), kv_.keys(layer_, page_ids[upcoming], head)});
+      for (int page = 0; page < pages; page++) values[page] += kPageSize;
+    }
+    for (int row = 0; row < rows; row++) {
+      float* state = states + (first + row) * state_;
+      for (int i = 0; i < dim; i += kLanes)
+        store(state + i, multiply_add(load(state + i), splat(decay[row]), load(product + row * dim + i)));
+    }
+  }
+
+  // Turns `count` scores into weights. Returns the factor by which the earlier ones shrink.
+  static float soften(float* scores, int visible, int count, Value* weights, Tally& tally) {
+    for (int i = visible; i < count; i++) scores[i] = -kInfinity;
+    Floats even = splat(tally.max), odd = even, sum{};
+    for (int i = 0; i < count; i += 2 * kLanes) {
+      even = maximum(even, load(scores + i));
+      odd = maximum(odd, load(scores + i + kLanes));
+    }
+    const float max = max_of(maximum(even, odd));
+    for (int i = 0; i < count; i += kLanes) {
+      const Floats weight = exp2(load(scores + i) - max);
+      Format::put(weights + i, weight);
+      sum += weight;
+    }
+    const float decay = exp2(splat(tally.max - max))[0];
+    tally = {max, tally.sum * decay + sum_of(sum)};
+    return decay;
+  }
+
+  void fold(const Cohort& cohort, int partition, float* parts, float* totals) const {
+    for (int query = 0; query < cohort.count * group_; query++) {
+      if (token_of(cohort, query).position < partition * kPartition) continue;
+      float *part = parts + query * state_, *total = totals + query * state_;
+      const float max = std::max(tally(total).max, tally(part).max);
+      const Floats kept = exp2(splat(tally(total).max - max));
+      const Floats added = exp2(splat(tally(part).max - max));
+      for (int i = 0; i < kv_.dim; i += kLanes)
+        store(total + i, multiply_add(load(total + i), kept, load(part + i) * added));
+      tally(total) = {max, tally(total).sum * kept[0] + tally(part).sum * added[0]};
+    }
+  }
+
+  void gather(const Cohort& cohort, int head) const {
+    float* total = partial(cohort, head, 0);
+    for (int partition = 1; partition < cohort.partitions; partition++)
+      fold(cohort, partition, partial(cohort, head, partition), total);
+    emit(cohort, head, total);
+  }
+
+  void emit(const Cohort& cohort, int head, float* states) const {
+    for (int query = 0; query < cohort.count * group_; query++) {
+      float* state = states + query * state_;
+      float* out = out_[token_of(cohort, query).row] + channels(head, query);
+      const float scale = 1 / tally(state).sum;
+      for (int i = 0; i < kv_.head_dim; i++) out[i] = state[i] * scale;
+    }
+  }
+
+  const Step& step_;
+  const KvPool& kv_;
+  const int layer_, group_, state_;
+  const Rows& qkv_;
+  Rows& out_;
+  float* const partials_;  // [KV head][split cohort][partition][query][state_]
+};
+
+}  // namespace
+}  // namespace stoker

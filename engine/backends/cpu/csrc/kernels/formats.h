@@ -1,0 +1,62 @@
+// The number formats in which a product's operands are held.
+//
+// `encode` takes a multiple of kStrip floats and returns the scale that `decode` leaves out.
+#pragma once
+
+#include "vector.h"
+
+namespace stoker {
+namespace {
+
+struct Float {
+  using Value = float;
+
+  static float encode(const float* x, int count, Value* out) {
+    std::memcpy(out, x, count * sizeof(float));
+    return 1;
+  }
+  static void put(Value* out, Floats v) { store(out, v); }
+};
+
+struct Bf16 {
+  using Value = uint16_t;
+
+  static float encode(const float* x, int count, Value* out) {
+    for (int i = 0; i < count; i += kLanes) put(out + i, load(x + i));
+    return 1;
+  }
+  static void put(Value* out, Floats v) {
+    const Words bits = Words(v);  // to nearest, ties to even
+    store(out, __builtin_convertvector((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, Halves));
+  }
+  static float decode(Value value) { return std::bit_cast<float>(uint32_t{value} << 16); }
+};
+
+// 16-bit integers under one scale for each slab, for CPUs that multiply those faster than floats.
+// The scale keeps a slab's Euclidean length below 2^15.5, so by Cauchy-Schwarz no dot product of two
+// slabs overflows 32 bits. The rounding error is about 1.4e-4 of the slab's RMS; bf16's is 1.7e-3.
+struct Fixed {
+  using Value = uint16_t;
+
+  static float encode(const float* x, int count, Value* out) {
+    Floats squares{}, largest{};
+    for (int i = 0; i < count; i += kLanes) {
+      const Floats v = load(x + i), square = v * v;
+      squares += square;
+      largest = maximum(largest, square);
+    }
+    // std::max keeps its first argument's NaN.
+    const float by_length = std::sqrt(sum_of(squares)) / 46000;
+    const float scale = std::max(std::max(by_length, std::sqrt(max_of(largest)) / 32760), 1e-18f);
+    const Floats factor = splat(1 / scale);
+    for (int i = 0; i < count; i += kLanes) {
+      const Words rounded = Words(multiply_add(load(x + i), factor, splat(kRounder)));
+      store(out + i, __builtin_convertvector(rounded, Halves));
+    }
+    return scale;
+  }
+  static float decode(Value value) { return static_cast<int16_t>(value); }
+};
+
+}  // namespace
+}  // namespace stoker

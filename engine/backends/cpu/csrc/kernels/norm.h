@@ -1,0 +1,29 @@
+// RMS norm, fused with the addition to the residual stream.
+#pragma once
+
+#include "linear.h"
+
+namespace stoker {
+namespace {
+
+inline void rms_norm(const float* x, int width, const float* weight, float eps, float* out) {
+  const float scale = 1 / std::sqrt(sum_of_squares(x, width) / width + eps);
+  for (int i = 0; i < width; i++) out[i] = x[i] * scale * weight[i];
+}
+
+inline void add_norm(Pool& pool, const Rows* addend, Rows& residual, const float* weight, float eps,
+                     Rows& out) {
+  out.resize(residual.count);
+  pool.each(divide_up(out.count, kRowsPerTask), [&](int task) {
+    for (int row = task * kRowsPerTask; row < std::min((task + 1) * kRowsPerTask, out.count); row++) {
+      float* sum = residual[row];
+      if (addend)
+        for (int i = 0; i < out.stride; i += kLanes)
+          store(sum + i, load(sum + i) + load((*addend)[row] + i));
+      rms_norm(sum, out.width, weight, eps, out[row]);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace stoker

@@ -1,0 +1,62 @@
+// Zeroed memory on huge pages, which costs nothing until it is touched.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+namespace stoker {
+
+template <class T>
+constexpr T divide_up(T value, int unit) {
+  return (value + unit - 1) / unit;
+}
+
+template <class T>
+constexpr T round_up(T value, int unit) {
+  return divide_up(value, unit) * unit;
+}
+
+class Memory {
+ public:
+  Memory() = default;
+  Memory(const Memory&) = delete;
+  Memory(Memory&& other) noexcept;
+  ~Memory();
+
+  // Room for `count` values. The contents are lost if it has to grow.
+  template <class T>
+  T* reserve(size_t count) {
+    if (count * sizeof(T) > size_) grow(count * sizeof(T));
+    return data<T>();
+  }
+
+  template <class T>
+  T* data() const {
+    return static_cast<T*>(data_);
+  }
+
+ private:
+  void grow(size_t bytes);
+
+  void* mapping_ = nullptr;
+  void* data_ = nullptr;
+  size_t size_ = 0;
+};
+
+// Lays weights end to end, so that no huge page is left part empty.
+class Arena {
+ public:
+  void* take(size_t bytes);
+
+ private:
+  std::vector<Memory> chunks_;
+  char* next_ = nullptr;
+  size_t left_ = 0;
+};
+
+// The calling thread's own working space.
+Memory& thread_scratch();
+
+size_t l2_cache_bytes();
+
+}  // namespace stoker

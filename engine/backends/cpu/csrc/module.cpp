@@ -1,0 +1,114 @@
+// The Python bindings. _native.pyi describes them.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "program.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace stoker {
+namespace {
+
+using Ints = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Table = nb::ndarray<const int32_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Weight = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
+using Logits = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
+using DrawFields = std::tuple<double, int64_t, double, double, uint64_t, uint32_t>;
+using ScoreFields = std::tuple<float, std::vector<int>, std::vector<float>>;
+
+void require(bool holds, const char* rule) {
+  if (!holds) throw std::invalid_argument(rule);
+}
+
+Step::Ints span_of(const Ints& array) { return {array.data(), array.size()}; }
+
+Source source_of(const Weight& weight) {
+  const bool is_float = weight.dtype() == nb::dtype<float>();
+  require(is_float || weight.dtype() == nb::dtype<uint16_t>(), "weights are float32 or bf16 bits");
+  require(weight.stride(1) == 1, "a weight's rows are contiguous");
+  return {weight.data(), is_float, int(weight.shape(0)), int(weight.shape(1)), weight.stride(0)};
+}
+
+Matrix& pack(Program& program, Weight weight, std::optional<Weight> up, std::vector<float> bias) {
+  const Source source = source_of(weight);
+  const auto up_source = up ? std::optional(source_of(*up)) : std::nullopt;
+  nb::gil_scoped_release released;
+  return program.pack(source, up_source, bias);
+}
+
+void run(Program& program, Ints tokens, Ints positions, Ints slots, Table table, Ints output_rows) {
+  std::vector<const int32_t*> row_pages;
+  for (size_t row = 0; row < tokens.size(); row++) {
+    const size_t slot = slots(row), page = positions(row) / kPageSize;
+    require(slot < table.shape(0) && page < table.shape(1), "a token lies outside the page table");
+    require(table(slot, page) < program.kv.pages(), "a page lies outside the pool");
+    row_pages.push_back(&table(slot, 0));
+  }
+  nb::gil_scoped_release released;
+  program.run(span_of(tokens), span_of(positions), std::move(row_pages), span_of(output_rows));
+}
+
+// Calls `kernel(row's logits, row)` for every row, on the pool's threads.
+template <class Result, class Kernel>
+std::vector<Result> each_row(Program& program, const Logits& logits, size_t rows, Kernel kernel) {
+  require(logits.shape(0) == rows && (!rows || logits.stride(1) == 1), "one contiguous row each");
+  std::vector<Result> results(rows);
+  nb::gil_scoped_release released;
+  program.work.pool.each(rows, [&](int row) { results[row] = kernel(&logits(row, 0), row); });
+  return results;
+}
+
+std::vector<int> draw(Program& program, Logits logits, std::vector<DrawFields> draws) {
+  return each_row<int>(program, logits, draws.size(), [&](const float* values, int row) {
+    const auto [temperature, top_k, top_p, min_p, key, position] = draws[row];
+    return program.kernels.draw(values, logits.shape(1),
+                                {temperature, top_k, top_p, min_p, key, position});
+  });
+}
+
+std::vector<ScoreFields> score(Program& program, Logits logits, std::vector<int> tokens,
+                               std::vector<int> top) {
+  return each_row<ScoreFields>(program, logits, tokens.size(), [&](const float* values, int row) {
+    const Score score = program.kernels.score(values, logits.shape(1), tokens[row], top[row]);
+    return ScoreFields{score.logprob, score.top_tokens, score.top_logprobs};
+  });
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  constexpr auto owned = nb::rv_policy::reference;  // by the program
+  nb::set_leak_warnings(false);  // a server exits with its model loaded
+  module.attr("PAGE_SIZE") = kPageSize;
+  module.def("instruction_sets", instruction_sets);
+
+  nb::class_<Matrix>(module, "Matrix");
+  nb::class_<Rows>(module, "Rows").def("padded", [](Rows& rows) {
+    return nb::ndarray<nb::numpy, float>(rows[0], {size_t(rows.count), size_t(rows.stride)});
+  }, owned);
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<const std::string&, int, int, int, int, int>())
+      .def_prop_ro("padded_head_dim", [](Program& self) { return self.kv.dim; })
+      .def("allocate_pool", [](Program& self, int pages) { self.kv.allocate(pages); })
+      .def("copy_page", [](Program& self, int from, int to) { self.kv.copy_page(from, to); })
+      .def("pack", pack, "weight"_a, "up"_a.none(), "bias"_a, owned)
+      .def("rows", &Program::rows, owned)
+      .def("embed", &Program::embed)
+      .def("rotary", &Program::rotary)
+      .def("add_norm", &Program::add_norm, "addend"_a.none(), "residual"_a, "weight"_a, "eps"_a, "out"_a)
+      .def("linear", &Program::linear)
+      .def("attend", &Program::attend)
+      .def("keep_outputs", &Program::keep_outputs)
+      .def("call", &Program::call)
+      .def("run", run)
+      .def("draw", draw)
+      .def("score", score);
+}
+
+}  // namespace stoker

@@ -1,0 +1,45 @@
+// A forward pass, recorded once and replayed for each step: the CPU's counterpart of a CUDA graph.
+#pragma once
+
+#include <deque>
+#include <optional>
+
+#include "kernels.h"
+
+namespace stoker {
+
+class Program {
+ public:
+  Program(const std::string& instruction_set, int threads, int layers, int heads, int kv_heads,
+          int head_dim);
+
+  // The program owns what these return.
+  Matrix& pack(const Source& weight, const std::optional<Source>& up, const std::vector<float>& bias);
+  Rows& rows(int width) { return buffers_.emplace_back(width); }
+
+  // Each of these records an operation.
+  void embed(const Matrix& table, int first_token, int end_token, Rows& out);
+  void rotary(std::vector<float> frequencies, Rows& out);
+  void add_norm(const Rows* addend, Rows& residual, std::vector<float> weight, float eps, Rows& out);
+  void linear(const Matrix& matrix, const Rows& in, Rows& out);
+  void attend(int layer, std::vector<float> q_norm, std::vector<float> k_norm, float eps,
+              const Rows& rotary, Rows& qkv, Rows& out);
+  void keep_outputs(const Rows& in, Rows& out);
+  void call(std::function<void()> callback);
+
+  void run(Step::Ints tokens, Step::Ints positions, std::vector<const int32_t*> row_pages,
+           Step::Ints output_rows);
+
+  const Kernels& kernels;
+  Workspace work;
+  KvPool kv;
+
+ private:
+  const int heads_;
+  Arena weights_;
+  std::deque<Matrix> matrices_;
+  std::deque<Rows> buffers_;
+  std::vector<std::function<void(const Step&)>> operations_;
+};
+
+}  // namespace stoker

@@ -1,0 +1,65 @@
+"""Picks the fastest instruction set whose kernels agree with the portable ones."""
+
+import logging
+import os
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ....ipc.errors import StartupError
+from ...models.config import ModelConfig
+from ...models.llama import Llama
+from ...models.rope import Rope
+from ...weights.builder import Builder
+from ...weights.checkpoint import RandomWeights
+from ...weights.shard import shard_of
+from ._native import PAGE_SIZE, Program, instruction_sets
+from .recorder import Recorder
+
+log = logging.getLogger(__name__)
+
+OVERRIDE = "STOKER_CPU_KERNELS"
+TOLERANCE = 0.03  # of the largest logit: several times bf16's rounding, far below any real fault
+TRIAL_TOKENS = 139  # more than a block of keys, and no whole number of any tile
+TRIAL = ModelConfig(
+    model_type="llama",
+    vocab_size=150,
+    hidden_size=96,
+    intermediate_size=544,
+    num_hidden_layers=1,
+    num_attention_heads=3,
+    num_key_value_heads=1,
+    head_dim=64,
+    rope=Rope(rope_type="default", rope_theta=1e4),
+)
+
+
+def choose_instruction_set() -> str:
+    available = instruction_sets()
+    forced = os.environ.get(OVERRIDE)
+    if forced and forced not in available:
+        raise StartupError(f"{OVERRIDE} is {forced!r}, but this CPU runs {', '.join(available)}")
+    expected = trial_logits("portable")
+    for name in [forced] if forced else available[: available.index("portable")]:
+        error = np.abs(trial_logits(name) - expected).max() / np.abs(expected).max()
+        if error < TOLERANCE:
+            return name
+        problem = f"the {name} kernels differ from the portable ones by {error:.0%} on this CPU"
+        if forced:
+            raise StartupError(problem)
+        log.warning("%s, so slower ones will run", problem)
+    return "portable"
+
+
+def trial_logits(instruction_set: str) -> NDArray[np.float32]:
+    """A small random model's logits at every position of a short prompt."""
+    program = Program(instruction_set, 1, 1, TRIAL.num_attention_heads, 1, TRIAL.head_dim)
+    weights = RandomWeights(torch.device("cpu"))
+    builder = Builder(TRIAL, weights, Recorder(program), shard_of(TRIAL, 0, 1), lambda *_: None)
+    logits = Llama(builder)()
+    pages = np.arange(-(-TRIAL_TOKENS // PAGE_SIZE), dtype=np.int32)
+    program.allocate_pool(len(pages))
+    rows = np.arange(TRIAL_TOKENS, dtype=np.int32)
+    program.run(rows, rows, np.zeros_like(rows), pages[None], rows)
+    return logits.rows.padded().copy()
