@@ -78,7 +78,7 @@ class ReferenceModel:
 
         def add_norm(x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
             total = x if residual is None else x + residual
-            return _rms_norm(total, weight, eps), total
+            return rms_norm(total, weight, eps), total
 
         return add_norm
 
@@ -99,15 +99,17 @@ class ReferenceModel:
         def attend(qkv: Tensor) -> Tensor:
             q, k, v = qkv.unflatten(1, (-1, dim)).split(heads, dim=1)  # [tokens, heads, head_dim]
             if norms:
-                q, k = _rms_norm(q, norms[0], eps), _rms_norm(k, norms[1], eps)
+                q, k = rms_norm(q, norms[0], eps), rms_norm(k, norms[1], eps)
             angles = self._indices(self._batch.positions)[:, None, None] * frequencies
-            q, k = _rotate(q, angles), _rotate(k, angles)
+            q, k = rotate(q, angles), rotate(k, angles)
             keys, values = self._pool[layer]
             counts = self._batch.counts.tolist()
             new = torch.cat([p[-n:] for p, n in zip(self._places, counts, strict=True)])
             keys[new], values[new] = k, v
             sequences = zip(q.split(counts), self._places, strict=True)
-            return torch.cat([_causal(q, keys[p], values[p]) for q, p in sequences]).flatten(1)
+            return torch.cat(
+                [causal_attention(q, keys[p], values[p]) for q, p in sequences]
+            ).flatten(1)
 
         return attend
 
@@ -127,18 +129,18 @@ class ReferenceModel:
         return torch.as_tensor(values, dtype=torch.int64, device=self._device)
 
 
-def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     wide = x.float()
     return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(x.dtype)
 
 
-def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+def rotate(x: Tensor, angles: Tensor) -> Tensor:
     a, b = x.float().chunk(2, dim=-1)
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
 
 
-def _causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """One sequence's attention. The queries stand at the end of the keys."""
     positions = torch.arange(len(k), device=k.device)
     k, v = k.transpose(0, 1)[None], v.transpose(0, 1)[None]
