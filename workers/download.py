@@ -1,8 +1,10 @@
 """Turns `--model` into a folder, fetching from the Hugging Face hub what is not yet on disk."""
 
+import inspect
 import json
 import logging
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -46,16 +48,14 @@ def find_model(model: str, with_weights: bool, report: Report) -> Path:
             f"{model} is gated: accept its terms on the Hugging Face hub, then set HF_TOKEN"
         ) from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise StartupError(
-            f"{model} is neither a folder nor a model on the Hugging Face hub; "
-            "check the name, or set HF_TOKEN if the model is private"
-        ) from None
+        raise _no_such_model(model) from None
     except StartupError:
         raise
     except Exception as error:  # the kinds of network error differ between the hub's versions
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise StartupError(
-            f"{model} is not a folder, and fetching it from the Hugging Face hub failed: {reason}"
+            f"{model} is not a folder, and fetching it from the Hugging Face hub failed; "
+            f"check the name and the network ({reason})"
         ) from None
 
 
@@ -80,26 +80,49 @@ def _weight_files(folder: Path) -> list[str]:
 
 def _download(model: str, with_weights: bool, report: Report) -> Path:
     """The files that `_find_cached` looks for come last, so a broken-off download is resumed."""
-    from huggingface_hub import errors, hf_hub_download
+    fetch = partial(_fetch, model, report=report)
 
-    def fetch(name: str, required: bool) -> Path:
-        try:
-            return Path(hf_hub_download(model, name, tqdm_class=_progress_bar(name, report)))
-        except errors.RemoteEntryNotFoundError:
-            if required:
-                raise StartupError(f"{model} cannot be served: it has no {name}") from None
-            return Path(name)
+    def require(name: str) -> None:
+        if fetch(name) is None:
+            raise StartupError(f"{model} cannot be served: it has no {name}")
 
     report(Loading(f"looking up {model}"))
-    folder = fetch(CONFIG, required=True).parent
+    if (config := fetch(CONFIG)) is None:
+        raise _no_such_model(model)
     for name in OPTIONAL_FILES:
-        fetch(name, required=False)
-    fetch(TOKENIZER, required=with_weights)
+        fetch(name)
     if with_weights:
-        fetch(WEIGHT_INDEX, required=False)
-        for name in _weight_files(folder):
-            fetch(name, required=True)
-    return folder
+        require(TOKENIZER)
+        fetch(WEIGHT_INDEX)
+        for name in _weight_files(config.parent):
+            require(name)
+    else:
+        fetch(TOKENIZER)
+    return config.parent
+
+
+def _fetch(model: str, name: str, report: Report) -> Path | None:
+    """None if there is no such file."""
+    from huggingface_hub import errors, hf_hub_download
+
+    options = {}
+    if "tqdm_class" in inspect.signature(hf_hub_download).parameters:  # version 1.0 draws its own
+        options["tqdm_class"] = _progress_bar(name, report)
+    try:
+        return Path(hf_hub_download(model, name, **options))
+    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+        # A mirror's 404 does not say what is missing, so the library wraps it as a network fault.
+        for cause in (error, error.__cause__):
+            if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
+                return None
+        raise
+
+
+def _no_such_model(model: str) -> StartupError:
+    return StartupError(
+        f"{model} is neither a folder nor a model on the Hugging Face hub with a {CONFIG}; "
+        "check the name, or set HF_TOKEN if the model is private"
+    )
 
 
 def _progress_bar(name: str, report: Report) -> Any:

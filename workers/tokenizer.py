@@ -34,9 +34,10 @@ class PromptEncoder:
         prompts = request.prompts
         texts = [self._render(prompts)] if isinstance(prompts, Chat) else prompts
         longest = max(map(len, texts))
-        min_num_tokens = longest // self._encoder.max_token_length
-        if longest > MAX_COUNTED_CHARACTERS and min_num_tokens >= request.context_length:
-            return TooLong(request.id, min_num_tokens)
+        if longest > MAX_COUNTED_CHARACTERS:
+            min_num_tokens = longest // self._encoder.max_token_length
+            if min_num_tokens >= request.context_length:
+                return TooLong(request.id, min_num_tokens)
         encode = self._encoder.encode_chat if isinstance(prompts, Chat) else self._encoder.encode
         return Tokenized(request.id, [encode(text) for text in texts])
 

@@ -77,7 +77,8 @@ def test_both_entry_points_have_the_documented_flags():
     first, second = (subprocess.check_output([*each, "--help"], text=True) for each in commands)
     assert first == second
     documented = re.findall(r"^\| `(--[a-z-]+)", (ROOT / "docs/flags.md").read_text(), re.MULTILINE)
-    assert set(re.findall(r"--[a-z-]+[a-z]\b(?!-)", first.partition("\n\n")[0])) == set(documented)
+    listed = re.findall(r"^  (?:-\w[ A-Z]*, )?(--[a-z-]+)", first, re.MULTILINE)
+    assert sorted(listed) == sorted([*documented, "--help"])
 
 
 def test_a_chat_template_file_replaces_the_models(tmp_path):

@@ -9,6 +9,9 @@ from transformers import AutoTokenizer
 
 from tests.support.server import Server
 
+# The SDK marks text completions as deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 STORY = "Once upon a time, in a village by the sea,"

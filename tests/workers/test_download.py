@@ -19,8 +19,8 @@ SMALL = {"config.json": b"{}", "tokenizer.json": b"{ }", "tokenizer_config.json"
 NEEDED = SMALL | SHARDS | {"model.safetensors.index.json": INDEX}
 
 
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
+@pytest.fixture(params=["the hub", "a mirror that gives no error codes"])
+def hub(request, tmp_path, monkeypatch):
     state = SimpleNamespace(files=NEEDED | {"pytorch_model.bin": b"pickle"}, requests=[])
 
     class Handler(BaseHTTPRequestHandler):
@@ -30,7 +30,7 @@ def hub(tmp_path, monkeypatch):
             error = "EntryNotFound" if self.path.startswith("/org/model/") else "RepoNotFound"
             is_found = data and error == "EntryNotFound"
             self.send_response(200 if is_found else 404)
-            if not is_found:
+            if not is_found and request.param == "the hub":
                 self.send_header("X-Error-Code", error)
             self.send_header("X-Repo-Commit", "c" * 40)
             self.send_header("ETag", hashlib.sha1(data).hexdigest())

@@ -5,7 +5,7 @@ import secrets
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import pairwise
 
 from tokenizers import Tokenizer, normalizers
@@ -26,7 +26,6 @@ class Encoder:
             raise StartupError(f"tokenizer.json is not valid: {error}") from None
         tokenizer.no_truncation()
         tokenizer.no_padding()
-        self.max_token_length: int = max(map(len, tokenizer.get_vocab()))
 
         # Control tokens are found before text is normalised. So a mark inside one's spelling hides
         # it, and a normaliser that deletes the mark leaves the spelling to be encoded as text.
@@ -43,6 +42,10 @@ class Encoder:
             token.content for token in controls if not (token.lstrip or token.single_word)
         )
         self._encode_long_turn = lru_cache(NUM_REMEMBERED_TURNS)(self._encode_turn)
+
+    @cached_property
+    def max_token_length(self) -> int:
+        return max(map(len, self._tokenizer.get_vocab()))
 
     def token_id(self, text: str) -> int | None:
         token: int | None = self._tokenizer.token_to_id(text)
