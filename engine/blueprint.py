@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-
-import torch
+from typing import TYPE_CHECKING, Literal
 
 from ..ipc.errors import StartupError
 from ..ipc.sequences import EngineInfo
 from ..ipc.settings import EngineSettings, Placement
-from . import collectives, host
+from . import host
 from .models.config import ModelConfig, read_config
 from .models.layers import Layers, X
 from .models.llama import Llama
@@ -17,6 +16,11 @@ from .models.qwen3 import Qwen3
 from .weights.builder import Builder, Report
 from .weights.checkpoint import RandomWeights, Safetensors
 from .weights.shard import Shard, shard_of
+
+if TYPE_CHECKING:
+    import torch
+
+DeviceType = Literal["cpu", "cuda"]
 
 ARCHITECTURES = {"llama": Llama, "qwen3": Qwen3}
 DEFAULT_MEMORY_RATIO = {"cpu": 0.5, "cuda": 0.9}  # a CPU's memory is shared with everything else
@@ -28,18 +32,26 @@ SMALLEST_POOL = 256  # tokens; less is only served when --num-tokens asks for it
 class Blueprint:
     settings: EngineSettings
     placement: Placement
-    device: torch.device
+    device_type: DeviceType
     config: ModelConfig
     shard: Shard
     report: Report
 
     @staticmethod
     def read(
-        settings: EngineSettings, placement: Placement, device: torch.device, report: Report
+        settings: EngineSettings, placement: Placement, device: DeviceType, report: Report
     ) -> "Blueprint":
         config = read_config(Path(settings.folder), list(ARCHITECTURES))
         shard = shard_of(config, placement.rank, placement.tp_size)
         return Blueprint(settings, placement, device, config, shard, report)
+
+    @property
+    def device(self) -> "torch.device":
+        import torch
+
+        if self.device_type == "cpu":
+            return torch.device("cpu")
+        return torch.device("cuda", self.placement.local_index)
 
     @property
     def max_context(self) -> int:
@@ -47,7 +59,7 @@ class Blueprint:
 
     @property
     def max_prefill_length(self) -> int:
-        return self.settings.max_prefill_length or DEFAULT_PREFILL_LENGTH[self.device.type]
+        return self.settings.max_prefill_length or DEFAULT_PREFILL_LENGTH[self.device_type]
 
     @property
     def threads(self) -> int:
@@ -55,20 +67,29 @@ class Blueprint:
 
     def free_memory(self) -> int:
         """Bytes of the device that this process may still take."""
-        if self.device.type == "cuda":
+        if self.device_type == "cuda":
+            import torch
+
             return torch.cuda.mem_get_info(self.device)[0]
         return host.free_memory() // self.placement.local_count
+
+    def least_of_ranks(self, value: int) -> int:
+        if self.placement.tp_size == 1:
+            return value
+        from .collectives import smallest
+
+        return smallest(value)
 
     def build(self, backend: Layers[X], bytes_per_weight: int) -> Callable[[], X]:
         """Load this rank's weights into `backend`. Returns the forward pass."""
         needed, free = self._num_weights() * bytes_per_weight, self.free_memory()
         if needed > free:
             raise StartupError(
-                f"the weights need {_size(needed)} of {self.device.type} memory, but "
+                f"the weights need {_size(needed)} of {self.device_type} memory, but "
                 f"{_size(free)} are free; free some memory or choose a smaller model"
             )
         checkpoint = (
-            RandomWeights(self.device)
+            RandomWeights()
             if self.settings.dummy_weight
             else Safetensors(Path(self.settings.folder))
         )
@@ -91,14 +112,14 @@ class Blueprint:
                     f"ask for {max(free, 0) // page_bytes * page_size} or fewer"
                 )
         else:
-            ratio = settings.memory_ratio or DEFAULT_MEMORY_RATIO[self.device.type]
+            ratio = settings.memory_ratio or DEFAULT_MEMORY_RATIO[self.device_type]
             num_pages = int(free * ratio) // page_bytes
             if num_pages * page_size < SMALLEST_POOL:
                 raise StartupError(
                     f"the model leaves {_size(free)} free, and --memory-ratio {ratio} of that "
                     f"holds the KV of fewer than {SMALLEST_POOL} tokens; raise it or free memory"
                 )
-        num_pages = collectives.smallest(num_pages)
+        num_pages = self.least_of_ranks(num_pages)
         return EngineInfo(
             backend=backend,
             vocab_size=config.vocab_size,

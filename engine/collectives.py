@@ -31,8 +31,6 @@ def all_gather(logits: Tensor, vocab_size: int) -> Tensor:
 
 def smallest(value: int) -> int:
     """The least of the ranks' values."""
-    if not dist.is_initialized():
-        return value
     values = torch.tensor([value])
     dist.all_reduce(values, dist.ReduceOp.MIN)
     return int(values)

@@ -1,19 +1,22 @@
 """Chooses the device and the back end that run the model."""
 
-import torch
+import ctypes
+import logging
 
 from ..ipc.errors import StartupError
 from ..ipc.settings import EngineSettings, Placement
-from .blueprint import Blueprint
+from .blueprint import Blueprint, DeviceType
 from .step import Runner
 from .weights.builder import Report
+
+log = logging.getLogger(__name__)
 
 
 def load_runner(settings: EngineSettings, placement: Placement, report: Report) -> Runner:
     """With several ranks, torch.distributed's default group must already join them."""
     device = choose_device(settings, placement)
     blueprint = Blueprint.read(settings, placement, device, report)
-    if settings.backend == "reference" or device.type == "cuda":
+    if settings.backend == "reference" or device == "cuda":
         from .backends.reference.backend import load as load_reference
 
         return load_reference(blueprint)
@@ -22,16 +25,31 @@ def load_runner(settings: EngineSettings, placement: Placement, report: Report) 
     return load_cpu(blueprint)
 
 
-def choose_device(settings: EngineSettings, placement: Placement) -> torch.device:
+def choose_device(settings: EngineSettings, placement: Placement) -> DeviceType:
     asked = {settings.device, settings.backend} & {"cpu", "cuda"}
     if len(asked) == 2:
         raise StartupError(f"--backend {settings.backend} cannot run on --device {settings.device}")
-    if "cpu" in asked or not (asked or torch.cuda.is_available()):
-        return torch.device("cpu")
+    if "cpu" in asked or not (asked or _has_gpu_driver()):
+        return "cpu"
+
+    import torch
+
     if not torch.cuda.is_available():
         reason = "no GPU is visible" if torch.version.cuda else "this build of torch has no CUDA"
-        raise StartupError(f"cuda was asked for, but {reason}")
+        if asked:
+            raise StartupError(f"cuda was asked for, but {reason}")
+        log.warning("running on the CPU: there is an NVIDIA driver, but %s", reason)
+        return "cpu"
     if (count := torch.cuda.device_count()) < placement.local_count:
         raise StartupError(f"{placement.local_count} GPUs are needed here, but {count} are visible")
     torch.cuda.set_device(placement.local_index)
-    return torch.device("cuda", placement.local_index)
+    return "cuda"
+
+
+def _has_gpu_driver() -> bool:
+    """Spares a machine without one the seconds that importing torch takes."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True

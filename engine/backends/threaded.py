@@ -5,12 +5,9 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
-import torch
-from torch import Tensor
-
 from ...ipc.sampling import Logprobs
 from ...ipc.sequences import EngineInfo
-from ..sampling.state import SamplingState
+from ..sampling.state import Logits, SamplingState
 from ..step import NO_TOKEN, PageId, PendingStep, Slot, StepPlan, StepResult
 from .batch import Batch, PageTable
 
@@ -18,19 +15,19 @@ from .batch import Batch, PageTable
 class Model(Protocol):
     def copy_page(self, source: PageId, destination: PageId) -> None: ...
 
-    def forward(self, batch: Batch, table: PageTable) -> Tensor:
-        """float32 logits [outputs, vocabulary], valid until the next call."""
+    def forward(self, batch: Batch, table: PageTable) -> Logits:
+        """[outputs, vocabulary], valid until the next call."""
         ...
 
 
 class Sampler(Protocol):
     def draw(
-        self, logits: Tensor, states: Sequence[SamplingState], positions: Sequence[int]
+        self, logits: Logits, states: Sequence[SamplingState], positions: Sequence[int]
     ) -> list[int]:
         """A token for each row of adjusted logits, or NO_TOKEN."""
         ...
 
-    def score(self, logits: Tensor, tokens: Sequence[int], top: Sequence[int]) -> list[Logprobs]:
+    def score(self, logits: Logits, tokens: Sequence[int], top: Sequence[int]) -> list[Logprobs]:
         """For each row, the logprob of its token and of its `top` likeliest."""
         ...
 
@@ -47,7 +44,6 @@ class ThreadedRunner:
     def launch(self, plan: StepPlan) -> PendingStep:
         return self._thread.submit(self._step, plan)
 
-    @torch.inference_mode()
     def _step(self, plan: StepPlan) -> StepResult:
         start = time.perf_counter()
         for admission in plan.admissions:
@@ -72,7 +68,7 @@ class ThreadedRunner:
         result.seconds = time.perf_counter() - start
         return result
 
-    def _sample(self, batch: Batch, logits: Tensor) -> StepResult:
+    def _sample(self, batch: Batch, logits: Logits) -> StepResult:
         states = [self._states[slot] for slot in batch.sample_slots.tolist()]
         asking = [row for row, state in enumerate(states) if state.sampling.logprobs is not None]
         unadjusted = logits[asking] if asking else None

@@ -7,11 +7,12 @@ checkpoint's dtype, and may be views of a mapped file: a back end keeps its own 
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from torch import Tensor
+from numpy.typing import NDArray
 
 X = TypeVar("X")
+Weight = NDArray[Any]  # not a tensor: the cpu back end starts seconds sooner without torch
 
 
 class Norm(Protocol[X]):
@@ -28,14 +29,14 @@ class Attention:
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    frequencies: Tensor  # of the rotary embedding, float32 [head_dim / 2]
-    qk_norm: tuple[Tensor, Tensor] | None  # RMS norm weights [head_dim], applied before rotating
+    frequencies: Weight  # of the rotary embedding, float32 [head_dim / 2]
+    qk_norm: tuple[Weight, Weight] | None  # RMS norm weights [head_dim], applied before rotating
     eps: float
 
 
 class Layers(Protocol[X]):
     def vocabulary(
-        self, embedding: Tensor, head: Tensor | None, first_token: int
+        self, embedding: Weight, head: Weight | None, first_token: int
     ) -> tuple[Callable[[], X], Callable[[X], X]]:
         """Returns (embed the step's tokens, project to logits). No `head` means that it is tied.
 
@@ -43,13 +44,13 @@ class Layers(Protocol[X]):
         """
         ...
 
-    def norm(self, weight: Tensor, eps: float) -> Norm[X]: ...
+    def norm(self, weight: Weight, eps: float) -> Norm[X]: ...
 
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[X], X]:
+    def linear(self, weight: Weight, bias: Weight | None) -> Callable[[X], X]:
         """x @ weight.T + bias."""
         ...
 
-    def gated_linear(self, gate: Tensor, up: Tensor) -> Callable[[X], X]:
+    def gated_linear(self, gate: Weight, up: Weight) -> Callable[[X], X]:
         """silu(x @ gate.T) * (x @ up.T)."""
         ...
 

@@ -3,8 +3,9 @@
 import math
 from typing import Annotated, ClassVar
 
-import torch
+import numpy as np
 from msgspec import Meta, Struct
+from numpy.typing import NDArray
 
 Positive = Annotated[float, Meta(gt=0)]
 
@@ -21,14 +22,14 @@ class Rope(Struct, frozen=True, kw_only=True):
     high_freq_factor: Positive = 4.0
     original_max_position_embeddings: Positive = 8192
 
-    def frequencies(self, head_dim: int) -> torch.Tensor:
-        """Radians per position, float32 [head_dim / 2]."""
-        plain = 1.0 / self.rope_theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
+    def frequencies(self, head_dim: int) -> NDArray[np.float32]:
+        """Radians per position, [head_dim / 2]."""
+        speeds = self.rope_theta ** (-np.arange(0, head_dim, 2) / head_dim)
         if self.rope_type == "linear":
-            return plain / self.factor
-        if self.rope_type == "llama3":
+            speeds /= self.factor
+        elif self.rope_type == "llama3":
             # Channels that turn often within the trained context stay; slow ones are stretched.
-            turns = self.original_max_position_embeddings * plain / (2 * math.pi)
-            kept = (turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)
-            return torch.lerp(plain / self.factor, plain, kept.clamp(0, 1))
-        return plain
+            turns = self.original_max_position_embeddings * speeds / (2 * math.pi)
+            edges = [self.low_freq_factor, self.high_freq_factor]
+            speeds *= np.interp(turns, edges, [1 / self.factor, 1])
+        return speeds.astype(np.float32)

@@ -2,14 +2,14 @@
 
 Each token draws an exponential waiting time, and the token with the greatest probability / time
 wins. That is an exact sample, and it does not depend on the batch or on what was drawn before.
-The native kernels compute the same hash.
+The CPU and GPU kernels compute the same hash.
 """
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 
 from ...ipc.sampling import Sampling
 
-_MASK32 = 2**32 - 1
 _MASK64 = 2**64 - 1
 
 
@@ -18,12 +18,13 @@ def sequence_key(sampling: Sampling) -> int:
     return _mix64(_mix64(sampling.seed) + sampling.choice)
 
 
-def waiting_times(key: int, position: int, tokens: torch.Tensor) -> torch.Tensor:
-    """float64, for int64 `tokens` that compete for `position`."""
-    low = _mix32(torch.tensor(position ^ key & _MASK32))
-    high = _mix32(low ^ key >> 32)
-    bits = _mix32(_mix32(tokens ^ low) + high & _MASK32)
-    return -torch.log1p(-(bits.double() + 0.5) / 2**32)
+def waiting_times(key: int, position: int, vocab_size: int) -> NDArray[np.float64]:
+    """For each token that competes for `position`."""
+    key_high, key_low = divmod(key, 2**32)
+    low = _mix32(np.array([position ^ key_low], np.uint32))
+    high = _mix32(low ^ np.uint32(key_high))
+    bits = _mix32(_mix32(np.arange(vocab_size, dtype=np.uint32) ^ low) + high)
+    return -np.log1p(-(bits.astype(np.float64) + 0.5) / 2**32)
 
 
 def _mix64(x: int) -> int:
@@ -34,8 +35,8 @@ def _mix64(x: int) -> int:
     return x ^ x >> 31
 
 
-def _mix32(x: torch.Tensor) -> torch.Tensor:
+def _mix32(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
     """MurmurHash3's finaliser."""
-    x = (x ^ x >> 16) * 0x85EBCA6B & _MASK32
-    x = (x ^ x >> 13) * 0xC2B2AE35 & _MASK32
-    return x ^ x >> 16
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        x = (x ^ x >> np.uint32(shift)) * np.uint32(factor)
+    return x ^ x >> np.uint32(16)

@@ -3,10 +3,12 @@
 from collections import Counter
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 
 from ..step import Admission
 from .noise import sequence_key
+
+Logits = NDArray[np.float32]
 
 LARGEST_LOGIT = 1e30  # an extreme repetition penalty must not overflow into "not finite"
 
@@ -28,18 +30,19 @@ class SamplingState:
         if self._seen is not None:
             self._seen.add(token)
 
-    def adjust(self, logits: torch.Tensor) -> None:
+    @np.errstate(over="ignore")
+    def adjust(self, logits: Logits) -> None:
         """Apply the penalties, the bias and `min_tokens` to one row, in place."""
         sampling, counts = self.sampling, self._output_counts
         if self._seen is not None:
-            seen = torch.from_numpy(np.fromiter(self._seen, np.int64))
-            values, penalty = logits[seen].double(), sampling.repetition_penalty
-            values = torch.where(values > 0, values / penalty, values * penalty)
-            logits[seen] = values.clamp(-LARGEST_LOGIT, LARGEST_LOGIT).float()
+            seen = np.fromiter(self._seen, np.int64)
+            values, penalty = logits[seen].astype(np.float64), sampling.repetition_penalty
+            values = np.where(values > 0, values / penalty, values * penalty)
+            logits[seen] = values.clip(-LARGEST_LOGIT, LARGEST_LOGIT)
         if counts and (sampling.presence_penalty or sampling.frequency_penalty):
-            times = logits.new_tensor(list(counts.values()))
+            times = np.fromiter(counts.values(), np.float32)
             logits[list(counts)] -= sampling.presence_penalty + sampling.frequency_penalty * times
         if bias := sampling.logit_bias:
-            logits[list(bias)] += logits.new_tensor(list(bias.values()))
+            logits[list(bias)] += np.fromiter(bias.values(), np.float32)
         if self._num_output < sampling.min_tokens:
-            logits[list(sampling.stop_token_ids)] = -torch.inf
+            logits[list(sampling.stop_token_ids)] = -np.inf

@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Generic
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from ..models.config import ModelConfig
-from ..models.layers import Attention, Layers, Norm, X
+from ..models.layers import Attention, Layers, Norm, Weight, X
 from .checkpoint import Checkpoint
 from .shard import Shard
 
@@ -61,7 +60,7 @@ class Builder(Generic[X]):
             if config.attention_bias:
                 bias = self.checkpoint.tensor(f"{name}.{letter}_proj.bias", width)
                 biases.append(bias[part.start : part.stop])
-        return self.backend.linear(torch.cat(weights), torch.cat(biases) if biases else None)
+        return self.backend.linear(np.vstack(weights), np.hstack(biases) if biases else None)
 
     def attention(self, name: str, layer: int, *, qk_norm: bool) -> Callable[[X], X]:
         config, dim = self.config, self.config.head_dim
@@ -107,11 +106,11 @@ class Builder(Generic[X]):
     def _channels(self, heads: range) -> range:
         return range(heads.start * self.config.head_dim, heads.stop * self.config.head_dim)
 
-    def _rows(self, name: str, count: int, part: range) -> Tensor:
+    def _rows(self, name: str, count: int, part: range) -> Weight:
         weight = self.checkpoint.tensor(f"{name}.weight", count, self.config.hidden_size)
         return weight[part.start : part.stop]
 
-    def _summed(self, name: str, width: int, part: range, bias: Tensor | None) -> Callable[[X], X]:
+    def _summed(self, name: str, width: int, part: range, bias: Weight | None) -> Callable[[X], X]:
         """A projection back to the hidden size, to which each rank contributes its own inputs."""
         weight = self.checkpoint.tensor(f"{name}.weight", self.config.hidden_size, width)
         backend = self.backend  # a layer that held `self` would keep the checkpoint mapped

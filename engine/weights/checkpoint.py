@@ -1,24 +1,33 @@
 """Where weights come from: safetensors files, or a random generator."""
 
+import mmap
 import zlib
 from pathlib import Path
 from typing import Protocol
 
 import msgspec
-import torch
+import numpy as np
+from ml_dtypes import bfloat16
 from safetensors import SafetensorError, safe_open
 
 from ...ipc.errors import StartupError
+from ..models.layers import Weight
 
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+DTYPES = {"BF16": bfloat16, "F16": np.float16, "F32": np.float32}
 
 
 class Checkpoint(Protocol):
-    def tensor(self, name: str, *shape: int) -> torch.Tensor: ...
+    def tensor(self, name: str, *shape: int) -> Weight: ...
 
 
 class _Index(msgspec.Struct):
     weight_map: dict[str, str]
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
 
 
 class Safetensors:
@@ -26,26 +35,36 @@ class Safetensors:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._files = {}
+        self._entries: dict[str, tuple[_Entry, memoryview]] = {}
         for path in _weight_files(folder):
             try:
-                file = safe_open(path, "pt")
+                self._map(path)
             except (OSError, SafetensorError) as error:
                 raise StartupError(f"cannot read {path}: {error}") from None
-            self._files.update(dict.fromkeys(file.keys(), file))
 
-    def tensor(self, name: str, *shape: int) -> torch.Tensor:
-        if name not in self._files:
+    def tensor(self, name: str, *shape: int) -> Weight:
+        if name not in self._entries:
             raise StartupError(f"the weights in {self._folder} lack {name}")
-        tensor: torch.Tensor = self._files[name].get_tensor(name)
-        if tensor.shape != shape:
+        entry, data = self._entries[name]
+        if entry.shape != shape:
             raise StartupError(
-                f"{name} in {self._folder} has the shape {tuple(tensor.shape)}, "
+                f"{name} in {self._folder} has the shape {entry.shape}, "
                 f"but config.json implies {shape}"
             )
-        if tensor.dtype not in DTYPES:
-            raise StartupError(f"{name} is stored as {tensor.dtype}; use bf16, fp16 or fp32")
-        return tensor
+        if entry.dtype not in DTYPES:
+            raise StartupError(f"{name} is stored as {entry.dtype}; use bf16, fp16 or fp32")
+        return np.frombuffer(data, DTYPES[entry.dtype]).reshape(shape)
+
+    def _map(self, path: Path) -> None:
+        # The library checks the file. It would copy each tensor, so the views are our own.
+        names = safe_open(path, "numpy").keys()
+        with path.open("rb") as file:
+            header = file.read(int.from_bytes(file.read(8), "little"))
+            data = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))[file.tell() :]
+        fields = msgspec.json.decode(header)
+        for name in names:
+            entry = msgspec.convert(fields[name], _Entry)
+            self._entries[name] = entry, data[slice(*entry.data_offsets)]
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -62,14 +81,16 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 class RandomWeights:
-    """Seeded by name, so every rank and run on one kind of device sees the same model."""
+    """Seeded by name, so that every rank, device and run sees the same model."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._generator = torch.Generator(device)
+    ROW_SHIFT = 8
 
-    def tensor(self, name: str, *shape: int) -> torch.Tensor:
-        self._generator.manual_seed(zlib.crc32(name.encode()))
-        tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._generator.device)
+    def tensor(self, name: str, *shape: int) -> Weight:
         # These scales keep activations near 1 through any depth, as a trained model's are.
         mean, deviation = (1.0, 0.1) if "norm" in name else (0.0, shape[-1] ** -0.5)
-        return tensor.normal_(mean, deviation, generator=self._generator)
+        # Rows are overlapping windows on one random run: billions of draws would take minutes.
+        rows = shape[0] if len(shape) == 2 else 1
+        generator = np.random.default_rng(zlib.crc32(name.encode()))
+        run = generator.normal(mean, deviation, (rows - 1) * self.ROW_SHIFT + shape[-1])
+        windows = np.lib.stride_tricks.sliding_window_view(run.astype(bfloat16), shape[-1])
+        return windows[:: self.ROW_SHIFT].reshape(shape)

@@ -17,12 +17,20 @@ class Matrix:
 class Rows:
     """A buffer of activations. Valid while its program lives."""
 
+    def resize(self, count: int, /) -> None: ...
     def padded(self) -> NDArray[np.float32]:
-        """A view of what it holds now, with each row's zero padding."""
+        """A view of what it holds now, with each row's padding."""
 
 class Program:
     def __init__(
-        self, instruction_set: str, threads: int, layers: int, heads: int, kv_heads: int, dim: int, /
+        self,
+        instruction_set: str,
+        threads: int,
+        layers: int,
+        heads: int,
+        kv_heads: int,
+        dim: int,
+        /,
     ) -> None: ...
     @property
     def padded_head_dim(self) -> int: ...

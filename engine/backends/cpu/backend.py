@@ -1,12 +1,11 @@
 """Loads a model onto the native kernels."""
 
-import torch
-
 from ...blueprint import Blueprint
 from ...step import Runner
 from ..threaded import ThreadedRunner
 from ._native import PAGE_SIZE, Program
 from .model import NativeModel
+from .recorder import Recorder
 from .sampler import NativeSampler
 from .selection import choose_instruction_set
 
@@ -14,7 +13,6 @@ BYTES_PER_VALUE = 2
 
 
 def load(blueprint: Blueprint) -> Runner:
-    torch.set_num_threads(1)  # torch's idle threads would spin on the kernels' cores
     config, shard, threads = blueprint.config, blueprint.shard, blueprint.threads
     instruction_set = choose_instruction_set()
     program = Program(
@@ -25,7 +23,7 @@ def load(blueprint: Blueprint) -> Runner:
         len(shard.kv_heads),
         config.head_dim,
     )
-    model = NativeModel(program, lambda recorder: blueprint.build(recorder, BYTES_PER_VALUE))
+    model = NativeModel(program, blueprint.build(Recorder(program), BYTES_PER_VALUE)())
     info = blueprint.size_pool(
         f"cpu ({instruction_set}, {threads} thread{'s' * (threads > 1)})",
         PAGE_SIZE,

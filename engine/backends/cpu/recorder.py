@@ -2,14 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
 
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
+import numpy as np
+from ml_dtypes import bfloat16
 
-from ... import collectives
-from ...models.layers import Attention, Norm
+from ...models.layers import Attention, Norm, Weight
 from ._native import Matrix, Program, Rows
 
 
@@ -34,10 +31,9 @@ class Recorder:
         self._program = program
         self._spare: dict[int, list[Rows]] = defaultdict(list)  # by width
         self._rotary: dict[tuple[float, ...], Rows] = {}  # by frequencies
-        self.gathered_vocab_size: int | None = None  # set if the logits are spread over ranks
 
     def vocabulary(
-        self, embedding: Tensor, head: Tensor | None, first_token: int
+        self, embedding: Weight, head: Weight | None, first_token: int
     ) -> tuple[Callable[[], Activation], Callable[[Activation], Activation]]:
         size, hidden = embedding.shape
         table = self._program.pack(_array(embedding), None, [])
@@ -49,8 +45,8 @@ class Recorder:
 
         return embed, self._product(table, size) if head is None else self.linear(head, None)
 
-    def norm(self, weight: Tensor, eps: float) -> Norm[Activation]:
-        values = weight.tolist()
+    def norm(self, weight: Weight, eps: float) -> Norm[Activation]:
+        values = _floats(weight)
 
         def add_norm(x: Activation, residual: Activation | None) -> tuple[Activation, Activation]:
             addend, total = (None, x) if residual is None else (x.rows, residual)
@@ -60,17 +56,17 @@ class Recorder:
 
         return add_norm
 
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Activation], Activation]:
-        matrix = self._program.pack(_array(weight), None, [] if bias is None else bias.tolist())
+    def linear(self, weight: Weight, bias: Weight | None) -> Callable[[Activation], Activation]:
+        matrix = self._program.pack(_array(weight), None, [] if bias is None else _floats(bias))
         return self._product(matrix, len(weight))
 
-    def gated_linear(self, gate: Tensor, up: Tensor) -> Callable[[Activation], Activation]:
+    def gated_linear(self, gate: Weight, up: Weight) -> Callable[[Activation], Activation]:
         return self._product(self._program.pack(_array(gate), _array(up), []), len(gate))
 
     def attention(self, spec: Attention) -> Callable[[Activation], Activation]:
         layer, eps, width = spec.layer, spec.eps, spec.num_heads * spec.head_dim
-        q_norm, k_norm = [w.tolist() for w in spec.qk_norm] if spec.qk_norm else ([], [])
-        frequencies = tuple(spec.frequencies.tolist())
+        q_norm, k_norm = [_floats(w) for w in spec.qk_norm] if spec.qk_norm else ([], [])
+        frequencies = tuple(_floats(spec.frequencies))
 
         def attend(qkv: Activation) -> Activation:
             rotary, out = self._rotary_table(frequencies), self._new(width)
@@ -85,13 +81,28 @@ class Recorder:
         return out
 
     def all_reduce(self, x: Activation) -> Activation:
+        from torch import from_numpy
+
+        from ...collectives import all_reduce
+
         rows = x.rows
-        self._program.call(lambda: collectives.all_reduce(torch.from_numpy(rows.padded())))
+        self._program.call(lambda: all_reduce(from_numpy(rows.padded())))
         return x
 
     def all_gather(self, logits: Activation, vocab_size: int) -> Activation:
-        self.gathered_vocab_size = vocab_size  # nothing follows, so it is done after the replay
-        return logits
+        from torch import from_numpy
+
+        from ...collectives import all_gather
+
+        out = self._new(vocab_size)
+
+        def gather() -> None:
+            whole = all_gather(from_numpy(logits.rows.padded()[:, : logits.width]), vocab_size)
+            out.rows.resize(len(whole))
+            out.rows.padded()[:, :vocab_size] = whole.numpy()
+
+        self._program.call(gather)
+        return out
 
     def _product(self, matrix: Matrix, width: int) -> Callable[[Activation], Activation]:
         def linear(x: Activation) -> Activation:
@@ -113,5 +124,12 @@ class Recorder:
         return Activation(spare.pop() if spare else self._program.rows(width), width, spare)
 
 
-def _array(weight: Tensor) -> NDArray[Any]:
-    return (weight.view(torch.uint16) if weight.dtype == torch.bfloat16 else weight.float()).numpy()
+def _array(weight: Weight) -> Weight:
+    if weight.dtype == bfloat16:
+        return weight.view(np.uint16)
+    return weight.astype(np.float32, copy=False)
+
+
+def _floats(vector: Weight) -> list[float]:
+    values: list[float] = vector.astype(np.float32).tolist()
+    return values

@@ -4,7 +4,6 @@ import logging
 import os
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from ....ipc.errors import StartupError
@@ -55,7 +54,7 @@ def choose_instruction_set() -> str:
 def trial_logits(instruction_set: str) -> NDArray[np.float32]:
     """A small random model's logits at every position of a short prompt."""
     program = Program(instruction_set, 1, 1, TRIAL.num_attention_heads, 1, TRIAL.head_dim)
-    weights = RandomWeights(torch.device("cpu"))
+    weights = RandomWeights()
     builder = Builder(TRIAL, weights, Recorder(program), shard_of(TRIAL, 0, 1), lambda *_: None)
     logits = Llama(builder)()
     pages = np.arange(-(-TRIAL_TOKENS // PAGE_SIZE), dtype=np.int32)

@@ -9,9 +9,11 @@ from torch.nn import functional
 
 from ... import collectives
 from ...blueprint import Blueprint
-from ...models.layers import Attention, Norm
+from ...models.layers import Attention, Norm, Weight
+from ...sampling.state import Logits
 from ...step import PageId, Runner
 from ..batch import Batch, PageTable
+from ..tensors import to_tensor
 from ..threaded import ThreadedRunner
 from .sampler import ReferenceSampler
 
@@ -52,16 +54,16 @@ class ReferenceModel:
         pages = self._pool.unflatten(2, (-1, PAGE_SIZE))
         pages[:, :, destination] = pages[:, :, source]
 
-    def forward(self, batch: Batch, table: PageTable) -> Tensor:
+    def forward(self, batch: Batch, table: PageTable) -> Logits:
         self._batch = batch
         self._places = [
             self._indices(table.locate(slot, np.arange(end, dtype=np.int32)))
             for slot, end in zip(batch.slots, batch.starts + batch.counts, strict=True)
         ]
-        return self._forward().float()
+        return self._forward().float().cpu().numpy()
 
     def vocabulary(
-        self, embedding: Tensor, head: Tensor | None, first_token: int
+        self, embedding: Weight, head: Weight | None, first_token: int
     ) -> tuple[Callable[[], Tensor], Callable[[Tensor], Tensor]]:
         table = self._own(embedding)
         projection = table if head is None else self._own(head)
@@ -73,27 +75,27 @@ class ReferenceModel:
 
         return embed, lambda x: functional.linear(x, projection)
 
-    def norm(self, weight: Tensor, eps: float) -> Norm[Tensor]:
-        weight = self._own(weight)
+    def norm(self, weight: Weight, eps: float) -> Norm[Tensor]:
+        gain = self._own(weight)
 
         def add_norm(x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
             total = x if residual is None else x + residual
-            return rms_norm(total, weight, eps), total
+            return rms_norm(total, gain, eps), total
 
         return add_norm
 
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-        weight, bias = self._own(weight), None if bias is None else self._own(bias)
-        return lambda x: functional.linear(x, weight, bias)
+    def linear(self, weight: Weight, bias: Weight | None) -> Callable[[Tensor], Tensor]:
+        matrix, offset = self._own(weight), None if bias is None else self._own(bias)
+        return lambda x: functional.linear(x, matrix, offset)
 
-    def gated_linear(self, gate: Tensor, up: Tensor) -> Callable[[Tensor], Tensor]:
-        gate, up = self._own(gate), self._own(up)
-        return lambda x: functional.silu(x @ gate.T) * (x @ up.T)
+    def gated_linear(self, gate: Weight, up: Weight) -> Callable[[Tensor], Tensor]:
+        gates, ups = self._own(gate), self._own(up)
+        return lambda x: functional.silu(x @ gates.T) * (x @ ups.T)
 
     def attention(self, spec: Attention) -> Callable[[Tensor], Tensor]:
         layer, eps, dim = spec.layer, spec.eps, spec.head_dim
         heads = [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
-        frequencies = spec.frequencies.to(self._device)
+        frequencies = to_tensor(spec.frequencies, self._device, torch.float32)
         norms = spec.qk_norm and [self._own(weight) for weight in spec.qk_norm]
 
         def attend(qkv: Tensor) -> Tensor:
@@ -122,8 +124,8 @@ class ReferenceModel:
     def all_gather(self, logits: Tensor, vocab_size: int) -> Tensor:
         return collectives.all_gather(logits, vocab_size)
 
-    def _own(self, weight: Tensor) -> Tensor:
-        return weight.to(self._device, self._dtype, copy=True)
+    def _own(self, weight: Weight) -> Tensor:
+        return to_tensor(weight, self._device, self._dtype)
 
     def _indices(self, values: object) -> Tensor:
         return torch.as_tensor(values, dtype=torch.int64, device=self._device)

@@ -81,6 +81,7 @@ const Kernels& kernels_for(const std::string& instruction_set);
   STOKER_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define STOKER_END_TARGET STOKER_PRAGMA(clang attribute pop)
 #else
-#define STOKER_BEGIN_TARGET(features) STOKER_PRAGMA(GCC push_options) STOKER_PRAGMA(GCC target(features))
+#define STOKER_BEGIN_TARGET(features) \
+  STOKER_PRAGMA(GCC push_options) STOKER_PRAGMA(GCC target(features))
 #define STOKER_END_TARGET STOKER_PRAGMA(GCC pop_options)
 #endif

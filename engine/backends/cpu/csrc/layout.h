@@ -26,7 +26,7 @@ struct alignas(64) Line {
   uint16_t values[kPanel][2];
 };
 
-// Activations, float [count][width]. Rows are padded with zeros to whole strips.
+// Activations, float [count][width]. Rows are padded to whole strips.
 class Rows {
  public:
   explicit Rows(int width) : width(width), stride(round_up(width, kStrip)) {}
@@ -70,8 +70,8 @@ struct Matrix {
   }
 };
 
-// bf16 [layer][page][head][keys | values]. Keys are a strip with a column for each token. Values are
-// dim / 16 panels whose depth is the page's tokens.
+// bf16 [layer][page][head][keys | values]. Keys are a strip with a column for each token. Values
+// are dim / 16 panels whose depth is the page's tokens.
 class KvPool {
  public:
   KvPool(int layers, int heads, int head_dim)

@@ -84,14 +84,20 @@ std::vector<ScoreFields> score(Program& program, Logits logits, std::vector<int>
 
 NB_MODULE(_native, module) {
   constexpr auto owned = nb::rv_policy::reference;  // by the program
-  nb::set_leak_warnings(false);  // a server exits with its model loaded
+  nb::set_leak_warnings(false);                     // a server exits with its model loaded
   module.attr("PAGE_SIZE") = kPageSize;
   module.def("instruction_sets", instruction_sets);
 
   nb::class_<Matrix>(module, "Matrix");
-  nb::class_<Rows>(module, "Rows").def("padded", [](Rows& rows) {
-    return nb::ndarray<nb::numpy, float>(rows[0], {size_t(rows.count), size_t(rows.stride)});
-  }, owned);
+  nb::class_<Rows>(module, "Rows")
+      .def("resize", &Rows::resize)
+      .def(
+          "padded",
+          [](Rows& rows) {
+            return nb::ndarray<nb::numpy, float>(rows[0],
+                                                 {size_t(rows.count), size_t(rows.stride)});
+          },
+          owned);
   nb::class_<Program>(module, "Program")
       .def(nb::init<const std::string&, int, int, int, int, int>())
       .def_prop_ro("padded_head_dim", [](Program& self) { return self.kv.dim; })
@@ -101,7 +107,8 @@ NB_MODULE(_native, module) {
       .def("rows", &Program::rows, owned)
       .def("embed", &Program::embed)
       .def("rotary", &Program::rotary)
-      .def("add_norm", &Program::add_norm, "addend"_a.none(), "residual"_a, "weight"_a, "eps"_a, "out"_a)
+      .def("add_norm", &Program::add_norm, "addend"_a.none(), "residual"_a, "weight"_a, "eps"_a,
+           "out"_a)
       .def("linear", &Program::linear)
       .def("attend", &Program::attend)
       .def("keep_outputs", &Program::keep_outputs)

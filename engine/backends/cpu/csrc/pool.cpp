@@ -37,7 +37,8 @@ int claim(std::atomic<uint64_t>& bounds, bool front) {
 }  // namespace
 
 Pool::Pool(int threads) : runs_(threads) {
-  for (int thread = 1; thread < threads; thread++) workers_.emplace_back(&Pool::serve, this, thread);
+  for (int thread = 1; thread < threads; thread++)
+    workers_.emplace_back(&Pool::serve, this, thread);
 }
 
 Pool::~Pool() {

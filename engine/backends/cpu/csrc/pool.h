@@ -21,7 +21,17 @@ class Pool {
   // Calls task(0) .. task(count - 1), on this thread too. Not reentrant.
   template <class Task>
   void each(int count, const Task& task) {
-    run(count, &task, [](const void* self, int index) { (*static_cast<const Task*>(self))(index); });
+    run(count, &task,
+        [](const void* self, int index) { (*static_cast<const Task*>(self))(index); });
+  }
+
+  // The same for work so light that a task takes several rows.
+  template <class Task>
+  void each_row(int rows, const Task& task) {
+    constexpr int kRows = 8;
+    each((rows + kRows - 1) / kRows, [&](int index) {
+      for (int row = index * kRows; row < rows && row < (index + 1) * kRows; row++) task(row);
+    });
   }
 
  private:

@@ -29,7 +29,7 @@ Matrix& Program::pack(const Source& weight, const std::optional<Source>& up,
 void Program::embed(const Matrix& table, int first_token, int end_token, Rows& out) {
   operations_.push_back([=, this, &table, &out](const Step& step) {
     out.resize(step.rows());
-    work.pool.each(step.rows(), [&](int row) {
+    work.pool.each_row(step.rows(), [&](int row) {
       const int token = step.tokens[row];
       if (token >= first_token && token < end_token) {
         kernels.unpack_column(table, token - first_token, out[row]);
@@ -65,8 +65,10 @@ void Program::linear(const Matrix& matrix, const Rows& in, Rows& out) {
 
 void Program::attend(int layer, std::vector<float> q_norm, std::vector<float> k_norm, float eps,
                      const Rows& rotary, Rows& qkv, Rows& out) {
-  operations_.push_back([&, spec = AttentionLayer{&kv, layer, heads_, q_norm, k_norm, eps}](
-                            const Step& step) { kernels.attend(work, step, spec, rotary, qkv, out); });
+  operations_.push_back(
+      [&, spec = AttentionLayer{&kv, layer, heads_, q_norm, k_norm, eps}](const Step& step) {
+        kernels.attend(work, step, spec, rotary, qkv, out);
+      });
 }
 
 void Program::keep_outputs(const Rows& in, Rows& out) {

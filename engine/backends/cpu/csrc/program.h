@@ -14,13 +14,15 @@ class Program {
           int head_dim);
 
   // The program owns what these return.
-  Matrix& pack(const Source& weight, const std::optional<Source>& up, const std::vector<float>& bias);
+  Matrix& pack(const Source& weight, const std::optional<Source>& up,
+               const std::vector<float>& bias);
   Rows& rows(int width) { return buffers_.emplace_back(width); }
 
   // Each of these records an operation.
   void embed(const Matrix& table, int first_token, int end_token, Rows& out);
   void rotary(std::vector<float> frequencies, Rows& out);
-  void add_norm(const Rows* addend, Rows& residual, std::vector<float> weight, float eps, Rows& out);
+  void add_norm(const Rows* addend, Rows& residual, std::vector<float> weight, float eps,
+                Rows& out);
   void linear(const Matrix& matrix, const Rows& in, Rows& out);
   void attend(int layer, std::vector<float> q_norm, std::vector<float> k_norm, float eps,
               const Rows& rotary, Rows& qkv, Rows& out);

@@ -52,14 +52,15 @@ void Step::form_cohorts(int most_tokens) {
                         share_first_block(token, by_prefix[index - 1]));
     if (!joins) cohorts.push_back({index, 0, 0, -1});
     cohorts.back().count++;
-    cohorts.back().partitions = std::max(cohorts.back().partitions, token.position / kPartition + 1);
+    cohorts.back().partitions =
+        std::max(cohorts.back().partitions, token.position / kPartition + 1);
   }
 }
 
 void Step::share_out(int wanted_tasks) {
   int64_t work = 0;
   for (const Cohort& cohort : cohorts) work += cohort.count * cohort.partitions;
-  for (int index = 0; Cohort & cohort : cohorts) {
+  for (int index = 0; Cohort& cohort : cohorts) {
     const int own_work = cohort.count * cohort.partitions;
     if (cohort.partitions > 1 && own_work > work / wanted_tasks) {
       cohort.partials = partials;

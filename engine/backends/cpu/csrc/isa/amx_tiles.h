@@ -1,4 +1,5 @@
-// The AMX instructions that we use, or scalar stand-ins for them. Every tile is 16 rows of 64 bytes.
+// The AMX instructions that we use, or scalar stand-ins for them. Every tile is 16 rows of 64
+// bytes.
 #pragma once
 
 #include "avx512_vector.h"

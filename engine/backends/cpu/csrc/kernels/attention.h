@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kv_store.h"
+#include "product.h"
 
 namespace stoker {
 namespace {
@@ -36,7 +37,8 @@ class Attention {
     float max, sum;  // in base 2
   };
 
-  Attention(Workspace& work, const Step& step, const AttentionLayer& layer, const Rows& qkv, Rows& out)
+  Attention(Workspace& work, const Step& step, const AttentionLayer& layer, const Rows& qkv,
+            Rows& out)
       : step_(step),
         kv_(*layer.kv),
         layer_(layer.layer),
@@ -53,7 +55,9 @@ class Attention {
   }
 
   // The offset of a query's channels in a row of `qkv_` or `out_`.
-  int channels(int head, int query) const { return (head * group_ + query % group_) * kv_.head_dim; }
+  int channels(int head, int query) const {
+    return (head * group_ + query % group_) * kv_.head_dim;
+  }
 
   float* partial(const Cohort& cohort, size_t head, int partition) const {
     const size_t token = head * step_.partials + cohort.partials + partition * cohort.count;
@@ -82,7 +86,8 @@ class Attention {
         std::fill_n(states + query * state_, dim, 0.0f);
         tally(states + query * state_) = {-kInfinity, 0};
       }
-      for (int start = partition * kPartition; start < (partition + 1) * kPartition; start += kBlock)
+      for (int start = partition * kPartition; start < (partition + 1) * kPartition;
+           start += kBlock)
         for (int first = 0, end; first < count; first = end) {
           end = first + 1;
           if (token_of(cohort, first).position < start) continue;
@@ -133,14 +138,16 @@ class Attention {
     }
     for (int column = 0; column < dim; column += kStrip) {
       const int upcoming = std::min(kBlockPages + column / kStrip, pages_ahead - 1);
-      Multiplier::multiply({weights[0], kScoreStride, rows, values, pages, kPageSize, product + column,
-                            size_t(dim), kv_.keys(layer_, page_ids[upcoming], head)});
+      Multiplier::multiply({weights[0], kScoreStride, rows, values, pages, kPageSize,
+                            product + column, size_t(dim),
+                            kv_.keys(layer_, page_ids[upcoming], head)});
       for (int page = 0; page < pages; page++) values[page] += kPageSize;
     }
     for (int row = 0; row < rows; row++) {
       float* state = states + (first + row) * state_;
       for (int i = 0; i < dim; i += kLanes)
-        store(state + i, multiply_add(load(state + i), splat(decay[row]), load(product + row * dim + i)));
+        store(state + i,
+              multiply_add(load(state + i), splat(decay[row]), load(product + row * dim + i)));
     }
   }
 

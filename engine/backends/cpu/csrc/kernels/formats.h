@@ -33,8 +33,9 @@ struct Bf16 {
 };
 
 // 16-bit integers under one scale for each slab, for CPUs that multiply those faster than floats.
-// The scale keeps a slab's Euclidean length below 2^15.5, so by Cauchy-Schwarz no dot product of two
-// slabs overflows 32 bits. The rounding error is about 1.4e-4 of the slab's RMS; bf16's is 1.7e-3.
+// The scale keeps a slab's Euclidean length below 2^15.5, so by Cauchy-Schwarz no dot product of
+// two slabs overflows 32 bits. The rounding error is about 1.4e-4 of the slab's RMS; bf16's
+// is 1.7e-3.
 struct Fixed {
   using Value = uint16_t;
 

@@ -1,6 +1,7 @@
 // Rotates queries and keys, and writes keys and values into their pages.
 #pragma once
 
+#include "formats.h"
 #include "norm.h"
 
 namespace stoker {

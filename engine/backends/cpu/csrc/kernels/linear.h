@@ -6,7 +6,6 @@
 namespace stoker {
 namespace {
 
-constexpr int kRowsPerTask = 8;  // for work that is linear in the width
 constexpr int kFewestBandRows = 48, kMostBandRows = 192;
 
 inline Floats silu(Floats x) { return x / (1 + exp2(-maximum(splat(-126), x * kLog2E))); }
@@ -21,12 +20,13 @@ class Linear {
     out.resize(in.count);
     if (in.count == 0) return;
     const Linear self(work, matrix, in, out);
-    work.pool.each(divide_up(in.count, kRowsPerTask), [&](int task) { self.encode(task); });
+    work.pool.each_row(in.count, [&](int row) { self.encode(row); });
 
     // A band of rows stays in the L2 cache while the strips stream past it.
     const int fitting = l2_cache_bytes() / 2 / (matrix.depth * sizeof(Value));
     const int bands = divide_up(in.count, std::clamp(fitting, kFewestBandRows, kMostBandRows));
-    const int band = std::min(round_up(divide_up(in.count, bands), Multiplier::kRows), kMostBandRows);
+    const int band =
+        std::min(round_up(divide_up(in.count, bands), Multiplier::kRows), kMostBandRows);
     work.pool.each(divide_up(in.count, band) * matrix.strips, [&](int task) {
       const int first = task / matrix.strips * band;
       self.multiply(task % matrix.strips, first, std::min(band, in.count - first));
@@ -43,12 +43,12 @@ class Linear {
 
   size_t index(size_t slab, int row) const { return slab * in_.count + row; }
 
-  void encode(int task) const {
-    for (int row = task * kRowsPerTask; row < std::min((task + 1) * kRowsPerTask, in_.count); row++)
-      for (int slab = 0; slab < matrix_.slabs(); slab++)
-        scales_[index(slab, row)] =
-            Multiplier::Left::encode(in_[row] + slab * kSlab, matrix_.slab_depth(slab),
-                                     operands_ + index(slab, row) * kStride);
+  void encode(int row) const {
+    // A NaN left in the padding would survive the zero weights that it meets.
+    std::fill(in_[row] + in_.width, in_[row] + in_.stride, 0.0f);
+    for (int slab = 0; slab < matrix_.slabs(); slab++)
+      scales_[index(slab, row)] = Multiplier::Left::encode(
+          in_[row] + slab * kSlab, matrix_.slab_depth(slab), operands_ + index(slab, row) * kStride);
   }
 
   void multiply(int strip, int first, int rows) const {
@@ -62,8 +62,9 @@ class Linear {
       for (int row = 0; row < rows; row++) {
         const Floats row_scale = splat(scales_[index(slab, first + row)]);
         for (int i = 0; i < kStrip; i += kLanes)
-          store(total[row] + i, multiply_add(load(part[row] + i) * row_scale, load(column_scales + i),
-                                             slab ? load(total[row] + i) : Floats{}));
+          store(total[row] + i,
+                multiply_add(load(part[row] + i) * row_scale, load(column_scales + i),
+                             slab ? load(total[row] + i) : Floats{}));
       }
     }
     for (int row = 0; row < rows; row++) finish(total[row], strip, out_[first + row]);

@@ -1,7 +1,7 @@
 // RMS norm, fused with the addition to the residual stream.
 #pragma once
 
-#include "linear.h"
+#include "vector.h"
 
 namespace stoker {
 namespace {
@@ -14,14 +14,12 @@ inline void rms_norm(const float* x, int width, const float* weight, float eps, 
 inline void add_norm(Pool& pool, const Rows* addend, Rows& residual, const float* weight, float eps,
                      Rows& out) {
   out.resize(residual.count);
-  pool.each(divide_up(out.count, kRowsPerTask), [&](int task) {
-    for (int row = task * kRowsPerTask; row < std::min((task + 1) * kRowsPerTask, out.count); row++) {
-      float* sum = residual[row];
-      if (addend)
-        for (int i = 0; i < out.stride; i += kLanes)
-          store(sum + i, load(sum + i) + load((*addend)[row] + i));
-      rms_norm(sum, out.width, weight, eps, out[row]);
-    }
+  pool.each_row(out.count, [&](int row) {
+    float* sum = residual[row];
+    if (addend)
+      for (int i = 0; i < out.stride; i += kLanes)
+        store(sum + i, load(sum + i) + load((*addend)[row] + i));
+    rms_norm(sum, out.width, weight, eps, out[row]);
   });
 }
 

@@ -71,7 +71,8 @@ struct RegisterTiles {
   template <int kVectors, int kTileRows>
   static void tile(const Task& product, int row, int rows, int column, Prefetcher& prefetcher) {
     if (rows == kTileRows) return exact_tile<kVectors, kTileRows>(product, row, column, prefetcher);
-    if constexpr (kTileRows > 1) tile<kVectors, kTileRows - 1>(product, row, rows, column, prefetcher);
+    if constexpr (kTileRows > 1)
+      tile<kVectors, kTileRows - 1>(product, row, rows, column, prefetcher);
   }
 
   template <int kVectors, int kTileRows>

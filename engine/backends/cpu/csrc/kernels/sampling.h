@@ -47,13 +47,14 @@ struct Logits {
   }
 };
 
-// The least weight among the fewest, heaviest tokens that hold `share` of the mass. A histogram over
-// the weights' leading bits finds the bin where that happens, and only that bin is sorted.
+// The least weight among the fewest, heaviest tokens that hold `share` of the mass. A histogram
+// over the weights' leading bits finds the bin where that happens, and only that bin is sorted.
 inline float nucleus_edge(const float* weights, int size, double share) {
   constexpr int kShift = 19, kBins = (0x3F800000 >> kShift) + 1;  // weights are at most 1
   std::array<double, kBins> masses{};
   for (int token = 0; token < size; token++)
-    if (weights[token] > 0) masses[std::bit_cast<uint32_t>(weights[token]) >> kShift] += weights[token];
+    if (weights[token] > 0)
+      masses[std::bit_cast<uint32_t>(weights[token]) >> kShift] += weights[token];
   double missing = 0;
   for (double mass : masses) missing += mass * share;
   uint32_t bin = kBins - 1;
@@ -61,7 +62,8 @@ inline float nucleus_edge(const float* weights, int size, double share) {
 
   std::vector<float> candidates;
   for (int token = 0; token < size; token++)
-    if (std::bit_cast<uint32_t>(weights[token]) >> kShift == bin) candidates.push_back(weights[token]);
+    if (std::bit_cast<uint32_t>(weights[token]) >> kShift == bin)
+      candidates.push_back(weights[token]);
   std::sort(candidates.begin(), candidates.end(), std::greater<>());
   for (float weight : candidates)
     if ((missing -= weight) <= 0) return weight;
@@ -84,7 +86,8 @@ inline int race(const float* weights, int padded, float least, const Draw& draw)
   for (int i = 0; i < padded; i += kLanes) {
     const Floats weight = load(weights + i);
     const Words bits = mix(mix(Words(lane_numbers() + i) ^ low) + high);
-    // A waiting time is at least its uniform number, which rules out nearly all without a logarithm.
+    // A waiting time is at least its uniform number, which rules out nearly all without a
+    // logarithm.
     const Floats uniform = __builtin_convertvector(Ints(bits >> 1), Floats) * 0x1.FFFp-32f;
     const Ints contends = (weight >= least) & (weight > uniform * float(best));
     if (!any(contends)) continue;
@@ -122,7 +125,8 @@ inline Score score(const float* row, int size, int token, int top) {
     sum += exp2((load(logits.values + i) - logits.max) * kLog2E);
   const float log_sum = std::log(sum_of(sum));
   Score score{row[token] - logits.max - log_sum, logits.likeliest(std::min(top, size)), {}};
-  for (int other : score.top_tokens) score.top_logprobs.push_back(row[other] - logits.max - log_sum);
+  for (int other : score.top_tokens)
+    score.top_logprobs.push_back(row[other] - logits.max - log_sum);
   return score;
 }
 

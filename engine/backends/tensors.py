@@ -1,0 +1,18 @@
+"""Hands weights over to the back ends that compute in torch."""
+
+import warnings
+
+import numpy as np
+import torch
+from ml_dtypes import bfloat16
+
+from ..models.layers import Weight
+
+
+def to_tensor(weight: Weight, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    """A contiguous copy, which holds no reference to the checkpoint."""
+    is_bf16 = weight.dtype == bfloat16  # torch does not know numpy's kind
+    with warnings.catch_warnings(action="ignore"):  # that the view is read-only
+        view = torch.from_numpy(weight.view(np.int16) if is_bf16 else weight)
+    source = view.view(torch.bfloat16) if is_bf16 else view
+    return source.to(device, dtype, copy=True, memory_format=torch.contiguous_format)

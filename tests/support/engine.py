@@ -1,0 +1,50 @@
+"""Runs sequences through the real scheduler and a real back end, in this process."""
+
+from dataclasses import dataclass, field
+
+from stoker.engine.load import load_runner
+from stoker.engine.scheduler.loop import drain
+from stoker.ipc.sampling import Sampling
+from stoker.ipc.sequences import Generate
+from stoker.ipc.settings import EngineSettings, Placement
+
+
+@dataclass
+class Reply:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list | None = None
+    reason: str | None = None
+    num_cached: int = field(default=0, compare=False)
+
+
+def load(folder, backend="cpu", **settings):
+    settings = {"num_tokens": 8192, "device": "cpu"} | settings
+    engine = EngineSettings(folder=str(folder), backend=backend, **settings)
+    return load_runner(engine, Placement(), lambda *_: None)
+
+
+def generate(runner, requests):
+    """`requests` are (prompt, max_tokens, sampling). They arrive together, at an empty cache."""
+    replies = [Reply() for _ in requests]
+    messages = [
+        Generate(id=id, prompt=prompt, max_tokens=max_tokens, sampling=sampling)
+        for id, (prompt, max_tokens, sampling) in enumerate(requests)
+    ]
+    for output in drain(runner, messages):
+        for prefilled in output.prefilled:
+            replies[prefilled.id].num_cached = prefilled.num_cached_tokens
+            replies[prefilled.id].prompt_logprobs = prefilled.prompt_logprobs
+        for index, (id, token) in enumerate(zip(output.ids, output.tokens, strict=True)):
+            replies[id].tokens.append(token)
+            if index in output.logprobs:
+                replies[id].logprobs.append(output.logprobs[index])
+        for finished in output.finished:
+            replies[finished.id].reason = finished.reason
+    return replies
+
+
+def score(runner, tokens):
+    """The logprob of each token but the first."""
+    (reply,) = generate(runner, [(tokens, 0, Sampling(prompt_logprobs=0))])
+    return [entry.logprob for entry in reply.prompt_logprobs]
