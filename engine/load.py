@@ -1,18 +1,27 @@
 """Chooses the device and the back end that run the model."""
 
+import logging
+
 import torch
 
 from ..ipc.errors import StartupError
 from ..ipc.settings import EngineSettings, Placement
+from . import collectives
 from .blueprint import Blueprint
 from .step import Runner
 from .weights.builder import Report
+
+log = logging.getLogger(__name__)
 
 
 def load_runner(settings: EngineSettings, placement: Placement, report: Report) -> Runner:
     """With several ranks, torch.distributed's default group must already join them."""
     device = choose_device(settings, placement)
     blueprint = Blueprint.read(settings, placement, device, report)
+    if device.type == "cuda" and settings.backend != "reference" and _cuda_works(blueprint):
+        from .backends.cuda.backend import load as load_cuda
+
+        return load_cuda(blueprint)
     if settings.backend == "reference" or device.type == "cuda":
         from .backends.reference.backend import load as load_reference
 
@@ -20,6 +29,20 @@ def load_runner(settings: EngineSettings, placement: Placement, report: Report) 
     from .backends.cpu.backend import load as load_cpu
 
     return load_cpu(blueprint)
+
+
+def _cuda_works(blueprint: Blueprint) -> bool:
+    """The ranks answer alike, since their steps' collectives have to match."""
+    from .backends.cuda.readiness import obstacle
+
+    reason = obstacle(blueprint)
+    if collectives.smallest(int(reason is None)):
+        return True
+    problem = f"the cuda back end cannot run: {reason or 'it fails on another rank'}"
+    if blueprint.settings.backend == "cuda":
+        raise StartupError(problem)
+    log.warning("WARNING: %s. Using the reference back end, which is many times slower.", problem)
+    return False
 
 
 def choose_device(settings: EngineSettings, placement: Placement) -> torch.device:

@@ -1,0 +1,1 @@
+"""The GPU back end: FlashInfer attention, cuBLAS, a few Triton kernels and CUDA graphs."""

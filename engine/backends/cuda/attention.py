@@ -1,0 +1,144 @@
+"""Paged attention through FlashInfer: planned once a step, run once a layer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import flashinfer
+import torch
+from torch import Tensor
+
+from .inputs import Inputs
+from .layout import Layout
+from .sharing import MAX_GROUPS
+
+PAGE_SIZE = 16
+QUERY_TILE = 128  # FlashInfer's largest
+BLOCKS_PER_SM = 2  # it splits long contexts only while a launch has fewer blocks than this
+
+Attend = Callable[[Tensor, Tensor], Tensor]  # (q [rows, heads, head_dim], a layer's cache)
+
+
+@dataclass(frozen=True, slots=True)
+class Heads:
+    """This rank's."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    dtype: torch.dtype
+
+    def new_pool(self, num_layers: int, num_pages: int, device: torch.device) -> Tensor:
+        shape = (num_layers, 2, num_pages, self.num_kv_heads, PAGE_SIZE, self.head_dim)
+        return torch.empty(shape, dtype=self.dtype, device=device)
+
+
+class _Wrapper:
+    """One of FlashInfer's wrappers, for one level of a step's reads."""
+
+    def __init__(self, wrapper: Any, level: str, heads: Heads, inputs: Inputs) -> None:
+        self.run = wrapper.run
+        self._wrapper, self._level, self._heads, self._inputs = wrapper, level, heads, inputs
+        self._planned = torch.cuda.Event()
+        self._frozen = False
+
+    def plan(self, runs: int) -> None:
+        if self._frozen:
+            return
+        # `plan` writes its schedule to a pinned buffer and only queues the copy. Without this
+        # wait, a step that has not begun would get the schedule of the step after it.
+        self._planned.synchronize()
+        self._plan(runs, on_host=True)
+        self._planned.record()
+
+    def freeze(self, runs: int) -> None:
+        """Plan for good. Unsplit, the schedule is one block a row whatever the lengths are, and
+        the kernel reads those from the page lists on the device."""
+        self._plan(runs, on_host=False, disable_split_kv=True)
+        self._frozen = True
+
+    def _plan(self, runs: int, *, on_host: bool, **options: bool) -> None:
+        heads = self._heads
+        lists = self._inputs.page_lists(self._level, runs, on_host=on_host)
+        queries = () if self._level == "decodes" else (lists.qo_indptr,)
+        if self._level == "chunks":
+            options["causal"] = True
+        self._wrapper.plan(
+            *queries,
+            lists.kv_indptr,
+            self._inputs.pages,
+            lists.last_page_len,
+            heads.num_heads,
+            heads.num_kv_heads,
+            heads.head_dim,
+            PAGE_SIZE,
+            q_data_type=heads.dtype,
+            seq_lens=lists.seq_lens,
+            **options,
+        )
+
+
+class PagedAttention:
+    def __init__(self, heads: Heads, inputs: Inputs, num_slots: int) -> None:
+        self._heads, self._inputs = heads, inputs
+        device = inputs.pages.device
+        blocks = BLOCKS_PER_SM * torch.cuda.get_device_properties(device).multi_processor_count
+        self._most_split_rows = blocks // heads.num_kv_heads
+        # Room for the partial results of the largest split, so that no plan can run out of it.
+        shared_tiles = num_slots * heads.num_heads // heads.num_kv_heads // QUERY_TILE + MAX_GROUPS
+        tiles = max(self._most_split_rows, shared_tiles) + 1
+        size = heads.num_heads * tiles * QUERY_TILE * (heads.head_dim + 1) * 4
+        self._workspace = torch.zeros(size, dtype=torch.uint8, device=device)
+        self._wrappers: dict[tuple[str, int | None], _Wrapper] = {}
+
+    def plan(self, layout: Layout, *, for_graph: bool) -> Attend:
+        """For the layout that `inputs` sent last. A graph's batch size has wrappers of its own."""
+        count = layout.batch.num_decodes
+        size = count if for_graph else None
+        decodes = layout.decodes and self._planned("decodes", size, count)
+        shared = layout.shared and self._planned("shared", size, MAX_GROUPS)
+        chunks = layout.chunks and self._planned("chunks", None, len(layout.chunks.num_rows))
+        num_grouped = int(layout.shared.num_rows.sum()) if layout.shared else 0
+
+        def attend(q: Tensor, cache: Tensor) -> Tensor:
+            kv, out = (cache[0], cache[1]), q.new_empty(q.shape)
+            if decodes and shared:
+                _, sums = decodes.run(q[:count], kv, out=out[:count], return_lse=True)
+                # A graph is captured with every row in a group; the mask says which ones are now.
+                rows = slice(num_grouped)
+                prefix = shared.run(q[rows], kv, out=torch.empty_like(out[rows]), return_lse=True)
+                mask = self._inputs.field("is_grouped", count).view(torch.bool)[rows]
+                flashinfer.merge_state_in_place(out[rows], sums[rows], *prefix, mask)
+            elif decodes:
+                decodes.run(q[:count], kv, out=out[:count])
+            if chunks:
+                chunks.run(q[count:], kv, out=out[count:])
+            return out
+
+        return attend
+
+    def _planned(self, level: str, size: int | None, runs: int) -> _Wrapper:
+        if (level, size) not in self._wrappers:
+            self._wrappers[level, size] = self._new_wrapper(level, size, runs)
+        wrapper = self._wrappers[level, size]
+        wrapper.plan(runs)
+        return wrapper
+
+    def _new_wrapper(self, level: str, size: int | None, runs: int) -> _Wrapper:
+        # A batch that fills the GPU is never split, which saves each step a plan and a merge.
+        frozen = level == "decodes" and size is not None and size > self._most_split_rows
+        fixed = size is not None and not frozen
+        lists = self._inputs.page_lists(level, runs)
+        buffers = (lists.kv_indptr, self._inputs.pages, lists.last_page_len) if fixed else ()
+        common = (self._workspace, "HND", fixed)
+        if level == "decodes":
+            tensor_cores = True  # the other kernel takes only some ratios of heads to KV heads
+            kind, extra = flashinfer.BatchDecodeWithPagedKVCacheWrapper, tensor_cores
+        else:
+            kind = flashinfer.BatchPrefillWithPagedKVCacheWrapper
+            extra = lists.qo_indptr if fixed else None
+        inner = kind(*common, extra, *buffers, backend="fa2")
+        wrapper = _Wrapper(inner, level, self._heads, self._inputs)
+        if frozen:
+            wrapper.freeze(runs)
+        return wrapper

@@ -1,0 +1,1 @@
+"""Triton kernels. They compute in float32, whatever they load and store."""

@@ -1,0 +1,109 @@
+"""All that lies between the QKV projection and attention, in one launch."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ....models.layers import Attention
+from .launch import early_start, wait_for_inputs
+
+MANY_ROWS = 512  # from here on there are programs enough, and each takes several rows
+
+
+def rotate_and_store(
+    qkv: Tensor, positions: Tensor, places: Tensor, cache: Tensor, spec: Attention
+) -> None:
+    """Norm and rotate q in place; norm and rotate k; write k and v to their `places`.
+
+    `cache` is one layer's [keys or values, pages, kv_heads, page_size, head_dim], and a place is
+    page * page_size + offset. The tensors of `spec` are on the device.
+    """
+    rows, group = len(qkv), spec.num_heads // spec.num_kv_heads
+    tile_rows = rows_per_program(rows)
+    q_norm, k_norm = spec.qk_norm or (None, None)
+    _rotate_and_store[triton.cdiv(rows, tile_rows), spec.num_kv_heads](
+        qkv,
+        positions,
+        places,
+        cache[0],
+        cache[1],
+        spec.frequencies,
+        q_norm,
+        k_norm,
+        rows,
+        EPS=spec.eps,
+        KV_HEADS=spec.num_kv_heads,
+        GROUP=group,
+        DIM=spec.head_dim,
+        PAGE_SIZE=cache.shape[3],
+        ROWS=tile_rows,
+        HEADS=triton.next_power_of_2(group),
+        num_warps=min(tile_rows, 4),
+        **early_start(qkv.device),
+    )
+
+
+def rows_per_program(rows: int) -> int:
+    return 8 if rows >= MANY_ROWS else 1
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _rotate_and_store(
+    qkv,
+    positions,
+    places,
+    keys,
+    values,
+    frequencies,
+    q_norm,
+    k_norm,
+    num_rows,
+    EPS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    HEADS: tl.constexpr,
+    EARLY: tl.constexpr,
+):
+    """One KV head with its query heads. Tiles are [rows, heads, half a head]."""
+    HALF: tl.constexpr = DIM // 2
+    kv_head = tl.program_id(1)
+    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None, None]
+    heads = tl.arange(0, HEADS)[None, :, None]
+    channels = tl.arange(0, HALF)[None, None, :]
+    live = rows < num_rows
+    q_live = live & (heads < GROUP)
+
+    angles = tl.load(positions + rows, live, 0).to(tl.float32) * tl.load(frequencies + channels)
+    cos, sin = tl.cos(angles), tl.sin(angles)
+    place = tl.load(places + rows, live, 0).to(tl.int64)
+    cell = ((place // PAGE_SIZE * KV_HEADS + kv_head) * PAGE_SIZE + place % PAGE_SIZE) * DIM
+    wait_for_inputs(EARLY)
+
+    row = qkv + rows.to(tl.int64) * ((GROUP + 2) * KV_HEADS * DIM) + channels
+    q = row + (kv_head * GROUP + heads) * DIM
+    k = row + (KV_HEADS * GROUP + kv_head) * DIM
+    v = k + KV_HEADS * DIM
+    q_a, q_b = tl.load(q, q_live, 0.0), tl.load(q + HALF, q_live, 0.0)
+    k_a, k_b = tl.load(k, live, 0.0), tl.load(k + HALF, live, 0.0)
+    v_a, v_b = tl.load(v, live, 0.0), tl.load(v + HALF, live, 0.0)
+    q_a, q_b = _rotate(q_a, q_b, cos, sin, q_norm, channels, HALF, EPS)
+    k_a, k_b = _rotate(k_a, k_b, cos, sin, k_norm, channels, HALF, EPS)
+    tl.store(q, q_a, q_live)
+    tl.store(q + HALF, q_b, q_live)
+    tl.store(keys + cell + channels, k_a, live)
+    tl.store(keys + cell + channels + HALF, k_b, live)
+    tl.store(values + cell + channels, v_a, live)
+    tl.store(values + cell + channels + HALF, v_b, live)
+
+
+@triton.jit
+def _rotate(a, b, cos, sin, norm, channels, HALF: tl.constexpr, EPS: tl.constexpr):
+    a, b = a.to(tl.float32), b.to(tl.float32)
+    if norm is not None:
+        scale = tl.rsqrt(tl.sum(a * a + b * b, 2, keep_dims=True) / (2 * HALF) + EPS)
+        a *= scale * tl.load(norm + channels).to(tl.float32)
+        b *= scale * tl.load(norm + channels + HALF).to(tl.float32)
+    return a * cos - b * sin, b * cos + a * sin

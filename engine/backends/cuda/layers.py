@@ -1,0 +1,131 @@
+"""A model's layers on the GPU."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import flashinfer
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ... import collectives
+from ...models.layers import Attention, Norm
+from .attention import Attend
+from .kernels.matvec import matvec
+from .kernels.rotary import rotate_and_store
+
+MATVEC_MIN_WEIGHTS = 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """What the layers need to know of the step. The tensors are on the device."""
+
+    tokens: Tensor
+    positions: Tensor
+    places: Tensor
+    output_rows: Tensor | None  # None: all of them
+    pool: Tensor  # [layers, keys or values, pages, kv_heads, page_size, head_dim]
+    attend: Attend
+
+
+class CudaLayers:
+    step: Step  # set for the length of a forward pass
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, max_outputs: int, *, sharded: bool = False
+    ) -> None:
+        self._device, self._dtype, self._max_outputs = device, dtype, max_outputs
+        self._sharded = sharded
+        self._logits: dict[int, Tensor] = {}
+
+    def vocabulary(
+        self, embedding: Tensor, head: Tensor | None, first_token: int
+    ) -> tuple[Callable[[], Tensor], Callable[[Tensor], Tensor]]:
+        table = self._own(embedding)
+        projection = table if head is None else self._own(head)
+
+        def embed() -> Tensor:
+            if not self._sharded:
+                return functional.embedding(self.step.tokens, table)
+            rows = self.step.tokens - first_token
+            clamped = rows.clamp(0, len(table) - 1)
+            return functional.embedding(clamped, table) * (rows == clamped)[:, None]
+
+        def unembed(x: Tensor) -> Tensor:
+            out = self._logits_buffer(len(x), len(projection))
+            if _is_matvec(x, projection):
+                return matvec(x, projection, out)
+            return torch.mm(x, projection.T, out=out)
+
+        return embed, unembed
+
+    def norm(self, weight: Tensor, eps: float) -> Norm[Tensor]:
+        weight = self._own(weight)
+
+        def add_norm(x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+            if residual is None:
+                return flashinfer.rmsnorm(x, weight, eps), x
+            flashinfer.fused_add_rmsnorm(x, residual, weight, eps)
+            return x, residual
+
+        return add_norm
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        weight, bias = self._own(weight), None if bias is None else self._own(bias)
+
+        def project(x: Tensor) -> Tensor:
+            if bias is None and _is_matvec(x, weight):
+                return matvec(x, weight, x.new_empty(1, len(weight)))
+            return functional.linear(x, weight, bias)
+
+        return project
+
+    def gated_linear(self, gate: Tensor, up: Tensor) -> Callable[[Tensor], Tensor]:
+        weight = torch.cat([self._own(gate), self._own(up)])
+
+        def project(x: Tensor) -> Tensor:
+            if _is_matvec(x, weight):
+                return matvec(x, weight, x.new_empty(1, len(weight) // 2))
+            activated: Tensor = flashinfer.silu_and_mul(functional.linear(x, weight))
+            return activated
+
+        return project
+
+    def attention(self, spec: Attention) -> Callable[[Tensor], Tensor]:
+        norms = spec.qk_norm and (self._own(spec.qk_norm[0]), self._own(spec.qk_norm[1]))
+        spec = replace(spec, frequencies=spec.frequencies.to(self._device), qk_norm=norms)
+
+        def attend(qkv: Tensor) -> Tensor:
+            step = self.step
+            cache = step.pool[spec.layer]
+            rotate_and_store(qkv, step.positions, step.places, cache, spec)
+            q = qkv.view(len(qkv), -1, spec.head_dim)[:, : spec.num_heads]
+            return step.attend(q, cache).flatten(1)
+
+        return attend
+
+    def keep_outputs(self, x: Tensor) -> Tensor:
+        rows = self.step.output_rows
+        return x if rows is None else x.index_select(0, rows)
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return collectives.all_reduce(x)
+
+    def all_gather(self, logits: Tensor, vocab_size: int) -> Tensor:
+        gathered = collectives.all_gather(logits, vocab_size)
+        return self._logits_buffer(len(logits), vocab_size).copy_(gathered)
+
+    def _own(self, weight: Tensor) -> Tensor:
+        return weight.to(self._device, self._dtype, copy=True).contiguous()
+
+    def _logits_buffer(self, rows: int, width: int) -> Tensor:
+        """All graphs write their logits to one place; each would otherwise keep its own."""
+        if width not in self._logits:
+            shape = (self._max_outputs, width)
+            self._logits[width] = torch.empty(shape, dtype=self._dtype, device=self._device)
+        return self._logits[width][:rows]
+
+
+def _is_matvec(x: Tensor, weight: Tensor) -> bool:
+    return len(x) == 1 and weight.numel() >= MATVEC_MIN_WEIGHTS

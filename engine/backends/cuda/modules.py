@@ -1,0 +1,62 @@
+"""Builds the FlashInfer modules that the back end uses. FlashInfer caches them on disk."""
+
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+import torch
+
+from ...weights.builder import Report
+
+PHASE = "building FlashInfer modules"
+
+
+def build_modules(dtype: torch.dtype, head_dim: int, report: Report) -> None:
+    """All at once, since on first use they would compile one after another, mid-request."""
+    _find_toolchain()
+    os.environ.setdefault("FLASHINFER_USE_CUDA_NORM", "1")  # the other kind compiles per shape
+    from flashinfer import activation, cascade, norm, prefill
+
+    dtypes = (dtype, dtype, dtype, torch.int32)  # of q, the cache, the output and the indices
+    features = (0, False, False, False)  # no rotation, window, soft cap or fp16 sums
+    with ThreadPoolExecutor() as pool:
+        builds = [
+            pool.submit(
+                prefill.get_batch_prefill_module, "fa2", *dtypes, head_dim, head_dim, *features
+            ),
+            pool.submit(norm.get_norm_module),
+            pool.submit(activation.get_act_and_mul_module, "silu"),
+            pool.submit(cascade.get_cascade_module),
+        ]
+        report(PHASE, 0, len(builds))
+        for done, build in enumerate(as_completed(builds), 1):
+            build.result()
+            report(PHASE, done, len(builds))
+
+
+def _find_toolchain() -> None:
+    """FlashInfer's own guesses fail in a venv that is not activated and on a slim toolkit."""
+    if not shutil.which("ninja"):
+        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or _toolkit_of_nvcc()
+    if home is None:
+        return
+    os.environ["CUDA_HOME"] = home
+    if not Path(home, "include", "cublasLt.h").exists():  # torch's own wheels bring the headers
+        wheels = Path(torch.__file__).parents[1] / "nvidia"
+        for header in wheels.glob("*/include/cublasLt.h"):
+            os.environ.setdefault("FLASHINFER_EXTRA_CUDAFLAGS", f"-isystem {header.parent}")
+
+
+def _toolkit_of_nvcc() -> str | None:
+    """Asks nvcc, since the one on the PATH may be a script far from its toolkit."""
+    if not shutil.which("nvcc"):
+        return None
+    command = ["nvcc", "--dryrun", "-E", "-x", "cu", os.devnull]
+    steps = subprocess.run(command, capture_output=True, text=True, check=False).stderr
+    top = re.search(r"^#\$ TOP=(.+)$", steps, re.MULTILINE)
+    return str(Path(top[1]).resolve()) if top and Path(top[1], "bin", "nvcc").exists() else None

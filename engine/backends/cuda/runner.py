@@ -1,0 +1,177 @@
+"""Queues steps on the GPU. Nothing here waits for the device, except to hand a result over."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ....ipc.sequences import EngineInfo
+from ...step import PageId, PendingStep, Slot, StepPlan, StepResult
+from ...weights.builder import Report
+from ..batch import PageTable
+from .attention import Attend, Heads, PagedAttention
+from .inputs import Inputs
+from .layers import CudaLayers, Step
+from .layout import Layout
+from .sampler import DeviceSampler, Scores
+from .sharing import Group
+from .transfer import download, upload
+
+COPIES_AT_ONCE = 16  # pages; they pass through a temporary
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    layers: CudaLayers
+    forward: Callable[[], Tensor]
+    heads: Heads
+    num_layers: int
+    device: torch.device
+
+
+@dataclass(frozen=True, slots=True)
+class _Pending:
+    started: torch.cuda.Event
+    ended: torch.cuda.Event
+    tokens: Tensor  # on the host, by row
+    rows: NDArray[np.intp]  # the row of each of the result's tokens
+    logprobs: tuple[list[int], Scores] | None  # with their indices among the result's tokens
+    prompt_logprobs: tuple[list[tuple[Slot, int]], Scores] | None
+
+    def result(self) -> StepResult:
+        self.ended.synchronize()
+        result = StepResult(self.tokens.numpy()[self.rows].tolist())
+        result.seconds = self.started.elapsed_time(self.ended) / 1000
+        if self.logprobs:
+            asking, scores = self.logprobs
+            result.logprobs = dict(zip(asking, scores.read(), strict=True))
+        if self.prompt_logprobs:
+            owners, scores = self.prompt_logprobs
+            values = iter(scores.read())
+            result.prompt_logprobs = {slot: list(islice(values, count)) for slot, count in owners}
+        return result
+
+
+class CudaRunner:
+    """One slot and one page beyond those of `info` take the rows that pad a graph's batch."""
+
+    def __init__(self, info: EngineInfo, model: Model) -> None:
+        self.info, self._model = info, model
+        self._pool = model.heads.new_pool(model.num_layers, info.num_pages + 1, model.device)
+        # Capturing a cascade takes a shared page and one more, however short the context is.
+        roomy = replace(info, context_length=max(info.context_length, 2 * info.page_size))
+        self._table = PageTable(replace(roomy, num_slots=info.num_slots + 1))
+        self._table.pages[info.num_slots] = info.num_pages
+        self._inputs = Inputs(roomy, model.device)
+        self._attention = PagedAttention(model.heads, self._inputs, info.num_slots)
+        self._sampler = DeviceSampler(info.num_slots + 1, info.vocab_size, model.device)
+        self._tokens = torch.zeros(info.num_slots, dtype=torch.int32, device=model.device)
+        self._graph_sizes: list[int] = []
+        # By batch size and whether attention is a cascade. With the logits that it writes.
+        self._graphs: dict[tuple[int, bool], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+
+    @torch.inference_mode()
+    def capture(self, sizes: list[int], report: Report) -> None:
+        """Record a whole decode step, from embedding to sampling, for each batch size."""
+        self._graph_sizes = sorted(sizes)
+        self._pool[:, :, self.info.num_pages] = 0
+        memory = torch.cuda.graph_pool_handle()
+        for done, size in enumerate(reversed(self._graph_sizes), 1):  # the rest reuse its memory
+            for groups in [[], [Group(np.arange(size), 1)]][:size]:
+                positions = [self.info.page_size * len(groups)] * size
+                plan = StepPlan(decode_slots=[self.info.num_slots] * size)
+                plan.decode_positions = positions
+                layout = Layout.grouped(plan, self._table, [], groups)
+                attend = self._prepare(layout, for_graph=True)
+                self._compute(layout, attend)  # whatever loads or compiles on first use does now
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph, memory, capture_error_mode="thread_local"):
+                    self._graphs[size, bool(groups)] = graph, self._compute(layout, attend)
+            report("capturing CUDA graphs", done, len(sizes))
+
+    @torch.inference_mode()
+    def launch(self, plan: StepPlan) -> PendingStep:
+        self._table.update(plan)
+        size = self._graph_size(plan)
+        padding = [self.info.num_slots] * (size - len(plan.decode_slots) if size else 0)
+        layout = Layout.of(plan, self._table, padding)
+
+        started, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        started.record()
+        if plan.admissions:
+            self._sampler.admit(plan.admissions)
+        self._copy_pages(plan.page_copies)
+        attend = self._prepare(layout, for_graph=bool(size))
+        if size:
+            graph, logits = self._graphs[size, layout.shared is not None]
+            graph.replay()
+        else:
+            logits = self._compute(layout, attend)
+
+        rows = np.arange(layout.batch.num_samples - len(padding))
+        rows[layout.order] = np.arange(len(layout.order))
+        logprobs = self._score(layout, rows, logits)
+        prompt_logprobs = self._score_prompts(layout, logits)
+        pending = _Pending(started, ended, download(self._tokens), rows, logprobs, prompt_logprobs)
+        ended.record()
+        return pending
+
+    def _graph_size(self, plan: StepPlan) -> int | None:
+        index = bisect_left(self._graph_sizes, len(plan.decode_slots))
+        return None if plan.chunks or index == len(self._graph_sizes) else self._graph_sizes[index]
+
+    def _copy_pages(self, copies: list[tuple[PageId, PageId]]) -> None:
+        for start in range(0, len(copies), COPIES_AT_ONCE):
+            pairs = np.array(copies[start : start + COPIES_AT_ONCE], np.int64)
+            sources, destinations = upload(pairs.T, self._model.device)
+            self._pool.index_copy_(2, destinations, self._pool.index_select(2, sources))
+
+    def _prepare(self, layout: Layout, *, for_graph: bool) -> Attend:
+        self._inputs.send(layout)
+        return self._attention.plan(layout, for_graph=for_graph)
+
+    def _compute(self, layout: Layout, attend: Attend) -> Tensor:
+        """The forward pass and the draw. A graph replays this, so it depends on sizes alone."""
+        batch, field, layers = layout.batch, self._inputs.field, self._model.layers
+        rows, decodes, samples = len(batch.tokens), batch.num_decodes, batch.num_samples
+        tokens, slots = field("tokens", rows), field("sample_slots", samples)
+        torch.index_select(self._sampler.last_tokens, 0, slots[:decodes], out=tokens[:decodes])
+        outputs = field("output_rows", len(batch.output_rows) or 1) if layout.chunks else None
+        positions, places = field("positions", rows), field("places", rows)
+        layers.step = Step(tokens, positions, places, outputs, self._pool, attend)
+        try:
+            logits = self._model.forward()
+        finally:
+            del layers.step
+        if samples:
+            positions = field("sample_positions", samples)
+            self._sampler.draw(logits[:samples], slots, positions, self._tokens)
+        return logits
+
+    def _score(
+        self, layout: Layout, rows: NDArray[np.intp], logits: Tensor
+    ) -> tuple[list[int], Scores] | None:
+        counts = self._sampler.num_logprobs[layout.batch.sample_slots[rows]]
+        asking = np.flatnonzero(counts >= 0)
+        if not len(asking):
+            return None
+        picked = upload(rows[asking], self._model.device)
+        scores = Scores.of(logits[picked], self._tokens[picked], counts[asking].tolist())
+        return asking.tolist(), scores
+
+    def _score_prompts(
+        self, layout: Layout, logits: Tensor
+    ) -> tuple[list[tuple[Slot, int]], Scores] | None:
+        batch = layout.batch
+        if not batch.targets:
+            return None
+        slots = batch.row_slots[batch.output_rows[batch.num_samples :]]
+        counts = self._sampler.num_prompt_logprobs[slots].tolist()
+        targets = upload(np.array(batch.targets), self._model.device)
+        return batch.scored, Scores.of(logits[batch.num_samples :], targets, counts)

@@ -1,0 +1,87 @@
+"""Compares attention with the reference on a small batch, since a wrong build fails silently."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ....ipc.sequences import EngineInfo
+from ...models.layers import Attention
+from ...step import Chunk, PageUpdate, StepPlan
+from ..batch import PageTable
+from ..reference.backend import causal_attention, rms_norm, rotate
+from .attention import PAGE_SIZE, Heads, PagedAttention
+from .inputs import Inputs
+from .layers import CudaLayers, Step
+from .layout import Layout
+from .sharing import Group
+
+TOLERANCE = 0.03  # bfloat16 rounding comes to under 0.01, and a misplaced key to over 0.1
+
+_PAGES = [[5, 2], [5, 0], [3, 1], [4]]  # the first two slots share a page
+_PREFILL = StepPlan(
+    page_updates=[PageUpdate(slot, 0, pages) for slot, pages in enumerate(_PAGES)],
+    chunks=[Chunk(0, 0, [0] * 18, True), Chunk(1, 16, [0], True), Chunk(2, 0, [0] * 15, True)],
+)
+_MIXED = StepPlan(
+    decode_slots=[2, 1, 0], decode_positions=[15, 17, 18], chunks=[Chunk(3, 0, [0] * 3, True)]
+)
+_STEPS = [(_PREFILL, []), (_MIXED, [Group(np.array([1, 2]), 1)])]
+
+
+@torch.inference_mode()
+def attention_error(heads: Heads, device: torch.device, *, qk_norm: bool) -> float:
+    """The worst row's relative error, over prefill, decode and cascade attention."""
+    generator = torch.Generator().manual_seed(0)
+    dim, width = heads.head_dim, (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
+    weights = (1 + torch.randn(2, dim, generator=generator) / 4).to(heads.dtype)
+    frequencies = 0.8 ** torch.arange(dim // 2)
+    norms = (weights[0], weights[1]) if qk_norm else None
+    spec = Attention(0, heads.num_heads, heads.num_kv_heads, dim, frequencies, norms, 1e-6)
+    info = EngineInfo(
+        backend="",
+        vocab_size=1,
+        context_length=2 * PAGE_SIZE,
+        num_pages=6,
+        page_size=PAGE_SIZE,
+        num_slots=len(_PAGES),
+        max_prefill_length=3 * PAGE_SIZE,
+    )
+    table, inputs = PageTable(info), Inputs(info, device)
+    attention, pool = PagedAttention(heads, inputs, info.num_slots), heads.new_pool(1, 6, device)
+    layers = CudaLayers(device, heads.dtype, 0)
+    layer = layers.attention(spec)
+    expected_pool = torch.zeros(2, info.num_pages * PAGE_SIZE, heads.num_kv_heads, dim)
+
+    errors = []
+    for plan, groups in _STEPS:
+        table.update(plan)
+        layout = Layout.grouped(plan, table, [], groups)
+        inputs.send(layout)
+        rows = len(layout.places)
+        tokens, positions, places = (
+            inputs.field(n, rows) for n in ("tokens", "positions", "places")
+        )
+        attend = attention.plan(layout, for_graph=False)
+        layers.step = Step(tokens, positions, places, None, pool, attend)
+        qkv = torch.randn(rows, width, generator=generator).to(heads.dtype)
+        expected = _reference(qkv.float(), layout, table, expected_pool, spec)
+        actual = layer(qkv.to(device)).cpu()
+        errors.append((actual - expected).norm(dim=1) / expected.norm(dim=1))
+    return float(torch.cat(errors).max())
+
+
+def _reference(
+    qkv: Tensor, layout: Layout, table: PageTable, pool: Tensor, spec: Attention
+) -> Tensor:
+    batch, heads = layout.batch, [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
+    q, k, v = qkv.unflatten(1, (-1, spec.head_dim)).split(heads, dim=1)
+    if spec.qk_norm:
+        q, k = rms_norm(q, spec.qk_norm[0], spec.eps), rms_norm(k, spec.qk_norm[1], spec.eps)
+    angles = torch.from_numpy(batch.positions)[:, None, None] * spec.frequencies
+    pool[:, torch.from_numpy(layout.places)] = torch.stack([rotate(k, angles), v])
+    outputs = []
+    queries = rotate(q, angles).split(batch.counts.tolist())
+    for rows, slot, end in zip(queries, batch.slots, batch.starts + batch.counts, strict=True):
+        keys, values = pool[:, torch.from_numpy(table.locate(slot, np.arange(end, dtype=np.int32)))]
+        outputs.append(causal_attention(rows, keys, values))
+    return torch.cat(outputs).flatten(1)

@@ -1,0 +1,104 @@
+"""Compares what two runners make of the same requests, under the real scheduler."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ...engine.scheduler.loop import drain
+from ...engine.step import PendingStep, Runner, StepPlan, StepResult
+from ...ipc.sampling import Logprobs, Sampling
+from ...ipc.sequences import Generate
+
+
+@dataclass
+class Reply:
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[Logprobs] = field(default_factory=list)  # the prompt's if asked, the output's
+
+
+def generate(runner: Runner, requests: list[Generate]) -> list[Reply]:
+    replies: defaultdict[int, Reply] = defaultdict(Reply)
+    for output in drain(runner, requests):
+        for prefilled in output.prefilled:
+            replies[prefilled.id].logprobs += prefilled.prompt_logprobs or []
+        for id, token in zip(output.ids, output.tokens, strict=True):
+            replies[id].tokens.append(token)
+        for index, logprobs in output.logprobs.items():
+            replies[output.ids[index]].logprobs.append(logprobs)
+        if errors := [finished.error for finished in output.finished if finished.error]:
+            raise RuntimeError(errors[0])
+    return [replies[request.id] for request in requests]
+
+
+def error_against(oracle: Runner, requests: list[Generate], replies: list[Reply]) -> float:
+    """The greatest difference in a logprob when the oracle reads each prompt with its reply."""
+    texts = [
+        Generate(
+            id=request.id,
+            prompt=request.prompt + reply.tokens,
+            max_tokens=0,
+            sampling=Sampling(prompt_logprobs=request.sampling.logprobs),
+        )
+        for request, reply in zip(requests, replies, strict=True)
+    ]
+    return _worst(
+        [
+            pair
+            for reply, read in zip(replies, generate(oracle, texts), strict=True)
+            for pair in zip(reply.logprobs, read.logprobs[-len(reply.logprobs) :], strict=True)
+        ]
+    )
+
+
+def error_between(replies: list[Reply], others: list[Reply]) -> float:
+    """The same between two runs, up to where rounding first makes their tokens differ."""
+    pairs: list[tuple[Logprobs, Logprobs]] = []
+    for a, b in zip(replies, others, strict=True):
+        same = int(np.append(np.equal(a.tokens, b.tokens), False).argmin())
+        end = len(a.logprobs) - len(a.tokens) + same
+        pairs += zip(a.logprobs[:end], b.logprobs[:end], strict=True)
+    return _worst(pairs)
+
+
+def _worst(pairs: list[tuple[Logprobs, Logprobs]]) -> float:
+    differences = []
+    for a, b in pairs:
+        known = dict(zip(b.top_tokens, b.top_logprobs, strict=True))
+        alternatives = zip(a.top_tokens, a.top_logprobs, strict=True)
+        differences.append(a.logprob - b.logprob)
+        differences += [
+            value - known.get(token, b.top_logprobs[-1]) for token, value in alternatives
+        ]
+    return float(np.abs(differences).max())
+
+
+class Recorder:
+    """A runner that notes its steps, so that they can be run again without overlap."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.info, self._runner = runner.info, runner
+        self.plans: list[StepPlan] = []
+        self._results: list[StepResult] = []
+
+    def launch(self, plan: StepPlan) -> PendingStep:
+        self.plans.append(plan)
+        return _Noted(self._runner.launch(plan), self._results)
+
+    def steps_that_differ_alone(self) -> int:
+        differing = 0
+        for plan, overlapped in zip(self.plans, self._results, strict=True):
+            alone = self._runner.launch(plan).result()
+            alone.seconds = overlapped.seconds
+            differing += alone != overlapped
+        return differing
+
+
+@dataclass
+class _Noted:
+    pending: PendingStep
+    results: list[StepResult]
+
+    def result(self) -> StepResult:
+        self.results.append(self.pending.result())
+        return self.results[-1]

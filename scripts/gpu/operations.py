@@ -1,0 +1,115 @@
+"""Each operation of the cuda back end against the reference."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ...engine.backends.cuda.modules import build_modules
+from ...engine.backends.reference.backend import rms_norm
+from ...engine.backends.reference.sampler import ReferenceSampler
+from ...engine.sampling.state import SamplingState
+from ...engine.step import NO_TOKEN, Admission
+from ...ipc.sampling import Sampling
+from .findings import Finding, within
+
+LIMIT = 0.01  # relative; one rounding to bfloat16 is 0.002
+
+SAMPLINGS: list[dict[str, Any]] = [
+    {},
+    {"temperature": 0},
+    {"temperature": 1.7},
+    {"top_k": 1},
+    {"top_k": 300, "temperature": 2},
+    {"top_p": 0.3},
+    {"top_p": 1e-9},
+    {"min_p": 0.2, "temperature": 1.5},
+    {"top_k": 20, "top_p": 0.6, "min_p": 0.02, "temperature": 0.7},
+    {"repetition_penalty": 3.0},
+    {"repetition_penalty": 1e-300, "temperature": 0, "logit_bias": {1: -1}},
+    {"presence_penalty": 1.5, "frequency_penalty": 2.0, "top_k": 5},
+    {"logit_bias": {0: -100, 1: -100, 77: 9.5}},
+    {"min_tokens": 4, "stop_token_ids": frozenset(range(8)), "temperature": 0},
+]
+
+
+def check() -> Iterator[Finding]:
+    device, dtype, start = torch.device("cuda", 0), torch.bfloat16, time.perf_counter()
+    build_modules(dtype, 128, lambda *_: None)
+    yield {"name": "FlashInfer modules", "seconds": round(time.perf_counter() - start, 1)}
+    from ...engine.backends.cuda.attention import Heads
+    from ...engine.backends.cuda.selfcheck import TOLERANCE, attention_error
+
+    for rows in (1, 37):
+        for name, error in layer_errors(device, dtype, rows, 4096, 14336).items():
+            yield within(f"{name}, {rows} rows", error, LIMIT)
+    for heads, kv_heads, qk_norm in ((32, 8, False), (16, 8, True), (14, 2, False), (5, 1, True)):
+        error = attention_error(Heads(heads, kv_heads, 128, dtype), device, qk_norm=qk_norm)
+        yield within(f"attention, {heads}/{kv_heads} heads", error, TOLERANCE)
+    wrong = wrong_draws(device, 151936, steps=20)
+    yield within(f"sampling, tokens of {20 * len(SAMPLINGS)} that differ", len(wrong), 0)
+
+
+def layer_errors(
+    device: torch.device, dtype: torch.dtype, rows: int, hidden: int, mlp: int
+) -> dict[str, float]:
+    from ...engine.backends.cuda.layers import CudaLayers
+
+    generator = torch.Generator(device).manual_seed(0)
+
+    def noise(*shape: int, scale: float = 1) -> Tensor:
+        """float32, with values that `dtype` holds exactly."""
+        return (torch.randn(shape, generator=generator, device=device) * scale).to(dtype).float()
+
+    layers = CudaLayers(device, dtype, rows)
+    x, residual, wide = noise(rows, hidden), noise(rows, hidden), noise(rows, mlp)
+    weight, bias = noise(hidden), noise(mlp)
+    gate, up = noise(2, mlp, hidden, scale=hidden**-0.5)
+    norm, unembed = layers.norm(weight, 1e-5), layers.vocabulary(gate, up, 0)[1]
+    normed, total = norm(x.to(dtype), residual.to(dtype))
+    pairs = {
+        "norm": (norm(x.to(dtype), None)[0], rms_norm(x, weight, 1e-5)),
+        "norm of a sum": (normed, rms_norm(x + residual, weight, 1e-5)),
+        "residual": (total, x + residual),
+        "linear": (layers.linear(up.T, None)(wide.to(dtype)), wide @ up),
+        "linear with bias": (layers.linear(up, bias)(x.to(dtype)), x @ up.T + bias),
+        "gated linear": (
+            layers.gated_linear(gate, up)(x.to(dtype)),
+            functional.silu(x @ gate.T) * (x @ up.T),
+        ),
+        "logits": (unembed(x.to(dtype)), x @ up.T),
+    }
+    return {name: float((a - b).norm() / b.norm()) for name, (a, b) in pairs.items()}
+
+
+def wrong_draws(device: torch.device, vocab_size: int, steps: int) -> list[Sampling]:
+    """Draws with each of `SAMPLINGS` beside the reference. Returns those that disagreed."""
+    from ...engine.backends.cuda.sampler import DeviceSampler
+
+    count = len(SAMPLINGS)
+    admissions = [
+        Admission(slot, Sampling(seed=2**64 - 1 - slot, choice=slot % 2, **options), [0, 2, 2], 1)
+        for slot, options in enumerate(SAMPLINGS)
+    ]
+    sampler = DeviceSampler(count, vocab_size, device)
+    sampler.admit(admissions)
+    states = [SamplingState(admission) for admission in admissions]
+    slots = torch.arange(count, dtype=torch.int32, device=device)
+    drawn, generator, wrong = torch.empty_like(slots), torch.Generator().manual_seed(0), []
+    for position in range(3, 3 + steps):
+        logits = torch.randn(count, vocab_size, generator=generator) * 2
+        logits[:, :6] += logits.max() - 1  # favourites, so that penalties change the outcome
+        logits = logits.bfloat16()  # which brings ties
+        sampler.draw(logits.to(device), slots, torch.full_like(slots, position), drawn)
+        logits = logits.float()
+        for row, state in zip(logits, states, strict=True):
+            state.adjust(row)
+        expected = ReferenceSampler().draw(logits, states, [position] * count)
+        for state, token, wanted in zip(states, drawn.tolist(), expected, strict=True):
+            if token != wanted or token == NO_TOKEN:
+                wrong.append(state.sampling)
+            state.append(max(token, 0))
+    return wrong

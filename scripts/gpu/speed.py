@@ -1,0 +1,46 @@
+"""Output tokens a second from the scheduler and the back end, without sockets. Prefill counts."""
+
+import gc
+import math
+import time
+from collections.abc import Iterator
+from unittest import mock
+
+from msgspec.structs import replace
+
+from ...engine.backends.cuda import sharing
+from ...engine.scheduler.loop import drain
+from ...engine.step import Runner
+from ...ipc.sequences import Generate
+from .findings import Finding, rate
+from .loading import load_cuda
+from .workloads import BATCH, ONE_STREAM, SAMPLING, SHARED_PREFIX
+
+FILTERED = replace(SAMPLING, top_k=20, top_p=0.95)
+
+
+def one_stream() -> Iterator[Finding]:
+    runner = load_cuda(ONE_STREAM.config)
+    rates = [_measure(runner, ONE_STREAM.requests(run)) for run in range(3)]
+    yield rate("one stream, engine", rates, ONE_STREAM.h100_target)
+    yield rate("one stream, top-k and top-p", [_measure(runner, ONE_STREAM.requests(0, FILTERED))])
+
+
+def batch() -> Iterator[Finding]:
+    runner = load_cuda(BATCH.config)
+    rates = [_measure(runner, BATCH.requests(run)) for run in range(3)]
+    yield rate("batch, engine", rates, BATCH.h100_target)
+    yield rate("batch, top-k and top-p", [_measure(runner, BATCH.requests(0, FILTERED))])
+    yield rate("shared prefix", [_measure(runner, SHARED_PREFIX.requests(0))])
+    with mock.patch.object(sharing, "MIN_SAVED_TOKENS", math.inf):
+        yield rate("shared prefix, no cascade", [_measure(runner, SHARED_PREFIX.requests(0))])
+
+
+def _measure(runner: Runner, requests: list[Generate]) -> float:
+    gc.freeze()  # as the server does once it is loaded
+    start = time.perf_counter()
+    tokens = sum(len(output.tokens) for output in drain(runner, requests))
+    seconds = time.perf_counter() - start
+    if tokens != (asked := sum(request.max_tokens for request in requests)):
+        raise RuntimeError(f"{tokens} tokens came of {asked}")
+    return tokens / seconds

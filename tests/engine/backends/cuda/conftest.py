@@ -1,0 +1,31 @@
+import pytest
+import torch
+
+from stoker.engine.blueprint import Blueprint
+from stoker.ipc.settings import EngineSettings, Placement
+from tests.support.checkpoints import write_checkpoint
+
+
+@pytest.fixture(scope="module")
+def gpu(tmp_path_factory):
+    """The fake GPU's stream. The back end is imported only under it."""
+    pytest.importorskip("triton", reason="the cuda back end's tests need triton")
+    pytest.importorskip("tvm_ffi", reason="the cuda back end's tests need flashinfer-python")
+    if torch.cuda.is_available():
+        pytest.skip("a real GPU is present, and test_on_gpu.py uses it")
+    from tests.support.fake_gpu import fake_gpu
+
+    cache = tmp_path_factory.getbasetemp() / "flashinfer"
+    with pytest.MonkeyPatch.context() as patch, fake_gpu(patch, cache) as stream:
+        yield stream
+
+
+@pytest.fixture(scope="module")
+def blueprint(tmp_path_factory):
+    def make(architecture="llama", config=None, **settings):
+        folder = write_checkpoint(tmp_path_factory.mktemp("model"), architecture, **config or {})
+        defaults = {"num_tokens": 1024, "max_running_requests": 6, "max_prefill_length": 48}
+        engine = EngineSettings(folder=str(folder), **defaults | settings)
+        return Blueprint.read(engine, Placement(), torch.device("cpu"), lambda *_: None)
+
+    return make

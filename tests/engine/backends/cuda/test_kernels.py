@@ -1,0 +1,66 @@
+"""Single operations against the reference, with Triton's kernels interpreted."""
+
+import pytest
+import torch
+
+from stoker.engine.step import NO_TOKEN, Admission
+from stoker.ipc.sampling import Sampling
+from stoker.scripts.gpu.operations import layer_errors, wrong_draws
+
+CPU = torch.device("cpu")
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_layers_match_the_reference(monkeypatch, rows):
+    from stoker.engine.backends.cuda import layers
+    from stoker.engine.backends.cuda.kernels import matvec
+
+    monkeypatch.setattr(layers, "MATVEC_MIN_WEIGHTS", 0)
+    monkeypatch.setattr(matvec, "TILE_ROWS", 16)  # neither size fills its last tile
+    monkeypatch.setattr(matvec, "TILE_COLUMNS", 32)
+    errors = layer_errors(CPU, torch.float16, rows, hidden=72, mlp=40)
+    assert all(error < 2e-3 for error in errors.values()), errors
+
+
+def test_every_option_draws_the_references_token(monkeypatch):
+    from stoker.engine.backends.cuda.kernels import sampling
+
+    monkeypatch.setattr(sampling, "RACE_BLOCK", 256)
+    monkeypatch.setattr(sampling, "SCAN_BLOCK", 512)
+    assert wrong_draws(CPU, 700, steps=4) == []
+
+
+def draw(logits, **options):
+    from stoker.engine.backends.cuda.sampler import DeviceSampler
+
+    slots = torch.arange(len(logits), dtype=torch.int32)
+    sampler, drawn = DeviceSampler(*logits.shape, CPU), torch.empty_like(slots)
+    # Whatever the slots' earlier sequences asked for must be forgotten.
+    for asked in ({"logit_bias": {0: 100}, "top_k": 1}, options):
+        sampler.admit([Admission(i, Sampling(seed=i, **asked), [1], 1) for i in slots.tolist()])
+    sampler.draw(logits, slots, torch.ones_like(slots), drawn)
+    return drawn.tolist()
+
+
+@pytest.mark.parametrize("options", [{}, {"top_k": 2, "top_p": 0.5, "repetition_penalty": 2}])
+def test_logits_that_are_not_finite_give_no_token(options):
+    inf, nan = torch.inf, torch.nan
+    logits = torch.tensor([[0, nan, 1], [0, 1, inf], [-inf, 0, -inf], [nan, nan, nan]])
+    assert draw(logits, **options) == [NO_TOKEN, NO_TOKEN, 1, NO_TOKEN]
+
+
+def test_a_row_with_every_token_forbidden_gives_no_token():
+    assert draw(torch.zeros(1, 2), min_tokens=1, stop_token_ids=frozenset({0, 1})) == [NO_TOKEN]
+
+
+@pytest.mark.parametrize("options", [{"top_k": 1}, {"top_p": 0.01}, {"min_p": 1.0}])
+def test_tokens_that_tie_at_a_filters_edge_all_stay(options):
+    logits = torch.tensor([-0.1, 0.0, -0.1, -0.0]).repeat(6, 1)
+    assert set(draw(logits, **options)) == {1, 3}
+
+
+@pytest.mark.parametrize("temperature", [0, 1e-300, 1e-30])
+def test_a_vanishing_temperature_is_greedy(temperature):
+    assert draw(torch.tensor([[1.0, 50.0, 49.0]]), temperature=temperature, top_p=0.9) == [1]

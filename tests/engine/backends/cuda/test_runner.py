@@ -1,0 +1,138 @@
+"""The whole back end under the real scheduler, on the fake GPU."""
+
+import random
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from stoker.engine.backends.cuda import sharing
+from stoker.engine.backends.reference import backend as reference
+from stoker.engine.step import NO_TOKEN, Admission, Chunk, PageUpdate, StepPlan
+from stoker.ipc.sampling import Sampling
+from stoker.ipc.sequences import Generate
+from stoker.scripts.gpu.compare import Recorder, error_against, error_between, generate
+
+LIMIT = 0.03  # on a logprob, in float16
+ONE_KV_HEAD = {"num_attention_heads": 3, "num_key_value_heads": 1}
+
+
+@pytest.fixture(scope="module")
+def load(gpu):
+    from stoker.engine.backends.cuda import backend
+    from stoker.engine.backends.cuda.kernels import rotary
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rotary, "MANY_ROWS", 2)  # the interpreter's time goes by the program
+        patch.setattr(sharing, "MIN_SHARED_PAGES", 1)
+        patch.setattr(sharing, "MIN_SAVED_TOKENS", 32)
+        yield lambda blueprint: backend.load(blueprint, torch.float16)
+
+
+@pytest.fixture(scope="module")
+def qwen(blueprint):
+    return blueprint("qwen3", {"tie_word_embeddings": True})
+
+
+@pytest.fixture(scope="module")
+def runner(load, qwen):
+    return load(qwen)
+
+
+def traffic():
+    """Two shared prefixes, one of which ends within a page, and a loner; more than the slots."""
+    rng = random.Random(0)
+    first, second = (rng.choices(range(515), k=length) for length in (37, 16))
+    prefixes = [first, second, [], first, second, first, first]
+    return [
+        Generate(
+            id=index,
+            prompt=prefix + rng.choices(range(515), k=rng.randint(3, 12)),
+            max_tokens=(14, 8, 9, 10, 7, 3, 2)[index],
+            sampling=Sampling(seed=index, logprobs=3, prompt_logprobs=3 if index == 2 else None),
+        )
+        for index, prefix in enumerate(prefixes)
+    ]
+
+
+@pytest.fixture(scope="module")
+def recorded(runner):
+    from stoker.engine.backends.cuda.attention import PagedAttention
+
+    kinds, plan = set(), PagedAttention.plan
+
+    def spy(self, layout, *, for_graph):
+        padded = layout.batch.num_decodes > len(layout.order)
+        kinds.add((for_graph and layout.batch.num_decodes, layout.shared is not None, padded))
+        return plan(self, layout, for_graph=for_graph)
+
+    recorder = Recorder(runner)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(PagedAttention, "plan", spy)
+        return recorder, generate(recorder, traffic()), kinds
+
+
+def test_the_traffic_takes_every_path(recorded):
+    recorder, _, kinds = recorded
+    assert any(plan.page_copies for plan in recorder.plans)
+    assert any(plan.chunks and plan.decode_slots for plan in recorder.plans)
+    # (graph size, cascade, padded). Six rows fill the fake GPU, so their plan is frozen.
+    assert kinds >= {(False, True, False), (6, True, True), (4, True, True), (1, False, False)}
+
+
+def test_logprobs_match_the_reference(recorded, qwen):
+    assert error_against(reference.load(qwen), traffic(), recorded[1]) < LIMIT
+
+
+def test_the_same_seeds_draw_the_references_tokens(recorded, qwen):
+    expected = generate(reference.load(qwen), traffic())
+    assert [reply.tokens for reply in recorded[1]] == [reply.tokens for reply in expected]
+
+
+def test_overlap_changes_no_step(recorded):
+    assert recorded[0].steps_that_differ_alone() == 0
+
+
+def test_a_plan_that_does_not_wait_for_its_pinned_buffer_is_caught(runner, gpu, monkeypatch):
+    request = Generate(id=0, prompt=[1], max_tokens=4, sampling=Sampling())
+    with monkeypatch.context() as patch:
+        patch.setattr(runner._attention._wrappers["decodes", 1]._planned, "synchronize", dict)
+        with pytest.raises(AssertionError, match="still being copied"):
+            generate(runner, [request])
+
+
+@pytest.mark.parametrize("limit", [0, 1])
+def test_batches_beyond_the_graph_limit_run_without_one(load, blueprint, gpu, limit):
+    config = ONE_KV_HEAD | {"attention_bias": True, "num_hidden_layers": 1}
+    llama = blueprint("llama", config, cuda_graph_max_bs=limit, max_running_requests=2)
+    runner, sampling = load(llama), Sampling(logprobs=2)
+    requests = [
+        Generate(id=i, prompt=[i] * 60, max_tokens=3 + 2 * i, sampling=sampling) for i in (0, 1)
+    ]
+    recorder, before = Recorder(runner), gpu.replays
+    replies = generate(recorder, requests)
+    fitting = [
+        plan for plan in recorder.plans if not plan.chunks and len(plan.decode_slots) <= limit
+    ]
+    assert gpu.replays - before == len(fitting) >= limit
+    assert error_between(replies, generate(reference.load(llama), requests)) < LIMIT
+
+
+def test_a_sequence_whose_logits_are_not_finite_harms_no_other(load, blueprint):
+    llama = blueprint("llama", ONE_KV_HEAD | {"num_hidden_layers": 1}, max_running_requests=2)
+    path = f"{llama.settings.folder}/model.safetensors"
+    weights = {name: weight.clone() for name, weight in load_file(path).items()}
+    weights["model.embed_tokens.weight"][7] = torch.nan
+    save_file(weights, path)
+    prefill = StepPlan(
+        admissions=[Admission(slot, Sampling(logprobs=1), [7 + slot], 1) for slot in (0, 1)],
+        page_updates=[PageUpdate(slot, 0, [slot]) for slot in (0, 1)],
+        chunks=[Chunk(slot, 0, [7 + slot], True) for slot in (0, 1)],
+    )
+    decode = StepPlan(decode_slots=[0, 1], decode_positions=[1, 1])
+    tokens, expected = (
+        [step.result().tokens for step in (runner.launch(prefill), runner.launch(decode))]
+        for runner in (load(llama), reference.load(llama))
+    )
+    assert tokens == expected
+    assert [step.count(NO_TOKEN) for step in tokens] == [1, 1]

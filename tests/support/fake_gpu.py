@@ -1,0 +1,154 @@
+"""A GPU's behaviour on CPU tensors, under FlashInfer's real Python code.
+
+FlashInfer's compiled modules are replaced by those of `fake_kernels`, and Triton's kernels are
+interpreted. A graph replays the calls that it captured, on the same tensors. Work counts as
+unfinished until an event behind it is waited for.
+"""
+
+import contextlib
+import functools
+import os
+import time
+from types import SimpleNamespace
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import JITFunction
+
+NUM_SMS = 6  # so that batches of over four rows, at three KV heads, fill the device
+
+
+class Stream:
+    def __init__(self):
+        self.queued = 0  # counts the copies from pinned memory
+        self.finished = 0
+        self.capture = None
+        self.replays = 0
+
+    def kernel(self, function):
+        """A launch: captured without running, or run at once."""
+
+        def launch(*arguments, **options):
+            call = functools.partial(function, *arguments, **options)
+            if self.capture is None:
+                call()
+            else:
+                self.capture.append(call)
+
+        return launch
+
+
+STREAM = Stream()
+
+
+class Event:
+    def __init__(self, *_, **__):
+        self._place = 0
+
+    def record(self, stream=None):
+        assert STREAM.capture is None
+        self._place, self._time = STREAM.queued, time.perf_counter()
+
+    def synchronize(self):
+        STREAM.finished = max(STREAM.finished, self._place)
+
+    def query(self):
+        return STREAM.finished >= self._place
+
+    def elapsed_time(self, end):
+        assert end.query(), "the step has not ended"
+        return (end._time - self._time) * 1000
+
+
+class Graph:
+    def __init__(self):
+        self.calls = []
+
+    def replay(self):
+        STREAM.replays += 1
+        for call in self.calls:
+            call()
+
+
+class _Recorder(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        assert function is not torch.ops.aten._local_scalar_dense.default, "a sync in a graph"
+        call = functools.partial(function, *arguments, **(options or {}))
+        result = call()
+        if function._schema.is_mutable:
+            STREAM.capture.append(call)
+        elif isinstance(result, torch.Tensor) and not _is_view(result, arguments):
+            STREAM.capture.append(lambda: result.copy_(call()))
+        return result
+
+
+def _is_view(result, arguments):
+    inputs = [a.untyped_storage().data_ptr() for a in arguments if isinstance(a, torch.Tensor)]
+    return result.untyped_storage().data_ptr() in inputs
+
+
+@contextlib.contextmanager
+def _capture(graph, pool=None, capture_error_mode="global"):
+    STREAM.capture = graph.calls
+    try:
+        with _Recorder():
+            yield
+    finally:
+        STREAM.capture = None
+
+
+def _poisoned_empty(empty):
+    """Nothing can be pinned here. Memory that is read before it is written shows as nonsense."""
+
+    def allocate(*size, pin_memory=False, **options):
+        tensor = empty(*size, **options)
+        if tensor.dtype == torch.int32:
+            return tensor.fill_(2**30)
+        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+    return allocate
+
+
+@functools.cache
+def _interpreted(function):
+    return InterpretedFunction(function)
+
+
+def _interpret(kernel, *arguments, grid, warmup, num_warps=4, launch_pdl=False, **options):
+    STREAM.kernel(_interpreted(kernel.fn)[grid])(*arguments, **options)
+
+
+@contextlib.contextmanager
+def fake_gpu(patch, cache):
+    """`patch` is a `pytest.MonkeyPatch`; FlashInfer writes its generated sources to `cache`."""
+    patch.setattr(os, "environ", os.environ.copy())
+    os.environ.update(
+        FLASHINFER_WORKSPACE_BASE=str(cache),
+        FLASHINFER_CUDA_ARCH_LIST="9.0a",
+        FLASHINFER_USE_CUDA_NORM="1",
+    )
+    from flashinfer.jit.core import JitSpec
+
+    from .fake_kernels import module_named
+
+    for kind in (JitSpec, *JitSpec.__subclasses__()):
+        patch.setattr(kind, "build_and_load", lambda spec: module_named(spec.name))
+    patch.setattr(JITFunction, "run", _interpret)
+    patch.setattr(JITFunction, "__call__", lambda f, *a, **k: _interpreted(f.fn)(*a, **k))
+    patch.setattr(torch, "empty", _poisoned_empty(torch.empty))
+    card = SimpleNamespace(multi_processor_count=NUM_SMS, major=9, minor=0)
+    for name, value in {
+        "Event": Event,
+        "CUDAGraph": Graph,
+        "graph": _capture,
+        "graph_pool_handle": lambda: None,
+        "current_stream": lambda device=None: STREAM,
+        "device": lambda device: contextlib.nullcontext(),
+        "is_current_stream_capturing": lambda: STREAM.capture is not None,
+        "get_device_properties": lambda device=None: card,
+        "get_device_capability": lambda device=None: (9, 0),
+        "get_device_name": lambda device=None: "fake GPU",
+    }.items():
+        patch.setattr(torch.cuda, name, value)
+    yield STREAM

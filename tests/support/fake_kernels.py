@@ -1,0 +1,114 @@
+"""FlashInfer's compiled modules in torch, asserting what the real ones take on trust."""
+
+import math
+import weakref
+from itertools import pairwise
+from types import SimpleNamespace
+
+import torch
+
+from .fake_gpu import NUM_SMS, STREAM
+
+HALVES = (torch.float16, torch.bfloat16)
+CAUSAL, HND = 1, 1
+
+
+def module_named(name):
+    if name.startswith("batch_prefill_with_kv_cache"):
+        return SimpleNamespace(plan=_plan, paged_run=STREAM.kernel(_paged_run), ragged_run=None)
+    kernels = {
+        "norm": [rmsnorm, fused_add_rmsnorm],
+        "silu_and_mul": [silu_and_mul],
+        "cascade": [merge_state_in_place],
+    }[name]
+    return SimpleNamespace(**{kernel.__name__: STREAM.kernel(kernel) for kernel in kernels})
+
+
+_last_copies = {}  # by pinned buffer: where on the stream its copy to the device stands
+_schedules = {}  # by the device buffer that the copy fills
+
+
+def _plan(workspace, schedule, pinned, qo_indptr, kv_indptr, kv_lens, max_rows, runs, *rest):
+    heads, kv_heads, _, for_graph, dim, _, _, window, _, unsplit = rest[:10]
+    assert STREAM.capture is None
+    assert qo_indptr.dtype == kv_indptr.dtype == kv_lens.dtype == torch.int32
+    assert len(qo_indptr) == len(kv_indptr) == runs + 1
+    assert window == -1
+    assert not (for_graph and unsplit), "the graph's spare blocks would run unmasked"
+    key = pinned.data_ptr()
+    assert _last_copies.get(key, 0) <= STREAM.finished, "an earlier plan is still being copied"
+    _last_copies[key] = STREAM.queued = STREAM.queued + 1
+    weakref.finalize(pinned.untyped_storage(), _last_copies.pop, key, None)
+
+    tiles = 2 * NUM_SMS // kv_heads
+    if for_graph:
+        tiles = max(tiles, math.ceil(max_rows * heads / kv_heads / 128) + min(runs, 8) - 1)
+    assert heads * tiles * 128 * (dim + 1) * 4 <= len(workspace)
+    # A split schedule holds for these lengths only.
+    _schedules[schedule.data_ptr()] = qo_indptr.tolist(), None if unsplit else kv_indptr.tolist()
+    return [max_rows, runs]
+
+
+def _paged_run(workspace, schedule, launch, q, keys, values, qo_indptr, kv_indptr, *rest):
+    indices, last_page_len, out, lse, mask_mode, layout = rest[:6]
+    assert q.dtype == keys.dtype == values.dtype == out.dtype in HALVES
+    assert {t.dtype for t in (qo_indptr, kv_indptr, indices, last_page_len)} == {torch.int32}
+    assert layout == HND
+    assert out.is_contiguous()
+    assert q.stride(2) == 1
+    assert launch == [len(q), len(last_page_len)]
+    planned_rows, planned_pages = _schedules[schedule.data_ptr()]
+    assert planned_rows == qo_indptr.tolist(), "the schedule is of another step"
+    assert planned_pages in (None, kv_indptr.tolist()), "the schedule is of another step"
+
+    group, page_size = q.shape[1] // keys.shape[1], keys.shape[2]
+    runs = zip(pairwise(planned_rows), pairwise(kv_indptr.tolist()), last_page_len, strict=True)
+    for (first, last), (first_page, last_page), rest_of_page in runs:
+        if first == last:
+            continue
+        assert 1 <= rest_of_page <= page_size
+        pages = indices[first_page:last_page]
+        assert pages.min() >= 0
+        length = (len(pages) - 1) * page_size + rest_of_page
+        k, v = (
+            cache[pages].transpose(0, 1).flatten(1, 2)[:, :length].repeat_interleave(group, 0)
+            for cache in (keys, values)
+        )
+        scores = q[first:last].transpose(0, 1).float() @ k.float().mT / q.shape[2] ** 0.5
+        if mask_mode == CAUSAL:
+            own = torch.arange(length - (last - first), length)
+            scores.masked_fill_(torch.arange(length) > own[:, None], -torch.inf)
+        out[first:last] = (scores.softmax(-1) @ v.float()).transpose(0, 1)
+        if lse is not None:
+            lse[first:last] = scores.logsumexp(-1).T / math.log(2)
+
+
+def merge_state_in_place(v, s, other_v, other_s, mask):
+    assert v.shape == other_v.shape
+    assert s.shape == other_s.shape == v.shape[:2]
+    assert mask.shape == v.shape[:1]
+    assert mask.dtype == torch.bool
+    assert all(t.is_contiguous() for t in (v, s, other_v, other_s, mask))
+    share = ((s - other_s) * math.log(2)).sigmoid()[..., None]
+    v[mask] = (share * v + (1 - share) * other_v).to(v.dtype)[mask]
+
+
+def rmsnorm(out, x, weight, eps, enable_pdl):
+    assert out.dtype == x.dtype == weight.dtype in HALVES
+    assert len(x) > 0
+    out.copy_(torch.rms_norm(x.float(), weight.shape, weight.float(), eps))
+
+
+def fused_add_rmsnorm(x, residual, weight, eps, enable_pdl):
+    assert x.shape == residual.shape
+    assert x.data_ptr() != residual.data_ptr()
+    rmsnorm(x, residual.add_(x), weight, eps, enable_pdl)
+
+
+def silu_and_mul(out, x, enable_pdl):
+    assert out.dtype == x.dtype in HALVES
+    assert x.is_contiguous()
+    assert len(x) > 0
+    assert out.shape[1] % 8 == 0
+    gate, up = x.float().chunk(2, 1)
+    out.copy_(torch.nn.functional.silu(gate) * up)
