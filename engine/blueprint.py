@@ -97,12 +97,22 @@ class Blueprint:
         return ARCHITECTURES[self.config.model_type](builder)
 
     def size_pool(
-        self, backend: str, page_size: int, bytes_per_value: float, free: int
+        self,
+        backend: str,
+        page_size: int,
+        bytes_per_value: int,
+        free: int,
+        head_dim: int | None = None,
     ) -> EngineInfo:
-        """Fit the KV pool into the `free` bytes that the loaded model leaves, on every rank."""
+        """Fit the KV pool into the `free` bytes that the loaded model leaves, on every rank.
+
+        `head_dim` is for a back end that pads its heads.
+        """
         settings, config = self.settings, self.config
-        values = config.num_hidden_layers * 2 * len(self.shard.kv_heads) * config.head_dim
-        page_bytes = round(page_size * values * bytes_per_value)
+        values = (
+            config.num_hidden_layers * 2 * len(self.shard.kv_heads) * (head_dim or config.head_dim)
+        )
+        page_bytes = page_size * values * bytes_per_value
         if settings.num_tokens:
             num_pages = -(-settings.num_tokens // page_size)
             if num_pages * page_bytes > free:
@@ -128,6 +138,7 @@ class Blueprint:
             page_size=page_size,
             num_slots=settings.max_running_requests,
             max_prefill_length=self.max_prefill_length,
+            kv_dtype="float32" if bytes_per_value == 4 else "bfloat16",
         )
 
     def _num_weights(self) -> int:

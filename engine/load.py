@@ -16,6 +16,10 @@ def load_runner(settings: EngineSettings, placement: Placement, report: Report) 
     """With several ranks, torch.distributed's default group must already join them."""
     device = choose_device(settings, placement)
     blueprint = Blueprint.read(settings, placement, device, report)
+    if device == "cuda" and settings.backend != "reference" and _cuda_works(blueprint):
+        from .backends.cuda.backend import load as load_cuda
+
+        return load_cuda(blueprint)
     if settings.backend == "reference" or device == "cuda":
         from .backends.reference.backend import load as load_reference
 
@@ -23,6 +27,20 @@ def load_runner(settings: EngineSettings, placement: Placement, report: Report) 
     from .backends.cpu.backend import load as load_cpu
 
     return load_cpu(blueprint)
+
+
+def _cuda_works(blueprint: Blueprint) -> bool:
+    """The ranks answer alike, since their steps' collectives have to match."""
+    from .backends.cuda.readiness import obstacle
+
+    reason = obstacle(blueprint)
+    if blueprint.least_of_ranks(int(reason is None)):
+        return True
+    problem = f"the cuda back end cannot run: {reason or 'it fails on another rank'}"
+    if blueprint.settings.backend == "cuda":
+        raise StartupError(problem)
+    log.warning("WARNING: %s. Using the reference back end, which is many times slower.", problem)
+    return False
 
 
 def choose_device(settings: EngineSettings, placement: Placement) -> DeviceType:

@@ -53,11 +53,18 @@ class StepPlan(Struct, array_like=True):
 
     Steps run in the order of their launch. Within a step each layer stores every row's KV before
     it attends, so a row may read a page that another row of the same step fills. Copies come
-    before all of that: they see only what earlier steps wrote.
+    before all of that: they see only what earlier steps wrote, and this step's loads.
+
+    KV leaves and enters the pool as whole pages in one layout, whatever the back end or the number
+    of ranks: [tokens, layers, keys or values, kv_heads, head_dim] in `EngineInfo.kv_dtype`, with
+    the keys already rotated. The unused end of a page is saved as anything and loaded as zeros.
     """
 
     admissions: list[Admission] = []
     page_updates: list[PageUpdate] = []
+    page_saves: list[PageId] = []  # read into `StepResult.saved`
+    page_loads: list[PageId] = []  # overwritten with `loaded`
+    loaded: bytes = b""
     page_copies: list[tuple[PageId, PageId]] = []  # (source, destination)
     decode_slots: list[Slot] = []  # each feeds in the token that it sampled last, and samples
     decode_positions: list[int] = []  # where that token stands
@@ -68,6 +75,7 @@ class StepResult(Struct):
     tokens: list[int]  # one for each decode slot, then one for each chunk that samples
     logprobs: dict[int, Logprobs] = {}  # by index into `tokens`, where the sequence asked
     prompt_logprobs: dict[Slot, list[Logprobs]] = {}  # one for each of a chunk's targets
+    saved: bytes = b""
     seconds: float = 0.0  # how long the device worked on this step
 
 
@@ -82,5 +90,5 @@ class Runner(Protocol):
     def info(self) -> EngineInfo: ...
 
     def launch(self, plan: StepPlan) -> PendingStep:
-        """Queue a step that computes at least one token. At most two are pending at a time."""
+        """Queue a step, which may only move KV. At most two are pending at a time."""
         ...

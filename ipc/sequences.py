@@ -72,3 +72,4 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     page_size: int
     num_slots: int  # sequences that can run at once; slots are 0 .. num_slots - 1
     max_prefill_length: int  # prompt tokens in one step, beside one token per decoding sequence
+    kv_dtype: Literal["bfloat16", "float32"] = "bfloat16"

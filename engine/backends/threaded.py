@@ -13,6 +13,10 @@ from .batch import Batch, PageTable
 
 
 class Model(Protocol):
+    def save_pages(self, pages: list[PageId]) -> bytes: ...
+
+    def load_pages(self, pages: list[PageId], data: bytes) -> None: ...
+
     def copy_page(self, source: PageId, destination: PageId) -> None: ...
 
     def forward(self, batch: Batch, table: PageTable) -> Logits:
@@ -49,8 +53,16 @@ class ThreadedRunner:
         for admission in plan.admissions:
             self._states[admission.slot] = SamplingState(admission)
         self._table.update(plan)
+        saved = self._model.save_pages(plan.page_saves) if plan.page_saves else b""
+        if plan.page_loads:
+            self._model.load_pages(plan.page_loads, plan.loaded)
         for source, destination in plan.page_copies:
             self._model.copy_page(source, destination)
+        result = self._compute(plan) if plan.decode_slots or plan.chunks else StepResult([])
+        result.saved, result.seconds = saved, time.perf_counter() - start
+        return result
+
+    def _compute(self, plan: StepPlan) -> StepResult:
         batch = Batch.of(plan)
         batch.tokens[: batch.num_decodes] = [self._states[s].last_token for s in plan.decode_slots]
 
@@ -65,7 +77,6 @@ class ThreadedRunner:
                 [self._states[slot].sampling.prompt_logprobs or 0] * count,
             )
             row += count
-        result.seconds = time.perf_counter() - start
         return result
 
     def _sample(self, batch: Batch, logits: Logits) -> StepResult:

@@ -34,10 +34,10 @@ def refusal(folder, **settings):
 def test_a_sharded_checkpoint_loads_as_a_single_one_does(folder):
     expected = score(load(folder), [1, 2, 3, 4])
     weights = load_file(folder / "model.safetensors")
-    (folder / "model.safetensors").write_text("not in the index, so never read")
     places = {name: f"part-{number % 2}.safetensors" for number, name in enumerate(weights)}
     for part in set(places.values()):
         save_file({name: weights[name] for name in places if places[name] == part}, folder / part)
+    (folder / "model.safetensors").write_text("not in the index, so never read")
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
     assert score(load(folder), [1, 2, 3, 4]) == expected
 

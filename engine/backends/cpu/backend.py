@@ -2,6 +2,7 @@
 
 from ...blueprint import Blueprint
 from ...step import Runner
+from ..kv_exchange import KvExchange
 from ..threaded import ThreadedRunner
 from ._native import PAGE_SIZE, Program
 from .model import NativeModel
@@ -23,12 +24,14 @@ def load(blueprint: Blueprint) -> Runner:
         len(shard.kv_heads),
         config.head_dim,
     )
-    model = NativeModel(program, blueprint.build(Recorder(program), BYTES_PER_VALUE)())
+    logits = blueprint.build(Recorder(program), BYTES_PER_VALUE)()
+    model = NativeModel(program, logits, KvExchange(config, shard, BYTES_PER_VALUE))
     info = blueprint.size_pool(
         f"cpu ({instruction_set}, {threads} thread{'s' * (threads > 1)})",
         PAGE_SIZE,
-        BYTES_PER_VALUE * program.padded_head_dim / config.head_dim,
+        BYTES_PER_VALUE,
         blueprint.free_memory(),
+        program.padded_head_dim,
     )
     program.allocate_pool(info.num_pages)
     return ThreadedRunner(info, model, NativeSampler(program))

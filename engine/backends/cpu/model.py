@@ -1,16 +1,31 @@
 """Replays a recorded forward pass for each step."""
 
+import numpy as np
+
 from ...sampling.state import Logits
 from ...step import PageId
 from ..batch import Batch, PageTable
+from ..kv_exchange import KvExchange
 from ._native import Program
 from .recorder import Activation
 
 
 class NativeModel:
-    def __init__(self, program: Program, logits: Activation) -> None:
+    def __init__(self, program: Program, logits: Activation, exchange: KvExchange) -> None:
         self._program = program
         self._logits = logits
+        self._exchange = exchange
+
+    def save_pages(self, pages: list[PageId]) -> bytes:
+        data = self._program.save_pages(pages)
+        if not self._exchange.sharded:
+            return data.tobytes()
+        from torch import from_numpy
+
+        return self._exchange.all_heads(from_numpy(data)).numpy().tobytes()
+
+    def load_pages(self, pages: list[PageId], data: bytes) -> None:
+        self._program.load_pages(pages, np.ascontiguousarray(self._exchange.own_heads(data)))
 
     def copy_page(self, source: PageId, destination: PageId) -> None:
         self._program.copy_page(source, destination)

@@ -13,6 +13,7 @@ from ...models.layers import Attention, Norm, Weight
 from ...sampling.state import Logits
 from ...step import PageId, Runner
 from ..batch import Batch, PageTable
+from ..kv_exchange import KvExchange
 from ..tensors import to_tensor
 from ..threaded import ThreadedRunner
 from .sampler import ReferenceSampler
@@ -43,12 +44,22 @@ class ReferenceModel:
         self._blueprint = blueprint
         self._device = blueprint.device
         self._dtype = dtype
+        self._exchange = KvExchange(blueprint.config, blueprint.shard, dtype.itemsize)
         self._forward = blueprint.build(self, dtype.itemsize)
 
     def allocate_pool(self, num_pages: int) -> None:
         config, kv_heads = self._blueprint.config, len(self._blueprint.shard.kv_heads)
         shape = (config.num_hidden_layers, 2, num_pages * PAGE_SIZE, kv_heads, config.head_dim)
         self._pool = torch.empty(shape, dtype=self._dtype, device=self._device)
+
+    def save_pages(self, pages: list[PageId]) -> bytes:
+        own = self._pool.unflatten(2, (-1, PAGE_SIZE))[:, :, pages].flatten(2, 3).movedim(2, 0)
+        return self._exchange.all_heads(own).contiguous().view(torch.uint8).cpu().numpy().tobytes()
+
+    def load_pages(self, pages: list[PageId], data: bytes) -> None:
+        own = torch.tensor(self._exchange.own_heads(data), device=self._device).view(self._dtype)
+        paged = own.movedim(0, 2).unflatten(2, (-1, PAGE_SIZE))
+        self._pool.unflatten(2, (-1, PAGE_SIZE))[:, :, pages] = paged
 
     def copy_page(self, source: PageId, destination: PageId) -> None:
         pages = self._pool.unflatten(2, (-1, PAGE_SIZE))

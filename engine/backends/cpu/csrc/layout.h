@@ -86,6 +86,13 @@ class KvPool {
     return memory_.data<Line>() + ((layer * pages_ + page) * heads + head) * 2 * dim;
   }
   Line* values(int layer, int page, int head) const { return keys(layer, page, head) + dim; }
+  // One token's channel in a head's page.
+  uint16_t& key(Line* keys, unsigned token, unsigned i) const {
+    return keys[token / kPanel * (dim / 2) + i / 2].values[token % kPanel][i % 2];
+  }
+  uint16_t& value(Line* values, unsigned token, unsigned i) const {
+    return values[i / kPanel * (kPageSize / 2) + token / 2].values[i % kPanel][token % 2];
+  }
   void copy_page(int source, int destination) {
     for (int layer = 0; layer < layers; layer++)
       std::memmove(keys(layer, destination, 0), keys(layer, source, 0),

@@ -18,6 +18,7 @@ namespace {
 using Ints = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Table = nb::ndarray<const int32_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Weight = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
+using Kv = nb::ndarray<const int16_t, nb::c_contig, nb::device::cpu>;
 using Logits = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
 using DrawFields = std::tuple<double, int64_t, double, double, uint64_t, uint32_t>;
 using ScoreFields = std::tuple<float, std::vector<int>, std::vector<float>>;
@@ -52,6 +53,31 @@ void run(Program& program, Ints tokens, Ints positions, Ints slots, Table table,
   }
   nb::gil_scoped_release released;
   program.run(span_of(tokens), span_of(positions), std::move(row_pages), span_of(output_rows));
+}
+
+void require_in_pool(const Program& program, const std::vector<int>& pages) {
+  for (int page : pages)
+    require(page >= 0 && page < program.kv.pages(), "a page lies outside the pool");
+}
+
+nb::ndarray<nb::numpy, int16_t> save_pages(Program& program, const std::vector<int>& pages) {
+  require_in_pool(program, pages);
+  uint16_t* data;
+  {
+    nb::gil_scoped_release released;
+    data = program.save_pages(pages);
+  }
+  const KvPool& kv = program.kv;
+  return {data,
+          {pages.size() * kPageSize, size_t(kv.layers), 2, size_t(kv.heads), size_t(kv.head_dim)}};
+}
+
+void load_pages(Program& program, const std::vector<int>& pages, Kv kv) {
+  require_in_pool(program, pages);
+  require(kv.size() == pages.size() * kPageSize * program.values_per_token(),
+          "KV fills whole pages");
+  nb::gil_scoped_release released;
+  program.load_pages(pages, reinterpret_cast<const uint16_t*>(kv.data()));
 }
 
 // Calls `kernel(row's logits, row)` for every row, on the pool's threads.
@@ -103,6 +129,8 @@ NB_MODULE(_native, module) {
       .def_prop_ro("padded_head_dim", [](Program& self) { return self.kv.dim; })
       .def("allocate_pool", [](Program& self, int pages) { self.kv.allocate(pages); })
       .def("copy_page", [](Program& self, int from, int to) { self.kv.copy_page(from, to); })
+      .def("save_pages", save_pages, owned)
+      .def("load_pages", load_pages)
       .def("pack", pack, "weight"_a, "up"_a.none(), "bias"_a, owned)
       .def("rows", &Program::rows, owned)
       .def("embed", &Program::embed)

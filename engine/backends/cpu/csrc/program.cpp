@@ -90,4 +90,34 @@ void Program::run(Step::Ints tokens, Step::Ints positions, std::vector<const int
   for (const auto& operation : operations_) operation(step);
 }
 
+// Calls move(value in the pool, its index in the flat layout).
+template <class Move>
+void Program::each_value(const std::vector<int>& pages, Move move) {
+  work.pool.each(pages.size() * kv.layers, [&](int task) {
+    const size_t index = task / kv.layers, layer = task % kv.layers, width = kv.heads * kv.head_dim;
+    for (int head = 0; head < kv.heads; head++) {
+      Line *keys = kv.keys(layer, pages[index], head),
+           *values = kv.values(layer, pages[index], head);
+      for (int token = 0; token < kPageSize; token++) {
+        const size_t flat = (index * kPageSize + token) * values_per_token() + layer * 2 * width +
+                            head * kv.head_dim;
+        for (int i = 0; i < kv.head_dim; i++) {
+          move(kv.key(keys, token, i), flat + i);
+          move(kv.value(values, token, i), flat + width + i);
+        }
+      }
+    }
+  });
+}
+
+uint16_t* Program::save_pages(const std::vector<int>& pages) {
+  uint16_t* to = saved_.reserve<uint16_t>(pages.size() * kPageSize * values_per_token());
+  each_value(pages, [to](uint16_t& value, size_t flat) { to[flat] = value; });
+  return to;
+}
+
+void Program::load_pages(const std::vector<int>& pages, const uint16_t* from) {
+  each_value(pages, [from](uint16_t& value, size_t flat) { value = from[flat]; });
+}
+
 }  // namespace stoker

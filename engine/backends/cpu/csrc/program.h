@@ -32,13 +32,22 @@ class Program {
   void run(Step::Ints tokens, Step::Ints positions, std::vector<const int32_t*> row_pages,
            Step::Ints output_rows);
 
+  // Whole pages as [token][layer][keys | values][head][channel]. A save lasts until the next one.
+  uint16_t* save_pages(const std::vector<int>& pages);
+  void load_pages(const std::vector<int>& pages, const uint16_t* from);
+  size_t values_per_token() const { return size_t(kv.layers) * 2 * kv.heads * kv.head_dim; }
+
   const Kernels& kernels;
   Workspace work;
   KvPool kv;
 
  private:
+  template <class Move>
+  void each_value(const std::vector<int>& pages, Move move);
+
   const int heads_;
   Arena weights_;
+  Memory saved_;
   std::deque<Matrix> matrices_;
   std::deque<Rows> buffers_;
   std::vector<std::function<void(const Step&)>> operations_;

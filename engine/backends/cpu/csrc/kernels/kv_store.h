@@ -38,13 +38,10 @@ inline void store_page(const AttentionLayer& layer, const PageWrite& write, int 
     rotate(key, dim, layer.k_norm, layer.eps, rotary[row]);
 
     Bf16::encode(key, kv.dim, encoded);
-    Line* panel = keys + token / kPanel * (kv.dim / 2);
-    for (int pair = 0; pair < dim / 2; pair++)
-      std::memcpy(panel[pair].values[token % kPanel], encoded + 2 * pair, sizeof(uint32_t));
-
+    for (int i = 0; i < dim; i += 2)
+      std::memcpy(&kv.key(keys, token, i), encoded + i, sizeof(uint32_t));
     Bf16::encode(key + kv.heads * dim, kv.dim, encoded);
-    for (int i = 0; i < dim; i++)
-      values[i / kPanel * (kPageSize / 2) + token / 2].values[i % kPanel][token % 2] = encoded[i];
+    for (int i = 0; i < dim; i++) kv.value(values, token, i) = encoded[i];
   }
 }
 
