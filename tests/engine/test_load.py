@@ -85,7 +85,7 @@ def test_a_truncated_file_is_named(folder, name, share):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_a_missing_gpu_is_one_line(folder):
-    assert "cuda was asked for" in refusal(folder, device="cuda")
+    assert "cuda was asked for" in refusal(folder, backend="auto", device="cuda")
 
 
 def test_a_back_end_on_the_wrong_device_is_refused(folder):
