@@ -11,9 +11,11 @@ import os
 import time
 from types import SimpleNamespace
 
+import numpy as np
 import torch
+import triton.language as tl
 from torch.utils._python_dispatch import TorchDispatchMode
-from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.interpreter import InterpretedFunction, _patch_lang
 from triton.runtime.jit import JITFunction
 
 NUM_SMS = 6  # so that batches of over four rows, at three KV heads, fill the device
@@ -116,7 +118,16 @@ def _interpreted(function):
 
 
 def _interpret(kernel, *arguments, grid, warmup, num_warps=4, launch_pdl=False, **options):
-    STREAM.kernel(_interpreted(kernel.fn)[grid])(*arguments, **options)
+    def run():
+        # Triton would patch its library at each nested call, which is slow and never undone.
+        library = _patch_lang(tl.sum.fn)
+        try:
+            with np.errstate(all="ignore"):
+                _interpreted(kernel.fn)[grid](*arguments, **options)
+        finally:
+            library.restore()
+
+    STREAM.kernel(run)()
 
 
 @contextlib.contextmanager
@@ -135,7 +146,7 @@ def fake_gpu(patch, cache):
     for kind in (JitSpec, *JitSpec.__subclasses__()):
         patch.setattr(kind, "build_and_load", lambda spec: module_named(spec.name))
     patch.setattr(JITFunction, "run", _interpret)
-    patch.setattr(JITFunction, "__call__", lambda f, *a, **k: _interpreted(f.fn)(*a, **k))
+    patch.setattr(JITFunction, "__call__", lambda f, *a, **k: _interpreted(f.fn).rewrite()(*a, **k))
     patch.setattr(torch, "empty", _poisoned_empty(torch.empty))
     card = SimpleNamespace(multi_processor_count=NUM_SMS, major=9, minor=0)
     for name, value in {

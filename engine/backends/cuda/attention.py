@@ -6,6 +6,8 @@ from typing import Any
 
 import flashinfer
 import torch
+from flashinfer import BatchDecodeWithPagedKVCacheWrapper as Decode
+from flashinfer import BatchPrefillWithPagedKVCacheWrapper as Prefill
 from torch import Tensor
 
 from .inputs import Inputs
@@ -39,7 +41,7 @@ class _Wrapper:
     def __init__(self, wrapper: Any, level: str, heads: Heads, inputs: Inputs) -> None:
         self.run = wrapper.run
         self._wrapper, self._level, self._heads, self._inputs = wrapper, level, heads, inputs
-        self._planned = torch.cuda.Event()
+        self._planned = torch.cuda.Event()  # type: ignore[no-untyped-call]
         self._frozen = False
 
     def plan(self, runs: int) -> None:
@@ -133,11 +135,9 @@ class PagedAttention:
         common = (self._workspace, "HND", fixed)
         if level == "decodes":
             tensor_cores = True  # the other kernel takes only some ratios of heads to KV heads
-            kind, extra = flashinfer.BatchDecodeWithPagedKVCacheWrapper, tensor_cores
+            inner = Decode(*common, tensor_cores, *buffers, backend="fa2")
         else:
-            kind = flashinfer.BatchPrefillWithPagedKVCacheWrapper
-            extra = lists.qo_indptr if fixed else None
-        inner = kind(*common, extra, *buffers, backend="fa2")
+            inner = Prefill(*common, lists.qo_indptr if fixed else None, *buffers, backend="fa2")
         wrapper = _Wrapper(inner, level, self._heads, self._inputs)
         if frozen:
             wrapper.freeze(runs)

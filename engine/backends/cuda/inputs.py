@@ -47,7 +47,7 @@ class Inputs:
     def send(self, layout: Layout) -> None:
         batch = layout.batch
         levels = zip(LEVELS, (layout.decodes, layout.shared, layout.chunks), strict=True)
-        fields = {
+        fields: dict[str, np.ndarray] = {
             "sample_slots": batch.sample_slots,
             "sample_positions": batch.sample_positions,
             # A step without outputs keeps one row all the same: no kernel takes an empty grid.
@@ -56,7 +56,7 @@ class Inputs:
             "positions": batch.positions,
             "places": layout.places,
         }
-        pages = []
+        pages: list[np.ndarray] = []
         for level, reads in levels:
             if reads:
                 lists = self._page_lists(reads, sum(map(len, pages)))

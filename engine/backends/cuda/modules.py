@@ -23,11 +23,10 @@ def build_modules(dtype: torch.dtype, head_dim: int, report: Report) -> None:
 
     dtypes = (dtype, dtype, dtype, torch.int32)  # of q, the cache, the output and the indices
     features = (0, False, False, False)  # no rotation, window, soft cap or fp16 sums
+    variant = (*dtypes, head_dim, head_dim, *features)
     with ThreadPoolExecutor() as pool:
         builds = [
-            pool.submit(
-                prefill.get_batch_prefill_module, "fa2", *dtypes, head_dim, head_dim, *features
-            ),
+            pool.submit(lambda: prefill.get_batch_prefill_module("fa2", *variant)),
             pool.submit(norm.get_norm_module),
             pool.submit(activation.get_act_and_mul_module, "silu"),
             pool.submit(cascade.get_cascade_module),

@@ -102,8 +102,7 @@ class CudaRunner:
         padding = [self.info.num_slots] * (size - len(plan.decode_slots) if size else 0)
         layout = Layout.of(plan, self._table, padding)
 
-        started, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        started.record()
+        started = _mark()
         if plan.admissions:
             self._sampler.admit(plan.admissions)
         self._copy_pages(plan.page_copies)
@@ -118,9 +117,8 @@ class CudaRunner:
         rows[layout.order] = np.arange(len(layout.order))
         logprobs = self._score(layout, rows, logits)
         prompt_logprobs = self._score_prompts(layout, logits)
-        pending = _Pending(started, ended, download(self._tokens), rows, logprobs, prompt_logprobs)
-        ended.record()
-        return pending
+        tokens = download(self._tokens)
+        return _Pending(started, _mark(), tokens, rows, logprobs, prompt_logprobs)
 
     def _graph_size(self, plan: StepPlan) -> int | None:
         index = bisect_left(self._graph_sizes, len(plan.decode_slots))
@@ -175,3 +173,10 @@ class CudaRunner:
         counts = self._sampler.num_prompt_logprobs[slots].tolist()
         targets = upload(np.array(batch.targets), self._model.device)
         return batch.scored, Scores.of(logits[batch.num_samples :], targets, counts)
+
+
+def _mark() -> torch.cuda.Event:
+    """An event behind all that is queued so far."""
+    event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+    event.record()
+    return event

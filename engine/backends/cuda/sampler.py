@@ -48,7 +48,7 @@ class DeviceSampler:
         self.num_prompt_logprobs = np.zeros_like(self.num_logprobs)
         self.last_tokens = torch.zeros(num_slots, dtype=torch.int32, device=device)
         self._host_rules = np.zeros(num_slots, kernels.RULES)
-        self._rules = self.last_tokens.new_zeros(num_slots, len(kernels.RULES))
+        self._rules = self.last_tokens.new_zeros(num_slots, kernels.FIELDS.value)
         self._history = self.last_tokens.new_zeros(num_slots, vocab_size)
         self._bias = torch.zeros(num_slots, vocab_size, device=device)
 

@@ -74,13 +74,13 @@ def _reference(
     qkv: Tensor, layout: Layout, table: PageTable, pool: Tensor, spec: Attention
 ) -> Tensor:
     batch, heads = layout.batch, [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
-    q, k, v = qkv.unflatten(1, (-1, spec.head_dim)).split(heads, dim=1)
+    q, k, v = torch.split(qkv.view(len(qkv), -1, spec.head_dim), heads, dim=1)
     if spec.qk_norm:
         q, k = rms_norm(q, spec.qk_norm[0], spec.eps), rms_norm(k, spec.qk_norm[1], spec.eps)
     angles = torch.from_numpy(batch.positions)[:, None, None] * spec.frequencies
     pool[:, torch.from_numpy(layout.places)] = torch.stack([rotate(k, angles), v])
     outputs = []
-    queries = rotate(q, angles).split(batch.counts.tolist())
+    queries = torch.split(rotate(q, angles), batch.counts.tolist())
     for rows, slot, end in zip(queries, batch.slots, batch.starts + batch.counts, strict=True):
         keys, values = pool[:, torch.from_numpy(table.locate(slot, np.arange(end, dtype=np.int32)))]
         outputs.append(causal_attention(rows, keys, values))

@@ -32,7 +32,7 @@ RULES = np.dtype(
         ("first_stop_position", "i4"),
     ]
 )
-FIELDS = tl.constexpr(len(RULES))
+FIELDS = tl.constexpr(RULES.itemsize // 4)
 KEY_LOW, KEY_HIGH, TEMPERATURE, FILTERED, TOP_K, TOP_P, LOG_MIN_P = map(tl.constexpr, range(7))
 ADJUSTED, REPETITION, PRESENCE, FREQUENCY, FIRST_STOP_POSITION = map(tl.constexpr, range(7, 12))
 

@@ -1,0 +1,83 @@
+"""Which pages each row reads. None of this needs a kernel."""
+
+import random
+
+import numpy as np
+import pytest
+
+from stoker.engine.backends.batch import PageTable
+from stoker.engine.backends.cuda import sharing
+from stoker.engine.backends.cuda.layout import Layout
+from stoker.engine.step import PageUpdate, StepPlan
+from stoker.ipc.sequences import EngineInfo
+
+PAGE = 16
+
+
+def decoding(page_lists, offset=3):
+    """A step in which each sequence stands within its last page."""
+    info = EngineInfo(
+        backend="",
+        vocab_size=1,
+        context_length=4096 * PAGE,
+        num_pages=10**6,
+        page_size=PAGE,
+        num_slots=len(page_lists) + 1,
+        max_prefill_length=1,
+    )
+    plan = StepPlan(
+        page_updates=[PageUpdate(slot, 0, pages) for slot, pages in enumerate(page_lists)],
+        decode_slots=list(range(len(page_lists))),
+        decode_positions=[(len(pages) - 1) * PAGE + offset for pages in page_lists],
+    )
+    table = PageTable(info)
+    table.update(plan)
+    return plan, table
+
+
+def groups(page_lists):
+    plan, table = decoding(page_lists)
+    found = sharing.find_groups(table, np.array(plan.decode_slots), np.array(plan.decode_positions))
+    return [(group.members.tolist(), group.num_pages) for group in found]
+
+
+def run(first, count):
+    return list(range(first, first + count))
+
+
+def test_users_of_one_long_prompt_share_all_its_pages():
+    assert groups([[*run(1, 700), 5000 + user] for user in range(3)]) == [([0, 1, 2], 700)]
+
+
+def test_sharing_that_saves_little_is_not_used():
+    assert groups([run(1, 20) + run(1000 * user, 900) for user in (1, 2, 3)]) == []
+
+
+def test_long_documents_win_over_the_system_prompt_before_them():
+    tables = [[*run(1, 20), *run(1000 * (1 + user % 2), 600), 5000 + user] for user in range(4)]
+    assert groups(tables) == [([0, 2], 620), ([1, 3], 620)]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_row_reads_exactly_its_own_tokens(seed, monkeypatch):
+    monkeypatch.setattr(sharing, "MIN_SAVED_TOKENS", 1)
+    rng, page_lists = random.Random(seed), []
+    for user in range(1, rng.randint(2, 60)):
+        parent = rng.choice([[]] * 9 + page_lists[:12])[:-1]
+        pages = parent[: rng.randint(0, 90)] + run(1000 * user, rng.randint(1, 40))
+        if rng.random() < 0.1:  # a copy of its own, in the middle of shared pages
+            pages[rng.randrange(len(pages))] = 1000 * user + 999
+        page_lists.append(pages)
+    plan, table = decoding(page_lists, offset=rng.choice([0, PAGE - 1]))
+    layout = Layout.of(plan, table, [len(page_lists)] * 2)
+
+    pages, lengths = ([[] for _ in layout.places] for _ in range(2))
+    for reads in filter(None, [layout.shared, layout.decodes]):
+        runs = np.split(reads.pages, (-(-reads.num_tokens // PAGE)).cumsum()[:-1])
+        for row, index in enumerate(np.arange(len(runs)).repeat(reads.num_rows)):
+            pages[row] += runs[index].tolist()
+            lengths[row].append(reads.num_tokens[index])
+    assert sorted(layout.order) == plan.decode_slots
+    assert pages == [page_lists[slot] for slot in layout.order] + [[0], [0]]
+    ends = [plan.decode_positions[slot] + 1 for slot in layout.order]
+    assert list(map(sum, lengths)) == [*ends, 1, 1]
