@@ -64,3 +64,12 @@ def test_tokens_that_tie_at_a_filters_edge_all_stay(options):
 @pytest.mark.parametrize("temperature", [0, 1e-300, 1e-30])
 def test_a_vanishing_temperature_is_greedy(temperature):
     assert draw(torch.tensor([[1.0, 50.0, 49.0]]), temperature=temperature, top_p=0.9) == [1]
+
+
+def test_a_rank_embeds_only_its_part_of_the_vocabulary():
+    from stoker.engine.backends.cuda.layers import CudaLayers, Step
+
+    layers, table = CudaLayers(CPU, torch.float16, 1, sharded=True), torch.tensor([[1.0], [2.0]])
+    embed, _ = layers.vocabulary(table, None, first_token=10)
+    layers.step = Step(torch.tensor([9, 10, 11, 12], dtype=torch.int32), *[None] * 5)
+    assert embed().flatten().tolist() == [0, 1, 2, 0]
