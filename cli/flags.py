@@ -8,6 +8,9 @@ from typing import get_args
 
 from ..ipc.errors import StartupError
 from ..ipc.settings import BackendName, Device, EngineSettings
+from .topology import Topology
+
+MAX_PROCESSES = 256  # so that a slip of the finger cannot start thousands
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +21,7 @@ class ServerSettings:
     port: int
     num_tokenizer: int
     gpus: list[int] | None
+    topology: Topology
     chat_template: str | None  # Jinja source
     engine: EngineSettings  # its folder is filled in once the model is found
 
@@ -26,6 +30,7 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     _add_model_flags(parser.add_argument_group("model").add_argument)
     _add_network_flags(parser.add_argument_group("network").add_argument)
     _add_hardware_flags(parser.add_argument_group("hardware").add_argument)
+    _add_topology_flags(parser.add_argument_group("several devices").add_argument)
     _add_capacity_flags(parser.add_argument_group("memory and batching").add_argument)
 
 
@@ -67,6 +72,30 @@ def _add_hardware_flags(add: Callable[..., object]) -> None:
     )
 
 
+def _add_topology_flags(add: Callable[..., object]) -> None:
+    count = {"type": _whole(1, MAX_PROCESSES), "default": 1, "metavar": "N"}
+    add("--tp-size", **count, help="split the model over N ranks, a GPU each (default: 1)")
+    add("--dp-size", **count, help="run N replicas behind the one port (default: 1)")
+    add("--nnodes", **count, help="spread each replica's ranks over N machines (default: 1)")
+    add(
+        "--node-rank",
+        type=_whole(0),
+        default=0,
+        metavar="N",
+        help="this machine's number; 0 serves HTTP (default: 0)",
+    )
+    add(
+        "--dist-init-addr", type=_address, metavar="HOST:PORT", help="where node 0 meets the others"
+    )
+    add(
+        "--dist-timeout",
+        type=_whole(1),
+        default=Topology.seconds_to_join,
+        metavar="SECONDS",
+        help="how long to wait for a node or a rank to join (default: %(default)s)",
+    )
+
+
 def _add_capacity_flags(add: Callable[..., object]) -> None:
     add(
         "--num-tokens",
@@ -101,6 +130,24 @@ def read_serve_flags(flags: argparse.Namespace) -> ServerSettings:
         raise StartupError("--gpu cannot be combined with --device cpu or --backend cpu")
     if flags.num_tokens is not None and flags.memory_ratio is not None:
         raise StartupError("--num-tokens and --memory-ratio both size the KV pool; give only one")
+    topology = Topology(
+        tp_size=flags.tp_size,
+        dp_size=flags.dp_size,
+        nnodes=flags.nnodes,
+        node_rank=flags.node_rank,
+        address=flags.dist_init_addr,
+        seconds_to_join=flags.dist_timeout,
+    )
+    if topology.local_count > MAX_PROCESSES:
+        raise StartupError(
+            f"--tp-size and --dp-size make {topology.local_count} ranks on this machine; "
+            f"the most is {MAX_PROCESSES}"
+        )
+    if flags.gpu and len(flags.gpu) != topology.local_count:
+        raise StartupError(
+            f"--gpu names {len(flags.gpu)}, but --tp-size {flags.tp_size} and --dp-size "
+            f"{flags.dp_size} take {topology.local_count} on this machine, a GPU for each rank"
+        )
     engine = EngineSettings(
         folder="",
         device="cuda" if flags.gpu else flags.device,
@@ -121,6 +168,7 @@ def read_serve_flags(flags: argparse.Namespace) -> ServerSettings:
         port=flags.port,
         num_tokenizer=flags.num_tokenizer,
         gpus=flags.gpu,
+        topology=topology,
         chat_template=None if flags.chat_template is None else _read_template(flags.chat_template),
         engine=engine,
     )
@@ -156,6 +204,13 @@ def _share(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0 and at most 1")
+
+
+def _address(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not host.strip("[]") or "/" in host:
+        raise argparse.ArgumentTypeError(f"{text!r} is not HOST:PORT")
+    return host.strip("[]"), _whole(1, 65535)(port)
 
 
 def _gpu_list(text: str) -> list[int]:

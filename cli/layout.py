@@ -14,24 +14,33 @@ from .flags import ServerSettings
 class Layout:
     schedulers: list[Worker]
     tokenizers: list[Worker]
-    detokenizer: Worker
+    detokenizers: list[Worker]  # one, on node 0
 
     @property
     def workers(self) -> list[Worker]:
         """Those that take longest to start come first."""
-        return [*self.schedulers, *self.tokenizers, self.detokenizer]
+        return [*self.schedulers, *self.tokenizers, *self.detokenizers]
+
+    @property
+    def leaders(self) -> list[Worker]:
+        """Each replica's rank 0, which takes its requests."""
+        return [worker for worker in self.schedulers if worker.role.placement.rank == 0]
 
 
 def plan_workers(settings: ServerSettings) -> Layout:
     devices = {"CUDA_VISIBLE_DEVICES": _visible_devices(settings.gpus)} if settings.gpus else {}
+    roles = settings.topology.roles(settings.topology.node_rank)
+    schedulers = [Worker("stoker.workers.scheduler", role, devices) for role in roles]
+    if settings.topology.node_rank:
+        return Layout(schedulers, tokenizers=[], detokenizers=[])
     no_thread_pool = {"TOKENIZERS_PARALLELISM": "false"}  # the cores are the model's
     return Layout(
-        schedulers=[Worker("stoker.workers.scheduler", Role(name="scheduler"), devices)],
+        schedulers,
         tokenizers=[
             Worker("stoker.workers.tokenizer", Role(name=f"tokenizer-{number}"), no_thread_pool)
             for number in range(settings.num_tokenizer)
         ],
-        detokenizer=Worker("stoker.workers.detokenizer", Role(name=DETOKENIZER)),
+        detokenizers=[Worker("stoker.workers.detokenizer", Role(name=DETOKENIZER))],
     )
 
 

@@ -1,37 +1,15 @@
-"""The `stoker` command."""
+"""The entry point of the `stoker` command."""
 
-import argparse
-import logging
+import os
 import signal
-import sys
-
-from ..ipc.errors import StartupError
-from .flags import add_serve_flags, read_serve_flags
-from .layout import plan_workers
-from .serve import serve
-
-
-def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="stoker", description="An LLM inference server.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    summary = "serve a model over an OpenAI-compatible API"
-    # No abbreviations: a new flag could make one ambiguous, and break a command line in use.
-    add_serve_flags(
-        commands.add_parser("serve", help=summary, description=summary, allow_abbrev=False)
-    )
-    return parser
 
 
 def main(arguments: list[str] | None = None) -> int:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("stoker").setLevel(logging.INFO)
-    try:
-        settings = read_serve_flags(build_parser().parse_args(arguments))
-        serve(settings, plan_workers(settings))
-    except StartupError as error:
-        print("stoker: error:", " ".join(str(error).splitlines()), file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        pass
-    return 0
+    # Until a worker is started there is nothing to tidy up. The imports wait for these handlers,
+    # because a KeyboardInterrupt inside one comes out as a traceback.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: os._exit(0))
+
+    from .command import run
+
+    return run(arguments)

@@ -7,66 +7,77 @@ import logging
 import signal
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from aiohttp import web
 from msgspec.structs import replace
 
 from ..frontend.app import create_app
 from ..frontend.pipeline import Pipeline
+from ..frontend.wire import server_log
 from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Loading, WorkerSettings
 from ..workers.download import find_model
+from ..workers.precheck import check_config
 from ..workers.supervisor import Supervisor
 from .flags import ServerSettings
 from .layout import Layout
+from .nodes import FirstNode, OtherNode
+from .sockets import Sockets
+from .terms import read_terms
 
 BACKLOG = 4096
 SECONDS_TO_FLUSH = 1.0  # for open requests to be told that the server is going
+
+Result = TypeVar("Result")
 
 log = logging.getLogger(__name__)
 
 
 class Server:
-    def __init__(self, settings: ServerSettings, layout: Layout, supervisor: Supervisor) -> None:
+    """On a node other than 0 it serves no HTTP, and only looks after its ranks."""
+
+    def __init__(
+        self, settings: ServerSettings, layout: Layout, supervisor: Supervisor, sockets: Sockets
+    ) -> None:
         self._settings = settings
+        self._layout = layout
         self._supervisor = supervisor
+        self._http = sockets.http
         self._pipeline = Pipeline(
             supervisor.directory,
+            workers=[worker.role.name for worker in layout.workers],
             tokenizers=[worker.role.name for worker in layout.tokenizers],
-            schedulers=[worker.role.name for worker in layout.schedulers],
+            replicas=[worker.role.name for worker in layout.leaders],
+        )
+        self._node = (
+            OtherNode(settings.topology, self._stop)
+            if settings.topology.node_rank
+            else FirstNode(settings.topology, sockets, self._stop)
         )
         self._stopping = asyncio.Event()
         self._failure: BaseException | None = None
 
-    async def run(self, port: socket.socket) -> None:
+    async def run(self, early_signals: list[int]) -> None:
         self._loop = asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
             self._loop.add_signal_handler(number, self._stop)
+        if early_signals:
+            return
         self._supervisor.watch(lambda how: self._call_from_thread(self._stop, StartupError(how)))
-        threading.Thread(target=self._find_model, daemon=True).start()
+        tasks = [self._start(self._load()), self._start(self._pipeline.listen())]
+        async with contextlib.AsyncExitStack() as stack:
+            url = None if self._http is None else await self._serve_http(self._http, stack)
+            tasks.append(self._start(self._announce(url)))
 
-        runner = web.AppRunner(
-            create_app(self._pipeline, self._settings.served_model_name),
-            handler_cancellation=True,  # so that a client's leaving stops its work
-            shutdown_timeout=SECONDS_TO_FLUSH,
-            access_log=None,
-        )
-        await runner.setup()
-        site = web.SockSite(runner, port, backlog=BACKLOG)
-        await site.start()
-        listening = asyncio.create_task(self._listen())
-        announcing = asyncio.create_task(self._announce(site.name))
-
-        await self._stopping.wait()
-        announcing.cancel()
-        listening.cancel()
-        cause = f": {self._failure}" if self._failure else ""
-        self._pipeline.close(f"The server is shutting down{cause}.")
-        await runner.cleanup()
+            await self._stopping.wait()
+            for task in tasks:
+                task.cancel()
+            self._node.leave(self._failure)
+            cause = f": {self._failure}" if self._failure else ""
+            self._pipeline.close(f"The server is shutting down{cause}.")
         if self._failure:
             raise self._failure
 
@@ -75,44 +86,93 @@ class Server:
             self._failure = failure
             self._stopping.set()
 
-    async def _listen(self) -> None:
-        try:
-            await self._pipeline.listen()
-        except Exception as error:
-            self._stop(error)
+    def _start(self, work: Awaitable[None]) -> asyncio.Future[None]:
+        """A task whose failure stops the server."""
 
-    def _find_model(self) -> None:
-        """On a daemon thread, so that Ctrl-C need not wait for a download."""
-        report = partial(self._call_from_thread, self._pipeline.readiness.on_loading)
-        try:
-            folder = find_model(
-                self._settings.model, not self._settings.engine.dummy_weight, report
-            )
-        except Exception as error:
-            self._call_from_thread(self._stop, error)
-        else:
-            self._call_from_thread(self._load, folder)
+        def on_done(task: asyncio.Future[None]) -> None:
+            if not task.cancelled() and (error := task.exception()):
+                self._stop(error)
 
-    def _load(self, folder: Path) -> None:
-        self._pipeline.readiness.on_loading(Loading("starting the engine"))
-        engine = replace(self._settings.engine, folder=str(folder))
-        self._supervisor.configure(
-            WorkerSettings(engine=engine, chat_template=self._settings.chat_template)
+        task = asyncio.ensure_future(work)
+        task.add_done_callback(on_done)
+        return task
+
+    async def _serve_http(self, port: socket.socket, stack: contextlib.AsyncExitStack) -> str:
+        runner = web.AppRunner(
+            create_app(self._pipeline, self._settings.served_model_name),
+            handler_cancellation=True,  # so that a client's leaving stops its work
+            shutdown_timeout=SECONDS_TO_FLUSH,
+            access_log=None,
+            logger=server_log(),
         )
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        site = web.SockSite(runner, port, backlog=BACKLOG)
+        await site.start()
+        log.info("listening on %s", site.name)
+        return site.name
 
-    async def _announce(self, url: str) -> None:
-        log.info("listening on %s", url)
+    async def _load(self) -> None:
+        settings, topology = self._settings, self._settings.topology
+        on_loading = self._pipeline.readiness.on_loading
+        report = partial(self._call_from_thread, on_loading)
+        with_weights = not settings.engine.dummy_weight
+        folder = await self._in_thread(
+            find_model, settings.model, with_weights, report, check_config
+        )
+        engine = replace(settings.engine, folder=str(folder))
+        rendezvous = None
+        if topology.tp_size > 1:
+            on_loading(Loading("joining the ranks"))
+            terms = await self._in_thread(read_terms, engine, topology)
+            rendezvous = await self._node.meet(terms)
+        on_loading(Loading("starting the engine"))
+        self._supervisor.configure(
+            WorkerSettings(
+                engine=engine, chat_template=settings.chat_template, rendezvous=rendezvous
+            )
+        )
+        if rendezvous is not None:
+            await self._call_roll(rendezvous.seconds)
+
+    async def _call_roll(self, seconds: int) -> None:
+        await asyncio.sleep(seconds)
+        names = [worker.role.name for worker in self._layout.schedulers]
+        if absent := [name for name in names if name not in self._pipeline.readiness.joining]:
+            raise StartupError(
+                f"{' and '.join(absent)} did not join within --dist-timeout ({seconds} s)"
+            )
+
+    async def _announce(self, url: str | None) -> None:
         await self._pipeline.ready.wait()
         gc.freeze()  # what is loaded stays, and walking it would pause the streams
-        engine = self._pipeline.model().engine
+        engine, topology = self._pipeline.model().engine, self._settings.topology
+        sizes = f", {topology.dp_size} replicas" if topology.dp_size > 1 else ""
+        sizes += f", split over {topology.tp_size} ranks" if topology.tp_size > 1 else ""
         log.info(
-            "ready on %s: %s, back end %s, context %d tokens, KV pool %d tokens",
-            url,
+            "ready on %s: %s, back end %s, context %d tokens, KV pool %d tokens%s",
+            url or f"node {topology.node_rank} (HTTP is on node 0)",
             self._settings.served_model_name,
             engine.backend,
             engine.context_length,
             engine.num_pages * engine.page_size,
+            sizes,
         )
+
+    async def _in_thread(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """On a daemon thread, so that Ctrl-C need not wait for a download."""
+        outcome: asyncio.Queue[Result | Exception] = asyncio.Queue()
+
+        def work() -> None:
+            try:
+                self._call_from_thread(outcome.put_nowait, function(*arguments))
+            except Exception as error:
+                self._call_from_thread(outcome.put_nowait, error)
+
+        threading.Thread(target=work, daemon=True).start()
+        if isinstance(result := await outcome.get(), Exception):
+            raise result
+        return result
 
     def _call_from_thread(self, function: Callable[..., None], *arguments: Any) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed: nobody is left to tell

@@ -9,9 +9,9 @@ from typing import NoReturn
 
 from msgspec import msgpack
 
-from ..ipc.channels import DETOKENIZER, FRONTEND, Inbox, Sender
+from ..ipc.channels import FRONTEND, Inbox, Sender
 from ..ipc.errors import StartupError
-from ..ipc.lifecycle import Failed, Loading, Ready
+from ..ipc.lifecycle import Failed, Joining, Loading, Ready
 from ..ipc.text import StepText
 from .admission import Model, make_sequences
 from .errors import ApiError
@@ -21,19 +21,21 @@ from .request import Request
 from .schedulers import Schedulers
 from .tokenizers import Answer, Tokenizers
 
-Reply = StepText | Answer | Loading | Ready | Failed
+Reply = StepText | Answer | Loading | Joining | Ready | Failed
 
 # When replies pile up, a stream's tokens share a write. This bounds the wait for everything else.
 MAX_REPLIES_AT_ONCE = 32
 
 
 class Pipeline:
-    def __init__(self, directory: Path, tokenizers: list[str], schedulers: list[str]) -> None:
-        self.readiness = Readiness([*tokenizers, *schedulers, DETOKENIZER])
+    def __init__(
+        self, directory: Path, workers: list[str], tokenizers: list[str], replicas: list[str]
+    ) -> None:
+        self.readiness = Readiness(workers)
         self.ready = asyncio.Event()
         self._inbox: Inbox[Reply] = Inbox(directory, FRONTEND, msgpack.Decoder(Reply))
         self._tokenizers = Tokenizers([Sender(directory, name) for name in tokenizers])
-        self._schedulers = Schedulers([Sender(directory, name) for name in schedulers])
+        self._schedulers = Schedulers([Sender(directory, name) for name in replicas])
         self._sequence_ids = itertools.count()
         self._closed_because: str | None = None
 
@@ -84,9 +86,12 @@ class Pipeline:
                 self._schedulers.on_step(reply)
             case Loading():
                 self.readiness.on_loading(reply)
+            case Joining():
+                self.readiness.joining.add(reply.worker)
             case Ready():
                 self.readiness.on_ready(reply)
                 if self.readiness.model is not None:
+                    self._schedulers.on_ready(self.readiness.model.engine)
                     self.ready.set()
             case Failed():
                 raise StartupError(reply.message)

@@ -17,6 +17,7 @@ class Readiness:
     def __init__(self, workers: Iterable[str]) -> None:
         self.loading = Loading("starting")
         self.model: Model | None = None  # once every worker is ready
+        self.joining: set[str] = set()  # the ranks that have come to the rendezvous
         self._waiting_for = set(workers)
         self._engine: EngineInfo | None = None
         self._defaults = ModelDefaults()
@@ -34,7 +35,8 @@ class Readiness:
 
     def on_ready(self, ready: Ready) -> None:
         self._waiting_for.discard(ready.worker)
-        self._engine = ready.engine or self._engine
+        if ready.engine and (not self._engine or ready.engine.num_pages < self._engine.num_pages):
+            self._engine = ready.engine  # what fits the smallest pool fits every replica
         self._defaults = ready.defaults or self._defaults
         if not self._waiting_for and self._engine is not None:
             self.model = Model(self._engine, self._defaults)

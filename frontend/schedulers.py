@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..ipc.channels import Sender
-from ..ipc.sequences import Abort, Generate, SequenceId
+from ..ipc.sequences import Abort, EngineInfo, Generate, SequenceId
 from ..ipc.text import Ended, StepText
 from .errors import ApiError
 from .generation import Event, Generation
+from .routing import Router
 
 
 @dataclass(slots=True)
@@ -16,7 +17,7 @@ class _Running:
     generation: Generation
     choice: int
     counts_prompt: bool  # a prompt counts once in the usage, however many choices it has
-    scheduler: Sender
+    replica: int
 
 
 class Schedulers:
@@ -25,24 +26,30 @@ class Schedulers:
     def __init__(self, senders: list[Sender]) -> None:
         self._senders = senders
         self._running: dict[SequenceId, _Running] = {}
+        self._loads = [0] * len(senders)  # each replica's share of `_running`
+
+    def on_ready(self, engine: EngineInfo) -> None:
+        num_pool_tokens = engine.num_pages * engine.page_size
+        self._router = Router(len(self._senders), num_pool_tokens, engine.num_slots)
 
     def submit(self, sequences: list[Generate]) -> Generation:
         num_prompt_tokens = sum(len(s.prompt) for s in sequences if s.sampling.choice == 0)
         generation = Generation(len(sequences), num_prompt_tokens)
         for choice, sequence in enumerate(sequences):
-            scheduler = self._route(sequence)
-            scheduler.send(sequence)
+            replica = self._router.route(sequence.prompt, self._loads)
+            self._senders[replica].send(sequence)
+            self._loads[replica] += 1
             counts_prompt = sequence.sampling.choice == 0
-            self._running[sequence.id] = _Running(generation, choice, counts_prompt, scheduler)
+            self._running[sequence.id] = _Running(generation, choice, counts_prompt, replica)
         return generation
 
     def abort(self, ids: Iterable[SequenceId]) -> None:
-        by_scheduler = defaultdict(list)
+        by_replica = defaultdict(list)
         for id in ids:
-            if running := self._running.pop(id, None):
-                by_scheduler[running.scheduler].append(id)
-        for scheduler, its_ids in by_scheduler.items():
-            scheduler.send(Abort(its_ids))
+            if id in self._running:
+                by_replica[self._forget(id)].append(id)
+        for replica, its_ids in by_replica.items():
+            self._senders[replica].send(Abort(its_ids))
 
     def fail_all(self, error: ApiError) -> None:
         for running in self._running.values():
@@ -71,11 +78,12 @@ class Schedulers:
         else:
             running.generation.fail(ApiError(500, f"Generation failed: {ended.error or 'aborted'}"))
         if ended.stop_string is None and ended.error is None:
-            del self._running[ended.id]
+            self._forget(ended.id)
         else:  # it may be the detokenizer that ended it, of which the scheduler knows nothing
             self.abort([ended.id])
 
-    def _route(self, sequence: Generate) -> Sender:
-        """The scheduler that is to run a sequence."""
-        (only,) = self._senders
-        return only
+    def _forget(self, id: SequenceId) -> int:
+        """Returns the replica that had the sequence."""
+        replica = self._running.pop(id).replica
+        self._loads[replica] -= 1
+        return replica

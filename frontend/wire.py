@@ -1,12 +1,14 @@
 """JSON and server-sent events over HTTP, for every API."""
 
 import contextlib
+import logging
 import re
 from collections.abc import AsyncIterator
 from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from .errors import ApiError
 
@@ -31,6 +33,18 @@ async def read_fields(request: web.Request) -> dict[str, Any]:
     if not isinstance(body, dict):
         raise ApiError(400, "The body must be a JSON object.")
     return {name: value for name, value in body.items() if value is not None}
+
+
+def server_log() -> logging.Logger:
+    """A log for aiohttp that leaves out malformed requests, whose senders get a 400."""
+
+    def is_our_fault(record: logging.LogRecord) -> bool:
+        error = record.exc_info[1] if record.exc_info else None
+        return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
+
+    log = logging.getLogger("aiohttp.server")
+    log.addFilter(is_our_fault)
+    return log
 
 
 def convert(fields: dict[str, Any], kind: type[Body]) -> Body:

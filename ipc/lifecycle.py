@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from .sequences import EngineInfo
-from .settings import EngineSettings, Placement
+from .settings import EngineSettings, Placement, Rendezvous
 
 
 class Role(Struct, frozen=True, kw_only=True):
@@ -20,6 +20,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
 
     engine: EngineSettings
     chat_template: str | None = None  # Jinja source, in place of the model's
+    rendezvous: Rendezvous | None = None  # when a replica has several ranks
 
 
 class ModelDefaults(Struct, frozen=True, kw_only=True):
@@ -37,6 +38,12 @@ class Loading(Struct, tag=True):
     phase: str
     done: int = 0
     total: int = 0  # 0 is unknown
+
+
+class Joining(Struct, tag=True):
+    """A rank has come to the rendezvous."""
+
+    worker: str
 
 
 class Ready(Struct, tag=True):

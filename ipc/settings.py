@@ -27,7 +27,23 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
 class Placement(Struct, frozen=True, kw_only=True):
     """Where one scheduler process stands among the others."""
 
-    rank: int = 0  # within its tensor-parallel group
+    replica: int = 0
+    rank: int = 0  # within its replica
     tp_size: int = 1
     local_index: int = 0  # among this machine's scheduler processes; also its GPU's index
     local_count: int = 1  # scheduler processes that share this machine's cores and memory
+
+    @property
+    def hosts_store(self) -> bool:
+        """One process keeps the torch.distributed store through which all ranks find each other."""
+        return self.replica == self.rank == 0
+
+
+class Rendezvous(Struct, frozen=True):
+    """Where the ranks find each other."""
+
+    host: str  # of the store
+    port: int
+    own_address: str  # at which the other machines reach this one
+    seconds: int  # that joining may take
+    listener: int | None = None  # the store's socket, which its host inherits

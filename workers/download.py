@@ -24,10 +24,16 @@ OPTIONAL_FILES = (
 )
 
 Report = Callable[[Loading], None]
+Check = Callable[[Path], None]
 
 
-def find_model(model: str, with_weights: bool, report: Report) -> Path:
-    """A model that is whole in the hub's cache is found without a network call."""
+def find_model(
+    model: str, with_weights: bool, report: Report, check: Check = lambda folder: None
+) -> Path:
+    """A model that is whole in the hub's cache is found without a network call.
+
+    Before anything large is downloaded, `check` is given the folder with config.json to refuse.
+    """
     path = Path(model).expanduser()
     if path.is_dir():
         if not (path / CONFIG).is_file():
@@ -42,7 +48,7 @@ def find_model(model: str, with_weights: bool, report: Report) -> Path:
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # we report its failures
     try:
-        return _find_cached(model, with_weights) or _download(model, with_weights, report)
+        return _find_cached(model, with_weights) or _download(model, with_weights, report, check)
     except errors.GatedRepoError:
         raise StartupError(
             f"{model} is gated: accept its terms on the Hugging Face hub, then set HF_TOKEN"
@@ -78,7 +84,7 @@ def _weight_files(folder: Path) -> list[str]:
     return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
 
 
-def _download(model: str, with_weights: bool, report: Report) -> Path:
+def _download(model: str, with_weights: bool, report: Report, check: Check) -> Path:
     """The files that `_find_cached` looks for come last, so a broken-off download is resumed."""
     fetch = partial(_fetch, model, report=report)
 
@@ -89,6 +95,7 @@ def _download(model: str, with_weights: bool, report: Report) -> Path:
     report(Loading(f"looking up {model}"))
     if (config := fetch(CONFIG)) is None:
         raise _no_such_model(model)
+    check(config.parent)
     for name in OPTIONAL_FILES:
         fetch(name)
     if with_weights:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -30,8 +31,10 @@ class Worker:
 class Supervisor:
     """Inside its `with` block the workers run; after it none is left, and no socket file."""
 
-    def __init__(self, workers: list[Worker]) -> None:
+    def __init__(self, workers: list[Worker], store: socket.socket | None = None) -> None:
+        """`store` is handed down to the rank that hosts torch.distributed's store."""
         self._workers = workers
+        self._store = store
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
 
     def __enter__(self) -> Self:
@@ -73,11 +76,13 @@ class Supervisor:
 
     def _spawn(self, worker: Worker) -> subprocess.Popen[bytes]:
         role = json.encode(worker.role).decode()
+        is_host = worker.role.placement.tp_size > 1 and worker.role.placement.hosts_store
         return subprocess.Popen(
             # -P: files in the current directory must not stand in for modules.
             [sys.executable, "-P", "-m", worker.module, str(self.directory), role],
             stdin=subprocess.PIPE,
             bufsize=0,
+            pass_fds=[self._store.fileno()] if self._store and is_host else [],
             env=os.environ | worker.environment,
             process_group=0,  # Ctrl-C is for the parent alone
         )

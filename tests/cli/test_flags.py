@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
+from stoker.cli.command import build_parser
 from stoker.cli.flags import read_serve_flags
 from stoker.cli.layout import plan_workers
-from stoker.cli.main import build_parser
 from stoker.ipc.errors import StartupError
 from stoker.ipc.settings import EngineSettings
 from tests.support.scripted import ScriptedServer
@@ -43,6 +43,11 @@ def test_every_engine_flag_reaches_the_engine():
         "--memory-ratio nan",
         "--gpu 0,0",
         "--gpu a",
+        "--tp-size 0",
+        "--dp-size 9999",
+        "--dist-init-addr 5000",
+        "--dist-init-addr host:0",
+        "--dist-init-addr tcp://host:5000",
     ],
 )
 def test_a_bad_value_names_its_flag(flags, capsys):
@@ -52,7 +57,19 @@ def test_a_bad_value_names_its_flag(flags, capsys):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--gpu 0 --device cpu", "--num-tokens 99 --memory-ratio 0.5", "--chat-template /none"]
+    "flags",
+    [
+        "--gpu 0 --device cpu",
+        "--num-tokens 99 --memory-ratio 0.5",
+        "--chat-template /none",
+        "--gpu 0,1",
+        "--gpu 0 --tp-size 2",
+        "--tp-size 99 --dp-size 99",
+        "--node-rank 1",
+        "--nnodes 2 --tp-size 2",
+        "--nnodes 2 --tp-size 3 --dist-init-addr host:1",
+        "--dist-init-addr host:1",
+    ],
 )
 def test_flags_that_cannot_be_honoured_are_refused(flags):
     with pytest.raises(StartupError, match=flags.split()[0]):
@@ -65,9 +82,9 @@ def test_gpus_are_counted_among_the_visible_ones(monkeypatch):
 
     assert settings_for("--gpu 0").engine.device == "cuda"
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert visible("--gpu 2,0") == "2,0"
+    assert visible("--gpu 2,0 --tp-size 2") == "2,0"
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,GPU-abc,6")
-    assert visible("--gpu 1,0") == "GPU-abc,4"
+    assert visible("--gpu 1,0 --dp-size 2") == "GPU-abc,4"
     with pytest.raises(StartupError, match="no --gpu 3"):
         visible("--gpu 3")
 

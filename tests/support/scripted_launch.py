@@ -3,7 +3,7 @@
 import sys
 from dataclasses import replace
 
-from stoker.cli import layout, main
+from stoker.cli import command, layout, main
 
 
 def plan_workers(settings):
@@ -13,5 +13,5 @@ def plan_workers(settings):
 
 
 if __name__ == "__main__":
-    main.plan_workers = plan_workers
+    command.plan_workers = plan_workers
     sys.exit(main.main(["serve", *sys.argv[1:]]))

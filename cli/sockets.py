@@ -1,0 +1,56 @@
+"""The TCP sockets that a launcher listens on. They are bound first, so that a clash shows at once."""
+
+import errno
+import ipaddress
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from ..ipc.errors import StartupError
+from .flags import ServerSettings
+
+
+@dataclass
+class Sockets:
+    """Only node 0 has any."""
+
+    http: socket.socket | None = None
+    nodes: socket.socket | None = None  # for the other launchers
+    store: socket.socket | None = None  # for torch.distributed, which would bind every address
+
+
+@contextmanager
+def open_sockets(settings: ServerSettings) -> Iterator[Sockets]:
+    topology, sockets = settings.topology, Sockets()
+    with ExitStack() as stack:
+        if topology.node_rank == 0:
+            sockets.http = stack.enter_context(
+                _listen(settings.host, settings.port, "--host", "--port")
+            )
+            host, flag = "127.0.0.1", "--dist-init-addr"
+            if topology.address is not None:
+                sockets.nodes = stack.enter_context(_listen(*topology.address, flag, flag))
+                host = sockets.nodes.getsockname()[0]
+                if ipaddress.ip_address(host).is_unspecified:
+                    raise StartupError(f"{flag} must be an address of node 0, which {host} is not")
+            if topology.tp_size > 1:
+                sockets.store = stack.enter_context(_listen(host, 0, flag, flag))
+        yield sockets
+
+
+def _listen(host: str, port: int, host_flag: str, port_flag: str) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+        # IPv4 first: a client that is told `localhost` may try nothing else.
+        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        return socket.create_server(address, family=family)
+    except (socket.gaierror, UnicodeError) as error:
+        raise StartupError(f"cannot listen on {host_flag} {host}: {error}") from None
+    except OSError as error:
+        flag = port_flag if error.errno == errno.EADDRINUSE else host_flag
+        reason = os.strerror(error.errno) if error.errno else error
+        raise StartupError(
+            f"cannot listen on {host} port {port}: {reason}; choose another with {flag}"
+        ) from None

@@ -1,0 +1,63 @@
+"""What the launchers of one server must agree on."""
+
+import hashlib
+from importlib import metadata
+from pathlib import Path
+
+from msgspec.structs import asdict
+
+from ..ipc.errors import StartupError
+from ..ipc.settings import EngineSettings
+from .topology import Topology
+
+Terms = dict[str, str]  # by the name that an operator knows each by
+
+EACH_NODES_OWN = ("folder", "threads", "memory_ratio")
+NUM_SAMPLES = 64
+SAMPLE_BYTES = 4096
+
+
+def read_terms(engine: EngineSettings, topology: Topology) -> Terms:
+    flags = {"nnodes": topology.nnodes, "tp_size": topology.tp_size, "dp_size": topology.dp_size}
+    flags |= {name: value for name, value in asdict(engine).items() if name not in EACH_NODES_OWN}
+    folder = Path(engine.folder)
+    weights = [] if engine.dummy_weight else sorted(folder.glob("model*.safetensors"))
+    return {
+        "Stoker's version": _version(),
+        **{
+            f"--{name.replace('_', '-')}": "unset" if value is None else str(value)
+            for name, value in flags.items()
+        },
+        "the model's config.json": _fingerprint([folder / "config.json"]),
+        "the model's weights": _fingerprint(weights),
+    }
+
+
+def disagreement(ours: Terms, theirs: Terms, node: int) -> str | None:
+    """Between node 0, whose terms are `ours`, and another."""
+    for name, value in ours.items():
+        if theirs.get(name) != value:
+            return f"the nodes disagree on {name}: {value} on node 0, {theirs.get(name)} on node {node}"
+    return None
+
+
+def _version() -> str:
+    try:
+        return metadata.version("stoker")
+    except metadata.PackageNotFoundError:
+        return "a checkout"
+
+
+def _fingerprint(paths: list[Path]) -> str:
+    """Samples tell a model from its fine-tunes without reading gigabytes. Small files are whole."""
+    digest = hashlib.sha256()
+    for path in paths:
+        try:
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for offset in range(0, size, max(size // NUM_SAMPLES, SAMPLE_BYTES)):
+                    file.seek(offset)
+                    digest.update(file.read(SAMPLE_BYTES))
+        except OSError as error:
+            raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    return digest.hexdigest()[:12]

@@ -1,0 +1,1 @@
+"""What makes several processes one tensor-parallel replica. Importing any of it imports torch."""
