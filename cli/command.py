@@ -1,6 +1,7 @@
 """Reads the command line and runs what it asks for."""
 
 import argparse
+import importlib
 import logging
 import sys
 
@@ -8,6 +9,12 @@ from ..ipc.errors import StartupError
 from .flags import add_serve_flags, read_serve_flags
 from .layout import plan_workers
 from .serve import serve
+
+# Each is a module of scripts/load, imported only to be run, so that a server's start pays nothing.
+LOAD_TOOLS = {
+    "parallel": "have several clients ask questions at once, and show the exchanges",
+    "bench": "measure the latency and throughput of any OpenAI-compatible server",
+}
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -18,10 +25,22 @@ def build_parser() -> argparse.ArgumentParser:
     add_serve_flags(
         commands.add_parser("serve", help=summary, description=summary, allow_abbrev=False)
     )
+    for name, summary in LOAD_TOOLS.items():
+        commands.add_parser(name, help=summary)
     return parser
 
 
-def run(arguments: list[str] | None) -> int:
+def run_load_tool(name: str, arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog=f"stoker {name}", description=LOAD_TOOLS[name], allow_abbrev=False
+    )
+    tool = importlib.import_module(f"..scripts.load.{name}", __package__)
+    return int(tool.main(parser, arguments))
+
+
+def run(arguments: list[str]) -> int:
+    if arguments and arguments[0] in LOAD_TOOLS:
+        return run_load_tool(arguments[0], arguments[1:])
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("stoker").setLevel(logging.INFO)
     try:

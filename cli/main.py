@@ -2,13 +2,16 @@
 
 import os
 import signal
+import sys
 
 
 def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    is_server = arguments[:1] == ["serve"]  # which is meant to end by a signal; a load test is not
     # Until a worker is started there is nothing to tidy up. The imports wait for these handlers,
     # because a KeyboardInterrupt inside one comes out as a traceback.
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: os._exit(0))
+        signal.signal(number, lambda number, _: os._exit(0 if is_server else 128 + number))
 
     from .command import run
 

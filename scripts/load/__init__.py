@@ -1,0 +1,1 @@
+"""Internal: `stoker parallel` and `stoker bench`, which load any OpenAI-compatible server."""

@@ -1,0 +1,61 @@
+"""Runs a Stoker for the length of one load test."""
+
+import asyncio
+import re
+import sys
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+
+from .errors import LoadError
+
+SECONDS_TO_STOP = 15.0
+READY = re.compile(r"ready on (http://\S+:\d+)")
+REFUSAL = re.compile(r"stoker[a-z ]*: error: (.*)")
+
+
+@asynccontextmanager
+async def own_server(flags: list[str], show: Callable[[str], None]) -> AsyncIterator[str]:
+    """Yields its URL. Its log is shown until it is ready; after that, only why it gave up."""
+    process = await asyncio.create_subprocess_exec(
+        *[sys.executable, "-P", "-m", f"{__package__}.tethered", "--port", "0", *flags],
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.STDOUT,
+        start_new_session=True,  # Ctrl-C is for the tool, which has a summary to print first
+        limit=2**24,
+    )
+    assert process.stdin is not None
+    assert process.stdout is not None
+    log = (line.decode(errors="replace").rstrip() async for line in process.stdout)
+    follower = None
+    try:
+        url = await _wait_until_ready(log, show)
+        follower = asyncio.create_task(_follow(log, show))
+        yield url
+    finally:
+        process.stdin.close()
+        try:
+            await asyncio.wait_for(process.wait(), SECONDS_TO_STOP)
+        except TimeoutError:
+            with suppress(ProcessLookupError):
+                process.kill()
+            await process.wait()
+        if follower:
+            follower.cancel()
+
+
+async def _wait_until_ready(log: AsyncIterator[str], show: Callable[[str], None]) -> str:
+    async for line in log:
+        if refusal := REFUSAL.match(line):
+            raise LoadError(f"the server did not start: {refusal[1]}")
+        if not line.startswith("usage: stoker"):
+            show(line)
+        if ready := READY.search(line):
+            return ready[1]
+    raise LoadError("the server ended before it was ready")
+
+
+async def _follow(log: AsyncIterator[str], show: Callable[[str], None]) -> None:
+    async for line in log:
+        if refusal := REFUSAL.match(line):
+            show(f"The server stopped: {refusal[1]}")

@@ -1,0 +1,58 @@
+"""What both load tools do around their own work."""
+
+import asyncio
+import contextlib
+import gc
+import io
+import resource
+import signal
+import sys
+from collections.abc import Awaitable, Callable
+
+import uvloop
+
+from .errors import LoadError
+from .terminal import Terminal
+
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
+MAX_OPEN_FILES = 2**20
+
+
+def run_tool(work: Callable[[Terminal], Awaitable[bool]]) -> int:
+    """The exit status. `work` says whether every request succeeded, and Ctrl-C cancels it."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    _allow_many_sockets()
+    terminal = Terminal()
+    gc.freeze()  # walking the imports would show up as a gap between tokens
+    try:
+        return uvloop.run(_until_signal(work(terminal)))
+    except LoadError as error:
+        terminal.note(f"stoker: error: {' '.join(str(error).splitlines())}")
+        return 1
+
+
+async def _until_signal(work: Awaitable[bool]) -> int:
+    task = asyncio.ensure_future(work)
+    signals: list[int] = []
+
+    def stop(number: int) -> None:
+        if not signals:  # a second one must not cut the summary short
+            task.cancel()
+        signals.append(number)
+
+    for number in STOP_SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, stop, number)
+    try:
+        return 0 if await task else 1
+    except asyncio.CancelledError:
+        if not signals:
+            raise
+        return 128 + signals[0]
+
+
+def _allow_many_sockets() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else hard
+    with contextlib.suppress(ValueError, OSError):  # running out is reported as such
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
