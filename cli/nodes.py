@@ -52,7 +52,7 @@ class FirstNode:
 
     def leave(self, failure: BaseException | None) -> None:
         for link in self._links.values():
-            link.send(Stop(failure and str(failure)))
+            link.send(Stop(None if failure is None else str(failure)))
             link.close()
 
     async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -106,7 +106,8 @@ class OtherNode:
 
     def leave(self, failure: BaseException | None) -> None:
         if self._link is not None:
-            self._link.send(Stop(failure and f"on node {self._topology.node_rank}, {failure}"))
+            cause = None if failure is None else f"on node {self._topology.node_rank}, {failure}"
+            self._link.send(Stop(cause))
             self._link.close()
 
     async def _follow(self, terms: Terms, host: str, port: int) -> None:

@@ -1,4 +1,4 @@
-"""The TCP sockets that a launcher listens on. They are bound first, so that a clash shows at once."""
+"""The TCP sockets that a launcher listens on, bound first so that a clash shows at once."""
 
 import errno
 import ipaddress

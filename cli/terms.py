@@ -36,8 +36,8 @@ def read_terms(engine: EngineSettings, topology: Topology) -> Terms:
 def disagreement(ours: Terms, theirs: Terms, node: int) -> str | None:
     """Between node 0, whose terms are `ours`, and another."""
     for name, value in ours.items():
-        if theirs.get(name) != value:
-            return f"the nodes disagree on {name}: {value} on node 0, {theirs.get(name)} on node {node}"
+        if (other := theirs.get(name)) != value:
+            return f"the nodes disagree on {name}: {value} on node 0, {other} on node {node}"
     return None
 
 
