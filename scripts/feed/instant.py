@@ -1,0 +1,43 @@
+"""A scheduler process whose model takes no time."""
+
+from dataclasses import dataclass
+from typing import NoReturn
+
+from ...engine.step import PendingStep, StepPlan, StepResult
+from ...ipc.sequences import EngineInfo
+from ...workers.child import Child, run_child
+from ...workers.scheduler import schedule
+from . import NUM_STREAMS, VOCAB_SIZE
+
+TOKEN = 1000
+
+
+@dataclass(slots=True)
+class _Done:
+    num_samples: int
+
+    def result(self) -> StepResult:
+        return StepResult([TOKEN] * self.num_samples, seconds=1e-6)  # 0 would mean "not timed"
+
+
+class InstantRunner:
+    info = EngineInfo(  # shaped like the cuda back end's
+        backend="instant",
+        vocab_size=VOCAB_SIZE,
+        context_length=8192,
+        num_pages=32768,
+        page_size=16,
+        num_slots=NUM_STREAMS,
+        max_prefill_length=8192,
+    )
+
+    def launch(self, plan: StepPlan) -> PendingStep:
+        return _Done(len(plan.decode_slots) + sum(chunk.samples for chunk in plan.chunks))
+
+
+def main(child: Child) -> NoReturn:
+    schedule(child, InstantRunner())
+
+
+if __name__ == "__main__":
+    run_child(main)
