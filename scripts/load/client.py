@@ -78,8 +78,7 @@ class Client:
         """The exchange and the answer's text. A failure is written into the exchange."""
         body = self._body(request)
         words = sum(len(text_of(each).split()) for each in request.messages)
-        sent = now()
-        exchange = Exchange(due=sent if due is None else due, sent=sent, prompt_tokens=words)
+        exchange = Exchange(due=now() if due is None else due, prompt_tokens=words)
         try:
             async with _failures(self.target.timeout), await self._post(body) as response:
                 return exchange, await _read_reply(response, exchange)

@@ -29,7 +29,6 @@ class Request:
 @dataclass(slots=True)
 class Exchange:
     due: float  # latencies count from here, so a late start cannot flatter the server
-    sent: float
     ended: float = 0.0
     chunk_times: "array[float]" = field(default_factory=lambda: array("d"))  # those with output
     finished: float | None = None  # when the finish reason came, with the last token

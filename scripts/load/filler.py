@@ -51,10 +51,12 @@ async def calibrate(client: Client, with_system: bool, chance: random.Random) ->
     """From the usage of two short requests. Templates often add a system prompt where there is
     none, so the probes have one if the workload does."""
     system_words = PROBE_WORDS[0] if with_system else 0
+    system = [message("system", words(system_words, chance))] if with_system else []
+    drawn = chance.choices(WORDS, k=max(PROBE_WORDS))  # so the probes differ only by added words
     probes: list[Exchange] = []
     for count in PROBE_WORDS:
-        system = [message("system", words(system_words, chance))] if with_system else []
-        probe, _ = await client.send(Request([*system, message("user", words(count, chance))], 1))
+        question = message("user", " ".join(drawn[:count]))
+        probe, _ = await client.send(Request([*system, question], 1))
         if probe.cause:
             raise LoadError(f"a trial request failed: {probe.cause}: {probe.detail}")
         probes.append(probe)

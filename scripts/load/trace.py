@@ -76,7 +76,8 @@ class Trace:
             yield [Request(messages, limit)]
 
     def __str__(self) -> str:
-        return f"trace {self.path}, {len(self.lines)} requests"
+        span = f" over {self.offsets(1)[-1]:,.1f} s" if self.has_timestamps else ""
+        return f"trace {self.path}, {len(self.lines)} requests{span}"
 
 
 def read_trace(path: Path, endpoint: Endpoint, output_tokens: Span, is_swept: bool) -> Trace:

@@ -68,6 +68,8 @@ class Traffic:
         for number, turn in enumerate(turns, 1):
             messages = [*messages, *turn.messages]
             self.num_sent += 1
+            if due is not None:  # a brisk event loop can still fall behind the arrivals
+                self.lags.append(now() - due)
             exchange, answer = await self.client.send(Request(messages, turn.max_tokens), due)
             self.exchanges.append(exchange)
             self.on_end(Outcome(exchange, messages, answer, client))
