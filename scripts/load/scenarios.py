@@ -59,10 +59,10 @@ class Scenario(Struct, frozen=True, kw_only=True):
             yield conversation
 
     def __str__(self) -> str:
-        parts = [f"{self.prompt_tokens} prompt and {self.output_tokens} output tokens"]
+        parts = [self.name, f"{self.prompt_tokens} prompt and {self.output_tokens} output tokens"]
         if self.turns > 1:
-            parts.append(f"in each of {self.turns} turns, {self.think_time:g} s apart")
+            parts.append(f"{self.turns} turns with {self.think_time:g} s between them")
         if self.prefix_tokens:
             which = "a prefix" if self.prefixes == 1 else f"one of {self.prefixes} prefixes"
             parts.append(f"after {which} of {self.prefix_tokens} tokens")
-        return f"{self.name}, {' '.join(parts)}"
+        return ", ".join(parts)
