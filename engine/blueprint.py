@@ -24,7 +24,7 @@ DeviceType = Literal["cpu", "cuda"]
 
 ARCHITECTURES = {"llama": Llama, "qwen3": Qwen3}
 DEFAULT_MEMORY_RATIO = {"cpu": 0.5, "cuda": 0.9}  # a CPU's memory is shared with everything else
-DEFAULT_PREFILL_LENGTH = {"cpu": 512, "cuda": 8192}
+DEFAULT_PREFILL_LENGTH = {"cpu": 512, "cuda": 16384}
 SMALLEST_POOL = 256  # tokens; less is only served when --num-tokens asks for it
 
 

@@ -15,4 +15,8 @@ def to_tensor(weight: Weight, device: torch.device, dtype: torch.dtype) -> torch
     with warnings.catch_warnings(action="ignore"):  # that the view is read-only
         view = torch.from_numpy(weight.view(np.int16) if is_bf16 else weight)
     source = view.view(torch.bfloat16) if is_bf16 else view
+    if (span := source.untyped_storage().nbytes() // source.itemsize) < source.numel():
+        # Random weights' rows overlap, so the device can spread out a small part of the bytes.
+        run = source.as_strided([span], [1]).to(device)
+        source = run.as_strided(source.shape, source.stride())
     return source.to(device, dtype, copy=True, memory_format=torch.contiguous_format)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ...engine.scheduler.loop import drain
-from ...engine.step import PendingStep, Runner, StepPlan, StepResult
+from ...engine.step import Admission, Chunk, PageUpdate, PendingStep, Runner, StepPlan, StepResult
 from ...ipc.sampling import Logprobs, Sampling
 from ...ipc.sequences import Generate
 
@@ -33,22 +33,24 @@ def generate(runner: Runner, requests: list[Generate]) -> list[Reply]:
 
 def error_against(oracle: Runner, requests: list[Generate], replies: list[Reply]) -> float:
     """The greatest difference in a logprob when the oracle reads each prompt with its reply."""
-    texts = [
-        Generate(
-            id=request.id,
-            prompt=request.prompt + reply.tokens,
-            max_tokens=0,
-            sampling=Sampling(prompt_logprobs=request.sampling.logprobs),
-        )
-        for request, reply in zip(requests, replies, strict=True)
-    ]
-    return _worst(
-        [
-            pair
-            for reply, read in zip(replies, generate(oracle, texts), strict=True)
-            for pair in zip(reply.logprobs, read.logprobs[-len(reply.logprobs) :], strict=True)
-        ]
+    pairs: list[tuple[Logprobs, Logprobs]] = []
+    for request, reply in zip(requests, replies, strict=True):
+        text, top = request.prompt + reply.tokens, request.sampling.logprobs
+        pairs += zip(reply.logprobs, _read(oracle, text, len(reply.logprobs), top), strict=True)
+    return _worst(pairs)
+
+
+def _read(oracle: Runner, text: list[int], count: int, top: int | None) -> list[Logprobs]:
+    """The logprobs of the last `count` tokens only, since each costs a row of logits."""
+    start = len(text) - count - 1
+    plan = StepPlan(
+        admissions=[Admission(0, Sampling(prompt_logprobs=top), text, len(text))],
+        page_updates=[PageUpdate(0, 0, list(range(-(-len(text) // oracle.info.page_size))))],
+        chunks=[Chunk(0, 0, text[:start], False)] if start else [],
     )
+    oracle.launch(plan).result()
+    scored = Chunk(0, start, text[start:-1], False, text[start + 1 :])
+    return oracle.launch(StepPlan(chunks=[scored])).result().prompt_logprobs[0]
 
 
 def error_between(replies: list[Reply], others: list[Reply]) -> float:

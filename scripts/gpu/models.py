@@ -1,31 +1,51 @@
 """Whole models against the reference, and with graphs and overlap against without."""
 
+import gc
+import os
 import random
 from collections.abc import Iterator
 
 import torch
+import torch.distributed as dist
 
 from ...engine.step import PendingStep, Runner, StepPlan
 from ...ipc.sampling import Sampling
 from ...ipc.sequences import Generate
+from ...ipc.settings import Placement
 from .compare import Recorder, error_against, error_between, generate
 from .findings import Finding, within
-from .loading import load_cuda, load_oracle
+from .loading import ALONE, load_cuda, load_oracle
+from .round_trip import round_trip_errors
 from .shapes import LLAMA_8B, QWEN3_06B, Config
 
 # On the worst of many thousand logprobs. Those of unrelated texts differ by about 1 on average.
 LIMIT = 0.25
+KV_LIMIT = 0.03  # relative
 SIZES = {"num_tokens": 65536, "max_running_requests": 64}
 
 
 def check() -> Iterator[Finding]:
-    yield from _check("Qwen3-0.6B", QWEN3_06B | {"num_hidden_layers": 8})
-    yield from _check("Llama-8B", LLAMA_8B | {"num_hidden_layers": 4})
+    yield from _check("Qwen3-0.6B", QWEN3_06B | {"num_hidden_layers": 8}, ALONE)
+    yield from _check("Llama-8B", LLAMA_8B | {"num_hidden_layers": 4}, ALONE)
 
 
-def _check(shape: str, config: Config) -> Iterator[Finding]:
+def one_rank() -> Iterator[Finding]:
+    """The first of two ranks in a group without the second, which takes only one card.
+
+    It is half a model, but the same half as the oracle's, and its graphs hold NCCL's calls.
+    """
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    store = dist.HashStore()
+    dist.init_process_group("cpu:gloo,cuda:nccl", store=store, rank=0, world_size=1)
+    config = QWEN3_06B | {"num_hidden_layers": 4}
+    yield from _check("half of Qwen3-0.6B", config, Placement(tp_size=2))
+    gc.collect()  # NCCL waits for the graphs that hold its calls
+    dist.destroy_process_group()
+
+
+def _check(shape: str, config: Config, placement: Placement) -> Iterator[Finding]:
     name = f"{shape}, {config['num_hidden_layers']} layers"
-    runner, oracle = load_cuda(config, **SIZES), load_oracle(config, **SIZES)
+    runner, oracle = load_cuda(config, placement, **SIZES), load_oracle(config, placement, **SIZES)
     requests = _traffic(config["vocab_size"])
     recorder = Recorder(_NeverWaits(runner))
     replies = generate(recorder, requests)
@@ -38,7 +58,11 @@ def _check(shape: str, config: Config) -> Iterator[Finding]:
         f"{name}: all logits", error_against(oracle, whole, generate(runner, whole)), LIMIT
     )
 
-    eager = generate(load_cuda(config, cuda_graph_max_bs=0, **SIZES), requests)
+    error, changed = round_trip_errors(_NeverWaits(runner), oracle, torch.bfloat16, num_pages=40)
+    yield within(f"{name}: saved KV", error, KV_LIMIT)
+    yield within(f"{name}: results changed by saving and loading KV", changed, 0)
+
+    eager = generate(load_cuda(config, placement, cuda_graph_max_bs=0, **SIZES), requests)
     yield within(f"{name}: graphs against none", error_between(replies, eager), LIMIT)
 
 

@@ -68,16 +68,17 @@ def layer_errors(
     x, residual, wide = noise(rows, hidden), noise(rows, hidden), noise(rows, mlp)
     weight, bias = noise(hidden), noise(mlp)
     gate, up = noise(2, mlp, hidden, scale=hidden**-0.5)
-    norm, unembed = layers.norm(weight, 1e-5), layers.vocabulary(gate, up, 0)[1]
+    gains, biases, gates, ups = (tensor.cpu().numpy() for tensor in (weight, bias, gate, up))
+    norm, unembed = layers.norm(gains, 1e-5), layers.vocabulary(gates, ups, 0)[1]
     normed, total = norm(x.to(dtype), residual.to(dtype))
     pairs = {
         "norm": (norm(x.to(dtype), None)[0], rms_norm(x, weight, 1e-5)),
         "norm of a sum": (normed, rms_norm(x + residual, weight, 1e-5)),
         "residual": (total, x + residual),
-        "linear": (layers.linear(up.T, None)(wide.to(dtype)), wide @ up),
-        "linear with bias": (layers.linear(up, bias)(x.to(dtype)), x @ up.T + bias),
+        "linear": (layers.linear(ups.T, None)(wide.to(dtype)), wide @ up),
+        "linear with bias": (layers.linear(ups, biases)(x.to(dtype)), x @ up.T + bias),
         "gated linear": (
-            layers.gated_linear(gate, up)(x.to(dtype)),
+            layers.gated_linear(gates, ups)(x.to(dtype)),
             functional.silu(x @ gate.T) * (x @ up.T),
         ),
         "logits": (unembed(x.to(dtype)), x @ up.T),
@@ -104,10 +105,10 @@ def wrong_draws(device: torch.device, vocab_size: int, steps: int) -> list[Sampl
         logits[:, :6] += logits.max() - 1  # favourites, so that penalties change the outcome
         logits = logits.bfloat16()  # which brings ties
         sampler.draw(logits.to(device), slots, torch.full_like(slots, position), drawn)
-        logits = logits.float()
-        for row, state in zip(logits, states, strict=True):
+        rows = logits.float().numpy()
+        for row, state in zip(rows, states, strict=True):
             state.adjust(row)
-        expected = ReferenceSampler().draw(logits, states, [position] * count)
+        expected = ReferenceSampler().draw(rows, states, [position] * count)
         for state, token, wanted in zip(states, drawn.tolist(), expected, strict=True):
             if token != wanted or token == NO_TOKEN:
                 wrong.append(state.sampling)

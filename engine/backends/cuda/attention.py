@@ -41,7 +41,7 @@ class _Wrapper:
     def __init__(self, wrapper: Any, level: str, heads: Heads, inputs: Inputs) -> None:
         self.run = wrapper.run
         self._wrapper, self._level, self._heads, self._inputs = wrapper, level, heads, inputs
-        self._planned = torch.cuda.Event()  # type: ignore[no-untyped-call]
+        self._planned = torch.cuda.Event()
         self._frozen = False
 
     def plan(self, runs: int) -> None:

@@ -10,8 +10,10 @@ from ....ipc.sampling import Sampling
 from ....ipc.sequences import EngineInfo
 from ...blueprint import Blueprint
 from ...step import MAX_SCORED_TOKENS, Admission, Chunk, Runner, StepPlan
+from ..kv_exchange import KvExchange
 from .attention import PAGE_SIZE, Heads
 from .layers import CudaLayers
+from .pages import PAGES_AT_ONCE
 from .runner import CudaRunner, Model
 
 DEFAULT_GRAPH_MAX_BS = 256
@@ -32,7 +34,8 @@ def load(blueprint: Blueprint, dtype: torch.dtype = torch.bfloat16) -> Runner:
         layers = CudaLayers(blueprint.device, dtype, max_outputs, sharded=sharded)
         heads = Heads(len(shard.heads), len(shard.kv_heads), config.head_dim, dtype)
         forward = blueprint.build(layers, dtype.itemsize)
-        model = Model(layers, forward, heads, config.num_hidden_layers, blueprint.device)
+        exchange = KvExchange(config, shard, dtype.itemsize)
+        model = Model(layers, forward, heads, config.num_hidden_layers, blueprint.device, exchange)
         free = _free_at_peak(blueprint, model, sizes)
         _release_memory()
         runner = CudaRunner(blueprint.size_pool(name, PAGE_SIZE, dtype.itemsize, free), model)
@@ -70,8 +73,11 @@ def _free_at_peak(blueprint: Blueprint, model: Model, sizes: list[int]) -> int:
     runner = CudaRunner(info, model)
     runner.capture(sizes, lambda _, done, total: blueprint.report("measuring memory", done, total))
     sampling = Sampling(logprobs=1, prompt_logprobs=1)
+    saving = StepPlan(page_saves=[0] * PAGES_AT_ONCE)
     largest = StepPlan(
         admissions=[Admission(slot, sampling, [0], 1) for slot in range(slots)],
+        page_loads=saving.page_saves,
+        loaded=runner.launch(saving).result().saved,
         page_copies=[(0, 0)] * slots,
         decode_slots=list(range(1, slots)),
         decode_positions=[0] * (slots - 1),

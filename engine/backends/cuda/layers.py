@@ -1,7 +1,7 @@
 """A model's layers on the GPU."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import flashinfer
 import torch
@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from ... import collectives
-from ...models.layers import Attention, Norm
+from ...models.layers import Attention, Norm, Weight
+from ..tensors import to_tensor
 from .attention import Attend
 from .kernels.matvec import matvec
-from .kernels.rotary import rotate_and_store
+from .kernels.rotary import Rotary, rotate_and_store
 
 MATVEC_MIN_WEIGHTS = 2**20
 
@@ -40,7 +41,7 @@ class CudaLayers:
         self._logits: dict[int, Tensor] = {}
 
     def vocabulary(
-        self, embedding: Tensor, head: Tensor | None, first_token: int
+        self, embedding: Weight, head: Weight | None, first_token: int
     ) -> tuple[Callable[[], Tensor], Callable[[Tensor], Tensor]]:
         table = self._own(embedding)
         projection = table if head is None else self._own(head)
@@ -60,28 +61,28 @@ class CudaLayers:
 
         return embed, unembed
 
-    def norm(self, weight: Tensor, eps: float) -> Norm[Tensor]:
-        weight = self._own(weight)
+    def norm(self, weight: Weight, eps: float) -> Norm[Tensor]:
+        gain = self._own(weight)
 
         def add_norm(x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
             if residual is None:
-                return flashinfer.rmsnorm(x, weight, eps), x
-            flashinfer.fused_add_rmsnorm(x, residual, weight, eps)
+                return flashinfer.rmsnorm(x, gain, eps), x
+            flashinfer.fused_add_rmsnorm(x, residual, gain, eps)
             return x, residual
 
         return add_norm
 
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-        weight, bias = self._own(weight), None if bias is None else self._own(bias)
+    def linear(self, weight: Weight, bias: Weight | None) -> Callable[[Tensor], Tensor]:
+        matrix, offset = self._own(weight), None if bias is None else self._own(bias)
 
         def project(x: Tensor) -> Tensor:
-            if bias is None and _is_matvec(x, weight):
-                return matvec(x, weight, x.new_empty(1, len(weight)))
-            return functional.linear(x, weight, bias)
+            if offset is None and _is_matvec(x, matrix):
+                return matvec(x, matrix, x.new_empty(1, len(matrix)))
+            return functional.linear(x, matrix, offset)
 
         return project
 
-    def gated_linear(self, gate: Tensor, up: Tensor) -> Callable[[Tensor], Tensor]:
+    def gated_linear(self, gate: Weight, up: Weight) -> Callable[[Tensor], Tensor]:
         weight = torch.cat([self._own(gate), self._own(up)])
 
         def project(x: Tensor) -> Tensor:
@@ -94,12 +95,13 @@ class CudaLayers:
 
     def attention(self, spec: Attention) -> Callable[[Tensor], Tensor]:
         norms = spec.qk_norm and (self._own(spec.qk_norm[0]), self._own(spec.qk_norm[1]))
-        spec = replace(spec, frequencies=spec.frequencies.to(self._device), qk_norm=norms)
+        frequencies = to_tensor(spec.frequencies, self._device, torch.float32)
+        rotary = Rotary(frequencies, norms, spec.eps)
 
         def attend(qkv: Tensor) -> Tensor:
             step = self.step
             cache = step.pool[spec.layer]
-            rotate_and_store(qkv, step.positions, step.places, cache, spec)
+            rotate_and_store(qkv, step.positions, step.places, cache, rotary)
             q = qkv.view(len(qkv), -1, spec.head_dim)[:, : spec.num_heads]
             return step.attend(q, cache).flatten(1)
 
@@ -116,8 +118,8 @@ class CudaLayers:
         gathered = collectives.all_gather(logits, vocab_size)
         return self._logits_buffer(len(logits), vocab_size).copy_(gathered)
 
-    def _own(self, weight: Tensor) -> Tensor:
-        return weight.to(self._device, self._dtype, copy=True).contiguous()
+    def _own(self, weight: Weight) -> Tensor:
+        return to_tensor(weight, self._device, self._dtype)
 
     def _logits_buffer(self, rows: int, width: int) -> Tensor:
         """All graphs write their logits to one place; each would otherwise keep its own."""

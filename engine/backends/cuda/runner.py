@@ -12,18 +12,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ....ipc.sequences import EngineInfo
-from ...step import PageId, PendingStep, Slot, StepPlan, StepResult
+from ...step import PendingStep, Slot, StepPlan, StepResult
 from ...weights.builder import Report
 from ..batch import PageTable
+from ..kv_exchange import KvExchange
 from .attention import Attend, Heads, PagedAttention
 from .inputs import Inputs
 from .layers import CudaLayers, Step
 from .layout import Layout
+from .pages import move_pages
 from .sampler import DeviceSampler, Scores
 from .sharing import Group
 from .transfer import download, upload
-
-COPIES_AT_ONCE = 16  # pages; they pass through a temporary
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,21 +33,20 @@ class Model:
     heads: Heads
     num_layers: int
     device: torch.device
+    exchange: KvExchange
 
 
 @dataclass(frozen=True, slots=True)
-class _Pending:
-    started: torch.cuda.Event
-    ended: torch.cuda.Event
+class _Drawn:
+    """What a forward pass sends to the host."""
+
     tokens: Tensor  # on the host, by row
     rows: NDArray[np.intp]  # the row of each of the result's tokens
     logprobs: tuple[list[int], Scores] | None  # with their indices among the result's tokens
     prompt_logprobs: tuple[list[tuple[Slot, int]], Scores] | None
 
-    def result(self) -> StepResult:
-        self.ended.synchronize()
+    def read(self) -> StepResult:
         result = StepResult(self.tokens.numpy()[self.rows].tolist())
-        result.seconds = self.started.elapsed_time(self.ended) / 1000
         if self.logprobs:
             asking, scores = self.logprobs
             result.logprobs = dict(zip(asking, scores.read(), strict=True))
@@ -55,6 +54,21 @@ class _Pending:
             owners, scores = self.prompt_logprobs
             values = iter(scores.read())
             result.prompt_logprobs = {slot: list(islice(values, count)) for slot, count in owners}
+        return result
+
+
+@dataclass(frozen=True, slots=True)
+class _Pending:
+    started: torch.cuda.Event
+    ended: torch.cuda.Event
+    saved: list[Tensor]
+    drawn: _Drawn | None
+
+    def result(self) -> StepResult:
+        self.ended.synchronize()
+        result = self.drawn.read() if self.drawn else StepResult([])
+        result.saved = b"".join(part.view(torch.uint8).numpy().data for part in self.saved)
+        result.seconds = self.started.elapsed_time(self.ended) / 1000
         return result
 
 
@@ -98,14 +112,17 @@ class CudaRunner:
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> PendingStep:
         self._table.update(plan)
-        size = self._graph_size(plan)
-        padding = [self.info.num_slots] * (size - len(plan.decode_slots) if size else 0)
-        layout = Layout.of(plan, self._table, padding)
-
         started = _mark()
         if plan.admissions:
             self._sampler.admit(plan.admissions)
-        self._copy_pages(plan.page_copies)
+        saved = move_pages(plan, self._pool, self._model.exchange)
+        drawn = self._run(plan) if plan.decode_slots or plan.chunks else None
+        return _Pending(started, _mark(), saved, drawn)
+
+    def _run(self, plan: StepPlan) -> _Drawn:
+        size = self._graph_size(plan)
+        padding = [self.info.num_slots] * (size - len(plan.decode_slots) if size else 0)
+        layout = Layout.of(plan, self._table, padding)
         attend = self._prepare(layout, for_graph=bool(size))
         if size:
             graph, logits = self._graphs[size, layout.shared is not None]
@@ -117,18 +134,11 @@ class CudaRunner:
         rows[layout.order] = np.arange(len(layout.order))
         logprobs = self._score(layout, rows, logits)
         prompt_logprobs = self._score_prompts(layout, logits)
-        tokens = download(self._tokens)
-        return _Pending(started, _mark(), tokens, rows, logprobs, prompt_logprobs)
+        return _Drawn(download(self._tokens), rows, logprobs, prompt_logprobs)
 
     def _graph_size(self, plan: StepPlan) -> int | None:
         index = bisect_left(self._graph_sizes, len(plan.decode_slots))
         return None if plan.chunks or index == len(self._graph_sizes) else self._graph_sizes[index]
-
-    def _copy_pages(self, copies: list[tuple[PageId, PageId]]) -> None:
-        for start in range(0, len(copies), COPIES_AT_ONCE):
-            pairs = np.array(copies[start : start + COPIES_AT_ONCE], np.int64)
-            sources, destinations = upload(pairs.T, self._model.device)
-            self._pool.index_copy_(2, destinations, self._pool.index_select(2, sources))
 
     def _prepare(self, layout: Layout, *, for_graph: bool) -> Attend:
         self._inputs.send(layout)
@@ -177,6 +187,6 @@ class CudaRunner:
 
 def _mark() -> torch.cuda.Event:
     """An event behind all that is queued so far."""
-    event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+    event = torch.cuda.Event(enable_timing=True)
     event.record()
     return event

@@ -33,8 +33,8 @@ def attention_error(heads: Heads, device: torch.device, *, qk_norm: bool) -> flo
     """The worst row's relative error, over prefill, decode and cascade attention."""
     generator = torch.Generator().manual_seed(0)
     dim, width = heads.head_dim, (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
-    weights = (1 + torch.randn(2, dim, generator=generator) / 4).to(heads.dtype)
-    frequencies = 0.8 ** torch.arange(dim // 2)
+    weights = (1 + torch.randn(2, dim, generator=generator) / 4).to(heads.dtype).float().numpy()
+    frequencies = 0.8 ** np.arange(dim // 2, dtype=np.float32)
     norms = (weights[0], weights[1]) if qk_norm else None
     spec = Attention(0, heads.num_heads, heads.num_kv_heads, dim, frequencies, norms, 1e-6)
     info = EngineInfo(
@@ -76,8 +76,9 @@ def _reference(
     batch, heads = layout.batch, [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
     q, k, v = torch.split(qkv.view(len(qkv), -1, spec.head_dim), heads, dim=1)
     if spec.qk_norm:
-        q, k = rms_norm(q, spec.qk_norm[0], spec.eps), rms_norm(k, spec.qk_norm[1], spec.eps)
-    angles = torch.from_numpy(batch.positions)[:, None, None] * spec.frequencies
+        q_gain, k_gain = map(torch.from_numpy, spec.qk_norm)
+        q, k = rms_norm(q, q_gain, spec.eps), rms_norm(k, k_gain, spec.eps)
+    angles = torch.from_numpy(batch.positions)[:, None, None] * torch.from_numpy(spec.frequencies)
     pool[:, torch.from_numpy(layout.places)] = torch.stack([rotate(k, angles), v])
     outputs = []
     queries = torch.split(rotate(q, angles), batch.counts.tolist())

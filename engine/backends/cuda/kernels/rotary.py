@@ -1,41 +1,51 @@
 """All that lies between the QKV projection and attention, in one launch."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ....models.layers import Attention
 from .launch import early_start, wait_for_inputs
 
 MANY_ROWS = 512  # from here on there are programs enough, and each takes several rows
 
 
+class Rotary(NamedTuple):
+    """One layer's constants, on the device."""
+
+    frequencies: Tensor  # float32 [head_dim / 2]
+    qk_norm: tuple[Tensor, Tensor] | None
+    eps: float
+
+
 def rotate_and_store(
-    qkv: Tensor, positions: Tensor, places: Tensor, cache: Tensor, spec: Attention
+    qkv: Tensor, positions: Tensor, places: Tensor, cache: Tensor, rotary: Rotary
 ) -> None:
     """Norm and rotate q in place; norm and rotate k; write k and v to their `places`.
 
     `cache` is one layer's [keys or values, pages, kv_heads, page_size, head_dim], and a place is
-    page * page_size + offset. The tensors of `spec` are on the device.
+    page * page_size + offset.
     """
-    rows, group = len(qkv), spec.num_heads // spec.num_kv_heads
+    kv_heads, page_size, dim = cache.shape[2:]
+    rows, group = len(qkv), qkv.shape[1] // (kv_heads * dim) - 2
     tile_rows = rows_per_program(rows)
-    q_norm, k_norm = spec.qk_norm or (None, None)
-    _rotate_and_store[triton.cdiv(rows, tile_rows), spec.num_kv_heads](
+    q_norm, k_norm = rotary.qk_norm or (None, None)
+    _rotate_and_store[triton.cdiv(rows, tile_rows), kv_heads](
         qkv,
         positions,
         places,
         cache[0],
         cache[1],
-        spec.frequencies,
+        rotary.frequencies,
         q_norm,
         k_norm,
         rows,
-        EPS=spec.eps,
-        KV_HEADS=spec.num_kv_heads,
+        EPS=rotary.eps,
+        KV_HEADS=kv_heads,
         GROUP=group,
-        DIM=spec.head_dim,
-        PAGE_SIZE=cache.shape[3],
+        DIM=dim,
+        PAGE_SIZE=page_size,
         ROWS=tile_rows,
         HEADS=triton.next_power_of_2(group),
         num_warps=min(tile_rows, 4),

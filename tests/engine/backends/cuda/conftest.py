@@ -26,6 +26,6 @@ def blueprint(tmp_path_factory):
         folder = write_checkpoint(tmp_path_factory.mktemp("model"), architecture, **config or {})
         defaults = {"num_tokens": 1024, "max_running_requests": 6, "max_prefill_length": 48}
         engine = EngineSettings(folder=str(folder), **defaults | settings)
-        return Blueprint.read(engine, Placement(), torch.device("cpu"), lambda *_: None)
+        return Blueprint.read(engine, Placement(), "cpu", lambda *_: None)
 
     return make

@@ -5,8 +5,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from stoker.engine.models.layers import Attention
-
 triton = pytest.importorskip("triton", reason="the cuda back end's tests need triton")
 
 
@@ -33,7 +31,7 @@ def test_the_kernels_compile(monkeypatch, capability):
 
     monkeypatch.setattr(triton.JITFunction, "run", only_compile)
     x, ints = torch.zeros(1, 4096, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.int32)
-    spec = Attention(0, 16, 8, 128, torch.ones(64), (x[0, :128], x[0, :128]), 1e-6)
+    spec = rotary.Rotary(torch.ones(64), (x[0, :128], x[0, :128]), 1e-6)
     matvec.matvec(x, x.repeat(32, 1), x[:, :16])
     rotary.rotate_and_store(x, ints, ints, x.new_zeros(2, 1, 8, 16, 128), spec)
     DeviceSampler(1, 151936, x.device).draw(x.new_zeros(1, 151936), ints, ints, ints)

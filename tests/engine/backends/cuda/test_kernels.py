@@ -1,5 +1,6 @@
 """Single operations against the reference, with Triton's kernels interpreted."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -69,7 +70,7 @@ def test_a_vanishing_temperature_is_greedy(temperature):
 def test_a_rank_embeds_only_its_part_of_the_vocabulary():
     from stoker.engine.backends.cuda.layers import CudaLayers, Step
 
-    layers, table = CudaLayers(CPU, torch.float16, 1, sharded=True), torch.tensor([[1.0], [2.0]])
+    layers, table = CudaLayers(CPU, torch.float16, 1, sharded=True), np.array([[1.0], [2.0]])
     embed, _ = layers.vocabulary(table, None, first_token=10)
     layers.step = Step(torch.tensor([9, 10, 11, 12], dtype=torch.int32), *[None] * 5)
     assert embed().flatten().tolist() == [0, 1, 2, 0]

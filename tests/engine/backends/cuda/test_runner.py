@@ -12,6 +12,7 @@ from stoker.engine.step import NO_TOKEN, Admission, Chunk, PageUpdate, StepPlan
 from stoker.ipc.sampling import Sampling
 from stoker.ipc.sequences import Generate
 from stoker.scripts.gpu.compare import Recorder, error_against, error_between, generate
+from stoker.scripts.gpu.round_trip import round_trip_errors
 
 LIMIT = 0.03  # on a logprob, in float16
 ONE_KV_HEAD = {"num_attention_heads": 3, "num_key_value_heads": 1}
@@ -91,6 +92,21 @@ def test_the_same_seeds_draw_the_references_tokens(recorded, qwen):
 
 def test_overlap_changes_no_step(recorded):
     assert recorded[0].steps_that_differ_alone() == 0
+
+
+def test_saved_pages_are_the_references_and_carry_on_elsewhere(runner, qwen, monkeypatch):
+    monkeypatch.setattr("stoker.engine.backends.cuda.pages.PAGES_AT_ONCE", 2)
+    error, changed = round_trip_errors(runner, reference.load(qwen), torch.float16, num_pages=3)
+    assert error < 3e-3
+    assert changed == 0
+
+
+def test_a_copy_sees_its_own_plans_load(runner):
+    size = len(runner.launch(StepPlan(page_saves=[0])).result().saved)
+    loaded = random.Random(0).randbytes(size)
+    moved = runner.launch(StepPlan(page_loads=[3], loaded=loaded, page_copies=[(3, 5)]))
+    read = runner.launch(StepPlan(page_saves=[5]))
+    assert (moved.result().tokens, read.result().saved) == ([], loaded)
 
 
 def test_a_plan_that_does_not_wait_for_its_pinned_buffer_is_caught(runner, gpu, monkeypatch):

@@ -67,7 +67,7 @@ def test_an_old_card_is_an_obstacle(blueprint, monkeypatch):
 @pytest.fixture
 def choose(blueprint, monkeypatch):
     """Which back end `load_runner` picks on a GPU."""
-    monkeypatch.setattr(load, "choose_device", lambda *_: torch.device("cuda", 0))
+    monkeypatch.setattr(load, "choose_device", lambda *_: "cuda")
     monkeypatch.setattr("stoker.engine.backends.cuda.backend.load", lambda _: "cuda")
     monkeypatch.setattr(reference, "load", lambda _: "reference")
 
@@ -96,7 +96,7 @@ def test_asking_for_cuda_stops_with_the_reason(choose):
 
 
 def test_an_obstacle_on_another_rank_counts(choose, monkeypatch):
-    monkeypatch.setattr(load.collectives, "smallest", lambda _: 0)
+    monkeypatch.setattr(load.Blueprint, "least_of_ranks", lambda *_: 0)
     with pytest.raises(StartupError, match="another rank"):
         choose("cuda", None)
 
