@@ -47,7 +47,7 @@ inline Floats load_first(const float* from, int count, float rest) {
 
 template <int kStep = kLanes / 2, class Combine>
 inline float reduce(Floats v, Combine combine) {
-  Floats partner;
+  Floats partner{};
 #pragma GCC unroll 16
   for (int lane = 0; lane < kLanes; lane++) partner[lane] = v[lane ^ kStep];
   v = combine(v, partner);
