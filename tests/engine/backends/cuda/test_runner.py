@@ -11,6 +11,7 @@ from stoker.engine.backends.reference import backend as reference
 from stoker.engine.step import NO_TOKEN, Admission, Chunk, PageUpdate, StepPlan
 from stoker.ipc.sampling import Sampling
 from stoker.ipc.sequences import Generate
+from stoker.ipc.settings import Placement
 from stoker.scripts.gpu.compare import Recorder, error_against, error_between, generate
 from stoker.scripts.gpu.round_trip import round_trip_errors
 
@@ -152,3 +153,20 @@ def test_a_sequence_whose_logits_are_not_finite_harms_no_other(load, blueprint):
     )
     assert tokens == expected
     assert [step.count(NO_TOKEN) for step in tokens] == [1, 1]
+
+
+def test_a_rank_computes_its_shard_with_collectives_in_its_graphs(load, blueprint, monkeypatch):
+    """The second rank is played by a copy of the first."""
+
+    def all_gather(parts, mine):
+        for part in parts:
+            part.copy_(mine)
+
+    monkeypatch.setattr("torch.distributed.get_world_size", lambda: 2)
+    monkeypatch.setattr("torch.distributed.all_gather", all_gather)
+    monkeypatch.setattr("torch.distributed.all_reduce", lambda *_: None)
+    placement = Placement(tp_size=2)
+    rank = blueprint("llama", {"num_hidden_layers": 1}, placement, max_running_requests=1)
+    requests = [Generate(id=0, prompt=[3, 400, 5], max_tokens=4, sampling=Sampling(logprobs=2))]
+    replies = generate(load(rank), requests)
+    assert error_against(reference.load(rank), requests, replies) < LIMIT
