@@ -18,6 +18,16 @@ class TextOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     prompt_text: str | None = None  # what `echo` repeats; None: the prompt's tokens, decoded
 
 
+class CacheOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a sequence may take from the cache and leave in it, in every tier."""
+
+    # Namespaces share nothing but the operator's system prompt. Any text that is the same after a
+    # restart, such as a digest of the API key and the salt. Only a hash of it reaches the disk.
+    namespace: str = ""
+    read: bool = True  # False: every token is computed, those of the system prompt too
+    max_stored_tokens: int | None = None  # only this many leading tokens are kept; None: all
+
+
 class Generate(Struct, tag=True, kw_only=True):
     """Frontend to scheduler, which passes it on to the detokenizer ahead of any output."""
 
@@ -26,6 +36,11 @@ class Generate(Struct, tag=True, kw_only=True):
     max_tokens: int  # at most the context less the prompt; 0 only computes the prompt
     sampling: Sampling
     text: TextOptions = TextOptions()
+    cache: CacheOptions = CacheOptions()
+    # Who shares the pool and the queue fairly with the others. Short text that differs between
+    # tenants, such as a digest of the API key and the user's name.
+    user: str = ""
+    priority: int = 0  # lower is admitted sooner; any 64-bit value
 
 
 class Abort(Struct, tag=True):

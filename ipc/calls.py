@@ -1,0 +1,135 @@
+"""Calls from the frontend to a scheduler about its cache.
+
+A call goes to the scheduler's inbox. Exactly one answer with its `id` comes straight to the
+frontend's: the one that its docstring names, or `Declined`. Calls overlap, are answered in any
+order and cannot be aborted, so the frontend has at most one open for any one pin's name.
+
+Files. KV never crosses a socket. The frontend names a path in the server's private directory,
+streams that file from or to its client on a thread, and deletes it once the answer has come.
+
+Replicas. Each has its own pool and its own part of the cache folder, and none reads another's KV.
+So the frontend sends every call but `Export` to all of them, and any replica can serve any pin.
+If one declines a `Pin` that another took, the frontend sends `Unpin` to all. Listed pins are merged
+by name, with their hits summed. `Export` goes to any one. Replica 0 records the pins on disk and
+all replicas read those records when they start, so the number of replicas may change.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+CallId = int
+
+# memory: held in the pool. disk: read back when a request needs it. none: a request needed the
+# whole pool, or the file was lost; it is computed again by itself or by the next request.
+Tier = Literal["memory", "disk", "none"]
+
+
+class Prepare(Struct, tag=True):
+    """The first message to each scheduler, sent once, with or without a system prompt.
+
+    `Done` comes when the system prompt is in the pool, and on disk if there is a cache folder. By
+    then the pins of earlier runs are listed; they return to the pool in the background.
+
+    The system prompt is a pin that no call lists or removes. Every namespace reads its KV, for as
+    many tokens as a prompt has in common with it. It may exceed the pins' share of the pool.
+    """
+
+    id: CallId
+    system_prompt: list[int] = []
+
+
+class Pin(Struct, tag=True, kw_only=True):
+    """Compute a prefix and keep it. `Pinned` comes once it is computed and, if it can be, on disk.
+
+    It replaces a pin of the same namespace and name, which stays as it was if this is declined.
+    Pins hold at most half of the pool. Past that they live on disk, or are declined as "no_room".
+    """
+
+    id: CallId
+    namespace: str = ""  # as in `CacheOptions`
+    name: str  # any text
+    # The tokens (within the vocabulary), or the path of a KV file to import them from with their
+    # KV. The whole file is checked before any of it is used: "invalid" gives the reason.
+    source: list[int] | str
+    ttl: float | None = None  # seconds from now until it is unpinned; None: never
+    user: str = ""  # whose turn the computing takes, as in `Generate`
+
+
+class Unpin(Struct, tag=True, kw_only=True):
+    """Answered by `Done` or "not_found". The prefix stays cached like any other."""
+
+    id: CallId
+    namespace: str = ""
+    name: str
+
+
+class ListPins(Struct, tag=True, kw_only=True):
+    """Answered by `PinList`."""
+
+    id: CallId
+    namespace: str = ""
+
+
+class Export(Struct, tag=True, kw_only=True):
+    """Write a pin to a new KV file. It is whole at `Done`, and may be partly there otherwise."""
+
+    id: CallId
+    namespace: str = ""
+    name: str
+    path: str
+    user: str = ""
+
+
+class SaveCache(Struct, tag=True):
+    """Before shutdown, once the sequences have ended or been aborted: move the cache to disk.
+
+    `Done` comes when the files are written, and at once without a cache folder. The scheduler may
+    be killed at any moment, before that too: what is not yet written is all that is lost.
+    """
+
+    id: CallId
+
+
+class PinInfo(Struct, kw_only=True):
+    name: str
+    num_tokens: int
+    num_bytes: int  # of its KV, counting what it shares with other pins
+    tier: Tier
+    on_disk: bool  # whether its KV outlives the process; False after a failed write
+    hits: int  # sequences since the server started whose prompts began with all of it
+    created_at: float  # Unix time
+    expires_at: float | None
+
+
+class Done(Struct, tag=True):
+    id: CallId
+
+
+class Pinned(Struct, tag=True):
+    id: CallId
+    pin: PinInfo
+    num_cached_tokens: int  # those that did not have to be computed
+
+
+class PinList(Struct, tag=True):
+    id: CallId
+    pins: list[PinInfo]  # sorted by name
+
+
+class Declined(Struct, tag=True):
+    """invalid: the prompt is empty or too long, or the file cannot be used. not_found: no such pin.
+    no_room: neither the pool nor the disk can take it. failed: the fault is the server's.
+    """
+
+    id: CallId
+    reason: Literal["invalid", "not_found", "no_room", "failed"]
+    message: str  # for the client, with the numbers; it names no path
+
+
+class Wake(Struct, tag=True):
+    """From a scheduler's own threads to its inbox: file work has ended. It has no answer."""
+
+
+Call = Prepare | Pin | Unpin | ListPins | Export | SaveCache
+CallAnswer = Done | Pinned | PinList | Declined
