@@ -20,6 +20,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
 
     engine: EngineSettings
     chat_template: str | None = None  # Jinja source, in place of the model's
+    system_prompt: str | None = None  # for chats that bring none
     rendezvous: Rendezvous | None = None  # when a replica has several ranks
 
 
@@ -50,6 +51,7 @@ class Ready(Struct, tag=True):
     worker: str
     engine: EngineInfo | None = None  # from a scheduler
     defaults: ModelDefaults | None = None  # from a tokenizer
+    system_prompt: list[int] = []  # from a tokenizer: what the chats that use it begin with
 
 
 class Failed(Struct, tag=True):

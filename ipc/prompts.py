@@ -9,24 +9,29 @@ class Chat(Struct, kw_only=True):
     continue_final_message: bool = False
     # The client's own template variables stay JSON, which has no limit on the size of a number.
     variables: bytes = b"{}"
+    tools: bytes | None = None  # JSON too
+    breakpoints: list[tuple[int, int]] = []  # a message's index, and an offset in its content
+    is_prefix: bool = False  # encode just what every conversation that continues it begins with
 
 
 class Tokenize(Struct, tag=True):
     id: int
     prompts: list[str] | Chat
     context_length: int
+    namespace: str = ""  # as in `CacheOptions`
 
     @property
     def num_characters(self) -> int:
         if isinstance(self.prompts, Chat):
             texts = (text for message in self.prompts.messages for text in message.values())
-            return sum(map(len, texts)) + len(self.prompts.variables)
+            return sum(map(len, [*texts, self.prompts.variables, self.prompts.tools or b""]))
         return sum(map(len, self.prompts))
 
 
 class Tokenized(Struct, tag=True):
     id: int
     prompts: list[list[int]]
+    breakpoint: int | None = None  # the number of tokens ahead of a chat's furthest one
 
 
 class TooLong(Struct, tag=True):
@@ -39,3 +44,4 @@ class TooLong(Struct, tag=True):
 class Refused(Struct, tag=True):
     id: int
     message: str
+    field: str | None = None  # the one at fault, if it is not the prompt

@@ -2,18 +2,17 @@
 
 import re
 import secrets
-from array import array
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable
-from functools import cached_property, lru_cache
-from itertools import pairwise
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 from tokenizers import Tokenizer, normalizers
 
 from ...ipc.errors import StartupError
+from .prefixes import PrefixMemory
 
-MIN_REMEMBERED_CHARACTERS = 1024
-NUM_REMEMBERED_TURNS = 128
+TAIL_CHARACTERS = 64  # of a text, whose tokens could depend on what follows
 
 
 class Encoder:
@@ -37,11 +36,12 @@ class Encoder:
         if found_late := [token for token in controls if token.normalized]:
             tokenizer.add_special_tokens([token.content for token in found_late])
         self._control_start = _first_character_of(t.content for t in controls if t.content[1:])
-        # What precedes such a token is encoded the same whatever follows, and the reverse.
-        self._turn_start = _first_character_of(
-            token.content for token in controls if not (token.lstrip or token.single_word)
-        )
-        self._encode_long_turn = lru_cache(NUM_REMEMBERED_TURNS)(self._encode_turn)
+
+        sample = tokenizer.encode("a")
+        own = [index for index, added in enumerate(sample.special_tokens_mask) if not added]
+        self._opening: list[int] = sample.ids[: own[0]]  # BOS, if the tokenizer adds one
+        self._closing: list[int] = sample.ids[own[-1] + 1 :]
+        self._memory = PrefixMemory(self._encode_afresh)
 
     @cached_property
     def max_token_length(self) -> int:
@@ -55,24 +55,43 @@ class Encoder:
         """Text that encodes as itself, even where it spells a control token."""
         return self._control_start.sub(rf"\g<0>{self._mark}", text)
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        (encoding,) = self._tokenizer.encode_batch_fast(
-            [text], add_special_tokens=add_special_tokens
-        )
+    def encode(self, text: str, namespace: str = "") -> list[int]:
+        return self._opening + self._memory.encode(text, namespace) + self._closing
+
+    def encode_chat(self, rendered: str, namespace: str | None = "") -> list[int]:
+        """Adds no BOS, which is the template's to write. `namespace` is `PrefixMemory`'s."""
+        return self._memory.encode(rendered, namespace)
+
+    def encode_settled(self, text: str, sequels: Iterable[str], namespace: str | None) -> list[int]:
+        """As `encode_chat`, less the last tokens that any of the sequels would change."""
+        tail = text[-TAIL_CHARACTERS:]
+        alone = self._encode_afresh(tail)
+        num_kept = min(common_length(alone, self._encode_afresh(tail + each)) for each in sequels)
+        ids = self.encode_chat(text, namespace)
+        return ids[: max(len(ids) - len(alone) + num_kept, 0)]
+
+    def count_within(self, head: str, ids: list[int], namespace: str) -> int:
+        """How many of `ids`, which encode a chat that begins with `head`, lie wholly in `head`."""
+        head_ids = self.encode_chat(head, namespace)
+        count = common_length(head_ids, ids)
+        # What follows can split the end of the head in another way: "\n\n" becomes "\n", "\n".
+        room = sum(len(self._tokenizer.id_to_token(token)) for token in head_ids[count:])
+        while (
+            count < len(ids) and (room := room - len(self._tokenizer.id_to_token(ids[count]))) >= 0
+        ):
+            count += 1
+        return count
+
+    def _encode_afresh(self, text: str) -> list[int]:
+        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
         ids: list[int] = encoding.ids
         return ids
 
-    def encode_chat(self, rendered: str) -> list[int]:
-        """Adds no BOS, which is the template's to write. Long turns are remembered."""
-        starts = [match.start() for match in self._turn_start.finditer(rendered)]
-        ids: list[int] = []
-        for start, end in pairwise([0, *starts, len(rendered)]):
-            is_long = end - start >= MIN_REMEMBERED_CHARACTERS
-            ids += (self._encode_long_turn if is_long else self._encode_turn)(rendered[start:end])
-        return ids
 
-    def _encode_turn(self, text: str) -> "array[int]":
-        return array("i", self.encode(text, add_special_tokens=False))
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Of the prefix that two texts, or two lists of tokens, have in common."""
+    lengths = range(1, min(len(first), len(second)) + 1)
+    return bisect_left(lengths, True, key=lambda length: first[:length] != second[:length])
 
 
 def _first_character_of(words: Iterable[str]) -> re.Pattern[str]:

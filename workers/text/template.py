@@ -52,6 +52,7 @@ class ChatTemplate:
                 f"the chat template is not valid at line {error.lineno}: {error.message}"
             ) from None
         self._knows_developer = "'developer'" in source or '"developer"' in source
+        self.reads_clock = "strftime_now" in source
 
     def render(
         self, messages: list[dict[str, str]], variables: dict[str, Any], add_generation_prompt: bool

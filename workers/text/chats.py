@@ -1,0 +1,103 @@
+"""Turns conversations into text, and finds the places in that text which the cache needs."""
+
+import contextlib
+import secrets
+import string
+from typing import Any
+
+from msgspec import json
+from msgspec.structs import replace
+
+from ...ipc.prompts import Chat
+from .encoder import TAIL_CHARACTERS, Encoder, common_length
+from .template import ChatTemplate
+
+SYSTEM_ROLES = ("system", "developer")
+MAX_BREAKPOINTS = 4  # the last ones are looked for, since a template may reorder messages
+
+# How a later message may begin. Whitespace goes through the template, which may trim it.
+OPENINGS = ("a", "Z", " a", "  a", "\na", "\n\na", "\ta", "\r\na")
+FIRST_CHARACTERS = string.ascii_letters + string.digits + string.punctuation + "é“猫🦊"
+
+
+class UnusedToolsError(ValueError):
+    pass
+
+
+class Chats:
+    def __init__(self, encoder: Encoder, template: ChatTemplate, system_prompt: str | None) -> None:
+        self._encoder = encoder
+        self._template = template
+        self._system_prompt = system_prompt
+
+    def render(self, chat: Chat) -> str:
+        messages = chat.messages
+        if self._system_prompt and not any(each["role"] in SYSTEM_ROLES for each in messages):
+            messages = [{"role": "system", "content": self._system_prompt}, *messages]
+        messages = self._escape(messages)
+        variables = self._escape(json.decode(chat.variables))
+        if chat.tools is not None:
+            variables["tools"] = self._escape(json.decode(chat.tools))
+        if chat.continue_final_message:
+            return self._template.render_unfinished(messages, variables)
+        return self._template.render(messages, variables, chat.add_generation_prompt)
+
+    def text_to_breakpoint(self, chat: Chat, rendered: str) -> str:
+        """The start of the rendered chat, up to its furthest breakpoint."""
+        mark, lengths = f"{secrets.randbits(96)}", []
+        for index, offset in chat.breakpoints[-MAX_BREAKPOINTS:]:
+            messages, content = list(chat.messages), chat.messages[index]["content"]
+            messages[index] = messages[index] | {
+                "content": content[:offset] + mark + content[offset:]
+            }
+            head, found, _ = self.render(replace(chat, messages=messages)).partition(mark)
+            if found:  # `head` may end in whitespace that is trimmed when no mark follows it
+                lengths.append(common_length(head, rendered))
+        if not lengths:
+            raise ValueError("the chat template drops the text that has a prompt_cache_breakpoint")
+        return rendered[: max(lengths)]
+
+    def encode_prefix(self, chat: Chat, namespace: str | None) -> list[int]:
+        """The tokens that every conversation which continues the chat begins with."""
+        awaits_reply = chat.messages[-1]["role"] in ("user", "tool")
+        next_roles = [] if awaits_reply else ["user"]
+        texts = self._continue(chat, next_roles)
+        if chat.tools is not None and texts == self._continue(
+            replace(chat, tools=None), next_roles
+        ):
+            raise UnusedToolsError("this model's chat template does not use tools")
+        length = _shared_length(texts)
+        for roles in (["user"], ["assistant", "user"], ["user", "assistant", "user"]):
+            with contextlib.suppress(Exception):  # the template allows no such conversation
+                others = self._continue(chat, roles)
+                # Some templates move the system message to the latest turn. Then later turns
+                # share next to nothing, and the prefix is of use to the next one only.
+                if 2 * (shared := _shared_length([texts[0][:length], *others])) >= length:
+                    texts, length = texts + others, shared
+        sequels = {text[length : length + TAIL_CHARACTERS] for text in texts}
+        if {"a", "Z"} <= {sequel[:1] for sequel in sequels}:  # a message's own text comes next
+            sequels.update(FIRST_CHARACTERS)
+        return self._encoder.encode_settled(texts[0][:length], sequels, namespace)
+
+    def has_system_role(self) -> bool:
+        mark = f"{secrets.randbits(96)}"
+        messages = [{"role": "system", "content": mark}, {"role": "user", "content": "a"}]
+        return mark in self.render(Chat(messages=messages))
+
+    def _continue(self, chat: Chat, roles: list[str]) -> list[str]:
+        sequels = [[{"role": role, "content": text} for role in roles] for text in OPENINGS]
+        return [self.render(replace(chat, messages=chat.messages + more)) for more in sequels]
+
+    def _escape(self, value: Any) -> Any:
+        """Only the template may write control tokens, so no string from the client can."""
+        if isinstance(value, str):
+            return self._encoder.escape(value)
+        if isinstance(value, list):
+            return [self._escape(item) for item in value]
+        if isinstance(value, dict):
+            return {self._escape(key): self._escape(item) for key, item in value.items()}
+        return value
+
+
+def _shared_length(texts: list[str]) -> int:
+    return common_length(min(texts), max(texts))
