@@ -65,9 +65,34 @@ class Finished(Struct, array_like=True):
     error: str | None = None
 
 
+class Launched(Struct, array_like=True):
+    """A sequence has left the queue. Comes once, with the output of its first step."""
+
+    id: SequenceId
+    time: float  # `time.monotonic()` when that step was launched
+    num_cached_tokens: int  # so far: `Prefilled` adds what others compute for it meanwhile
+
+
+class ReplicaStatus(Struct, frozen=True, kw_only=True):
+    """The four counts of tokens are of whole pages, and add up to the pool."""
+
+    replica: int
+    num_running: int  # sequences, with those that compute pins
+    num_waiting: int
+    running_tokens: int
+    pinned_tokens: int  # with the system prompt
+    cached_tokens: int
+    free_tokens: int
+    disk_bytes: int
+    num_preemptions: int  # since the start
+    num_restored_tokens: int  # read back from disk since the start
+
+
 class StepOutput(Struct, tag=True, kw_only=True):
     """Scheduler to detokenizer: all that one step produced, to be read in field order."""
 
+    launched: list[Launched] = []
+    progress: list[tuple[SequenceId, int]] = []  # tokens computed of prompts that are not yet whole
     prefilled: list[Prefilled] = []
     ids: list[
         SequenceId
@@ -75,6 +100,7 @@ class StepOutput(Struct, tag=True, kw_only=True):
     tokens: list[int] = []
     logprobs: dict[int, Logprobs] = {}  # by index into `tokens`
     finished: list[Finished] = []
+    status: ReplicaStatus | None = None  # whenever it has changed, with or without a step
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):

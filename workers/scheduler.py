@@ -1,17 +1,25 @@
 """The scheduler process: loads the model, then runs the engine's loop between two channels."""
 
 import ctypes
+import logging
 import signal
 import sys
+from contextlib import nullcontext
+from pathlib import Path
 from typing import NoReturn
 
 from msgspec import msgpack
 
+from ..engine.disk.folder import CacheFolder, lock
+from ..engine.disk.model import KvModel
+from ..engine.disk.tier import Disk
 from ..engine.scheduler.loop import run
+from ..engine.scheduler.pipeline import Message, Pipeline, Surroundings
 from ..engine.step import Runner
+from ..ipc.calls import Wake
 from ..ipc.channels import DETOKENIZER, Inbox, Sender
 from ..ipc.lifecycle import Loading, Ready
-from ..ipc.sequences import Abort, Generate
+from ..ipc.settings import EngineSettings
 from .child import Child, run_child
 
 PR_SET_PDEATHSIG = 1
@@ -22,8 +30,11 @@ def main(child: Child) -> NoReturn:
         # Native code can hold the GIL for long, and keep `Child` from seeing the parent's death.
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+
     # The engine's imports take time, in which the parent finds the model.
     from ..engine.load import load_runner
+    from ..engine.weights.fingerprint import describe
 
     placement = child.role.placement
 
@@ -31,29 +42,46 @@ def main(child: Child) -> NoReturn:
         if placement.local_index == 0:  # one speaks for all, since they load side by side
             child.frontend.send(Loading(phase, done, total))
 
-    if placement.tp_size == 1:
-        schedule(child, load_runner(child.wait_for_settings().engine, placement, report))
-
-    # Only joining needs torch.
-    from ..engine.ranks.plans import Leader, follow
-    from .ranks import joined
+    if placement.tp_size > 1:  # only joining needs torch
+        from ..engine.ranks.plans import Leader, follow
+        from .ranks import joined
 
     settings = child.wait_for_settings()
-    with joined(child, settings) as channel:
-        runner = load_runner(settings.engine, placement, report)
-        if placement.rank == 0:
-            schedule(child, Leader(runner, channel))
-        child.announce(Ready(child.role.name, engine=runner.info))
-        follow(runner, channel)
+    engine = settings.engine
+    top = engine.cache_dir if placement.rank == 0 else None
+    # Before the model is loaded, so that a second server on the folder is refused at once.
+    with lock(Path(top), placement.replica) if top else nullcontext():
+        if placement.tp_size == 1:
+            runner = load_runner(engine, placement, report)
+            schedule(child, runner, engine, describe(engine, runner.info))
+        with joined(child, settings) as channel:
+            runner = load_runner(engine, placement, report)
+            if placement.rank == 0:
+                schedule(child, Leader(runner, channel), engine, describe(engine, runner.info))
+            child.announce(Ready(child.role.name, engine=runner.info))
+            follow(runner, channel)
 
 
-def schedule(child: Child, runner: Runner) -> NoReturn:
-    inbox: Inbox[Generate | Abort] = Inbox(
-        child.directory, child.role.name, msgpack.Decoder(Generate | Abort)
+def schedule(child: Child, runner: Runner, settings: EngineSettings, model: KvModel) -> NoReturn:
+    name, placement = child.role.name, child.role.placement
+    inbox: Inbox[Message] = Inbox(child.directory, name, msgpack.Decoder(Message))
+    itself = Sender(child.directory, name)
+    disk = None
+    if settings.cache_dir:
+        num_replicas = max(placement.local_count // placement.tp_size, 1)  # on this machine
+        folder = CacheFolder(Path(settings.cache_dir), model, placement.replica, num_replicas)
+        disk = Disk(folder, int(settings.cache_disk_gb * 1e9) // num_replicas)
+    around = Surroundings(
+        answer=child.frontend.send,
+        wake=lambda: itself.send(Wake()),
+        replica=placement.replica,
+        model=model,
+        disk=disk,
     )
+    pipeline = Pipeline(runner, around)
     detokenizer = Sender(child.directory, DETOKENIZER)
-    child.announce(Ready(child.role.name, engine=runner.info))
-    run(runner, inbox.receive_all, detokenizer.send)
+    child.announce(Ready(name, engine=runner.info))
+    run(pipeline, inbox.receive_all, detokenizer.send)
 
 
 if __name__ == "__main__":

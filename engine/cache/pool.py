@@ -1,75 +1,134 @@
 """The KV pool's accounts: every page is free, cached or in use."""
 
-from collections import OrderedDict
+import time
+from collections.abc import Callable
+from itertools import takewhile
+from operator import eq
+from weakref import WeakValueDictionary
 
 from ..step import PageId
-from .tree import TOKEN_BYTES, Key, Node, pack
-
-_NO_PAGE = -1
+from .shares import Shares
+from .tree import NO_PAGE, TOKEN_BYTES, Key, Node, Root, pack
 
 
 class PagePool:
     """Steps run in order, so a page can be handed out again while a launched step still uses it."""
 
-    def __init__(self, num_pages: int, page_size: int) -> None:
+    def __init__(
+        self, num_pages: int, page_size: int, clock: Callable[[], float] = time.time
+    ) -> None:
+        self.num_pages = num_pages
         self.page_size = page_size
-        self.root = Node(_NO_PAGE)
         # A stack, so that memory that has been touched is used again before any that has not.
         self.free: list[PageId] = list(reversed(range(num_pages)))
-        # Nodes without users, least recently used first. Whoever holds a node holds its parent and
-        # lets go of the child first, so the first of these is always a leaf.
-        self.cached: OrderedDict[Node, None] = OrderedDict()
+        self.num_cached = 0  # pages of nodes without users
+        self.num_pinned = 0
+        self.num_releases = 0  # tells those who wait for room when to look again
+        self.shares = Shares(clock)
+        self.system: list[Node] = []  # the system prompt's pages, which every namespace reads
+        self.on_evict: Callable[[Node], None] = lambda node: None  # it is still in the tree then
+        # A root lasts as long as a child or a sequence refers to it.
+        self.roots: WeakValueDictionary[tuple[str, int], Root] = WeakValueDictionary()
 
     @property
     def num_available(self) -> int:
-        return len(self.free) + len(self.cached)
+        return len(self.free) + self.num_cached
 
     def keys(self, tokens: list[int]) -> list[Key]:
         """One key for each page of `tokens`; the last may be short."""
         packed, size = pack(tokens), self.page_size * TOKEN_BYTES
         return [packed[start : start + size] for start in range(0, len(packed), size)]
 
-    def allocate(self) -> Node:
+    def root(self, namespace: str, keys: list[Key]) -> Root:
+        """Where whole pages with these keys leave the system prompt."""
+        base = sum(takewhile(bool, map(eq, keys, (node.key for node in self.system))))
+        root = Root(NO_PAGE, namespace=namespace, base=base)
+        return self.roots.setdefault((namespace, base), root)
+
+    def crowds_out(self, user: str, num_wanted: int) -> bool:
+        num_unpinned = self.num_pages - self.num_pinned
+        return self.shares.crowds_out(user, num_wanted, len(self.free), num_unpinned)
+
+    def allocate(self, user: str) -> Node:
         """An empty page with one user, outside the tree. One must be available."""
         if not self.free:
-            self.drop(self.cached.popitem(last=False)[0])
-        return Node(self.free.pop())
+            self._evict(self.shares.victim(self.num_pages - self.num_pinned))
+        node = Node(self.free.pop())
+        self.shares.give(node, user)
+        return node
 
-    def hold(self, node: Node) -> None:
+    def hold(self, node: Node, user: str) -> None:
         if not node.num_users:
-            del self.cached[node]
+            self.shares.dequeue(node)
+            self.num_cached -= 1
+            node.spilled = False
         node.num_users += 1
+        if node.owner is not None and node.owner != user:
+            self.shares.give(node, None)
 
     def touch(self, node: Node) -> None:
         """Put off the eviction of a node whose parent is in use."""
         if not node.num_users:
-            self.cached.move_to_end(node)
+            self.shares.enqueue(node)
 
-    def release(self, node: Node) -> None:
+    def release(self, node: Node, user: str) -> None:
+        """Whoever holds a node holds its parent, and lets go of the child first."""
         node.num_users -= 1
         if node.num_users:
             return
-        if node.num_filled == self.page_size or self._keep_partial(node):
-            self.cached[node] = None
-        else:
+        is_whole = node.num_filled == self.page_size == len(node.key) // TOKEN_BYTES
+        if not (is_whole or self._keep_partial(node)):
             self.drop(node)
+            return
+        if node.owner is None and len(node.children) < 2:
+            self.shares.give(node, node.children[0].owner if node.children else user)
+        self.shares.enqueue(node)
+        self.num_cached += 1
+
+    def pin(self, nodes: list[Node]) -> None:
+        """Count nodes that are in use as pinned, and no longer against any user."""
+        for node in nodes:
+            self.num_pinned += not node.num_pins
+            node.num_pins += 1
+            self.shares.give(node, None)
+
+    def unpin(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            node.num_pins -= 1
+            self.num_pinned -= not node.num_pins
 
     def drop(self, node: Node) -> None:
         node.unlink()
+        self.shares.give(node, None)
         self.free.append(node.page)
 
-    def forget(self, tokens: list[int], writer: int) -> None:
+    def forget(self, root: Root, tokens: list[int], writer: int) -> None:
         """Hide from all later matches the KV that `writer` computed for `tokens`."""
-        parent = self.root
-        for key in self.keys(tokens):
+        parent: Node = root
+        for key in self.keys(tokens)[root.base :]:
             for node in parent.children:
-                if node.writer == writer:
-                    node.unlink()  # what hangs below it is left for eviction
+                if node.writer == writer and not node.num_pins:  # a pin's logits were finite
+                    self._detach(node)  # what hangs below it is left for eviction
                     return
             child = parent.child(key)
             if child is None:
                 return
             parent = child
+
+    def _evict(self, node: Node) -> None:
+        self.on_evict(node)
+        self._detach(node)
+        self.shares.dequeue(node)
+        self.num_cached -= 1
+        self.drop(node)
+
+    def _detach(self, node: Node) -> None:
+        """A cached page that users had in common follows the last branch that hung from it."""
+        parent = node.parent
+        node.unlink()
+        if parent and parent.owner is None and not parent.num_users and not parent.children:
+            self.shares.give(parent, node.owner or "")
+            self.shares.enqueue(parent, last=False)
 
     @staticmethod
     def _keep_partial(node: Node) -> bool:

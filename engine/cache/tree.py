@@ -4,6 +4,7 @@ from array import array
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from hashlib import sha256
 from operator import attrgetter
 
 from ..step import PageId
@@ -11,12 +12,19 @@ from ..step import PageId
 # Packed tokens, so that comparing a page of them is one memcmp.
 Key = bytes
 TOKEN_BYTES = array("I").itemsize
+NO_PAGE = -1
+SYSTEM = "system"  # the system prompt's namespace, which no digest equals
 
 _key_of = attrgetter("key")
 
 
 def pack(tokens: list[int]) -> Key:
     return array("I", tokens).tobytes()
+
+
+def digest(namespace: str) -> str:
+    """The form in which the engine knows a namespace, since only a hash may reach the disk."""
+    return sha256(namespace.encode()).hexdigest()
 
 
 def num_common_tokens(a: Key, b: Key) -> int:
@@ -41,6 +49,9 @@ class Node:
     num_filled: int = 0  # tokens whose KV a planned step writes; 0 until the parent is full
     writer: int | None = None  # the sequence that filled it last
     step: int | None = None  # the step in which a chunk filled it last
+    owner: str | None = None  # whose share it counts against; None if pinned or common to several
+    num_pins: int = 0  # those of its users that are pins
+    spilled: bool = False  # offered to the disk since it was last in use
 
     def link(self, parent: "Node", key: Key) -> None:
         self.unlink()
@@ -88,3 +99,11 @@ class Node:
                 return
             yield child
             node = child
+
+
+@dataclass(slots=True, eq=False, weakref_slot=True)
+class Root(Node):
+    """Where a namespace's own pages begin, after the first `base` pages of the system prompt."""
+
+    namespace: str = ""
+    base: int = 0

@@ -1,58 +1,46 @@
-"""The overlap loop: step N+1 is planned and launched while step N runs."""
+"""Drives a pipeline: for ever between two channels, or through a list of requests."""
 
+import threading
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
-from ...ipc.sequences import Abort, Generate, StepOutput
-from ..step import PendingStep, Runner
-from .scheduler import Scheduler, Step
+from ...ipc.sequences import Generate, StepOutput
+from ..step import Runner
+from .pipeline import Message, Pipeline
 
-
-class Pipeline:
-    """A scheduler that keeps one step ahead of its runner."""
-
-    def __init__(self, runner: Runner) -> None:
-        self.scheduler = Scheduler(runner.info)
-        self._runner = runner
-        self._launched: tuple[Step, PendingStep] | None = None
-
-    @property
-    def idle(self) -> bool:
-        return self.scheduler.idle and self._launched is None
-
-    def accept(self, message: Generate | Abort) -> StepOutput | None:
-        """Returns the sequences that the message ends on the spot, if there are any."""
-        if isinstance(message, Generate):
-            finished = self.scheduler.add(message)
-        else:
-            finished = self.scheduler.abort(message.ids)
-        return StepOutput(finished=finished) if finished else None
-
-    def advance(self) -> StepOutput | None:
-        """Launch the next step, then wait for the one before it and return what that produced."""
-        previous, step = self._launched, self.scheduler.plan()
-        self._launched = (step, self._runner.launch(step.plan)) if step else None
-        if previous is None:
-            return None
-        step, pending = previous
-        return self.scheduler.commit(step, pending.result())
+Receive = Callable[[bool], list[Message]]
 
 
 def run(
-    runner: Runner,
-    receive: Callable[[bool], list[Generate | Abort]],
-    send: Callable[[Generate | StepOutput], None],
+    pipeline: Pipeline, receive: Receive, send: Callable[[Generate | StepOutput], None]
 ) -> NoReturn:
     """Serve for ever. `receive(block)` returns all waiting messages, at least one if `block`."""
-    pipeline = Pipeline(runner)
+    reported = None
     while True:
-        for message in receive(pipeline.idle):
+        for message in _sleep(pipeline, receive) if pipeline.can_sleep else receive(False):
             if isinstance(message, Generate):
                 send(message)
             if output := pipeline.accept(message):
                 send(output)
-        if output := pipeline.advance():
+        output = pipeline.advance()
+        if (status := pipeline.status()) != reported:
+            output = output or StepOutput()
+            output.status = reported = status
+        if output:
             send(output)
+
+
+def _sleep(pipeline: Pipeline, receive: Receive) -> list[Message]:
+    """Until a message comes, which an alarm sees to when a pin expires."""
+    if (expiry := pipeline.pins.next_expiry) is None:
+        return receive(True)
+    seconds = min(expiry - pipeline.around.clock(), threading.TIMEOUT_MAX)
+    alarm = threading.Timer(seconds, pipeline.around.wake)
+    alarm.start()
+    try:
+        return receive(True)
+    finally:
+        alarm.cancel()
 
 
 def drain(runner: Runner, requests: list[Generate]) -> Iterator[StepOutput]:

@@ -6,18 +6,20 @@ from ...ipc.sequences import (
     EngineInfo,
     Finished,
     FinishReason,
-    Generate,
+    Launched,
     Prefilled,
     SequenceId,
     StepOutput,
 )
-from ..cache.pool import PagePool
-from ..cache.table import PageTable, Start
+from ..cache.table import Start
+from ..disk.loader import Loader
+from ..disk.saver import Save, Saver
 from ..step import NO_TOKEN, Admission, Chunk, PageUpdate, StepPlan, StepResult
 from .budget import StepBudget
 from .cost import CostModel, measure
-from .policy import PrefillOrder, WaitingQueue
-from .sequence import Running, Sequence
+from .policy import PrefillOrder
+from .roster import Roster
+from .sequence import Computed, Running, Sequence
 
 _NOT_FINITE = "the model's logits are not finite"
 
@@ -30,6 +32,9 @@ class Step:
     plan: StepPlan = field(default_factory=StepPlan)
     sampled: list[Sequence] = field(default_factory=list)  # one for each token of the result
     chunked: list[Sequence] = field(default_factory=list)  # one for each chunk
+    newcomers: list[tuple[Sequence, int]] = field(default_factory=list)  # and where each starts
+    saves: list[Save] = field(default_factory=list)
+    launched_at: float = 0.0
 
 
 class Scheduler:
@@ -38,59 +43,68 @@ class Scheduler:
     So a plan knows every token that earlier steps fed in, but not those that the latest samples.
     """
 
-    def __init__(self, info: EngineInfo) -> None:
-        self.pool = PagePool(info.num_pages, info.page_size)
-        self.running: dict[SequenceId, Running] = {}  # oldest first
+    def __init__(self, info: EngineInfo, roster: Roster, saver: Saver, loader: Loader) -> None:
         self._info = info
+        self._roster = roster
+        self._saver = saver
+        self._loader = loader
         self._sequences: dict[SequenceId, Sequence] = {}  # all that are not finished
-        self._waiting = WaitingQueue()
-        self._free_slots = list(reversed(range(info.num_slots)))
         self._prefill_order = PrefillOrder()
         self._costs = CostModel()
         self._num_steps = 0
-        self._may_admit = False  # something has changed since admission last stopped
 
     @property
-    def idle(self) -> bool:
-        return not self._sequences
+    def num_sequences(self) -> int:
+        return len(self._sequences)
 
-    def add(self, request: Generate) -> list[Finished]:
+    def add(self, sequence: Sequence, output: StepOutput) -> None:
         """Queue a sequence. One that could never run ends at once, or it would block the rest."""
-        sequence = Sequence(request)
-        if not request.prompt or sequence.max_length > self._info.context_length:
-            error = (
-                f"cannot run {len(request.prompt)} prompt and {request.max_tokens} output tokens "
-                f"in a context of {self._info.context_length}"
-            )
-            return [Finished(request.id, "error", error)]
         self._sequences[sequence.id] = sequence
-        self._waiting.add(sequence)
-        self._may_admit = True
-        return []
+        self._roster.add(sequence)
+        if not sequence.tokens or sequence.max_length > self._info.context_length:
+            num_prompt = sequence.num_prompt_tokens
+            error = (
+                f"cannot run {num_prompt} prompt and {sequence.max_length - num_prompt} output "
+                f"tokens in a context of {self._info.context_length}"
+            )
+            self._finish(sequence, output, "error", error)
 
-    def abort(self, ids: list[SequenceId]) -> list[Finished]:
-        return [self._finish(self._sequences[id], "abort") for id in ids if id in self._sequences]
+    def abort(self, ids: list[SequenceId], output: StepOutput) -> None:
+        for id in ids:
+            if id in self._sequences:
+                self._finish(self._sequences[id], output, "abort")
 
-    def plan(self) -> Step | None:
-        """The next step, or None if there is nothing to compute before the latest is committed."""
+    def plan(self, output: StepOutput) -> Step | None:
+        """The next step, or None if there is nothing to do until a step or file work has ended."""
         self._num_steps += 1
         step = Step(self._num_steps)
+        plan = step.plan
         # A sequence that was just preempted may have a token under way, so it cannot return yet.
-        if not self._plan_decodes(step) and self._may_admit:
-            self._admit()
+        if not self._plan_decodes(step) and self._roster.may_admit:
+            self._admit(output)
         self._plan_chunks(step)
-        return step if step.plan.decode_slots or step.plan.chunks else None
+        step.saves = self._saver.plan(plan)
+        return step if plan.decode_slots or plan.chunks or plan.page_loads or step.saves else None
 
-    def commit(self, step: Step, result: StepResult) -> StepOutput:
-        self._costs.observe(measure(step.plan), result.seconds)
-        output = StepOutput()
+    def commit(self, step: Step, result: StepResult, output: StepOutput) -> None:
+        if step.saves or step.plan.page_loads:  # its time says little about computing
+            self._saver.commit(step.saves, result.saved)
+        else:
+            self._costs.observe(measure(step.plan), result.seconds)
+        output.launched += [
+            Launched(sequence.id, step.launched_at, position)
+            for sequence, position in step.newcomers
+            if not sequence.finished
+        ]
         for sequence, chunk in zip(step.chunked, step.plan.chunks, strict=True):
-            if not sequence.finished:
+            if not sequence.finished and not sequence.outcome:
                 self._commit_chunk(sequence, chunk, result, output)
 
         for index, (sequence, token) in enumerate(zip(step.sampled, result.tokens, strict=True)):
             if token == NO_TOKEN:
                 self._fail(sequence, output)
+            elif sequence.outcome:
+                self._finish(sequence, output, "length")
             elif not sequence.finished:
                 if index in result.logprobs:
                     output.logprobs[len(output.ids)] = result.logprobs[index]
@@ -98,29 +112,29 @@ class Scheduler:
                 output.tokens.append(token)
                 sequence.tokens.append(token)
                 if token in sequence.sampling.stop_token_ids:
-                    output.finished.append(self._finish(sequence, "stop"))
+                    self._finish(sequence, output, "stop")
                 elif len(sequence.tokens) == sequence.max_length:
-                    output.finished.append(self._finish(sequence, "length"))
-        return output
+                    self._finish(sequence, output, "length")
 
     def _plan_decodes(self, step: Step) -> bool:
         """One row for each decoding sequence. Returns whether any had to be preempted."""
         plan, page_size, preempted = step.plan, self._info.page_size, False
-        for running in list(self.running.values()):
-            if not running.decoding or (preempted and running.sequence.id not in self.running):
+        roster = self._roster
+        for running in list(roster.running.values()):
+            if not running.decoding or (preempted and running.sequence.id not in roster.running):
                 continue
             table = running.table
             position = table.num_computed
             if position + 1 >= running.sequence.max_length:  # its last token is under way
-                self._vacate(running)
+                if not running.sequence.outcome:
+                    roster.vacate(running).release()
                 continue
             if position % page_size:
                 table.num_computed += 1
             else:
-                while running.sequence.id in self.running and not table.grow():
-                    self._preempt_newest()
-                    preempted = True
-                if running.sequence.id not in self.running:
+                while running.sequence.id in roster.running and not table.grow():
+                    preempted |= roster.make_room()
+                if running.sequence.id not in roster.running:
                     break
                 table.num_computed += 1
                 plan.page_updates.append(PageUpdate(running.slot, *table.report()))
@@ -129,29 +143,27 @@ class Scheduler:
             step.sampled.append(running.sequence)
         return preempted
 
-    def _preempt_newest(self) -> None:
-        running = next(reversed(self.running.values()))
-        self._vacate(running)
-        self._waiting.add_preempted(running.sequence)
-
-    def _admit(self) -> None:
-        self._may_admit = False
-        while self._free_slots and (sequence := self._waiting.peek()):
-            # Without a spare page for each running sequence, a newcomer is soon preempted again.
-            table = PageTable.claim(
-                self.pool, sequence.id, sequence.tokens, sequence.num_reusable, len(self.running)
-            )
-            if table is None:
-                return
-            self._waiting.pop()
-            self.running[sequence.id] = Running(sequence, self._free_slots.pop(), table)
+    def _admit(self, output: StepOutput) -> None:
+        while sequence := self._roster.admit(self._loader.find):
+            if sequence.has_output:
+                self._finish(sequence, output, "length")
+            else:
+                error = (
+                    f"a prompt of {sequence.num_prompt_tokens} tokens does not fit beside the "
+                    f"system prompt in a KV pool of {self._info.num_pages * self._info.page_size}"
+                )
+                self._finish(sequence, output, "error", error)
 
     def _plan_chunks(self, step: Step) -> None:
-        prefilling = [running for running in self.running.values() if not running.decoding]
-        if not prefilling:
-            return
+        prefilling = [running for running in self._roster.running.values() if not running.decoding]
         for running in prefilling:
             running.table.catch_up()
+        loading = self._loader.plan(
+            step.plan, [(r.table, r.pieces) for r in prefilling if r.pieces]
+        )
+        prefilling = [running for running in prefilling if running.table not in loading]
+        if not prefilling:
+            return
         oldest = prefilling[0].table
         oldest_before = oldest.num_computed
 
@@ -177,6 +189,8 @@ class Scheduler:
             running.started = True
             admission = Admission(slot, sequence.sampling, tokens[:], sequence.num_prompt_tokens)
             plan.admissions.append(admission)
+        if not sequence.num_prefilled and not sequence.outcome:
+            step.newcomers.append((sequence, start.position))
         if start.copy:
             plan.page_copies.append(start.copy)
         running.table.fill(end, step.number)
@@ -199,35 +213,35 @@ class Scheduler:
         if chunk.targets:  # after a preemption these may be ones that it already has
             scores = result.prompt_logprobs[chunk.slot]
             sequence.prompt_logprobs[chunk.start : chunk.start + len(scores)] = scores
-        if sequence.has_output or chunk.start + len(chunk.tokens) < sequence.num_prompt_tokens:
+        if sequence.has_output:
             return
-        num_cached = max(0, sequence.num_prompt_tokens - sequence.num_prefilled)
+        if (end := chunk.start + len(chunk.tokens)) < sequence.num_prompt_tokens:
+            output.progress.append((sequence.id, end))
+            return
         logprobs = sequence.prompt_logprobs if sequence.scores_prompt else None
-        output.prefilled.append(Prefilled(sequence.id, num_cached, logprobs))
+        output.prefilled.append(Prefilled(sequence.id, sequence.num_cached_tokens, logprobs))
         if not chunk.samples:
-            output.finished.append(self._finish(sequence, "length"))
+            self._finish(sequence, output, "length")
 
     def _fail(self, sequence: Sequence, output: StepOutput) -> None:
         if not sequence.finished:
-            if running := self.running.get(sequence.id):  # the step ahead feeds in no real token
+            if running := self._roster.running.get(sequence.id):
+                # The step ahead feeds in no real token.
                 running.table.num_computed = min(running.table.num_computed, len(sequence.tokens))
-            output.finished.append(self._finish(sequence, "error", _NOT_FINITE))
-        self.pool.forget(sequence.tokens, writer=sequence.id)
+            self._finish(sequence, output, "error", _NOT_FINITE)
+        assert sequence.root is not None
+        self._roster.pool.forget(sequence.root, sequence.tokens, writer=sequence.id)
 
     def _finish(
-        self, sequence: Sequence, reason: FinishReason, error: str | None = None
-    ) -> Finished:
+        self, sequence: Sequence, output: StepOutput, reason: FinishReason, error: str | None = None
+    ) -> None:
         sequence.finished = True
         del self._sequences[sequence.id]
-        if running := self.running.get(sequence.id):
-            self._vacate(running)
+        table = self._roster.remove(sequence)
+        if table and (error or not sequence.outcome):
+            table.release()
+            table = None
+        if sequence.outcome:
+            sequence.outcome.set_result(Computed(table, sequence.num_cached_tokens, error))
         else:
-            self._waiting.discard(sequence)
-            self._may_admit = True
-        return Finished(sequence.id, reason, error)
-
-    def _vacate(self, running: Running) -> None:
-        del self.running[running.sequence.id]
-        running.table.release()
-        self._free_slots.append(running.slot)
-        self._may_admit = True
+            output.finished.append(Finished(sequence.id, reason, error))

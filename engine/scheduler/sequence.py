@@ -1,11 +1,24 @@
 """The scheduler's record of one `Generate`."""
 
-from dataclasses import dataclass
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ...ipc.sampling import Logprobs, Sampling
 from ...ipc.sequences import Generate, SequenceId
 from ..cache.table import PageTable
+from ..cache.tree import Root
+from ..disk.index import Piece
 from ..step import Slot
+
+
+class Computed(NamedTuple):
+    """How a sequence that the engine ran for itself has ended."""
+
+    table: PageTable | None  # now the receiver's to release; None if preempted at the last moment
+    num_cached_tokens: int
+    error: str | None
 
 
 class Sequence:
@@ -14,15 +27,23 @@ class Sequence:
     __slots__ = (
         "finished",
         "id",
+        "imported",
         "max_length",
+        "max_stored",
+        "namespace",
         "num_prefilled",
         "num_prompt_tokens",
+        "outcome",
+        "priority",
         "prompt_logprobs",
+        "reads_cache",
+        "root",
         "sampling",
         "tokens",
+        "user",
     )
 
-    def __init__(self, request: Generate) -> None:
+    def __init__(self, request: Generate, namespace: str) -> None:
         self.id: SequenceId = request.id
         self.sampling: Sampling = request.sampling
         self.tokens = list(request.prompt)  # then the output, as far as steps have ended
@@ -31,6 +52,20 @@ class Sequence:
         self.num_prefilled = 0  # tokens that its own chunks computed
         self.prompt_logprobs: list[Logprobs] = []
         self.finished = False
+
+        self.user, self.priority = request.user, request.priority
+        self.namespace = namespace
+        self.reads_cache = request.cache.read
+        max_stored = request.cache.max_stored_tokens
+        self.max_stored = self.max_length if max_stored is None else max_stored
+        self.root: Root | None = None  # under which it ran last
+        # For one that the engine runs for itself, which sends no output:
+        self.outcome: Future[Computed] | None = None
+        self.imported: list[Piece] = []
+
+    @property
+    def num_cached_tokens(self) -> int:
+        return max(0, self.num_prompt_tokens - self.num_prefilled)
 
     @property
     def has_output(self) -> bool:
@@ -43,6 +78,8 @@ class Sequence:
     @property
     def num_reusable(self) -> int:
         """Leading tokens whose logits are not needed, so that their KV may come from the cache."""
+        if not self.reads_cache:
+            return 0
         return len(self.prompt_logprobs) if self.scores_prompt else len(self.tokens) - 1
 
 
@@ -55,6 +92,7 @@ class Running:
     table: PageTable
     started: bool = False  # the runner has had its `Admission`
     decoding: bool = False  # its last chunk is planned
+    pieces: deque[Piece] = field(default_factory=deque)  # still to be read from files
 
     @property
     def num_pending(self) -> int:

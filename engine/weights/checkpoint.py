@@ -2,6 +2,8 @@
 
 import mmap
 import zlib
+from concurrent.futures import ThreadPoolExecutor
+from hashlib import sha256
 from pathlib import Path
 from typing import Protocol
 
@@ -14,6 +16,7 @@ from ...ipc.errors import StartupError
 from ..models.layers import Weight
 
 DTYPES = {"BF16": bfloat16, "F16": np.float16, "F32": np.float32}
+DIGEST_THREADS = 4
 
 
 class Checkpoint(Protocol):
@@ -55,6 +58,18 @@ class Safetensors:
             raise StartupError(f"{name} is stored as {entry.dtype}; use bf16, fp16 or fp32")
         return np.frombuffer(data, DTYPES[entry.dtype]).reshape(shape)
 
+    def digest(self) -> str:
+        """Of every byte of every tensor, however they are spread over files."""
+
+        def describe(name: str) -> str:
+            entry, data = self._entries[name]
+            shape = "x".join(map(str, entry.shape))
+            return f"{name} {entry.dtype} {shape} {zlib.crc32(data):08x}\n"
+
+        with ThreadPoolExecutor(DIGEST_THREADS) as threads:
+            lines = threads.map(describe, sorted(self._entries))
+        return sha256("".join(lines).encode()).hexdigest()
+
     def _map(self, path: Path) -> None:
         # The library checks the file. It would copy each tensor, so the views are our own.
         names = safe_open(path, "numpy").keys()
@@ -84,6 +99,9 @@ class RandomWeights:
     """Seeded by name, so that every rank, device and run sees the same model."""
 
     ROW_SHIFT = 8
+
+    def digest(self) -> str:
+        return "random"
 
     def tensor(self, name: str, *shape: int) -> Weight:
         # These scales keep activations near 1 through any depth, as a trained model's are.

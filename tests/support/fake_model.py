@@ -7,6 +7,7 @@ So a wrong page, a missed copy or a wrong order changes the output.
 from collections import deque
 from dataclasses import dataclass, field
 
+from stoker.engine.disk.model import KvModel
 from stoker.engine.step import MAX_SCORED_TOKENS, NO_TOKEN, StepResult
 from stoker.ipc.sampling import Logprobs, Sampling
 from stoker.ipc.sequences import EngineInfo
@@ -14,6 +15,8 @@ from stoker.ipc.sequences import EngineInfo
 VOCAB_SIZE = 50
 POISON = VOCAB_SIZE  # in a context, it makes the logits not finite
 EMPTY = 0
+KV_BYTES = 16
+NAN = b"\xc0\x7f" * 8
 
 
 def engine_info(num_pages=512, page_size=16, num_slots=32, max_prefill_length=2048):
@@ -26,6 +29,20 @@ def engine_info(num_pages=512, page_size=16, num_slots=32, max_prefill_length=20
         num_slots=num_slots,
         max_prefill_length=max_prefill_length,
     )
+
+
+def kv_model(weights="fake"):
+    return KvModel((1, 2, 1, 4), "BF16", VOCAB_SIZE + 1, lambda: {"weights": weights})
+
+
+def encode_kv(kv):
+    """As eight bfloat16 values, each with one byte of the hash as its lower half."""
+    return NAN if kv < 0 else bytes(half for byte in kv.to_bytes(8) for half in (byte, 0))
+
+
+def decode_kv(data):
+    assert data != NAN, "KV that is not finite was stored"
+    return int.from_bytes(data[::2])
 
 
 def next_kv(context, token):
@@ -128,7 +145,7 @@ class TimedRunner:
 
     def launch(self, plan):
         assert len(self.pending) < 2
-        assert plan.decode_slots or plan.chunks
+        assert plan.decode_slots or plan.chunks or plan.page_saves or plan.page_loads
         assert sum(len(chunk.tokens) for chunk in plan.chunks) <= self.info.max_prefill_length
         assert sum(len(chunk.targets) for chunk in plan.chunks) <= MAX_SCORED_TOKENS
         slots = plan.decode_slots + [chunk.slot for chunk in plan.chunks]
@@ -162,12 +179,14 @@ class FakeRunner(TimedRunner):
             assert update.first <= len(table)
             assert all(0 <= page < self.info.num_pages for page in update.pages)
             table[update.first : update.first + len(update.pages)] = update.pages
+        saved = b"".join(encode_kv(kv) for page in plan.page_saves for kv in self.pages[page])
+        self._load(plan)
         sources = {source for source, _ in plan.page_copies}
         for source, destination in plan.page_copies:
             assert destination not in sources, "copies may run in any order"
             self.pages[destination] = list(self.pages[source])
 
-        result, writers = StepResult([]), {}
+        result, writers = StepResult([], saved=saved), {}
         for slot, position in zip(plan.decode_slots, plan.decode_positions, strict=True):
             context = self._forward(slot, position, [self.slots[slot].last_token], writers)
             self._sample(slot, context, result)
@@ -179,6 +198,13 @@ class FakeRunner(TimedRunner):
             if chunk.samples:
                 self._sample(chunk.slot, context, result)
         return result
+
+    def _load(self, plan):
+        size, data = self.info.page_size, plan.loaded
+        assert len(data) == len(set(plan.page_loads)) * size * KV_BYTES
+        values = [decode_kv(data[at : at + KV_BYTES]) for at in range(0, len(data), KV_BYTES)]
+        for index, page in enumerate(plan.page_loads):
+            self.pages[page] = values[index * size : (index + 1) * size]
 
     def _forward(self, slot, start, tokens, writers):
         size, table = self.info.page_size, self.slots[slot].pages

@@ -1,7 +1,9 @@
 import sys
 
+import pytest
+
 from stoker.engine.cache.pool import PagePool
-from stoker.engine.cache.table import PageTable
+from stoker.engine.cache.table import Claim, PageTable
 from tests.engine.scheduler.harness import Harness, text
 
 
@@ -23,8 +25,12 @@ def count_lines(function):
     return count
 
 
-def store(pool, tokens):
-    table = PageTable.claim(pool, 0, tokens, len(tokens) - 1, spare=0)
+def claim(pool, tokens, user=""):
+    return PageTable.take(pool, Claim(pool, "", tokens, len(tokens) - 1), 0, user, len(tokens))
+
+
+def store(pool, tokens, user=""):
+    table = claim(pool, tokens, user)
     table.find_start(step=1)
     table.fill(len(tokens), step=0)
     table.release()
@@ -53,11 +59,12 @@ def test_freed_pages_are_used_before_untouched_ones():
     assert len(harness.runner.pages) <= 5 + 1
 
 
-def test_a_request_costs_no_more_with_more_cached_prompts():
+@pytest.mark.parametrize("user", ["one", "number {}"])
+def test_a_request_costs_no_more_with_more_cached_prompts_or_users(user):
     def lines_for_one_more(num_prompts):
         pool = PagePool(num_pages=3 * num_prompts, page_size=16)
         for number in range(num_prompts):
-            store(pool, [7, 7, 7] + [number] * 37)
+            store(pool, [7, 7, 7] + [number] * 37, user.format(number))
         assert not pool.free
         return count_lines(lambda: store(pool, [7, 7, 7] + [num_prompts] * 37))
 
@@ -67,5 +74,5 @@ def test_a_request_costs_no_more_with_more_cached_prompts():
 def test_a_long_prompt_is_matched_by_the_page_and_not_by_the_token():
     pool, prompt = PagePool(num_pages=2000, page_size=32), text(40_000, 0)
     store(pool, prompt)
-    assert count_lines(lambda: PageTable.claim(pool, 1, prompt, len(prompt) - 1, 0)) < len(prompt)
+    assert count_lines(lambda: claim(pool, prompt)) < len(prompt)
     assert len(pool.free) == 2000 - 1250 - 1

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.parametrize("page_size", [1, 16, 32])
 
 
 def pages_in_use(harness):
-    return harness.runner.info.num_pages - harness.scheduler.pool.num_available
+    return harness.runner.info.num_pages - harness.pool.num_available
 
 
 @pytest.mark.parametrize("length", [1, 2, 31, 32, 33, 100])
@@ -26,9 +26,9 @@ def test_a_repeated_prompt_computes_one_token(page_size, length):
 def test_a_repeated_prompt_takes_no_more_pages(page_size):
     harness = Harness(page_size=page_size)
     harness.ask(text(50, 0), 30)
-    num_cached = len(harness.scheduler.pool.cached)
+    num_cached = harness.pool.num_cached
     harness.ask(text(50, 0), 30)
-    assert len(harness.scheduler.pool.cached) == num_cached
+    assert harness.pool.num_cached == num_cached
 
 
 def test_reuse_is_the_longest_prefix_that_was_ever_computed(page_size):
@@ -65,7 +65,7 @@ def test_clients_on_one_cold_prefix_compute_it_once_and_hold_it_once(page_size):
     harness = Harness(device=SLOW_CPU, page_size=page_size, num_pages=1000 // page_size + 16)
     replies = [harness.submit(text(650, 0) + text(5, client), 12) for client in range(8)]
     harness.step_until(lambda: all(reply.tokens for reply in replies))
-    assert len(harness.scheduler.running) == 8
+    assert len(harness.running) == 8
     assert pages_in_use(harness) <= 650 // page_size + 8 * (17 // page_size + 2)
     harness.finish()
     assert [reply.num_cached_tokens for reply in replies] == [0] + [650] * 7
@@ -102,8 +102,8 @@ def test_a_shared_prefix_outlives_the_preemption_of_the_client_that_computes_it(
     harness.step()
     harness.submit(text(384, 0) + text(8, 2))  # has less left, so it leads; and it is the newest
     harness.step()
-    harness.step_until(lambda: 2 not in harness.scheduler.running)
-    assert 0 < harness.scheduler.running[1].table.num_computed < 384
+    harness.step_until(lambda: 2 not in harness.running)
+    assert 0 < harness.running[1].table.num_computed < 384
     harness.abort(0)
     harness.finish()
     assert harness.runner.num_chunk_tokens == 2 + 384 + 32 + 8

@@ -1,12 +1,16 @@
 """Drives a scheduler step by step, checking its accounts and its messages as it goes."""
 
 import random
-from collections import Counter
+from collections import Counter, deque
+from concurrent.futures import Executor, Future
 
-from stoker.engine.scheduler.loop import Pipeline
+from stoker.engine.disk.folder import CacheFolder
+from stoker.engine.disk.tier import Disk
+from stoker.engine.scheduler.pipeline import Pipeline, Surroundings
+from stoker.ipc.calls import ListPins, Pin, Prepare, SaveCache
 from stoker.ipc.sampling import Sampling
-from stoker.ipc.sequences import Abort, Generate
-from tests.support.fake_model import GPU, VOCAB_SIZE, FakeRunner, Reply, engine_info, solo
+from stoker.ipc.sequences import Abort, CacheOptions, Generate
+from tests.support.fake_model import GPU, VOCAB_SIZE, FakeRunner, Reply, engine_info, kv_model, solo
 
 
 def text(length, seed):
@@ -14,46 +18,134 @@ def text(length, seed):
     return [seed % VOCAB_SIZE, *random.Random(seed).choices(range(VOCAB_SIZE), k=length)][:length]
 
 
-def check_pages(scheduler, num_pages):
-    pool = scheduler.pool
-    users = Counter(node for running in scheduler.running.values() for node in running.table.nodes)
-    pages = pool.free + [node.page for node in [*pool.cached, *users]]
-    assert sorted(pages) == list(range(num_pages)), "free + cached + in use, one owner for each"
-    assert all(node.num_users == count for node, count in users.items())
+def check_pages(pipeline, calls_are_open):
+    """An open call may hold a table that only its task knows of."""
+    pool = pipeline.pool
+    pinned = [pin.table.held for pin in pipeline.pins.by_name.values() if pin.table]
+    pins = Counter(node for nodes in [pool.system, *pinned] for node in nodes)
+    users = pins + Counter(n for run in pipeline.roster.running.values() for n in run.table.held)
+    queued = list(pool.shares.queued())
+    nodes, pending = set(), [*pool.roots.values(), *queued, *users]
+    while pending:
+        if (node := pending.pop()) not in nodes:
+            nodes.add(node)
+            pending += [*node.children, node.parent or node]
+    keys = [[child.key for child in node.children] for node in nodes]
+    assert all(siblings == sorted(siblings) for siblings in keys)
+    assert all(child.parent is node for node in nodes for child in node.children)
+
+    nodes = [node for node in nodes if node.page >= 0]
+    pages = pool.free + [node.page for node in nodes]
+    assert len(set(pages)) == len(pages), "one owner for each page"
+    assert pool.num_cached == sum(not node.num_users for node in nodes)
+    assert pool.num_pinned == len(pins)
+    assert pipeline.pins.num_pages <= pipeline.pins.max_pages
+    if not calls_are_open:
+        assert sorted(pages) == list(range(pool.num_pages)), "free + cached + in use == total"
+        assert all(node.num_users == users[node] for node in nodes)
 
     evicted = set()
-    for node in pool.cached:
+    for node in queued:
         assert not node.num_users
         assert node.num_filled
         assert evicted.issuperset(node.children), "only leaves are evicted"
+        assert all(child.owner == node.owner for child in node.children)
         evicted.add(node)
-    for node in [pool.root, *pool.cached, *users]:
-        keys = [child.key for child in node.children]
-        assert keys == sorted(keys)
-        assert all(child.parent is node for child in node.children)
-        assert all(child in users or child in pool.cached for child in node.children)
+    assert all(node.num_users or node in evicted or node.children for node in nodes)
+
+
+class Threads(Executor):
+    """File work that is done only when the test says so."""
+
+    def __init__(self):
+        self.jobs = deque()
+
+    def submit(self, function, *arguments):
+        self.jobs.append((Future(), function, arguments))
+        return self.jobs[-1][0]
+
+    def work(self, count):
+        for _ in range(min(count, len(self.jobs))):
+            future, function, arguments = self.jobs.popleft()
+            try:
+                future.set_result(function(*arguments))
+            except Exception as error:
+                future.set_exception(error)
 
 
 class Harness:
-    def __init__(self, runner=FakeRunner, device=GPU, **info):
-        self.runner = runner(engine_info(**info), device)
-        self.pipeline = Pipeline(self.runner)
-        self.scheduler = self.pipeline.scheduler
-        self.requests = []
-        self.replies = []
+    def __init__(
+        self,
+        runner=FakeRunner,
+        device=GPU,
+        *,
+        folder=None,
+        disk_bytes=10**9,
+        block_tokens=64,
+        model=None,
+        system_prompt=(),
+        now=0.0,
+        **info,
+    ):
+        """`runner` is a class of the fake model's, or a real runner beside its `model`."""
+        self.runner = runner(engine_info(**info), device) if callable(runner) else runner
+        self.now = now
+        self.writer, self.readers = Threads(), Threads()
+        self.jobs_per_step = lambda: 1000
+        self.requests, self.replies, self.outputs, self.answers = [], [], [], {}
+        model, disk = model or kv_model(), None
+        if folder:
+            folder = CacheFolder(folder, model)
+            disk = Disk(folder, disk_bytes, block_tokens, self.writer, self.readers)
+        around = Surroundings(
+            answer=self._answer,
+            model=model,
+            disk=disk,
+            transfers=self.readers,
+            clock=lambda: self.now,
+        )
+        self.pipeline = Pipeline(self.runner, around)
+        self.pool, self.running = self.pipeline.pool, self.pipeline.roster.running
+        if folder or system_prompt:
+            self.prepared = self.call(Prepare, system_prompt=list(system_prompt))
 
-    def submit(self, prompt, max_tokens=4, **sampling):
+    def submit(self, prompt, max_tokens=4, user="", priority=0, cache=None, **sampling):
         """Returns the reply, which fills in as steps are taken."""
         request = Generate(
             id=len(self.requests),
             prompt=prompt,
             max_tokens=max_tokens,
             sampling=Sampling(**sampling),
+            cache=CacheOptions(**cache or {}),
+            user=user,
+            priority=priority,
         )
         self.requests.append(request)
         self.replies.append(Reply())
         self._record(self.pipeline.accept(request))
         return self.replies[-1]
+
+    def send(self, kind, **fields):
+        """Returns the call's id."""
+        id = len(self.answers)
+        self.answers[id] = None
+        self.pipeline.accept(kind(id=id, **fields))
+        return id
+
+    def call(self, kind, **fields):
+        id = self.send(kind, **fields)
+        self.step_until(lambda: self.answers[id])
+        return self.answers[id]
+
+    def pin(self, name, source, **fields):
+        return self.call(Pin, name=name, source=source, **fields)
+
+    def pins(self, namespace=""):
+        return {pin.name: pin for pin in self.call(ListPins, namespace=namespace).pins}
+
+    def shut_down(self):
+        self.finish()
+        self.call(SaveCache)
 
     def abort(self, *ids):
         self._record(self.pipeline.accept(Abort(list(ids))))
@@ -61,20 +153,27 @@ class Harness:
     def step(self, count=1):
         for _ in range(count):
             self._record(self.pipeline.advance())
+            self.writer.work(self.jobs_per_step())
+            self.readers.work(self.jobs_per_step())
 
     def step_until(self, condition):
         """Returns the plans that it took."""
-        first = len(self.runner.plans)
+        plans = getattr(self.runner, "plans", [])
+        first = len(plans)
         for _ in range(20_000):
             if condition():
-                return self.runner.plans[first:]
+                return plans[first:]
+            has_cause = self.writer.jobs or self.readers.jobs or not self.pipeline.can_sleep
+            assert has_cause, "the loop would sleep for ever"
             self.step()
         raise AssertionError("the scheduler is stuck")
 
     def finish(self):
-        plans = self.step_until(lambda: self.pipeline.idle)
+        plans = self.step_until(lambda: self.pipeline.idle and not self.writer.jobs)
         assert all(reply.reason for reply in self.replies)
-        assert not self.scheduler.running
+        assert all(self.answers.values())
+        assert not self.running
+        self._record(None)
         return plans
 
     def ask(self, prompt, max_tokens=4, **sampling):
@@ -90,11 +189,16 @@ class Harness:
             else:
                 assert reply == expected
 
+    def _answer(self, answer):
+        assert self.answers[answer.id] is None, "a second answer"
+        self.answers[answer.id] = answer
+
     def _record(self, output):
         if isinstance(self.runner, FakeRunner):
-            check_pages(self.scheduler, self.runner.info.num_pages)
+            check_pages(self.pipeline, self.pipeline.tasks.num_unfinished)
         if output is None:
             return
+        self.outputs.append(output)
         for prefilled in output.prefilled:
             reply = self._open_reply(prefilled.id)
             assert reply.num_cached_tokens is None, "a second Prefilled"

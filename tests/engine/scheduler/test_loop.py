@@ -1,6 +1,7 @@
 import pytest
 
 from stoker.engine.scheduler.loop import drain, run
+from stoker.engine.scheduler.pipeline import Pipeline
 from stoker.ipc.sampling import Sampling
 from stoker.ipc.sequences import Abort, Finished, Generate
 from tests.engine.scheduler.harness import text
@@ -26,7 +27,7 @@ def serve(runner, batches):
         return batches.pop(0) if batches else []
 
     with pytest.raises(WouldBlockError):
-        run(runner, receive, sent.append)
+        run(Pipeline(runner), receive, sent.append)
     return sent, blocks
 
 
@@ -46,7 +47,7 @@ def test_the_loop_blocks_when_idle_and_only_then():
 def test_an_abort_right_behind_its_request_is_answered_without_a_step():
     runner = FakeRunner()
     sent, _ = serve(runner, [[request(0, 5), Abort([0])]])
-    assert [output.finished for output in sent[1:]] == [[Finished(0, "abort")]]
+    assert [end for output in sent[1:] for end in output.finished] == [Finished(0, "abort")]
     assert not runner.plans
 
 

@@ -2,15 +2,22 @@ import random
 
 import pytest
 
+from stoker.engine.disk import loader, saver
+from stoker.ipc.calls import Export, Pin, Pinned, Unpin
 from tests.engine.scheduler.harness import Harness
 from tests.support.fake_model import GPU, POISON, SLOW_CPU, VOCAB_SIZE, Device
 
 CRAWLING = Device(step=0.3, token=0.05, context=1e-4)
+NAMESPACES = ["", "", "other"]
 
 
-def submit_random(harness, rng):
+def system_prompt(harness):
+    return [token for node in harness.pool.system for token in memoryview(node.key).cast("I")]
+
+
+def random_prompt(harness, rng):
     context = harness.runner.info.context_length
-    prompt = []
+    prompt = rng.choice([[], system_prompt(harness)])
     if harness.requests and rng.random() < 0.8:  # an earlier conversation, or a start of one
         earlier = rng.randrange(max(0, len(harness.requests) - 6), len(harness.requests))
         prompt = harness.requests[earlier].prompt + harness.replies[earlier].tokens * rng.randrange(
@@ -21,7 +28,13 @@ def submit_random(harness, rng):
         prompt += rng.choices(range(3), k=rng.randint(1, rng.choice([4, context // 2])))
     if rng.random() < 0.03:
         prompt.append(POISON)
-    prompt = prompt[: context - 1]
+    return prompt[: context - 1]
+
+
+def submit_random(harness, rng):
+    # Whatever it shares with the system prompt, it fits beside that.
+    context = (harness.pool.num_pages - len(harness.pool.system)) * harness.pool.page_size
+    prompt = random_prompt(harness, rng)[: context - 1]
     harness.submit(
         prompt,
         max_tokens=min(rng.choice([0, 1, 2, 10, 30, 60]), context - len(prompt)),
@@ -31,35 +44,97 @@ def submit_random(harness, rng):
         min_tokens=rng.choice([0, 5]),
         logprobs=rng.choice([None, 0]),
         prompt_logprobs=0 if rng.random() < 0.15 else None,
+        user=rng.choice("aabc"),
+        priority=rng.choice([0, 0, -1, 5]),
+        cache={
+            "namespace": rng.choice(NAMESPACES),
+            "read": rng.random() < 0.9,
+            "max_stored_tokens": rng.choice([None, None, None, 0, rng.randint(0, len(prompt))]),
+        },
     )
 
 
-def run_random_traffic(seed):
+def call_random(harness, rng, open_calls, exports):
+    name = rng.choice("wxyz")
+    if name in open_calls and not harness.answers[open_calls[name]]:
+        return
+    fields = {"name": name, "namespace": rng.choice(NAMESPACES)}
+    kind = rng.choice([Pin, Pin, Pin, Unpin, Export])
+    if kind is Pin:
+        files = [str(path) for path in sorted(exports.iterdir())]
+        source = rng.choice(files) if files and rng.random() < 0.3 else random_prompt(harness, rng)
+        fields |= {"source": source, "ttl": rng.choice([None, 20])}
+    elif kind is Export:
+        fields["path"] = str(exports / str(len(harness.answers)))
+    open_calls[name] = harness.send(kind, **fields)
+
+
+def damage_a_file(folder, rng):
+    if files := sorted(folder.rglob("*.safetensors")):
+        path = rng.choice(files)
+        path.write_bytes(path.read_bytes()[:-9] + b"123456789")
+
+
+def run_random_traffic(seed, folder, monkeypatch):
     rng = random.Random(seed)
-    page_size = rng.choice([1, 2, 4, 16, 32])
-    harness = Harness(
-        device=rng.choice([GPU, SLOW_CPU, CRAWLING]),
-        page_size=page_size,
-        num_pages=max(3, rng.choice([24, 64, 200]) // page_size),
-        num_slots=rng.choice([1, 3, 8, 8]),
-        max_prefill_length=rng.choice([3, 16, 50, 512]),
-    )
-    while len(harness.requests) < 30:
+    limits = rng.choice([(1, 1, 600), (200, 400, 2000), (10**6,) * 3])
+    for name, value in zip(["STEP", "MAX_STEP", "MAX_BUFFERED"], limits, strict=True):
+        monkeypatch.setattr(saver, f"{name}_BYTES", value)
+    monkeypatch.setattr(loader, "STEP_BYTES", limits[0])
+    monkeypatch.setattr(loader, "MIN_TOKENS_WORTH_A_READ", rng.choice([1, 16]))
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+    (folder / "exports").mkdir(parents=True)
+    cache = rng.choice([None, folder / "cache", folder / "cache"])
+    earlier = []
+    for _ in range(2 if cache else 1):  # the second starts from what the first left on disk
+        page_size = rng.choice([1, 2, 4, 16, 32])
+        harness = Harness(
+            device=rng.choice([GPU, SLOW_CPU, CRAWLING]),
+            folder=cache,
+            disk_bytes=rng.choice([5000, 10**6]),
+            block_tokens=32,
+            system_prompt=rng.choices(range(3), k=rng.choice([0, 0, 7, 16])),
+            page_size=page_size,
+            num_pages=max(3, rng.choice([24, 64, 200]) // page_size),
+            num_slots=rng.choice([1, 3, 8, 8]),
+            max_prefill_length=rng.choice([3, 16, 50, 512]),
+        )
+        harness.jobs_per_step = lambda: rng.choice([0, 0, 1, 9])
+        room = (harness.pool.num_pages - len(harness.pool.system)) * page_size
+        for request in earlier[-5:]:
+            harness.submit(request.prompt[: room - 1], 1)
+        run_one_server(harness, rng, 15 if cache else 30, folder)
+        earlier = harness.requests
+
+
+def run_one_server(harness, rng, num_requests, folder):
+    open_calls = {}
+    while len(harness.requests) < num_requests:
         for _ in range(rng.choice([0, 1, 1, 4])):
             submit_random(harness, rng)
         if rng.random() < 0.2:
             harness.abort(len(harness.requests) - rng.randint(1, 6))
+        if rng.random() < 0.5:
+            call_random(harness, rng, open_calls, folder / "exports")
+        if rng.random() < 0.1:
+            damage_a_file(folder, rng)
+        harness.now += rng.choice([1, 1, 1, 10, 3000])
         harness.step(rng.choice([1, 1, 2, 10]))
-    harness.finish()
+    harness.shut_down() if rng.random() < 0.7 else harness.finish()
     harness.check_replies()
+    for answer in harness.answers.values():
+        assert not isinstance(answer, Pinned) or answer.num_cached_tokens < answer.pin.num_tokens
+    if disk := harness.pipeline.disk:
+        on_disk = sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
+        assert on_disk <= disk.index.num_bytes <= disk.index.max_bytes
 
 
-@pytest.mark.parametrize("seed", range(150))
-def test_every_reply_equals_its_solo_run_and_no_page_is_lost(seed):
-    run_random_traffic(seed)
+@pytest.mark.parametrize("seed", range(120))
+def test_every_reply_equals_its_solo_run_and_no_page_is_lost(seed, tmp_path, monkeypatch):
+    run_random_traffic(seed, tmp_path, monkeypatch)
 
 
 @pytest.mark.slow
-def test_many_more_seeds():
-    for seed in range(150, 1300):
-        run_random_traffic(seed)
+def test_many_more_seeds(tmp_path, monkeypatch):
+    for seed in range(120, 1300):
+        run_random_traffic(seed, tmp_path / str(seed), monkeypatch)

@@ -1,0 +1,129 @@
+"""Whose cached page is evicted next."""
+
+from bisect import bisect_left, insort
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from .tree import Node
+
+IDLE_SECONDS = 1800.0  # after which a user's pages go first, however few they are
+SMALL_SHARE = 1 / 16  # of the pool
+
+
+@dataclass(slots=True, eq=False)
+class _Account:
+    user: str
+    num_pages: int = 0  # cached or in use
+    # Least recently used first. All that hangs below one of these is the same user's, and is
+    # released before it, so the first is always a leaf.
+    cached: OrderedDict[Node, None] = field(default_factory=OrderedDict)
+    active_at: float = 0.0
+    rank: tuple[int, str] | None = None  # its entry in the ranking
+
+
+class Shares:
+    """Counts each page against its owner. Pages that users have in common count against nobody."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._accounts: dict[str, _Account] = {}  # of those who own a page
+        # These two list the accounts that have cached pages.
+        self._by_activity: OrderedDict[_Account, None] = OrderedDict()
+        self._ranking: list[tuple[int, str]] = []  # by pages held; right but for `_changed`
+        self._changed: set[_Account] = set()
+
+    def give(self, node: Node, user: str | None) -> None:
+        """Change the owner of a node that is not queued for eviction."""
+        if node.owner is not None:
+            account = self._accounts[node.owner]
+            account.num_pages -= 1
+            self._changed.add(account)
+            if not account.num_pages:
+                del self._accounts[node.owner]
+                self._rank(account)
+                self._changed.remove(account)
+        node.owner = user
+        if user is not None:
+            if user not in self._accounts:
+                self._accounts[user] = _Account(user)
+            self._accounts[user].num_pages += 1
+            self._changed.add(self._accounts[user])
+
+    def enqueue(self, node: Node, last: bool = True) -> None:
+        if node.owner is None:
+            return
+        account = self._accounts[node.owner]
+        if not account.cached:
+            self._by_activity[account] = None
+            account.active_at = self._clock()
+            self._changed.add(account)
+        account.cached[node] = None
+        account.cached.move_to_end(node, last)
+
+    def dequeue(self, node: Node) -> None:
+        if node.owner is None:
+            return
+        account = self._accounts[node.owner]
+        del account.cached[node]
+        if not account.cached:
+            del self._by_activity[account]
+            self._changed.add(account)
+
+    def note_activity(self, user: str) -> None:
+        if (account := self._accounts.get(user)) and account.cached:
+            account.active_at = self._clock()
+            self._by_activity.move_to_end(account)
+        self._rank_changed()  # or the first eviction would have everyone to rank
+
+    def victim(self, num_pages: int) -> Node:
+        """The next to go, of the `num_pages` that users divide between them."""
+        account = next(iter(self._by_activity))
+        if len(self._by_activity) > 1 and not self._is_idle(account):
+            num_held, user = self._heaviest(1)[0]
+            if num_held > self._fair_share(num_pages):
+                account = self._accounts[user]
+        return next(iter(account.cached))
+
+    def crowds_out(self, user: str, num_wanted: int, num_free: int, num_pages: int) -> bool:
+        """Whether more pages would take `user` past a fair share, at the cost of modest users."""
+        account = self._accounts.get(user)
+        if account is None or num_wanted <= num_free + len(account.cached):
+            return False
+        share = self._fair_share(num_pages)
+        num_running = account.num_pages - len(account.cached)
+        if num_running + num_wanted <= max(share, SMALL_SHARE * num_pages):
+            return False
+        others = [num_held for num_held, other in self._heaviest(2) if other != user]
+        if not others or self._is_idle(next(iter(self._by_activity))):
+            return False
+        return max(others) <= share
+
+    def queued(self) -> Iterator[Node]:
+        """Every cached node that has an owner, the least recently active user's first."""
+        for account in self._by_activity:
+            yield from account.cached
+
+    def _fair_share(self, num_pages: int) -> float:
+        # In a crowd there is slack, so that the longest absent lose all. With equal shares each
+        # newcomer would thin out the rest, until nobody held enough to be of use.
+        equal = num_pages / len(self._accounts)
+        return max(equal, min(2 * equal, SMALL_SHARE * num_pages))
+
+    def _is_idle(self, account: _Account) -> bool:
+        return self._clock() - account.active_at > IDLE_SECONDS
+
+    def _heaviest(self, count: int) -> list[tuple[int, str]]:
+        self._rank_changed()
+        return self._ranking[-count:]
+
+    def _rank_changed(self) -> None:
+        while self._changed:
+            self._rank(self._changed.pop())
+
+    def _rank(self, account: _Account) -> None:
+        if account.rank:
+            del self._ranking[bisect_left(self._ranking, account.rank)]
+        account.rank = (account.num_pages, account.user) if account.cached else None
+        if account.rank:
+            insort(self._ranking, account.rank)

@@ -1,0 +1,194 @@
+"""The disk tier: keeps the index and the cache folder in step, from the scheduler's thread."""
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+
+from ..cache.pool import PagePool
+from ..cache.table import PageTable
+from ..cache.tree import TOKEN_BYTES, Node, pack
+from ..tasks import Tasks, wait
+from .folder import CacheFolder, reason_of, warn_unusable
+from .index import Block, DiskIndex, Piece, split
+from .kvfile import SPAN_TOKENS, UnusableError
+from .records import PinRecord
+from .saver import DroppedError, Save, Saver
+from .spill import Spill, all_spills, spill_of
+
+log = logging.getLogger(__name__)
+
+HEADER_BYTES = 1024  # more than a block's file has beside its tokens and KV
+SECONDS_BETWEEN_WARNINGS = 60.0
+
+
+@dataclass(frozen=True)
+class Disk:
+    folder: CacheFolder
+    max_bytes: int
+    block_tokens: int = SPAN_TOKENS  # a multiple of the page size
+    # One writer, so that what is done to a file is done in order.
+    writer: Executor = field(default_factory=lambda: ThreadPoolExecutor(1, "disk-write"))
+    readers: Executor = field(default_factory=lambda: ThreadPoolExecutor(2, "disk-read"))
+
+
+class DiskTier:
+    def __init__(self, disk: Disk, pool: PagePool, tasks: Tasks, saver: Saver) -> None:
+        self.index = DiskIndex(disk.max_bytes)
+        self.records = disk.folder.read_records()  # as they were at the start
+        self.on_pin_damaged: Callable[[], None] = lambda: None
+        self._disk, self._folder = disk, disk.folder
+        self._pool, self._tasks, self._saver = pool, tasks, saver
+        self._writes: dict[Block, Future[None]] = {}  # of the pending blocks
+        self._quiet_until = 0.0
+        for block in self._folder.scan():
+            self.index.add(block)
+        pool.on_evict = self._on_evict
+
+    def find(self, namespace: str, tokens: list[int], position: int) -> list[Piece]:
+        """What there is of `tokens` after `position`, in order and perhaps with gaps."""
+        pieces = []
+        for wanted in split(namespace, pack(tokens), self._disk.block_tokens, position):
+            block, count = self.index.closest(wanted)
+            if block and block.start + count > position:
+                pieces.append(Piece(block, block.start + count, partial(self._read, block)))
+        self._touch([piece.block for piece in reversed(pieces)])  # a prefix loses its end first
+        return pieces
+
+    def has_room_to_pin(self, namespace: str, tokens: list[int]) -> bool:
+        num_bytes = self.index.num_pinned_bytes
+        for wanted in split(namespace, pack(tokens), self._disk.block_tokens):
+            block = self.index.covering(wanted)
+            if not (block and block.num_pins):
+                num_bytes += block.num_bytes if block else self._size_of(wanted)
+        return num_bytes <= self.index.max_bytes
+
+    def pin_found(self, namespace: str, tokens: list[int]) -> list[Block]:
+        """Pin the blocks that there are for `tokens`. Those that there are not come back gone."""
+        blocks = []
+        for wanted in split(namespace, pack(tokens), self._disk.block_tokens):
+            wanted.state = "gone"
+            blocks.append(self.index.covering(wanted) or wanted)
+            self.index.pin(blocks[-1], 1)
+        return blocks
+
+    async def pin(self, table: PageTable, tokens: list[int]) -> list[Block]:
+        """Put the table's KV on disk for good. Returns the pinned blocks, or none if it cannot."""
+        namespace, size = table.root.namespace, self._pool.page_size
+        if not self.has_room_to_pin(namespace, tokens):
+            return []
+        await self._flush()  # evicted blocks may yet be dropped, and take up room until then
+        blocks = self.pin_found(namespace, tokens)
+        for number, wanted in enumerate(split(namespace, pack(tokens), self._disk.block_tokens)):
+            if blocks[number].state == "gone":
+                nodes = table.nodes[wanted.start // size :][: -(-wanted.num_tokens // size)]
+                if self._write(Spill(wanted, [node.page for node in nodes]), time.time_ns()):
+                    self.index.pin(wanted, 1)
+                    blocks[number] = wanted
+        await self._flush()
+        stored = all(block.state == "stored" for block in blocks)
+        if stored and await self._attempt(self._disk.writer.submit(self._folder.sync, blocks)):
+            return blocks
+        self.unpin(blocks)
+        return []
+
+    def unpin(self, blocks: list[Block]) -> None:
+        for block in reversed(blocks):
+            self.index.pin(block, -1)
+        self.trim()
+
+    async def record(self, record: PinRecord) -> bool:
+        return await self._attempt(self._disk.writer.submit(self._folder.write_record, record))
+
+    def erase(self, record: PinRecord) -> Future[None]:
+        return self._disk.writer.submit(self._folder.delete_record, record)
+
+    async def save_cache(self) -> None:
+        """Write the most valuable first, since time or room may run out."""
+        spills = list(all_spills(self._pool, self._disk.block_tokens))
+        self._touch([block for spill in spills if (block := self.index.covering(spill.block))])
+        now = time.time_ns()
+        for age, spill in enumerate(reversed(spills)):
+            if not self.index.covering(spill.block):
+                self._write(spill, now - age)
+        await self._flush()
+        await wait(self._disk.writer.submit(lambda: None))  # for the deletions
+
+    def trim(self) -> None:
+        while block := self.index.surplus():
+            self._delete(block)
+
+    def _on_evict(self, node: Node) -> None:
+        if spill := spill_of(self._pool, node, self._disk.block_tokens):
+            if block := self.index.covering(spill.block):
+                self._touch([block])
+            else:
+                self._write(spill, time.time_ns())
+        self._saver.note_eviction(node.page)
+
+    def _write(self, spill: Spill, used_at: int) -> bool:
+        block = spill.block
+        block.num_bytes = self._size_of(block)
+        if not self.index.has_room(block.num_bytes):
+            return False
+        self.index.add(block)
+        self.trim()
+        write = partial(self._folder.write, block, used_at=used_at)
+        saving = self._saver.save(Save(spill.pages, block.num_tokens, self._disk.writer, write))
+        self._writes[block] = self._tasks.spawn(self._finish_write(block, saving))
+        return True
+
+    async def _finish_write(self, block: Block, saving: Future[None]) -> None:
+        if await self._attempt(saving):
+            self.index.mark_stored(block)
+            if shorter := self.index.outgrown(block):
+                self._delete(shorter)
+        else:
+            self.index.remove(block)
+        del self._writes[block]
+
+    async def _attempt(self, writing: Future[None]) -> bool:
+        try:
+            await wait(writing)
+        except (DroppedError, UnusableError):
+            return False
+        except OSError as error:
+            if time.monotonic() >= self._quiet_until:
+                self._quiet_until = time.monotonic() + SECONDS_BETWEEN_WARNINGS
+                log.warning(
+                    "WARNING: cannot write to the cache folder %s: %s. Requests are still served.",
+                    self._folder.path,
+                    reason_of(error),
+                )
+            return False
+        return True
+
+    async def _flush(self) -> None:
+        for write in list(self._writes.values()):
+            await wait(write)
+
+    async def _read(self, block: Block) -> bytes:
+        try:
+            return await wait(self._disk.readers.submit(self._folder.read, block))
+        except (OSError, UnusableError) as error:
+            if block.state != "gone":  # or it was we who deleted it
+                warn_unusable(self._folder.path / block.file_name, error)
+                self._delete(block)
+                if block.num_pins:
+                    self.on_pin_damaged()
+            return b""
+
+    def _touch(self, blocks: list[Block]) -> None:
+        for block in blocks:
+            self.index.touch(block)
+        if blocks:
+            self._disk.writer.submit(self._folder.touch, blocks, time.time_ns())
+
+    def _delete(self, block: Block) -> None:
+        self.index.remove(block)
+        self._disk.writer.submit(self._folder.delete, block)
+
+    def _size_of(self, block: Block) -> int:
+        return HEADER_BYTES + block.num_tokens * (TOKEN_BYTES + self._folder.model.token_bytes)

@@ -1,0 +1,1 @@
+"""Keeps named prefixes computed, and answers the calls about them."""

@@ -1,0 +1,148 @@
+"""Answers the calls of `ipc/calls.py`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...ipc.calls import (
+    Call,
+    CallAnswer,
+    Declined,
+    Done,
+    Export,
+    ListPins,
+    Pin,
+    PinInfo,
+    PinList,
+    Pinned,
+    Prepare,
+    SaveCache,
+    Unpin,
+)
+from ...ipc.sequences import EngineInfo
+from ..cache.pool import PagePool
+from ..cache.table import Claim
+from ..cache.tree import SYSTEM, digest
+from ..disk.folder import reason_of
+from ..disk.index import Piece
+from ..disk.kvfile import UnusableError
+from ..disk.records import PinRecord
+from ..disk.tier import DiskTier
+from ..disk.transfer import Transfer
+from ..tasks import wait
+from .keeper import DeclineError, Keeper
+from .registry import PinnedPrefix, Pins
+
+
+@dataclass
+class Calls:
+    info: EngineInfo
+    token_bytes: int
+    pool: PagePool
+    pins: Pins
+    keeper: Keeper
+    disk: DiskTier | None
+    transfer: Transfer | None  # None: the runner has no KV to move
+    clock: Callable[[], float]
+
+    async def answer(self, call: Call) -> CallAnswer:
+        try:
+            match call:
+                case Prepare():
+                    if call.system_prompt:
+                        self._check_length(SYSTEM, call.system_prompt, "the system prompt")
+                    await self.keeper.prepare(call.system_prompt)
+                case Pin():
+                    return await self._pin(call)
+                case Unpin():
+                    if erasing := self.keeper.unpin(self._find(call)):
+                        await wait(erasing)
+                case ListPins():
+                    pins = map(self._describe, self.pins.in_namespace(digest(call.namespace)))
+                    return PinList(call.id, sorted(pins, key=lambda pin: pin.name))
+                case Export():
+                    await self._export(call)
+                case SaveCache():
+                    if self.disk:
+                        await self.disk.save_cache()
+        except DeclineError as error:
+            return Declined(call.id, error.reason, str(error))
+        return Done(call.id)
+
+    async def _pin(self, call: Pin) -> Pinned:
+        now, namespace = self.clock(), digest(call.namespace)
+        if isinstance(call.source, str):
+            tokens, imported = await self._open(Path(call.source))
+        else:
+            tokens, imported = call.source, []
+        self._check_length(namespace, tokens, "the prompt")
+        record = PinRecord(
+            namespace=namespace,
+            name=call.name,
+            tokens=tokens,
+            created_at=now,
+            expires_at=None if call.ttl is None else now + call.ttl,
+        )
+        pin = PinnedPrefix(record)
+        num_cached = await self.keeper.pin(pin, call.user, imported)
+        return Pinned(call.id, self._describe(pin), num_cached)
+
+    async def _open(self, path: Path) -> tuple[list[int], list[Piece]]:
+        try:
+            return await self._need_transfer().open(path)
+        except UnusableError as error:
+            raise DeclineError("invalid", f"the KV file cannot be used: {error}") from None
+        except OSError as error:
+            raise DeclineError("failed", f"cannot read the KV file: {reason_of(error)}") from None
+
+    async def _export(self, call: Export) -> None:
+        record, transfer = self._find(call).record, self._need_transfer()
+        table, _ = await self.keeper.compute(record.namespace, record.tokens, call.user, [])
+        try:
+            await transfer.export(table, record.tokens, Path(call.path))
+        except (OSError, UnusableError) as error:
+            raise DeclineError("failed", f"cannot write the KV file: {reason_of(error)}") from None
+        finally:
+            table.release()
+
+    def _need_transfer(self) -> Transfer:
+        if self.transfer is None:
+            raise DeclineError("failed", "this back end cannot export or import KV")
+        return self.transfer
+
+    def _find(self, call: Unpin | Export) -> PinnedPrefix:
+        if pin := self.pins.by_name.get((digest(call.namespace), call.name)):
+            return pin
+        raise DeclineError("not_found", f"no prompt is pinned as {call.name!r}")
+
+    def _check_length(self, namespace: str, tokens: list[int], what: str) -> None:
+        if not tokens:
+            raise DeclineError("invalid", f"{what} is empty")
+        if len(tokens) >= self.info.context_length:
+            raise DeclineError(
+                "invalid",
+                f"{what} has {len(tokens)} tokens, and must be shorter than the context of "
+                f"{self.info.context_length}",
+            )
+        pool = self.pool
+        # The system prompt must leave a page for requests to run in.
+        room = pool.num_pages - len(pool.system) - (namespace == SYSTEM)
+        if Claim(pool, namespace, tokens, len(tokens) - 1).num_pages > room:
+            raise DeclineError(
+                "no_room",
+                f"{what} has {len(tokens)} tokens, and the KV pool has room for "
+                f"{room * pool.page_size}; raise --num-tokens",
+            )
+
+    def _describe(self, pin: PinnedPrefix) -> PinInfo:
+        record = pin.record
+        return PinInfo(
+            name=record.name,
+            num_tokens=len(record.tokens),
+            num_bytes=len(record.tokens) * self.token_bytes,
+            tier=pin.tier,
+            on_disk=pin.recorded and pin.stored,
+            hits=pin.hits,
+            created_at=record.created_at,
+            expires_at=record.expires_at,
+        )

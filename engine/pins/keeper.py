@@ -1,0 +1,185 @@
+"""Brings pins into the pool and onto the disk, and back when they have had to leave."""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Literal
+
+from ..cache.pool import PagePool
+from ..cache.table import PageTable
+from ..cache.tree import SYSTEM
+from ..disk.index import Piece
+from ..disk.tier import DiskTier
+from ..scheduler.sequence import Computed
+from ..tasks import Tasks, wait
+from .registry import PinnedPrefix, Pins
+
+log = logging.getLogger(__name__)
+
+MAX_PINS = 10_000  # equal pins take no more pages, so the share alone would not bound them
+
+# Runs a prefix as a sequence: (namespace, tokens, user, imported KV).
+Compute = Callable[[str, list[int], str, list[Piece]], Future[Computed]]
+
+
+class DeclineError(Exception):
+    def __init__(
+        self, reason: Literal["invalid", "not_found", "no_room", "failed"], message: str
+    ) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class Keeper:
+    def __init__(
+        self, pool: PagePool, pins: Pins, disk: DiskTier | None, tasks: Tasks, compute: Compute
+    ) -> None:
+        self._pool, self._pins, self._disk = pool, pins, disk
+        self._tasks = tasks
+        self._compute = compute
+        self._refilling = False
+        self._may_need_writing = False
+        if disk:
+            disk.on_pin_damaged = self._note_damage
+
+    async def prepare(self, system_prompt: list[int]) -> None:
+        """Take up the pins of earlier runs, and compute the system prompt."""
+        if disk := self._disk:
+            found = disk.pin_found(SYSTEM, system_prompt)
+            for record in disk.records:
+                blocks = disk.pin_found(record.namespace, record.tokens)
+                self._pins.add(PinnedPrefix(record, blocks=blocks, recorded=True))
+        if system_prompt:
+            table, _ = await self.compute(SYSTEM, system_prompt, "", [])
+            self._pool.pin(table.nodes)
+            self._pool.system = table.nodes
+            self._pool.num_releases += 1  # what is waiting may need fewer pages now
+            if disk and not await disk.pin(table, system_prompt):
+                log.warning("WARNING: the system prompt could not be stored in the cache folder")
+        if disk:
+            disk.unpin(found)
+            self._fit_disk(disk)
+        self._note_damage()
+
+    async def compute(
+        self, namespace: str, tokens: list[int], user: str, imported: list[Piece]
+    ) -> tuple[PageTable, int]:
+        """A sealed table for the caller to release, and how many of its tokens were cached."""
+        while True:
+            table, num_cached, error = await wait(self._compute(namespace, tokens, user, imported))
+            if error:
+                raise DeclineError("failed", error)
+            if table:
+                table.seal()
+                return table, num_cached
+
+    async def pin(self, pin: PinnedPrefix, user: str, imported: list[Piece]) -> int:
+        """Returns how many of its tokens were cached."""
+        record, pins, disk = pin.record, self._pins, self._disk
+        if len(pins.by_name) >= MAX_PINS and not pins.namesake(pin):
+            raise DeclineError("no_room", f"there are {MAX_PINS} pins, which is the limit")
+        if not (
+            pins.may_fit(pin) or (disk and disk.has_room_to_pin(record.namespace, record.tokens))
+        ):
+            raise self._no_room(pin)
+        table, num_cached = await self.compute(record.namespace, record.tokens, user, imported)
+        if disk:
+            pin.blocks = await disk.pin(table, record.tokens)
+        if not pins.hold(pin, table) and not pin.blocks:
+            raise self._no_room(pin)
+        if old := pins.namesake(pin):
+            self._remove(old)
+        pins.add(pin)
+        if disk:
+            pin.recorded = await disk.record(record)
+        return num_cached
+
+    def unpin(self, pin: PinnedPrefix) -> Future[None] | None:
+        """Returns the erasing of its record, if it has one."""
+        self._remove(pin)
+        return self._disk.erase(pin.record) if self._disk else None
+
+    def tend(self, now: float) -> None:
+        """Called between steps."""
+        while pin := self._pins.expired(now):
+            self.unpin(pin)
+        if self.has_work:
+            self._refilling = True
+            self._tasks.spawn(self._refill(self._may_need_writing))
+            self._pins.room_returned = self._may_need_writing = False
+
+    @property
+    def has_work(self) -> bool:
+        return self._pins.room_returned and not self._refilling and not self._pins.displaced
+
+    async def _refill(self, may_need_writing: bool) -> None:
+        """One pin at a time, so that requests are not crowded out."""
+        pins, disk = self._pins, self._disk
+        for pin in list(pins.by_name.values()):
+            if not (pin.table and (pin.stored or not disk)):
+                await wait(self._tasks.next_turn())
+            if pins.displaced:  # this starts afresh when the room returns
+                self._may_need_writing |= may_need_writing
+                break
+            record = pin.record
+            unstored = (
+                may_need_writing
+                and disk is not None
+                and not pin.stored
+                and disk.has_room_to_pin(record.namespace, record.tokens)
+            )
+            if pins.namesake(pin) is pin and (unstored or (not pin.table and pins.may_fit(pin))):
+                with suppress(DeclineError):  # the context may have shrunk since it was pinned
+                    await self._bring_back(pin)
+        self._refilling = False
+
+    async def _bring_back(self, pin: PinnedPrefix) -> None:
+        pins, disk, record = self._pins, self._disk, pin.record
+        table, _ = await self.compute(record.namespace, record.tokens, "", [])
+        if disk and not pin.stored:
+            blocks = await disk.pin(table, record.tokens)
+            if pins.namesake(pin) is pin:
+                blocks, pin.blocks = pin.blocks, blocks
+            disk.unpin(blocks)
+        if pins.namesake(pin) is pin and not pin.table:
+            pins.hold(pin, table)
+        else:
+            table.release()
+
+    def _fit_disk(self, disk: DiskTier) -> None:
+        """The limit may have been lowered. The newest pins lose their KV, but stay pinned."""
+        for pin in reversed(self._pins.by_name.values()):
+            if disk.index.num_pinned_bytes > disk.index.max_bytes:
+                log.warning(
+                    "WARNING: --cache-disk-gb leaves no room for the pin %r", pin.record.name
+                )
+                disk.unpin(pin.blocks)
+                pin.blocks = []
+
+    def _note_damage(self) -> None:
+        self._pins.room_returned = self._may_need_writing = True
+
+    def _remove(self, pin: PinnedPrefix) -> None:
+        self._pins.remove(pin)
+        if self._disk:
+            self._disk.unpin(pin.blocks)
+            pin.blocks = []
+
+    def _no_room(self, pin: PinnedPrefix) -> DeclineError:
+        size = self._pool.page_size
+        message = (
+            f"no room to pin {len(pin.record.tokens)} tokens: pins may hold half of the KV pool, "
+            f"which is {self._pins.max_pages * size} tokens, and hold {self._pins.num_pages * size}"
+        )
+        if self._disk is None:
+            advice = "unpin a prompt, or start the server with --cache-dir or more --num-tokens"
+        elif self._disk.has_room_to_pin(pin.record.namespace, pin.record.tokens):
+            advice = "the cache folder could not be written"
+        else:
+            index = self._disk.index
+            advice = (
+                f"on disk they hold {index.num_pinned_bytes} of {index.max_bytes} bytes; "
+                "unpin a prompt, or raise --cache-disk-gb"
+            )
+        return DeclineError("no_room", f"{message}; {advice}")

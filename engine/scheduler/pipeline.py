@@ -1,0 +1,139 @@
+"""One replica's engine, without its sockets: step N+1 is planned and launched while step N runs."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import count
+
+from ...ipc.calls import Call, CallAnswer, Wake
+from ...ipc.sampling import Sampling
+from ...ipc.sequences import Abort, Generate, ReplicaStatus, StepOutput
+from ..cache.pool import PagePool
+from ..cache.tree import digest
+from ..disk.index import Piece
+from ..disk.loader import Loader
+from ..disk.model import KvModel
+from ..disk.saver import Saver
+from ..disk.tier import Disk, DiskTier
+from ..disk.transfer import Transfer
+from ..pins.calls import Calls
+from ..pins.keeper import Keeper
+from ..pins.registry import Pins
+from ..step import PendingStep, Runner
+from ..tasks import Tasks
+from .roster import Roster
+from .scheduler import Scheduler, Step
+from .sequence import Computed, Sequence
+
+Message = Generate | Abort | Call | Wake
+
+_NOTHING = StepOutput()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Surroundings:
+    """All that a pipeline touches beside its runner. The defaults serve one that gets no calls."""
+
+    answer: Callable[[CallAnswer], None] = lambda answer: None
+    wake: Callable[[], None] = lambda: None  # makes a `Wake` arrive; called from any thread
+    replica: int = 0
+    model: KvModel | None = None
+    disk: Disk | None = None
+    transfers: Executor = field(default_factory=lambda: ThreadPoolExecutor(2, "transfer"))
+    clock: Callable[[], float] = time.time
+
+
+class Pipeline:
+    def __init__(self, runner: Runner, around: Surroundings | None = None) -> None:
+        self._runner = runner
+        self.around = around = around or Surroundings()
+        info, model = runner.info, around.model
+        token_bytes = model.token_bytes if model else 1
+        self.pool = pool = PagePool(info.num_pages, info.page_size, around.clock)
+        self.pins = pins = Pins(pool)
+        self.roster = Roster(pool, pins, info.num_slots)
+        self.tasks = tasks = Tasks(around.wake)
+        saver = Saver(info.page_size, token_bytes, tasks)
+        self.disk = disk = DiskTier(around.disk, pool, tasks, saver) if around.disk else None
+        self._loader = Loader(token_bytes, tasks, saver, disk)
+        self._scheduler = Scheduler(info, self.roster, saver, self._loader)
+        self._keeper = Keeper(pool, pins, disk, tasks, self._compute)
+        transfer = Transfer(model, saver, around.transfers) if model else None
+        self._calls = Calls(
+            info, token_bytes, pool, pins, self._keeper, disk, transfer, around.clock
+        )
+        self._own_ids = count(-1, -1)
+        self._launched: tuple[Step, PendingStep] | None = None
+        self._stalled = False  # the last turn found nothing to do
+
+    @property
+    def idle(self) -> bool:
+        """Nothing is under way."""
+        busy = self._scheduler.num_sequences or self.tasks.num_unfinished or self._launched
+        return not (busy or self._keeper.has_work)
+
+    @property
+    def can_sleep(self) -> bool:
+        """Nothing can be done until a message comes or a pin expires."""
+        return self.idle or (self._stalled and not (self.tasks.has_work or self._keeper.has_work))
+
+    def accept(self, message: Message) -> StepOutput | None:
+        """Returns the sequences that the message ends on the spot, if there are any."""
+        output = StepOutput()
+        self._stalled = False
+        if isinstance(message, Generate):
+            sequence = Sequence(message, digest(message.cache.namespace))
+            self._scheduler.add(sequence, output)
+            if sequence.reads_cache and not sequence.finished:
+                self.pins.count_hits(sequence.namespace, message.prompt)
+        elif isinstance(message, Abort):
+            self._scheduler.abort(message.ids, output)
+        elif not isinstance(message, Wake):
+            self.tasks.spawn(self._answer(message))
+        return output if output.finished else None
+
+    def advance(self) -> StepOutput | None:
+        """Launch the next step, then wait for the one before it and return what that produced."""
+        output = StepOutput()
+        self._keeper.tend(self.around.clock())
+        self.tasks.run()
+        previous, step = self._launched, self._scheduler.plan(output)
+        self._launched = None
+        if step:
+            step.launched_at = time.monotonic()
+            self._launched = step, self._runner.launch(step.plan)
+        if previous:
+            self._scheduler.commit(previous[0], previous[1].result(), output)
+        self._stalled = not (previous or step or self.roster.may_admit)
+        return None if output == _NOTHING else output
+
+    def status(self) -> ReplicaStatus:
+        pool, size, num_waiting = self.pool, self.pool.page_size, len(self.roster.waiting)
+        return ReplicaStatus(
+            replica=self.around.replica,
+            num_running=self._scheduler.num_sequences - num_waiting,
+            num_waiting=num_waiting,
+            running_tokens=(pool.num_pages - pool.num_available - pool.num_pinned) * size,
+            pinned_tokens=pool.num_pinned * size,
+            cached_tokens=pool.num_cached * size,
+            free_tokens=len(pool.free) * size,
+            disk_bytes=self.disk.index.num_bytes if self.disk else 0,
+            num_preemptions=self.roster.num_preemptions,
+            num_restored_tokens=self._loader.num_restored_tokens,
+        )
+
+    async def _answer(self, call: Call) -> None:
+        self.around.answer(await self._calls.answer(call))
+
+    def _compute(
+        self, namespace: str, tokens: list[int], user: str, imported: list[Piece]
+    ) -> Future[Computed]:
+        # The one token that it draws shows whether the KV is finite.
+        request = Generate(
+            id=next(self._own_ids), prompt=tokens, max_tokens=1, sampling=Sampling(), user=user
+        )
+        sequence = Sequence(request, namespace)
+        sequence.outcome, sequence.imported = Future(), imported
+        self._scheduler.add(sequence, StepOutput())
+        return sequence.outcome
