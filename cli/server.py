@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import gc
+import ipaddress
 import logging
 import signal
 import socket
 import threading
 from collections.abc import Awaitable, Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from aiohttp import web
@@ -16,6 +18,7 @@ from msgspec.structs import replace
 
 from ..frontend.app import create_app
 from ..frontend.pipeline import Pipeline
+from ..frontend.transfers import Transfers
 from ..frontend.wire import server_log
 from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Loading, WorkerSettings
@@ -30,6 +33,7 @@ from .terms import read_terms
 
 BACKLOG = 4096
 SECONDS_TO_FLUSH = 1.0  # for open requests to be told that the server is going
+SECONDS_TO_SAVE = 600  # the cache, after which a scheduler is taken to be stuck
 
 Result = TypeVar("Result")
 
@@ -57,7 +61,13 @@ class Server:
             if settings.topology.node_rank
             else FirstNode(settings.topology, sockets, self._stop)
         )
+        # The cache folder is on a disk, whereas the temporary one may be held in memory.
+        self._transfers = Transfers(
+            Path(settings.engine.cache_dir or supervisor.directory) / "transfers"
+        )
+        self._can_save = False  # there is a cache folder, and every worker is ready and alive
         self._stopping = asyncio.Event()
+        self._saving: asyncio.Future[list[str]] | None = None
         self._failure: BaseException | None = None
 
     async def run(self, early_signals: list[int]) -> None:
@@ -67,24 +77,48 @@ class Server:
         if early_signals:
             return
         self._supervisor.watch(lambda how: self._call_from_thread(self._stop, StartupError(how)))
-        tasks = [self._start(self._load()), self._start(self._pipeline.listen())]
+        tasks = [self._start(self._load())]
         async with contextlib.AsyncExitStack() as stack:
+            stack.callback(self._start(self._pipeline.listen()).cancel)
             url = None if self._http is None else await self._serve_http(self._http, stack)
-            tasks.append(self._start(self._announce(url)))
+            tasks.append(self._start(self._prepare(url)))
 
             await self._stopping.wait()
             for task in tasks:
                 task.cancel()
-            self._node.leave(self._failure)
             cause = f": {self._failure}" if self._failure else ""
             self._pipeline.close(f"The server is shutting down{cause}.")
+            if self._can_save:
+                await self._save_cache()
+            self._node.leave(self._failure)
         if self._failure:
             raise self._failure
 
     def _stop(self, failure: BaseException | None = None) -> None:
+        if failure is not None:
+            self._can_save = False
+        if self._saving is not None and self._saving.cancel():  # a second signal, or a death
+            self._failure = failure
         if not self._stopping.is_set():
             self._failure = failure
             self._stopping.set()
+
+    async def _save_cache(self) -> None:
+        self._saving = asyncio.ensure_future(
+            asyncio.wait_for(self._pipeline.save_cache(), SECONDS_TO_SAVE)
+        )
+        folder = self._settings.engine.cache_dir
+        log.info("saving the cache to %s; press Ctrl-C again to stop at once", folder)
+        try:
+            problems = await self._saving
+        except asyncio.CancelledError:
+            problems = ["it was interrupted"]
+        except TimeoutError:
+            problems = [f"it took over {SECONDS_TO_SAVE} s"]
+        if problems:
+            log.warning("WARNING: not all of the cache was saved: %s", problems[0])
+        else:
+            log.info("saved the cache")
 
     def _start(self, work: Awaitable[None]) -> asyncio.Future[None]:
         """A task whose failure stops the server."""
@@ -98,8 +132,11 @@ class Server:
         return task
 
     async def _serve_http(self, port: socket.socket, stack: contextlib.AsyncExitStack) -> str:
+        settings = self._settings
         runner = web.AppRunner(
-            create_app(self._pipeline, self._settings.served_model_name),
+            create_app(
+                self._pipeline, self._transfers, settings.served_model_name, settings.api_keys
+            ),
             handler_cancellation=True,  # so that a client's leaving stops its work
             shutdown_timeout=SECONDS_TO_FLUSH,
             access_log=None,
@@ -110,6 +147,12 @@ class Server:
         site = web.SockSite(runner, port, backlog=BACKLOG)
         await site.start()
         log.info("listening on %s", site.name)
+        if not (settings.api_keys or ipaddress.ip_address(port.getsockname()[0]).is_loopback):
+            log.warning(
+                "WARNING: there is no --api-key, so whoever can reach %s can use the model, and "
+                "can list, export and delete the pinned prompts",
+                site.name,
+            )
         return site.name
 
     async def _load(self) -> None:
@@ -129,7 +172,10 @@ class Server:
         on_loading(Loading("starting the engine"))
         self._supervisor.configure(
             WorkerSettings(
-                engine=engine, chat_template=settings.chat_template, rendezvous=rendezvous
+                engine=engine,
+                chat_template=settings.chat_template,
+                system_prompt=settings.system_prompt,
+                rendezvous=rendezvous,
             )
         )
         if rendezvous is not None:
@@ -143,10 +189,12 @@ class Server:
                 f"{' and '.join(absent)} did not join within --dist-timeout ({seconds} s)"
             )
 
-    async def _announce(self, url: str | None) -> None:
-        await self._pipeline.ready.wait()
+    async def _prepare(self, url: str | None) -> None:
+        engine, topology = (await self._pipeline.prepare()).engine, self._settings.topology
+        if url is not None:
+            self._transfers.clear()  # only now is the cache folder known to be this server's
+            self._can_save = bool(self._settings.engine.cache_dir) and not self._stopping.is_set()
         gc.freeze()  # what is loaded stays, and walking it would pause the streams
-        engine, topology = self._pipeline.model().engine, self._settings.topology
         sizes = f", {topology.dp_size} replicas" if topology.dp_size > 1 else ""
         sizes += f", split over {topology.tp_size} ranks" if topology.tp_size > 1 else ""
         log.info(

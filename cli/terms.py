@@ -12,7 +12,7 @@ from .topology import Topology
 
 Terms = dict[str, str]  # by the name that an operator knows each by
 
-EACH_NODES_OWN = ("folder", "threads", "memory_ratio")
+EACH_NODES_OWN = ("folder", "threads", "memory_ratio", "cache_dir", "cache_disk_gb")
 NUM_SAMPLES = 64
 SAMPLE_BYTES = 4096
 

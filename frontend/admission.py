@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from ..ipc.lifecycle import ModelDefaults
-from ..ipc.prompts import Chat
+from ..ipc.prompts import Chat, Tokenized
 from ..ipc.sampling import Sampling
-from ..ipc.sequences import EngineInfo, Generate, SequenceId, TextOptions
+from ..ipc.sequences import CacheOptions, EngineInfo, Generate, SequenceId, TextOptions
 from .errors import ApiError
-from .request import Options, Request
+from .request import Options, Request, prompt_field
 
 MIN_TEMPERATURE = 1e-5  # anything lower is greedy, and dividing by it could overflow
 
@@ -20,18 +20,20 @@ MIN_TEMPERATURE = 1e-5  # anything lower is greedy, and dividing by it could ove
 class Model:
     engine: EngineInfo
     defaults: ModelDefaults
+    max_kv_file_bytes: int
 
 
 def make_sequences(
-    request: Request, prompts: list[list[int]], model: Model, ids: Iterator[SequenceId]
+    request: Request, encoded: Tokenized, model: Model, ids: Iterator[SequenceId]
 ) -> list[Generate]:
     """One for each choice, in the order of their indices: `n` for the first prompt, and so on."""
     options = request.options
     sampling = _make_sampling(request, model)
     stop = (options.stop,) if isinstance(options.stop, str) else options.stop
+    cache = _make_cache_options(request, encoded.breakpoint, model.engine)
     sequences = []
-    for number, prompt in enumerate(prompts):
-        _check_prompt(prompt, request.prompt_field, model.engine)
+    for number, prompt in enumerate(encoded.prompts):
+        check_prompt(prompt, prompt_field(request.prompts), model.engine)
         room = model.engine.context_length - len(prompt)
         max_tokens = room if options.max_tokens is None else min(options.max_tokens, room)
         text = TextOptions(stop=stop, echo=request.echo, prompt_text=_echo_text(request, number))
@@ -42,10 +44,23 @@ def make_sequences(
                 max_tokens=max_tokens,
                 sampling=replace(sampling, choice=choice),
                 text=text,
+                cache=cache,
+                user=request.caller.user,
+                priority=request.caller.priority,
             )
             for choice in range(options.n)
         ]
     return sequences
+
+
+def _make_cache_options(request: Request, marked: int | None, engine: EngineInfo) -> CacheOptions:
+    caching = request.caching
+    limit = (marked or 0) if caching.to_breakpoint else caching.max_stored_tokens
+    return CacheOptions(
+        namespace=request.caller.namespace,
+        read=caching.read,
+        max_stored_tokens=None if limit is None else min(limit, engine.context_length),
+    )
 
 
 def _echo_text(request: Request, number: int) -> str | None:
@@ -55,7 +70,7 @@ def _echo_text(request: Request, number: int) -> str | None:
     return prompt if isinstance(prompt, str) else None
 
 
-def _check_prompt(prompt: list[int], field: str, engine: EngineInfo) -> None:
+def check_prompt(prompt: list[int], field: str, engine: EngineInfo) -> None:
     if not prompt:
         raise ApiError.invalid(field, "it has no tokens")
     if len(prompt) >= engine.context_length:

@@ -1,75 +1,41 @@
-"""The HTTP routes."""
+"""The HTTP application: every API's routes, behind what they all share."""
 
-import time
-from typing import Any
+from collections.abc import Iterable
+from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from msgspec.structs import asdict
 
 from .errors import ApiError
-from .openai.chat import ChatReply, parse_chat
-from .openai.completions import CompletionReply, parse_completion
-from .openai.fields import parse_streaming
+from .openai.routes import OpenAIRoutes
 from .pipeline import Pipeline
-from .wire import MAX_BODY_BYTES, json_response, read_fields
+from .prompts import PromptRoutes
+from .tenants import require_keys
+from .transfers import Transfers
+from .wire import MAX_BODY_BYTES, json_response
 
 
-def create_app(pipeline: Pipeline, model_name: str) -> web.Application:
-    routes = _Routes(pipeline, model_name)
+def create_app(
+    pipeline: Pipeline, transfers: Transfers, model_name: str, api_keys: Iterable[str]
+) -> web.Application:
     app = web.Application(middlewares=[_errors_as_json], client_max_size=MAX_BODY_BYTES)
-    app.router.add_get("/health", routes.health)
-    app.router.add_get("/v1/models", routes.models)
-    app.router.add_get("/v1/models/{name:.+}", routes.model)
-    app.router.add_post("/v1/chat/completions", routes.chat)
-    app.router.add_post("/chat/completions", routes.chat)
-    app.router.add_post("/v1/completions", routes.completion)
+    require_keys(app, api_keys)
+    app.router.add_get("/health", partial(_health, pipeline))
+    OpenAIRoutes(pipeline, model_name).add_to(app.router)
+    PromptRoutes(pipeline, transfers).add_to(app.router)
     return app
 
 
-class _Routes:
-    def __init__(self, pipeline: Pipeline, model_name: str) -> None:
-        self._pipeline = pipeline
-        self._model_name = model_name
-        self._started_at = int(time.time())
-
-    async def health(self, _: web.Request) -> web.Response:
-        try:
-            self._pipeline.model()
-        except ApiError as error:
-            if error.code != "loading":
-                raise
-            progress = asdict(self._pipeline.readiness.loading)
-            return json_response({"status": "loading"} | progress | error.body(), error.status)
-        return json_response({"status": "ok"})
-
-    async def models(self, _: web.Request) -> web.Response:
-        return json_response({"object": "list", "data": [self._describe_model()]})
-
-    async def model(self, _: web.Request) -> web.Response:
-        return json_response(self._describe_model())
-
-    async def chat(self, http: web.Request) -> web.StreamResponse:
-        fields = await read_fields(http)
-        request, streaming = parse_chat(fields), parse_streaming(fields)
-        async with self._pipeline.generate(request) as generation:
-            return await ChatReply(self._model_name, request, generation).send(http, streaming)
-
-    async def completion(self, http: web.Request) -> web.StreamResponse:
-        fields = await read_fields(http)
-        request, streaming = parse_completion(fields), parse_streaming(fields)
-        async with self._pipeline.generate(request) as generation:
-            reply = CompletionReply(self._model_name, request, generation)
-            return await reply.send(http, streaming)
-
-    def _describe_model(self) -> dict[str, Any]:
-        return {
-            "id": self._model_name,
-            "object": "model",
-            "created": self._started_at,
-            "owned_by": "stoker",
-            "max_model_len": self._pipeline.model().engine.context_length,
-        }
+async def _health(pipeline: Pipeline, _: web.Request) -> web.Response:
+    try:
+        pipeline.model()
+    except ApiError as error:
+        if error.code != "loading":
+            raise
+        progress = asdict(pipeline.readiness.loading)
+        return json_response({"status": "loading"} | progress | error.body(), error.status)
+    return json_response({"status": "ok"})
 
 
 @web.middleware
@@ -77,7 +43,10 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
     try:
         return await handler(request)
     except ApiError as error:
-        return json_response(error.body(), error.status)
+        response = json_response(error.body(), error.status)
+        if error.status == 401:
+            response.headers["WWW-Authenticate"] = "Bearer"
+        return response
     except web.HTTPClientError as error:
         message = f"{error.reason}: {request.method} {request.rel_url.raw_path!a}"
         response = json_response(ApiError(error.status, message).body(), error.status)

@@ -2,6 +2,8 @@
 
 from typing import Any, Self
 
+KINDS = {401: "authentication_error", 404: "not_found_error", 503: "unavailable_error"}
+
 
 class ApiError(Exception):
     def __init__(
@@ -28,6 +30,6 @@ class ApiError(Exception):
     def body(self) -> dict[str, Any]:
         """In OpenAI's shape."""
         kind = "invalid_request_error" if self.status < 500 else "server_error"
-        kind = {404: "not_found_error", 503: "unavailable_error"}.get(self.status, kind)
+        kind = KINDS.get(self.status, kind)
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         return {"error": error}

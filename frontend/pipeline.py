@@ -9,19 +9,24 @@ from typing import NoReturn
 
 from msgspec import msgpack
 
+from ..ipc.calls import CallAnswer, Declined, Prepare, SaveCache
 from ..ipc.channels import FRONTEND, Inbox, Sender
 from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Failed, Joining, Loading, Ready
+from ..ipc.prompts import Chat, Refused, Tokenized, TooLong
+from ..ipc.sequences import EngineInfo
 from ..ipc.text import StepText
-from .admission import Model, make_sequences
+from .admission import Model, check_prompt, make_sequences
+from .calls import Calls
 from .errors import ApiError
 from .generation import Generation
+from .pins import Pins
 from .readiness import Readiness
-from .request import Request
+from .request import Prompts, Request, prompt_field
 from .schedulers import Schedulers
 from .tokenizers import Answer, Tokenizers
 
-Reply = StepText | Answer | Loading | Joining | Ready | Failed
+Reply = StepText | Answer | CallAnswer | Loading | Joining | Ready | Failed
 
 # When replies pile up, a stream's tokens share a write. This bounds the wait for everything else.
 MAX_REPLIES_AT_ONCE = 32
@@ -32,36 +37,73 @@ class Pipeline:
         self, directory: Path, workers: list[str], tokenizers: list[str], replicas: list[str]
     ) -> None:
         self.readiness = Readiness(workers)
-        self.ready = asyncio.Event()
         self._inbox: Inbox[Reply] = Inbox(directory, FRONTEND, msgpack.Decoder(Reply))
         self._tokenizers = Tokenizers([Sender(directory, name) for name in tokenizers])
-        self._schedulers = Schedulers([Sender(directory, name) for name in replicas])
+        senders = [Sender(directory, name) for name in replicas]
+        self._schedulers = Schedulers(senders)
+        self._calls = Calls(senders)
+        self._pins = Pins(self._calls)
+        self._model: Model | None = None
         self._sequence_ids = itertools.count()
         self._closed_because: str | None = None
+
+    async def prepare(self) -> Model:
+        """Wait for the workers and have the system prompt computed. Then requests are taken."""
+        model = await self.readiness.wait()
+        tokens = self.readiness.system_prompt
+        if tokens:
+            _check_system_prompt(len(tokens), model.engine)
+            self.readiness.on_loading(
+                Loading(f"computing the system prompt ({len(tokens)} tokens)")
+            )
+        for answer in await self._calls.ask_all(lambda id: Prepare(id, tokens)):
+            if isinstance(answer, Declined):
+                raise StartupError(f"--system-prompt-file cannot be used: {answer.message}")
+        self._schedulers.on_ready(model.engine)
+        self._model = model
+        return model
 
     def model(self) -> Model:
         """The loaded model, or a 503 that says why there is none."""
         if self._closed_because is not None:
             raise ApiError(503, self._closed_because)
-        if self.readiness.model is None:
+        if self._model is None:
             raise ApiError(503, f"Loading model: {self.readiness.loading.phase}", code="loading")
-        return self.readiness.model
+        return self._model
+
+    def pins(self) -> Pins:
+        """The pins, or the 503 of `model`."""
+        self.model()
+        return self._pins
 
     @asynccontextmanager
     async def generate(self, request: Request) -> AsyncIterator[Generation]:
         """Entering refuses the request or starts it. Leaving stops whatever is still running."""
-        prompts = await self._tokenizers.encode(request, self.model().engine.context_length)
-        sequences = make_sequences(request, prompts, self.model(), self._sequence_ids)
+        encoded = await self._encode(request.prompts, request.caller.namespace)
+        sequences = make_sequences(request, encoded, self.model(), self._sequence_ids)
         try:
             yield self._schedulers.submit(sequences)
         finally:
             self._schedulers.abort(sequence.id for sequence in sequences)
+
+    async def encode_prefix(self, prefix: Chat | str | list[int], namespace: str) -> list[int]:
+        """Checked like a prompt, since one will have to begin with it."""
+        prompts: Prompts = prefix if isinstance(prefix, Chat) else [prefix]
+        (tokens,) = (await self._encode(prompts, namespace)).prompts
+        check_prompt(tokens, prompt_field(prompts), self.model().engine)
+        return tokens
 
     def close(self, reason: str) -> None:
         """Fail every open request, and all that follow."""
         self._closed_because = reason
         self._tokenizers.fail_all(ApiError(503, reason))
         self._schedulers.fail_all(ApiError(503, reason))
+        self._calls.fail_all(ApiError(503, reason))
+
+    async def save_cache(self) -> list[str]:
+        """After `close`. Returns what went wrong."""
+        answers = await self._calls.ask_all(SaveCache)
+        return [answer.message for answer in answers if isinstance(answer, Declined)]
 
     async def listen(self) -> NoReturn:
         loop = asyncio.get_running_loop()
@@ -80,6 +122,9 @@ class Pipeline:
         finally:
             loop.remove_reader(self._inbox.fileno())
 
+    async def _encode(self, prompts: Prompts, namespace: str) -> Tokenized:
+        return await self._tokenizers.encode(prompts, namespace, self.model().engine.context_length)
+
     def _handle(self, reply: Reply) -> None:
         match reply:
             case StepText():
@@ -90,10 +135,21 @@ class Pipeline:
                 self.readiness.joining.add(reply.worker)
             case Ready():
                 self.readiness.on_ready(reply)
-                if self.readiness.model is not None:
-                    self._schedulers.on_ready(self.readiness.model.engine)
-                    self.ready.set()
             case Failed():
                 raise StartupError(reply.message)
-            case _:
+            case Tokenized() | TooLong() | Refused():
                 self._tokenizers.on_answer(reply.id, reply)
+            case _:
+                self._calls.on_answer(reply.id, reply)
+
+
+def _check_system_prompt(num_tokens: int, engine: EngineInfo) -> None:
+    if num_tokens >= engine.context_length:
+        is_pool = engine.context_length == engine.num_pages * engine.page_size
+        limit, flag = (
+            ("KV pool", "--num-tokens") if is_pool else ("context", "--max-seq-len-override")
+        )
+        raise StartupError(
+            f"--system-prompt-file has {num_tokens} tokens, which leaves no room for a chat in a "
+            f"{limit} of {engine.context_length}; shorten it or raise {flag}"
+        )

@@ -1,5 +1,6 @@
 """Follows the workers from their start until all are ready."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Iterable
@@ -9,6 +10,7 @@ from ..ipc.sequences import EngineInfo
 from .admission import Model
 
 SECONDS_BETWEEN_LINES = 2.0
+MAX_KV_HEADER_BYTES = 2**20
 
 log = logging.getLogger(__name__)
 
@@ -16,12 +18,14 @@ log = logging.getLogger(__name__)
 class Readiness:
     def __init__(self, workers: Iterable[str]) -> None:
         self.loading = Loading("starting")
-        self.model: Model | None = None  # once every worker is ready
+        self.system_prompt: list[int] = []
         self.joining: set[str] = set()  # the ranks that have come to the rendezvous
         self._waiting_for = set(workers)
         self._engine: EngineInfo | None = None
         self._defaults = ModelDefaults()
+        self._max_token_bytes = 0
         self._logged_at = 0.0
+        self._all_ready = asyncio.Event()
 
     def on_loading(self, loading: Loading) -> None:
         now = time.monotonic()
@@ -38,5 +42,13 @@ class Readiness:
         if ready.engine and (not self._engine or ready.engine.num_pages < self._engine.num_pages):
             self._engine = ready.engine  # what fits the smallest pool fits every replica
         self._defaults = ready.defaults or self._defaults
-        if not self._waiting_for and self._engine is not None:
-            self.model = Model(self._engine, self._defaults)
+        self.system_prompt = ready.system_prompt or self.system_prompt
+        self._max_token_bytes = ready.max_token_bytes or self._max_token_bytes
+        if not self._waiting_for:
+            self._all_ready.set()
+
+    async def wait(self) -> Model:
+        await self._all_ready.wait()
+        assert self._engine is not None
+        max_file_bytes = MAX_KV_HEADER_BYTES + self._engine.context_length * self._max_token_bytes
+        return Model(self._engine, self._defaults, max_file_bytes)

@@ -10,6 +10,7 @@ Count = Annotated[int, Meta(ge=0)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
+Prompts = Chat | list[str | list[int]]
 
 
 class Options(Struct, kw_only=True):
@@ -32,13 +33,31 @@ class Options(Struct, kw_only=True):
     ignore_eos: bool = False
 
 
+class Caller(Struct, frozen=True, kw_only=True):
+    """Whose request it is, in the terms of `Generate`."""
+
+    namespace: str
+    user: str
+    priority: int = 0
+
+
+class Caching(Struct, frozen=True, kw_only=True):
+    """What a request takes from the cache and leaves in it, in the terms of `CacheOptions`."""
+
+    read: bool = True
+    max_stored_tokens: int | None = None
+    to_breakpoint: bool = False  # store up to the chat's furthest breakpoint; without one, nothing
+
+
 class Request(Struct, kw_only=True):
-    prompts: Chat | list[str | list[int]]
+    prompts: Prompts
     options: Options
+    caller: Caller
+    caching: Caching = Caching()
     logprobs: int | None = None  # alternatives to report with each token; None: no logprobs
     echo: bool = False
 
-    @property
-    def prompt_field(self) -> str:
-        """What the client calls the prompt, for errors."""
-        return "messages" if isinstance(self.prompts, Chat) else "prompt"
+
+def prompt_field(prompts: Prompts | list[str]) -> str:
+    """What the client calls the prompt, for errors."""
+    return "messages" if isinstance(prompts, Chat) else "prompt"

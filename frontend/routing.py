@@ -5,6 +5,8 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import accumulate
 
+from ..ipc.sequences import CacheOptions
+
 BLOCK = 16  # tokens; prefixes are compared in whole blocks
 MAX_BLOCKS = 2**17  # remembered for one replica, about 20 MB
 TIE_BLOCKS = 4  # a prefix that is longer by less than this saves next to nothing
@@ -14,6 +16,8 @@ MAX_RATIO = 1.5
 RUNNING_SLACK = 8  # sequences
 RECENT_SLACK = 2  # conversations
 RECENT_DECAY = 0.99  # for each new conversation, so that about the last hundred count
+
+STORE_ALL = CacheOptions()
 
 
 class _Memory:
@@ -41,6 +45,9 @@ class _Memory:
         if continued is not None:
             del self._prompts[continued]  # whoever else begins with it starts a new conversation
         self._touch(self._prompts, [_key(prompt, prefixes, len(prompt))])
+        self.add_blocks(prefixes)
+
+    def add_blocks(self, prefixes: list[int]) -> None:
         self._touch(self._prefixes, prefixes[:0:-1])  # ends go first, as `match` relies on
 
     def _touch(self, table: OrderedDict[int, None], keys: list[int]) -> None:
@@ -65,11 +72,15 @@ class Router:
         self._recent = [0.0] * num_replicas
         self._num_slots = num_slots
 
-    def route(self, prompt: list[int], running: Sequence[int]) -> int:
+    def route(
+        self, prompt: list[int], running: Sequence[int], cache: CacheOptions = STORE_ALL
+    ) -> int:
         """`running[i]` counts the unfinished sequences of replica i."""
         if len(self._memories) == 1:
             return 0
-        prefixes = _prefixes(prompt)
+        if not cache.read and cache.max_stored_tokens == 0:
+            return min(range(len(running)), key=running.__getitem__)
+        prefixes = _prefixes(prompt, cache.namespace)
         replicas = [i for i, load in enumerate(running) if load < self._num_slots]
         replicas = _not_overloaded(replicas or range(len(running)), running, RUNNING_SLACK)
         matches = {i: self._memories[i].match(prefixes) for i in replicas}
@@ -83,14 +94,18 @@ class Router:
             self._recent = [count * RECENT_DECAY for count in self._recent]
             self._recent[replica] += 1
             continued = None
-        self._memories[replica].add(prompt, prefixes, continued)
+        limit = cache.max_stored_tokens
+        if limit is None or limit >= len(prompt):
+            self._memories[replica].add(prompt, prefixes, continued)
+        else:
+            self._memories[replica].add_blocks(prefixes[: limit // BLOCK + 1])
         return replica
 
 
-def _prefixes(prompt: list[int]) -> list[int]:
+def _prefixes(prompt: list[int], namespace: str) -> list[int]:
     """Item i is a hash of the first i blocks. A collision costs a cache miss and no more."""
     blocks = zip(*[iter(prompt)] * BLOCK, strict=False)
-    return list(accumulate(map(hash, blocks), lambda *pair: hash(pair), initial=0))
+    return list(accumulate(map(hash, blocks), lambda *pair: hash(pair), initial=hash(namespace)))
 
 
 def _key(prompt: list[int], prefixes: list[int], length: int) -> int:

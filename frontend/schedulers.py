@@ -36,7 +36,7 @@ class Schedulers:
         num_prompt_tokens = sum(len(s.prompt) for s in sequences if s.sampling.choice == 0)
         generation = Generation(len(sequences), num_prompt_tokens)
         for choice, sequence in enumerate(sequences):
-            replica = self._router.route(sequence.prompt, self._loads)
+            replica = self._router.route(sequence.prompt, self._loads, sequence.cache)
             self._senders[replica].send(sequence)
             self._loads[replica] += 1
             counts_prompt = sequence.sampling.choice == 0
@@ -54,6 +54,7 @@ class Schedulers:
     def fail_all(self, error: ApiError) -> None:
         for running in self._running.values():
             running.generation.fail(error)
+        self.abort(list(self._running))
 
     def on_step(self, step: StepText) -> None:
         find = self._running.get

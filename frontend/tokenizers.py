@@ -6,7 +6,7 @@ import itertools
 from ..ipc.channels import Sender
 from ..ipc.prompts import Chat, Refused, Tokenize, Tokenized, TooLong
 from .errors import ApiError
-from .request import Request
+from .request import Prompts, prompt_field
 
 Answer = Tokenized | TooLong | Refused
 
@@ -17,15 +17,14 @@ class Tokenizers:
         self._waiting: dict[int, asyncio.Future[Answer | ApiError]] = {}
         self._ids = itertools.count()
 
-    async def encode(self, request: Request, context_length: int) -> list[list[int]]:
-        prompts = request.prompts
+    async def encode(self, prompts: Prompts, namespace: str, context_length: int) -> Tokenized:
         if isinstance(prompts, Chat):
-            return await self._ask(prompts, request.prompt_field, context_length)
+            return await self._ask(Tokenize(next(self._ids), prompts, context_length, namespace))
         texts = [prompt for prompt in prompts if isinstance(prompt, str)]
-        encoded = iter(
-            await self._ask(texts, request.prompt_field, context_length) if texts else []
-        )
-        return [next(encoded) if isinstance(prompt, str) else prompt for prompt in prompts]
+        message = Tokenize(next(self._ids), texts, context_length, namespace)
+        encoded = iter((await self._ask(message)).prompts if texts else [])
+        ids = [next(encoded) if isinstance(prompt, str) else prompt for prompt in prompts]
+        return Tokenized(message.id, ids)
 
     def on_answer(self, id: int, answer: Answer | ApiError) -> None:
         future = self._waiting.get(id)
@@ -36,10 +35,7 @@ class Tokenizers:
         for id in self._waiting:
             self.on_answer(id, error)
 
-    async def _ask(
-        self, prompts: Chat | list[str], field: str, context_length: int
-    ) -> list[list[int]]:
-        message = Tokenize(next(self._ids), prompts, context_length)
+    async def _ask(self, message: Tokenize) -> Tokenized:
         size = message.num_characters
         tokenizer = min(self._backlog, key=self._backlog.__getitem__)
         tokenizer.send(message)
@@ -50,13 +46,14 @@ class Tokenizers:
         finally:
             self._backlog[tokenizer] -= size
             del self._waiting[message.id]
+        field = prompt_field(message.prompts)
         match answer:
             case Tokenized():
-                return answer.prompts
+                return answer
             case TooLong():
                 count = f"at least {answer.min_num_tokens} tokens"
-                raise ApiError.too_long(field, count, context_length)
+                raise ApiError.too_long(field, count, message.context_length)
             case Refused():
-                raise ApiError.invalid(field, answer.message)
+                raise ApiError.invalid(answer.field or field, answer.message)
             case ApiError():
                 raise answer

@@ -35,6 +35,12 @@ async def read_fields(request: web.Request) -> dict[str, Any]:
     return {name: value for name, value in body.items() if value is not None}
 
 
+def read_query(request: web.Request) -> dict[str, Any]:
+    if not request.raw_path.isascii():  # bytes that are no UTF-8 would not pass for text later
+        raise ApiError(400, "The URL has characters that must be percent-encoded.")
+    return dict(request.query)
+
+
 def server_log() -> logging.Logger:
     """A log for aiohttp that leaves out malformed requests, whose senders get a 400."""
 
@@ -47,10 +53,10 @@ def server_log() -> logging.Logger:
     return log
 
 
-def convert(fields: dict[str, Any], kind: type[Body]) -> Body:
-    """Check types and ranges; a 400 names the field at fault."""
+def convert(fields: dict[str, Any], kind: type[Body], strict: bool = True) -> Body:
+    """Check types and ranges; a 400 names the field at fault. `strict` takes no "1" for 1."""
     try:
-        return msgspec.convert(fields, kind, str_keys=True)
+        return msgspec.convert(fields, kind, str_keys=True, strict=strict)
     except msgspec.ValidationError as error:
         if match := _PLACE.fullmatch(str(error)):
             raise ApiError.invalid(match["path"].removesuffix("[...]"), match["problem"]) from None

@@ -52,6 +52,7 @@ class Ready(Struct, tag=True):
     engine: EngineInfo | None = None  # from a scheduler
     defaults: ModelDefaults | None = None  # from a tokenizer
     system_prompt: list[int] = []  # from a tokenizer: what the chats that use it begin with
+    max_token_bytes: int = 0  # from a tokenizer: the most that one token can take in a KV file
 
 
 class Failed(Struct, tag=True):

@@ -30,7 +30,7 @@ class PromptEncoder:
         self, encoder: Encoder, template: ChatTemplate | None, system_prompt: str | None = None
     ) -> None:
         self._encoder = encoder
-        self._chats = template and Chats(encoder, template, system_prompt)
+        self._chats = Chats(encoder, template, system_prompt) if template else None
 
     def answer(self, request: Tokenize) -> Tokenized | TooLong | Refused:
         try:
@@ -95,7 +95,7 @@ def main(child: Child) -> NoReturn:
     template = ChatTemplate(source, special_tokens) if source else None
     prompts = PromptEncoder(encoder, template, settings.system_prompt)
     defaults = files.defaults(encoder.token_id(special_tokens.get("eos_token", "")))
-    ready = Ready(child.role.name, defaults=defaults)
+    ready = Ready(child.role.name, defaults=defaults, max_token_bytes=files.max_token_bytes())
     if settings.system_prompt:
         ready.system_prompt = prompts.encode_system_prompt(settings.system_prompt)
         if template and template.reads_clock:

@@ -1,5 +1,6 @@
 """The wire format of /v1/chat/completions."""
 
+from itertools import accumulate
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, json
@@ -8,16 +9,23 @@ from ...ipc.prompts import Chat
 from ..errors import ApiError
 from ..generation import Event
 from ..request import Count, Request
+from ..tenants import Tenant
 from ..wire import convert
+from .caching import parse_caching, parse_caller
 from .fields import NumAlternatives, parse_options, refuse_unless
 from .reply import Json, Reply, token_text
 
 RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 
 
+class _Breakpoint(Struct):
+    mode: Literal["explicit"]
+
+
 class _Part(Struct):
     type: str
     text: str | None = None
+    prompt_cache_breakpoint: _Breakpoint | None = None
 
 
 class _Message(Struct):
@@ -27,22 +35,25 @@ class _Message(Struct):
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[Any] | None = None
+    prompt_cache_breakpoint: Any = None
+
+
+class _Conversation(Struct):
+    messages: Annotated[list[_Message], Meta(min_length=1, max_length=16_384)]
+    chat_template_kwargs: dict[str, Any] = {}
 
 
 class _Body(Struct):
-    messages: Annotated[list[_Message], Meta(min_length=1, max_length=16_384)]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: NumAlternatives = 0
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
     echo: bool = False
 
 
-def parse_chat(fields: dict[str, Any]) -> Request:
-    body = convert(fields, _Body)
-    options = parse_options(fields)
+def parse_chat(fields: dict[str, Any], tenant: Tenant) -> Request:
+    chat, body, options = parse_conversation(fields), convert(fields, _Body), parse_options(fields)
     if body.max_completion_tokens is not None:
         options.max_tokens = body.max_completion_tokens
     refuse_unless("echo", body.echo, (False,))
@@ -50,21 +61,44 @@ def parse_chat(fields: dict[str, Any]) -> Request:
         raise ApiError.invalid("top_logprobs", "it needs logprobs to be true")
     if body.continue_final_message and body.add_generation_prompt:
         raise ApiError.invalid("continue_final_message", "add_generation_prompt is true as well")
+    chat.add_generation_prompt = body.add_generation_prompt is not False
+    chat.continue_final_message = body.continue_final_message
+    caching = parse_caching(fields, has_breakpoint=bool(chat.breakpoints))
+    if not caching.to_breakpoint:
+        chat.breakpoints = []  # what lies ahead of them is stored along with the rest
+    return Request(
+        prompts=chat,
+        options=options,
+        caller=parse_caller(fields, tenant),
+        caching=caching,
+        logprobs=body.top_logprobs if body.logprobs else None,
+    )
+
+
+def parse_conversation(fields: dict[str, Any]) -> Chat:
+    body = convert(fields, _Conversation)
     for name in RESERVED_VARIABLES:
         if name in body.chat_template_kwargs:
             raise ApiError.invalid("chat_template_kwargs", f"'{name}' is a field of the request")
-    chat = Chat(
-        messages=[_for_template(each, f"messages[{i}]") for i, each in enumerate(body.messages)],
-        add_generation_prompt=body.add_generation_prompt is not False,
-        continue_final_message=body.continue_final_message,
+    messages = list(enumerate(body.messages))
+    return Chat(
+        messages=[_for_template(each, f"messages[{i}]") for i, each in messages],
         variables=json.encode(body.chat_template_kwargs),
+        breakpoints=[(i, offset) for i, each in messages for offset in _breakpoints(each)],
     )
-    logprobs = body.top_logprobs if body.logprobs else None
-    return Request(prompts=chat, options=options, logprobs=logprobs)
+
+
+def _breakpoints(message: _Message) -> list[int]:
+    """Offsets in the joined content. A breakpoint stands at the end of its part."""
+    parts = message.content if isinstance(message.content, list) else []
+    ends = accumulate(len(part.text or "") for part in parts)
+    return [end for part, end in zip(parts, ends, strict=True) if part.prompt_cache_breakpoint]
 
 
 def _for_template(message: _Message, field: str) -> dict[str, str]:
     refuse_unless(f"{field}.tool_calls", message.tool_calls or [], ([],))
+    if message.prompt_cache_breakpoint is not None:
+        raise ApiError.invalid(f"{field}.prompt_cache_breakpoint", "it belongs in a content part")
     content = message.content
     if content is None and message.role != "assistant":
         raise ApiError.invalid(f"{field}.content", "it is required")

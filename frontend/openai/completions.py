@@ -8,7 +8,9 @@ from ...ipc.text import TokenLogprobs
 from ..errors import ApiError
 from ..generation import Event
 from ..request import Request
+from ..tenants import Tenant
 from ..wire import convert
+from .caching import parse_caching, parse_caller
 from .fields import NumAlternatives, parse_options
 from .reply import Json, Reply, token_text
 
@@ -22,7 +24,7 @@ class _Body(Struct):
     echo: bool = False
 
 
-def parse_completion(fields: dict[str, Any]) -> Request:
+def parse_completion(fields: dict[str, Any], tenant: Tenant) -> Request:
     body = convert(fields, _Body)
     options = parse_options(fields)
     if options.max_tokens is None:
@@ -31,7 +33,18 @@ def parse_completion(fields: dict[str, Any]) -> Request:
     if len(prompts) * options.n > MAX_CHOICES:
         problem = f"{len(prompts)} prompts with n = {options.n} make over {MAX_CHOICES} choices"
         raise ApiError.invalid("prompt", problem)
-    return Request(prompts=prompts, options=options, logprobs=body.logprobs, echo=body.echo)
+    caching = parse_caching(fields)
+    if caching.to_breakpoint:
+        problem = "only a chat has breakpoints; use cache_prefix_tokens"
+        raise ApiError.invalid("prompt_cache_options.mode", problem)
+    return Request(
+        prompts=prompts,
+        options=options,
+        caller=parse_caller(fields, tenant),
+        caching=caching,
+        logprobs=body.logprobs,
+        echo=body.echo,
+    )
 
 
 def _as_list(prompt: str | list[Any]) -> list[str | list[int]]:

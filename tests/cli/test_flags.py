@@ -28,6 +28,7 @@ def test_defaults_are_loopback_and_the_engines_own():
 def test_every_engine_flag_reaches_the_engine():
     values = {"device": "cpu", "backend": "reference", "threads": 3, "max_seq_len_override": 99}
     values |= {"max_running_requests": 5, "max_prefill_length": 7, "cuda_graph_max_bs": 0}
+    values |= {"cache_dir": "/var/kv", "cache_disk_gb": 0.5}
     for pool in ({"num_tokens": 500}, {"memory_ratio": 0.25}):
         flags = " ".join(f"--{k.replace('_', '-')} {v}" for k, v in (values | pool).items())
         expected = EngineSettings(folder="", dummy_weight=True, **values, **pool)
@@ -41,6 +42,8 @@ def test_every_engine_flag_reaches_the_engine():
         "--threads 0",
         "--memory-ratio 2",
         "--memory-ratio nan",
+        "--cache-disk-gb 0",
+        "--cache-disk-gb inf",
         "--gpu 0,0",
         "--gpu a",
         "--tp-size 0",
@@ -62,6 +65,11 @@ def test_a_bad_value_names_its_flag(flags, capsys):
         "--gpu 0 --device cpu",
         "--num-tokens 99 --memory-ratio 0.5",
         "--chat-template /none",
+        "--system-prompt-file /none",
+        "--system-prompt-file /dev/null",
+        "--api-key-file /dev/null",
+        "--api-key ,",
+        "--cache-disk-gb 5",
         "--gpu 0,1",
         "--gpu 0 --tp-size 2",
         "--tp-size 99 --dp-size 99",
@@ -74,6 +82,37 @@ def test_a_bad_value_names_its_flag(flags, capsys):
 def test_flags_that_cannot_be_honoured_are_refused(flags):
     with pytest.raises(StartupError, match=flags.split()[0]):
         settings_for(flags)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_files_read_the_same_however_they_were_saved(tmp_path, encoding, newline):
+    def saved(text):
+        mark = "\ufeff" if encoding == "utf-16-be" else ""
+        (tmp_path / "file").write_text(mark + text, encoding=encoding, newline=newline)
+        return tmp_path / "file"
+
+    prompt = saved("Sei höflich.\n\n  猫 \n")
+    assert settings_for(f"--system-prompt-file {prompt}").system_prompt == "Sei höflich.\n\n  猫"
+    keys = saved("# Zoë's keys\n sk-1 \n\nsk#2=\t# spare\nsk-3")
+    settings = settings_for(f"--api-key-file {keys} --api-key a,b --api-key c")
+    assert settings.api_keys == ["a", "b", "c", "sk-1", "sk#2=", "sk-3"]
+    assert "sk-1" not in repr(settings)
+
+
+@pytest.mark.parametrize("line", ["alice,secret", '"secret"', "Bearer secret", "secret\u200b"])
+def test_a_line_that_is_no_key_is_refused_without_being_repeated(tmp_path, line):
+    (tmp_path / "keys").write_text(f"good\n{line}\n")
+    with pytest.raises(StartupError, match="line 2 of --api-key-file") as refusal:
+        settings_for(f"--api-key-file {tmp_path / 'keys'}")
+    assert "secret" not in str(refusal.value).replace(str(tmp_path), "")
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16-le"])
+def test_an_encoding_is_not_guessed(tmp_path, encoding):
+    (tmp_path / "file").write_text("Sei höflich." if encoding == "latin-1" else "Hi", encoding)
+    with pytest.raises(StartupError, match="save it as UTF-8"):
+        settings_for(f"--system-prompt-file {tmp_path / 'file'}")
 
 
 def test_gpus_are_counted_among_the_visible_ones(monkeypatch):

@@ -38,8 +38,15 @@ BAD_ANYWHERE = [
     ("stream_options", {"include_usage": 3}),
     ("tools", [{"type": "function", "function": {"name": "f"}}]),
     ("response_format", {"type": "json_object"}),
-    ("cache_salt", "mine"),
-    ("priority", 1),
+    ("cache_salt", ""),
+    ("priority", 2**63),
+    ("id_slot", -2),
+    ("user", 7),
+    ("cache_prompt", "no"),
+    ("cache_prefix_tokens", -1),
+    ("prompt_cache_options", {"mode": "sometimes"}),
+    ("prompt_cache_options", {"ttl": "30m"}),
+    ("prompt_cache_retention", "24h"),
     ("best_of", 2),
 ]
 BAD_COMPLETIONS = [
@@ -50,12 +57,14 @@ BAD_COMPLETIONS = [
     ("prompt", ["a"] * 3000),
     ("logprobs", 21),
     ("suffix", "end"),
+    ("prompt_cache_options", {"mode": "explicit"}),
 ]
 BAD_CHATS = [
     *(("messages", bad) for bad in (None, [], "hi", [{"role": "user"}], [{"content": "hi"}])),
     ("messages", [{"role": "king", "content": "hi"}]),
     ("messages", [{"role": "user", "content": [{"type": "image_url"}]}]),
     ("messages", [{"role": "assistant", "tool_calls": [{"id": "1"}]}]),
+    ("messages", [{"role": "user", "content": "hi", "prompt_cache_breakpoint": {}}]),
     ("top_logprobs", 2),
     ("max_completion_tokens", -1),
     ("chat_template_kwargs", {"messages": []}),

@@ -5,7 +5,8 @@ import sys
 
 import msgspec
 
-from stoker.ipc.sequences import Abort, Generate
+from stoker.engine.scheduler.pipeline import Message
+from stoker.ipc.sequences import Generate
 from tests.support.server import ROOT, Server
 from tests.support.tiny_tokenizer import END, EOS, tokens_of, write_tokenizer
 
@@ -30,5 +31,5 @@ class ScriptedServer(Server):
     def received(self, kind=Generate):
         """The messages of one kind that have reached the scheduler."""
         lines = (self._folder / "received").read_bytes().split(b"\n")[:-1]
-        messages = [msgspec.json.decode(line, type=Generate | Abort) for line in lines]
+        messages = [msgspec.json.decode(line, type=Message) for line in lines]
         return [message for message in messages if isinstance(message, kind)]

@@ -9,11 +9,13 @@ from types import SimpleNamespace
 import msgspec
 
 from stoker.engine.scheduler.loop import run
+from stoker.engine.scheduler.pipeline import Message, Pipeline, Surroundings
 from stoker.engine.step import StepResult
+from stoker.ipc.calls import Wake
 from stoker.ipc.channels import DETOKENIZER, Inbox, Sender
 from stoker.ipc.lifecycle import Loading, Ready
 from stoker.ipc.sampling import Logprobs
-from stoker.ipc.sequences import Abort, EngineInfo, Generate
+from stoker.ipc.sequences import EngineInfo
 from stoker.workers.child import run_child
 from tests.support.tiny_tokenizer import VOCAB_SIZE, tokens_of
 
@@ -70,7 +72,7 @@ def main(child):
     child.frontend.send(Loading("loading weights", 1, 4))
     if json.loads((folder / "config.json").read_text())["loads_for_ever"]:
         threading.Event().wait()
-    inbox = Inbox(child.directory, child.role.name, msgspec.msgpack.Decoder(Generate | Abort))
+    inbox = Inbox(child.directory, child.role.name, msgspec.msgpack.Decoder(Message))
     record = (folder / "received").open("ab", buffering=0)
 
     def receive(block):
@@ -79,8 +81,10 @@ def main(child):
         return messages
 
     runner = ScriptedRunner(settings)
+    itself = Sender(child.directory, child.role.name)
+    around = Surroundings(answer=child.frontend.send, wake=lambda: itself.send(Wake()))
     child.announce(Ready(child.role.name, engine=runner.info))
-    run(runner, receive, Sender(child.directory, DETOKENIZER).send)
+    run(Pipeline(runner, around), receive, Sender(child.directory, DETOKENIZER).send)
 
 
 if __name__ == "__main__":

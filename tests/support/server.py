@@ -1,6 +1,7 @@
 """A server in real processes, and a plain HTTP client for it."""
 
 import contextlib
+import copy
 import http.client
 import json
 import os
@@ -54,6 +55,7 @@ def text_of(choice):
 
 class Server:
     def __init__(self, *flags, command=STOKER, environment=None):
+        self._headers = {}
         self._scratch = tempfile.TemporaryDirectory(dir="/tmp")
         self.temp = Path(self._scratch.name) / "temp"  # where the server puts its sockets
         self.temp.mkdir()
@@ -107,6 +109,18 @@ class Server:
     def press_ctrl_c(self):
         os.killpg(self.process.pid, signal.SIGINT)
 
+    def kill(self):
+        """SIGKILL, and wait until the workers have followed."""
+        workers = self.workers().values()
+        self.process.kill()
+        wait_until(lambda: all(map(is_gone, workers)))
+
+    def sending(self, headers):
+        """The same server, for a client that adds these headers to every request."""
+        client = copy.copy(self)
+        client._headers = headers
+        return client
+
     @contextlib.contextmanager
     def connect(self, path, body=None, method=None, headers=None):
         """Sends a request. Leaving the block hangs up."""
@@ -114,7 +128,7 @@ class Server:
         data = json.dumps(body).encode() if isinstance(body, dict) else body
         with contextlib.closing(connection):
             method = method or ("GET" if body is None else "POST")
-            connection.request(method, path, data, headers or {})
+            connection.request(method, path, data, self._headers | (headers or {}))
             yield connection
 
     def request(self, *arguments, **options):

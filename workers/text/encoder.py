@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import accumulate, takewhile
 
 from tokenizers import Tokenizer, normalizers
 
@@ -75,12 +76,12 @@ class Encoder:
         head_ids = self.encode_chat(head, namespace)
         count = common_length(head_ids, ids)
         # What follows can split the end of the head in another way: "\n\n" becomes "\n", "\n".
-        room = sum(len(self._tokenizer.id_to_token(token)) for token in head_ids[count:])
-        while (
-            count < len(ids) and (room := room - len(self._tokenizer.id_to_token(ids[count]))) >= 0
-        ):
-            count += 1
-        return count
+        room = sum(map(self._piece_length, head_ids[count:]))
+        ends = accumulate(map(self._piece_length, ids[count:]))
+        return count + len(list(takewhile(lambda end: end <= room, ends)))
+
+    def _piece_length(self, token: int) -> int:
+        return len(self._tokenizer.id_to_token(token) or "")
 
     def _encode_afresh(self, text: str) -> list[int]:
         (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
