@@ -49,13 +49,15 @@ class PagePool:
         num_unpinned = self.num_pages - self.num_pinned
         return self.shares.crowds_out(user, num_wanted, len(self.free), num_unpinned)
 
-    def allocate(self, user: str) -> Node:
-        """An empty page with one user, outside the tree. One must be available."""
-        if not self.free:
-            self._evict(self.shares.victim(self.num_pages - self.num_pinned))
-        node = Node(self.free.pop())
-        self.shares.give(node, user)
-        return node
+    def allocate(self, user: str, count: int) -> list[Node]:
+        """Empty pages with one user, outside the tree. Enough must be available."""
+        nodes, victims = [], self.shares.victims(self.num_pages - self.num_pinned)
+        for _ in range(count):
+            if not self.free:
+                self._evict(next(victims))
+            nodes.append(Node(self.free.pop()))
+            self.shares.give(nodes[-1], user)
+        return nodes
 
     def hold(self, node: Node, user: str) -> None:
         if not node.num_users:

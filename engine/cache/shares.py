@@ -4,11 +4,13 @@ from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from math import ceil
 
 from .tree import Node
 
 IDLE_SECONDS = 1800.0  # after which a user's pages go first, however few they are
 SMALL_SHARE = 1 / 16  # of the pool
+MAX_PAGES_IN_A_ROW = 32  # from one user, before the users are compared again
 
 
 @dataclass(slots=True, eq=False)
@@ -76,14 +78,19 @@ class Shares:
             self._by_activity.move_to_end(account)
         self._rank_changed()  # or the first eviction would have everyone to rank
 
-    def victim(self, num_pages: int) -> Node:
-        """The next to go, of the `num_pages` that users divide between them."""
-        account = next(iter(self._by_activity))
-        if len(self._by_activity) > 1 and not self._is_idle(account):
-            num_held, user = self._heaviest(1)[0]
-            if num_held > self._fair_share(num_pages):
-                account = self._accounts[user]
-        return next(iter(account.cached))
+    def victims(self, num_pages: int) -> Iterator[Node]:
+        """In the order of eviction, each to be evicted before the next is asked for.
+
+        `num_pages` is what users divide between them.
+        """
+        while True:
+            account, count = next(iter(self._by_activity)), MAX_PAGES_IN_A_ROW
+            if len(self._by_activity) > 1 and not self._is_idle(account):
+                num_held, user = self._heaviest(1)[0]
+                if (excess := num_held - self._fair_share(num_pages)) > 0:
+                    account, count = self._accounts[user], min(ceil(excess), count)
+            for _ in range(min(count, len(account.cached))):
+                yield next(iter(account.cached))
 
     def crowds_out(self, user: str, num_wanted: int, num_free: int, num_pages: int) -> bool:
         """Whether more pages would take `user` past a fair share, at the cost of modest users."""

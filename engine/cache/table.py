@@ -73,11 +73,11 @@ class PageTable:
         parent = claim.found[-1] if claim.found else root
         if source := parent.closest(keys[len(nodes)])[0]:
             pool.touch(source)  # or the pages taken below might evict it before it is copied
-        for key in keys[len(nodes) : num_shared]:
-            nodes.append(pool.allocate(user))
-            nodes[-1].link(parent, key)
-            parent = nodes[-1]
-        nodes += [pool.allocate(user) for _ in keys[num_shared:]]
+        num_found = len(nodes)
+        nodes += pool.allocate(user, len(keys) - num_found)
+        for index in range(num_found, num_shared):
+            nodes[index].link(parent, keys[index])
+            parent = nodes[index]
         if (num_listed := min(size - 1, max_stored - num_shared * size)) > 0:
             # Listed under a short key, the first private page can be copied but not shared.
             nodes[num_shared].link(parent, keys[num_shared][: num_listed * TOKEN_BYTES])
@@ -148,7 +148,7 @@ class PageTable:
         self._share_full_pages()
         if not self.pool.num_available:
             return False
-        self.nodes.append(self.pool.allocate(self.user))
+        self.nodes += self.pool.allocate(self.user, 1)
         return True
 
     def report(self) -> tuple[int, list[PageId]]:
