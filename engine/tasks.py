@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
+from functools import partial
 from types import coroutine
 from typing import Any, TypeVar
 
@@ -27,7 +28,7 @@ class Tasks:
         self.num_unfinished = 0
         self._wake = wake
         self._thread = threading.current_thread()
-        self._ready: deque[Callable[[], None]] = deque()
+        self._ready: deque[tuple[Job[Any], Future[Any]]] = deque()
         self._next_turn: Future[None] | None = None
 
     @property
@@ -36,21 +37,8 @@ class Tasks:
 
     def spawn(self, job: Job[T]) -> Future[T]:
         result: Future[T] = Future()
-
-        def resume() -> None:
-            try:
-                job.send(None).add_done_callback(make_ready)
-            except StopIteration as stop:
-                self.num_unfinished -= 1
-                result.set_result(stop.value)
-
-        def make_ready(_: object) -> None:
-            self._ready.append(resume)
-            if threading.current_thread() is not self._thread:
-                self._wake()
-
         self.num_unfinished += 1
-        self._ready.append(resume)
+        self._ready.append((job, result))
         return result
 
     def next_turn(self) -> Future[None]:
@@ -63,4 +51,14 @@ class Tasks:
             self._next_turn = None
             turn.set_result(None)
         while self._ready:
-            self._ready.popleft()()
+            job, result = self._ready.popleft()
+            try:
+                job.send(None).add_done_callback(partial(self._make_ready, job, result))
+            except StopIteration as stop:
+                self.num_unfinished -= 1
+                result.set_result(stop.value)
+
+    def _make_ready(self, job: Job[T], result: Future[T], _: object) -> None:
+        self._ready.append((job, result))
+        if threading.current_thread() is not self._thread:
+            self._wake()

@@ -43,7 +43,8 @@ class Pin(Struct, tag=True, kw_only=True):
     """Compute a prefix and keep it. `Pinned` comes once it is computed and, if it can be, on disk.
 
     It replaces a pin of the same namespace and name, which stays as it was if this is declined.
-    Pins hold at most half of the pool. Past that they live on disk, or are declined as "no_room".
+    Pins hold at most half of the pool that the system prompt leaves. Past that they live on disk,
+    or are declined as "no_room".
     """
 
     id: CallId

@@ -73,11 +73,14 @@ class Traffic:
             self.pipeline.accept(self.fresh(2 * num_steps))
         for _ in range(num_steps // 2):
             self.pipeline.advance()
+        return median(self._time_steps(PAGE_SIZE) for _ in range(num_steps // PAGE_SIZE))
+
+    def _time_steps(self, count: int) -> float:
         start = time.thread_time()
-        for _ in range(num_steps):
+        for _ in range(count):
             self.pipeline.advance()
             self.pipeline.status()
-        return (time.thread_time() - start) / num_steps
+        return (time.thread_time() - start) / count
 
     def _request(self, user: int, max_tokens: int) -> Generate:
         prompt = random.Random(user).choices(range(50_000), k=PROMPT_TOKENS)

@@ -26,7 +26,9 @@ class KvModel:
     @cached_property
     def fingerprint(self) -> dict[str, str]:
         """The first use reads all the weights."""
-        return self.identify()
+        fingerprint = self.identify()
+        self.identify = fingerprint.copy  # which lets go of the mapped weights
+        return fingerprint
 
     @property
     def folder_name(self) -> str:

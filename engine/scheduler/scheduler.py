@@ -174,6 +174,7 @@ class Scheduler:
                 num_pending = len(sequence.tokens) - start.position
                 if count := budget.take(start.position, num_pending, sequence.scores_prompt):
                     self._plan_chunk(step, running, start, start.position + count)
+                    self._prefill_order.charge(sequence.user, count)
             if budget.exhausted:
                 break
 

@@ -39,3 +39,26 @@ def test_a_short_prompt_does_not_wait_for_a_long_one_whose_start_it_shares():
     assert len(harness.step_until(lambda: short.tokens)) == 2
     harness.finish()
     harness.check_replies()
+
+
+def steps_behind_a_backlog(**sender):
+    """Steps until a prompt starts that is longer than each of a hundred that are all admitted."""
+    harness = Harness(TimedRunner, num_pages=1000, num_slots=128, max_prefill_length=64)
+    for number in range(100):
+        harness.submit([100 + number] * 64, 1, user="flood")
+    harness.step(10)
+    reply = harness.submit(text(128, 0), **sender)
+    return len(harness.step_until(lambda: reply.tokens))
+
+
+def test_the_prefill_is_shared_between_users_and_follows_priority():
+    assert steps_behind_a_backlog(user="flood") > 80
+    assert steps_behind_a_backlog(user="other") <= 6
+    assert steps_behind_a_backlog(user="flood", priority=-1) == 3
+
+
+def test_a_prompt_of_the_last_priority_is_still_computed():
+    harness = Harness(TimedRunner, max_prefill_length=64)
+    reply = harness.submit(text(640, 0), priority=9)
+    harness.step()
+    assert steps_under_a_flood(harness, reply) <= 4 * 640 // 64 + 4

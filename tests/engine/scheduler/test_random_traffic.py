@@ -129,12 +129,12 @@ def run_one_server(harness, rng, num_requests, folder):
         assert on_disk <= disk.index.num_bytes <= disk.index.max_bytes
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(80))
 def test_every_reply_equals_its_solo_run_and_no_page_is_lost(seed, tmp_path, monkeypatch):
     run_random_traffic(seed, tmp_path, monkeypatch)
 
 
 @pytest.mark.slow
 def test_many_more_seeds(tmp_path, monkeypatch):
-    for seed in range(120, 1300):
+    for seed in range(80, 1300):
         run_random_traffic(seed, tmp_path / str(seed), monkeypatch)
