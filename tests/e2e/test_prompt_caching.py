@@ -238,7 +238,9 @@ def test_every_replica_has_every_pin(model, files, alice):
         assert sorted(pins(server)) == sorted(prompts)
 
 
-@pytest.mark.parametrize("flag", ["--num-tokens", "--max-seq-len-override"])
+@pytest.mark.parametrize(
+    "flag", ["--num-tokens", pytest.param("--max-seq-len-override", marks=pytest.mark.slow)]
+)
 def test_a_system_prompt_that_does_not_fit_is_one_line(model, files, flag):
     with Server("-m", model, "--system-prompt-file", files / "system.txt", flag, 64) as server:
         assert server.process.wait(60) == 1

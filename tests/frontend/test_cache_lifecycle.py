@@ -43,7 +43,7 @@ def test_a_dead_scheduler_is_not_asked_to_save(tmp_path):
         assert "saving" not in server.log
 
 
-@pytest.mark.parametrize("keys", [[], ["--api-key", "k"]])
+@pytest.mark.parametrize("keys", [[], pytest.param(["--api-key", "k"], marks=pytest.mark.slow)])
 def test_listening_beyond_loopback_without_a_key_is_warned_of(tmp_path, scripted, keys):
     with ScriptedServer(tmp_path, "--host", "0.0.0.0", *keys, loads_for_ever=True) as server:
         assert server.request("/health")[0] == 503

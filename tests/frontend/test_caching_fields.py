@@ -57,6 +57,11 @@ def test_a_user_is_named_by_the_first_field_that_is_given(scripted):
     assert sent(scripted, {"id_slot": -1}).user == users[3]
 
 
+def test_warming_shows_no_text_even_if_the_prompt_ends_inside_a_character(scripted):
+    (choice,) = scripted.complete(tokens_of("🦊")[:2], max_tokens=0)["choices"]
+    assert (choice["text"], choice["finish_reason"]) == ("", "length")
+
+
 def test_priority_reaches_the_scheduler(scripted):
     assert sent(scripted, {"priority": -7}).priority == -7
 

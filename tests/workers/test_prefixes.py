@@ -11,21 +11,31 @@ from stoker.workers.text.encoder import Encoder
 from stoker.workers.text.prefixes import BLOCK, PrefixMemory
 from tests.support.tiny_tokenizer import TOKENIZER
 
-WORDS = [
-    "The",
-    " cat",
-    " sat",
-    ".\n",
-    "\n\n",
-    "   ",
-    "don't",
-    "1234",
-    "猫。",
-    "e\u0301",
-    "🦊",
-    "a" * 300,
-]
+WORDS = ["The", " cat", " sat", ".\n", "\n\n", "   ", "don't", "1234", "猫。", "e\u0301", "🦊"]
+WORDS += ["a" * 300, "'"]
 WORDS += ["<|im_end|>", "<|im_start|>", "<|end|>", "</s>", " " * 200, "...", "_x", "\r\n"]
+PATTERN = r"'t|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|"
+PATTERN += r"\s*[\r\n]+|\s+(?!\S)|\s+"
+COMPOSING = {  # Qwen's normaliser, and words that are split in the manner of Llama 3
+    "normalizer": {"type": "NFC"},
+    "pre_tokenizer": {
+        "type": "Sequence",
+        "pretokenizers": [
+            {
+                "type": "Split",
+                "pattern": {"Regex": PATTERN},
+                "behavior": "Isolated",
+                "invert": False,
+            },
+            {
+                "type": "ByteLevel",
+                "add_prefix_space": False,
+                "trim_offsets": False,
+                "use_regex": False,
+            },
+        ],
+    },
+}
 LEGACY = {  # Llama 2's original, which puts a space ahead of every stretch of text
     "pre_tokenizer": None,
     "normalizer": {
@@ -44,7 +54,7 @@ def test_any_text_gets_the_tokens_of_a_fresh_encoding(kind, smol_folder, monkeyp
     smol, tiny = json.loads((smol_folder / "tokenizer.json").read_text()), TOKENIZER.to_str()
     source = {
         "byte level": smol,
-        "composing": smol | {"normalizer": {"type": "NFC"}},
+        "composing": smol | COMPOSING,
         "sentencepiece": json.loads(tiny),
         "legacy": json.loads(tiny) | LEGACY,
     }[kind]

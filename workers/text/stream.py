@@ -65,7 +65,8 @@ class TextStream:
 
     def end(self, finished: Finished) -> Ended:
         held = self._stops.held if self._stops else ""
-        text = held + self._partial.decode(errors="replace")
+        shows_text = self._num_tokens or self._request.text.echo  # or `_partial` is the prompt's
+        text = held + (self._partial.decode(errors="replace") if shows_text else "")
         return Ended(finished.id, finished.reason, text, error=finished.error)
 
     def _shown_bytes(self, token: int) -> bytes:
