@@ -47,7 +47,7 @@ class Transfers:
 
 async def receive_file(http: web.Request, path: Path, max_bytes: int) -> None:
     too_large = ApiError(
-        413, f"The file is larger than {max_bytes} bytes, the KV of the longest prompt that fits."
+        413, f"The file is larger than {max_bytes} bytes, which no prompt that fits needs."
     )
     if (http.content_length or 0) > max_bytes:
         raise too_large

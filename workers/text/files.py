@@ -11,10 +11,11 @@ from ...ipc.settings import EngineSettings
 from . import stand_in
 
 SPECIAL_TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token")
-LARGEST_IMPLIED_HEAD_DIM = 128  # Qwen3's, where a config names none
+IMPLIED_HEAD_DIMS = {"qwen3": 128}  # where a config names none
 
 
 class _Sizes(msgspec.Struct):
+    model_type: str
     hidden_size: int
     num_hidden_layers: int
     num_attention_heads: Annotated[int, msgspec.Meta(gt=0)]
@@ -70,7 +71,9 @@ class TextFiles:
         except msgspec.ValidationError:
             return 0  # the scheduler refuses such a model, and says why
         heads = config.num_attention_heads
-        head_dim = config.head_dim or max(config.hidden_size // heads, LARGEST_IMPLIED_HEAD_DIM)
+        head_dim = config.head_dim or IMPLIED_HEAD_DIMS.get(
+            config.model_type, config.hidden_size // heads
+        )
         return (
             16 + config.num_hidden_layers * 2 * (config.num_key_value_heads or heads) * head_dim * 4
         )
