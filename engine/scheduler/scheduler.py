@@ -71,8 +71,8 @@ class Scheduler:
 
     def abort(self, ids: list[SequenceId], output: StepOutput) -> None:
         for id in ids:
-            if id in self._sequences:
-                self._finish(self._sequences[id], output, "abort")
+            if (sequence := self._sequences.get(id)) and not sequence.outcome:
+                self._finish(sequence, output, "abort")
 
     def plan(self, output: StepOutput) -> Step | None:
         """The next step, or None if there is nothing to do until a step or file work has ended."""

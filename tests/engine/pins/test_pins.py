@@ -67,6 +67,16 @@ def test_pins_that_arrive_together_keep_to_the_share():
     assert sum(isinstance(harness.answers[id], Pinned) for id in ids) == 1
 
 
+def test_no_abort_reaches_the_computing_of_a_pin():
+    harness = small(max_prefill_length=8)
+    id = harness.send(Pin, name="rules", source=text(70, 0))
+    harness.step(2)
+    harness.abort(*harness.running)
+    harness.finish()
+    assert harness.answers[id].num_cached_tokens == 0
+    assert harness.runner.num_chunk_tokens == 70
+
+
 def test_a_pin_replaces_its_namesake_unless_it_is_declined():
     harness = small()
     harness.pin("rules", text(150, 0))
