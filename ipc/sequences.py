@@ -18,6 +18,16 @@ class TextOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     prompt_text: str | None = None  # what `echo` repeats; None: the prompt's tokens, decoded
 
 
+class CacheOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a sequence may take from the cache and leave in it, in every tier."""
+
+    # Namespaces share nothing but the operator's system prompt. Any text that is the same after a
+    # restart, such as a digest of the API key and the salt. Only a hash of it reaches the disk.
+    namespace: str = ""
+    read: bool = True  # False: every token is computed, those of the system prompt too
+    max_stored_tokens: int | None = None  # only this many leading tokens are kept; None: all
+
+
 class Generate(Struct, tag=True, kw_only=True):
     """Frontend to scheduler, which passes it on to the detokenizer ahead of any output."""
 
@@ -26,6 +36,11 @@ class Generate(Struct, tag=True, kw_only=True):
     max_tokens: int  # at most the context less the prompt; 0 only computes the prompt
     sampling: Sampling
     text: TextOptions = TextOptions()
+    cache: CacheOptions = CacheOptions()
+    # Who shares the pool and the queue fairly with the others. Short text that differs between
+    # tenants, such as a digest of the API key and the user's name.
+    user: str = ""
+    priority: int = 0  # lower is admitted sooner; any 64-bit value
 
 
 class Abort(Struct, tag=True):
@@ -50,9 +65,34 @@ class Finished(Struct, array_like=True):
     error: str | None = None
 
 
+class Launched(Struct, array_like=True):
+    """A sequence has left the queue. Comes once, with the output of its first step."""
+
+    id: SequenceId
+    time: float  # `time.monotonic()` when that step was launched
+    num_cached_tokens: int  # so far: `Prefilled` adds what others compute for it meanwhile
+
+
+class ReplicaStatus(Struct, frozen=True, kw_only=True):
+    """The four counts of tokens are of whole pages, and add up to the pool."""
+
+    replica: int
+    num_running: int  # sequences, with those that compute pins
+    num_waiting: int
+    running_tokens: int
+    pinned_tokens: int  # with the system prompt
+    cached_tokens: int
+    free_tokens: int
+    disk_bytes: int
+    num_preemptions: int  # since the start
+    num_restored_tokens: int  # read back from disk since the start
+
+
 class StepOutput(Struct, tag=True, kw_only=True):
     """Scheduler to detokenizer: all that one step produced, to be read in field order."""
 
+    launched: list[Launched] = []
+    progress: list[tuple[SequenceId, int]] = []  # tokens computed of prompts that are not yet whole
     prefilled: list[Prefilled] = []
     ids: list[
         SequenceId
@@ -60,6 +100,7 @@ class StepOutput(Struct, tag=True, kw_only=True):
     tokens: list[int] = []
     logprobs: dict[int, Logprobs] = {}  # by index into `tokens`
     finished: list[Finished] = []
+    status: ReplicaStatus | None = None  # whenever it has changed, with or without a step
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):

@@ -1,53 +1,39 @@
-"""Who goes next."""
+"""Whose prompt is computed next."""
 
-from bisect import insort
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 
-from .sequence import Running, Sequence
+from .sequence import Running
 
 # The oldest prompt goes first after this many steps in a row that gave it less than its share.
 MAX_STEPS_OVERTAKEN = 3
 OLDEST_SHARE = 0.25
 
 
-class WaitingQueue:
-    """The order of admission: preempted sequences, then short prompts ahead of long ones.
+class PrefillOrder:
+    """The order of chunks: by priority, then whoever would end first if users had equal shares.
 
-    Age is counted in tokens admitted, so once as many have been let in as a waiting prompt has,
-    nothing that arrives later overtakes it.
+    For one user, that is whoever has least left. The oldest has regular turns whatever it is.
     """
 
     def __init__(self) -> None:
-        self._entries: list[tuple[int, Sequence]] = []  # sorted by when each is due
-        self._num_admitted_tokens = 0
-
-    def add(self, sequence: Sequence) -> None:
-        due = self._num_admitted_tokens + len(sequence.tokens)
-        insort(self._entries, (due, sequence), key=itemgetter(0))
-
-    def add_preempted(self, sequence: Sequence) -> None:
-        self._entries.insert(0, (0, sequence))
-
-    def peek(self) -> Sequence | None:
-        return self._entries[0][1] if self._entries else None
-
-    def pop(self) -> None:
-        self._num_admitted_tokens += len(self._entries.pop(0)[1].tokens)
-
-    def discard(self, sequence: Sequence) -> None:
-        self._entries = [entry for entry in self._entries if entry[1] is not sequence]
-
-
-class PrefillOrder:
-    """The order of chunks: whoever has least left, with regular turns for the oldest."""
-
-    def __init__(self) -> None:
         self._num_steps_overtaken = 0
+        self._served: dict[str, int] = {}  # tokens, by user, while that user has a prompt here
 
     def arrange(self, oldest_first: list[Running]) -> list[Running]:
+        users = {running.sequence.user for running in oldest_first}
+        least = min((self._served[user] for user in users & self._served.keys()), default=0)
+        self._served = {user: self._served.get(user, least) for user in users}
+
         num_ahead = 1 if self._num_steps_overtaken >= MAX_STEPS_OVERTAKEN else 0
-        rest = sorted(oldest_first[num_ahead:], key=attrgetter("num_pending"))
-        return oldest_first[:num_ahead] + rest
+        rest = sorted(oldest_first[num_ahead:], key=attrgetter("sequence.priority", "num_pending"))
+        served, ends = dict(self._served), {}
+        for running in rest:
+            served[running.sequence.user] += running.num_pending
+            ends[running] = running.sequence.priority, served[running.sequence.user]
+        return oldest_first[:num_ahead] + sorted(rest, key=ends.__getitem__)
+
+    def charge(self, user: str, num_tokens: int) -> None:
+        self._served[user] += num_tokens
 
     def record(self, oldest_progress: int, num_chunk_tokens: int) -> None:
         overtaken = oldest_progress < OLDEST_SHARE * num_chunk_tokens
