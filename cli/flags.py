@@ -22,6 +22,7 @@ class ServerSettings:
     served_model_name: str
     host: str
     port: int
+    sse_ping_interval: int
     num_tokenizer: int
     gpus: list[int] | None
     topology: Topology
@@ -59,6 +60,13 @@ def _add_network_flags(add: Callable[..., object]) -> None:
     repeatable = {"action": "append", "default": []}
     add("--api-key", **repeatable, metavar="KEY", help="a key that clients must send; repeatable")
     add("--api-key-file", **repeatable, metavar="FILE", help="a file with one key on each line")
+    add(
+        "--sse-ping-interval",
+        type=whole(-1),
+        default=30,
+        metavar="SECONDS",
+        help="ping a stream that has been silent this long; -1 and 0 are off (default: 30)",
+    )
 
 
 def _add_hardware_flags(add: Callable[..., object]) -> None:
@@ -145,6 +153,7 @@ def _add_cache_flags(add: Callable[..., object]) -> None:
         metavar="GB",
         help=f"the size limit of --cache-dir (default: {DEFAULT_ENGINE.cache_disk_gb:g})",
     )
+    add("--enable-cache-report", action="store_true", help="cached tokens are always reported")
 
 
 def read_serve_flags(flags: argparse.Namespace) -> ServerSettings:
@@ -199,6 +208,7 @@ def read_serve_flags(flags: argparse.Namespace) -> ServerSettings:
         served_model_name=flags.served_model_name or flags.model,
         host=flags.host,
         port=flags.port,
+        sse_ping_interval=flags.sse_ping_interval,
         num_tokenizer=flags.num_tokenizer,
         gpus=flags.gpu,
         topology=topology,

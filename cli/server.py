@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from ..frontend.app import create_app
 from ..frontend.pipeline import Pipeline
+from ..frontend.stats.log import background_log
 from ..frontend.transfers import Transfers
 from ..frontend.wire import server_log
 from ..ipc.errors import StartupError
@@ -79,6 +80,7 @@ class Server:
         self._supervisor.watch(lambda how: self._call_from_thread(self._stop, StartupError(how)))
         tasks = [self._start(self._load())]
         async with contextlib.AsyncExitStack() as stack:
+            stack.enter_context(background_log())
             stack.callback(self._start(self._pipeline.listen()).cancel)
             url = None if self._http is None else await self._serve_http(self._http, stack)
             tasks.append(self._start(self._prepare(url)))
@@ -135,7 +137,11 @@ class Server:
         settings = self._settings
         runner = web.AppRunner(
             create_app(
-                self._pipeline, self._transfers, settings.served_model_name, settings.api_keys
+                self._pipeline,
+                self._transfers,
+                settings.served_model_name,
+                settings.api_keys,
+                settings.sse_ping_interval,
             ),
             handler_cancellation=True,  # so that a client's leaving stops its work
             shutdown_timeout=SECONDS_TO_FLUSH,

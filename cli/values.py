@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 def whole(lowest: int, highest: int = 2**31 - 1) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not (text.isdecimal() and lowest <= int(text) <= highest):
+        if not (text.removeprefix("-").isdecimal() and lowest <= int(text) <= highest):
             raise argparse.ArgumentTypeError(
                 f"{text!r} is not a whole number from {lowest} to {highest}"
             )

@@ -11,15 +11,23 @@ from .errors import ApiError
 from .openai.routes import OpenAIRoutes
 from .pipeline import Pipeline
 from .prompts import PromptRoutes
+from .stats.routes import add_stats
+from .streaming import PING_INTERVAL
 from .tenants import require_keys
 from .transfers import Transfers
 from .wire import MAX_BODY_BYTES, json_response
 
 
 def create_app(
-    pipeline: Pipeline, transfers: Transfers, model_name: str, api_keys: Iterable[str]
+    pipeline: Pipeline,
+    transfers: Transfers,
+    model_name: str,
+    api_keys: Iterable[str],
+    ping_interval: int,
 ) -> web.Application:
     app = web.Application(middlewares=[_errors_as_json], client_max_size=MAX_BODY_BYTES)
+    app[PING_INTERVAL] = ping_interval
+    add_stats(app, pipeline, model_name)  # ahead of the keys, so that it sees their refusals
     require_keys(app, api_keys)
     app.router.add_get("/health", partial(_health, pipeline))
     OpenAIRoutes(pipeline, model_name).add_to(app.router)

@@ -1,50 +1,100 @@
 """The one stream of events that every API is translated from."""
 
 import asyncio
+from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 from msgspec import Struct
 
 from ..ipc.text import TokenLogprobs
 from .errors import ApiError
+from .stats.record import Record, Timeline
+from .stats.timings import Timings, make_timings
 
 FinishReason = Literal["stop", "length"]
 
 
+class Progress(Struct):
+    """How far a prompt is computed, as llama.cpp's `prompt_progress`."""
+
+    total: int
+    cache: int
+    processed: int  # with the cached tokens
+    time_ms: int  # since it left the queue
+
+
 class Event(Struct, gc=False):
-    """More of one choice: its echoed prompt, a token (which may show no text), or its end."""
+    """More of one choice: progress, its echoed prompt, a token (maybe with no text), or its end."""
 
     choice: int
     text: str
     logprobs: list[TokenLogprobs] | None = None
     finish_reason: FinishReason | None = None
-    num_completion_tokens: int = 0  # of the whole request, up to and with this event
+    token: int | None = None
+    progress: Progress | None = None
+    # Up to and with this event:
+    num_completion_tokens: int = 0  # of the whole request
+    num_choice_tokens: int = 0
+    time: float = 0.0  # of the choice's latest token
+
+
+@dataclass(slots=True)
+class Choice:
+    """As far as the listen loop has come, which may be ahead of the reader of the events."""
+
+    prompt: list[int]
+    timeline: Timeline
+    output: list[int] = field(default_factory=list)  # with an end token, or a stop string's tokens
+    ending: Literal["end_token", "stop_string", "limit"] | None = None
+    stop_string: str | None = None
+    is_context_full: bool = False
 
 
 class Generation:
     """A running request. Iterating gives, each time, all events that came since the time before."""
 
-    def __init__(self, num_choices: int, num_prompt_tokens: int) -> None:
-        self.num_choices = num_choices
-        self.num_prompt_tokens = num_prompt_tokens
+    def __init__(self, record: Record, choices: list[Choice], reports_progress: bool) -> None:
+        self.choices = choices
+        self.reports_progress = reports_progress  # for the first choice of each prompt
+        self.num_choices = len(choices)
+        self.num_prompt_tokens = record.num_prompt_tokens
         self.num_cached_tokens = 0
         self.num_completion_tokens = 0
-        self._num_open = num_choices
+        self._record = record
+        self._num_open = len(choices)
         self._events: list[Event] = []
-        self._error: ApiError | None = None
         self._reader: asyncio.Future[None] | None = None
         self._loop = asyncio.get_running_loop()
 
+    @property
+    def is_exhausted(self) -> bool:
+        """Every choice has ended, and the reader has been given all events."""
+        return not self._num_open and not self._events
+
+    def timings(self, event: Event | None = None) -> Timings:
+        """Those of the event's choice as of that event, or without one of the whole request."""
+        if event is None:
+            return make_timings(self._record.timelines)
+        timeline = self.choices[event.choice].timeline
+        then = replace(timeline, num_tokens=event.num_choice_tokens, last_at=event.time)
+        return make_timings([then])
+
     def add(self, event: Event) -> None:
-        event.num_completion_tokens = self.num_completion_tokens
-        if event.finish_reason is not None:
+        choice = self.choices[event.choice]
+        if event.token is not None:
+            choice.output.append(event.token)
+            self.num_completion_tokens += 1
+        elif event.finish_reason is not None:
             self._num_open -= 1
+        event.num_completion_tokens = self.num_completion_tokens
+        event.num_choice_tokens = len(choice.output)
+        event.time = choice.timeline.last_at
         self._events.append(event)
         self._wake()
 
     def fail(self, error: ApiError) -> None:
         """The reader gets the events so far, and then the error."""
-        self._error = self._error or error
+        self._record.error = self._record.error or error
         self._wake()
 
     def __aiter__(self) -> Self:
@@ -54,8 +104,8 @@ class Generation:
         while not self._events:
             if not self._num_open:
                 raise StopAsyncIteration
-            if self._error is not None:
-                raise self._error
+            if self._record.error is not None:
+                raise self._record.error
             self._reader = self._loop.create_future()
             await self._reader
         events, self._events = self._events, []
@@ -67,15 +117,11 @@ class Generation:
         async for events in self:
             for event in events:
                 choices[event.choice].append(event)
-        return [
-            Event(
-                choice,
-                "".join(event.text for event in events),
-                [entry for event in events for entry in event.logprobs or ()],
-                events[-1].finish_reason,
-            )
-            for choice, events in enumerate(choices)
-        ]
+        joined = [events[-1] for events in choices]
+        for last, events in zip(joined, choices, strict=True):
+            last.text = "".join(event.text for event in events)
+            last.logprobs = [entry for event in events for entry in event.logprobs or ()]
+        return joined
 
     def _wake(self) -> None:
         if self._reader is not None and not self._reader.done():

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -24,6 +25,8 @@ from .pins import Pins
 from .readiness import Readiness
 from .request import Prompts, Request, prompt_field
 from .schedulers import Schedulers
+from .stats.record import Record
+from .stats.tracker import Tracker
 from .tokenizers import Answer, Tokenizers
 
 Reply = StepText | Answer | CallAnswer | Loading | Joining | Ready | Failed
@@ -37,6 +40,7 @@ class Pipeline:
         self, directory: Path, workers: list[str], tokenizers: list[str], replicas: list[str]
     ) -> None:
         self.readiness = Readiness(workers)
+        self.tracker = Tracker(len(replicas))
         self._inbox: Inbox[Reply] = Inbox(directory, FRONTEND, msgpack.Decoder(Reply))
         self._tokenizers = Tokenizers([Sender(directory, name) for name in tokenizers])
         senders = [Sender(directory, name) for name in replicas]
@@ -60,6 +64,7 @@ class Pipeline:
             if isinstance(answer, Declined):
                 raise StartupError(f"--system-prompt-file cannot be used: {answer.message}")
         self._schedulers.on_ready(model.engine)
+        self.tracker.on_ready(model.engine, time.monotonic())
         self._model = model
         return model
 
@@ -77,13 +82,21 @@ class Pipeline:
         return self._pins
 
     @asynccontextmanager
-    async def generate(self, request: Request) -> AsyncIterator[Generation]:
+    async def generate(
+        self, request: Request, record: Record, with_progress: bool = False
+    ) -> AsyncIterator[Generation]:
         """Entering refuses the request or starts it. Leaving stops whatever is still running."""
         encoded = await self._encode(request.prompts, request.caller.namespace)
         sequences = make_sequences(request, encoded, self.model(), self._sequence_ids)
+        queued_at = (
+            time.monotonic()
+        )  # now, since a scheduler may launch one before the last is sent
+        generation = self._schedulers.submit(sequences, record, with_progress)
+        self.tracker.admit(record, queued_at)
         try:
-            yield self._schedulers.submit(sequences)
+            yield generation
         finally:
+            self.tracker.release(record)
             self._schedulers.abort(sequence.id for sequence in sequences)
 
     async def encode_prefix(self, prefix: Chat | str | list[int], namespace: str) -> list[int]:
@@ -128,7 +141,9 @@ class Pipeline:
     def _handle(self, reply: Reply) -> None:
         match reply:
             case StepText():
-                self._schedulers.on_step(reply)
+                now = time.monotonic()
+                self.tracker.on_step(reply, now)
+                self._schedulers.on_step(reply, now)
             case Loading():
                 self.readiness.on_loading(reply)
             case Joining():

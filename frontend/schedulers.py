@@ -8,16 +8,18 @@ from ..ipc.channels import Sender
 from ..ipc.sequences import Abort, EngineInfo, Generate, SequenceId
 from ..ipc.text import Ended, StepText
 from .errors import ApiError
-from .generation import Event, Generation
+from .generation import Choice, Event, Generation, Progress
 from .routing import Router
+from .stats.record import Record, Timeline
 
 
 @dataclass(slots=True)
 class _Running:
     generation: Generation
     choice: int
-    counts_prompt: bool  # a prompt counts once in the usage, however many choices it has
-    replica: int
+    timeline: Timeline
+    max_tokens: int
+    num_processed: int = -1  # of the prompt, as last reported
 
 
 class Schedulers:
@@ -29,18 +31,24 @@ class Schedulers:
         self._loads = [0] * len(senders)  # each replica's share of `_running`
 
     def on_ready(self, engine: EngineInfo) -> None:
+        self._context_length = engine.context_length
         num_pool_tokens = engine.num_pages * engine.page_size
         self._router = Router(len(self._senders), num_pool_tokens, engine.num_slots)
 
-    def submit(self, sequences: list[Generate]) -> Generation:
-        num_prompt_tokens = sum(len(s.prompt) for s in sequences if s.sampling.choice == 0)
-        generation = Generation(len(sequences), num_prompt_tokens)
-        for choice, sequence in enumerate(sequences):
+    def submit(self, sequences: list[Generate], record: Record, with_progress: bool) -> Generation:
+        """Gives the record a timeline for each sequence."""
+        choices = []
+        for sequence in sequences:
             replica = self._router.route(sequence.prompt, self._loads, sequence.cache)
             self._senders[replica].send(sequence)
             self._loads[replica] += 1
             counts_prompt = sequence.sampling.choice == 0
-            self._running[sequence.id] = _Running(generation, choice, counts_prompt, replica)
+            timeline = Timeline(record, sequence.id, replica, len(sequence.prompt), counts_prompt)
+            record.timelines.append(timeline)
+            choices.append(Choice(sequence.prompt, timeline))
+        generation = Generation(record, choices, with_progress)
+        for index, (sequence, timeline) in enumerate(zip(sequences, record.timelines, strict=True)):
+            self._running[sequence.id] = _Running(generation, index, timeline, sequence.max_tokens)
         return generation
 
     def abort(self, ids: Iterable[SequenceId]) -> None:
@@ -56,26 +64,45 @@ class Schedulers:
             running.generation.fail(error)
         self.abort(list(self._running))
 
-    def on_step(self, step: StepText) -> None:
+    def on_step(self, step: StepText, now: float) -> None:
+        """After the tracker's, which brings the timelines up to date."""
         find = self._running.get
+        for launched in step.launched:
+            if running := find(launched.id):
+                _report_progress(running, launched.num_cached_tokens, launched.time)
+        for id, num_processed in step.progress:
+            if running := find(id):
+                _report_progress(running, num_processed, now)
         for started in step.started:
             if running := find(started.id):
-                if running.counts_prompt:
+                _report_progress(running, running.timeline.num_prompt_tokens, now)
+                if running.timeline.counts_prompt:
                     running.generation.num_cached_tokens += started.num_cached_tokens
                 if started.echo or started.logprobs:
                     running.generation.add(Event(running.choice, started.echo, started.logprobs))
-        for index, (id, text) in enumerate(zip(step.ids, step.texts, strict=True)):
+        outputs = zip(step.ids, step.tokens, step.texts, strict=True)
+        for index, (id, token, text) in enumerate(outputs):
             if running := find(id):
                 logprobs = [step.logprobs[index]] if index in step.logprobs else None
-                running.generation.num_completion_tokens += 1
-                running.generation.add(Event(running.choice, text, logprobs))
+                running.generation.add(Event(running.choice, text, logprobs, None, token))
         for ended in step.ended:
             if running := find(ended.id):
                 self._end(running, ended)
 
     def _end(self, running: _Running, ended: Ended) -> None:
-        if ended.reason == "stop" or ended.reason == "length":
-            running.generation.add(Event(running.choice, ended.text, None, ended.reason))
+        choice = running.generation.choices[running.choice]
+        if ended.reason == "stop":
+            choice.ending = "end_token" if ended.stop_string is None else "stop_string"
+            choice.stop_string = ended.stop_string
+            running.generation.add(Event(running.choice, ended.text, None, "stop"))
+        elif ended.reason == "length":
+            choice.ending = "limit"
+            # The scheduler ends a sequence early if the pool has no more room for it.
+            choice.is_context_full = (
+                len(choice.output) < running.max_tokens
+                or len(choice.prompt) + len(choice.output) >= self._context_length
+            )
+            running.generation.add(Event(running.choice, ended.text, None, "length"))
         else:
             running.generation.fail(ApiError(500, f"Generation failed: {ended.error or 'aborted'}"))
         if ended.stop_string is None and ended.error is None:
@@ -85,6 +112,18 @@ class Schedulers:
 
     def _forget(self, id: SequenceId) -> int:
         """Returns the replica that had the sequence."""
-        replica = self._running.pop(id).replica
+        replica = self._running.pop(id).timeline.replica
         self._loads[replica] -= 1
         return replica
+
+
+def _report_progress(running: _Running, num_processed: int, now: float) -> None:
+    """It never goes back, even when a preempted prompt is computed again."""
+    timeline = running.timeline
+    is_wanted = running.generation.reports_progress and timeline.counts_prompt
+    if is_wanted and num_processed > running.num_processed:
+        running.num_processed = num_processed
+        time_ms = round(1000 * (now - (timeline.launched_at or now)))
+        total, cache = timeline.num_prompt_tokens, timeline.num_cached_tokens
+        progress = Progress(total, cache, num_processed, time_ms)
+        running.generation.add(Event(running.choice, "", progress=progress))

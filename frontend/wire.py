@@ -1,9 +1,7 @@
-"""JSON and server-sent events over HTTP, for every API."""
+"""JSON over HTTP, for every API."""
 
-import contextlib
 import logging
 import re
-from collections.abc import AsyncIterator
 from typing import Any, TypeVar
 
 import msgspec
@@ -68,22 +66,3 @@ def convert(fields: dict[str, Any], kind: type[Body], strict: bool = True) -> Bo
 def json_response(body: object, status: int = 200) -> web.Response:
     data = msgspec.json.encode(body)
     return web.Response(body=data, status=status, content_type="application/json")
-
-
-def frame(data: object) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(data)
-
-
-@contextlib.asynccontextmanager
-async def event_stream(request: web.Request) -> AsyncIterator[web.StreamResponse]:
-    """Sends the headers. Writing to a client that has left ends the block quietly."""
-    headers = {
-        "Content-Type": "text/event-stream",
-        "Cache-Control": "no-cache",
-        "X-Accel-Buffering": "no",
-    }
-    response = web.StreamResponse(headers=headers)
-    with contextlib.suppress(ConnectionError):
-        await response.prepare(request)
-    with contextlib.suppress(ConnectionError):
-        yield response

@@ -2,14 +2,15 @@
 
 from msgspec import Struct
 
-from .sequences import FinishReason, SequenceId
+from .sequences import FinishReason, Launched, ReplicaStatus, SequenceId
 
 
 class TokenLogprobs(Struct, array_like=True):
+    token: int
     piece: bytes  # the token's bytes, which may be part of a character
     offset: int  # where it starts in the sequence's text, in characters
     logprob: float | None  # None for a prompt's first token
-    top: list[tuple[bytes, float]]  # likeliest first
+    top: list[tuple[int, bytes, float]]  # token, piece and logprob, likeliest first
 
 
 class Started(Struct, array_like=True):
@@ -34,8 +35,12 @@ class Ended(Struct, array_like=True):
 class StepText(Struct, tag=True):
     """All that one step produced, to be read in the order of the fields."""
 
+    launched: list[Launched] = []
+    progress: list[tuple[SequenceId, int]] = []  # tokens computed of prompts that are not yet whole
     started: list[Started] = []
     ids: list[SequenceId] = []  # one for each token, even if it has no text to show
+    tokens: list[int] = []
     texts: list[str] = []
     logprobs: dict[int, TokenLogprobs] = {}  # by index into `ids`
     ended: list[Ended] = []
+    status: ReplicaStatus | None = None

@@ -26,7 +26,7 @@ class Detokenizer:
         self._streams[request.id] = TextStream(self._vocabulary, request)
 
     def step(self, output: StepOutput) -> StepText:
-        reply = StepText()
+        reply = StepText(launched=output.launched, progress=output.progress, status=output.status)
         streams = self._streams
         for prefilled in output.prefilled:
             try:
@@ -45,6 +45,7 @@ class Detokenizer:
                 self._fail(id, error, reply)
                 continue
             reply.ids.append(id)
+            reply.tokens.append(token)
             if stream.stop_string is not None:
                 reply.ended.append(Ended(id, "stop", stop_string=stream.stop_string))
                 del streams[id]

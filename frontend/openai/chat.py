@@ -160,7 +160,7 @@ def _logprobs(event: Event) -> Json:
 
     content = [
         describe(entry.piece, entry.logprob)
-        | {"top_logprobs": [describe(*other) for other in entry.top]}
+        | {"top_logprobs": [describe(piece, logprob) for _, piece, logprob in entry.top]}
         for entry in event.logprobs or ()
     ]
     return {"content": content}

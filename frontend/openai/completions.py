@@ -71,6 +71,9 @@ class CompletionReply(Reply):
     def chunk_choices(self, event: Event) -> list[Json]:
         return [self.whole_choice(event)]
 
+    def progress_choices(self, event: Event) -> list[Json]:
+        return [self.whole_choice(event)]
+
 
 def _logprobs(entries: list[TokenLogprobs]) -> Json:
     return {
@@ -86,6 +89,6 @@ def _top_logprobs(entry: TokenLogprobs) -> dict[str, float] | None:
     if entry.logprob is None:
         return None
     top: dict[str, float] = {}
-    for piece, logprob in [*entry.top, (entry.piece, entry.logprob)]:
+    for _, piece, logprob in [*entry.top, (entry.token, entry.piece, entry.logprob)]:
         top.setdefault(token_text(piece), logprob)
     return top

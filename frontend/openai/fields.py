@@ -45,9 +45,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "grammar": ("",),
     "n_predict": (-1,),
     "n_probs": (0,),
-    "return_progress": (False,),
-    "timings_per_token": (False,),
-    "sse_ping_interval": (-1, 0),
     "repeat_penalty": (1,),
     "typical_p": (1,),
     "mirostat": (0,),
@@ -57,20 +54,17 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-class Streaming(Struct):
+class StreamOptions(Struct):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
-class _Delivery(Struct):
-    stream: bool = False
-    stream_options: Streaming | None = None
+class _Streaming(Struct):
+    stream_options: StreamOptions | None = None
 
 
-def parse_streaming(fields: dict[str, Any]) -> Streaming | None:
-    """None asks for a buffered reply, which always has its usage."""
-    delivery = convert(fields, _Delivery)
-    return (delivery.stream_options or Streaming()) if delivery.stream else None
+def parse_stream_options(fields: dict[str, Any]) -> StreamOptions:
+    return convert(fields, _Streaming).stream_options or StreamOptions()
 
 
 def parse_options(fields: dict[str, Any]) -> Options:

@@ -11,8 +11,9 @@ from msgspec import json
 from ..errors import ApiError
 from ..generation import Event, Generation
 from ..request import Request
-from ..wire import event_stream, frame, json_response
-from .fields import Streaming
+from ..streaming import Delivery, EventStream, event_stream, frame
+from ..wire import json_response
+from .fields import StreamOptions
 
 Json = dict[str, Any]
 
@@ -44,45 +45,75 @@ class Reply(ABC):
         """What to stream ahead of the first event."""
         return []
 
-    async def send(self, http: web.Request, streaming: Streaming | None) -> web.StreamResponse:
-        if streaming is None:
+    def progress_choices(self, event: Event) -> list[Json]:
+        """The choices of the one chunk that carries an event's progress."""
+        return []
+
+    async def send(
+        self, http: web.Request, delivery: Delivery, options: StreamOptions
+    ) -> web.StreamResponse:
+        if not delivery.stream:
             choices = [self.whole_choice(event) for event in await self._generation.collect()]
-            rest = {"object": self.whole_object, "choices": choices, "usage": self._usage()}
-            return json_response(self._head | rest)
-        async with event_stream(http) as response:
+            rest = {"object": self.whole_object, "choices": choices}
+            return json_response(self._head | rest | self._totals())
+        async with event_stream(http, delivery) as stream:
             try:
-                await self._stream(response, streaming)
+                await self._stream(stream, delivery, options)
             except ApiError as error:
-                await response.write(frame(error.body()))
-        return response
+                await stream.finish(frame(error.body()))
+        return stream.response
 
-    async def _stream(self, response: web.StreamResponse, streaming: Streaming) -> None:
-        running_usage = streaming.include_usage and streaming.continuous_usage_stats
+    async def _stream(
+        self, stream: EventStream, delivery: Delivery, options: StreamOptions
+    ) -> None:
+        generation = self._generation
+        running_usage = options.include_usage and options.continuous_usage_stats
+        is_plain = not (running_usage or delivery.timings_per_token)
 
-        def chunks(choices: list[Json], num_completion_tokens: int = 0) -> bytes:
-            usage = self._usage(num_completion_tokens) if running_usage else None
-            tail = {"usage": usage} if streaming.include_usage else {}
-            return b"".join(frame(self._head | {"choices": [each]} | tail) for each in choices)
+        def chunk(choices: list[Json], event: Event) -> Json:
+            body = self._head | {"choices": choices}
+            if options.include_usage:
+                body["usage"] = self._usage(event.num_completion_tokens) if running_usage else None
+            if event.progress:
+                body["prompt_progress"] = event.progress
+            elif delivery.timings_per_token and event.time:
+                body["timings"] = generation.timings(event)
+            return body
+
+        def frames(choices: list[Json], event: Event, is_last: bool = False) -> bytes:
+            chunks = [chunk([each], event) for each in choices]
+            if is_last and not options.include_usage:
+                chunks[-1]["timings"] = generation.timings()
+            return b"".join(map(frame, chunks))
 
         # Most chunks differ only in their text, so what stands around it is rendered once.
+        samples = [Event(choice, "\0") for choice in range(generation.num_choices)]
         around_text = [
-            chunks(self.chunk_choices(Event(choice, "\0"))).rsplit(json.encode("\0"), 1)
-            for choice in range(self._generation.num_choices)
+            frames(self.chunk_choices(each), each).rsplit(json.encode("\0"), 1) for each in samples
         ]
-        # The opening waits for the first token, because clients time that by the first chunk.
-        data = [chunks(self.opening_choices())]
-        async for events in self._generation:
+        opening = frames(self.opening_choices(), samples[0])
+        async for events in generation:
+            data = []
             for event in events:
-                if event.logprobs or event.finish_reason or (running_usage and event.text):
-                    data.append(chunks(self.chunk_choices(event), event.num_completion_tokens))
+                if event.progress:
+                    data.append(frame(chunk(self.progress_choices(event), event)))
+                    continue
+                if opening:  # it waits for a token, because clients time that by the first choice
+                    data.append(opening)
+                    opening = b""
+                if event.logprobs or event.finish_reason or (event.text and not is_plain):
+                    is_last = event is events[-1] and generation.is_exhausted
+                    data.append(frames(self.chunk_choices(event), event, is_last))
                 elif event.text:
                     data.append(json.encode(event.text).join(around_text[event.choice]))
-            if data:
-                await response.write(b"".join(data))
-                data.clear()
-        if streaming.include_usage:
-            data.append(frame(self._head | {"choices": [], "usage": self._usage()}))
-        await response.write_eof(b"".join([*data, b"data: [DONE]\n\n"]))
+            await stream.write(b"".join(data))
+        last = (
+            frame(self._head | {"choices": []} | self._totals()) if options.include_usage else b""
+        )
+        await stream.finish(last + b"data: [DONE]\n\n")
+
+    def _totals(self) -> Json:
+        return {"usage": self._usage(), "timings": self._generation.timings()}
 
     def _usage(self, num_completion_tokens: int | None = None) -> Json:
         generation = self._generation

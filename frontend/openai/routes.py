@@ -6,11 +6,15 @@ from typing import Any
 from aiohttp import web
 
 from ..pipeline import Pipeline
+from ..request import Request
+from ..stats.record import record_of
+from ..streaming import parse_delivery
 from ..tenants import tenant_of
 from ..wire import json_response, read_fields
 from .chat import ChatReply, parse_chat
 from .completions import CompletionReply, parse_completion
-from .fields import parse_streaming
+from .fields import parse_stream_options
+from .reply import Reply
 
 
 class OpenAIRoutes:
@@ -34,16 +38,20 @@ class OpenAIRoutes:
 
     async def chat(self, http: web.Request) -> web.StreamResponse:
         fields = await read_fields(http)
-        request, streaming = parse_chat(fields, tenant_of(http)), parse_streaming(fields)
-        async with self._pipeline.generate(request) as generation:
-            return await ChatReply(self._model_name, request, generation).send(http, streaming)
+        return await self._answer(http, fields, parse_chat(fields, tenant_of(http)), ChatReply)
 
     async def completion(self, http: web.Request) -> web.StreamResponse:
         fields = await read_fields(http)
-        request, streaming = parse_completion(fields, tenant_of(http)), parse_streaming(fields)
-        async with self._pipeline.generate(request) as generation:
-            reply = CompletionReply(self._model_name, request, generation)
-            return await reply.send(http, streaming)
+        request = parse_completion(fields, tenant_of(http))
+        return await self._answer(http, fields, request, CompletionReply)
+
+    async def _answer(
+        self, http: web.Request, fields: dict[str, Any], request: Request, kind: type[Reply]
+    ) -> web.StreamResponse:
+        delivery, options = parse_delivery(fields), parse_stream_options(fields)
+        started = self._pipeline.generate(request, record_of(http), delivery.reports_progress)
+        async with started as generation:
+            return await kind(self._model_name, request, generation).send(http, delivery, options)
 
     def _describe_model(self) -> dict[str, Any]:
         return {

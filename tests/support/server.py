@@ -44,7 +44,7 @@ def strict_json(data):
 def frames(response):
     """The data of each server-sent event, as it arrives."""
     for line in response:
-        if line.strip():
+        if line not in (b"\n", b":\n"):
             assert line.startswith(b"data: "), line
             yield "[DONE]" if line == b"data: [DONE]\n" else strict_json(line[6:])
 

@@ -40,12 +40,13 @@ class TextStream:
         """The entry for the token that comes next."""
         piece = self._vocabulary.piece
         if logprobs is None:
-            return TokenLogprobs(piece(token), self._offset, None, [])
+            return TokenLogprobs(token, piece(token), self._offset, None, [])
         top = [
-            (piece(other), max(LOWEST_LOGPROB, logprob))
+            (other, piece(other), max(LOWEST_LOGPROB, logprob))
             for other, logprob in zip(logprobs.top_tokens, logprobs.top_logprobs, strict=True)
         ]
-        return TokenLogprobs(piece(token), self._offset, max(LOWEST_LOGPROB, logprobs.logprob), top)
+        logprob = max(LOWEST_LOGPROB, logprobs.logprob)
+        return TokenLogprobs(token, piece(token), self._offset, logprob, top)
 
     def push(self, token: int) -> str:
         """The text that this token lets us show."""

@@ -1,0 +1,1 @@
+"""Internal: what the server measures about its requests, and the routes that report it."""
