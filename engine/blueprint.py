@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from msgspec.structs import replace
+
 from ..ipc.errors import StartupError
 from ..ipc.sequences import EngineInfo
 from ..ipc.settings import EngineSettings, Placement
@@ -72,6 +74,14 @@ class Blueprint:
 
             return torch.cuda.mem_get_info(self.device)[0]
         return host.free_memory() // self.placement.local_count
+
+    def with_device_bytes(self, info: EngineInfo) -> EngineInfo:
+        """Once all is loaded. The ranks hold equal shares, near enough."""
+        if self.device_type != "cuda":
+            return info
+        import torch
+
+        return replace(info, device_bytes=torch.cuda.memory_reserved() * self.placement.tp_size)
 
     def least_of_ranks(self, value: int) -> int:
         if self.placement.tp_size == 1:

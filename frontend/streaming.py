@@ -15,7 +15,7 @@ from .wire import convert
 
 PING = b":\n\n"
 MAX_PING_INTERVAL = 2**31 - 1
-PING_TICK = 0.1  # seconds; pings wait for the next tick, so that many share one wake-up
+PING_TICK = 0.1  # seconds between two looks at the streams
 PING_INTERVAL = web.AppKey("ping interval", int)
 
 _HEADERS = {
@@ -51,48 +51,74 @@ def frame(data: object) -> bytes:
 
 
 class EventStream:
-    """A write only notes its time, so a busy stream costs one timer an interval."""
+    """A write only notes its time, so tokens touch no timer."""
 
-    def __init__(self, request: web.Request) -> None:
+    def __init__(self, request: web.Request, ping_interval: int) -> None:
         self.response = web.StreamResponse(headers=_HEADERS)
+        self.ping_due = time.monotonic() + ping_interval
         self._request = request
-        self._written_at = time.monotonic()
-        self._is_over = False
+        self._ping_interval = ping_interval
 
     async def write(self, data: bytes) -> None:
         """Whole events only, since a ping may come between any two writes."""
         if data:
-            self._written_at = time.monotonic()
+            self.ping_due = time.monotonic() + self._ping_interval
             await self.response.write(data)
 
     async def finish(self, data: bytes) -> None:
-        self._is_over = True
+        _PINGER.remove(self)
         await self.response.write_eof(data)
 
-    async def ping_every(self, seconds: int) -> None:
-        with contextlib.suppress(ConnectionError):
-            while not self._is_over and (transport := self._request.transport):
-                now, due = time.monotonic(), self._written_at + seconds
-                if now < due:
-                    await asyncio.sleep(due - now + -due % PING_TICK)
-                elif transport.get_write_buffer_size():  # the client has yet to read what it has
-                    self._written_at = now
-                else:
-                    await self.write(PING)
+    async def ping(self) -> None:
+        """It never waits: a client that has yet to read what it was sent needs no ping."""
+        transport = self._request.transport
+        if transport and not transport.is_closing() and not transport.get_write_buffer_size():
+            await self.write(PING)
+
+
+class Pinger:
+    """One task for all streams costs far less than a timer for each. It ends with the last."""
+
+    def __init__(self) -> None:
+        self._streams: set[EventStream] = set()
+        self._task: asyncio.Task[None] | None = None
+
+    def add(self, stream: EventStream) -> None:
+        self._streams.add(stream)
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._run())
+
+    def remove(self, stream: EventStream) -> None:
+        self._streams.discard(stream)
+
+    async def _run(self) -> None:
+        while self._streams:
+            await asyncio.sleep(PING_TICK)
+            now = time.monotonic()
+            for stream in [each for each in self._streams if each.ping_due <= now]:
+                try:
+                    await stream.ping()
+                except ConnectionError:
+                    self.remove(stream)
+
+
+_PINGER = Pinger()
 
 
 @contextlib.asynccontextmanager
 async def event_stream(request: web.Request, delivery: Delivery) -> AsyncIterator[EventStream]:
     """Sends the headers, then pings. Writing to a client that has left ends the block quietly."""
     record_of(request).stream = True
-    stream = EventStream(request)
+    interval = delivery.sse_ping_interval
+    if interval is None:
+        interval = request.app[PING_INTERVAL]
+    stream = EventStream(request, interval)
     with contextlib.suppress(ConnectionError):
         await stream.response.prepare(request)
-    seconds = delivery.sse_ping_interval
-    if seconds is None:
-        seconds = request.app[PING_INTERVAL]
-    with contextlib.ExitStack() as stack:
-        if seconds > 0:
-            stack.callback(asyncio.create_task(stream.ping_every(seconds)).cancel)
+    if interval > 0:
+        _PINGER.add(stream)
+    try:
         with contextlib.suppress(ConnectionError):
             yield stream
+    finally:
+        _PINGER.remove(stream)

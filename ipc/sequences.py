@@ -77,15 +77,26 @@ class ReplicaStatus(Struct, frozen=True, kw_only=True):
     """The four counts of tokens are of whole pages, and add up to the pool."""
 
     replica: int
-    num_running: int  # sequences, with those that compute pins
-    num_waiting: int
-    running_tokens: int
-    pinned_tokens: int  # with the system prompt
-    cached_tokens: int
-    free_tokens: int
-    disk_bytes: int
-    num_preemptions: int  # since the start
-    num_restored_tokens: int  # read back from disk since the start
+    num_running: int = 0  # sequences, with those that compute pins
+    num_waiting: int = 0
+    running_tokens: int = 0
+    pinned_tokens: int = 0  # with the system prompt
+    cached_tokens: int = 0
+    free_tokens: int = 0
+    disk_bytes: int = 0
+    max_disk_bytes: int = 0
+    # Since the start:
+    num_preemptions: int = 0
+    num_prefilled_tokens: int = 0  # computed, for pins and after preemptions too
+    num_restored_tokens: int = 0  # read back from disk
+
+    @property
+    def used_tokens(self) -> int:
+        return self.running_tokens + self.pinned_tokens
+
+    @property
+    def total_tokens(self) -> int:
+        return self.used_tokens + self.cached_tokens + self.free_tokens
 
 
 class StepOutput(Struct, tag=True, kw_only=True):
@@ -94,10 +105,8 @@ class StepOutput(Struct, tag=True, kw_only=True):
     launched: list[Launched] = []
     progress: list[tuple[SequenceId, int]] = []  # tokens computed of prompts that are not yet whole
     prefilled: list[Prefilled] = []
-    ids: list[
-        SequenceId
-    ] = []  # `tokens[i]` is the next token of `ids[i]`; a stop token is sent too
-    tokens: list[int] = []
+    ids: list[SequenceId] = []
+    tokens: list[int] = []  # `tokens[i]` is the next token of `ids[i]`; a stop token is sent too
     logprobs: dict[int, Logprobs] = {}  # by index into `tokens`
     finished: list[Finished] = []
     status: ReplicaStatus | None = None  # whenever it has changed, with or without a step
@@ -114,3 +123,4 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     num_slots: int  # sequences that can run at once; slots are 0 .. num_slots - 1
     max_prefill_length: int  # prompt tokens in one step, beside one token per decoding sequence
     kv_dtype: Literal["bfloat16", "float32"] = "bfloat16"
+    device_bytes: int = 0  # GPU memory that all of the replica's ranks hold once loaded

@@ -119,7 +119,9 @@ class Pipeline:
             cached_tokens=pool.num_cached * size,
             free_tokens=len(pool.free) * size,
             disk_bytes=self.disk.index.num_bytes if self.disk else 0,
+            max_disk_bytes=self.disk.index.max_bytes if self.disk else 0,
             num_preemptions=self.roster.num_preemptions,
+            num_prefilled_tokens=self._scheduler.num_prefilled_tokens,
             num_restored_tokens=self._loader.num_restored_tokens,
         )
 

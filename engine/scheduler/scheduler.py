@@ -52,6 +52,7 @@ class Scheduler:
         self._prefill_order = PrefillOrder()
         self._costs = CostModel()
         self._num_steps = 0
+        self.num_prefilled_tokens = 0
 
     @property
     def num_sequences(self) -> int:
@@ -97,6 +98,7 @@ class Scheduler:
             if not sequence.finished
         ]
         for sequence, chunk in zip(step.chunked, step.plan.chunks, strict=True):
+            self.num_prefilled_tokens += len(chunk.tokens)
             if not sequence.finished and not sequence.outcome:
                 self._commit_chunk(sequence, chunk, result, output)
 

@@ -1,21 +1,109 @@
-"""The routes that report on the server."""
+"""The routes that report on the server, with the middleware that notes every request for them."""
 
+import asyncio
+import contextlib
+import importlib
+import logging
+import re
 import secrets
 import time
+import uuid
+from typing import Annotated
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from msgspec import Meta, Struct
 
+from ..errors import ApiError
 from ..pipeline import Pipeline
+from ..request import Count
+from ..tenants import tenant_of
+from ..wire import convert, json_response, read_query
+from .history import CLIENT_LEFT, History, make_entry
 from .record import RECORD, Record
+from .summary import summarize
+from .tracker import NUM_RECENT
+
+POLLED_PATHS = ("/health", "/v1/health", "/metrics", "/v1/stats", "/v1/requests")
+
+_PLAIN_ID = re.compile(r"[A-Za-z0-9._:-]{1,64}")
+
+log = logging.getLogger(__name__)
+
+
+class _Page(Struct):
+    since: Count = 0
+    limit: Annotated[int, Meta(ge=1)] = 100
 
 
 def add_stats(app: web.Application, pipeline: Pipeline, model_name: str) -> None:
-    """Every request gets a record. Middlewares that are added later may refuse it."""
+    """Middlewares that are added later may refuse a request, which is then noted too."""
+    routes = _StatsRoutes(pipeline, model_name)
+    app.middlewares.append(routes.note)
+    app.on_response_prepare.append(_add_id)
+    app.router.add_get("/v1/stats", routes.stats)
+    app.router.add_get("/v1/requests", routes.requests)
+    app.router.add_get("/metrics", routes.metrics)
+
+
+async def _add_id(request: web.Request, response: web.StreamResponse) -> None:
+    if record := request.get(RECORD):
+        response.headers["X-Request-Id"] = record.id
+
+
+class _StatsRoutes:
+    def __init__(self, pipeline: Pipeline, model_name: str) -> None:
+        self._pipeline = pipeline
+        self._model_name = model_name
+        self._instance_id = str(uuid.uuid4())
+        self._history = History()
 
     @web.middleware
-    async def record(request: web.Request, handler: Handler) -> web.StreamResponse:
-        request[RECORD] = Record(secrets.token_hex(12), time.monotonic())
-        return await handler(request)
+    async def note(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        given = request.headers.get("X-Request-Id", "")
+        id = given if _PLAIN_ID.fullmatch(given) else secrets.token_hex(12)
+        request[RECORD] = record = Record(id, time.monotonic())
+        if request.path in POLLED_PATHS:
+            return await handler(request)
+        status = CLIENT_LEFT  # which cancels the handler
+        try:
+            response = await handler(request)
+            status = response.status
+            return response
+        except ApiError as error:
+            record.error = error
+            raise
+        except web.HTTPException as error:
+            record.error = ApiError(error.status, error.reason)
+            raise
+        except Exception as error:
+            if not isinstance(error, ConnectionError):
+                record.error = ApiError(500, repr(error))
+            raise
+        finally:
+            entry = make_entry(request, record, status, self._model_name, time.monotonic())
+            log.info("%s", entry.line())
+            with contextlib.suppress(ApiError):  # without a valid key, it is nobody's to read
+                self._history.add(tenant_of(request).id, entry)
+            # Both lead back to the record, and a cycle would wait for the garbage collector.
+            record.error, record.timelines = None, []
 
-    app.middlewares.append(record)
+    async def stats(self, _: web.Request) -> web.Response:
+        model, tracker, now = self._pipeline.model(), self._pipeline.tracker, time.monotonic()
+        summary = summarize(tracker, model.engine, model.defaults, self._model_name, now)
+        return json_response({"instance_id": self._instance_id} | summary)
+
+    async def requests(self, request: web.Request) -> web.Response:
+        page = convert(read_query(request), _Page, strict=False)
+        limit = min(page.limit, NUM_RECENT)
+        entries, next_cursor = self._history.read(tenant_of(request).id, page.since, limit)
+        return json_response({"entries": entries, "next_cursor": next_cursor})
+
+    async def metrics(self, _: web.Request) -> web.Response:
+        # Imported late and on a thread, so that neither the start nor the streams wait for it.
+        await asyncio.to_thread(importlib.import_module, "prometheus_client")
+        from .metrics import CONTENT_TYPE, Metrics
+
+        engine, tracker = self._pipeline.model().engine, self._pipeline.tracker
+        body = Metrics(tracker.replicas, engine, self._model_name).render()
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})

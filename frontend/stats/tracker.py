@@ -1,27 +1,47 @@
 """Times every request of every API, from the replies as the listen loop hears them."""
 
-from ...ipc.sequences import EngineInfo, SequenceId
+from collections import Counter, deque
+
+from ...ipc.sequences import EngineInfo, FinishReason, ReplicaStatus, SequenceId
 from ...ipc.text import StepText
-from .record import Record, Timeline
+from .counts import Rate, ReplicaCounts, RequestTotals
+from .record import Outcome, Record, Timeline
+
+NUM_RECENT = 512
 
 
 class Tracker:
+    """It counts tokens, not text, so what a stop string or a parser holds back shifts nothing."""
+
     def __init__(self, num_replicas: int) -> None:
-        self._timelines: dict[SequenceId, Timeline] = {}
+        self.ready_at = 0.0
+        self.totals = RequestTotals()
+        self.replicas = [ReplicaCounts(ReplicaStatus(replica=i)) for i in range(num_replicas)]
+        self.prefill_rate, self.decode_rate = Rate(), Rate()
+        # Of the latest completed requests: seconds to the first reply, and to the last.
+        self.recent: deque[tuple[float, float]] = deque(maxlen=NUM_RECENT)
+        self.timelines: dict[SequenceId, Timeline] = {}  # those that have not ended
 
     def on_ready(self, engine: EngineInfo, now: float) -> None:
         self.ready_at = now
+        for number, replica in enumerate(self.replicas):
+            if not replica.status.total_tokens:  # its first is still on its way
+                free_tokens = engine.num_pages * engine.page_size
+                replica.status = ReplicaStatus(replica=number, free_tokens=free_tokens)
 
     def admit(self, record: Record, now: float) -> None:
         record.queued_at = now
-        self._timelines |= {timeline.id: timeline for timeline in record.timelines}
+        record.num_open = len(record.timelines)
+        self.totals.active += 1
+        self.timelines |= {timeline.id: timeline for timeline in record.timelines}
 
     def release(self, record: Record) -> None:
-        for timeline in record.timelines:
-            self._timelines.pop(timeline.id, None)
+        """The request's handler has ended. Whatever else comes for it is dropped."""
+        if record.num_open:
+            self._close(record, "aborted" if record.error is None else "failed")
 
     def on_step(self, step: StepText, now: float) -> None:
-        find = self._timelines.get
+        find = self.timelines.get
         for launched in step.launched:
             if timeline := find(launched.id):
                 timeline.launched_at = launched.time
@@ -29,8 +49,104 @@ class Tracker:
         for started in step.started:
             if timeline := find(started.id):
                 timeline.num_cached_tokens = started.num_cached_tokens
-                timeline.first_at = timeline.last_at = now
-        for id in step.ids:
-            if timeline := find(id):
-                timeline.num_tokens += 1
+                if timeline.counts_prompt:
+                    replica = self.replicas[timeline.replica]
+                    replica.prompt_tokens += timeline.num_prompt_tokens
+                    replica.cached_prompt_tokens += started.num_cached_tokens
+        heard = [timeline for timeline in map(find, step.ids) if timeline]
+        num_computed = self._on_tokens(heard, now) if heard else 0
+        for ended in step.ended:
+            if timeline := find(ended.id):
+                self._on_end(timeline, ended.reason, now)
+
+        if step.status:
+            replica = self.replicas[step.status.replica]
+            num_prefilled = step.status.num_prefilled_tokens - replica.status.num_prefilled_tokens
+            self.prefill_rate.add(num_prefilled, now)
+            num_computed += num_prefilled
+            replica.status = step.status
+        elif heard:
+            replica = self.replicas[heard[0].replica]
+        if num_computed:
+            replica.histograms.iteration_tokens_total.add(num_computed)
+
+    def _on_tokens(self, timelines: list[Timeline], now: float) -> int:
+        """One token for each, all from one replica. Returns how many are not a choice's first."""
+        firsts, previous_times, num_decoded, seconds = [], [], 0, 0.0
+        for timeline in timelines:
+            timeline.num_tokens += 1
+            if timeline.first_at is None:
+                firsts.append(timeline)
+            else:
+                previous_times.append(timeline.last_at)
                 timeline.last_at = now
+            record = timeline.record
+            if record.first_at is not None:
+                num_decoded += 1
+                seconds += now - record.last_at
+                record.last_at = now
+        for timeline in firsts:  # only now, so that no token of a first reply counts as decoded
+            self._on_first(timeline, now)
+
+        self.totals.decode_tokens_total += num_decoded
+        self.totals.decode_seconds_total += seconds
+        self.decode_rate.add(num_decoded, now)
+        replica = self.replicas[timelines[0].replica]
+        replica.completion_tokens += len(timelines)
+        for time, count in Counter(previous_times).items():  # nearly all ran in the step before
+            replica.histograms.inter_token_latency_seconds.add(now - time, count)
+        return len(previous_times)
+
+    def _on_first(self, timeline: Timeline, now: float) -> None:
+        record = timeline.record
+        timeline.first_at = timeline.last_at = now
+        histograms = self.replicas[timeline.replica].histograms
+        histograms.time_to_first_token_seconds.add(now - record.arrived_at)
+        if record.first_at is None:
+            record.first_at = record.last_at = now
+            launched_at = min(each.launched_at or now for each in record.timelines)
+            record.queue_seconds = launched_at - record.queued_at
+            self.totals.prefilled += 1
+            self.totals.queue_seconds_total += record.queue_seconds
+            self.totals.prefill_seconds_total += now - record.arrived_at
+
+    def _on_end(self, timeline: Timeline, reason: FinishReason, now: float) -> None:
+        record, replica = timeline.record, self.replicas[timeline.replica]
+        replica.endings[reason] += 1
+        del self.timelines[timeline.id]
+        if reason not in ("stop", "length"):
+            self._close(record, "failed")
+            return
+        if timeline.first_at is None:  # it asked for no tokens, so its end is its output
+            self._on_first(timeline, now)
+        self._observe(timeline, now)
+        record.num_open -= 1
+        if not record.num_open:
+            first_at = record.first_at or now
+            self.recent.append((first_at - record.arrived_at, now - record.arrived_at))
+            self._close(record, "completed")
+
+    def _observe(self, timeline: Timeline, now: float) -> None:
+        record, histograms = timeline.record, self.replicas[timeline.replica].histograms
+        launched_at, first_at = timeline.launched_at or now, timeline.first_at or now
+        decode_seconds = timeline.last_at - first_at
+        histograms.e2e_request_latency_seconds.add(now - record.arrived_at)
+        histograms.request_queue_time_seconds.add(launched_at - record.queued_at)
+        histograms.request_prefill_time_seconds.add(first_at - launched_at)
+        histograms.request_decode_time_seconds.add(decode_seconds)
+        histograms.request_inference_time_seconds.add(timeline.last_at - launched_at)
+        histograms.request_prompt_tokens.add(timeline.num_prompt_tokens)
+        histograms.request_generation_tokens.add(timeline.num_tokens)
+        if timeline.num_tokens > 1:
+            seconds_a_token = decode_seconds / (timeline.num_tokens - 1)
+            histograms.request_time_per_output_token_seconds.add(seconds_a_token)
+
+    def _close(self, record: Record, outcome: Outcome) -> None:
+        for timeline in record.timelines:
+            if self.timelines.pop(timeline.id, None):
+                self.replicas[timeline.replica].endings["abort"] += 1
+        record.num_open, record.outcome = 0, outcome
+        self.totals.active -= 1
+        self.totals.completed += outcome == "completed"
+        self.totals.failed += outcome == "failed"
+        self.totals.aborted += outcome == "aborted"

@@ -45,6 +45,7 @@ def load(blueprint: Blueprint, dtype: torch.dtype = torch.bfloat16) -> Runner:
             f"the {card} ran out of memory while starting; lower --max-prefill-length, "
             "--max-running-requests, --cuda-graph-max-bs or --memory-ratio"
         ) from None
+    runner.info = blueprint.with_device_bytes(runner.info)
     return runner
 
 

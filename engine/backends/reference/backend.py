@@ -32,7 +32,7 @@ def load(blueprint: Blueprint, dtype: torch.dtype | None = None) -> Runner:
     name = f"reference ({blueprint.device.type}, {str(dtype).removeprefix('torch.')})"
     info = blueprint.size_pool(name, PAGE_SIZE, dtype.itemsize, blueprint.free_memory())
     model.allocate_pool(info.num_pages)
-    return ThreadedRunner(info, model, ReferenceSampler())
+    return ThreadedRunner(blueprint.with_device_bytes(info), model, ReferenceSampler())
 
 
 class ReferenceModel:

@@ -1,0 +1,88 @@
+"""The numbers that the tracker keeps."""
+
+from bisect import bisect_left
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+from ...ipc.sequences import ReplicaStatus
+
+WINDOW_SECONDS = 5.0
+
+
+def _bounds(mantissas: tuple[float, ...], exponents: range) -> list[float]:
+    return [float(f"{mantissa}e{exponent}") for exponent in exponents for mantissa in mantissas]
+
+
+SECONDS = _bounds((1, 1.5, 2, 3, 5, 7.5), range(-3, 3))  # 1 ms to 750 s
+TOKENS = _bounds((1, 2, 5), range(6))  # 1 to 500,000
+
+
+class Histogram:
+    """Unlike prometheus-client's, it takes no lock, and takes many equal values at once."""
+
+    def __init__(self, bounds: list[float]) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)  # not cumulative; the last is for all beyond
+        self.sum = 0.0
+
+    def add(self, value: float, count: int = 1) -> None:
+        self.counts[bisect_left(self.bounds, value)] += count
+        self.sum += value * count
+
+
+class Histograms:
+    """Of choices, each under vLLM's name for it."""
+
+    def __init__(self) -> None:
+        self.time_to_first_token_seconds = Histogram(SECONDS)
+        self.inter_token_latency_seconds = Histogram(SECONDS)
+        self.request_time_per_output_token_seconds = Histogram(SECONDS)
+        self.e2e_request_latency_seconds = Histogram(SECONDS)
+        self.request_queue_time_seconds = Histogram(SECONDS)
+        self.request_prefill_time_seconds = Histogram(SECONDS)
+        self.request_decode_time_seconds = Histogram(SECONDS)
+        self.request_inference_time_seconds = Histogram(SECONDS)
+        self.request_prompt_tokens = Histogram(TOKENS)
+        self.request_generation_tokens = Histogram(TOKENS)
+        self.iteration_tokens_total = Histogram(TOKENS)
+
+
+@dataclass(slots=True)
+class ReplicaCounts:
+    status: ReplicaStatus
+    prompt_tokens: int = 0
+    cached_prompt_tokens: int = 0
+    completion_tokens: int = 0
+    endings: Counter[str] = field(default_factory=Counter)  # choices, by their finish reason
+    histograms: Histograms = field(default_factory=Histograms)
+
+
+@dataclass(slots=True)
+class RequestTotals:
+    """Of whole requests, whose choices may run on several replicas. The names are public."""
+
+    active: int = 0
+    completed: int = 0
+    failed: int = 0
+    aborted: int = 0
+    prefilled: int = 0  # those that `prefill_seconds_total` and `queue_seconds_total` sum over
+    queue_seconds_total: float = 0.0
+    prefill_seconds_total: float = 0.0
+    decode_seconds_total: float = 0.0
+    decode_tokens_total: int = 0
+
+
+class Rate:
+    """Tokens a second, lately. It falls to 0 with no timer to see to that."""
+
+    def __init__(self) -> None:
+        self._counts: deque[tuple[float, int]] = deque()
+
+    def add(self, count: int, now: float) -> None:
+        if count:
+            self._counts.append((now, count))
+            while self._counts[0][0] <= now - WINDOW_SECONDS:
+                self._counts.popleft()
+
+    def per_second(self, now: float) -> float:
+        return sum(n for time, n in self._counts if time > now - WINDOW_SECONDS) / WINDOW_SECONDS

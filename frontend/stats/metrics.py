@@ -1,0 +1,112 @@
+"""The body of `/metrics`. What vLLM also has goes by vLLM's name, for the sake of dashboards."""
+
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+from typing import get_args
+
+from prometheus_client import generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from ...ipc.sequences import EngineInfo, FinishReason
+from .counts import Histogram, ReplicaCounts
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+LABELS = ["model_name", "engine"]
+
+Read = Callable[[ReplicaCounts], float]
+
+GAUGES: dict[str, tuple[str, Read]] = {
+    "vllm:num_requests_running": ("Sequences being computed.", lambda r: r.status.num_running),
+    "vllm:num_requests_waiting": ("Sequences in the queue.", lambda r: r.status.num_waiting),
+    "vllm:kv_cache_usage_perc": (
+        "The share of the KV pool that is running or pinned, from 0 to 1.",
+        lambda r: r.status.used_tokens / r.status.total_tokens,
+    ),
+    "stoker_disk_used_bytes": ("The size of the disk tier.", lambda r: r.status.disk_bytes),
+    "stoker_disk_limit_bytes": ("The disk tier's limit.", lambda r: r.status.max_disk_bytes),
+}
+COUNTERS: dict[str, tuple[str, Read]] = {
+    "vllm:prompt_tokens": ("Prompt tokens, cached or not.", lambda r: r.prompt_tokens),
+    "vllm:generation_tokens": ("Output tokens.", lambda r: r.completion_tokens),
+    "vllm:prefix_cache_queries": ("Prompt tokens, cached or not.", lambda r: r.prompt_tokens),
+    "vllm:prefix_cache_hits": ("Cached prompt tokens.", lambda r: r.cached_prompt_tokens),
+    "vllm:num_preemptions": ("Sequences put back to wait.", lambda r: r.status.num_preemptions),
+    "stoker_disk_restored_tokens": (
+        "Tokens read back from the disk tier.",
+        lambda r: r.status.num_restored_tokens,
+    ),
+}
+HISTOGRAMS = {
+    "time_to_first_token_seconds": "From a request's arrival to a choice's first token.",
+    "inter_token_latency_seconds": "Between two tokens of a choice.",
+    "request_time_per_output_token_seconds": "A choice's mean time between tokens.",
+    "e2e_request_latency_seconds": "From a request's arrival to a choice's end.",
+    "request_queue_time_seconds": "From queueing a choice to its first step.",
+    "request_prefill_time_seconds": "From a choice's first step to its first token.",
+    "request_decode_time_seconds": "From a choice's first token to its last.",
+    "request_inference_time_seconds": "From a choice's first step to its last token.",
+    "request_prompt_tokens": "The length of a choice's prompt.",
+    "request_generation_tokens": "The length of a choice's output.",
+    "iteration_tokens_total": "Tokens computed in one step.",
+}
+
+
+class Metrics(Collector):
+    def __init__(self, replicas: list[ReplicaCounts], engine: EngineInfo, model_name: str) -> None:
+        self._engine = engine
+        self._labelled = [([model_name, str(i)], replica) for i, replica in enumerate(replicas)]
+
+    def render(self) -> bytes:
+        return generate_latest(self)
+
+    def collect(self) -> Iterator[Metric]:
+        for kind, table in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
+            for name, (meaning, read) in table.items():
+                family = kind(name, meaning, labels=LABELS)
+                for labels, replica in self._labelled:
+                    family.add_metric(labels, read(replica))
+                yield family
+        yield from (self._pool(), self._config(), self._endings())
+        for name, meaning in HISTOGRAMS.items():
+            yield self._histogram(name, meaning)
+
+    def _pool(self) -> Metric:
+        family = GaugeMetricFamily("stoker_kv_tokens", "The KV pool.", labels=[*LABELS, "use"])
+        for labels, replica in self._labelled:
+            family.add_metric([*labels, "running"], replica.status.running_tokens)
+            family.add_metric([*labels, "pinned"], replica.status.pinned_tokens)
+            family.add_metric([*labels, "cached"], replica.status.cached_tokens)
+            family.add_metric([*labels, "free"], replica.status.free_tokens)
+        return family
+
+    def _config(self) -> Metric:
+        names = [*LABELS, "block_size", "num_gpu_blocks", "cache_dtype", "enable_prefix_caching"]
+        family = GaugeMetricFamily("vllm:cache_config_info", "The KV pool's shape.", labels=names)
+        size = self._engine.page_size
+        for labels, replica in self._labelled:
+            values = size, replica.status.total_tokens // size, self._engine.kv_dtype, True
+            family.add_metric([*labels, *map(str, values)], 1)
+        return family
+
+    def _endings(self) -> Metric:
+        names = [*LABELS, "finished_reason"]
+        family = CounterMetricFamily("vllm:request_success", "Choices that ended.", labels=names)
+        for labels, replica in self._labelled:
+            for reason in get_args(FinishReason):
+                family.add_metric([*labels, reason], replica.endings[reason])
+        return family
+
+    def _histogram(self, name: str, meaning: str) -> Metric:
+        family = HistogramMetricFamily(f"vllm:{name}", meaning, labels=LABELS)
+        for labels, replica in self._labelled:
+            histogram: Histogram = getattr(replica.histograms, name)
+            bounds = [*map(str, histogram.bounds), "+Inf"]
+            buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
+            family.add_metric(labels, buckets, histogram.sum)
+        return family

@@ -1,0 +1,72 @@
+"""The body of `/v1/stats`."""
+
+import math
+import statistics
+from dataclasses import asdict
+from typing import Any
+
+from msgspec import structs
+
+from ...ipc.lifecycle import ModelDefaults
+from ...ipc.sequences import EngineInfo
+from .timings import milliseconds
+from .tracker import Tracker
+
+
+def summarize(
+    tracker: Tracker, engine: EngineInfo, defaults: ModelDefaults, model_name: str, now: float
+) -> dict[str, Any]:
+    """Every figure is summed over the replicas."""
+    statuses = [replica.status for replica in tracker.replicas]
+    sampling = structs.asdict(defaults)
+    del sampling["end_tokens"]
+    pool = {
+        "running_tokens": sum(status.running_tokens for status in statuses),
+        "pinned_tokens": sum(status.pinned_tokens for status in statuses),
+        "cached_tokens": sum(status.cached_tokens for status in statuses),
+        "free_tokens": sum(status.free_tokens for status in statuses),
+    }
+    return {
+        "model": {
+            "id": model_name,
+            "ctx": engine.context_length,
+            "moe": False,
+            "sampling": sampling,
+        },
+        "uptime_s": int(now - tracker.ready_at),
+        "replicas": len(statuses),
+        "vram_bytes": engine.device_bytes * len(statuses),
+        "kv": {
+            "used_pages": sum(status.used_tokens for status in statuses) // engine.page_size,
+            "total_pages": sum(pool.values()) // engine.page_size,
+            "page_size": engine.page_size,
+            **pool,
+        },
+        "disk": {
+            "used_bytes": sum(status.disk_bytes for status in statuses),
+            "limit_bytes": sum(status.max_disk_bytes for status in statuses),
+            "restored_tokens_total": sum(status.num_restored_tokens for status in statuses),
+        },
+        "sequences": {
+            "running": sum(status.num_running for status in statuses),
+            "waiting": sum(status.num_waiting for status in statuses),
+            "preemptions_total": sum(status.num_preemptions for status in statuses),
+        },
+        "throughput": {
+            "decode_tps": tracker.decode_rate.per_second(now),
+            "prefill_tps": tracker.prefill_rate.per_second(now),
+        },
+        "requests": _requests(tracker),
+    }
+
+
+def _requests(tracker: Tracker) -> dict[str, float]:
+    replicas, recent = tracker.replicas, tracker.recent or [(0.0, 0.0)]
+    durations = sorted(duration for _, duration in recent)
+    return {name: round(total, 6) for name, total in asdict(tracker.totals).items()} | {
+        "prompt_tokens_total": sum(each.prompt_tokens for each in replicas),
+        "cached_prompt_tokens_total": sum(each.cached_prompt_tokens for each in replicas),
+        "completion_tokens_total": sum(each.completion_tokens for each in replicas),
+        "p95_ms": milliseconds(durations[math.ceil(0.95 * len(durations)) - 1]),
+        "ttft_mean_ms": milliseconds(statistics.fmean(ttft for ttft, _ in recent)),
+    }
