@@ -8,7 +8,9 @@ from typing import get_args
 
 from ..ipc.errors import StartupError
 from ..ipc.settings import BackendName, Device, EngineSettings
+from . import llama_flags
 from .files import read_api_keys, read_text
+from .llama_advice import add_llama_advice
 from .topology import Topology
 from .values import address, gpu_list, positive, whole
 
@@ -28,6 +30,10 @@ class ServerSettings:
     topology: Topology
     chat_template: str | None  # Jinja source
     system_prompt: str | None
+    sampling_defaults: dict[str, float]
+    num_slots: int
+    lists_slots: bool
+    slot_folder: Path | None
     api_keys: list[str] = field(repr=False)
     engine: EngineSettings  # its folder is filled in once the model is found
 
@@ -39,6 +45,9 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     _add_topology_flags(parser.add_argument_group("several devices").add_argument)
     _add_capacity_flags(parser.add_argument_group("memory and batching").add_argument)
     _add_cache_flags(parser.add_argument_group("prompt caching").add_argument)
+    summary = "Most other flags of llama-server work too; see docs/llama-cpp.md."
+    llama_flags.add_llama_flags(parser.add_argument_group("llama.cpp", summary).add_argument)
+    add_llama_advice(parser.add_argument)
 
 
 def _add_model_flags(add: Callable[..., object]) -> None:
@@ -157,6 +166,7 @@ def _add_cache_flags(add: Callable[..., object]) -> None:
 
 
 def read_serve_flags(flags: argparse.Namespace) -> ServerSettings:
+    llama_flags.check_model(flags.model)
     if flags.gpu and "cpu" in (flags.device, flags.backend):
         raise StartupError("--gpu cannot be combined with --device cpu or --backend cpu")
     if flags.num_tokens is not None and flags.memory_ratio is not None:
@@ -188,7 +198,7 @@ def read_serve_flags(flags: argparse.Namespace) -> ServerSettings:
         device="cuda" if flags.gpu else flags.device,
         backend=flags.backend,
         threads=flags.threads,
-        max_seq_len_override=flags.max_seq_len_override,
+        max_seq_len_override=llama_flags.read_context_length(flags),
         num_tokens=flags.num_tokens,
         memory_ratio=flags.memory_ratio,
         max_running_requests=flags.max_running_requests,
@@ -215,5 +225,11 @@ def read_serve_flags(flags: argparse.Namespace) -> ServerSettings:
         chat_template=read("--chat-template", flags.chat_template),
         system_prompt=system_prompt and system_prompt.strip(),
         api_keys=[] if topology.node_rank else read_api_keys(flags.api_key, flags.api_key_file),
+        sampling_defaults=llama_flags.read_sampling_defaults(flags),
+        num_slots=flags.parallel or llama_flags.DEFAULT_NUM_SLOTS,
+        lists_slots=flags.lists_slots is not False,
+        slot_folder=None
+        if topology.node_rank
+        else llama_flags.make_slot_folder(flags.slot_save_path),
         engine=engine,
     )

@@ -17,6 +17,8 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from ..frontend.app import create_app
+from ..frontend.llamacpp.routes import LlamaRoutes
+from ..frontend.llamacpp.slot_files import SlotFiles
 from ..frontend.pipeline import Pipeline
 from ..frontend.stats.log import background_log
 from ..frontend.transfers import Transfers
@@ -56,6 +58,7 @@ class Server:
             workers=[worker.role.name for worker in layout.workers],
             tokenizers=[worker.role.name for worker in layout.tokenizers],
             replicas=[worker.role.name for worker in layout.leaders],
+            num_slots=settings.num_slots,
         )
         self._node = (
             OtherNode(settings.topology, self._stop)
@@ -66,6 +69,7 @@ class Server:
         self._transfers = Transfers(
             Path(settings.engine.cache_dir or supervisor.directory) / "transfers"
         )
+        self._slot_files = SlotFiles(settings.slot_folder) if settings.slot_folder else None
         self._can_save = False  # there is a cache folder, and every worker is ready and alive
         self._stopping = asyncio.Event()
         self._saving: asyncio.Future[list[str]] | None = None
@@ -135,6 +139,9 @@ class Server:
 
     async def _serve_http(self, port: socket.socket, stack: contextlib.AsyncExitStack) -> str:
         settings = self._settings
+        llama_routes = LlamaRoutes(
+            self._pipeline, settings.served_model_name, self._slot_files, settings.lists_slots
+        )
         runner = web.AppRunner(
             create_app(
                 self._pipeline,
@@ -142,6 +149,7 @@ class Server:
                 settings.served_model_name,
                 settings.api_keys,
                 settings.sse_ping_interval,
+                llama_routes,
             ),
             handler_cancellation=True,  # so that a client's leaving stops its work
             shutdown_timeout=SECONDS_TO_FLUSH,
@@ -181,6 +189,7 @@ class Server:
                 engine=engine,
                 chat_template=settings.chat_template,
                 system_prompt=settings.system_prompt,
+                defaults=settings.sampling_defaults,
                 rendezvous=rendezvous,
             )
         )
@@ -199,6 +208,8 @@ class Server:
         engine, topology = (await self._pipeline.prepare()).engine, self._settings.topology
         if url is not None:
             self._transfers.clear()  # only now is the cache folder known to be this server's
+            if self._slot_files:
+                self._slot_files.unfinished.clear()
             self._can_save = bool(self._settings.engine.cache_dir) and not self._stopping.is_set()
         gc.freeze()  # what is loaded stays, and walking it would pause the streams
         sizes = f", {topology.dp_size} replicas" if topology.dp_size > 1 else ""

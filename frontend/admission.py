@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ..ipc.lifecycle import ModelDefaults
+from ..ipc.lifecycle import ModelDefaults, TextInfo
 from ..ipc.prompts import Chat, Tokenized
 from ..ipc.sampling import Sampling
 from ..ipc.sequences import CacheOptions, EngineInfo, Generate, SequenceId, TextOptions
@@ -20,7 +20,13 @@ MIN_TEMPERATURE = 1e-5  # anything lower is greedy, and dividing by it could ove
 class Model:
     engine: EngineInfo
     defaults: ModelDefaults
+    text: TextInfo
     max_kv_file_bytes: int
+
+    @property
+    def has_penalty_windows(self) -> bool:
+        """The GPU's sampler counts a sequence's tokens, and does not keep their order."""
+        return not self.engine.backend.startswith("cuda")
 
 
 def make_sequences(
@@ -37,12 +43,13 @@ def make_sequences(
         room = model.engine.context_length - len(prompt)
         max_tokens = room if options.max_tokens is None else min(options.max_tokens, room)
         text = TextOptions(stop=stop, echo=request.echo, prompt_text=_echo_text(request, number))
+        windowed = _with_window(sampling, options, len(prompt) + max_tokens - 1, model)
         sequences += [
             Generate(
                 id=next(ids),
                 prompt=prompt,
                 max_tokens=max_tokens,
-                sampling=replace(sampling, choice=choice),
+                sampling=replace(windowed, choice=choice),
                 text=text,
                 cache=cache,
                 user=request.caller.user,
@@ -74,11 +81,11 @@ def check_prompt(prompt: list[int], field: str, engine: EngineInfo) -> None:
     if not prompt:
         raise ApiError.invalid(field, "it has no tokens")
     if len(prompt) >= engine.context_length:
-        raise ApiError.too_long(field, f"{len(prompt)} tokens", engine.context_length)
-    _check_tokens(prompt, field, engine.vocab_size)
+        raise ApiError.too_long(field, len(prompt), engine.context_length)
+    check_tokens(prompt, field, engine.vocab_size)
 
 
-def _check_tokens(tokens: Collection[int], field: str, vocab_size: int) -> None:
+def check_tokens(tokens: Collection[int], field: str, vocab_size: int) -> None:
     for token in (min(tokens, default=0), max(tokens, default=0)):
         if not 0 <= token < vocab_size:
             raise ApiError.invalid(field, f"token id {token} is outside 0 to {vocab_size - 1}")
@@ -86,7 +93,7 @@ def _check_tokens(tokens: Collection[int], field: str, vocab_size: int) -> None:
 
 def _make_sampling(request: Request, model: Model) -> Sampling:
     options, defaults, vocab_size = request.options, model.defaults, model.engine.vocab_size
-    _check_tokens(options.logit_bias, "logit_bias", vocab_size)
+    check_tokens(options.logit_bias, "logit_bias", vocab_size)
     if options.max_tokens is not None and options.min_tokens > options.max_tokens:
         problem = f"{options.min_tokens} is more than max_tokens ({options.max_tokens})"
         raise ApiError.invalid("min_tokens", problem)
@@ -112,9 +119,26 @@ def _make_sampling(request: Request, model: Model) -> Sampling:
     )
 
 
+def _with_window(sampling: Sampling, options: Options, longest: int, model: Model) -> Sampling:
+    """`longest` is the most tokens that can stand ahead of one that is drawn."""
+    asked = options.repeat_last_n
+    penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
+    if penalties == (1, 0, 0):
+        return sampling
+    if asked == 0:
+        return replace(sampling, repetition_penalty=1, presence_penalty=0, frequency_penalty=0)
+    size = options.usual_last_n if asked is None else longest if asked < 0 else asked
+    if model.has_penalty_windows:
+        return replace(sampling, penalty_window=min(size, longest))
+    if asked is not None and size < longest:
+        problem = f"on a GPU the penalties cannot be kept to the last {asked} tokens"
+        raise ApiError.invalid("repeat_last_n", f"{problem}; set it to -1, or leave it out")
+    return sampling
+
+
 def _stop_tokens(options: Options, model: Model) -> frozenset[int]:
     vocab_size = model.engine.vocab_size
-    _check_tokens(options.stop_token_ids, "stop_token_ids", vocab_size)
+    check_tokens(options.stop_token_ids, "stop_token_ids", vocab_size)
     ends = () if options.ignore_eos else model.defaults.end_tokens
     return frozenset(token for token in (*options.stop_token_ids, *ends) if 0 <= token < vocab_size)
 

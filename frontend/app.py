@@ -8,6 +8,8 @@ from aiohttp.typedefs import Handler
 from msgspec.structs import asdict
 
 from .errors import ApiError
+from .llamacpp.errors import error_body
+from .llamacpp.routes import NATIVE_PATHS, LlamaRoutes
 from .openai.routes import OpenAIRoutes
 from .pipeline import Pipeline
 from .prompts import PromptRoutes
@@ -24,12 +26,15 @@ def create_app(
     model_name: str,
     api_keys: Iterable[str],
     ping_interval: int,
+    llama_routes: LlamaRoutes,
 ) -> web.Application:
     app = web.Application(middlewares=[_errors_as_json], client_max_size=MAX_BODY_BYTES)
     app[PING_INTERVAL] = ping_interval
     add_stats(app, pipeline, model_name)  # ahead of the keys, so that it sees their refusals
     require_keys(app, api_keys)
-    app.router.add_get("/health", partial(_health, pipeline))
+    for path in ("/health", "/v1/health"):
+        app.router.add_get(path, partial(_health, pipeline))
+    llama_routes.add_to(app.router)
     OpenAIRoutes(pipeline, model_name).add_to(app.router)
     PromptRoutes(pipeline, transfers).add_to(app.router)
     return app
@@ -51,13 +56,18 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
     try:
         return await handler(request)
     except ApiError as error:
-        response = json_response(error.body(), error.status)
+        response = _error_response(request, error)
         if error.status == 401:
             response.headers["WWW-Authenticate"] = "Bearer"
         return response
     except web.HTTPClientError as error:
         message = f"{error.reason}: {request.method} {request.rel_url.raw_path!a}"
-        response = json_response(ApiError(error.status, message).body(), error.status)
+        response = _error_response(request, ApiError(error.status, message))
         if "Allow" in error.headers:
             response.headers["Allow"] = error.headers["Allow"]
         return response
+
+
+def _error_response(request: web.Request, error: ApiError) -> web.Response:
+    is_native = NATIVE_PATHS.fullmatch(request.path)
+    return json_response(error_body(error) if is_native else error.body(), error.status)

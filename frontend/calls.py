@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from ..ipc.calls import Call, CallAnswer, CallId, Declined
@@ -10,6 +10,7 @@ from ..ipc.channels import Sender
 from .errors import ApiError
 
 Expected = TypeVar("Expected", bound=CallAnswer)
+Result = TypeVar("Result")
 
 STATUS = {"invalid": 400, "not_found": 404, "no_room": 409, "failed": 500}
 
@@ -43,6 +44,15 @@ class Calls:
     def fail_all(self, error: ApiError) -> None:
         for id in self._waiting:
             self.on_answer(id, error)
+
+
+async def see_through(work: Awaitable[Result]) -> Result:
+    """A scheduler cannot abort a call, so a caller that is cancelled leaves only at its end."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    finally:
+        await asyncio.gather(task, return_exceptions=True)
 
 
 def expect(answer: CallAnswer, kind: type[Expected]) -> Expected:

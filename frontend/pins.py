@@ -22,7 +22,7 @@ from ..ipc.calls import (
     Tier,
     Unpin,
 )
-from .calls import Calls, expect
+from .calls import Calls, expect, see_through
 
 Result = TypeVar("Result")
 
@@ -33,9 +33,7 @@ class PinKey(NamedTuple):
 
 
 class Pins:
-    """A scheduler cannot abort a call. So a change that has begun is seen through, and a caller
-    that is cancelled meanwhile leaves only then, which also keeps its file in place until then.
-    """
+    """A change that has begun is seen through, which also keeps its file in place until then."""
 
     def __init__(self, calls: Calls) -> None:
         self._calls = calls
@@ -79,11 +77,7 @@ class Pins:
 
     async def _in_turn(self, key: PinKey, work: Callable[[], Awaitable[Result]]) -> Result:
         async with self._locks.setdefault(key, asyncio.Lock()):
-            task = asyncio.ensure_future(work())
-            try:
-                return await asyncio.shield(task)
-            finally:
-                await asyncio.gather(task, return_exceptions=True)
+            return await see_through(work())
 
 
 def _merge(copies: list[PinInfo]) -> PinInfo:

@@ -14,16 +14,17 @@ from ..ipc.calls import CallAnswer, Declined, Prepare, SaveCache
 from ..ipc.channels import FRONTEND, Inbox, Sender
 from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Failed, Joining, Loading, Ready
-from ..ipc.prompts import Chat, Refused, Tokenized, TooLong
+from ..ipc.prompts import Chat, Refused, Tokenized, TooLong, Transcribed
 from ..ipc.sequences import EngineInfo
 from ..ipc.text import StepText
 from .admission import Model, check_prompt, make_sequences
 from .calls import Calls
 from .errors import ApiError
 from .generation import Generation
+from .llamacpp.slots import Slots
 from .pins import Pins
 from .readiness import Readiness
-from .request import Prompts, Request, prompt_field
+from .request import Options, Prompts, Request, prompt_field
 from .schedulers import Schedulers
 from .stats.record import Record
 from .stats.tracker import Tracker
@@ -37,7 +38,12 @@ MAX_REPLIES_AT_ONCE = 32
 
 class Pipeline:
     def __init__(
-        self, directory: Path, workers: list[str], tokenizers: list[str], replicas: list[str]
+        self,
+        directory: Path,
+        workers: list[str],
+        tokenizers: list[str],
+        replicas: list[str],
+        num_slots: int,
     ) -> None:
         self.readiness = Readiness(workers)
         self.tracker = Tracker(len(replicas))
@@ -45,8 +51,9 @@ class Pipeline:
         self._tokenizers = Tokenizers([Sender(directory, name) for name in tokenizers])
         senders = [Sender(directory, name) for name in replicas]
         self._schedulers = Schedulers(senders)
-        self._calls = Calls(senders)
-        self._pins = Pins(self._calls)
+        self.calls = Calls(senders)
+        self.slots = Slots(num_slots)
+        self._pins = Pins(self.calls)
         self._model: Model | None = None
         self._sequence_ids = itertools.count()
         self._closed_because: str | None = None
@@ -60,7 +67,7 @@ class Pipeline:
             self.readiness.on_loading(
                 Loading(f"computing the system prompt ({len(tokens)} tokens)")
             )
-        for answer in await self._calls.ask_all(lambda id: Prepare(id, tokens)):
+        for answer in await self.calls.ask_all(lambda id: Prepare(id, tokens)):
             if isinstance(answer, Declined):
                 raise StartupError(f"--system-prompt-file cannot be used: {answer.message}")
         self._schedulers.on_ready(model.engine)
@@ -81,12 +88,19 @@ class Pipeline:
         self.model()
         return self._pins
 
+    def tokenizers(self) -> Tokenizers:
+        """The tokenizers, or the 503 of `model`."""
+        self.model()
+        return self._tokenizers
+
     @asynccontextmanager
     async def generate(
         self, request: Request, record: Record, with_progress: bool = False
     ) -> AsyncIterator[Generation]:
         """Entering refuses the request or starts it. Leaving stops whatever is still running."""
         encoded = await self._encode(request.prompts, request.caller.namespace)
+        if request.options.text_bias:
+            await self._bias_texts(request.options)
         sequences = make_sequences(request, encoded, self.model(), self._sequence_ids)
         queued_at = (
             time.monotonic()
@@ -94,7 +108,8 @@ class Pipeline:
         generation = self._schedulers.submit(sequences, record, with_progress)
         self.tracker.admit(record, queued_at)
         try:
-            yield generation
+            with self.slots.follow(request, generation, sequences[0].cache.max_stored_tokens):
+                yield generation
         finally:
             self.tracker.release(record)
             self._schedulers.abort(sequence.id for sequence in sequences)
@@ -111,11 +126,11 @@ class Pipeline:
         self._closed_because = reason
         self._tokenizers.fail_all(ApiError(503, reason))
         self._schedulers.fail_all(ApiError(503, reason))
-        self._calls.fail_all(ApiError(503, reason))
+        self.calls.fail_all(ApiError(503, reason))
 
     async def save_cache(self) -> list[str]:
         """After `close`. Returns what went wrong."""
-        answers = await self._calls.ask_all(SaveCache)
+        answers = await self.calls.ask_all(SaveCache)
         return [answer.message for answer in answers if isinstance(answer, Declined)]
 
     async def listen(self) -> NoReturn:
@@ -138,6 +153,12 @@ class Pipeline:
     async def _encode(self, prompts: Prompts, namespace: str) -> Tokenized:
         return await self._tokenizers.encode(prompts, namespace, self.model().engine.context_length)
 
+    async def _bias_texts(self, options: Options) -> None:
+        texts: list[list[str | int]] = [[text] for text in options.text_bias]
+        encoded = await self.tokenizers().encode_parts("logit_bias", texts, parse_special=False)
+        pairs = zip(encoded, options.text_bias.values(), strict=True)
+        options.logit_bias |= {token: bias for tokens, bias in pairs for token in tokens}
+
     def _handle(self, reply: Reply) -> None:
         match reply:
             case StepText():
@@ -152,10 +173,10 @@ class Pipeline:
                 self.readiness.on_ready(reply)
             case Failed():
                 raise StartupError(reply.message)
-            case Tokenized() | TooLong() | Refused():
+            case Tokenized() | Transcribed() | TooLong() | Refused():
                 self._tokenizers.on_answer(reply.id, reply)
             case _:
-                self._calls.on_answer(reply.id, reply)
+                self.calls.on_answer(reply.id, reply)
 
 
 def _check_system_prompt(num_tokens: int, engine: EngineInfo) -> None:

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Iterable
 
-from ..ipc.lifecycle import Loading, ModelDefaults, Ready
+from ..ipc.lifecycle import Loading, ModelDefaults, Ready, TextInfo
 from ..ipc.sequences import EngineInfo
 from .admission import Model
 
@@ -23,6 +23,7 @@ class Readiness:
         self._waiting_for = set(workers)
         self._engine: EngineInfo | None = None
         self._defaults = ModelDefaults()
+        self._text = TextInfo()
         self._max_token_bytes = 0
         self._logged_at = 0.0
         self._all_ready = asyncio.Event()
@@ -42,6 +43,7 @@ class Readiness:
         if ready.engine and (not self._engine or ready.engine.num_pages < self._engine.num_pages):
             self._engine = ready.engine  # what fits the smallest pool fits every replica
         self._defaults = ready.defaults or self._defaults
+        self._text = ready.text or self._text
         self.system_prompt = ready.system_prompt or self.system_prompt
         self._max_token_bytes = ready.max_token_bytes or self._max_token_bytes
         if not self._waiting_for:
@@ -51,4 +53,4 @@ class Readiness:
         await self._all_ready.wait()
         assert self._engine is not None
         max_file_bytes = MAX_KV_HEADER_BYTES + self._engine.context_length * self._max_token_bytes
-        return Model(self._engine, self._defaults, max_file_bytes)
+        return Model(self._engine, self._defaults, self._text, max_file_bytes)

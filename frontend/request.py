@@ -9,6 +9,7 @@ from ..ipc.prompts import Chat
 Count = Annotated[int, Meta(ge=0)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
 StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
 Prompts = Chat | list[str | list[int]]
 
@@ -27,17 +28,23 @@ class Options(Struct, kw_only=True):
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
-    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    # As in llama.cpp, the penalties count only this many last tokens; -1 is all of them.
+    repeat_last_n: Annotated[int, Meta(ge=-1)] | None = None
+    usual_last_n: Count = 0  # stands in for it where the back end has windows; 0 is none
+    logit_bias: dict[int, Bias] = {}
+    text_bias: dict[str, Bias] = {}  # for every token of each text
     stop: StopString | Annotated[tuple[StopString, ...], Meta(max_length=64)] = ()
     stop_token_ids: Annotated[list[int], Meta(max_length=256)] = []
     ignore_eos: bool = False
 
 
 class Caller(Struct, frozen=True, kw_only=True):
-    """Whose request it is, in the terms of `Generate`."""
+    """Whose request it is, mostly in the terms of `Generate`."""
 
     namespace: str
     user: str
+    tenant: str = ""
+    slot: int | None = None  # the conversation's name; None leaves it to the server
     priority: int = 0
 
 

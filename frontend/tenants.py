@@ -11,7 +11,7 @@ from msgspec import json
 
 from .errors import ApiError
 
-OPEN_PATHS = ("/health",)
+OPEN_PATHS = ("/health", "/v1/health")
 
 _DIGESTS = web.AppKey("key digests", list[str])
 

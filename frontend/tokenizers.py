@@ -1,14 +1,28 @@
-"""Has the tokenizer processes encode a request's prompts."""
+"""Has the tokenizer processes convert between text and tokens."""
 
 import asyncio
 import itertools
 
 from ..ipc.channels import Sender
-from ..ipc.prompts import Chat, Refused, Tokenize, Tokenized, TooLong
+from ..ipc.prompts import (
+    Chat,
+    Decode,
+    Encode,
+    Refused,
+    Render,
+    Tokenize,
+    Tokenized,
+    TooLong,
+    Transcribe,
+    Transcribed,
+)
 from .errors import ApiError
 from .request import Prompts, prompt_field
 
-Answer = Tokenized | TooLong | Refused
+Answer = Tokenized | Transcribed | TooLong | Refused
+
+# In characters or tokens. No context bounds these, and encoding takes over 100 bytes a character.
+MAX_TRANSCRIBED = 2**20
 
 
 class Tokenizers:
@@ -19,12 +33,30 @@ class Tokenizers:
 
     async def encode(self, prompts: Prompts, namespace: str, context_length: int) -> Tokenized:
         if isinstance(prompts, Chat):
-            return await self._ask(Tokenize(next(self._ids), prompts, context_length, namespace))
+            return await self._tokenize(
+                Tokenize(next(self._ids), prompts, context_length, namespace)
+            )
         texts = [prompt for prompt in prompts if isinstance(prompt, str)]
         message = Tokenize(next(self._ids), texts, context_length, namespace)
-        encoded = iter((await self._ask(message)).prompts if texts else [])
+        encoded = iter((await self._tokenize(message)).prompts if texts else [])
         ids = [next(encoded) if isinstance(prompt, str) else prompt for prompt in prompts]
         return Tokenized(message.id, ids)
+
+    async def encode_parts(
+        self,
+        field: str,
+        contents: list[list[str | int]],
+        add_special: bool = False,
+        parse_special: bool = True,
+    ) -> list[list[int]]:
+        message = Encode(next(self._ids), contents, add_special, parse_special)
+        return (await self._transcribe(field, message)).tokens
+
+    async def decode(self, field: str, tokens: list[int]) -> list[bytes]:
+        return (await self._transcribe(field, Decode(next(self._ids), tokens))).pieces
+
+    async def render(self, chat: Chat) -> str:
+        return (await self._transcribe("messages", Render(next(self._ids), chat))).text
 
     def on_answer(self, id: int, answer: Answer | ApiError) -> None:
         future = self._waiting.get(id)
@@ -35,8 +67,24 @@ class Tokenizers:
         for id in self._waiting:
             self.on_answer(id, error)
 
-    async def _ask(self, message: Tokenize) -> Tokenized:
-        size = message.num_characters
+    async def _tokenize(self, message: Tokenize) -> Tokenized:
+        field = prompt_field(message.prompts)
+        answer = await self._ask(field, message, message.num_characters)
+        if isinstance(answer, TooLong):
+            count, limit = answer.min_num_tokens, message.context_length
+            raise ApiError.too_long(field, count, limit, is_exact=False)
+        assert isinstance(answer, Tokenized)
+        return answer
+
+    async def _transcribe(self, field: str, message: Transcribe) -> Transcribed:
+        if (size := message.num_characters) > MAX_TRANSCRIBED:
+            problem = f"it has over {MAX_TRANSCRIBED} characters or tokens; send it in parts"
+            raise ApiError.invalid(field, problem)
+        answer = await self._ask(field, message, size)
+        assert isinstance(answer, Transcribed)
+        return answer
+
+    async def _ask(self, field: str, message: Tokenize | Transcribe, size: int) -> Answer:
         tokenizer = min(self._backlog, key=self._backlog.__getitem__)
         tokenizer.send(message)
         self._backlog[tokenizer] += size
@@ -46,14 +94,8 @@ class Tokenizers:
         finally:
             self._backlog[tokenizer] -= size
             del self._waiting[message.id]
-        field = prompt_field(message.prompts)
-        match answer:
-            case Tokenized():
-                return answer
-            case TooLong():
-                count = f"at least {answer.min_num_tokens} tokens"
-                raise ApiError.too_long(field, count, message.context_length)
-            case Refused():
-                raise ApiError.invalid(answer.field or field, answer.message)
-            case ApiError():
-                raise answer
+        if isinstance(answer, Refused):
+            raise ApiError.invalid(answer.field or field, answer.message)
+        if isinstance(answer, ApiError):
+            raise answer
+        return answer

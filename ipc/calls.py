@@ -6,9 +6,10 @@ order and cannot be aborted, so the frontend has at most one open for any one pi
 
 Files. KV never crosses a socket. The frontend names a path in the server's private directory,
 streams that file from or to its client on a thread, and deletes it once the answer has come.
+A slot's file is the exception: it is read where it lies.
 
 Replicas. Each has its own pool and its own part of the cache folder, and none reads another's KV.
-So the frontend sends every call but `Export` to all of them, and any replica can serve any pin.
+So the frontend sends every call but `Export` and `Store` to all, and any replica can serve any pin.
 If one declines a `Pin` that another took, the frontend sends `Unpin` to all. Listed pins are merged
 by name, with their hits summed. `Export` goes to any one. Replica 0 records the pins on disk and
 all replicas read those records when they start, so the number of replicas may change.
@@ -82,6 +83,25 @@ class Export(Struct, tag=True, kw_only=True):
     user: str = ""
 
 
+class Store(Struct, tag=True, kw_only=True):
+    """As `Export`, for tokens that no pin holds. What the cache lacks of them is computed."""
+
+    id: CallId
+    namespace: str = ""
+    tokens: list[int]
+    path: str
+    user: str = ""
+
+
+class Restore(Struct, tag=True, kw_only=True):
+    """Put a KV file into the cache, unpinned, checked as for `Pin`. Answered by `Restored`."""
+
+    id: CallId
+    namespace: str = ""
+    path: str
+    user: str = ""
+
+
 class SaveCache(Struct, tag=True):
     """Before shutdown, once the sequences have ended or been aborted: move the cache to disk.
 
@@ -118,6 +138,11 @@ class PinList(Struct, tag=True):
     pins: list[PinInfo]  # sorted by name
 
 
+class Restored(Struct, tag=True):
+    id: CallId
+    tokens: list[int]
+
+
 class Declined(Struct, tag=True):
     """invalid: the prompt is empty or too long, or the file cannot be used. not_found: no such pin.
     no_room: neither the pool nor the disk can take it. failed: the fault is the server's.
@@ -132,5 +157,5 @@ class Wake(Struct, tag=True):
     """From a scheduler's own threads to its inbox: file work has ended. It has no answer."""
 
 
-Call = Prepare | Pin | Unpin | ListPins | Export | SaveCache
-CallAnswer = Done | Pinned | PinList | Declined
+Call = Prepare | Pin | Unpin | ListPins | Export | Store | Restore | SaveCache
+CallAnswer = Done | Pinned | PinList | Restored | Declined

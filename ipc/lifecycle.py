@@ -21,11 +21,12 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     engine: EngineSettings
     chat_template: str | None = None  # Jinja source, in place of the model's
     system_prompt: str | None = None  # for chats that bring none
+    defaults: dict[str, float] = {}  # the operator's, in place of these fields of `ModelDefaults`
     rendezvous: Rendezvous | None = None  # when a replica has several ranks
 
 
 class ModelDefaults(Struct, frozen=True, kw_only=True):
-    """How the model's makers ask for it to be sampled."""
+    """How the model's makers, or the operator, ask for it to be sampled."""
 
     temperature: Annotated[float, Meta(ge=0)] = 1.0
     top_k: Annotated[int, Meta(ge=-1)] = 0
@@ -33,6 +34,15 @@ class ModelDefaults(Struct, frozen=True, kw_only=True):
     min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
     repetition_penalty: Annotated[float, Meta(gt=0)] = 1.0
     end_tokens: frozenset[int] = frozenset()
+
+
+class TextInfo(Struct, frozen=True, kw_only=True):
+    """What clients may ask about the model's files."""
+
+    chat_template: str = ""
+    bos_token: str = ""
+    eos_token: str = ""
+    stated_defaults: frozenset[str] = frozenset()  # the fields of `ModelDefaults` that someone set
 
 
 class Loading(Struct, tag=True):
@@ -51,6 +61,7 @@ class Ready(Struct, tag=True):
     worker: str
     engine: EngineInfo | None = None  # from a scheduler
     defaults: ModelDefaults | None = None  # from a tokenizer
+    text: TextInfo | None = None  # from a tokenizer
     system_prompt: list[int] = []  # from a tokenizer: what the chats that use it begin with
     max_token_bytes: int = 0  # from a tokenizer: the most that one token can take in a KV file
 

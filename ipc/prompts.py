@@ -1,6 +1,8 @@
-"""Messages to and from a tokenizer. Each `Tokenize` gets exactly one of the three answers."""
+"""Messages to and from a tokenizer. Each question gets exactly one answer, or `Refused`."""
 
 from msgspec import Struct
+
+CHARACTERS_A_TEXT = 16  # what starting on a text costs, however short it is
 
 
 class Chat(Struct, kw_only=True):
@@ -13,8 +15,15 @@ class Chat(Struct, kw_only=True):
     breakpoints: list[tuple[int, int]] = []  # a message's index, and an offset in its content
     is_prefix: bool = False  # encode just what every conversation that continues it begins with
 
+    @property
+    def num_characters(self) -> int:
+        texts = (text for message in self.messages for text in message.values())
+        return sum(map(len, [*texts, self.variables, self.tools or b""]))
+
 
 class Tokenize(Struct, tag=True):
+    """Answered by `Tokenized` or `TooLong`."""
+
     id: int
     prompts: list[str] | Chat
     context_length: int
@@ -23,8 +32,7 @@ class Tokenize(Struct, tag=True):
     @property
     def num_characters(self) -> int:
         if isinstance(self.prompts, Chat):
-            texts = (text for message in self.prompts.messages for text in message.values())
-            return sum(map(len, [*texts, self.prompts.variables, self.prompts.tools or b""]))
+            return self.prompts.num_characters
         return sum(map(len, self.prompts))
 
 
@@ -41,7 +49,53 @@ class TooLong(Struct, tag=True):
     min_num_tokens: int
 
 
+class Encode(Struct, tag=True):
+    """Answered by `Transcribed.tokens`: a list for each content, whose own ids pass through."""
+
+    id: int
+    contents: list[list[str | int]]
+    add_special: bool = False  # BOS and its like, around a content's first part if that is text
+    parse_special: bool = True  # False: a control token's spelling is text like any other
+
+    @property
+    def num_characters(self) -> int:
+        parts = (part for content in self.contents for part in content)
+        return sum(max(len(p), CHARACTERS_A_TEXT) if isinstance(p, str) else 1 for p in parts)
+
+
+class Decode(Struct, tag=True):
+    """Answered by `Transcribed.pieces`: the bytes of each token."""
+
+    id: int
+    tokens: list[int]
+
+    @property
+    def num_characters(self) -> int:
+        return len(self.tokens)
+
+
+class Render(Struct, tag=True):
+    """Answered by `Transcribed.text`."""
+
+    id: int
+    chat: Chat
+
+    @property
+    def num_characters(self) -> int:
+        return self.chat.num_characters
+
+
+class Transcribed(Struct, tag=True):
+    id: int
+    tokens: list[list[int]] = []
+    pieces: list[bytes] = []
+    text: str = ""
+
+
 class Refused(Struct, tag=True):
     id: int
     message: str
     field: str | None = None  # the one at fault, if it is not the prompt
+
+
+Transcribe = Encode | Decode | Render

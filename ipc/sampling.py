@@ -19,6 +19,9 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     repetition_penalty: float = 1.0  # over the prompt and the output
     presence_penalty: float = 0.0  # over the output
     frequency_penalty: float = 0.0  # over the output
+    # All three penalties count only this many last tokens, the prompt's too; 0 is no window.
+    # The cuda back end has none.
+    penalty_window: int = 0
     logit_bias: dict[int, float] = {}
     stop_token_ids: frozenset[int] = frozenset()  # includes the model's end tokens unless ignored
     min_tokens: int = 0  # stop tokens cannot be drawn until the output is this long

@@ -5,22 +5,23 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from ..ipc.channels import Inbox
 from ..ipc.errors import StartupError
-from ..ipc.lifecycle import Ready
-from ..ipc.prompts import Chat, Refused, Tokenize, Tokenized, TooLong
+from ..ipc.lifecycle import Ready, TextInfo
+from ..ipc.prompts import Chat, Refused, Tokenize, Tokenized, TooLong, Transcribe
 from .child import Child, run_child
 from .text.chats import Chats, UnusedToolsError
 from .text.encoder import Encoder
 from .text.files import TextFiles
 from .text.template import ChatTemplate
+from .text.transcriber import NO_TEMPLATE, Transcriber
 
 MAX_SHORT_CHARACTERS = 16_384  # about 10 ms of work
 NUM_LONG_PROMPT_THREADS = 2
 # Encoding takes over 100 bytes of memory a character: too much to spend on a refusal's count.
 MAX_COUNTED_CHARACTERS = 2**20
-NO_TEMPLATE = "this model has no chat template"
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ class PromptEncoder:
         self, encoder: Encoder, template: ChatTemplate | None, system_prompt: str | None = None
     ) -> None:
         self._encoder = encoder
-        self._chats = Chats(encoder, template, system_prompt) if template else None
+        self.chats = Chats(encoder, template, system_prompt) if template else None
 
     def answer(self, request: Tokenize) -> Tokenized | TooLong | Refused:
         try:
@@ -46,33 +47,33 @@ class PromptEncoder:
 
     def encode_system_prompt(self, text: str) -> list[int]:
         problem = "--system-prompt-file cannot be used"
-        if self._chats is None:
+        if self.chats is None:
             raise StartupError(f"{problem}: {NO_TEMPLATE}; give one with --chat-template")
         try:
-            if self._chats.has_system_role():
+            if self.chats.has_system_role():
                 chat = Chat(messages=[{"role": "system", "content": text}])
-                return self._chats.encode_prefix(chat, namespace=None)
+                return self.chats.encode_prefix(chat, namespace=None)
             reason = "it drops the message"
         except Exception as error:
             reason = str(error)
         raise StartupError(f"{problem}: the chat template has no system role ({reason})")
 
     def _tokenize_chat(self, request: Tokenize, chat: Chat) -> Tokenized | TooLong:
-        if self._chats is None:
+        if self.chats is None:
             raise ValueError(
                 f"{NO_TEMPLATE}; use /v1/completions, or start the server with --chat-template"
             )
         if chat.is_prefix:
             return self._too_long(request, request.num_characters) or Tokenized(
-                request.id, [self._chats.encode_prefix(chat, request.namespace)]
+                request.id, [self.chats.encode_prefix(chat, request.namespace)]
             )
-        text = self._chats.render(chat)
+        text = self.chats.render(chat)
         if too_long := self._too_long(request, len(text)):
             return too_long
         ids = self._encoder.encode_chat(text, request.namespace)
         if not chat.breakpoints:
             return Tokenized(request.id, [ids])
-        head = self._chats.text_to_breakpoint(chat, text)
+        head = self.chats.text_to_breakpoint(chat, text)
         return Tokenized(
             request.id, [ids], self._encoder.count_within(head, ids, request.namespace)
         )
@@ -86,7 +87,9 @@ class PromptEncoder:
 
 
 def main(child: Child) -> NoReturn:
-    inbox = Inbox(child.directory, child.role.name, msgpack.Decoder(Tokenize))
+    inbox: Inbox[Tokenize | Transcribe] = Inbox(
+        child.directory, child.role.name, msgpack.Decoder(Tokenize | Transcribe)
+    )
     settings = child.wait_for_settings()
     files = TextFiles(settings.engine)
     encoder = Encoder(files.tokenizer_json())
@@ -95,7 +98,17 @@ def main(child: Child) -> NoReturn:
     template = ChatTemplate(source, special_tokens) if source else None
     prompts = PromptEncoder(encoder, template, settings.system_prompt)
     defaults = files.defaults(encoder.token_id(special_tokens.get("eos_token", "")))
-    ready = Ready(child.role.name, defaults=defaults, max_token_bytes=files.max_token_bytes())
+    ready = Ready(
+        child.role.name,
+        defaults=replace(defaults, **settings.defaults),
+        text=TextInfo(
+            chat_template=source or "",
+            bos_token=special_tokens.get("bos_token", ""),
+            eos_token=special_tokens.get("eos_token", ""),
+            stated_defaults=frozenset(files.generation_config() | settings.defaults),
+        ),
+        max_token_bytes=files.max_token_bytes(),
+    )
     if settings.system_prompt:
         ready.system_prompt = prompts.encode_system_prompt(settings.system_prompt)
         if template and template.reads_clock:
@@ -104,18 +117,35 @@ def main(child: Child) -> NoReturn:
                 "system prompt when it changes. To fix the date, edit a copy for --chat-template."
             )
     child.announce(ready)
+    _serve(child, inbox, prompts, Transcriber(encoder, prompts.chats, files.tokenizer_json))
 
-    def answer(request: Tokenize) -> None:
-        child.frontend.send(prompts.answer(request))
 
-    # Long prompts step aside, so that a short one never waits for them.
-    with ThreadPoolExecutor(NUM_LONG_PROMPT_THREADS) as threads:
+def _serve(
+    child: Child,
+    inbox: Inbox[Tokenize | Transcribe],
+    prompts: PromptEncoder,
+    transcriber: Transcriber,
+) -> NoReturn:
+    def answer(request: Tokenize | Transcribe) -> None:
+        if isinstance(request, Tokenize):
+            child.frontend.send(prompts.answer(request))
+            return
+        try:
+            child.frontend.send(transcriber.answer(request))
+        except Exception as error:  # a template may raise anything
+            child.frontend.send(Refused(request.id, str(error) or type(error).__name__))
+
+    # Long work steps aside, so that a short prompt never waits for it, nor any for a transcription.
+    with ThreadPoolExecutor(NUM_LONG_PROMPT_THREADS) as threads, ThreadPoolExecutor(1) as aside:
         while True:
             request = inbox.receive()
-            if request.num_characters <= MAX_SHORT_CHARACTERS:
-                answer(request)
-            else:
+            is_long = request.num_characters > MAX_SHORT_CHARACTERS
+            if isinstance(request, Tokenize) and is_long:
                 threads.submit(answer, request)
+            elif is_long or transcriber.must_load_for(request):
+                aside.submit(answer, request)
+            else:
+                answer(request)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,10 @@ from ...ipc.calls import (
     PinList,
     Pinned,
     Prepare,
+    Restore,
+    Restored,
     SaveCache,
+    Store,
     Unpin,
 )
 from ...ipc.sequences import EngineInfo
@@ -61,7 +64,13 @@ class Calls:
                     pins = map(self._describe, self.pins.in_namespace(digest(call.namespace)))
                     return PinList(call.id, sorted(pins, key=lambda pin: pin.name))
                 case Export():
-                    await self._export(call)
+                    record = self._find(call).record
+                    await self._export(record.namespace, record.tokens, call)
+                case Store():
+                    self._check_length(digest(call.namespace), call.tokens, "the slot")
+                    await self._export(digest(call.namespace), call.tokens, call)
+                case Restore():
+                    return await self._restore(call)
                 case SaveCache():
                     if self.disk:
                         await self.disk.save_cache()
@@ -87,6 +96,14 @@ class Calls:
         num_cached = await self.keeper.pin(pin, call.user, imported)
         return Pinned(call.id, self._describe(pin), num_cached)
 
+    async def _restore(self, call: Restore) -> Restored:
+        namespace = digest(call.namespace)
+        tokens, imported = await self._open(Path(call.path))
+        self._check_length(namespace, tokens, "the file")
+        table, _ = await self.keeper.compute(namespace, tokens, call.user, imported)
+        table.release()
+        return Restored(call.id, tokens)
+
     async def _open(self, path: Path) -> tuple[list[int], list[Piece]]:
         try:
             return await self._need_transfer().open(path)
@@ -95,11 +112,11 @@ class Calls:
         except OSError as error:
             raise DeclineError("failed", f"cannot read the KV file: {reason_of(error)}") from None
 
-    async def _export(self, call: Export) -> None:
-        record, transfer = self._find(call).record, self._need_transfer()
-        table, _ = await self.keeper.compute(record.namespace, record.tokens, call.user, [])
+    async def _export(self, namespace: str, tokens: list[int], call: Export | Store) -> None:
+        transfer = self._need_transfer()
+        table, _ = await self.keeper.compute(namespace, tokens, call.user, [])
         try:
-            await transfer.export(table, record.tokens, Path(call.path))
+            await transfer.export(table, tokens, Path(call.path))
         except (OSError, UnusableError) as error:
             raise DeclineError("failed", f"cannot write the KV file: {reason_of(error)}") from None
         finally:

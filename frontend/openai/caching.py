@@ -10,12 +10,15 @@ from ..tenants import Tenant
 from ..wire import convert
 from .fields import refuse_unless
 
+SlotId = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
+
 
 class _Identity(Struct):
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
     prompt_cache_key: str = ""
     user: str = ""
-    id_slot: Annotated[int, Meta(ge=-1)] = -1
+    id_slot: SlotId | None = None
+    slot_id: SlotId = -1  # its older name
     priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
 
 
@@ -32,10 +35,13 @@ class _Keeping(Struct):
 
 def parse_caller(fields: dict[str, Any], tenant: Tenant) -> Caller:
     identity = convert(fields, _Identity)
-    slot = f"slot {identity.id_slot}" if identity.id_slot >= 0 else None
+    slot = identity.slot_id if identity.id_slot is None else identity.id_slot
+    slot_name = f"slot {slot}" if slot >= 0 else None
     return Caller(
         namespace=tenant.namespace(identity.cache_salt),
-        user=tenant.user(identity.prompt_cache_key or identity.user or slot),
+        user=tenant.user(identity.prompt_cache_key or identity.user or slot_name),
+        tenant=tenant.id,
+        slot=slot if slot >= 0 else None,
         priority=identity.priority,
     )
 

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct, json
 from ...ipc.prompts import Chat
 from ..errors import ApiError
 from ..generation import Event
-from ..request import Count, Request
+from ..request import Request
 from ..tenants import Tenant
 from ..wire import convert
 from .caching import parse_caching, parse_caller
@@ -44,9 +44,9 @@ class _Conversation(Struct):
 
 
 class _Body(Struct):
-    max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: NumAlternatives = 0
+    n_probs: NumAlternatives = 0
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     echo: bool = False
@@ -54,8 +54,6 @@ class _Body(Struct):
 
 def parse_chat(fields: dict[str, Any], tenant: Tenant) -> Request:
     chat, body, options = parse_conversation(fields), convert(fields, _Body), parse_options(fields)
-    if body.max_completion_tokens is not None:
-        options.max_tokens = body.max_completion_tokens
     refuse_unless("echo", body.echo, (False,))
     if body.top_logprobs and not body.logprobs:
         raise ApiError.invalid("top_logprobs", "it needs logprobs to be true")
@@ -71,7 +69,7 @@ def parse_chat(fields: dict[str, Any], tenant: Tenant) -> Request:
         options=options,
         caller=parse_caller(fields, tenant),
         caching=caching,
-        logprobs=body.top_logprobs if body.logprobs else None,
+        logprobs=body.top_logprobs if body.logprobs else body.n_probs or None,
     )
 
 

@@ -7,7 +7,8 @@ from msgspec import Meta, Struct
 from ...ipc.text import TokenLogprobs
 from ..errors import ApiError
 from ..generation import Event
-from ..request import Request
+from ..llamacpp.dialect import names_a_limit
+from ..request import Caching, Request
 from ..tenants import Tenant
 from ..wire import convert
 from .caching import parse_caching, parse_caller
@@ -21,30 +22,39 @@ MAX_CHOICES = 2048
 class _Body(Struct):
     prompt: str | Annotated[list[int | str | list[int]], Meta(min_length=1)]
     logprobs: NumAlternatives | None = None
+    n_probs: NumAlternatives = 0
     echo: bool = False
 
 
 def parse_completion(fields: dict[str, Any], tenant: Tenant) -> Request:
     body = convert(fields, _Body)
     options = parse_options(fields)
-    if options.max_tokens is None:
+    if not names_a_limit(fields):
         options.max_tokens = max(DEFAULT_MAX_TOKENS, options.min_tokens)
     prompts = _as_list(body.prompt)
-    if len(prompts) * options.n > MAX_CHOICES:
-        problem = f"{len(prompts)} prompts with n = {options.n} make over {MAX_CHOICES} choices"
-        raise ApiError.invalid("prompt", problem)
-    caching = parse_caching(fields)
-    if caching.to_breakpoint:
-        problem = "only a chat has breakpoints; use cache_prefix_tokens"
-        raise ApiError.invalid("prompt_cache_options.mode", problem)
+    check_num_choices(len(prompts), options.n)
     return Request(
         prompts=prompts,
         options=options,
         caller=parse_caller(fields, tenant),
-        caching=caching,
-        logprobs=body.logprobs,
+        caching=parse_text_caching(fields),
+        logprobs=body.n_probs or body.logprobs,
         echo=body.echo,
     )
+
+
+def check_num_choices(num_prompts: int, n: int) -> None:
+    if num_prompts * n > MAX_CHOICES:
+        problem = f"{num_prompts} prompts with n = {n} make over {MAX_CHOICES} choices"
+        raise ApiError.invalid("prompt", problem)
+
+
+def parse_text_caching(fields: dict[str, Any]) -> Caching:
+    caching = parse_caching(fields)
+    if caching.to_breakpoint:
+        problem = "only a chat has breakpoints; use cache_prefix_tokens"
+        raise ApiError.invalid("prompt_cache_options.mode", problem)
+    return caching
 
 
 def _as_list(prompt: str | list[Any]) -> list[str | list[int]]:

@@ -5,13 +5,14 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct, json
 
 from ..errors import ApiError
+from ..llamacpp import dialect
 from ..request import Options
 from ..wire import convert
 
 NumAlternatives = Annotated[int, Meta(ge=0, le=20)]
 
-# Fields of OpenAI's, vLLM's, SGLang's and llama.cpp's that would change the reply and that we
-# cannot honour, each with the values at which it asks for nothing.
+# Fields of OpenAI's, vLLM's and SGLang's that would change the reply and that we cannot
+# honour, each with the values at which it asks for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
     "tool_choice": ("none", "auto"),
@@ -42,15 +43,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "json_schema": (),
     "regex": (),
     "ebnf": (),
-    "grammar": ("",),
-    "n_predict": (-1,),
-    "n_probs": (0,),
-    "repeat_penalty": (1,),
-    "typical_p": (1,),
-    "mirostat": (0,),
-    "dry_multiplier": (0,),
-    "xtc_probability": (0,),
-    "dynatemp_range": (0,),
+    **dialect.UNSUPPORTED,
 }
 
 
@@ -68,6 +61,7 @@ def parse_stream_options(fields: dict[str, Any]) -> StreamOptions:
 
 
 def parse_options(fields: dict[str, Any]) -> Options:
+    fields = dialect.respell(fields)
     for name, value in fields.items():
         refuse_unless(name, value, UNSUPPORTED.get(name, (value,)))
     options = convert(fields, Options)

@@ -25,6 +25,7 @@ class OpenAIRoutes:
 
     def add_to(self, router: web.UrlDispatcher) -> None:
         router.add_get("/v1/models", self.models)
+        router.add_get("/models", self.models)
         router.add_get("/v1/models/{name:.+}", self.model)
         router.add_post("/v1/chat/completions", self.chat)
         router.add_post("/chat/completions", self.chat)
@@ -54,10 +55,12 @@ class OpenAIRoutes:
             return await kind(self._model_name, request, generation).send(http, delivery, options)
 
     def _describe_model(self) -> dict[str, Any]:
+        engine = self._pipeline.model().engine
         return {
             "id": self._model_name,
             "object": "model",
             "created": self._started_at,
             "owned_by": "stoker",
-            "max_model_len": self._pipeline.model().engine.context_length,
+            "max_model_len": engine.context_length,
+            "meta": {"n_ctx": engine.context_length, "n_vocab": engine.vocab_size},  # llama.cpp's
         }

@@ -30,7 +30,7 @@ BAD_ANYWHERE = [
     ("frequency_penalty", -3),
     ("logit_bias", {str(VOCAB_SIZE): 1}),
     ("logit_bias", {"-3": 1}),
-    ("logit_bias", {"cat": 1}),
+    ("logit_bias", {"5": True}),
     ("logit_bias", {"5": 101}),
     ("stop", [""]),
     ("stop", 7),
@@ -66,7 +66,7 @@ BAD_CHATS = [
     ("messages", [{"role": "assistant", "tool_calls": [{"id": "1"}]}]),
     ("messages", [{"role": "user", "content": "hi", "prompt_cache_breakpoint": {}}]),
     ("top_logprobs", 2),
-    ("max_completion_tokens", -1),
+    ("max_completion_tokens", -2),
     ("chat_template_kwargs", {"messages": []}),
     ("echo", True),
 ]

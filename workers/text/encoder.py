@@ -56,6 +56,22 @@ class Encoder:
         """Text that encodes as itself, even where it spells a control token."""
         return self._control_start.sub(rf"\g<0>{self._mark}", text)
 
+    def unescape(self, text: str) -> str:
+        return text.replace(self._mark, "")
+
+    def encode_parts(
+        self, parts: list[str | int], add_special: bool, parse_special: bool
+    ) -> list[int]:
+        """Each text by itself. None is remembered, which would push out the prompts."""
+        ids: list[int] = []
+        for index, part in enumerate(parts):
+            if isinstance(part, int):
+                ids.append(part)
+                continue
+            own = self._encode_afresh(part if parse_special else self.escape(part))
+            ids += self._opening + own + self._closing if add_special and not index else own
+        return ids
+
     def encode(self, text: str, namespace: str = "") -> list[int]:
         return self._opening + self._memory.encode(text, namespace) + self._closing
 

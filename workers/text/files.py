@@ -50,11 +50,16 @@ class TextFiles:
                     found[name] = token["content"] if isinstance(token, dict) else token
         return found
 
-    def defaults(self, tokenizer_end_token: int | None) -> ModelDefaults:
+    def generation_config(self) -> dict[str, Any]:
+        """Just what it states."""
         generation = self._object("generation_config.json")
         values = {name: value for name, value in generation.items() if value is not None}
         if values.get("do_sample") is False:
             values["temperature"] = 0.0
+        return values
+
+    def defaults(self, tokenizer_end_token: int | None) -> ModelDefaults:
+        values = self.generation_config()
         ends = values.get("eos_token_id", self._object("config.json").get("eos_token_id"))
         ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer_end_token]
         values["end_tokens"] = [token for token in ends if token is not None]

@@ -1,0 +1,98 @@
+"""Answers each other flag of llama.cpp's server with one line on what Stoker does instead."""
+
+import argparse
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from ..ipc.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+ALWAYS = ("*",)
+NEVER = ()
+
+_GPU = "--gpu chooses the GPUs, and --tp-size splits the model over them"
+_WHOLE = "a model runs wholly on a GPU if there is one, else on the CPU; --device chooses"
+_WEIGHTS = "give --model the Hugging Face name of the safetensors model"
+_PREFIX = "every request reuses the longest prefix that the cache holds"
+_CACHE = "all requests share one KV pool, sized by --num-tokens; --cache-dir extends it to disk"
+_CONTEXT = "context is never dropped: a reply ends when it is full"
+_SAMPLER = "Stoker has no such sampler"
+_REQUEST = "set it in each request"
+_THREADS = "--threads sets the threads for all of the model's work, and taskset chooses their cores"
+_LOG = "the log goes to standard error, at one level of detail"
+_LOADING = "Stoker chooses how to hold the weights in memory"
+_JINJA = "the chat template is always rendered with Jinja"
+_REASONING = "reasoning stays in a reply's content; chat_template_kwargs in a request steers it"
+
+# Spellings, the values that are harmless, and what to say. A flag is refused with any other value.
+# The rarer short flags are here too, because argparse would read -mg as "-m g".
+ADVICE: list[tuple[str, tuple[str | float, ...], str]] = [
+    ("-ngl --gpu-layers --n-gpu-layers", ALWAYS, _WHOLE),
+    ("-fa --flash-attn", ALWAYS, "attention always runs in fused kernels over a paged cache"),
+    ("-cb --cont-batching", ALWAYS, "batching is always continuous"),
+    ("-nocb --no-cont-batching", NEVER, "use --max-running-requests 1"),
+    ("--metrics", ALWAYS, "/metrics is always served, with vLLM's names"),
+    ("-b --batch-size -ub --ubatch-size", ALWAYS, "--max-prefill-length bounds a step's tokens"),
+    ("-tb --threads-batch --threads-http --numa --prio --poll", ALWAYS, _THREADS),
+    ("-C --cpu-mask -Cr --cpu-range -Cb -Crb", NEVER, _THREADS),
+    ("--mlock --mmap --no-mmap -lm --load-mode --warmup --no-warmup", ALWAYS, _LOADING),
+    ("-fit --fit -kvu --kv-unified -no-kvu --no-kv-unified --swa-full", ALWAYS, _CACHE),
+    ("-cram --cache-ram -dt --defrag-thold -ctxcp --ctx-checkpoints -cms", ALWAYS, _CACHE),
+    ("-ctk --cache-type-k -ctv --cache-type-v", ("f16", "bf16"), "the KV cache is not quantised"),
+    ("--cache-prompt --cache-reuse -sps --slot-prompt-similarity", ALWAYS, _PREFIX),
+    ("--no-cache-prompt", NEVER, "send cache_prompt: false in each request"),
+    ("--keep --no-context-shift", ALWAYS, _CONTEXT),
+    ("--context-shift", NEVER, _CONTEXT),
+    ("-to --timeout", ALWAYS, "a request runs until it ends or its client leaves"),
+    ("--jinja", ALWAYS, _JINJA),
+    ("--no-jinja", NEVER, _JINJA),
+    ("--webui --no-webui --ui --no-ui", ALWAYS, "llama.cpp's web page is not served"),
+    ("-v --verbose -lv --verbosity --log-colors --log-prefix --log-timestamps", ALWAYS, _LOG),
+    ("--log-file --log-disable", NEVER, _LOG),
+    ("--reasoning-format", ("none",), _REASONING),
+    ("--reasoning-budget -rea --reasoning", (-1, "auto"), _REASONING),
+    ("-n --predict --n-predict -s --seed", (-1,), _REQUEST),
+    ("--presence-penalty --frequency-penalty", (0,), _REQUEST),
+    ("--repeat-last-n", (64,), _REQUEST),
+    ("--ignore-eos -l --logit-bias --samplers --chat-template-kwargs", NEVER, _REQUEST),
+    ("--mirostat --dry-multiplier --xtc-probability --dynatemp-range", (0,), _SAMPLER),
+    ("--typical --typical-p", (1,), _SAMPLER),
+    ("--top-nsigma --top-n-sigma --adaptive-target", (-1,), _SAMPLER),
+    ("--grammar --grammar-file -j --json-schema", NEVER, "output cannot be constrained"),
+    ("-hf -hfr --hf-repo -hff --hf-file -mu --model-url -dr --docker-repo", NEVER, _WEIGHTS),
+    ("-hft --hf-token", NEVER, "set HF_TOKEN"),
+    ("--offline", NEVER, "set HF_HUB_OFFLINE=1"),
+    ("-sm --split-mode -ts --tensor-split -mg --main-gpu -dev", NEVER, _GPU),
+    ("-ot --override-tensor -cmoe --cpu-moe -ncmoe --n-cpu-moe -nkvo", NEVER, _WHOLE),
+    ("--rope-scaling --rope-scale --rope-freq-base", NEVER, "set it in the model's config.json"),
+    ("--lora --lora-scaled", NEVER, "merge the adapter into the model first"),
+    ("-md --model-draft -hfd -ngld -td -tbd -ctkd -ctvd -cmoed", NEVER, "there is no draft model"),
+    ("-mm --mmproj -mmu -mmdev --embedding --embeddings --rerank", NEVER, "it only generates text"),
+    ("--api-prefix --ssl-key-file --ssl-cert-file --path", NEVER, "use a reverse proxy"),
+    ("-ag --agent --tools", NEVER, "the server runs no tools"),
+    ("-cl --cache-list", NEVER, "use `hf cache ls`"),
+]
+
+
+class _Advice(argparse.Action):
+    def __call__(self, _: Any, __: Any, value: Any, flag: str | None = None) -> None:
+        harmless, advice = self.const
+        given = value[0] if value else None
+        with contextlib.suppress(TypeError, ValueError):
+            given = float(given)  # type: ignore[arg-type]
+        if harmless is ALWAYS or given in harmless:
+            log.info("%s changes nothing: %s", flag, advice)
+            return
+        # The value is not repeated, since it may be a secret.
+        unless = f" unless it is {' or '.join(map(str, harmless))}" if harmless else ""
+        raise StartupError(f"{flag} is not supported{unless}: {advice}")
+
+
+def add_llama_advice(add: Callable[..., object]) -> None:
+    hidden = dict.fromkeys(("help", "dest", "default"), argparse.SUPPRESS)
+    for spellings, harmless, advice in ADVICE:
+        # `serve` has no positional arguments, so a value that follows a flag is that flag's.
+        add(*spellings.split(), action=_Advice, nargs="*", const=(harmless, advice), **hidden)

@@ -1,0 +1,93 @@
+"""The flags of llama.cpp's server that `stoker serve` honours."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+from ..ipc.errors import StartupError
+from .values import whole
+
+DEFAULT_NUM_SLOTS = 4
+MAX_NUM_SLOTS = 1024
+
+# The flags for each field of `ModelDefaults`, and its range.
+SAMPLING: dict[str, tuple[tuple[str, ...], float, float]] = {
+    "temperature": (("--temp", "--temperature"), 0, 100),
+    "top_p": (("--top-p",), 0, 1),
+    "min_p": (("--min-p",), 0, 1),
+    "repetition_penalty": (("--repeat-penalty",), 0.01, 100),
+}
+
+
+def add_llama_flags(add: Callable[..., object]) -> None:
+    """After our own, whose defaults stand where these are other names for them."""
+    add(
+        "-c",
+        "--ctx-size",
+        type=_or_automatic("0", whole(2)),
+        metavar="N",
+        help="the context that every request may use; 0 is the model's",
+    )
+    add(
+        "--parallel",
+        "-np",
+        type=_or_automatic("-1", whole(1, MAX_NUM_SLOTS)),
+        metavar="N",
+        help=f"the slots that /slots lists; it limits nothing (default: {DEFAULT_NUM_SLOTS})",
+    )
+    add("--slot-save-path", metavar="DIR", help="the folder in which slots are saved")
+    hidden = {"help": argparse.SUPPRESS}
+    add("-t", dest="threads", type=_or_automatic("-1", whole(1)), **hidden)
+    add("-a", "--alias", dest="served_model_name", type=lambda text: text.split(",")[0], **hidden)
+    add("--chat-template-file", dest="chat_template", **hidden)
+    add("--slots", dest="lists_slots", action=argparse.BooleanOptionalAction, **hidden)
+    add("--top-k", type=whole(0), **hidden)
+    for name, (flags, lowest, highest) in SAMPLING.items():
+        add(*flags, dest=name, type=_between(lowest, highest), **hidden)
+
+
+def check_model(model: str) -> None:
+    if model.lower().endswith(".gguf") and not Path(model).expanduser().is_dir():
+        raise StartupError(
+            "GGUF files cannot be loaded; give --model the folder or the Hugging Face name of the "
+            "safetensors model that it was made from"
+        )
+
+
+def read_context_length(flags: argparse.Namespace) -> int | None:
+    if flags.ctx_size and flags.max_seq_len_override:
+        raise StartupError("--ctx-size and --max-seq-len-override mean the same; give only one")
+    length: int | None = flags.ctx_size or flags.max_seq_len_override
+    return length
+
+
+def read_sampling_defaults(flags: argparse.Namespace) -> dict[str, float]:
+    values = {name: getattr(flags, name) for name in (*SAMPLING, "top_k")}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def make_slot_folder(name: str | None) -> Path | None:
+    if name is None:
+        return None
+    if not name:
+        raise StartupError("--slot-save-path is empty; name a folder")
+    folder = Path(name).expanduser().absolute()
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise StartupError(f"--slot-save-path {name} cannot be used: {reason}") from None
+    return folder
+
+
+def _or_automatic(word: str, parse: Callable[[str], int]) -> Callable[[str], int | None]:
+    return lambda text: None if text == word else parse(text)
+
+
+def _between(lowest: float, highest: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not lowest <= float(text) <= highest:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a number from {lowest} to {highest}")
+        return float(text)
+
+    return number

@@ -1,0 +1,1 @@
+"""Internal: the API of llama.cpp's server."""

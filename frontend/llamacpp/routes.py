@@ -1,0 +1,70 @@
+"""The routes of llama.cpp's server."""
+
+import re
+from importlib.metadata import version
+
+from aiohttp import web
+
+from ..pipeline import Pipeline
+from ..request import Options
+from ..stats.record import record_of
+from ..streaming import parse_delivery
+from ..tenants import tenant_of
+from ..wire import convert, json_response, read_fields
+from .completion import Extras, parse_completion
+from .reply import Reply
+from .settings import describe_settings, with_defaults
+from .slot_files import SlotFiles
+from .slot_routes import SlotRoutes
+from .text_routes import TextRoutes
+
+# Those whose errors have llama.cpp's shape.
+NATIVE_PATHS = re.compile(r"/(completions?|(de)?tokenize|apply-template|props|slots(/.*)?)")
+
+
+class LlamaRoutes:
+    def __init__(
+        self, pipeline: Pipeline, model_name: str, files: SlotFiles | None, lists_slots: bool
+    ) -> None:
+        self._pipeline = pipeline
+        self._model_name = model_name
+        self._files = files
+        self._lists_slots = lists_slots
+
+    def add_to(self, router: web.UrlDispatcher) -> None:
+        router.add_post("/completion", self.completion)
+        router.add_post("/completions", self.completion)
+        router.add_get("/props", self.props)
+        TextRoutes(self._pipeline).add_to(router)
+        SlotRoutes(self._pipeline, self._files, self._lists_slots).add_to(router)
+
+    async def completion(self, http: web.Request) -> web.StreamResponse:
+        pipeline, fields = self._pipeline, await read_fields(http)
+        delivery, extras = parse_delivery(fields), convert(fields, Extras)
+        request = await parse_completion(fields, tenant_of(http), pipeline)
+        started = pipeline.generate(request, record_of(http), delivery.reports_progress)
+        async with started as generation:
+            reply = Reply(pipeline, self._model_name, request, generation, delivery, extras)
+            return await reply.send(http)
+
+    async def props(self, _: web.Request) -> web.Response:
+        model = self._pipeline.model()
+        params = describe_settings(with_defaults(Options(), model), model)
+        params |= {"n_probs": 0, "stream": False, "timings_per_token": False}
+        body = {
+            "default_generation_settings": {"params": params, "n_ctx": model.engine.context_length},
+            "total_slots": self._pipeline.slots.num_listed,
+            "model_alias": self._model_name,
+            "model_path": self._model_name,
+            "modalities": dict.fromkeys(("vision", "video", "audio"), False),
+            "endpoint_slots": self._lists_slots,
+            "endpoint_props": False,
+            "endpoint_metrics": True,
+            "chat_template": model.text.chat_template,
+            "chat_template_caps": {"supports_tools": False, "supports_tool_calls": False},
+            "bos_token": model.text.bos_token,
+            "eos_token": model.text.eos_token,
+            "build_info": f"stoker {version('stoker')}",
+            "is_sleeping": False,
+        }
+        return json_response(body)
