@@ -21,7 +21,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     engine: EngineSettings
     chat_template: str | None = None  # Jinja source, in place of the model's
     system_prompt: str | None = None  # for chats that bring none
-    defaults: dict[str, float] = {}  # the operator's, in place of these fields of `ModelDefaults`
+    defaults: dict[str, int | float] = {}  # the operator's, for these fields of `ModelDefaults`
     rendezvous: Rendezvous | None = None  # when a replica has several ranks
 
 

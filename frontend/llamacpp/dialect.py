@@ -49,6 +49,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 _Limit = Annotated[int, Meta(ge=-1)]
+_Bounded = Meta(max_length=2**18)  # more than a vocabulary; each item takes the event loop's time
 _TOKEN_ID = re.compile(r"-?[0-9]{1,18}")
 
 
@@ -59,8 +60,11 @@ class _Dialect(Struct):
     n_cmpl: Annotated[int, Meta(ge=1, le=128)] | None = None
     n_keep: _Limit = 0  # always met, since no context is dropped
     repeat_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
-    samplers: str | list[str] | None = None
-    logit_bias: dict[str, float | bool] | list[tuple[int | str, float | bool]] = {}
+    samplers: Annotated[str, _Bounded] | Annotated[list[str], _Bounded] | None = None
+    logit_bias: (
+        Annotated[dict[str, float | bool], _Bounded]
+        | Annotated[list[tuple[int | str, float | bool]], _Bounded]
+    ) = {}
 
 
 def respell(fields: dict[str, Any]) -> dict[str, Any]:

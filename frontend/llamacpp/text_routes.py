@@ -1,19 +1,22 @@
 """The routes that convert between text, tokens and chats without running the model."""
 
+from typing import Annotated
+
 from aiohttp import web
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from ...ipc.prompts import Chat
 from ..admission import check_tokens
 from ..openai.chat import parse_chat
 from ..pipeline import Pipeline
 from ..tenants import tenant_of
+from ..tokenizers import MAX_TRANSCRIBED
 from ..wire import convert, json_response, read_fields
 from .completion import Part
 
 
 class _Tokenize(Struct):
-    content: str | list[Part] = []
+    content: str | Annotated[list[Part], Meta(max_length=MAX_TRANSCRIBED)] = []
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False

@@ -62,11 +62,11 @@ def _add_workload_flags(add: Callable[..., object]) -> None:
 def parse_parallel_flags(
     parser: argparse.ArgumentParser, arguments: list[str]
 ) -> tuple[argparse.Namespace, list[str]]:
-    """Our flags, and the rest. argparse would read `-fa` as `-f a`, so such flags are hidden."""
+    """Our flags, and the rest. Those that argparse would misread are hidden: `-fa`, or `-c`."""
     hidden = {
         each: f"--\0{each}"
         for each in arguments
-        if re.fullmatch("-[a-z]{2,}", each) and each not in LONG_SHORT_FLAGS
+        if re.fullmatch("-c|-[a-z][a-z-]+", each) and each not in LONG_SHORT_FLAGS
     }
     flags, rest = parser.parse_known_args([hidden.get(each, each) for each in arguments])
     rest = [each.removeprefix("--\0") for each in rest]
