@@ -40,3 +40,10 @@ def test_stop_tokens_are_barred_until_min_tokens():
     options = {"stop_token_ids": frozenset({3}), "min_tokens": 2}
     assert adjusted([0, 0], [1], **options)[3] == -np.inf
     assert adjusted([0, 0], [1, 1], **options)[3] == 4
+
+
+def test_a_window_counts_the_last_tokens_of_prompt_and_output():
+    options = {"repetition_penalty": 2, "presence_penalty": 1, "frequency_penalty": 0.5}
+    assert adjusted([0, 1], [2, 2], penalty_window=3, **options) == [4, -9.5, 0, 4]
+    assert adjusted([0, 2], [2, 1, 3], penalty_window=3, **options) == [4, -9.5, 0.5, 0.5]
+    assert adjusted([0], [2], penalty_window=9, **options) == [0.5, -4, 0.5, 4]

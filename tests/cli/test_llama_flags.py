@@ -1,0 +1,61 @@
+import argparse
+import logging
+
+import pytest
+
+from stoker.cli.command import build_parser
+from stoker.cli.flags import read_serve_flags
+from stoker.ipc.errors import StartupError
+from stoker.scripts.load.parallel_flags import add_parallel_flags, parse_parallel_flags
+
+
+def settings_for(flags):
+    return read_serve_flags(build_parser().parse_args(["serve", "-m", "org/name", *flags.split()]))
+
+
+@pytest.mark.parametrize(
+    "flags", ["-c 99 -np 2 -t 3 -a x,y", "--ctx-size=99 --parallel 2 --threads 3 --alias x"]
+)
+def test_flags_are_honoured_in_both_spellings(flags):
+    settings = settings_for(flags)
+    assert (settings.engine.max_seq_len_override, settings.engine.threads) == (99, 3)
+    assert (settings.num_slots, settings.served_model_name) == (2, "x")
+    assert settings.engine.max_running_requests == 256
+
+
+def test_automatic_values_are_the_defaults():
+    assert settings_for("-c 0 -np -1 -t -1 --slots") == settings_for("")
+    assert not settings_for("--no-slots").lists_slots
+
+
+def test_each_harmless_flag_logs_one_line_and_changes_nothing(caplog):
+    flags = ["-ngl -1", "--n-gpu-layers all", "-fa", "--flash-attn on", "-cb", "--cont-batching"]
+    flags += ["--metrics", "-to 60", "-tb 2", "-ctk f16", "-n -1", "--dry-multiplier 0.0", "-fa"]
+    with caplog.at_level(logging.INFO, "stoker"):
+        assert settings_for(" ".join(flags)) == settings_for("")
+    assert [line.split()[0] for line in caplog.messages] == [each.split()[0] for each in flags]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        *["-ctk q8_0", "-hf org/name", "-mg 0", "-ag", "-ts 1,1", "-cmoe", "-n 9", "--mirostat 2"],
+        *["--context-shift", "--ctx-size 9 --max-seq-len-override 9", "--slot-save-path /dev/null"],
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(flags):
+    with pytest.raises(StartupError, match=f"^{flags.split()[0]} "):
+        settings_for(flags)
+
+
+def test_a_gguf_file_is_refused():
+    with pytest.raises(StartupError, match="GGUF"):
+        settings_for("-m models/a.GGUF")
+
+
+def test_stoker_parallel_passes_them_on_and_keeps_its_own():
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    add_parallel_flags(parser)
+    theirs = ["-c", "99", "-t", "1", "-ngl", "9", "-fa", "on", "-no-kvu", "-a", "x"]
+    flags, rest = parse_parallel_flags(parser, ["-m", "a", "-np", "2", *theirs, "-cb", "-n", "5"])
+    assert (flags.parallel, flags.n_predict, rest) == (2, 5, theirs)
