@@ -61,6 +61,7 @@ class Generation:
         self.num_cached_tokens = 0
         self.num_completion_tokens = 0
         self._record = record
+        self._outputs = [choice.output for choice in choices]
         self._num_open = len(choices)
         self._events: list[Event] = []
         self._reader: asyncio.Future[None] | None = None
@@ -79,12 +80,23 @@ class Generation:
         then = replace(timeline, num_tokens=event.num_choice_tokens, last_at=event.time)
         return make_timings([then])
 
+    def add_token(
+        self, choice: int, token: int, text: str, logprobs: list[TokenLogprobs] | None, now: float
+    ) -> None:
+        """The hot path, so it touches few objects and makes no call that it can spare."""
+        output = self._outputs[choice]
+        output.append(token)
+        self.num_completion_tokens = total = self.num_completion_tokens + 1
+        if not self._events:
+            self._wake()
+        self._events.append(
+            Event(choice, text, logprobs, None, token, None, total, len(output), now)
+        )
+
     def add(self, event: Event) -> None:
+        """Any event but a token."""
         choice = self.choices[event.choice]
-        if event.token is not None:
-            choice.output.append(event.token)
-            self.num_completion_tokens += 1
-        elif event.finish_reason is not None:
+        if event.finish_reason is not None:
             self._num_open -= 1
         event.num_completion_tokens = self.num_completion_tokens
         event.num_choice_tokens = len(choice.output)

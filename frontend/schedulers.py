@@ -84,7 +84,7 @@ class Schedulers:
         for index, (id, token, text) in enumerate(outputs):
             if running := find(id):
                 logprobs = [step.logprobs[index]] if index in step.logprobs else None
-                running.generation.add(Event(running.choice, text, logprobs, None, token))
+                running.generation.add_token(running.choice, token, text, logprobs, now)
         for ended in step.ended:
             if running := find(ended.id):
                 self._end(running, ended)
