@@ -51,10 +51,10 @@ class PagePool:
 
     def allocate(self, user: str, count: int) -> list[Node]:
         """Empty pages with one user, outside the tree. Enough must be available."""
-        nodes, victims = [], self.shares.victims(self.num_pages - self.num_pinned)
+        nodes = []
         for _ in range(count):
             if not self.free:
-                self._evict(next(victims))
+                self._evict(self.shares.victim(self.num_pages - self.num_pinned))
             nodes.append(Node(self.free.pop()))
             self.shares.give(nodes[-1], user)
         return nodes

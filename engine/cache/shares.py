@@ -34,6 +34,8 @@ class Shares:
         self._by_activity: OrderedDict[_Account, None] = OrderedDict()
         self._ranking: list[tuple[int, str]] = []  # by pages held; right but for `_changed`
         self._changed: set[_Account] = set()
+        self._loser = _Account("")
+        self._num_left_to_lose = 0
 
     def give(self, node: Node, user: str | None) -> None:
         """Change the owner of a node that is not queued for eviction."""
@@ -76,21 +78,15 @@ class Shares:
         if (account := self._accounts.get(user)) and account.cached:
             account.active_at = self._clock()
             self._by_activity.move_to_end(account)
+        self._num_left_to_lose = 0
         self._rank_changed()  # or the first eviction would have everyone to rank
 
-    def victims(self, num_pages: int) -> Iterator[Node]:
-        """In the order of eviction, each to be evicted before the next is asked for.
-
-        `num_pages` is what users divide between them.
-        """
-        while True:
-            account, count = next(iter(self._by_activity)), MAX_PAGES_IN_A_ROW
-            if len(self._by_activity) > 1 and not self._is_idle(account):
-                num_held, user = self._heaviest(1)[0]
-                if (excess := num_held - self._fair_share(num_pages)) > 0:
-                    account, count = self._accounts[user], min(ceil(excess), count)
-            for _ in range(min(count, len(account.cached))):
-                yield next(iter(account.cached))
+    def victim(self, num_pages: int) -> Node:
+        """The next to be evicted. `num_pages` is what users divide between them."""
+        if not (self._num_left_to_lose and self._loser.cached):
+            self._loser, self._num_left_to_lose = self._choose_loser(num_pages)
+        self._num_left_to_lose -= 1
+        return next(iter(self._loser.cached))
 
     def crowds_out(self, user: str, num_wanted: int, num_free: int, num_pages: int) -> bool:
         """Whether more pages would take `user` past a fair share, at the cost of modest users."""
@@ -110,6 +106,15 @@ class Shares:
         """Every cached node that has an owner, the least recently active user's first."""
         for account in self._by_activity:
             yield from account.cached
+
+    def _choose_loser(self, num_pages: int) -> tuple[_Account, int]:
+        """Who loses pages next, and how many."""
+        longest_absent = next(iter(self._by_activity))
+        if len(self._by_activity) > 1 and not self._is_idle(longest_absent):
+            num_held, user = self._heaviest(1)[0]
+            if (excess := num_held - self._fair_share(num_pages)) > 0:
+                return self._accounts[user], min(ceil(excess), MAX_PAGES_IN_A_ROW)
+        return longest_absent, MAX_PAGES_IN_A_ROW
 
     def _fair_share(self, num_pages: int) -> float:
         # In a crowd there is slack, so that the longest absent lose all. With equal shares each
