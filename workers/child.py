@@ -4,6 +4,7 @@ import gc
 import os
 import queue
 import shutil
+import signal
 import sys
 import threading
 import traceback
@@ -45,6 +46,8 @@ class Child:
 
 
 def run_child(main: Callable[[Child], NoReturn]) -> NoReturn:
+    # A service manager signals every process at once, and the parent still has the cache to save.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     directory, role = sys.argv[1:]
     child = Child(Path(directory), json.decode(role, type=Role))
     try:

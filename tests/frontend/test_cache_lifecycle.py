@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from stoker.ipc.calls import Prepare
+from stoker.ipc.calls import Prepare, SaveCache
 from tests.support.scripted import ScriptedServer
 from tests.support.server import wait_until
 from tests.support.tiny_tokenizer import tokens_of
@@ -34,6 +34,15 @@ def test_saving_the_cache_ends_at_a_second_signal_or_a_death(tmp_path, dies):
         assert server.process.wait(20) == int(dies)
         assert "not all of the cache was saved" in server.log
         assert "Traceback" not in server.log
+
+
+def test_the_cache_is_saved_when_every_process_gets_sigterm(tmp_path):
+    with ScriptedServer(tmp_path, "--cache-dir", tmp_path / "kv") as server:
+        for process in [*server.wait_ready().workers().values(), server.process]:
+            process.terminate()
+        assert server.process.wait(20) == 0
+        assert server.received(SaveCache)
+        assert "not all of the cache was saved" not in server.log
 
 
 def test_a_dead_scheduler_is_not_asked_to_save(tmp_path):
