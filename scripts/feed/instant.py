@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NoReturn
 
+from ...engine.disk.model import KvModel
 from ...engine.step import PendingStep, StepPlan, StepResult
 from ...ipc.sequences import EngineInfo
 from ...workers.child import Child, run_child
@@ -36,7 +37,8 @@ class InstantRunner:
 
 
 def main(child: Child) -> NoReturn:
-    schedule(child, InstantRunner())
+    no_kv = KvModel(shape=(1, 2, 1, 1), dtype="BF16", vocab_size=VOCAB_SIZE, identify=dict)
+    schedule(child, InstantRunner(), child.wait_for_settings().engine, no_kv)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,9 @@
 """A server in real processes, and timed requests to it."""
 
-import asyncio
 import contextlib
 import json
 import random
 import re
-import sys
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
@@ -13,7 +11,7 @@ from typing import Any
 
 import aiohttp
 
-SERVE = "import sys; from stoker.cli.main import main; sys.exit(main())"
+from ..load.own_server import own_server
 
 
 @dataclass
@@ -31,7 +29,6 @@ class Reply:
 
 @dataclass
 class Server:
-    pid: int
     session: aiohttp.ClientSession
     log: list[tuple[float, str]]  # up to the line that says it is ready, in seconds since its start
 
@@ -83,35 +80,18 @@ class Setup:
 
     @contextlib.asynccontextmanager
     async def serve(self, *flags: object) -> AsyncIterator[Server]:
-        command = [
-            sys.executable,
-            "-c",
-            SERVE,
-            "serve",
-            "--port",
-            "0",
-            *self.flags,
-            *map(str, flags),
-        ]
         started_at, log = time.perf_counter(), []
-        process = await asyncio.create_subprocess_exec(*command, stderr=asyncio.subprocess.PIPE)
-        assert process.stderr is not None
-        try:
-            async for line in process.stderr:
-                log.append((time.perf_counter() - started_at, line.decode()))
-                if ready := re.search(r"ready on (http://\S+:\d+)", line.decode()):
-                    break
-            else:
-                raise RuntimeError(f"the server ended: {log[-1][1] if log else ''}")
-            async with aiohttp.ClientSession(
-                ready[1], connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout()
-            ) as session:
-                yield Server(process.pid, session, log)
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                process.terminate()
-            for warning in re.findall(r".*WARNING.*", (await process.communicate())[1].decode()):
-                print(warning, file=sys.stderr)
+
+        def note(line: str) -> None:
+            log.append((time.perf_counter() - started_at, line))
+
+        async with (
+            own_server([*self.flags, *map(str, flags)], note) as url,
+            aiohttp.ClientSession(
+                url, connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout()
+            ) as session,
+        ):
+            yield Server(session, log)
 
 
 def show(label: str, value: str) -> None:

@@ -91,7 +91,7 @@ def _show_restart(server: Server, reply: Reply, cold: float) -> None:
     show("start-up, before the prompt is read", f"{start_up:.2f} s")
     show("reading it back", f"{reading:.2f} s")
     if psutil.LINUX:
-        workers = psutil.Process(server.pid).children()
+        workers = psutil.Process().children(recursive=True)
         num_bytes = sum(worker.io_counters().read_bytes for worker in workers)
         show("read from storage, not from the page cache", f"{num_bytes / 1e6:.0f} MB")
     cached = f"{reply.num_cached_tokens} of {reply.num_prompt_tokens} tokens cached"

@@ -14,7 +14,7 @@ class Activation:
     """Names a buffer of the program, for as long as the model holds on to it.
 
     Operations replay in the order of recording, so once the model has dropped an activation, any
-    later operation may write to its buffer. A few buffers then serve every layer, and stay in cache.
+    later operation may write to its buffer. A few buffers then serve every layer, from cache.
     """
 
     def __init__(self, rows: Rows, width: int, spare: list[Rows]) -> None:
