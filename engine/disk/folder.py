@@ -4,6 +4,7 @@ import fcntl
 import logging
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -68,20 +69,31 @@ class CacheFolder:
             try:
                 file = KvFile(path, self.model)
                 block = Block(file.prefix, file.start, file.key, file.num_bytes, "stored")
+                block.used_at = path.stat().st_mtime_ns
                 if block.file_name != path.name:
                     raise UnusableError("it holds other tokens than its name says")
-                found.append((path.stat().st_mtime_ns, block))
+                found.append(block)
             except (OSError, UnusableError) as error:
                 warn_unusable(path, error)
                 if not isinstance(error, LaterVersionError | OSError):
                     _delete(path)
-        return [block for _, block in sorted(found, key=lambda item: item[0])]
+        return sorted(found, key=lambda block: block.used_at)
 
-    def write(self, block: Block, kv: memoryview, used_at: int) -> None:
+    def free_bytes(self) -> int:
+        """Of the volume, on which the folder may not have been made yet."""
+        for folder in (self.path, *self.path.parents):
+            with suppress(OSError):
+                return shutil.disk_usage(folder).free
+        return 0
+
+    def missing(self, blocks: list[Block]) -> list[Block]:
+        return [block for block in blocks if not os.access(self.path / block.file_name, os.R_OK)]
+
+    def write(self, block: Block, kv: memoryview) -> None:
         path = self.path / block.file_name
         with _replacing(path) as file:
             KvWriter(file, self.model, block.key, block.start, block.prefix).append(kv)
-        os.utime(path, ns=(used_at, used_at))
+        os.utime(path, ns=(block.used_at, block.used_at))
 
     def read(self, block: Block) -> bytes:
         file = KvFile(self.path / block.file_name, self.model)
@@ -89,11 +101,11 @@ class CacheFolder:
             raise UnusableError("it holds other tokens than its name says")
         return file.read(0)
 
-    def touch(self, blocks: list[Block], used_at: int) -> None:
+    def touch(self, blocks: list[Block]) -> None:
         """Carry the order of use over to the next start."""
-        for moment, block in enumerate(blocks, used_at):
+        for block in blocks:
             with suppress(OSError):
-                os.utime(self.path / block.file_name, ns=(moment, moment))
+                os.utime(self.path / block.file_name, ns=(block.used_at, block.used_at))
 
     def sync(self, blocks: list[Block]) -> None:
         for block in blocks:
@@ -123,20 +135,26 @@ class CacheFolder:
     def write_record(self, record: PinRecord) -> None:
         if not self._is_first:
             return
+        path, old = self._pins / record.file_name, None
+        with suppress(OSError, UnusableError):
+            old = records.decode(path.read_bytes())
+        if old == record:
+            return
         try:
-            with _replacing(self._pins / record.file_name) as file:
+            with _replacing(path) as file:
                 file.write(records.encode(record))
                 file.flush()
                 os.fsync(file.fileno())
             for folder in (self._pins, *self._pins.parents[:2]):
                 _sync(folder)
         except OSError:
-            self.delete_record(record)  # or the pin that it replaces would come back
+            if old and old.tokens != record.tokens:  # or that prompt would come back in its place
+                _delete(path)
             raise
 
     def delete_record(self, record: PinRecord) -> None:
         if self._is_first:
-            _delete(self._pins / record.file_name)
+            (self._pins / record.file_name).unlink(missing_ok=True)
             with suppress(OSError):
                 _sync(self._pins)
 

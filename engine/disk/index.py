@@ -8,13 +8,15 @@ adds only its end, and a block is of use whether those before it are in the pool
 from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import sha256
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from ..cache.tree import TOKEN_BYTES, Key, num_common_tokens
 from ..tasks import Job
+
+STALE_NANOSECONDS = 24 * 3600 * 10**9  # unused for so long, a block goes first whoever owns it
 
 _key_of = attrgetter("key")
 
@@ -27,6 +29,8 @@ class Block:
     num_bytes: int = 0
     state: Literal["pending", "stored", "gone"] = "pending"
     num_pins: int = 0
+    owner: str | None = None  # a user; None if several share it, or an earlier run wrote it
+    used_at: int = 0  # Unix time in nanoseconds
 
     @property
     def num_tokens(self) -> int:
@@ -55,15 +59,26 @@ def split(namespace: str, packed: Key, size: int, position: int = 0) -> Iterator
         hashed.update(key)
 
 
+@dataclass(slots=True)
+class _Holding:
+    """One owner's part of the evictable blocks, in the same order."""
+
+    blocks: OrderedDict[Block, None] = field(default_factory=OrderedDict)
+    num_bytes: int = 0
+
+
 class DiskIndex:
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
+        self.target_bytes = max_bytes  # only pins go past this; it is lower on a small volume
         self.num_bytes = 0  # with those that are pending
         self.num_pinned_bytes = 0
         self._siblings: dict[str, list[Block]] = {}  # by prefix, sorted by key
         # Stored and not pinned, least recently used first.
         self._evictable: OrderedDict[Block, None] = OrderedDict()
         self._num_evictable_bytes = 0
+        self._holdings: dict[str | None, _Holding] = {}
+        self._heaviest = _Holding()  # as far as comparing each one that grows can tell
 
     def closest(self, wanted: Block) -> tuple[Block | None, int]:
         """The block that holds the most of `wanted`, and how many tokens that is."""
@@ -88,9 +103,10 @@ class DiskIndex:
             return shorter
         return None
 
-    def has_room(self, num_bytes: int) -> bool:
+    def has_room(self, block: Block, to_pin: bool) -> bool:
         """Once all that can be evicted has been."""
-        return self.num_bytes - self._num_evictable_bytes + num_bytes <= self.max_bytes
+        limit = self.max_bytes if to_pin else self.target_bytes
+        return self.num_bytes - self._num_evictable_bytes + block.num_bytes <= limit
 
     def add(self, block: Block) -> None:
         insort(self._siblings.setdefault(block.prefix, []), block, key=_key_of)
@@ -101,9 +117,15 @@ class DiskIndex:
         block.state = "stored"
         self._file(block)
 
-    def surplus(self) -> Block | None:
-        """The next to remove, while the limit is exceeded."""
-        return next(iter(self._evictable), None) if self.num_bytes > self.max_bytes else None
+    def surplus(self, now: int) -> Block | None:
+        """The next to remove while the target is exceeded, so that no one user flushes the rest."""
+        if self.num_bytes <= self.target_bytes or not self._evictable:
+            return None
+        oldest = next(iter(self._evictable))
+        is_fair = self._heaviest.num_bytes * len(self._holdings) <= self._num_evictable_bytes
+        if is_fair or now - oldest.used_at > STALE_NANOSECONDS:
+            return oldest
+        return next(iter(self._heaviest.blocks))
 
     def remove(self, block: Block) -> None:
         siblings = self._siblings[block.prefix]
@@ -115,9 +137,11 @@ class DiskIndex:
         block.state = "gone"
         self._file(block)
 
-    def touch(self, block: Block) -> None:
+    def touch(self, block: Block, now: int) -> None:
+        block.used_at = now
         if block in self._evictable:
             self._evictable.move_to_end(block)
+            self._holdings[block.owner].blocks.move_to_end(block)
 
     def pin(self, block: Block, change: Literal[1, -1]) -> None:
         was_pinned = bool(block.num_pins)
@@ -128,8 +152,16 @@ class DiskIndex:
 
     def _file(self, block: Block) -> None:
         evictable = block.state == "stored" and not block.num_pins
-        self._num_evictable_bytes += (evictable - (block in self._evictable)) * block.num_bytes
+        if evictable == (block in self._evictable):
+            return
+        holding = self._holdings.setdefault(block.owner, _Holding())
+        change = block.num_bytes if evictable else -block.num_bytes
+        holding.num_bytes += change
+        self._num_evictable_bytes += change
         if evictable:
-            self._evictable[block] = None
+            self._evictable[block] = holding.blocks[block] = None
+            self._heaviest = max(self._heaviest, holding, key=attrgetter("num_bytes"))
         else:
-            self._evictable.pop(block, None)
+            del self._evictable[block], holding.blocks[block]
+            if not holding.blocks:
+                del self._holdings[block.owner]

@@ -27,6 +27,7 @@ def spill_of(pool: PagePool, node: Node, block_tokens: int) -> Spill | None:
     path = pool.system[: node.base] + path[::-1]
     packed = b"".join([step.key for step in path])
     (block,) = split(node.namespace, packed, block_tokens, (len(path) - 1) * pool.page_size)
+    block.owner = path[-1].owner
     nodes = path[block.start // pool.page_size :]
     for covered in nodes:
         covered.spilled = not covered.num_users

@@ -22,6 +22,9 @@ log = logging.getLogger(__name__)
 
 HEADER_BYTES = 1024  # more than a block's file has beside its tokens and KV
 SECONDS_BETWEEN_WARNINGS = 60.0
+SECONDS_BEFORE_RETRY = 10.0  # from a failed write to the successful one that has pins tried again
+SECONDS_BETWEEN_MEASURES = 5.0
+VOLUME_SHARE = 0.8  # of the space within reach; the rest is left for pins, exports and others
 
 
 @dataclass(frozen=True)
@@ -42,9 +45,11 @@ class DiskTier:
         self._disk, self._folder = disk, disk.folder
         self._pool, self._tasks, self._saver = pool, tasks, saver
         self._writes: dict[Block, Future[None]] = {}  # of the pending blocks
-        self._quiet_until = 0.0
+        self._quiet_until = self._measured_until = 0.0
+        self._failed_at: float | None = None
         for block in self._folder.scan():
             self.index.add(block)
+        self._set_target(self._folder.free_bytes())
         pool.on_evict = self._on_evict
 
     def find(self, namespace: str, tokens: list[int], position: int) -> list[Piece]:
@@ -80,19 +85,29 @@ class DiskTier:
         if not self.has_room_to_pin(namespace, tokens):
             return []
         await self._flush()  # evicted blocks may yet be dropped, and take up room until then
+        await self._measure_volume()
         blocks = self.pin_found(namespace, tokens)
+        await self.check(blocks)
         for number, wanted in enumerate(split(namespace, pack(tokens), self._disk.block_tokens)):
             if blocks[number].state == "gone":
                 nodes = table.nodes[wanted.start // size :][: -(-wanted.num_tokens // size)]
-                if self._write(Spill(wanted, [node.page for node in nodes]), time.time_ns()):
-                    self.index.pin(wanted, 1)
-                    blocks[number] = wanted
+                spill = Spill(wanted, [node.page for node in nodes])
+                twin = self.index.covering(wanted)  # another pin may have come meanwhile
+                if twin or self._write(spill, time.time_ns(), to_pin=True):
+                    blocks[number] = twin or wanted
+                    self.index.pin(blocks[number], 1)
         await self._flush()
         stored = all(block.state == "stored" for block in blocks)
         if stored and await self._attempt(self._disk.writer.submit(self._folder.sync, blocks)):
             return blocks
         self.unpin(blocks)
         return []
+
+    async def check(self, blocks: list[Block]) -> None:
+        """Mark as gone those whose files have been deleted behind our back."""
+        stored = [block for block in blocks if block.state == "stored"]
+        for block in await wait(self._disk.writer.submit(self._folder.missing, stored)):
+            self._lose(block)
 
     def unpin(self, blocks: list[Block]) -> None:
         for block in reversed(blocks):
@@ -105,8 +120,10 @@ class DiskTier:
     def erase(self, record: PinRecord) -> Future[None]:
         return self._disk.writer.submit(self._folder.delete_record, record)
 
-    async def save_cache(self) -> None:
-        """Write the most valuable first, since time or room may run out."""
+    async def save_cache(self) -> bool:
+        """The most valuable go first, since time or room may run out. False if a write failed."""
+        self._failed_at = None
+        await self._measure_volume()
         spills = list(all_spills(self._pool, self._disk.block_tokens))
         self._touch([block for spill in spills if (block := self.index.covering(spill.block))])
         now = time.time_ns()
@@ -115,9 +132,10 @@ class DiskTier:
                 self._write(spill, now - age)
         await self._flush()
         await wait(self._disk.writer.submit(lambda: None))  # for the deletions
+        return self._failed_at is None
 
     def trim(self) -> None:
-        while block := self.index.surplus():
+        while block := self.index.surplus(time.time_ns()):
             self._delete(block)
 
     def _on_evict(self, node: Node) -> None:
@@ -127,15 +145,27 @@ class DiskTier:
             else:
                 self._write(spill, time.time_ns())
         self._saver.note_eviction(node.page)
+        if time.monotonic() >= self._measured_until:
+            self._measured_until = time.monotonic() + SECONDS_BETWEEN_MEASURES
+            self._tasks.spawn(self._measure_volume())
 
-    def _write(self, spill: Spill, used_at: int) -> bool:
+    async def _measure_volume(self) -> None:
+        self._set_target(await wait(self._disk.writer.submit(self._folder.free_bytes)))
+        self.trim()
+
+    def _set_target(self, num_free_bytes: int) -> None:
+        num_stored = self.index.num_bytes - sum(block.num_bytes for block in self._writes)
+        within_reach = int(VOLUME_SHARE * (num_stored + num_free_bytes))
+        self.index.target_bytes = min(self.index.max_bytes, within_reach)
+
+    def _write(self, spill: Spill, used_at: int, to_pin: bool = False) -> bool:
         block = spill.block
-        block.num_bytes = self._size_of(block)
-        if not self.index.has_room(block.num_bytes):
+        block.num_bytes, block.used_at = self._size_of(block), used_at
+        if not self.index.has_room(block, to_pin):
             return False
         self.index.add(block)
         self.trim()
-        write = partial(self._folder.write, block, used_at=used_at)
+        write = partial(self._folder.write, block)
         saving = self._saver.save(Save(spill.pages, block.num_tokens, self._disk.writer, write))
         self._writes[block] = self._tasks.spawn(self._finish_write(block, saving))
         return True
@@ -145,6 +175,9 @@ class DiskTier:
             self.index.mark_stored(block)
             if shorter := self.index.outgrown(block):
                 self._delete(shorter)
+            if self._failed_at and time.monotonic() - self._failed_at >= SECONDS_BEFORE_RETRY:
+                self._failed_at = None
+                self.on_pin_damaged()
         else:
             self.index.remove(block)
         del self._writes[block]
@@ -155,6 +188,7 @@ class DiskTier:
         except (DroppedError, UnusableError):
             return False
         except OSError as error:
+            self._failed_at = time.monotonic()
             if time.monotonic() >= self._quiet_until:
                 self._quiet_until = time.monotonic() + SECONDS_BETWEEN_WARNINGS
                 log.warning(
@@ -175,16 +209,20 @@ class DiskTier:
         except (OSError, UnusableError) as error:
             if block.state != "gone":  # or it was we who deleted it
                 warn_unusable(self._folder.path / block.file_name, error)
-                self._delete(block)
-                if block.num_pins:
-                    self.on_pin_damaged()
+                self._lose(block)
             return b""
 
+    def _lose(self, block: Block) -> None:
+        if block.state != "gone":
+            self._delete(block)
+            if block.num_pins:
+                self.on_pin_damaged()
+
     def _touch(self, blocks: list[Block]) -> None:
-        for block in blocks:
-            self.index.touch(block)
+        for moment, block in enumerate(blocks, time.time_ns()):
+            self.index.touch(block, moment)
         if blocks:
-            self._disk.writer.submit(self._folder.touch, blocks, time.time_ns())
+            self._disk.writer.submit(self._folder.touch, blocks)
 
     def _delete(self, block: Block) -> None:
         self.index.remove(block)

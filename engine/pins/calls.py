@@ -27,7 +27,6 @@ from ..disk.folder import reason_of
 from ..disk.index import Piece
 from ..disk.kvfile import UnusableError
 from ..disk.records import PinRecord
-from ..disk.tier import DiskTier
 from ..disk.transfer import Transfer
 from ..tasks import wait
 from .keeper import DeclineError, Keeper
@@ -41,7 +40,6 @@ class Calls:
     pool: PagePool
     pins: Pins
     keeper: Keeper
-    disk: DiskTier | None
     transfer: Transfer | None  # None: the runner has no KV to move
     clock: Callable[[], float]
 
@@ -55,16 +53,15 @@ class Calls:
                 case Pin():
                     return await self._pin(call)
                 case Unpin():
-                    if erasing := self.keeper.unpin(self._find(call)):
-                        await wait(erasing)
+                    await self._unpin(call)
                 case ListPins():
                     pins = map(self._describe, self.pins.in_namespace(digest(call.namespace)))
                     return PinList(call.id, sorted(pins, key=lambda pin: pin.name))
                 case Export():
                     await self._export(call)
                 case SaveCache():
-                    if self.disk:
-                        await self.disk.save_cache()
+                    if not await self.keeper.save_cache():
+                        raise DeclineError("failed", "the cache folder could not be written")
         except DeclineError as error:
             return Declined(call.id, error.reason, str(error))
         return Done(call.id)
@@ -86,6 +83,17 @@ class Calls:
         pin = PinnedPrefix(record)
         num_cached = await self.keeper.pin(pin, call.user, imported)
         return Pinned(call.id, self._describe(pin), num_cached)
+
+    async def _unpin(self, call: Unpin) -> None:
+        try:
+            if erasing := self.keeper.unpin(self._find(call)):
+                await wait(erasing)
+        except OSError as error:
+            raise DeclineError(
+                "failed",
+                "the prompt is unpinned, but will return at the next start, since its record "
+                f"cannot be deleted: {reason_of(error)}",
+            ) from None
 
     async def _open(self, path: Path) -> tuple[list[int], list[Piece]]:
         try:

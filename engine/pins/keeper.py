@@ -17,7 +17,9 @@ from .registry import PinnedPrefix, Pins
 
 log = logging.getLogger(__name__)
 
-MAX_PINS = 10_000  # equal pins take no more pages, so the share alone would not bound them
+# Equal pins take no more pages, so the share alone would not bound them.
+MAX_PINS = 10_000
+MAX_PINNED_TOKENS = 10_000_000
 
 # Runs a prefix as a sequence: (namespace, tokens, user, imported KV).
 Compute = Callable[[str, list[int], str, list[Piece]], Future[Computed]]
@@ -45,6 +47,7 @@ class Keeper:
 
     async def prepare(self, system_prompt: list[int]) -> None:
         """Take up the pins of earlier runs, and compute the system prompt."""
+        self._refilling = True  # which must wait, or pins would duplicate the system prompt's pages
         if disk := self._disk:
             found = disk.pin_found(SYSTEM, system_prompt)
             for record in disk.records:
@@ -60,6 +63,7 @@ class Keeper:
         if disk:
             disk.unpin(found)
             self._fit_disk(disk)
+        self._refilling = False
         self._note_damage()
 
     async def compute(
@@ -77,8 +81,12 @@ class Keeper:
     async def pin(self, pin: PinnedPrefix, user: str, imported: list[Piece]) -> int:
         """Returns how many of its tokens were cached."""
         record, pins, disk = pin.record, self._pins, self._disk
-        if len(pins.by_name) >= MAX_PINS and not pins.namesake(pin):
+        old = pins.namesake(pin)
+        if len(pins.by_name) >= MAX_PINS and not old:
             raise DeclineError("no_room", f"there are {MAX_PINS} pins, which is the limit")
+        num_more = len(record.tokens) - (len(old.record.tokens) if old else 0)
+        if pins.num_tokens + num_more > MAX_PINNED_TOKENS:
+            raise DeclineError("no_room", f"all pins together may have {MAX_PINNED_TOKENS} tokens")
         if not (
             pins.may_fit(pin) or (disk and disk.has_room_to_pin(record.namespace, record.tokens))
         ):
@@ -91,14 +99,27 @@ class Keeper:
         if old := pins.namesake(pin):
             self._remove(old)
         pins.add(pin)
-        if disk:
-            pin.recorded = await disk.record(record)
+        await self._record(pin)
         return num_cached
 
     def unpin(self, pin: PinnedPrefix) -> Future[None] | None:
         """Returns the erasing of its record, if it has one."""
         self._remove(pin)
         return self._disk.erase(pin.record) if self._disk else None
+
+    async def save_cache(self) -> bool:
+        """Before shutdown. Pins go first, as their files may have been lost or never written."""
+        if (disk := self._disk) is None:
+            return True
+        pins = list(self._pins.by_name.values())
+        await disk.check([block for pin in pins for block in pin.blocks])
+        for pin in pins:
+            if pin.table and not pin.stored:
+                with suppress(DeclineError):
+                    await self._bring_back(pin)
+            await self._record(pin)
+        saved = await disk.save_cache()
+        return saved and all(pin.recorded for pin in self._pins.by_name.values())
 
     def tend(self, now: float) -> None:
         """Called between steps."""
@@ -122,6 +143,8 @@ class Keeper:
             if pins.displaced:  # this starts afresh when the room returns
                 self._may_need_writing |= may_need_writing
                 break
+            if may_need_writing and not (pin.recorded and pin.stored):
+                await self._record(pin)
             record = pin.record
             unstored = (
                 may_need_writing
@@ -146,6 +169,10 @@ class Keeper:
             pins.hold(pin, table)
         else:
             table.release()
+
+    async def _record(self, pin: PinnedPrefix) -> None:
+        if self._disk and self._pins.namesake(pin) is pin:
+            pin.recorded = await self._disk.record(pin.record)
 
     def _fit_disk(self, disk: DiskTier) -> None:
         """The limit may have been lowered. The newest pins lose their KV, but stay pinned."""

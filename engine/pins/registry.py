@@ -41,6 +41,7 @@ class Pins:
     def __init__(self, pool: PagePool) -> None:
         self.by_name: dict[tuple[str, str], PinnedPrefix] = {}  # by namespace and name
         self.room_returned = False  # since this was last cleared, so more pins may fit the pool
+        self.num_tokens = 0  # of all pins, counting what they share each time
         self._pool = pool
         self._by_tokens: dict[str, list[PinnedPrefix]] = {}  # by namespace, sorted by key
         self._resident: OrderedDict[PinnedPrefix, None] = OrderedDict()  # least recently hit first
@@ -79,6 +80,7 @@ class Pins:
     def add(self, pin: PinnedPrefix) -> None:
         record = pin.record
         self.by_name[record.namespace, record.name] = pin
+        self.num_tokens += len(record.tokens)
         insort(self._by_tokens.setdefault(record.namespace, []), pin, key=_key_of)
         if record.expires_at is not None:
             insort(self._expiries, (record.expires_at, record.namespace, record.name))
@@ -86,6 +88,7 @@ class Pins:
     def remove(self, pin: PinnedPrefix) -> None:
         record = pin.record
         del self.by_name[record.namespace, record.name]
+        self.num_tokens -= len(record.tokens)
         pins = self._by_tokens[record.namespace]
         del pins[pins.index(pin, bisect_left(pins, pin.key, key=_key_of))]
         if not pins:

@@ -60,9 +60,7 @@ class Pipeline:
         self._scheduler = Scheduler(info, self.roster, saver, self._loader)
         self._keeper = Keeper(pool, pins, disk, tasks, self._compute)
         transfer = Transfer(model, saver, around.transfers) if model else None
-        self._calls = Calls(
-            info, token_bytes, pool, pins, self._keeper, disk, transfer, around.clock
-        )
+        self._calls = Calls(info, token_bytes, pool, pins, self._keeper, transfer, around.clock)
         self._own_ids = count(-1, -1)
         self._launched: tuple[Step, PendingStep] | None = None
         self._stalled = False  # the last turn found nothing to do

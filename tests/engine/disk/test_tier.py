@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from stoker.engine.disk import folder, saver
-from stoker.ipc.calls import Unpin
+from stoker.engine.disk import folder, index, saver, tier
+from stoker.ipc.calls import SaveCache, Unpin
 from stoker.ipc.errors import StartupError
 from tests.engine.scheduler.harness import Harness, text
 from tests.support.fake_model import POISON, kv_model
@@ -19,6 +19,10 @@ def start(tmp_path):
 
 def blocks(path):
     return sorted(path.rglob("*.safetensors"))
+
+
+def full(*_):
+    raise OSError(errno.ENOSPC, "No space left on device")
 
 
 def cached(harness, prompt):
@@ -101,9 +105,9 @@ def test_streams_go_on_while_the_disk_stands_still(start):
 def test_a_growing_conversation_writes_only_its_end(start, tmp_path, monkeypatch):
     written, write = [], folder.CacheFolder.write
 
-    def spy(self, block, kv, used_at):
+    def spy(self, block, kv):
         written.append(block.num_tokens)
-        write(self, block, kv, used_at)
+        write(self, block, kv)
 
     monkeypatch.setattr(folder.CacheFolder, "write", spy)
     for length in range(500, 800, 50):
@@ -178,9 +182,6 @@ def test_a_pin_whose_file_is_damaged_is_written_again(start, tmp_path):
 
 
 def test_a_full_disk_costs_only_the_caching(start, tmp_path, caplog, monkeypatch):
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
     harness = start()
     with monkeypatch.context() as patch:
         patch.setattr(folder.KvWriter, "append", full)
@@ -191,6 +192,67 @@ def test_a_full_disk_costs_only_the_caching(start, tmp_path, caplog, monkeypatch
     assert caplog.text.count("No space left") == 1
     assert not list(tmp_path.rglob("*.safetensors*"))
     assert harness.pin("more", text(100, 1)).pin.on_disk
+
+
+def test_a_small_volume_is_never_filled_and_pins_push_out_the_rest(start, tmp_path, monkeypatch):
+    def free_bytes(_=None):
+        return 20_000 - sum(path.stat().st_size for path in blocks(tmp_path))
+
+    monkeypatch.setattr(folder.CacheFolder, "free_bytes", free_bytes)
+    harness = start()
+    for seed in range(8):
+        cached(harness, text(200, seed))
+    assert 4000 <= free_bytes() < 12_000
+    assert all(harness.pin(str(seed), text(300, seed)).pin.on_disk for seed in (20, 21))
+    assert free_bytes() >= 0
+
+
+@pytest.mark.parametrize("occasion", ["a later write", "shutdown"])
+def test_a_pin_that_could_not_be_written_is_tried_again(start, monkeypatch, occasion):
+    harness = start()
+    with monkeypatch.context() as patch:
+        patch.setattr(folder, "_replacing", full)
+        assert not harness.pin("rules", text(100, 0)).pin.on_disk
+        if occasion == "shutdown":
+            assert harness.call(SaveCache).reason == "failed"
+    monkeypatch.setattr(tier, "SECONDS_BEFORE_RETRY", 0)
+    if occasion == "shutdown":
+        harness.shut_down()
+    else:
+        assert [cached(harness, text(150, seed)) for seed in (1, 2)] == [0, 0]
+    assert start().pins()["rules"].on_disk
+
+
+@pytest.mark.parametrize(("seed", "kept"), [(0, ["rules"]), (1, [])])
+def test_pinning_again_on_a_full_disk_keeps_an_equal_pin(start, monkeypatch, seed, kept):
+    harness = start()
+    harness.pin("rules", text(100, 0))
+    harness.now += 1
+    with monkeypatch.context() as patch:
+        patch.setattr(folder, "_replacing", full)
+        harness.pin("rules", text(100, seed))
+    assert list(start().pins()) == kept
+
+
+def test_an_unpinning_that_would_not_last_says_so(start, tmp_path):
+    harness = start()
+    harness.pin("rules", text(20, 0))
+    (record,) = tmp_path.rglob("*.json")
+    record.unlink()
+    record.mkdir()
+    assert "will return at the next start" in harness.call(Unpin, name="rules").message
+
+
+@pytest.mark.parametrize(("hours", "expected"), [(0, 128), (25, 0)])
+def test_a_flood_takes_only_stale_blocks_from_other_users(start, monkeypatch, hours, expected):
+    monkeypatch.setattr(index, "STALE_NANOSECONDS", index.STALE_NANOSECONDS - hours * 3600 * 10**9)
+    harness = start(disk_bytes=40_000)
+    for seed in range(4):
+        harness.ask(text(128, seed), 0, user=str(seed))
+    for seed in range(10, 30):
+        harness.ask(text(310, seed), 0, user="flood")
+    later = start(num_pages=100)
+    assert [cached(later, [*text(128, seed), 0]) for seed in range(4)] == [expected] * 4
 
 
 def test_other_files_and_other_models_are_left_alone(start, tmp_path):
@@ -220,9 +282,12 @@ def test_the_blocks_of_a_replica_that_is_no_more_are_taken_over(start, tmp_path)
 
 def test_a_folder_that_is_deleted_meanwhile_is_made_again(start, tmp_path):
     harness = start()
-    harness.pin("first", text(20, 0))
+    harness.pin("first", text(70, 0))
+    harness.pin("other", text(20, 1))
     shutil.rmtree(tmp_path)
-    assert harness.pin("second", text(20, 1)).pin.on_disk
+    assert harness.pin("longer", text(100, 0)).pin.on_disk
+    harness.shut_down()
+    assert [pin.on_disk for pin in start().pins().values()] == [True] * 3
 
 
 def test_a_second_server_on_one_folder_is_refused(tmp_path):

@@ -3,6 +3,7 @@ import time
 
 import pytest
 
+from stoker.engine.pins import keeper
 from stoker.engine.scheduler.loop import run
 from stoker.engine.scheduler.pipeline import Pipeline, Surroundings
 from stoker.ipc.calls import Done, Export, Pin, Pinned, Prepare, Unpin, Wake
@@ -58,6 +59,13 @@ def test_pins_past_half_of_the_pool_are_declined_with_the_numbers():
     assert all(number in declined.message for number in ("65", "160", "96"))
     assert harness.runner.num_chunk_tokens == computed
     assert isinstance(harness.pin("longer", text(160, 0)), Pinned), "common pages count once"
+
+
+def test_equal_pins_are_bounded_by_their_tokens(monkeypatch):
+    monkeypatch.setattr(keeper, "MAX_PINNED_TOKENS", 100)
+    harness = small()
+    assert all(isinstance(harness.pin(name, text(50, 0)), Pinned) for name in "aba")
+    assert harness.pin("c", text(50, 0)).reason == "no_room"
 
 
 def test_pins_that_arrive_together_keep_to_the_share():
