@@ -45,9 +45,11 @@ class PagePool:
         root = Root(NO_PAGE, namespace=namespace, base=base)
         return self.roots.setdefault((namespace, base), root)
 
-    def crowds_out(self, user: str, num_wanted: int) -> bool:
-        num_unpinned = self.num_pages - self.num_pinned
-        return self.shares.crowds_out(user, num_wanted, len(self.free), num_unpinned)
+    def crowds_out(self, user: str, taker: str, num_wanted: int) -> bool:
+        """Whether modest users would pay for `taker`'s pages, with `user` past a fair share."""
+        num_own = num_wanted if user == taker else 0
+        num_missing, num_unpinned = num_wanted - len(self.free), self.num_pages - self.num_pinned
+        return self.shares.crowds_out(user, num_own, num_missing, num_unpinned)
 
     def allocate(self, user: str, count: int) -> list[Node]:
         """Empty pages with one user, outside the tree. Enough must be available."""

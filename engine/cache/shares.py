@@ -88,19 +88,29 @@ class Shares:
         self._num_left_to_lose -= 1
         return next(iter(self._loser.cached))
 
-    def crowds_out(self, user: str, num_wanted: int, num_free: int, num_pages: int) -> bool:
-        """Whether more pages would take `user` past a fair share, at the cost of modest users."""
+    def num_in_use(self, user: str) -> int:
         account = self._accounts.get(user)
-        if account is None or num_wanted <= num_free + len(account.cached):
+        return account.num_pages - len(account.cached) if account else 0
+
+    def crowds_out(self, user: str, num_wanted: int, num_evicted: int, num_pages: int) -> bool:
+        """Whether evictions would hit modest users while `user` runs in more than a fair share."""
+        account = self._accounts.get(user)
+        if account is None or num_evicted <= len(account.cached):
             return False
         share = self._fair_share(num_pages)
-        num_running = account.num_pages - len(account.cached)
-        if num_running + num_wanted <= max(share, SMALL_SHARE * num_pages):
+        if self.num_in_use(user) + num_wanted <= max(share, SMALL_SHARE * num_pages):
             return False
-        others = [num_held for num_held, other in self._heaviest(2) if other != user]
-        if not others or self._is_idle(next(iter(self._by_activity))):
-            return False
-        return max(others) <= share
+        self._rank_changed()
+        num_evicted -= len(account.cached)
+        for num_held, other in reversed(self._ranking):
+            if other == user:
+                continue
+            if num_held <= share:
+                return not self._is_idle(next(iter(self._by_activity)))
+            num_evicted -= min(ceil(num_held - share), len(self._accounts[other].cached))
+            if num_evicted <= 0:
+                break
+        return False
 
     def queued(self) -> Iterator[Node]:
         """Every cached node that has an owner, the least recently active user's first."""
@@ -111,7 +121,8 @@ class Shares:
         """Who loses pages next, and how many."""
         longest_absent = next(iter(self._by_activity))
         if len(self._by_activity) > 1 and not self._is_idle(longest_absent):
-            num_held, user = self._heaviest(1)[0]
+            self._rank_changed()
+            num_held, user = self._ranking[-1]
             if (excess := num_held - self._fair_share(num_pages)) > 0:
                 return self._accounts[user], min(ceil(excess), MAX_PAGES_IN_A_ROW)
         return longest_absent, MAX_PAGES_IN_A_ROW
@@ -124,10 +135,6 @@ class Shares:
 
     def _is_idle(self, account: _Account) -> bool:
         return self._clock() - account.active_at > IDLE_SECONDS
-
-    def _heaviest(self, count: int) -> list[tuple[int, str]]:
-        self._rank_changed()
-        return self._ranking[-count:]
 
     def _rank_changed(self) -> None:
         while self._changed:

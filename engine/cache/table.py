@@ -143,13 +143,26 @@ class PageTable:
             node.writer, node.step = self.sequence_id, step
         self.num_computed = end
 
-    def grow(self) -> bool:
-        """Add a page after the last, which is full. False if none is available."""
-        self._share_full_pages()
-        if not self.pool.num_available:
-            return False
+    def share_full_pages(self) -> None:
+        """List them in the tree, which frees any that it already has."""
+        size = self.pool.page_size
+        for index in range(self.num_shared, min(self.num_computed, self.max_stored) // size):
+            node, twin = self._list_first_private_page(
+                self.tokens[index * size : (index + 1) * size]
+            )
+            if twin is not None:
+                if twin.num_filled < size:  # its holders get our page and skip ahead
+                    twin.page, node.page = node.page, twin.page
+                    twin.num_filled, twin.writer = size, self.sequence_id
+                self.pool.hold(twin, self.user)
+                self.pool.drop(node)
+                self.nodes[index] = twin
+                self.num_reported = min(self.num_reported, index)
+            self.num_shared += 1
+
+    def grow(self) -> None:
+        """Add a page after the last, which is full. One must be available."""
         self.nodes += self.pool.allocate(self.user, 1)
-        return True
 
     def report(self) -> tuple[int, list[PageId]]:
         """The entries that the runner needs to reach `num_computed`: the first index, the pages."""
@@ -159,7 +172,7 @@ class PageTable:
 
     def seal(self) -> None:
         """Let others find all that was computed and may be stored."""
-        self._share_full_pages()
+        self.share_full_pages()
         start, end = self.num_shared * self.pool.page_size, min(self.num_computed, self.max_stored)
         if start < end:
             self._list_first_private_page(self.tokens[start:end])
@@ -186,22 +199,6 @@ class PageTable:
             if common > count:
                 return system[index], common
         return source, count
-
-    def _share_full_pages(self) -> None:
-        size = self.pool.page_size
-        for index in range(self.num_shared, min(self.num_computed, self.max_stored) // size):
-            node, twin = self._list_first_private_page(
-                self.tokens[index * size : (index + 1) * size]
-            )
-            if twin is not None:
-                if twin.num_filled < size:  # its holders get our page and skip ahead
-                    twin.page, node.page = node.page, twin.page
-                    twin.num_filled, twin.writer = size, self.sequence_id
-                self.pool.hold(twin, self.user)
-                self.pool.drop(node)
-                self.nodes[index] = twin
-                self.num_reported = min(self.num_reported, index)
-            self.num_shared += 1
 
     def _list_first_private_page(self, tokens: list[int]) -> tuple[Node, Node | None]:
         """Enter it in the tree as holding `tokens`. Returns it, and any sibling with that key."""

@@ -78,10 +78,15 @@ class Scheduler:
         """The next step, or None if there is nothing to do until a step or file work has ended."""
         self._num_steps += 1
         step = Step(self._num_steps)
-        plan = step.plan
+        plan, roster = step.plan, self._roster
+        num_preemptions = roster.num_preemptions
+        decoding = self._grow_tables()
         # A sequence that was just preempted may have a token under way, so it cannot return yet.
-        if not self._plan_decodes(step) and self._roster.may_admit:
+        if roster.num_preemptions == num_preemptions and roster.may_admit:
             self._admit(output)
+        if roster.num_preemptions > num_preemptions:
+            decoding = [running for running in decoding if running.sequence.id in roster.running]
+        self._plan_decodes(step, decoding)
         self._plan_chunks(step)
         step.saves = self._saver.plan(plan)
         return step if plan.decode_slots or plan.chunks or plan.page_loads or step.saves else None
@@ -116,32 +121,34 @@ class Scheduler:
                 elif len(sequence.tokens) == sequence.max_length:
                     self._finish(sequence, output, "length")
 
-    def _plan_decodes(self, step: Step) -> bool:
-        """One row for each decoding sequence. Returns whether any had to be preempted."""
-        plan, page_size, preempted = step.plan, self._info.page_size, False
-        roster = self._roster
+    def _grow_tables(self) -> list[Running]:
+        """Those that decode in this step. Each has a page for its token, or is preempted."""
+        roster, page_size = self._roster, self._info.page_size
+        decoding, growers = [], []
         for running in list(roster.running.values()):
-            if not running.decoding or (preempted and running.sequence.id not in roster.running):
+            if not running.decoding:
                 continue
+            position = running.table.num_computed
+            if position + 1 < running.sequence.max_length:
+                decoding.append(running)
+                if not position % page_size:
+                    growers.append(running)
+            elif not running.sequence.outcome:  # its last token is under way
+                roster.vacate(running).release()
+        roster.grow(growers)
+        return decoding
+
+    def _plan_decodes(self, step: Step, decoding: list[Running]) -> None:
+        plan, page_size = step.plan, self._info.page_size
+        for running in decoding:
             table = running.table
             position = table.num_computed
-            if position + 1 >= running.sequence.max_length:  # its last token is under way
-                if not running.sequence.outcome:
-                    roster.vacate(running).release()
-                continue
-            if position % page_size:
-                table.num_computed += 1
-            else:
-                while running.sequence.id in roster.running and not table.grow():
-                    preempted |= roster.make_room()
-                if running.sequence.id not in roster.running:
-                    break
-                table.num_computed += 1
+            table.num_computed += 1
+            if not position % page_size:
                 plan.page_updates.append(PageUpdate(running.slot, *table.report()))
             plan.decode_slots.append(running.slot)
             plan.decode_positions.append(position)
             step.sampled.append(running.sequence)
-        return preempted
 
     def _admit(self, output: StepOutput) -> None:
         while sequence := self._roster.admit(self._loader.find):

@@ -39,6 +39,7 @@ class Sequence:
         "reads_cache",
         "root",
         "sampling",
+        "seniority",
         "tokens",
         "user",
     )
@@ -54,6 +55,7 @@ class Sequence:
         self.finished = False
 
         self.user, self.priority = request.user, request.priority
+        self.seniority = 0  # from 1, in the order of first admissions: the lower, the older
         self.namespace = namespace
         self.reads_cache = request.cache.read
         max_stored = request.cache.max_stored_tokens

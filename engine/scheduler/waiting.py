@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from .sequence import Sequence
@@ -12,7 +13,7 @@ MAX_OVERTAKES = 8
 
 @dataclass(slots=True, eq=False)
 class _Lane:
-    """One user's sequences of one priority, with short prompts ahead of long ones.
+    """One user's sequences of one priority: the preempted, then short prompts before long ones.
 
     Age is counted in tokens admitted, so once as many have been let in as a waiting prompt has,
     nothing that arrives later overtakes it.
@@ -25,10 +26,9 @@ class _Lane:
 
 
 class WaitingQueue:
-    """Preempted sequences first, then the lowest priority, within which users take turns."""
+    """The lowest priority first, within which users take turns."""
 
     def __init__(self) -> None:
-        self._preempted: dict[Sequence, None] = {}  # the last of them returns first
         self._lanes: dict[tuple[int, str], _Lane] = {}
         self._places: dict[Sequence, tuple[int, int]] = {}  # in their lanes
         # By priority, the lanes that are not held back. At both levels, the longest unserved first.
@@ -39,7 +39,7 @@ class WaitingQueue:
         self._num_overtakes = 0
 
     def __len__(self) -> int:
-        return len(self._preempted) + len(self._places)
+        return len(self._places)
 
     def add(self, sequence: Sequence) -> None:
         key = sequence.priority, sequence.user
@@ -49,35 +49,41 @@ class WaitingQueue:
         lane = self._lanes[key]
         self._num_arrivals += 1
         place = lane.num_admitted_tokens + len(sequence.tokens), self._num_arrivals
+        if sequence.seniority:
+            place = -1, sequence.seniority
         self._places[sequence] = place
         insort(lane.entries, (*place, sequence))
 
-    def add_preempted(self, sequence: Sequence) -> None:
-        self._preempted[sequence] = None
+    def give_turn(self, sequence: Sequence) -> None:
+        """Put its lane, which is not held back, first among those of its priority."""
+        lane = self._lanes[sequence.priority, sequence.user]
+        self._turns[lane.priority].move_to_end(lane, last=False)
 
     def peek(self) -> Sequence | None:
-        if self._preempted:
-            return next(reversed(self._preempted))
         if not self._turns:
             return None
         overdue = self._num_overtakes >= MAX_OVERTAKES
         priority = next(iter(self._turns)) if overdue else self._priorities[0]
         return next(iter(self._turns[priority])).entries[0][2]
 
+    def peek_past(self, users: Container[str]) -> Sequence | None:
+        """The next of the lowest priority that belongs to none of `users`."""
+        lanes = self._turns[self._priorities[0]] if self._turns else ()
+        return next((lane.entries[0][2] for lane in lanes if lane.user not in users), None)
+
     def pop(self, sequence: Sequence) -> None:
         """Take out what `peek` gave, as admitted."""
-        if sequence in self._places:
-            lane = self._lanes[sequence.priority, sequence.user]
+        lane = self._lanes[sequence.priority, sequence.user]
+        if not sequence.seniority:
             lane.num_admitted_tokens += len(sequence.tokens)
-            overtook = len(self._turns) > 1 and self._num_overtakes < MAX_OVERTAKES
-            self._num_overtakes = self._num_overtakes + 1 if overtook else 0
-            self._turns.move_to_end(lane.priority)
-            self._turns[lane.priority].move_to_end(lane)
+        overtook = len(self._turns) > 1 and self._num_overtakes < MAX_OVERTAKES
+        self._num_overtakes = self._num_overtakes + 1 if overtook else 0
+        self._turns.move_to_end(lane.priority)
+        self._turns[lane.priority].move_to_end(lane)
         self.discard(sequence)
 
     def discard(self, sequence: Sequence) -> None:
         if sequence not in self._places:
-            self._preempted.pop(sequence, None)
             return
         lane = self._lanes[sequence.priority, sequence.user]
         del lane.entries[bisect_left(lane.entries, self._places.pop(sequence))]
@@ -86,14 +92,11 @@ class WaitingQueue:
             if lane in self._turns.get(lane.priority, ()):
                 self._leave(lane)
 
-    def hold_back(self, sequence: Sequence) -> bool:
-        """Let others pass what `peek` gave, until `resume`. False if it must keep its place."""
-        if sequence not in self._places:
-            return False
+    def hold_back(self, sequence: Sequence) -> None:
+        """Let others pass what `peek` gave, until `resume`."""
         lane = self._lanes[sequence.priority, sequence.user]
         self._leave(lane)
         self._held_back.setdefault(lane.user, []).append(lane)
-        return True
 
     def resume(self, user: str) -> None:
         for lane in self._held_back.pop(user, ()):
