@@ -30,7 +30,6 @@ from ..disk.folder import reason_of
 from ..disk.index import Piece
 from ..disk.kvfile import UnusableError
 from ..disk.records import PinRecord
-from ..disk.tier import DiskTier
 from ..disk.transfer import Transfer
 from ..tasks import wait
 from .keeper import DeclineError, Keeper
@@ -44,7 +43,6 @@ class Calls:
     pool: PagePool
     pins: Pins
     keeper: Keeper
-    disk: DiskTier | None
     transfer: Transfer | None  # None: the runner has no KV to move
     clock: Callable[[], float]
 
@@ -58,8 +56,7 @@ class Calls:
                 case Pin():
                     return await self._pin(call)
                 case Unpin():
-                    if erasing := self.keeper.unpin(self._find(call)):
-                        await wait(erasing)
+                    await self._unpin(call)
                 case ListPins():
                     pins = map(self._describe, self.pins.in_namespace(digest(call.namespace)))
                     return PinList(call.id, sorted(pins, key=lambda pin: pin.name))
@@ -72,8 +69,8 @@ class Calls:
                 case Restore():
                     return await self._restore(call)
                 case SaveCache():
-                    if self.disk:
-                        await self.disk.save_cache()
+                    if not await self.keeper.save_cache():
+                        raise DeclineError("failed", "the cache folder could not be written")
         except DeclineError as error:
             return Declined(call.id, error.reason, str(error))
         return Done(call.id)
@@ -103,6 +100,17 @@ class Calls:
         table, _ = await self.keeper.compute(namespace, tokens, call.user, imported)
         table.release()
         return Restored(call.id, tokens)
+
+    async def _unpin(self, call: Unpin) -> None:
+        try:
+            if erasing := self.keeper.unpin(self._find(call)):
+                await wait(erasing)
+        except OSError as error:
+            raise DeclineError(
+                "failed",
+                "the prompt is unpinned, but will return at the next start, since its record "
+                f"cannot be deleted: {reason_of(error)}",
+            ) from None
 
     async def _open(self, path: Path) -> tuple[list[int], list[Piece]]:
         try:
