@@ -2,9 +2,9 @@
 
 import codecs
 import re
-from pathlib import Path
 
 from ..ipc.errors import StartupError
+from ..ipc.paths import typed_path
 
 MAX_BYTES = 32 * 2**20
 
@@ -16,7 +16,7 @@ _KEY_RULE = "a key is ASCII text without spaces, quotes, commas or semicolons"
 def read_text(flag: str, name: str) -> str:
     """UTF-8, or UTF-16 with a byte order mark. Lines end in "\\n", however they were saved."""
     try:
-        with Path(name).expanduser().open("rb") as file:
+        with typed_path(name).open("rb") as file:
             data = file.read(MAX_BYTES + 1)
         is_utf_16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         if len(data) > MAX_BYTES:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import get_args
 
 from ..ipc.errors import StartupError
+from ..ipc.paths import typed_path
 from ..ipc.settings import BackendName, Device, EngineSettings
 from . import llama_flags
 from .files import read_api_keys, read_text
@@ -136,7 +137,7 @@ def _add_capacity_flags(add: Callable[..., object]) -> None:
     )
     add(
         "--max-running-requests",
-        type=whole(1),
+        type=whole(1, 65536),
         default=256,
         metavar="N",
         help="sequences that generate at once; more wait their turn (default: %(default)s)",
@@ -205,7 +206,7 @@ def read_serve_flags(flags: argparse.Namespace) -> ServerSettings:
         max_prefill_length=flags.max_prefill_length,
         dummy_weight=flags.dummy_weight,
         cuda_graph_max_bs=flags.cuda_graph_max_bs,
-        cache_dir=flags.cache_dir and str(Path(flags.cache_dir).expanduser().absolute()),
+        cache_dir=flags.cache_dir and str(typed_path(flags.cache_dir).absolute()),
         cache_disk_gb=flags.cache_disk_gb or DEFAULT_ENGINE.cache_disk_gb,
     )
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..ipc.errors import StartupError
+from ..ipc.paths import typed_path
 from .values import whole
 
 DEFAULT_NUM_SLOTS = 4
@@ -47,7 +48,7 @@ def add_llama_flags(add: Callable[..., object]) -> None:
 
 
 def check_model(model: str) -> None:
-    if model.lower().endswith(".gguf") and not Path(model).expanduser().is_dir():
+    if model.lower().endswith(".gguf") and not typed_path(model).is_dir():
         raise StartupError(
             "GGUF files cannot be loaded; give --model the folder or the Hugging Face name of the "
             "safetensors model that it was made from"
@@ -71,7 +72,7 @@ def make_slot_folder(name: str | None) -> Path | None:
         return None
     if not name:
         raise StartupError("--slot-save-path is empty; name a folder")
-    folder = Path(name).expanduser().absolute()
+    folder = typed_path(name).absolute()
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:

@@ -3,13 +3,16 @@
 import errno
 import ipaddress
 import os
+import resource
 import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 from ..ipc.errors import StartupError
 from .flags import ServerSettings
+
+MAX_OPEN_FILES = 2**20  # where the system sets no limit
 
 
 @dataclass
@@ -23,6 +26,7 @@ class Sockets:
 
 @contextmanager
 def open_sockets(settings: ServerSettings) -> Iterator[Sockets]:
+    allow_many_sockets()
     topology, sockets = settings.topology, Sockets()
     with ExitStack() as stack:
         if topology.node_rank == 0:
@@ -38,6 +42,14 @@ def open_sockets(settings: ServerSettings) -> Iterator[Sockets]:
             if topology.tp_size > 1:
                 sockets.store = stack.enter_context(_listen(host, 0, flag, flag))
         yield sockets
+
+
+def allow_many_sockets() -> None:
+    """The usual soft limit would stop a process at about 1,000 connections."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else hard
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def _listen(host: str, port: int, host_flag: str, port_flag: str) -> socket.socket:

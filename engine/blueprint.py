@@ -149,6 +149,7 @@ class Blueprint:
             num_slots=settings.max_running_requests,
             max_prefill_length=self.max_prefill_length,
             kv_dtype="float32" if bytes_per_value == 4 else "bfloat16",
+            kv_values=config.num_hidden_layers * 2 * config.num_key_value_heads * config.head_dim,
         )
 
     def _num_weights(self) -> int:

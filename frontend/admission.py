@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
 from msgspec.structs import replace
 
@@ -21,7 +22,12 @@ class Model:
     engine: EngineInfo
     defaults: ModelDefaults
     text: TextInfo
-    max_kv_file_bytes: int
+    system_prompt: list[int]  # the tokens of --system-prompt-file, which never leave the pool
+
+    @property
+    def max_kv_file_bytes(self) -> int:
+        """A header, then for each token its id, its checksum, and KV in float32."""
+        return 2**20 + self.engine.context_length * (16 + 4 * self.engine.kv_values)
 
     @property
     def has_penalty_windows(self) -> bool:
@@ -40,6 +46,8 @@ def make_sequences(
     sequences = []
     for number, prompt in enumerate(encoded.prompts):
         check_prompt(prompt, prompt_field(request.prompts), model.engine)
+        reads_cache = cache.read and sampling.prompt_logprobs is None
+        _check_room(prompt, reads_cache, prompt_field(request.prompts), model)
         room = model.engine.context_length - len(prompt)
         max_tokens = room if options.max_tokens is None else min(options.max_tokens, room)
         text = TextOptions(stop=stop, echo=request.echo, prompt_text=_echo_text(request, number))
@@ -83,6 +91,17 @@ def check_prompt(prompt: list[int], field: str, engine: EngineInfo) -> None:
     if len(prompt) >= engine.context_length:
         raise ApiError.too_long(field, len(prompt), engine.context_length)
     check_tokens(prompt, field, engine.vocab_size)
+
+
+def _check_room(prompt: list[int], reads_cache: bool, field: str, model: Model) -> None:
+    """The system prompt's pages are of use only to a prompt that begins with them."""
+    system, size = model.system_prompt, model.engine.page_size
+    room = model.engine.num_pages * size - len(system) - -len(system) % size
+    if len(prompt) > room:
+        pairs = zip(system, prompt[:-1] if reads_cache else (), strict=False)
+        room += sum(takewhile(bool, (a == b for a, b in pairs))) // size * size
+    if len(prompt) > room:
+        raise ApiError.too_long(field, len(prompt), room)
 
 
 def check_tokens(tokens: Collection[int], field: str, vocab_size: int) -> None:

@@ -57,7 +57,9 @@ class Pins:
 
     async def unpin(self, key: PinKey) -> None:
         answers = await self._in_turn(key, lambda: self._unpin_all(key))
-        expect(min(answers, key=lambda answer: isinstance(answer, Declined)), Done)
+        known = [a for a in answers if not (isinstance(a, Declined) and a.reason == "not_found")]
+        for answer in known or answers:
+            expect(answer, Done)
 
     async def export(self, key: PinKey, path: Path, user: str) -> None:
         call = Export(id=0, namespace=key.namespace, name=key.name, path=str(path), user=user)

@@ -61,7 +61,7 @@ class Pipeline:
     async def prepare(self) -> Model:
         """Wait for the workers and have the system prompt computed. Then requests are taken."""
         model = await self.readiness.wait()
-        tokens = self.readiness.system_prompt
+        tokens = model.system_prompt
         if tokens:
             _check_system_prompt(len(tokens), model.engine)
             self.readiness.on_loading(

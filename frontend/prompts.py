@@ -26,6 +26,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "cache_prompt": (True,),
     "cache_prefix_tokens": (),
     "prompt_cache_options": ({}, {"mode": "implicit"}),
+    "prompt_cache_retention": ("in_memory", "in-memory"),
     "priority": (0,),
     "continue_final_message": (False,),
 }
@@ -114,7 +115,11 @@ def _parse_source(fields: dict[str, Any]) -> Chat | str | list[int]:
         raise ApiError.invalid("messages", "give either 'messages' or 'prompt'")
     if source.prompt is None:
         tools = json.encode(source.tools) if source.tools else None
-        return replace(parse_conversation(fields), tools=tools, breakpoints=[], is_prefix=True)
+        chat = parse_conversation(fields)
+        if chat.breakpoints:
+            problem = "a pin keeps all of its messages; leave out what follows the breakpoint"
+            raise ApiError.invalid("prompt_cache_breakpoint", problem)
+        return replace(chat, tools=tools, is_prefix=True)
     for name in ("tools", "chat_template_kwargs"):
         if fields.get(name):
             raise ApiError.invalid(name, "it needs 'messages', since a 'prompt' has no template")

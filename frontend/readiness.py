@@ -10,7 +10,6 @@ from ..ipc.sequences import EngineInfo
 from .admission import Model
 
 SECONDS_BETWEEN_LINES = 2.0
-MAX_KV_HEADER_BYTES = 2**20
 
 log = logging.getLogger(__name__)
 
@@ -18,13 +17,12 @@ log = logging.getLogger(__name__)
 class Readiness:
     def __init__(self, workers: Iterable[str]) -> None:
         self.loading = Loading("starting")
-        self.system_prompt: list[int] = []
+        self._system_prompt: list[int] = []
         self.joining: set[str] = set()  # the ranks that have come to the rendezvous
         self._waiting_for = set(workers)
         self._engine: EngineInfo | None = None
         self._defaults = ModelDefaults()
         self._text = TextInfo()
-        self._max_token_bytes = 0
         self._logged_at = 0.0
         self._all_ready = asyncio.Event()
 
@@ -44,13 +42,11 @@ class Readiness:
             self._engine = ready.engine  # what fits the smallest pool fits every replica
         self._defaults = ready.defaults or self._defaults
         self._text = ready.text or self._text
-        self.system_prompt = ready.system_prompt or self.system_prompt
-        self._max_token_bytes = ready.max_token_bytes or self._max_token_bytes
+        self._system_prompt = ready.system_prompt or self._system_prompt
         if not self._waiting_for:
             self._all_ready.set()
 
     async def wait(self) -> Model:
         await self._all_ready.wait()
         assert self._engine is not None
-        max_file_bytes = MAX_KV_HEADER_BYTES + self._engine.context_length * self._max_token_bytes
-        return Model(self._engine, self._defaults, self._text, max_file_bytes)
+        return Model(self._engine, self._defaults, self._text, self._system_prompt)

@@ -63,7 +63,6 @@ class Ready(Struct, tag=True):
     defaults: ModelDefaults | None = None  # from a tokenizer
     text: TextInfo | None = None  # from a tokenizer
     system_prompt: list[int] = []  # from a tokenizer: what the chats that use it begin with
-    max_token_bytes: int = 0  # from a tokenizer: the most that one token can take in a KV file
 
 
 class Failed(Struct, tag=True):

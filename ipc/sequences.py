@@ -124,3 +124,8 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     max_prefill_length: int  # prompt tokens in one step, beside one token per decoding sequence
     kv_dtype: Literal["bfloat16", "float32"] = "bfloat16"
     device_bytes: int = 0  # GPU memory that all of the replica's ranks hold once loaded
+    kv_values: int = 0  # numbers in one token's KV, over all ranks
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.device_bytes > 0

@@ -8,6 +8,7 @@ from typing import Any
 import aiohttp
 import psutil
 
+from ..cli.sockets import allow_many_sockets
 from .load.exchange import now
 from .load.own_server import own_server
 
@@ -46,8 +47,7 @@ class Listener:
 
 
 async def main(flags: list[str]) -> None:
-    _, most_files = psutil.Process().rlimit(psutil.RLIMIT_NOFILE)
-    psutil.Process().rlimit(psutil.RLIMIT_NOFILE, (most_files, most_files))
+    allow_many_sockets()
     connector = aiohttp.TCPConnector(limit=0)
     async with (
         own_server([*flags, "--max-running-requests", "1"], lambda line: None) as url,

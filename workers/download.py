@@ -10,6 +10,7 @@ from typing import Any
 
 from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Loading
+from ..ipc.paths import typed_path
 
 CONFIG = "config.json"
 TOKENIZER = "tokenizer.json"
@@ -34,7 +35,7 @@ def find_model(
 
     Before anything large is downloaded, `check` is given the folder with config.json to refuse.
     """
-    path = Path(model).expanduser()
+    path = typed_path(model)
     if path.is_dir():
         if not (path / CONFIG).is_file():
             raise StartupError(f"{path} is not a model's folder: it has no {CONFIG}")

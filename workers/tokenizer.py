@@ -107,7 +107,6 @@ def main(child: Child) -> NoReturn:
             eos_token=special_tokens.get("eos_token", ""),
             stated_defaults=frozenset(files.generation_config() | settings.defaults),
         ),
-        max_token_bytes=files.max_token_bytes(),
     )
     if settings.system_prompt:
         ready.system_prompt = prompts.encode_system_prompt(settings.system_prompt)

@@ -64,7 +64,6 @@ class Calls:
                     record = self._find(call).record
                     await self._export(record.namespace, record.tokens, call)
                 case Store():
-                    self._check_length(digest(call.namespace), call.tokens, "the slot")
                     await self._export(digest(call.namespace), call.tokens, call)
                 case Restore():
                     return await self._restore(call)
@@ -122,6 +121,7 @@ class Calls:
 
     async def _export(self, namespace: str, tokens: list[int], call: Export | Store) -> None:
         transfer = self._need_transfer()
+        self._check_length(namespace, tokens, "the prompt")
         table, _ = await self.keeper.compute(namespace, tokens, call.user, [])
         try:
             await transfer.export(table, tokens, Path(call.path))

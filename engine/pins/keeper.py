@@ -73,7 +73,7 @@ class Keeper:
         while True:
             table, num_cached, error = await wait(self._compute(namespace, tokens, user, imported))
             if error:
-                raise DeclineError("failed", error)
+                raise DeclineError("invalid" if imported else "failed", error)
             if table:
                 table.seal()
                 return table, num_cached

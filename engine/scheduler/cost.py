@@ -21,8 +21,9 @@ class Terms(NamedTuple):
         return Terms(*self[:3], self.chunk_token + count, self.chunk_context + context)
 
 
-# A small model on a slow CPU: a wrong guess on a faster device costs only a few short steps.
+# Slow for their kind of device: a wrong guess on a faster one costs only a few short steps.
 _FIRST_GUESS = Terms(30e-3, 3e-3, 2e-6, 4e-3, 1e-6)
+_FIRST_GPU_GUESS = Terms(10e-3, 20e-6, 50e-9, 15e-6, 1e-9)
 _MAX_FIRST_SLOWDOWN = 4.0  # a first step may be slow for reasons that do not last
 
 # Variances, all of logarithms.
@@ -49,8 +50,8 @@ class CostModel:
     decoding leave the price of a chunk as it was.
     """
 
-    def __init__(self) -> None:
-        self._prices = _FIRST_GUESS
+    def __init__(self, is_on_gpu: bool = False) -> None:
+        self._prices = _FIRST_GPU_GUESS if is_on_gpu else _FIRST_GUESS
         self._doubts = [_FIRST_DOUBT] * len(_FIRST_GUESS)
         self._has_sample = False
 

@@ -50,7 +50,7 @@ class Scheduler:
         self._loader = loader
         self._sequences: dict[SequenceId, Sequence] = {}  # all that are not finished
         self._prefill_order = PrefillOrder()
-        self._costs = CostModel()
+        self._costs = CostModel(info.is_on_gpu)
         self._num_steps = 0
         self.num_prefilled_tokens = 0
 

@@ -24,7 +24,7 @@ from .record import RECORD, Record
 from .summary import summarize
 from .tracker import NUM_RECENT
 
-POLLED_PATHS = ("/health", "/v1/health", "/metrics", "/v1/stats", "/v1/requests")
+POLLED_PATHS = ("/health", "/v1/health", "/metrics", "/v1/stats", "/v1/requests", "/slots")
 
 _PLAIN_ID = re.compile(r"[A-Za-z0-9._:-]{1,64}")
 

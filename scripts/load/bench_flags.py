@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
+from ...ipc.paths import typed_path
 from .client import Target
 from .errors import LoadError
 from .files import check_outputs
-from .flags import MAX_CLIENTS, MAX_COUNT, add_target_flags, number, path, read_target, text
+from .flags import MAX_CLIENTS, MAX_COUNT, add_target_flags, number, read_target, text
 from .results import Limits, Load, Measure
 from .scenarios import Scenario, ScenarioName, Span
 from .trace import MAX_TOKENS, Trace, read_trace
@@ -63,13 +64,18 @@ def add_bench_flags(parser: argparse.ArgumentParser) -> None:
         help="a good request's most milliseconds of ttft, gap, tpot or latency "
         "(default: %(default)s)",
     )
-    add("--json", type=path, metavar="FILE", help="write all figures as JSON")
-    add("--html", type=path, metavar="FILE", help="write a report with plots")
+    add("--json", type=typed_path, metavar="FILE", help="write all figures as JSON")
+    add("--html", type=typed_path, metavar="FILE", help="write a report with plots")
 
 
 def _add_workload_flags(add: Callable[..., object]) -> None:
     add("--scenario", choices=get_args(ScenarioName), help="(default: random)")
-    add("--trace", type=path, metavar="FILE", help="JSON Lines requests, in place of a scenario")
+    add(
+        "--trace",
+        type=typed_path,
+        metavar="FILE",
+        help="JSON Lines requests, in place of a scenario",
+    )
     span = {"type": _span, "metavar": "N|A-B"}
     add("--prompt-tokens", **span, help=f"of a question (default: {PROMPT_TOKENS})")
     add("--output-tokens", **span, default="128", help="of a reply (default: %(default)s)")

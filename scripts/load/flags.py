@@ -3,7 +3,6 @@
 import argparse
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 from msgspec import DecodeError, json
@@ -96,10 +95,6 @@ def text(given: str) -> str:
     except UnicodeError:
         raise argparse.ArgumentTypeError("is not UTF-8 text") from None
     return given
-
-
-def path(given: str) -> Path:
-    return Path(os.path.expanduser(given))  # noqa: PTH111 (Path's own raises on an unknown user)
 
 
 def _body_fields(given: str) -> dict[str, Any]:

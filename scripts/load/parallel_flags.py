@@ -5,10 +5,11 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ...ipc.paths import typed_path
 from .client import Target
 from .errors import LoadError
 from .files import read_lines
-from .flags import MAX_CLIENTS, MAX_COUNT, add_target_flags, number, path, read_target, text
+from .flags import MAX_CLIENTS, MAX_COUNT, add_target_flags, number, read_target, text
 from .questions import QUESTIONS, SYSTEM_PROMPT
 
 LONG_SHORT_FLAGS = "-np", "-ns", "-pps", "-cb"
@@ -49,7 +50,7 @@ def _add_workload_flags(add: Callable[..., object]) -> None:
     count("-ns", "--sequences", highest=MAX_COUNT, default=16, help="requests in all")
     limit = "the most tokens in a reply; -1 is no limit"
     count("-n", "--n-predict", lowest=-1, highest=MAX_COUNT, default=128, help=limit)
-    add("-f", "--file", type=path, help="questions, one on each line (default: built in)")
+    add("-f", "--file", type=typed_path, help="questions, one on each line (default: built in)")
     add("-p", "--prompt", type=text, help="the shared system prompt (default: built in)")
     junk = "put 0 to N-1 earlier exchanges before each question"
     count("--junk", highest=10_000, default=1, help=junk)

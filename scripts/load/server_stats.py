@@ -18,6 +18,7 @@ class Totals(Struct):
     decode_seconds_total: float
     decode_tokens_total: int
     queue_seconds_total: float | None = None
+    prefilled: int | None = None  # the requests that the two sums of waiting are over
 
 
 class Stats(Struct):
@@ -40,9 +41,9 @@ def subtract(after: Stats | None, before: Stats | None) -> Account | None:
     new, old = after.requests, before.requests
     if (requests := new.completed - old.completed) <= 0:
         return None
-    queue_ms = None
+    timed, queue_ms = (new.prefilled or 0) - (old.prefilled or 0) or requests, None
     if new.queue_seconds_total is not None and old.queue_seconds_total is not None:
-        queue_ms = 1000 * (new.queue_seconds_total - old.queue_seconds_total) / requests
+        queue_ms = 1000 * (new.queue_seconds_total - old.queue_seconds_total) / timed
     decode_tokens = new.decode_tokens_total - old.decode_tokens_total
     decode_seconds = new.decode_seconds_total - old.decode_seconds_total
     return Account(
@@ -50,7 +51,7 @@ def subtract(after: Stats | None, before: Stats | None) -> Account | None:
         prompt_tokens=new.prompt_tokens_total - old.prompt_tokens_total,
         cached_tokens=new.cached_prompt_tokens_total - old.cached_prompt_tokens_total,
         output_tokens=new.completion_tokens_total - old.completion_tokens_total,
-        mean_ttft_ms=1000 * (new.prefill_seconds_total - old.prefill_seconds_total) / requests,
+        mean_ttft_ms=1000 * (new.prefill_seconds_total - old.prefill_seconds_total) / timed,
         mean_queue_ms=queue_ms,
         decode_tokens_per_second=decode_tokens / decode_seconds if decode_seconds > 0 else None,
     )

@@ -1,28 +1,26 @@
 """What both load tools do around their own work."""
 
 import asyncio
-import contextlib
 import gc
 import io
-import resource
 import signal
 import sys
 from collections.abc import Awaitable, Callable
 
 import uvloop
 
+from ...cli.sockets import allow_many_sockets
 from .errors import LoadError
 from .terminal import Terminal
 
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
-MAX_OPEN_FILES = 2**20
 
 
 def run_tool(work: Callable[[Terminal], Awaitable[bool]]) -> int:
     """The exit status. `work` says whether every request succeeded, and Ctrl-C cancels it."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    _allow_many_sockets()
+    allow_many_sockets()
     terminal = Terminal()
     gc.freeze()  # walking the imports would show up as a gap between tokens
     try:
@@ -49,10 +47,3 @@ async def _until_signal(work: Awaitable[bool]) -> int:
         if not signals:
             raise
         return 128 + signals[0]
-
-
-def _allow_many_sockets() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else hard
-    with contextlib.suppress(ValueError, OSError):  # running out is reported as such
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

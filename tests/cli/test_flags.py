@@ -40,6 +40,7 @@ def test_every_engine_flag_reaches_the_engine():
     [
         "--port 70000",
         "--threads 0",
+        "--max-running-requests 2147483647",
         "--memory-ratio 2",
         "--memory-ratio nan",
         "--cache-disk-gb 0",
@@ -159,3 +160,9 @@ def test_a_missing_model_is_one_line(tmp_path):
         assert server.process.wait(60) == 1
         assert "Traceback" not in server.log
         assert server.log.endswith(f"stoker: error: the folder {tmp_path}/absent does not exist\n")
+
+
+@pytest.mark.parametrize("flag", ["--system-prompt-file", "--api-key-file", "--chat-template"])
+def test_a_path_under_an_unknown_user_is_one_line(flag):
+    with pytest.raises(StartupError, match="No such file"):
+        settings_for(f"{flag} ~nobody-at-all/file")

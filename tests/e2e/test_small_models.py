@@ -44,6 +44,32 @@ def test_clients_that_leave_give_the_whole_pool_back(small_pool):
     assert reply["usage"]["total_tokens"] == model["max_model_len"]
 
 
+def test_a_prompt_that_does_not_fit_beside_the_system_prompt_is_refused(tmp_path):
+    (tmp_path / "system.txt").write_text(" moon" * 300)
+    flags = [
+        "--device",
+        "cpu",
+        "--num-tokens",
+        512,
+        "--system-prompt-file",
+        tmp_path / "system.txt",
+    ]
+    with Server("-m", write_tokenizer(write_checkpoint(tmp_path)), *flags) as server:
+        server.wait_ready().complete([300] * 192, max_tokens=1)
+        status, reply = server.request("/v1/completions", {"prompt": [300] * 193, "stream": True})
+        assert (status, reply["error"]["n_ctx"]) == (400, 192)
+        chat = {"messages": [{"role": "user", "content": " cat" * 150}], "max_tokens": 1}
+        assert server.request("/v1/chat/completions", chat)[0] == 200
+        assert server.request("/v1/chat/completions", chat | {"cache_prompt": False})[0] == 400
+
+
+def test_a_pin_refuses_a_breakpoint_rather_than_ignore_it(small_pool):
+    part = {"type": "text", "text": "The", "prompt_cache_breakpoint": {"mode": "explicit"}}
+    body = {"name": "a", "messages": [{"role": "system", "content": [part]}]}
+    status, reply = small_pool.request("/v1/prompts", body)
+    assert (status, reply["error"]["param"]) == (400, "prompt_cache_breakpoint")
+
+
 def test_launch_py_serves_dummy_weights_from_a_config_alone(tmp_path):
     (write_checkpoint(tmp_path) / "model.safetensors").unlink()
     command = [sys.executable, ROOT / "launch.py"]

@@ -56,6 +56,17 @@ def test_a_pin_that_one_replica_declines_is_taken_back_from_all():
     play(scenario)
 
 
+@pytest.mark.parametrize(("reason", "fails"), [("not_found", False), ("failed", True)])
+def test_an_unpinning_fails_if_it_does_on_any_replica_that_had_the_pin(reason, fails):
+    async def scenario(pins, answer, _):
+        task = asyncio.create_task(pins.unpin(KEY))
+        await answer(Done, lambda id: Declined(id, reason, "why"))
+        (outcome,) = await asyncio.gather(task, return_exceptions=True)
+        assert isinstance(outcome, ApiError) == fails
+
+    play(scenario)
+
+
 def test_a_name_stays_taken_until_the_call_of_a_client_that_left_is_answered():
     async def scenario(pins, answer, replicas):
         first = asyncio.create_task(pins.pin(KEY, [1], None, ""))

@@ -1,7 +1,7 @@
 """Reads what a model's folder says about text."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
@@ -11,16 +11,6 @@ from ...ipc.settings import EngineSettings
 from . import stand_in
 
 SPECIAL_TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token")
-IMPLIED_HEAD_DIMS = {"qwen3": 128}  # where a config names none
-
-
-class _Sizes(msgspec.Struct):
-    model_type: str
-    hidden_size: int
-    num_hidden_layers: int
-    num_attention_heads: Annotated[int, msgspec.Meta(gt=0)]
-    num_key_value_heads: int | None = None
-    head_dim: int | None = None
 
 
 class TextFiles:
@@ -68,20 +58,6 @@ class TextFiles:
         except msgspec.ValidationError as error:
             path = self._folder / "generation_config.json"
             raise StartupError(f"{path} is not valid: {error}") from None
-
-    def max_token_bytes(self) -> int:
-        """A bound on one token's part of a KV file: its id, its checksum, and KV in float32."""
-        try:
-            config = msgspec.convert(self._object("config.json"), _Sizes)
-        except msgspec.ValidationError:
-            return 0  # the scheduler refuses such a model, and says why
-        heads = config.num_attention_heads
-        head_dim = config.head_dim or IMPLIED_HEAD_DIMS.get(
-            config.model_type, config.hidden_size // heads
-        )
-        return (
-            16 + config.num_hidden_layers * 2 * (config.num_key_value_heads or heads) * head_dim * 4
-        )
 
     def _text(self, name: str) -> str:
         path = self._folder / name
