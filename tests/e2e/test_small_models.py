@@ -58,7 +58,7 @@ def test_a_prompt_that_does_not_fit_beside_the_system_prompt_is_refused(tmp_path
         server.wait_ready().complete([300] * 192, max_tokens=1)
         status, reply = server.request("/v1/completions", {"prompt": [300] * 193, "stream": True})
         assert (status, reply["error"]["n_ctx"]) == (400, 192)
-        chat = {"messages": [{"role": "user", "content": " cat" * 150}], "max_tokens": 1}
+        chat = {"messages": [{"role": "user", "content": " cat" * 100}], "max_tokens": 1}
         assert server.request("/v1/chat/completions", chat)[0] == 200
         assert server.request("/v1/chat/completions", chat | {"cache_prompt": False})[0] == 400
 
