@@ -11,7 +11,7 @@ HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 .PHONY: serve install test lint format lock
 
 serve: .venv/runtime
-	"$(BIN)/stoker" serve --model "$(MODEL)" --port "$(PORT)" $(FLAGS)
+	exec "$(BIN)/stoker" serve --model "$(MODEL)" --port "$(PORT)" $(FLAGS)
 
 install: .venv/runtime .venv/dev
 

@@ -16,6 +16,8 @@ NUM_STARTS = 3
 NUM_STREAMS = 4
 LONG_PROMPT_WORDS = 3000
 IDLE_SECONDS = 10
+# One plain token over and over: a token that shows no text would make two gaps read as one.
+FIELDS = {"logit_bias": {"1000": 100}}
 WORDS = ["red", "blue", "cat", "dog", "sun", "moon", "tree", "river", "stone", "bird"]
 
 
@@ -24,7 +26,7 @@ async def main(flags: list[str]) -> None:
         start = now()
         async with (
             own_server(flags, lambda line: None) as url,
-            connect(Target(url=f"{url}/v1", fields={"ignore_eos": True})) as client,
+            connect(Target(url=f"{url}/v1", fields=FIELDS)) as client,
         ):
             first = await _ask(client, 5, 1)
             print(f"from the command to the first token: {first.first_token - start:.1f} s")
