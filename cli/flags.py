@@ -13,7 +13,7 @@ from . import llama_flags
 from .files import read_api_keys, read_text
 from .llama_advice import add_llama_advice
 from .topology import Topology
-from .values import address, gpu_list, positive, whole
+from .values import address, gpu_list, or_automatic, positive, whole
 
 MAX_PROCESSES = 256  # so that a slip of the finger cannot start thousands
 DEFAULT_ENGINE = EngineSettings(folder="")
@@ -83,7 +83,13 @@ def _add_hardware_flags(add: Callable[..., object]) -> None:
     add("--device", choices=get_args(Device), default="auto", help="where the model runs")
     add("--backend", choices=get_args(BackendName), default="auto", help="whose kernels run it")
     add("--gpu", type=gpu_list, metavar="0,1", help="the GPUs to use; implies --device cuda")
-    add("--threads", type=whole(1), metavar="N", help="CPU threads (default: the usable cores)")
+    add(
+        "--threads",
+        "-t",
+        type=or_automatic("-1", whole(1)),
+        metavar="N",
+        help="CPU threads (default: the usable cores)",
+    )
     add(
         "--num-tokenizer",
         type=whole(1),

@@ -22,6 +22,7 @@ _CONTEXT = "context is never dropped: a reply ends when it is full"
 _SAMPLER = "Stoker has no such sampler"
 _REQUEST = "set it in each request"
 _THREADS = "--threads sets the threads for all of the model's work, and taskset chooses their cores"
+_DRAFT = "there is no draft model"
 _LOG = "the log goes to standard error, at one level of detail"
 _LOADING = "Stoker chooses how to hold the weights in memory"
 _JINJA = "the chat template is always rendered with Jinja"
@@ -51,6 +52,12 @@ ADVICE: list[tuple[str, tuple[str | float, ...], str]] = [
     ("--no-jinja", NEVER, _JINJA),
     ("--webui --no-webui --ui --no-ui", ALWAYS, "llama.cpp's web page is not served"),
     ("-v --verbose -lv --verbosity --log-colors --log-prefix --log-timestamps", ALWAYS, _LOG),
+    ("--log-verbosity --perf --no-perf", ALWAYS, _LOG),
+    ("-kvo --kv-offload", ALWAYS, _WHOLE),
+    ("--no-mmproj", ALWAYS, "it only generates text"),
+    ("--props", NEVER, "settings cannot be changed while the server runs"),
+    ("-sp --special", NEVER, "control tokens are never shown; ask for return_tokens"),
+    ("-cd --ctx-size-draft", NEVER, _DRAFT),
     ("--log-file --log-disable", NEVER, _LOG),
     ("--reasoning-format", ("none",), _REASONING),
     ("--reasoning-budget -rea --reasoning", (-1, "auto"), _REASONING),
@@ -59,6 +66,8 @@ ADVICE: list[tuple[str, tuple[str | float, ...], str]] = [
     ("--repeat-last-n", (64,), _REQUEST),
     ("--ignore-eos -l --logit-bias --samplers --chat-template-kwargs", NEVER, _REQUEST),
     ("--mirostat --dry-multiplier --xtc-probability --dynatemp-range", (0,), _SAMPLER),
+    ("--dry-base --dry-allowed-length --dry-penalty-last-n --xtc-threshold", ALWAYS, _SAMPLER),
+    ("--mirostat-lr --mirostat-ent --dynatemp-exp --dry-sequence-breaker", ALWAYS, _SAMPLER),
     ("--typical --typical-p", (1,), _SAMPLER),
     ("--top-nsigma --top-n-sigma --adaptive-target", (-1,), _SAMPLER),
     ("--grammar --grammar-file -j --json-schema", NEVER, "output cannot be constrained"),
@@ -69,7 +78,7 @@ ADVICE: list[tuple[str, tuple[str | float, ...], str]] = [
     ("-ot --override-tensor -cmoe --cpu-moe -ncmoe --n-cpu-moe -nkvo", NEVER, _WHOLE),
     ("--rope-scaling --rope-scale --rope-freq-base", NEVER, "set it in the model's config.json"),
     ("--lora --lora-scaled", NEVER, "merge the adapter into the model first"),
-    ("-md --model-draft -hfd -ngld -td -tbd -ctkd -ctvd -cmoed", NEVER, "there is no draft model"),
+    ("-md --model-draft -hfd -ngld -td -tbd -ctkd -ctvd -cmoed", NEVER, _DRAFT),
     ("-mm --mmproj -mmu -mmdev --embedding --embeddings --rerank", NEVER, "it only generates text"),
     ("--api-prefix --ssl-key-file --ssl-cert-file --path", NEVER, "use a reverse proxy"),
     ("-ag --agent --tools", NEVER, "the server runs no tools"),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..ipc.errors import StartupError
 from ..ipc.paths import typed_path
-from .values import whole
+from .values import or_automatic, whole
 
 DEFAULT_NUM_SLOTS = 4
 MAX_NUM_SLOTS = 1024
@@ -25,24 +25,23 @@ def add_llama_flags(add: Callable[..., object]) -> None:
     add(
         "-c",
         "--ctx-size",
-        type=_or_automatic("0", whole(2)),
+        type=or_automatic("0", whole(2)),
         metavar="N",
         help="the context that every request may use; 0 is the model's",
     )
     add(
         "--parallel",
         "-np",
-        type=_or_automatic("-1", whole(1, MAX_NUM_SLOTS)),
+        type=or_automatic("-1", whole(1, MAX_NUM_SLOTS)),
         metavar="N",
         help=f"the slots that /slots lists; it limits nothing (default: {DEFAULT_NUM_SLOTS})",
     )
     add("--slot-save-path", metavar="DIR", help="the folder in which slots are saved")
     hidden = {"help": argparse.SUPPRESS}
-    add("-t", dest="threads", type=_or_automatic("-1", whole(1)), **hidden)
     add("-a", "--alias", dest="served_model_name", type=lambda text: text.split(",")[0], **hidden)
     add("--chat-template-file", dest="chat_template", **hidden)
     add("--slots", dest="lists_slots", action=argparse.BooleanOptionalAction, **hidden)
-    add("--top-k", type=whole(0), **hidden)
+    add("--top-k", type=lambda text: whole(0)("0" if text == "-1" else text), **hidden)
     for name, (flags, lowest, highest) in SAMPLING.items():
         add(*flags, dest=name, type=_between(lowest, highest), **hidden)
 
@@ -79,10 +78,6 @@ def make_slot_folder(name: str | None) -> Path | None:
         reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
         raise StartupError(f"--slot-save-path {name} cannot be used: {reason}") from None
     return folder
-
-
-def _or_automatic(word: str, parse: Callable[[str], int]) -> Callable[[str], int | None]:
-    return lambda text: None if text == word else parse(text)
 
 
 def _between(lowest: float, highest: float) -> Callable[[str], float]:

@@ -38,3 +38,7 @@ def gpu_list(text: str) -> list[int]:
     if len(set(gpus)) < len(gpus):
         raise argparse.ArgumentTypeError(f"{text!r} names a GPU twice")
     return gpus
+
+
+def or_automatic(word: str, parse: Callable[[str], int]) -> Callable[[str], int | None]:
+    return lambda text: None if text == word else parse(text)

@@ -15,6 +15,7 @@ from .errors import ApiError
 from .request import Options, Request, prompt_field
 
 MIN_TEMPERATURE = 1e-5  # anything lower is greedy, and dividing by it could overflow
+MAX_BIASES = 2**18  # over all choices, since each is sent its own
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,9 @@ def make_sequences(
 ) -> list[Generate]:
     """One for each choice, in the order of their indices: `n` for the first prompt, and so on."""
     options = request.options
+    if (count := len(options.logit_bias) * options.n * len(encoded.prompts)) > MAX_BIASES:
+        problem = f"its entries times the choices make {count}, and the most is {MAX_BIASES}"
+        raise ApiError.invalid("logit_bias", problem)
     sampling = _make_sampling(request, model)
     stop = (options.stop,) if isinstance(options.stop, str) else options.stop
     cache = _make_cache_options(request, encoded.breakpoint, model.engine)

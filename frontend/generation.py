@@ -44,10 +44,17 @@ class Choice:
 
     prompt: list[int]
     timeline: Timeline
+    max_stored_tokens: int | None = None
     output: list[int] = field(default_factory=list)  # with an end token, or a stop string's tokens
     ending: Literal["end_token", "stop_string", "limit"] | None = None
     stop_string: str | None = None
     is_context_full: bool = False
+
+    @property
+    def num_stored_tokens(self) -> int:
+        """What it leaves in the cache. The last token was drawn, but never computed."""
+        count = len(self.prompt) + max(len(self.output) - 1, 0)
+        return count if self.max_stored_tokens is None else min(count, self.max_stored_tokens)
 
 
 class Generation:

@@ -102,13 +102,11 @@ class Pipeline:
         if request.options.text_bias:
             await self._bias_texts(request.options)
         sequences = make_sequences(request, encoded, self.model(), self._sequence_ids)
-        queued_at = (
-            time.monotonic()
-        )  # now, since a scheduler may launch one before the last is sent
+        queued_at = time.monotonic()  # a scheduler may launch one before the last is sent
         generation = self._schedulers.submit(sequences, record, with_progress)
         self.tracker.admit(record, queued_at)
         try:
-            with self.slots.follow(request, generation, sequences[0].cache.max_stored_tokens):
+            with self.slots.follow(request, generation):
                 yield generation
         finally:
             self.tracker.release(record)

@@ -45,7 +45,7 @@ class Schedulers:
             counts_prompt = sequence.sampling.choice == 0
             timeline = Timeline(record, sequence.id, replica, len(sequence.prompt), counts_prompt)
             record.timelines.append(timeline)
-            choices.append(Choice(sequence.prompt, timeline))
+            choices.append(Choice(sequence.prompt, timeline, sequence.cache.max_stored_tokens))
         generation = Generation(record, choices, with_progress)
         for index, (sequence, timeline) in enumerate(zip(sequences, record.timelines, strict=True)):
             self._running[sequence.id] = _Running(generation, index, timeline, sequence.max_tokens)

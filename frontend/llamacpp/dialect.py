@@ -25,6 +25,7 @@ SAMPLERS: list[tuple[str, tuple[str, ...], dict[str, float]]] = [
     ("x", ("xtc",), {"xtc_probability": 0}),
     ("t", ("temperature", "temp"), {"temperature": 1, "dynatemp_range": 0}),
 ]
+OTHER_SAMPLERS = {"f", "tfs_z", "tfs", "a", "adaptive_p"}  # off unless their own fields say so
 
 # What we lack, each with the values at which it asks for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -87,6 +88,9 @@ def respell(fields: dict[str, Any]) -> dict[str, Any]:
         ours.pop("post_sampling_probs", None)
     if dialect.samplers is not None:
         listed = {name.replace("-", "_") for name in dialect.samplers}
+        known = {name for letter, names, _ in SAMPLERS for name in (letter, *names)}
+        if unknown := listed - known - OTHER_SAMPLERS:
+            raise ApiError.invalid("samplers", f"there is no sampler {min(unknown)[:40]!r}")
         for letter, names, off in SAMPLERS:
             if listed.isdisjoint((letter, *names)):
                 ours |= off

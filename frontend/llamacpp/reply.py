@@ -105,7 +105,7 @@ class Reply:
             "truncated": choice.is_context_full,
             "stop_type": STOP_TYPES[choice.ending],
             "stopping_word": choice.stop_string or "",
-            "tokens_cached": len(choice.prompt) + len(choice.output[:-1]),
+            "tokens_cached": choice.num_stored_tokens,
             "timings": to_builtins(self._generation.timings(event)),
         }
 

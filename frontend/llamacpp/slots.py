@@ -24,6 +24,7 @@ class Slot:
     num_prompt_tokens: int = 0  # of `tokens`; a next turn may spell the reply in other tokens
     replica: int = 0  # whose cache they went to
     used_at: int = -1  # counts the tenant's uses of its slots
+    filled_by: int = -1  # the use that `tokens` are from
     options: Options | None = None  # of its latest request
     num_decoded: int = 0  # by that request, once it has ended
     running: dict[Generation, asyncio.Event] = field(default_factory=dict)
@@ -54,7 +55,8 @@ class _Shelf:
         self.slots.move_to_end(key)
         return slot
 
-    def fill(self, slot: Slot, tokens: "array[int]", num_prompt_tokens: int) -> None:
+    def fill(self, slot: Slot, use: int, tokens: "array[int]", num_prompt_tokens: int) -> None:
+        slot.filled_by = use
         self._num_tokens += len(tokens) - len(slot.tokens)
         slot.tokens, slot.num_prompt_tokens = tokens, min(num_prompt_tokens, len(tokens))
 
@@ -86,18 +88,18 @@ class Slots:
     def put(self, caller: Caller, id: int, tokens: list[int]) -> None:
         """Tokens whose KV every replica has."""
         shelf = self._shelves[caller.tenant]
-        shelf.fill(shelf.use((caller.namespace, id)), array("i", tokens), len(tokens))
+        slot = shelf.use((caller.namespace, id))
+        shelf.fill(slot, slot.used_at, array("i", tokens), len(tokens))
         shelf.trim()
 
     @contextlib.contextmanager
-    def follow(
-        self, request: Request, generation: Generation, max_stored_tokens: int | None
-    ) -> Iterator[None]:
+    def follow(self, request: Request, generation: Generation) -> Iterator[None]:
         """When the block ends, the slot names what the first choice left in the cache."""
         caller, choice = request.caller, generation.choices[0]
         shelf, tokens = self._shelves[caller.tenant], array("i", choice.prompt)
         id = self._choose(caller, tokens) if caller.slot is None else caller.slot
         slot = shelf.use((caller.namespace, id))
+        use = slot.used_at
         slot.options = replace(request.options, logit_bias={}, text_bias={}, stop=())
         slot.running[generation], self._ids[generation] = asyncio.Event(), id
         try:
@@ -106,9 +108,10 @@ class Slots:
             slot.running.pop(generation).set()
             del self._ids[generation]
             slot.num_decoded = len(choice.output)
-            if choice.timeline.first_at is not None:
-                tokens.extend(choice.output[:-1])  # the last was drawn, but never computed
-                shelf.fill(slot, tokens[:max_stored_tokens], len(choice.prompt))
+            # Of two that overlap, the one that came later counts, as if it had waited its turn.
+            if choice.timeline.first_at is not None and use > slot.filled_by:
+                tokens.extend(choice.output)
+                shelf.fill(slot, use, tokens[: choice.num_stored_tokens], len(choice.prompt))
                 slot.replica = choice.timeline.replica
             shelf.trim()
 

@@ -25,6 +25,8 @@ def test_flags_are_honoured_in_both_spellings(flags):
 
 def test_automatic_values_are_the_defaults():
     assert settings_for("-c 0 -np -1 -t -1 --slots") == settings_for("")
+    assert settings_for("--threads -1 --dry-base 1.75 --no-perf") == settings_for("")
+    assert settings_for("--top-k -1") == settings_for("--top-k 0")
     assert not settings_for("--no-slots").lists_slots
 
 
@@ -40,6 +42,7 @@ def test_each_harmless_flag_logs_one_line_and_changes_nothing(caplog):
     "flags",
     [
         *["-ctk q8_0", "-hf org/name", "-mg 0", "-ag", "-ts 1,1", "-cmoe", "-n 9", "--mirostat 2"],
+        *["-cd 4096", "-sp"],
         *["--context-shift", "--ctx-size 9 --max-seq-len-override 9", "--slot-save-path /dev/null"],
     ],
 )

@@ -58,6 +58,24 @@ def test_a_sampler_that_is_not_listed_is_off(sent, samplers):
     assert (s.top_k, s.top_p, s.min_p, s.temperature, s.repetition_penalty) == (7, 1, 0.25, 1, 1)
 
 
+def test_a_misspelt_sampler_is_refused_rather_than_turned_off(scripted, path):
+    status, reply = scripted.request(path, GOOD | {"samplers": ["top_k", "temprature"]})
+    assert (status, "'temprature'" in reply["error"]["message"]) == (400, True)
+
+
+def test_biases_are_bounded_over_all_choices(scripted):
+    body = {"prompt": ["The"] * 16, "n": 128, "logit_bias": dict.fromkeys(map(str, range(129)), 1)}
+    status, reply = scripted.request("/v1/completions", body)
+    assert (status, reply["error"]["param"]) == (400, "logit_bias")
+
+
+def test_tokens_cached_counts_only_what_is_stored(scripted):
+    for fields, count in [({"cache_prompt": False}, 0), ({"cache_prefix_tokens": 1}, 1)]:
+        assert (
+            scripted.post("/completion", {"prompt": "The cat"} | fields)["tokens_cached"] == count
+        )
+
+
 def test_samplers_that_we_lack_pass_only_when_off(scripted, path):
     off = {"dry_multiplier": 0, "xtc_probability": 0, "mirostat": 0, "dynatemp_range": 0}
     off |= {"typical_p": 1, "tfs_z": 1, "top_n_sigma": 0, "adaptive_target": -0.01, "n_indent": 0}

@@ -30,6 +30,15 @@ def test_a_busy_slot_holds_up_no_request_but_an_action_waits_for_it(scripted):
     assert scripted.post("/slots/0?action=erase&cache_salt=busy", {})["n_erased"] == 0
 
 
+def test_of_overlapping_requests_a_slot_names_the_one_that_came_last(scripted):
+    scripted.say(" cat", seconds_a_step=0.02)
+    with scripted.connect("/completion", {"prompt": "The", "id_slot": 9, "stream": True}) as older:
+        next(frames(response := older.getresponse()))
+        scripted.post("/completion", {"prompt": [5] * 400, "id_slot": 9, "n_predict": 1})
+        response.close()
+    assert scripted.post("/slots/9?action=erase", {})["n_erased"] == 400
+
+
 def test_a_slot_keeps_only_what_the_request_lets_the_cache_keep(scripted):
     for fields, count in [({}, 6), ({"cache_prefix_tokens": 2}, 2), ({"cache_prompt": False}, 0)]:
         scripted.complete([5] * 5, id_slot=77, **fields)
