@@ -84,8 +84,8 @@ def _add_hardware_flags(add: Callable[..., object]) -> None:
     add("--backend", choices=get_args(BackendName), default="auto", help="whose kernels run it")
     add("--gpu", type=gpu_list, metavar="0,1", help="the GPUs to use; implies --device cuda")
     add(
-        "--threads",
         "-t",
+        "--threads",
         type=or_automatic("-1", whole(1)),
         metavar="N",
         help="CPU threads (default: the usable cores)",
