@@ -57,7 +57,7 @@ def test_every_engine_flag_reaches_the_engine():
 def test_a_bad_value_names_its_flag(flags, capsys):
     with pytest.raises(SystemExit):
         settings_for(flags)
-    assert f"argument {flags.split()[0]}:" in capsys.readouterr().err
+    assert re.search(rf"error: argument \S*{flags.split()[0]}:", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(
