@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from ..ipc.calls import Call, CallAnswer, CallId, Declined
 from ..ipc.channels import Sender
+from .answers import Answers
 from .errors import ApiError
 
 Expected = TypeVar("Expected", bound=CallAnswer)
@@ -15,35 +16,19 @@ Result = TypeVar("Result")
 STATUS = {"invalid": 400, "not_found": 404, "no_room": 409, "failed": 500}
 
 
-class Calls:
+class Calls(Answers[CallAnswer]):
     def __init__(self, replicas: list[Sender]) -> None:
+        super().__init__()
         self._replicas = replicas
-        self._waiting: dict[CallId, asyncio.Future[CallAnswer | ApiError]] = {}
         self._ids = itertools.count()
 
     async def ask(self, make: Callable[[CallId], Call], replica: int = 0) -> CallAnswer:
         call = make(next(self._ids))
         self._replicas[replica].send(call)
-        self._waiting[call.id] = asyncio.get_running_loop().create_future()
-        try:
-            answer = await self._waiting[call.id]
-        finally:
-            del self._waiting[call.id]
-        if isinstance(answer, ApiError):
-            raise answer
-        return answer
+        return await self.wait_for(call.id)
 
     async def ask_all(self, make: Callable[[CallId], Call]) -> list[CallAnswer]:
         return await asyncio.gather(*(self.ask(make, i) for i in range(len(self._replicas))))
-
-    def on_answer(self, id: CallId, answer: CallAnswer | ApiError) -> None:
-        future = self._waiting.get(id)
-        if future is not None and not future.done():
-            future.set_result(answer)
-
-    def fail_all(self, error: ApiError) -> None:
-        for id in self._waiting:
-            self.on_answer(id, error)
 
 
 async def see_through(work: Awaitable[Result]) -> Result:

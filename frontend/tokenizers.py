@@ -1,6 +1,5 @@
 """Has the tokenizer processes convert between text and tokens."""
 
-import asyncio
 import itertools
 
 from ..ipc.channels import Sender
@@ -16,6 +15,7 @@ from ..ipc.prompts import (
     Transcribe,
     Transcribed,
 )
+from .answers import Answers
 from .errors import ApiError
 from .request import Prompts, prompt_field
 
@@ -25,10 +25,10 @@ Answer = Tokenized | Transcribed | TooLong | Refused
 MAX_TRANSCRIBED = 2**20
 
 
-class Tokenizers:
+class Tokenizers(Answers[Answer]):
     def __init__(self, senders: list[Sender]) -> None:
+        super().__init__()
         self._backlog = dict.fromkeys(senders, 0)  # characters that each has yet to answer for
-        self._waiting: dict[int, asyncio.Future[Answer | ApiError]] = {}
         self._ids = itertools.count()
 
     async def encode(self, prompts: Prompts, namespace: str, context_length: int) -> Tokenized:
@@ -58,15 +58,6 @@ class Tokenizers:
     async def render(self, chat: Chat) -> str:
         return (await self._transcribe("messages", Render(next(self._ids), chat))).text
 
-    def on_answer(self, id: int, answer: Answer | ApiError) -> None:
-        future = self._waiting.get(id)
-        if future is not None and not future.done():
-            future.set_result(answer)
-
-    def fail_all(self, error: ApiError) -> None:
-        for id in self._waiting:
-            self.on_answer(id, error)
-
     async def _tokenize(self, message: Tokenize) -> Tokenized:
         field = prompt_field(message.prompts)
         answer = await self._ask(field, message, message.num_characters)
@@ -88,14 +79,10 @@ class Tokenizers:
         tokenizer = min(self._backlog, key=self._backlog.__getitem__)
         tokenizer.send(message)
         self._backlog[tokenizer] += size
-        self._waiting[message.id] = asyncio.get_running_loop().create_future()
         try:
-            answer = await self._waiting[message.id]
+            answer = await self.wait_for(message.id)
         finally:
             self._backlog[tokenizer] -= size
-            del self._waiting[message.id]
         if isinstance(answer, Refused):
             raise ApiError.invalid(answer.field or field, answer.message)
-        if isinstance(answer, ApiError):
-            raise answer
         return answer
