@@ -8,7 +8,16 @@ from typing import get_args
 
 from ..ipc.errors import StartupError
 from ..ipc.paths import typed_path
-from ..ipc.settings import BackendName, Device, EngineSettings
+from ..ipc.settings import (
+    BackendName,
+    Device,
+    EngineSettings,
+    KvCacheDtype,
+    Quantization,
+    ReasoningParser,
+    Speculation,
+    ToolCallParser,
+)
 from . import llama_flags
 from .files import read_api_keys, read_text
 from .llama_advice import add_llama_advice
@@ -31,6 +40,8 @@ class ServerSettings:
     topology: Topology
     chat_template: str | None  # Jinja source
     system_prompt: str | None
+    tool_call_parser: ToolCallParser
+    reasoning_parser: ReasoningParser
     sampling_defaults: dict[str, float]
     num_slots: int
     lists_slots: bool
@@ -62,6 +73,24 @@ def _add_model_flags(add: Callable[..., object]) -> None:
         help="the context length in tokens, in place of the model's",
     )
     add("--dummy-weight", action="store_true", help="random weights; needs only config.json")
+    add(
+        "--quantization",
+        choices=get_args(Quantization),
+        default="none",
+        help="quantise the weights as they load; for the cpu back end",
+    )
+    add(
+        "--tool-call-parser",
+        choices=get_args(ToolCallParser),
+        default="auto",
+        help="how the model writes tool calls (default: by its chat template)",
+    )
+    add(
+        "--reasoning-parser",
+        choices=get_args(ReasoningParser),
+        default="auto",
+        help="how the model marks its reasoning (default: by its chat template)",
+    )
 
 
 def _add_network_flags(add: Callable[..., object]) -> None:
@@ -142,6 +171,19 @@ def _add_capacity_flags(add: Callable[..., object]) -> None:
         "(default: 0.5 on a CPU, 0.9 on a GPU)",
     )
     add(
+        "--kv-cache-dtype",
+        choices=get_args(KvCacheDtype),
+        default="auto",
+        help="int8 on a CPU, or fp8 on a GPU, halves the memory of a token's KV",
+    )
+    add(
+        "--speculation",
+        choices=get_args(Speculation),
+        default="auto",
+        help="guess tokens from the request's own text; the output is the same "
+        "(default: ngram on a CPU, none on a GPU)",
+    )
+    add(
         "--max-running-requests",
         type=whole(1, 65536),
         default=256,
@@ -204,6 +246,9 @@ def read_serve_flags(flags: argparse.Namespace) -> ServerSettings:
         folder="",
         device="cuda" if flags.gpu else flags.device,
         backend=flags.backend,
+        quantization=flags.quantization,
+        kv_cache_dtype=flags.kv_cache_dtype,
+        speculation=flags.speculation,
         threads=flags.threads,
         max_seq_len_override=llama_flags.read_context_length(flags),
         num_tokens=flags.num_tokens,
@@ -231,6 +276,8 @@ def read_serve_flags(flags: argparse.Namespace) -> ServerSettings:
         topology=topology,
         chat_template=read("--chat-template", flags.chat_template),
         system_prompt=system_prompt and system_prompt.strip(),
+        tool_call_parser=flags.tool_call_parser,
+        reasoning_parser=flags.reasoning_parser,
         api_keys=[] if topology.node_rank else read_api_keys(flags.api_key, flags.api_key_file),
         sampling_defaults=llama_flags.read_sampling_defaults(flags),
         num_slots=flags.parallel or llama_flags.DEFAULT_NUM_SLOTS,

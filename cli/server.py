@@ -189,6 +189,8 @@ class Server:
                 engine=engine,
                 chat_template=settings.chat_template,
                 system_prompt=settings.system_prompt,
+                tool_call_parser=settings.tool_call_parser,
+                reasoning_parser=settings.reasoning_parser,
                 defaults=settings.sampling_defaults,
                 rendezvous=rendezvous,
             )

@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from .sequences import EngineInfo
-from .settings import EngineSettings, Placement, Rendezvous
+from .settings import EngineSettings, Placement, ReasoningParser, Rendezvous, ToolCallParser
 
 
 class Role(Struct, frozen=True, kw_only=True):
@@ -21,6 +21,8 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     engine: EngineSettings
     chat_template: str | None = None  # Jinja source, in place of the model's
     system_prompt: str | None = None  # for chats that bring none
+    tool_call_parser: ToolCallParser = "auto"
+    reasoning_parser: ReasoningParser = "auto"
     defaults: dict[str, int | float] = {}  # the operator's, for these fields of `ModelDefaults`
     rendezvous: Rendezvous | None = None  # when a replica has several ranks
 

@@ -6,6 +6,11 @@ from msgspec import Struct
 
 Device = Literal["auto", "cpu", "cuda"]
 BackendName = Literal["auto", "reference", "cpu", "cuda"]
+Quantization = Literal["none", "int8"]
+KvCacheDtype = Literal["auto", "int8", "fp8"]
+Speculation = Literal["auto", "ngram", "none"]
+ToolCallParser = Literal["auto", "hermes", "qwen3_coder", "llama3_json", "mistral"]
+ReasoningParser = Literal["auto", "qwen3", "deepseek_r1", "none"]
 
 
 class EngineSettings(Struct, frozen=True, kw_only=True):
@@ -14,6 +19,9 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     folder: str  # holds config.json and the weights
     device: Device = "auto"
     backend: BackendName = "auto"
+    quantization: Quantization = "none"  # of weights that are stored unquantised
+    kv_cache_dtype: KvCacheDtype = "auto"
+    speculation: Speculation = "auto"
     threads: int | None = None
     max_seq_len_override: int | None = None
     num_tokens: int | None = None  # size of the KV pool

@@ -6,11 +6,13 @@ import numpy as np
 import torch
 from ml_dtypes import bfloat16
 
-from ..models.layers import Weight
+from ..models.layers import Matrix
+from ..weights.quantized import dense
 
 
-def to_tensor(weight: Weight, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+def to_tensor(matrix: Matrix, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     """A contiguous copy, which holds no reference to the checkpoint."""
+    weight = dense(matrix)
     is_bf16 = weight.dtype == bfloat16  # torch does not know numpy's kind
     with warnings.catch_warnings(action="ignore"):  # that the view is read-only
         view = torch.from_numpy(weight.view(np.int16) if is_bf16 else weight)

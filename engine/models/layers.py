@@ -5,14 +5,18 @@ step. An operation may overwrite its inputs. Weights arrive already cut to this 
 checkpoint's dtype, and may be views of a mapped file: a back end keeps its own copy.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 from numpy.typing import NDArray
 
+from ..weights.quantized import Quantized
+
 X = TypeVar("X")
 Weight = NDArray[Any]  # not a tensor: the cpu back end starts seconds sooner without torch
+Matrix = Weight | Quantized
+Gate = Literal["silu", "gelu_tanh"]
 
 
 class Norm(Protocol[X]):
@@ -32,26 +36,45 @@ class Attention:
     frequencies: Weight  # of the rotary embedding, float32 [head_dim / 2]
     qk_norm: tuple[Weight, Weight] | None  # RMS norm weights [head_dim], applied before rotating
     eps: float
+    scale: float  # of the scores
+    window: int | None  # a token sees this many keys, its own included; None: all
+
+
+@dataclass(frozen=True, slots=True)
+class Experts:
+    """A mixture of gated MLPs, each cut to this rank's part of its width."""
+
+    router: Weight  # [experts, hidden]; the softmax of its logits weighs the experts
+    gates: Sequence[Matrix]
+    ups: Sequence[Matrix]
+    downs: Sequence[Matrix]
+    top_k: int  # experts for each token
+    normalize: bool  # whether the chosen experts' weights are scaled to add up to 1
 
 
 class Layers(Protocol[X]):
     def vocabulary(
-        self, embedding: Weight, head: Weight | None, first_token: int
+        self, embedding: Matrix, head: Matrix | None, first_token: int, scale: float
     ) -> tuple[Callable[[], X], Callable[[X], X]]:
         """Returns (embed the step's tokens, project to logits). No `head` means that it is tied.
 
         Row 0 of both matrices is `first_token`. A token outside them embeds to zeros.
+        Embeddings are multiplied by `scale`; logits are not.
         """
         ...
 
     def norm(self, weight: Weight, eps: float) -> Norm[X]: ...
 
-    def linear(self, weight: Weight, bias: Weight | None) -> Callable[[X], X]:
-        """x @ weight.T + bias."""
+    def linear(self, parts: Sequence[Matrix], bias: Weight | None) -> Callable[[X], X]:
+        """x @ weight.T + bias, where the weight is `parts` one above the other."""
         ...
 
-    def gated_linear(self, gate: Weight, up: Weight) -> Callable[[X], X]:
-        """silu(x @ gate.T) * (x @ up.T)."""
+    def gated_linear(self, gate: Matrix, up: Matrix, function: Gate) -> Callable[[X], X]:
+        """function(x @ gate.T) * (x @ up.T)."""
+        ...
+
+    def experts(self, spec: Experts) -> Callable[[X], X]:
+        """The weighted sum of down(silu(gate(x)) * up(x)) over each token's chosen experts."""
         ...
 
     def attention(self, spec: Attention) -> Callable[[X], X]:

@@ -7,7 +7,7 @@ from typing import Generic
 import numpy as np
 
 from ..models.config import ModelConfig
-from ..models.layers import Attention, Layers, Norm, Weight, X
+from ..models.layers import Attention, Layers, Matrix, Norm, Weight, X
 from .checkpoint import Checkpoint
 from .shard import Shard
 
@@ -34,6 +34,7 @@ class Builder(Generic[X]):
             self._rows(embedding, config.vocab_size, part),
             None if config.tie_word_embeddings else self._rows(head, config.vocab_size, part),
             part.start,
+            1.0,
         )
         if not self._sharded:
             return embed, unembed
@@ -60,7 +61,7 @@ class Builder(Generic[X]):
             if config.attention_bias:
                 bias = self.checkpoint.tensor(f"{name}.{letter}_proj.bias", width)
                 biases.append(bias[part.start : part.stop])
-        return self.backend.linear(np.vstack(weights), np.hstack(biases) if biases else None)
+        return self.backend.linear(weights, np.hstack(biases) if biases else None)
 
     def attention(self, name: str, layer: int, *, qk_norm: bool) -> Callable[[X], X]:
         config, dim = self.config, self.config.head_dim
@@ -76,6 +77,8 @@ class Builder(Generic[X]):
             frequencies=config.rope.frequencies(dim),
             qk_norm=norms,
             eps=config.rms_norm_eps,
+            scale=dim**-0.5,
+            window=None,
         )
         return self.backend.attention(spec)
 
@@ -89,7 +92,9 @@ class Builder(Generic[X]):
     def gate_up(self, name: str) -> Callable[[X], X]:
         width, part = self.config.intermediate_size, self.shard.mlp
         return self.backend.gated_linear(
-            self._rows(f"{name}.gate_proj", width, part), self._rows(f"{name}.up_proj", width, part)
+            self._rows(f"{name}.gate_proj", width, part),
+            self._rows(f"{name}.up_proj", width, part),
+            "silu",
         )
 
     def down(self, name: str) -> Callable[[X], X]:
@@ -106,13 +111,13 @@ class Builder(Generic[X]):
     def _channels(self, heads: range) -> range:
         return range(heads.start * self.config.head_dim, heads.stop * self.config.head_dim)
 
-    def _rows(self, name: str, count: int, part: range) -> Weight:
-        weight = self.checkpoint.tensor(f"{name}.weight", count, self.config.hidden_size)
+    def _rows(self, name: str, count: int, part: range) -> Matrix:
+        weight = self.checkpoint.matrix(f"{name}.weight", count, self.config.hidden_size)
         return weight[part.start : part.stop]
 
     def _summed(self, name: str, width: int, part: range, bias: Weight | None) -> Callable[[X], X]:
         """A projection back to the hidden size, to which each rank contributes its own inputs."""
-        weight = self.checkpoint.tensor(f"{name}.weight", self.config.hidden_size, width)
+        weight = self.checkpoint.matrix(f"{name}.weight", self.config.hidden_size, width)
         backend = self.backend  # a layer that held `self` would keep the checkpoint mapped
-        linear = backend.linear(weight[:, part.start : part.stop], bias)
+        linear = backend.linear([weight[:, part.start : part.stop]], bias)
         return (lambda x: backend.all_reduce(linear(x))) if self._sharded else linear

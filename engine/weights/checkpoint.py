@@ -13,14 +13,20 @@ from ml_dtypes import bfloat16
 from safetensors import SafetensorError, safe_open
 
 from ...ipc.errors import StartupError
-from ..models.layers import Weight
+from ..models.layers import Matrix, Weight
 
 DTYPES = {"BF16": bfloat16, "F16": np.float16, "F32": np.float32}
 DIGEST_THREADS = 4
 
 
 class Checkpoint(Protocol):
+    """Names and conventions are those of the model's safetensors on the hub."""
+
     def tensor(self, name: str, *shape: int) -> Weight: ...
+
+    def matrix(self, name: str, rows: int, depth: int) -> Matrix:
+        """Like `tensor`, but left quantised if it is stored so."""
+        ...
 
 
 class _Index(msgspec.Struct):
@@ -57,6 +63,9 @@ class Safetensors:
         if entry.dtype not in DTYPES:
             raise StartupError(f"{name} is stored as {entry.dtype}; use bf16, fp16 or fp32")
         return np.frombuffer(data, DTYPES[entry.dtype]).reshape(shape)
+
+    def matrix(self, name: str, rows: int, depth: int) -> Matrix:
+        return self.tensor(name, rows, depth)
 
     def digest(self) -> str:
         """Of every byte of every tensor, however they are spread over files."""
@@ -99,6 +108,9 @@ class RandomWeights:
     """Seeded by name, so that every rank, device and run sees the same model."""
 
     ROW_SHIFT = 8
+
+    def matrix(self, name: str, rows: int, depth: int) -> Matrix:
+        return self.tensor(name, rows, depth)
 
     def digest(self) -> str:
         return "random"

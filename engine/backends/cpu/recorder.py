@@ -1,13 +1,15 @@
 """A model's layers that, when called, record their work in a native program."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from ml_dtypes import bfloat16
 
-from ...models.layers import Attention, Norm, Weight
-from ._native import Matrix, Program, Rows
+from ...models.layers import Attention, Gate, Matrix, Norm, Weight
+from ...weights.quantized import stack
+from ._native import Matrix as Packed
+from ._native import Program, Rows
 
 
 class Activation:
@@ -33,7 +35,7 @@ class Recorder:
         self._rotary: dict[tuple[float, ...], Rows] = {}  # by frequencies
 
     def vocabulary(
-        self, embedding: Weight, head: Weight | None, first_token: int
+        self, embedding: Matrix, head: Matrix | None, first_token: int, scale: float
     ) -> tuple[Callable[[], Activation], Callable[[Activation], Activation]]:
         size, hidden = embedding.shape
         table = self._program.pack(_array(embedding), None, [])
@@ -43,7 +45,7 @@ class Recorder:
             self._program.embed(table, first_token, first_token + size, out.rows)
             return out
 
-        return embed, self._product(table, size) if head is None else self.linear(head, None)
+        return embed, self._product(table, size) if head is None else self.linear([head], None)
 
     def norm(self, weight: Weight, eps: float) -> Norm[Activation]:
         values = _floats(weight)
@@ -56,11 +58,16 @@ class Recorder:
 
         return add_norm
 
-    def linear(self, weight: Weight, bias: Weight | None) -> Callable[[Activation], Activation]:
+    def linear(
+        self, parts: Sequence[Matrix], bias: Weight | None
+    ) -> Callable[[Activation], Activation]:
+        weight = stack(parts)
         matrix = self._program.pack(_array(weight), None, [] if bias is None else _floats(bias))
         return self._product(matrix, len(weight))
 
-    def gated_linear(self, gate: Weight, up: Weight) -> Callable[[Activation], Activation]:
+    def gated_linear(
+        self, gate: Matrix, up: Matrix, function: Gate
+    ) -> Callable[[Activation], Activation]:
         return self._product(self._program.pack(_array(gate), _array(up), []), len(gate))
 
     def attention(self, spec: Attention) -> Callable[[Activation], Activation]:
@@ -104,7 +111,7 @@ class Recorder:
         self._program.call(gather)
         return out
 
-    def _product(self, matrix: Matrix, width: int) -> Callable[[Activation], Activation]:
+    def _product(self, matrix: Packed, width: int) -> Callable[[Activation], Activation]:
         def linear(x: Activation) -> Activation:
             out = self._new(width)
             self._program.linear(matrix, x.rows, out.rows)
@@ -124,7 +131,8 @@ class Recorder:
         return Activation(spare.pop() if spare else self._program.rows(width), width, spare)
 
 
-def _array(weight: Weight) -> Weight:
+def _array(matrix: Matrix) -> Weight:
+    weight = stack([matrix])
     if weight.dtype == bfloat16:
         return weight.view(np.uint16)
     return weight.astype(np.float32, copy=False)

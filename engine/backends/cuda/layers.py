@@ -1,6 +1,6 @@
 """A model's layers on the GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import flashinfer
@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ... import collectives
-from ...models.layers import Attention, Norm, Weight
+from ...models.layers import Attention, Gate, Matrix, Norm, Weight
+from ...weights.quantized import stack
 from ..tensors import to_tensor
 from .attention import Attend
 from .kernels.matvec import matvec
@@ -41,7 +42,7 @@ class CudaLayers:
         self._logits: dict[int, Tensor] = {}
 
     def vocabulary(
-        self, embedding: Weight, head: Weight | None, first_token: int
+        self, embedding: Matrix, head: Matrix | None, first_token: int, scale: float
     ) -> tuple[Callable[[], Tensor], Callable[[Tensor], Tensor]]:
         table = self._own(embedding)
         projection = table if head is None else self._own(head)
@@ -72,8 +73,8 @@ class CudaLayers:
 
         return add_norm
 
-    def linear(self, weight: Weight, bias: Weight | None) -> Callable[[Tensor], Tensor]:
-        matrix, offset = self._own(weight), None if bias is None else self._own(bias)
+    def linear(self, parts: Sequence[Matrix], bias: Weight | None) -> Callable[[Tensor], Tensor]:
+        matrix, offset = self._own(stack(parts)), None if bias is None else self._own(bias)
 
         def project(x: Tensor) -> Tensor:
             if offset is None and _is_matvec(x, matrix):
@@ -82,7 +83,7 @@ class CudaLayers:
 
         return project
 
-    def gated_linear(self, gate: Weight, up: Weight) -> Callable[[Tensor], Tensor]:
+    def gated_linear(self, gate: Matrix, up: Matrix, function: Gate) -> Callable[[Tensor], Tensor]:
         weight = torch.cat([self._own(gate), self._own(up)])
 
         def project(x: Tensor) -> Tensor:
@@ -118,7 +119,7 @@ class CudaLayers:
         gathered = collectives.all_gather(logits, vocab_size)
         return self._logits_buffer(len(logits), vocab_size).copy_(gathered)
 
-    def _own(self, weight: Weight) -> Tensor:
+    def _own(self, weight: Matrix) -> Tensor:
         return to_tensor(weight, self._device, self._dtype)
 
     def _logits_buffer(self, rows: int, width: int) -> Tensor:

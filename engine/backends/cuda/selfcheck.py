@@ -36,7 +36,9 @@ def attention_error(heads: Heads, device: torch.device, *, qk_norm: bool) -> flo
     weights = (1 + torch.randn(2, dim, generator=generator) / 4).to(heads.dtype).float().numpy()
     frequencies = 0.8 ** np.arange(dim // 2, dtype=np.float32)
     norms = (weights[0], weights[1]) if qk_norm else None
-    spec = Attention(0, heads.num_heads, heads.num_kv_heads, dim, frequencies, norms, 1e-6)
+    spec = Attention(
+        0, heads.num_heads, heads.num_kv_heads, dim, frequencies, norms, 1e-6, dim**-0.5, None
+    )
     info = EngineInfo(
         backend="",
         vocab_size=1,

@@ -1,6 +1,6 @@
 """A model's layers in plain torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -9,9 +9,10 @@ from torch.nn import functional
 
 from ... import collectives
 from ...blueprint import Blueprint
-from ...models.layers import Attention, Norm, Weight
+from ...models.layers import Attention, Gate, Matrix, Norm, Weight
 from ...sampling.state import Logits
 from ...step import PageId, Runner
+from ...weights.quantized import stack
 from ..batch import Batch, PageTable
 from ..kv_exchange import KvExchange
 from ..tensors import to_tensor
@@ -74,7 +75,7 @@ class ReferenceModel:
         return self._forward().float().cpu().numpy()
 
     def vocabulary(
-        self, embedding: Weight, head: Weight | None, first_token: int
+        self, embedding: Matrix, head: Matrix | None, first_token: int, scale: float
     ) -> tuple[Callable[[], Tensor], Callable[[Tensor], Tensor]]:
         table = self._own(embedding)
         projection = table if head is None else self._own(head)
@@ -95,11 +96,11 @@ class ReferenceModel:
 
         return add_norm
 
-    def linear(self, weight: Weight, bias: Weight | None) -> Callable[[Tensor], Tensor]:
-        matrix, offset = self._own(weight), None if bias is None else self._own(bias)
+    def linear(self, parts: Sequence[Matrix], bias: Weight | None) -> Callable[[Tensor], Tensor]:
+        matrix, offset = self._own(stack(parts)), None if bias is None else self._own(bias)
         return lambda x: functional.linear(x, matrix, offset)
 
-    def gated_linear(self, gate: Weight, up: Weight) -> Callable[[Tensor], Tensor]:
+    def gated_linear(self, gate: Matrix, up: Matrix, function: Gate) -> Callable[[Tensor], Tensor]:
         gates, ups = self._own(gate), self._own(up)
         return lambda x: functional.silu(x @ gates.T) * (x @ ups.T)
 
@@ -135,7 +136,7 @@ class ReferenceModel:
     def all_gather(self, logits: Tensor, vocab_size: int) -> Tensor:
         return collectives.all_gather(logits, vocab_size)
 
-    def _own(self, weight: Weight) -> Tensor:
+    def _own(self, weight: Matrix) -> Tensor:
         return to_tensor(weight, self._device, self._dtype)
 
     def _indices(self, values: object) -> Tensor:
