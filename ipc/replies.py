@@ -1,0 +1,80 @@
+"""A reply's structure: what a client asks of it, how the model marks it up, and its parts."""
+
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+CallSyntaxName = Literal["hermes", "qwen3_coder", "llama3_json", "mistral"]
+# Where a reply starts: ahead of a think block that it may open, at the top of one, or within one.
+ReasoningStart = Literal["possible", "opened", "continued"]
+
+
+class OutputFormat(Struct, frozen=True):
+    kind: Literal["json_schema", "regex", "choice", "gbnf"]
+    source: str  # JSON for a schema, and for the list of choices
+    field: str  # what the client calls it, for errors
+
+
+class ReplyRules(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a client asks of a reply. None of it changes the prompt."""
+
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    tool_name: str | None = None  # with "required": one call, of this tool
+    parallel_tool_calls: bool = True
+    output_format: OutputFormat | None = None
+    splits_reasoning: bool = True  # False leaves the think block in the text
+
+
+class Markup(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What the detokenizer is to look for in a reply."""
+
+    reasoning: ReasoningStart | None = None
+    calls: CallSyntaxName | None = None
+    tools: dict[str, dict[str, list[str]]] = {}  # the JSON types of each tool's parameters
+
+
+class ReasoningPart(Struct, tag=True, array_like=True):
+    text: str
+
+
+class TextPart(Struct, tag=True, array_like=True):
+    text: str
+
+
+class CallPart(Struct, tag=True, array_like=True):
+    """A tool call begins."""
+
+    index: int  # counts a choice's calls from 0
+    id: str
+    name: str
+    arguments: str = ""  # empty until `join_parts` puts the pieces here
+
+
+class ArgumentsPart(Struct, tag=True, array_like=True):
+    """More of the latest call's JSON. No other part comes between a call and its pieces."""
+
+    index: int
+    text: str
+
+
+Part = ReasoningPart | TextPart | CallPart | ArgumentsPart
+
+
+def join_parts(parts: list[Part]) -> list[Part]:
+    """Neighbours of a kind become one part, and each call gets its whole arguments."""
+    runs: list[tuple[Part, list[str]]] = []
+    for part in parts:
+        if isinstance(part, CallPart):
+            runs.append((part, [part.arguments]))
+        elif runs and (isinstance(part, ArgumentsPart) or type(part) is type(runs[-1][0])):
+            runs[-1][1].append(part.text)
+        else:
+            runs.append((part, [part.text]))
+    joined: list[Part] = []
+    for first, texts in runs:
+        if isinstance(first, CallPart):
+            joined.append(CallPart(first.index, first.id, first.name, "".join(texts)))
+        else:
+            joined.append(replace(first, text="".join(texts)))
+    return joined
