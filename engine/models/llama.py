@@ -1,31 +1,43 @@
-"""The Llama architecture."""
+"""The Llama architecture, which the other families vary."""
 
-from typing import Generic
+from collections.abc import Callable
+from typing import ClassVar, Generic
 
 from ..weights.builder import Builder
+from .config import Fields, ModelConfig
 from .layers import X
 
 
 class LlamaBlock(Generic[X]):
-    def __init__(self, build: Builder[X], layer: int, *, qk_norm: bool) -> None:
+    def __init__(self, model: "Llama[X]", build: Builder[X], layer: int) -> None:
         name = f"model.layers.{layer}"
         self.attention_norm = build.norm(f"{name}.input_layernorm")
-        self.qkv = build.qkv(f"{name}.self_attn")
-        self.attend = build.attention(f"{name}.self_attn", layer, qk_norm=qk_norm)
+        self.qkv = build.qkv(f"{name}.self_attn", bias=model.qkv_bias)
+        self.attend = build.attention(f"{name}.self_attn", layer, qk_norm=model.qk_norm)
         self.attention_out = build.attention_out(f"{name}.self_attn.o_proj")
         self.mlp_norm = build.norm(f"{name}.post_attention_layernorm")
-        self.gate_up = build.gate_up(f"{name}.mlp")
-        self.down = build.down(f"{name}.mlp.down_proj")
+        self.mlp = model.mlp(build, f"{name}.mlp", layer)
 
 
 class Llama(Generic[X]):
+    defaults: ClassVar[Fields] = {}  # of fields that config.json leaves out
+    activation = ("hidden_act", "silu")  # its field in config.json, and the one value that runs
+    qkv_bias = False  # whether q, k and v have biases even without `attention_bias`
     qk_norm = False
+
+    @staticmethod
+    def configure(config: ModelConfig, fields: Fields) -> ModelConfig:
+        """Add what only this family's `fields` say. Raises ValueError if they make no sense."""
+        return config
 
     def __init__(self, build: Builder[X]) -> None:
         self.embed, self.unembed = build.vocabulary("model.embed_tokens", "lm_head")
-        self.blocks = [LlamaBlock(build, layer, qk_norm=self.qk_norm) for layer in build.layers()]
+        self.blocks = [LlamaBlock(self, build, layer) for layer in build.layers()]
         self.norm = build.norm("model.norm")
         self.keep_outputs = build.keep_outputs
+
+    def mlp(self, build: Builder[X], name: str, layer: int) -> Callable[[X], X]:
+        return build.mlp(name, "silu")
 
     def __call__(self) -> X:
         """The logits of the step's output rows, [outputs, vocabulary]."""
@@ -37,6 +49,6 @@ class Llama(Generic[X]):
             if block is self.blocks[-1]:  # all KV is stored, so the other rows are done
                 x, residual = self.keep_outputs(x), self.keep_outputs(residual)
             x, residual = block.mlp_norm(block.attention_out(x), residual)
-            x = block.down(block.gate_up(x))
+            x = block.mlp(x)
         x, _ = self.norm(x, residual)
         return self.unembed(x)

@@ -1,8 +1,9 @@
 """Rotary position embedding: the frequency at which each pair of a head's channels turns."""
 
 import math
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
+import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
@@ -13,23 +14,80 @@ Positive = Annotated[float, Meta(gt=0)]
 class Rope(Struct, frozen=True, kw_only=True):
     """Channel i pairs with channel i + head_dim / 2."""
 
-    TYPES: ClassVar = ("default", "linear", "llama3")
+    TYPES: ClassVar = ("default", "linear", "llama3", "yarn", "factors")
 
     rope_type: str
-    rope_theta: Positive
+    rope_theta: Annotated[float, Meta(gt=1)]
+    partial_rotary_factor: float = 1.0
     factor: Positive = 1.0
+    original_max_position_embeddings: Positive = 8192
+    # llama3:
     low_freq_factor: Positive = 1.0
     high_freq_factor: Positive = 4.0
-    original_max_position_embeddings: Positive = 8192
+    # yarn:
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    truncate: bool = True
+    attention_factor: Positive | None = None
+    mscale: float = 0.0
+    mscale_all_dim: float = 0.0
+    # factors, which is how GGUF stores llama3's scaling:
+    factors: tuple[Positive, ...] = ()  # a divisor for each frequency
 
     def frequencies(self, head_dim: int) -> NDArray[np.float32]:
         """Radians per position, [head_dim / 2]."""
         speeds = self.rope_theta ** (-np.arange(0, head_dim, 2) / head_dim)
         if self.rope_type == "linear":
             speeds /= self.factor
+        elif self.rope_type == "factors":
+            speeds /= self.factor * np.array(self.factors)
         elif self.rope_type == "llama3":
             # Channels that turn often within the trained context stay; slow ones are stretched.
             turns = self.original_max_position_embeddings * speeds / (2 * math.pi)
             edges = [self.low_freq_factor, self.high_freq_factor]
             speeds *= np.interp(turns, edges, [1 / self.factor, 1])
+        elif self.rope_type == "yarn":  # the same idea, but its ramp is linear in the channel
+            pairs = np.arange(head_dim // 2)
+            speeds *= np.interp(pairs, self._yarn_edges(head_dim), [1, 1 / self.factor])
         return speeds.astype(np.float32)
+
+    @property
+    def magnitude(self) -> float:
+        """By how much YaRN lengthens queries and keys, to keep attention sharp on long contexts."""
+        if self.rope_type != "yarn":
+            return 1.0
+        if self.attention_factor:
+            return self.attention_factor
+        growth = 0.1 * math.log(max(self.factor, 1))
+        if self.mscale and self.mscale_all_dim:
+            return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
+        return 1 + growth
+
+    def _yarn_edges(self, head_dim: int) -> tuple[float, float]:
+        """The pairs that turn `beta_fast` and `beta_slow` times within the trained context."""
+        most_turns = self.original_max_position_embeddings / (2 * math.pi)
+        first, last = (
+            head_dim / 2 * math.log(most_turns / turns, self.rope_theta)
+            for turns in (self.beta_fast, self.beta_slow)
+        )
+        if self.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first = max(first, 0)
+        return first, max(min(last, head_dim - 1), first + 0.001)
+
+
+def read_rope(own: dict[str, Any], fields: dict[str, Any], theta: float) -> Rope:
+    """From a rope's `own` object in config.json, and the `fields` around it that fill its gaps."""
+    own = {name: value for name, value in own.items() if value is not None}
+    context = fields.get("max_position_embeddings") or 2048
+    name = "original_max_position_embeddings"
+    original = fields.get(name) or own.get(name, context)
+    implied = {
+        "rope_type": own.get("type", "default"),
+        "rope_theta": theta,
+        "partial_rotary_factor": fields.get("partial_rotary_factor") or 1.0,
+    }
+    rope = msgspec.convert(implied | own | {name: original}, Rope)
+    if rope.rope_type == "yarn" and "factor" not in own:
+        return msgspec.structs.replace(rope, factor=context / original)
+    return rope

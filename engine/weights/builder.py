@@ -6,12 +6,13 @@ from typing import Generic
 
 import numpy as np
 
-from ..models.config import ModelConfig
-from ..models.layers import Attention, Layers, Matrix, Norm, Weight, X
+from ..models.config import Mixture, ModelConfig
+from ..models.layers import Attention, Experts, Gate, Layers, Matrix, Norm, Weight, X
 from .checkpoint import Checkpoint
 from .shard import Shard
 
 Report = Callable[[str, int, int], None]  # (phase, done, total)
+MlpWeights = tuple[Matrix, Matrix, Matrix]  # gate, up, down
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Builder(Generic[X]):
     backend: Layers[X]
     shard: Shard
     report: Report
+    norm_offset: float = 0.0  # added to the stored weights of every norm
 
     def layers(self) -> Iterator[int]:
         count = self.config.num_hidden_layers
@@ -28,13 +30,15 @@ class Builder(Generic[X]):
             yield layer
             self.report("loading weights", layer + 1, count)
 
-    def vocabulary(self, embedding: str, head: str) -> tuple[Callable[[], X], Callable[[X], X]]:
+    def vocabulary(
+        self, embedding: str, head: str, scale: float = 1.0
+    ) -> tuple[Callable[[], X], Callable[[X], X]]:
         config, part = self.config, self.shard.vocabulary
         embed, unembed = self.backend.vocabulary(
             self._rows(embedding, config.vocab_size, part),
             None if config.tie_word_embeddings else self._rows(head, config.vocab_size, part),
             part.start,
-            1.0,
+            scale,
         )
         if not self._sharded:
             return embed, unembed
@@ -45,10 +49,11 @@ class Builder(Generic[X]):
         )
 
     def norm(self, name: str) -> Norm[X]:
-        weight = self.checkpoint.tensor(f"{name}.weight", self.config.hidden_size)
-        return self.backend.norm(weight, self.config.rms_norm_eps)
+        return self.backend.norm(
+            self._gains(name, self.config.hidden_size), self.config.rms_norm_eps
+        )
 
-    def qkv(self, name: str) -> Callable[[X], X]:
+    def qkv(self, name: str, *, bias: bool = False) -> Callable[[X], X]:
         config, shard = self.config, self.shard
         weights, biases = [], []
         for letter, count, heads in (
@@ -58,27 +63,26 @@ class Builder(Generic[X]):
         ):
             width, part = count * config.head_dim, self._channels(heads)
             weights.append(self._rows(f"{name}.{letter}_proj", width, part))
-            if config.attention_bias:
-                bias = self.checkpoint.tensor(f"{name}.{letter}_proj.bias", width)
-                biases.append(bias[part.start : part.stop])
+            if bias or config.attention_bias:
+                whole = self.checkpoint.tensor(f"{name}.{letter}_proj.bias", width)
+                biases.append(whole[part.start : part.stop])
         return self.backend.linear(weights, np.hstack(biases) if biases else None)
 
     def attention(self, name: str, layer: int, *, qk_norm: bool) -> Callable[[X], X]:
         config, dim = self.config, self.config.head_dim
         norms = None
         if qk_norm:
-            read = self.checkpoint.tensor
-            norms = read(f"{name}.q_norm.weight", dim), read(f"{name}.k_norm.weight", dim)
+            norms = self._gains(f"{name}.q_norm", dim), self._gains(f"{name}.k_norm", dim)
         spec = Attention(
             layer=layer,
             num_heads=len(self.shard.heads),
             num_kv_heads=len(self.shard.kv_heads),
             head_dim=dim,
-            frequencies=config.rope.frequencies(dim),
+            frequencies=config.rope_of(layer).frequencies(dim),
             qk_norm=norms,
             eps=config.rms_norm_eps,
-            scale=dim**-0.5,
-            window=None,
+            scale=config.score_scale(layer),
+            window=config.window(layer),
         )
         return self.backend.attention(spec)
 
@@ -87,18 +91,21 @@ class Builder(Generic[X]):
         if config.attention_bias and self.shard.heads.start == 0:  # one rank adds it to the sum
             bias = self.checkpoint.tensor(f"{name}.bias", config.hidden_size)
         width = config.num_attention_heads * config.head_dim
-        return self._summed(name, width, self._channels(self.shard.heads), bias)
+        weight = self._columns(name, width, self._channels(self.shard.heads))
+        return self._summed(self.backend.linear([weight], bias))
 
-    def gate_up(self, name: str) -> Callable[[X], X]:
-        width, part = self.config.intermediate_size, self.shard.mlp
-        return self.backend.gated_linear(
-            self._rows(f"{name}.gate_proj", width, part),
-            self._rows(f"{name}.up_proj", width, part),
-            "silu",
-        )
+    def mlp(self, name: str, function: Gate) -> Callable[[X], X]:
+        gate, up, down = self._mlp_weights(name, self.config.intermediate_size, self.shard.mlp)
+        widen = self.backend.gated_linear(gate, up, function)
+        narrow = self.backend.linear([down], None)
+        return self._summed(lambda x: narrow(widen(x)))
 
-    def down(self, name: str) -> Callable[[X], X]:
-        return self._summed(name, self.config.intermediate_size, self.shard.mlp, None)
+    def experts(self, name: str, mixture: Mixture) -> Callable[[X], X]:
+        gates, ups, downs = zip(*self._expert_weights(f"{name}.experts", mixture), strict=True)
+        hidden = self.config.hidden_size
+        router = self.checkpoint.tensor(f"{name}.gate.weight", mixture.count, hidden)
+        spec = Experts(router, gates, ups, downs, mixture.top_k, mixture.normalize)
+        return self._summed(self.backend.experts(spec))
 
     @property
     def keep_outputs(self) -> Callable[[X], X]:
@@ -108,6 +115,10 @@ class Builder(Generic[X]):
     def _sharded(self) -> bool:
         return len(self.shard.heads) < self.config.num_attention_heads
 
+    def _gains(self, name: str, width: int) -> Weight:
+        stored = self.checkpoint.tensor(f"{name}.weight", width)
+        return stored.astype(np.float32) + self.norm_offset if self.norm_offset else stored
+
     def _channels(self, heads: range) -> range:
         return range(heads.start * self.config.head_dim, heads.stop * self.config.head_dim)
 
@@ -115,9 +126,30 @@ class Builder(Generic[X]):
         weight = self.checkpoint.matrix(f"{name}.weight", count, self.config.hidden_size)
         return weight[part.start : part.stop]
 
-    def _summed(self, name: str, width: int, part: range, bias: Weight | None) -> Callable[[X], X]:
-        """A projection back to the hidden size, to which each rank contributes its own inputs."""
-        weight = self.checkpoint.matrix(f"{name}.weight", self.config.hidden_size, width)
+    def _columns(self, name: str, count: int, part: range) -> Matrix:
+        weight = self.checkpoint.matrix(f"{name}.weight", self.config.hidden_size, count)
+        return weight[:, part.start : part.stop]
+
+    def _mlp_weights(self, name: str, width: int, part: range) -> MlpWeights:
+        return (
+            self._rows(f"{name}.gate_proj", width, part),
+            self._rows(f"{name}.up_proj", width, part),
+            self._columns(f"{name}.down_proj", width, part),
+        )
+
+    def _expert_weights(self, name: str, mixture: Mixture) -> list[MlpWeights]:
+        checkpoint, hidden = self.checkpoint, self.config.hidden_size
+        count, width, part = mixture.count, mixture.width, self.shard.expert
+        if f"{name}.0.up_proj.weight" in checkpoint or f"{name}.gate_up_proj" not in checkpoint:
+            return [self._mlp_weights(f"{name}.{expert}", width, part) for expert in range(count)]
+        # As transformers 5 holds them in memory: all experts in two tensors, gates above ups.
+        fused = checkpoint.tensor(f"{name}.gate_up_proj", count, 2 * width, hidden)
+        downs = checkpoint.tensor(f"{name}.down_proj", count, hidden, width)
+        own = slice(part.start, part.stop)
+        gates, ups = fused[:, :width], fused[:, width:]
+        return list(zip(gates[:, own], ups[:, own], downs[:, :, own], strict=True))
+
+    def _summed(self, layer: Callable[[X], X]) -> Callable[[X], X]:
+        """For a layer to whose output each rank contributes its own part of the width."""
         backend = self.backend  # a layer that held `self` would keep the checkpoint mapped
-        linear = backend.linear([weight[:, part.start : part.stop]], bias)
-        return (lambda x: backend.all_reduce(linear(x))) if self._sharded else linear
+        return (lambda x: backend.all_reduce(layer(x))) if self._sharded else layer

@@ -13,19 +13,32 @@ class Shard:
     heads: range
     kv_heads: range
     mlp: range
+    expert: range  # of each expert's width, so that ranks have equal work however tokens are routed
     vocabulary: range
+
+    def num_weights(self, config: ModelConfig) -> int:
+        """In this rank's matrices."""
+        layers, mixture = config.num_hidden_layers, config.mixture
+        attention = 2 * (len(self.heads) + len(self.kv_heads)) * config.head_dim
+        mlps = [3 * len(self.mlp)] * layers
+        if mixture:
+            for layer in mixture.layers:
+                mlps[layer] = mixture.count * (3 * len(self.expert) + 1)  # 1 is the router's row
+        vocabulary = len(self.vocabulary) * (1 if config.tie_word_embeddings else 2)
+        return (layers * attention + sum(mlps) + vocabulary) * config.hidden_size
 
 
 def shard_of(config: ModelConfig, rank: int, size: int) -> Shard:
-    granules = -(-config.intermediate_size // MLP_GRANULE)
-    if size > (most := min(config.num_attention_heads, granules)):
+    mlp, expert = config.intermediate_size, config.mixture.width if config.mixture else 0
+    most = min(config.num_attention_heads, _granules(mlp), _granules(expert or mlp))
+    if size > most:
         raise StartupError(f"--tp-size is {size}, but this model splits {most} ways at most")
     heads, kv_heads = _heads(config.num_attention_heads, config.num_key_value_heads, rank, size)
-    mlp = _part(granules, rank, size)
     return Shard(
         heads,
         kv_heads,
-        range(mlp.start * MLP_GRANULE, min(mlp.stop * MLP_GRANULE, config.intermediate_size)),
+        _mlp_part(mlp, rank, size),
+        _mlp_part(expert, rank, size),
         vocabulary_part(config.vocab_size, rank, size),
     )
 
@@ -47,6 +60,15 @@ def _heads(num_heads: int, num_kv_heads: int, rank: int, size: int) -> tuple[ran
     heads = _part(group, rank - ranks.start, len(ranks))
     first = kv_head * group
     return range(first + heads.start, first + heads.stop), range(kv_head, kv_head + 1)
+
+
+def _granules(width: int) -> int:
+    return -(-width // MLP_GRANULE)
+
+
+def _mlp_part(width: int, rank: int, size: int) -> range:
+    granules = _part(_granules(width), rank, size)
+    return range(granules.start * MLP_GRANULE, min(granules.stop * MLP_GRANULE, width))
 
 
 def _part(total: int, index: int, count: int) -> range:

@@ -1,6 +1,7 @@
 """A model's layers in plain torch."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from torch.nn import functional
 
 from ... import collectives
 from ...blueprint import Blueprint
-from ...models.layers import Attention, Gate, Matrix, Norm, Weight
+from ...models.layers import Attention, Experts, Gate, Matrix, Norm, Weight
 from ...sampling.state import Logits
 from ...step import PageId, Runner
 from ...weights.quantized import stack
@@ -21,6 +22,10 @@ from .sampler import ReferenceSampler
 
 PAGE_SIZE = 16
 QUERY_BLOCK = 512  # rows that attend at once, which bounds the score matrix
+GATES: dict[Gate, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
 
 
 def load(blueprint: Blueprint, dtype: torch.dtype | None = None) -> Runner:
@@ -83,7 +88,7 @@ class ReferenceModel:
         def embed() -> Tensor:
             rows = self._indices(self._batch.tokens) - first_token
             clamped = rows.clamp(0, len(table) - 1)
-            return table[clamped] * (rows == clamped)[:, None]
+            return table[clamped] * (rows == clamped)[:, None] * scale
 
         return embed, lambda x: functional.linear(x, projection)
 
@@ -102,10 +107,31 @@ class ReferenceModel:
 
     def gated_linear(self, gate: Matrix, up: Matrix, function: Gate) -> Callable[[Tensor], Tensor]:
         gates, ups = self._own(gate), self._own(up)
-        return lambda x: functional.silu(x @ gates.T) * (x @ ups.T)
+        return lambda x: GATES[function](x @ gates.T) * (x @ ups.T)
+
+    def experts(self, spec: Experts) -> Callable[[Tensor], Tensor]:
+        router, top_k, normalize = self._own(spec.router), spec.top_k, spec.normalize
+        mlps = [
+            (self.gated_linear(gate, up, "silu"), self.linear([down], None))
+            for gate, up, down in zip(spec.gates, spec.ups, spec.downs, strict=True)
+        ]
+
+        def mix(x: Tensor) -> Tensor:
+            shares, chosen = (x @ router.T).float().softmax(-1).topk(top_k)  # [tokens, top_k]
+            if normalize:
+                shares /= shares.sum(-1, keepdim=True)
+            total = torch.zeros_like(x, dtype=torch.float32)
+            for expert in chosen.unique().tolist():
+                rows, choice = torch.where(chosen == expert)
+                widen, narrow = mlps[expert]
+                total[rows] += narrow(widen(x[rows])) * shares[rows, choice, None]
+            return total.to(x.dtype)
+
+        return mix
 
     def attention(self, spec: Attention) -> Callable[[Tensor], Tensor]:
         layer, eps, dim = spec.layer, spec.eps, spec.head_dim
+        scale, window = spec.scale, spec.window
         heads = [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
         frequencies = to_tensor(spec.frequencies, self._device, torch.float32)
         norms = spec.qk_norm and [self._own(weight) for weight in spec.qk_norm]
@@ -122,7 +148,7 @@ class ReferenceModel:
             keys[new], values[new] = k, v
             sequences = zip(q.split(counts), self._places, strict=True)
             return torch.cat(
-                [causal_attention(q, keys[p], values[p]) for q, p in sequences]
+                [causal_attention(q, keys[p], values[p], scale, window) for q, p in sequences]
             ).flatten(1)
 
         return attend
@@ -154,15 +180,19 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
 
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def causal_attention(
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, window: int | None = None
+) -> Tensor:
     """One sequence's attention. The queries stand at the end of the keys."""
     positions = torch.arange(len(k), device=k.device)
     k, v = k.transpose(0, 1)[None], v.transpose(0, 1)[None]
     blocks = zip(q.split(QUERY_BLOCK), positions[-len(q) :].split(QUERY_BLOCK), strict=True)
-    outputs = [
-        functional.scaled_dot_product_attention(
-            block.transpose(0, 1)[None], k, v, positions <= own[:, None], enable_gqa=True
-        )[0].transpose(0, 1)
-        for block, own in blocks
-    ]
+    outputs = []
+    for block, own in blocks:
+        distance = own[:, None] - positions
+        seen = (distance >= 0) & (distance < (window or len(positions)))
+        output = functional.scaled_dot_product_attention(
+            block.transpose(0, 1)[None], k, v, seen, scale=scale, enable_gqa=True
+        )
+        outputs.append(output[0].transpose(0, 1))
     return torch.cat(outputs)

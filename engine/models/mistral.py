@@ -1,0 +1,19 @@
+"""The Mistral architecture: Llama with attention to a sliding window."""
+
+from typing import ClassVar
+
+from msgspec import convert
+from msgspec.structs import replace
+
+from .config import Fields, ModelConfig
+from .layers import X
+from .llama import Llama
+from .windows import Windows
+
+
+class Mistral(Llama[X]):
+    defaults: ClassVar[Fields] = {"num_key_value_heads": 8, "max_position_embeddings": 131072}
+
+    @staticmethod
+    def configure(config: ModelConfig, fields: Fields) -> ModelConfig:
+        return replace(config, windows=convert(fields, Windows).of_layers(lambda _: True))

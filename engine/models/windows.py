@@ -1,0 +1,28 @@
+"""Which layers attend to a sliding window."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from msgspec import Struct
+
+from .config import Count
+
+
+class Windows(Struct, kw_only=True):
+    """The fields of config.json that say so."""
+
+    num_hidden_layers: int
+    sliding_window: Count | None = 4096
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+
+    def of_layers(self, slides: Callable[[int], bool]) -> tuple[int | None, ...]:
+        """`slides` is the family's rule, for a config that does not list its layers' types."""
+        count, types = self.num_hidden_layers, self.layer_types
+        if types is not None and len(types) != count:
+            raise ValueError(f"layer_types has {len(types)} entries for {count} layers")
+        sliding = [types[n] == "sliding_attention" if types else slides(n) for n in range(count)]
+        if not (self.sliding_window and any(sliding)):
+            if types and any(sliding):
+                raise ValueError("layer_types has sliding layers, but no sliding_window is in use")
+            return ()
+        return tuple(self.sliding_window if slides else None for slides in sliding)
