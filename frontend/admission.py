@@ -30,11 +30,6 @@ class Model:
         """A header, then for each token its id, its checksum, and KV in float32."""
         return 2**20 + self.engine.context_length * (16 + 4 * self.engine.kv_values)
 
-    @property
-    def has_penalty_windows(self) -> bool:
-        """The GPU's sampler counts a sequence's tokens, and does not keep their order."""
-        return not self.engine.backend.startswith("cuda")
-
 
 def make_sequences(
     request: Request, encoded: Tokenized, model: Model, ids: Iterator[SequenceId]
@@ -44,6 +39,10 @@ def make_sequences(
     if (count := len(options.logit_bias) * options.n * len(encoded.prompts)) > MAX_BIASES:
         problem = f"its entries times the choices make {count}, and the most is {MAX_BIASES}"
         raise ApiError.invalid("logit_bias", problem)
+    for name in ("ignore_eos", "min_tokens"):
+        if encoded.grammar and getattr(options, name):
+            problem = "a reply with an output format or an enforced tool call ends when it is whole"
+            raise ApiError.invalid(name, problem)
     sampling = _make_sampling(request, model)
     stop = (options.stop,) if isinstance(options.stop, str) else options.stop
     cache = _make_cache_options(request, encoded.breakpoint, model.engine)
@@ -54,7 +53,10 @@ def make_sequences(
         _check_room(prompt, reads_cache, prompt_field(request.prompts), model)
         room = model.engine.context_length - len(prompt)
         max_tokens = room if options.max_tokens is None else min(options.max_tokens, room)
-        text = TextOptions(stop=stop, echo=request.echo, prompt_text=_echo_text(request, number))
+        echo = _echo_text(request, number)
+        text = TextOptions(stop=stop, echo=request.echo, prompt_text=echo)
+        if encoded.markup:
+            text = replace(text, markup=encoded.markup)
         windowed = _with_window(sampling, options, len(prompt) + max_tokens - 1, model)
         sequences += [
             Generate(
@@ -62,6 +64,7 @@ def make_sequences(
                 prompt=prompt,
                 max_tokens=max_tokens,
                 sampling=replace(windowed, choice=choice),
+                grammar=encoded.grammar,
                 text=text,
                 cache=cache,
                 user=request.caller.user,
@@ -151,7 +154,7 @@ def _with_window(sampling: Sampling, options: Options, longest: int, model: Mode
     if asked == 0:
         return replace(sampling, repetition_penalty=1, presence_penalty=0, frequency_penalty=0)
     size = options.usual_last_n if asked is None else longest if asked < 0 else asked
-    if model.has_penalty_windows:
+    if model.engine.has_penalty_windows:
         return replace(sampling, penalty_window=min(size, longest))
     if asked is not None and size < longest:
         problem = f"on a GPU the penalties cannot be kept to the last {asked} tokens"

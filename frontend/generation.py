@@ -6,12 +6,13 @@ from typing import Literal, Self
 
 from msgspec import Struct
 
+from ..ipc.replies import Part, TextPart, join_parts
 from ..ipc.text import TokenLogprobs
 from .errors import ApiError
 from .stats.record import Record, Timeline
 from .stats.timings import Timings, make_timings
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class Progress(Struct):
@@ -36,6 +37,17 @@ class Event(Struct, gc=False):
     num_completion_tokens: int = 0  # of the whole request
     num_choice_tokens: int = 0
     time: float = 0.0  # of the choice's latest token
+    # If there is reasoning or a call: all that it brings, in order. `text` is that of the parts.
+    parts: list[Part] | None = None
+
+    @property
+    def all_parts(self) -> list[Part]:
+        """Whether or not it is plain text. No part's text is empty."""
+        return self.parts or ([TextPart(self.text)] if self.text else [])
+
+    def set_parts(self, parts: list[Part]) -> None:
+        self.parts = parts
+        self.text = "".join(part.text for part in parts if isinstance(part, TextPart))
 
 
 @dataclass(slots=True)
@@ -49,6 +61,7 @@ class Choice:
     ending: Literal["end_token", "stop_string", "limit"] | None = None
     stop_string: str | None = None
     is_context_full: bool = False
+    num_reasoning_tokens: int = 0  # with the think block's markers
 
     @property
     def num_stored_tokens(self) -> int:
@@ -79,6 +92,11 @@ class Generation:
         """Every choice has ended, and the reader has been given all events."""
         return not self._num_open and not self._events
 
+    @property
+    def num_reasoning_tokens(self) -> int:
+        """Of the completion tokens."""
+        return sum(choice.num_reasoning_tokens for choice in self.choices)
+
     def timings(self, event: Event | None = None) -> Timings:
         """Those of the event's choice as of that event, or without one of the whole request."""
         if event is None:
@@ -99,6 +117,10 @@ class Generation:
         self._events.append(
             Event(choice, text, logprobs, None, token, None, total, len(output), now)
         )
+
+    def add_parts(self, parts: list[Part]) -> None:
+        """Those of the token that was just added."""
+        self._events[-1].set_parts(parts)
 
     def add(self, event: Event) -> None:
         """Any event but a token."""
@@ -138,7 +160,10 @@ class Generation:
                 choices[event.choice].append(event)
         joined = [events[-1] for events in choices]
         for last, events in zip(joined, choices, strict=True):
-            last.text = "".join(event.text for event in events)
+            if any(event.parts for event in events):
+                last.set_parts(join_parts([part for event in events for part in event.all_parts]))
+            else:
+                last.text = "".join(event.text for event in events)
             last.logprobs = [entry for event in events for entry in event.logprobs or ()]
         return joined
 

@@ -15,6 +15,7 @@ from ..ipc.channels import FRONTEND, Inbox, Sender
 from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Failed, Joining, Loading, Ready
 from ..ipc.prompts import Chat, Refused, Tokenized, TooLong, Transcribed
+from ..ipc.replies import ReplyRules
 from ..ipc.sequences import EngineInfo
 from ..ipc.text import StepText
 from .admission import Model, check_prompt, make_sequences
@@ -25,6 +26,7 @@ from .llamacpp.slots import Slots
 from .pins import Pins
 from .readiness import Readiness
 from .request import Options, Prompts, Request, prompt_field
+from .rules import check_rules, check_tools
 from .schedulers import Schedulers
 from .stats.record import Record
 from .stats.tracker import Tracker
@@ -98,7 +100,8 @@ class Pipeline:
         self, request: Request, record: Record, with_progress: bool = False
     ) -> AsyncIterator[Generation]:
         """Entering refuses the request or starts it. Leaving stops whatever is still running."""
-        encoded = await self._encode(request.prompts, request.caller.namespace)
+        check_rules(request)
+        encoded = await self._encode(request.prompts, request.caller.namespace, request.rules)
         if request.options.text_bias:
             await self._bias_texts(request.options)
         sequences = make_sequences(request, encoded, self.model(), self._sequence_ids)
@@ -118,6 +121,10 @@ class Pipeline:
         (tokens,) = (await self._encode(prompts, namespace)).prompts
         check_prompt(tokens, prompt_field(prompts), self.model().engine)
         return tokens
+
+    async def count_tokens(self, chat: Chat, namespace: str) -> int:
+        """The prompt tokens that the chat would have, even if they do not fit the context."""
+        return len((await self._encode(chat, namespace)).prompts[0])
 
     def close(self, reason: str) -> None:
         """Fail every open request, and all that follow."""
@@ -148,8 +155,13 @@ class Pipeline:
         finally:
             loop.remove_reader(self._inbox.fileno())
 
-    async def _encode(self, prompts: Prompts, namespace: str) -> Tokenized:
-        return await self._tokenizers.encode(prompts, namespace, self.model().engine.context_length)
+    async def _encode(
+        self, prompts: Prompts, namespace: str, rules: ReplyRules | None = None
+    ) -> Tokenized:
+        if isinstance(prompts, Chat):
+            check_tools(prompts.tools)
+        context_length = self.model().engine.context_length
+        return await self._tokenizers.encode(prompts, namespace, context_length, rules)
 
     async def _bias_texts(self, options: Options) -> None:
         texts: list[list[str | int]] = [[text] for text in options.text_bias]

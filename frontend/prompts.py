@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 from aiohttp import web
-from msgspec import Meta, Struct, json
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from ..ipc.calls import PinInfo
@@ -42,7 +42,6 @@ class _Lifetime(Struct):
 
 class _Source(Struct):
     prompt: str | list[int] | None = None
-    tools: list[dict[str, Any]] = []
 
 
 class PromptRoutes:
@@ -114,13 +113,12 @@ def _parse_source(fields: dict[str, Any]) -> Chat | str | list[int]:
     if (source.prompt is None) == ("messages" not in fields):
         raise ApiError.invalid("messages", "give either 'messages' or 'prompt'")
     if source.prompt is None:
-        tools = json.encode(source.tools) if source.tools else None
         chat = parse_conversation(fields)
         if chat.breakpoints:
             problem = "a pin keeps all of its messages; leave out what follows the breakpoint"
             raise ApiError.invalid("prompt_cache_breakpoint", problem)
-        return replace(chat, tools=tools, is_prefix=True)
-    for name in ("tools", "chat_template_kwargs"):
+        return replace(chat, is_prefix=True)
+    for name in ("tools", "chat_template_kwargs", "reasoning_effort"):
         if fields.get(name):
             raise ApiError.invalid(name, "it needs 'messages', since a 'prompt' has no template")
     return source.prompt

@@ -1,16 +1,18 @@
 """The one kind of request that every API is translated to."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from ..ipc.prompts import Chat
+from ..ipc.replies import ReplyRules
 
 Count = Annotated[int, Meta(ge=0)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Prompts = Chat | list[str | list[int]]
 
 
@@ -61,6 +63,7 @@ class Request(Struct, kw_only=True):
     options: Options
     caller: Caller
     caching: Caching = Caching()
+    rules: ReplyRules = ReplyRules()
     logprobs: int | None = None  # alternatives to report with each token; None: no logprobs
     echo: bool = False
 

@@ -8,7 +8,7 @@ from ..ipc.channels import Sender
 from ..ipc.sequences import Abort, EngineInfo, Generate, SequenceId
 from ..ipc.text import Ended, StepText
 from .errors import ApiError
-from .generation import Choice, Event, Generation, Progress
+from .generation import Choice, Event, FinishReason, Generation, Progress
 from .routing import Router
 from .stats.record import Record, Timeline
 
@@ -85,6 +85,11 @@ class Schedulers:
             if running := find(id):
                 logprobs = [step.logprobs[index]] if index in step.logprobs else None
                 running.generation.add_token(running.choice, token, text, logprobs, now)
+                if index in step.parts:
+                    running.generation.add_parts(step.parts[index])
+        for id, count in step.reasoned.items():
+            if running := find(id):
+                running.generation.choices[running.choice].num_reasoning_tokens = count
         for ended in step.ended:
             if running := find(ended.id):
                 self._end(running, ended)
@@ -94,7 +99,7 @@ class Schedulers:
         if ended.reason == "stop":
             choice.ending = "end_token" if ended.stop_string is None else "stop_string"
             choice.stop_string = ended.stop_string
-            running.generation.add(Event(running.choice, ended.text, None, "stop"))
+            _add_last(running, ended, "tool_calls" if ended.has_calls else "stop")
         elif ended.reason == "length":
             choice.ending = "limit"
             # The scheduler ends a sequence early if the pool has no more room for it.
@@ -102,7 +107,7 @@ class Schedulers:
                 len(choice.output) < running.max_tokens
                 or len(choice.prompt) + len(choice.output) >= self._context_length
             )
-            running.generation.add(Event(running.choice, ended.text, None, "length"))
+            _add_last(running, ended, "length")
         else:
             running.generation.fail(ApiError(500, f"Generation failed: {ended.error or 'aborted'}"))
         if ended.stop_string is None and ended.error is None:
@@ -115,6 +120,13 @@ class Schedulers:
         replica = self._running.pop(id).timeline.replica
         self._loads[replica] -= 1
         return replica
+
+
+def _add_last(running: _Running, ended: Ended, reason: FinishReason) -> None:
+    event = Event(running.choice, ended.text, None, reason)
+    if ended.parts:
+        event.set_parts(ended.parts)
+    running.generation.add(event)
 
 
 def _report_progress(running: _Running, num_processed: int, now: float) -> None:

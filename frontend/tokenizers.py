@@ -2,6 +2,8 @@
 
 import itertools
 
+from msgspec.structs import replace
+
 from ..ipc.channels import Sender
 from ..ipc.prompts import (
     Chat,
@@ -15,6 +17,7 @@ from ..ipc.prompts import (
     Transcribe,
     Transcribed,
 )
+from ..ipc.replies import ReplyRules
 from .answers import Answers
 from .errors import ApiError
 from .request import Prompts, prompt_field
@@ -31,16 +34,20 @@ class Tokenizers(Answers[Answer]):
         self._backlog = dict.fromkeys(senders, 0)  # characters that each has yet to answer for
         self._ids = itertools.count()
 
-    async def encode(self, prompts: Prompts, namespace: str, context_length: int) -> Tokenized:
+    async def encode(
+        self, prompts: Prompts, namespace: str, context_length: int, rules: ReplyRules | None
+    ) -> Tokenized:
         if isinstance(prompts, Chat):
             return await self._tokenize(
-                Tokenize(next(self._ids), prompts, context_length, namespace)
+                Tokenize(next(self._ids), prompts, context_length, namespace, rules)
             )
         texts = [prompt for prompt in prompts if isinstance(prompt, str)]
-        message = Tokenize(next(self._ids), texts, context_length, namespace)
-        encoded = iter((await self._tokenize(message)).prompts if texts else [])
+        message = Tokenize(next(self._ids), texts, context_length, namespace, rules)
+        has_work = texts or (rules and rules.output_format)
+        answer = await self._tokenize(message) if has_work else Tokenized(message.id, [])
+        encoded = iter(answer.prompts)
         ids = [next(encoded) if isinstance(prompt, str) else prompt for prompt in prompts]
-        return Tokenized(message.id, ids)
+        return replace(answer, prompts=ids)
 
     async def encode_parts(
         self,

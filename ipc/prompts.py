@@ -1,24 +1,52 @@
 """Messages to and from a tokenizer. Each question gets exactly one answer, or `Refused`."""
 
-from msgspec import Struct
+from typing import NotRequired, TypedDict
+
+from msgspec import Struct, msgpack
+
+from .replies import Markup, ReplyRules
+from .sampling import Grammar
 
 CHARACTERS_A_TEXT = 16  # what starting on a text costs, however short it is
 
 
+class Tool(Struct, frozen=True):
+    name: str
+    description: str | None = None
+    parameters: bytes | None = None  # a JSON schema
+    strict: bool = False  # its calls must match the schema
+
+
+class ToolCall(Struct, frozen=True):
+    id: str
+    name: str
+    arguments: str  # JSON, which the template is given as it is spelled here
+
+
+class Message(TypedDict):
+    role: str  # system, developer, user, assistant or tool
+    content: str
+    name: NotRequired[str]
+    tool_call_id: NotRequired[str]  # of the call that a tool's message answers
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[ToolCall]]
+
+
 class Chat(Struct, kw_only=True):
-    messages: list[dict[str, str]]
+    messages: list[Message]
+    tools: list[Tool] = []
+    thinking: bool | None = None  # None leaves it to the template
+    reasoning_effort: str | None = None  # for the templates that read it
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     # The client's own template variables stay JSON, which has no limit on the size of a number.
     variables: bytes = b"{}"
-    tools: bytes | None = None  # JSON too
     breakpoints: list[tuple[int, int]] = []  # a message's index, and an offset in its content
     is_prefix: bool = False  # encode just what every conversation that continues it begins with
 
     @property
     def num_characters(self) -> int:
-        texts = (text for message in self.messages for text in message.values())
-        return sum(map(len, [*texts, self.variables, self.tools or b""]))
+        return len(msgpack.encode(self))
 
 
 class Tokenize(Struct, tag=True):
@@ -28,6 +56,7 @@ class Tokenize(Struct, tag=True):
     prompts: list[str] | Chat
     context_length: int
     namespace: str = ""  # as in `CacheOptions`
+    rules: ReplyRules | None = None  # None: no reply will be made
 
     @property
     def num_characters(self) -> int:
@@ -40,6 +69,8 @@ class Tokenized(Struct, tag=True):
     id: int
     prompts: list[list[int]]
     breakpoint: int | None = None  # the number of tokens ahead of a chat's furthest one
+    markup: Markup | None = None
+    grammar: Grammar | None = None
 
 
 class TooLong(Struct, tag=True):

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from .replies import Part
 from .sequences import FinishReason, Launched, ReplicaStatus, SequenceId
 
 
@@ -30,6 +31,8 @@ class Ended(Struct, array_like=True):
     text: str = ""  # what had been held back
     stop_string: str | None = None
     error: str | None = None
+    parts: list[Part] | None = None  # in place of `text`, as in `StepText`
+    has_calls: bool = False  # the reply made tool calls, and finished the last of them
 
 
 class StepText(Struct, tag=True):
@@ -42,5 +45,8 @@ class StepText(Struct, tag=True):
     tokens: list[int] = []
     texts: list[str] = []
     logprobs: dict[int, TokenLogprobs] = {}  # by index into `ids`
+    parts: dict[int, list[Part]] = {}  # likewise; in place of the text, where there is more to it
+    reasoned: dict[SequenceId, int] = {}  # tokens of reasoning so far, where they have grown
+    drafted: list[tuple[SequenceId, int]] = []  # as in `StepOutput`
     ended: list[Ended] = []
     status: ReplicaStatus | None = None

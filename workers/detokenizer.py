@@ -27,6 +27,7 @@ class Detokenizer:
 
     def step(self, output: StepOutput) -> StepText:
         reply = StepText(launched=output.launched, progress=output.progress, status=output.status)
+        reply.drafted = output.drafted
         streams = self._streams
         for prefilled in output.prefilled:
             try:

@@ -8,6 +8,7 @@ from ..errors import ApiError
 from ..openai.caching import parse_caller
 from ..openai.completions import check_num_choices, parse_text_caching
 from ..openai.fields import parse_options, refuse_unless
+from ..openai.tools import parse_text_rules
 from ..pipeline import Pipeline
 from ..request import Request
 from ..tenants import Tenant
@@ -65,6 +66,7 @@ async def parse_completion(fields: dict[str, Any], tenant: Tenant, pipeline: Pip
         options=with_defaults(options, pipeline.model()),
         caller=parse_caller(fields, tenant),
         caching=parse_text_caching(fields),
+        rules=parse_text_rules(fields),
         logprobs=(body.logprobs if body.n_probs is None else body.n_probs) or None,
         prompts=await _encode_mixed(prompts, pipeline),
     )

@@ -29,7 +29,7 @@ OTHER_SAMPLERS = {"f", "tfs_z", "tfs", "a", "adaptive_p"}  # off unless their ow
 
 # What we lack, each with the values at which it asks for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "grammar": ("",),
+    "grammar_lazy": (False,),
     "typical_p": (1,),
     "typ_p": (1,),
     "tfs_z": (1,),

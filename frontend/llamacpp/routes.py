@@ -20,6 +20,8 @@ from .text_routes import TextRoutes
 
 # Those whose errors have llama.cpp's shape.
 NATIVE_PATHS = re.compile(r"/(completions?|(de)?tokenize|apply-template|props|slots(/.*)?)")
+# Under any template, since the generic tool prompt stands in for one that knows no tools.
+TEMPLATE_CAPS = ("supports_tools", "supports_tool_calls", "supports_parallel_tool_calls")
 
 
 class LlamaRoutes:
@@ -61,7 +63,7 @@ class LlamaRoutes:
             "endpoint_props": False,
             "endpoint_metrics": True,
             "chat_template": model.text.chat_template,
-            "chat_template_caps": {"supports_tools": False, "supports_tool_calls": False},
+            "chat_template_caps": dict.fromkeys(TEMPLATE_CAPS, True),
             "bos_token": model.text.bos_token,
             "eos_token": model.text.eos_token,
             "build_info": f"stoker {version('stoker')}",

@@ -52,7 +52,7 @@ def describe_settings(options: Options, model: Model) -> dict[str, Any]:
         own = getattr(options, name)
         return getattr(model.defaults, name) if own is None else own
 
-    usual_last_n = (options.usual_last_n if model.has_penalty_windows else 0) or -1
+    usual_last_n = (options.usual_last_n if model.engine.has_penalty_windows else 0) or -1
     limit = -1 if options.max_tokens is None else options.max_tokens
     return {
         "seed": RANDOM_SEEDS[1] if options.seed is None else options.seed,

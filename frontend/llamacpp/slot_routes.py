@@ -93,7 +93,7 @@ class SlotRoutes:
         model, is_busy = self._pipeline.model(), bool(slot.running)
         body = {
             "n_ctx": model.engine.context_length,
-            "speculative": False,
+            "speculative": model.engine.speculates,
             "is_processing": is_busy,
         }
         if slot.options is None and not slot.tokens:

@@ -1,19 +1,19 @@
-"""The wire format of /v1/chat/completions."""
+"""Reads the body of /v1/chat/completions."""
 
 from itertools import accumulate
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, json
 
-from ...ipc.prompts import Chat
+from ...ipc.prompts import Chat, Message, ToolCall
 from ..errors import ApiError
-from ..generation import Event
-from ..request import Request
+from ..request import ReasoningEffort, Request
+from ..rules import unsupported_content
 from ..tenants import Tenant
 from ..wire import convert
 from .caching import parse_caching, parse_caller
 from .fields import NumAlternatives, parse_options, refuse_unless
-from .reply import Json, Reply, token_text
+from .tools import Call, parse_chat_rules, parse_tools
 
 RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 
@@ -25,6 +25,7 @@ class _Breakpoint(Struct):
 class _Part(Struct):
     type: str
     text: str | None = None
+    refusal: str | None = None
     prompt_cache_breakpoint: _Breakpoint | None = None
 
 
@@ -34,13 +35,17 @@ class _Message(Struct):
     name: str | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[Any] | None = None
+    reasoning: str | None = None  # vLLM's name for it
+    tool_calls: list[Call] | None = None
+    function_call: Any = None
+    audio: Any = None
     prompt_cache_breakpoint: Any = None
 
 
 class _Conversation(Struct):
     messages: Annotated[list[_Message], Meta(min_length=1, max_length=16_384)]
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: ReasoningEffort | None = None
 
 
 class _Body(Struct):
@@ -69,6 +74,7 @@ def parse_chat(fields: dict[str, Any], tenant: Tenant) -> Request:
         options=options,
         caller=parse_caller(fields, tenant),
         caching=caching,
+        rules=parse_chat_rules(fields),
         logprobs=body.top_logprobs if body.logprobs else body.n_probs or None,
     )
 
@@ -81,6 +87,9 @@ def parse_conversation(fields: dict[str, Any]) -> Chat:
     messages = list(enumerate(body.messages))
     return Chat(
         messages=[_for_template(each, f"messages[{i}]") for i, each in messages],
+        tools=parse_tools(fields),
+        thinking=None if body.reasoning_effort is None else body.reasoning_effort != "none",
+        reasoning_effort=body.reasoning_effort,
         variables=json.encode(body.chat_template_kwargs),
         breakpoints=[(i, offset) for i, each in messages for offset in _breakpoints(each)],
     )
@@ -93,8 +102,12 @@ def _breakpoints(message: _Message) -> list[int]:
     return [end for part, end in zip(parts, ends, strict=True) if part.prompt_cache_breakpoint]
 
 
-def _for_template(message: _Message, field: str) -> dict[str, str]:
-    refuse_unless(f"{field}.tool_calls", message.tool_calls or [], ([],))
+def _for_template(message: _Message, field: str) -> Message:
+    refuse_unless(f"{field}.function_call", message.function_call, (None,))
+    if message.audio is not None:
+        raise unsupported_content(f"{field}.audio", "audio")
+    if message.tool_calls and message.role != "assistant":
+        raise ApiError.invalid(f"{field}.tool_calls", "only an assistant's message has them")
     if message.prompt_cache_breakpoint is not None:
         raise ApiError.invalid(f"{field}.prompt_cache_breakpoint", "it belongs in a content part")
     content = message.content
@@ -102,63 +115,26 @@ def _for_template(message: _Message, field: str) -> dict[str, str]:
         raise ApiError.invalid(f"{field}.content", "it is required")
     if isinstance(content, list):
         content = "".join(_text(part, f"{field}.content[{i}]") for i, part in enumerate(content))
-    values = {
-        "role": message.role,
-        "content": content or "",
-        "name": message.name,
-        "tool_call_id": message.tool_call_id,
-        "reasoning_content": message.reasoning_content,
-    }
-    return {name: value for name, value in values.items() if value is not None}
+    result = Message(role=message.role, content=content or "")
+    if message.name is not None:
+        result["name"] = message.name
+    if message.tool_call_id is not None:
+        result["tool_call_id"] = message.tool_call_id
+    if reasoning := message.reasoning_content or message.reasoning:
+        result["reasoning_content"] = reasoning
+    if message.tool_calls:
+        result["tool_calls"] = [
+            ToolCall(call.id, call.function.name, call.function.arguments_text)
+            for call in message.tool_calls
+        ]
+    return result
 
 
 def _text(part: _Part, field: str) -> str:
+    if part.type == "refusal":
+        return part.refusal or ""
     if part.type != "text":
-        raise ApiError.invalid(f"{field}.type", f"only 'text' is supported, not {part.type[:40]!r}")
+        raise unsupported_content(f"{field}.type", part.type)
     if part.text is None:
         raise ApiError.invalid(f"{field}.text", "it is required")
     return part.text
-
-
-class ChatReply(Reply):
-    id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
-
-    def whole_choice(self, event: Event) -> Json:
-        return {
-            "index": event.choice,
-            "message": {"role": "assistant", "content": event.text},
-            "logprobs": None if self._request.logprobs is None else _logprobs(event),
-            "finish_reason": event.finish_reason,
-        }
-
-    def opening_choices(self) -> list[Json]:
-        # All at once, because the SDK needs the choices to appear in the order of their indices.
-        delta = {"role": "assistant", "content": ""}
-        return [_chunk_choice(choice, delta) for choice in range(self._generation.num_choices)]
-
-    def chunk_choices(self, event: Event) -> list[Json]:
-        choices = []
-        if event.text or event.logprobs:
-            logprobs = _logprobs(event) if event.logprobs else None
-            choices.append(_chunk_choice(event.choice, {"content": event.text}, logprobs))
-        if event.finish_reason:
-            choices.append(_chunk_choice(event.choice, {}) | {"finish_reason": event.finish_reason})
-        return choices
-
-
-def _chunk_choice(choice: int, delta: Json, logprobs: Json | None = None) -> Json:
-    return {"index": choice, "delta": delta, "logprobs": logprobs, "finish_reason": None}
-
-
-def _logprobs(event: Event) -> Json:
-    def describe(piece: bytes, logprob: float | None) -> Json:
-        return {"token": token_text(piece), "logprob": logprob, "bytes": list(piece)}
-
-    content = [
-        describe(entry.piece, entry.logprob)
-        | {"top_logprobs": [describe(piece, logprob) for _, piece, logprob in entry.top]}
-        for entry in event.logprobs or ()
-    ]
-    return {"content": content}

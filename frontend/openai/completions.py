@@ -14,6 +14,7 @@ from ..wire import convert
 from .caching import parse_caching, parse_caller
 from .fields import NumAlternatives, parse_options
 from .reply import Json, Reply, token_text
+from .tools import parse_text_rules
 
 DEFAULT_MAX_TOKENS = 16
 MAX_CHOICES = 2048
@@ -38,6 +39,7 @@ def parse_completion(fields: dict[str, Any], tenant: Tenant) -> Request:
         options=options,
         caller=parse_caller(fields, tenant),
         caching=parse_text_caching(fields),
+        rules=parse_text_rules(fields),
         logprobs=body.n_probs or body.logprobs,
         echo=body.echo,
     )

@@ -14,12 +14,10 @@ NumAlternatives = Annotated[int, Meta(ge=0, le=20)]
 # Fields of OpenAI's, vLLM's and SGLang's that would change the reply and that we cannot
 # honour, each with the values at which it asks for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
     "functions": ([],),
     "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
-    "reasoning_effort": (),
+    "include_reasoning": (True,),
+    "separate_reasoning": (True,),
     "modalities": (["text"],),
     "audio": (),
     "web_search_options": (),
@@ -35,14 +33,8 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "use_beam_search": (False,),
     "allowed_token_ids": (),
     "bad_words": ([],),
-    "structured_outputs": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "json_schema": (),
-    "regex": (),
-    "ebnf": (),
+    "structural_tag": (),
+    "guided_whitespace_pattern": (),
     **dialect.UNSUPPORTED,
 }
 

@@ -101,7 +101,8 @@ class Reply(ABC):
                 if opening:  # it waits for a token, because clients time that by the first choice
                     data.append(opening)
                     opening = b""
-                if event.logprobs or event.finish_reason or (event.text and not is_plain):
+                is_special = event.logprobs or event.finish_reason or event.parts
+                if is_special or (event.text and not is_plain):
                     is_last = event is events[-1] and generation.is_exhausted
                     data.append(frames(self.chunk_choices(event), event, is_last))
                 elif event.text:
@@ -119,11 +120,13 @@ class Reply(ABC):
         generation = self._generation
         if num_completion_tokens is None:
             num_completion_tokens = generation.num_completion_tokens
+        num_reasoning_tokens = min(generation.num_reasoning_tokens, num_completion_tokens)
         return {
             "prompt_tokens": generation.num_prompt_tokens,
             "completion_tokens": num_completion_tokens,
             "total_tokens": generation.num_prompt_tokens + num_completion_tokens,
             "prompt_tokens_details": {"cached_tokens": generation.num_cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": num_reasoning_tokens},
         }
 
 

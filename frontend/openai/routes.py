@@ -11,7 +11,8 @@ from ..stats.record import record_of
 from ..streaming import parse_delivery
 from ..tenants import tenant_of
 from ..wire import json_response, read_fields
-from .chat import ChatReply, parse_chat
+from .chat import parse_chat
+from .chat_reply import ChatReply
 from .completions import CompletionReply, parse_completion
 from .fields import parse_stream_options
 from .reply import Reply

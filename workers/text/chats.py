@@ -36,8 +36,6 @@ class Chats:
             messages = [{"role": "system", "content": self._system_prompt}, *messages]
         messages = self._escape(messages)
         variables = self._escape(json.decode(chat.variables))
-        if chat.tools is not None:
-            variables["tools"] = self._escape(json.decode(chat.tools))
         if chat.continue_final_message:
             return self._template.render_unfinished(messages, variables)
         return self._template.render(messages, variables, chat.add_generation_prompt)
@@ -62,10 +60,6 @@ class Chats:
         awaits_reply = chat.messages[-1]["role"] in ("user", "tool")
         next_roles = [] if awaits_reply else ["user"]
         texts = self._continue(chat, next_roles)
-        if chat.tools is not None and texts == self._continue(
-            replace(chat, tools=None), next_roles
-        ):
-            raise UnusedToolsError("this model's chat template does not use tools")
         length = _shared_length(texts)
         for roles in (["user"], ["assistant", "user"], ["user", "assistant", "user"]):
             with contextlib.suppress(Exception):  # the template allows no such conversation
