@@ -1,5 +1,6 @@
 """The model that a back end is asked to run, with the sizes that follow from the settings."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,23 +12,25 @@ from ..ipc.errors import StartupError
 from ..ipc.sequences import EngineInfo
 from ..ipc.settings import EngineSettings, Placement
 from . import host
-from .models.config import ModelConfig, read_config
+from .models.config import ModelConfig
+from .models.families import ARCHITECTURES
 from .models.layers import Layers, X
-from .models.llama import Llama
-from .models.qwen3 import Qwen3
 from .weights.builder import Builder, Report
-from .weights.checkpoint import RandomWeights, Safetensors
+from .weights.checkpoint import Checkpoint
+from .weights.footprint import CPU_KINDS, INT8_BYTES, weight_bytes
 from .weights.shard import Shard, shard_of
+from .weights.source import config_at, open_checkpoint
 
 if TYPE_CHECKING:
     import torch
 
 DeviceType = Literal["cpu", "cuda"]
 
-ARCHITECTURES = {"llama": Llama, "qwen3": Qwen3}
 DEFAULT_MEMORY_RATIO = {"cpu": 0.5, "cuda": 0.9}  # a CPU's memory is shared with everything else
 DEFAULT_PREFILL_LENGTH = {"cpu": 512, "cuda": 16384}
 SMALLEST_POOL = 256  # tokens; less is only served when --num-tokens asks for it
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Blueprint:
     def read(
         settings: EngineSettings, placement: Placement, device: DeviceType, report: Report
     ) -> "Blueprint":
-        config = read_config(Path(settings.folder), list(ARCHITECTURES))
+        config = config_at(Path(settings.folder))
         shard = shard_of(config, placement.rank, placement.tp_size)
         return Blueprint(settings, placement, device, config, shard, report)
 
@@ -92,17 +95,13 @@ class Blueprint:
 
     def build(self, backend: Layers[X], bytes_per_weight: int) -> Callable[[], X]:
         """Load this rank's weights into `backend`. Returns the forward pass."""
-        needed, free = self._num_weights() * bytes_per_weight, self.free_memory()
-        if needed > free:
+        checkpoint = open_checkpoint(self.settings, self.config)
+        if checkpoint.quantized and self.settings.quantization != "none":
             raise StartupError(
-                f"the weights need {_size(needed)} of {self.device_type} memory, but "
-                f"{_size(free)} are free; free some memory or choose a smaller model"
+                f"--quantization {self.settings.quantization} is for unquantised weights, but "
+                f"{self.settings.folder} is in {', '.join(sorted(checkpoint.quantized))} already"
             )
-        checkpoint = (
-            RandomWeights()
-            if self.settings.dummy_weight
-            else Safetensors(Path(self.settings.folder))
-        )
+        self._check_room(checkpoint, bytes_per_weight)
         builder = Builder(self.config, checkpoint, backend, self.shard, self.report)
         return ARCHITECTURES[self.config.model_type](builder)
 
@@ -150,14 +149,32 @@ class Blueprint:
             max_prefill_length=self.max_prefill_length,
             kv_dtype="float32" if bytes_per_value == 4 else "bfloat16",
             kv_values=config.num_hidden_layers * 2 * config.num_key_value_heads * config.head_dim,
+            speculates=settings.speculation == "ngram"
+            or (settings.speculation == "auto" and self.device_type == "cpu"),
         )
 
-    def _num_weights(self) -> int:
-        config, shard = self.config, self.shard
-        attention = 2 * (len(shard.heads) + len(shard.kv_heads)) * config.head_dim
-        vocabulary = len(shard.vocabulary) * (1 if config.tie_word_embeddings else 2)
-        rows = config.num_hidden_layers * (attention + 3 * len(shard.mlp)) + vocabulary
-        return rows * config.hidden_size
+    def _check_room(self, checkpoint: Checkpoint, bytes_per_weight: int) -> None:
+        is_native = self.device_type == "cpu" and self.settings.backend != "reference"
+        stored = checkpoint.quantized
+        expanded = sorted(stored.keys() - CPU_KINDS if is_native else stored)
+        kept = [tally for kind, tally in stored.items() if kind not in expanded]
+        dense_bytes = INT8_BYTES if self.settings.quantization == "int8" else bytes_per_weight
+        needed, free = weight_bytes(self.config, self.shard, kept, dense_bytes), self.free_memory()
+        kinds = ", ".join(expanded)
+        if needed > free:
+            why = f" with those in {kinds} dequantised" if expanded else ""
+            raise StartupError(
+                f"the weights need {_size(needed)} of {self.device_type} memory{why}, but "
+                f"{_size(free)} are free; free some memory or choose a smaller model"
+            )
+        if expanded and self.placement.rank == 0:
+            log.warning(
+                "dequantising the %s weights, so that the model takes %s: "
+                "only the cpu back end keeps weights quantised, and only %s",
+                kinds,
+                _size(needed),
+                ", ".join(sorted(CPU_KINDS)),
+            )
 
 
 def _size(num_bytes: int) -> str:

@@ -4,10 +4,16 @@ import ctypes
 import logging
 
 from ..ipc.errors import StartupError
-from ..ipc.settings import EngineSettings, Placement
+from ..ipc.settings import BackendName, EngineSettings, Placement
 from .blueprint import Blueprint, DeviceType
 from .step import Runner
 from .weights.builder import Report
+
+ONLY_BACKEND = {
+    "--quantization int8": "cpu",
+    "--kv-cache-dtype int8": "cpu",
+    "--kv-cache-dtype fp8": "cuda",
+}
 
 log = logging.getLogger(__name__)
 
@@ -16,17 +22,38 @@ def load_runner(settings: EngineSettings, placement: Placement, report: Report) 
     """With several ranks, torch.distributed's default group must already join them."""
     device = choose_device(settings, placement)
     blueprint = Blueprint.read(settings, placement, device, report)
-    if device == "cuda" and settings.backend != "reference" and _cuda_works(blueprint):
+    backend = _choose_backend(blueprint)
+    _check_formats(settings, backend)
+    if backend == "cuda":
         from .backends.cuda.backend import load as load_cuda
 
         return load_cuda(blueprint)
-    if settings.backend == "reference" or device == "cuda":
+    if backend == "reference":
         from .backends.reference.backend import load as load_reference
 
         return load_reference(blueprint)
     from .backends.cpu.backend import load as load_cpu
 
     return load_cpu(blueprint)
+
+
+def _choose_backend(blueprint: Blueprint) -> BackendName:
+    if blueprint.settings.backend == "reference":
+        return "reference"
+    if blueprint.device_type == "cpu":
+        return "cpu"
+    return "cuda" if _cuda_works(blueprint) else "reference"
+
+
+def _check_formats(settings: EngineSettings, backend: BackendName) -> None:
+    for flag in (
+        f"--quantization {settings.quantization}",
+        f"--kv-cache-dtype {settings.kv_cache_dtype}",
+    ):
+        if (needed := ONLY_BACKEND.get(flag, backend)) != backend:
+            raise StartupError(
+                f"{flag} needs the {needed} back end, but the model would run on the {backend} one"
+            )
 
 
 def _cuda_works(blueprint: Blueprint) -> bool:

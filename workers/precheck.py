@@ -17,11 +17,10 @@ def check_config(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    from ..engine.blueprint import ARCHITECTURES
-    from ..engine.models.config import read_config
+    from ..engine.models.families import read_config
 
     try:
-        read_config(Path(sys.argv[1]), list(ARCHITECTURES))
+        read_config(Path(sys.argv[1]))
     except StartupError as error:
         print(error)
         sys.exit(REFUSED)

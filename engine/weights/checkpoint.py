@@ -2,10 +2,11 @@
 
 import mmap
 import zlib
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import msgspec
 import numpy as np
@@ -19,13 +20,26 @@ DTYPES = {"BF16": bfloat16, "F16": np.float16, "F32": np.float32}
 DIGEST_THREADS = 4
 
 
+class Tally(NamedTuple):
+    weights: int
+    size: int  # in bytes
+
+
 class Checkpoint(Protocol):
     """Names and conventions are those of the model's safetensors on the hub."""
+
+    quantized: dict[str, Tally]  # what is stored in each of GGUF's block formats
+
+    def __contains__(self, name: str) -> bool: ...
 
     def tensor(self, name: str, *shape: int) -> Weight: ...
 
     def matrix(self, name: str, rows: int, depth: int) -> Matrix:
         """Like `tensor`, but left quantised if it is stored so."""
+        ...
+
+    def digest(self) -> str:
+        """Of every byte of every tensor, however they are spread over files."""
         ...
 
 
@@ -43,6 +57,7 @@ class Safetensors:
     """Tensors are views of the mapped files, so a rank reads only the parts that it slices out."""
 
     def __init__(self, folder: Path) -> None:
+        self.quantized: dict[str, Tally] = {}
         self._folder = folder
         self._entries: dict[str, tuple[_Entry, memoryview]] = {}
         for path in _weight_files(folder):
@@ -50,6 +65,9 @@ class Safetensors:
                 self._map(path)
             except (OSError, SafetensorError) as error:
                 raise StartupError(f"cannot read {path}: {error}") from None
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
 
     def tensor(self, name: str, *shape: int) -> Weight:
         if name not in self._entries:
@@ -68,16 +86,12 @@ class Safetensors:
         return self.tensor(name, rows, depth)
 
     def digest(self) -> str:
-        """Of every byte of every tensor, however they are spread over files."""
-
         def describe(name: str) -> str:
             entry, data = self._entries[name]
             shape = "x".join(map(str, entry.shape))
             return f"{name} {entry.dtype} {shape} {zlib.crc32(data):08x}\n"
 
-        with ThreadPoolExecutor(DIGEST_THREADS) as threads:
-            lines = threads.map(describe, sorted(self._entries))
-        return sha256("".join(lines).encode()).hexdigest()
+        return digest_of(self._entries, describe)
 
     def _map(self, path: Path) -> None:
         # The library checks the file. It would copy each tensor, so the views are our own.
@@ -89,6 +103,12 @@ class Safetensors:
         for name in names:
             entry = msgspec.convert(fields[name], _Entry)
             self._entries[name] = entry, data[slice(*entry.data_offsets)]
+
+
+def digest_of(names: Iterable[str], describe: Callable[[str], str]) -> str:
+    with ThreadPoolExecutor(DIGEST_THREADS) as threads:
+        lines = threads.map(describe, sorted(names))
+    return sha256("".join(lines).encode()).hexdigest()
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -108,6 +128,12 @@ class RandomWeights:
     """Seeded by name, so that every rank, device and run sees the same model."""
 
     ROW_SHIFT = 8
+
+    def __init__(self) -> None:
+        self.quantized: dict[str, Tally] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return True
 
     def matrix(self, name: str, rows: int, depth: int) -> Matrix:
         return self.tensor(name, rows, depth)
