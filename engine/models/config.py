@@ -1,10 +1,10 @@
 """A model's shape, the same whichever family and file it comes from."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from .layers import Gate
 from .rope import Rope
 
 Count = Annotated[int, Meta(gt=0)]
@@ -37,12 +37,12 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     rms_norm_eps: Annotated[float, Meta(gt=0)] = 1e-6
     tie_word_embeddings: bool = False
     attention_bias: bool = False
-    dtype: str = "bfloat16"
 
     # Set by the families that have them:
     windows: tuple[int | None, ...] = ()  # one for each layer, or none at all
     local_rope: Rope | None = None  # in place of `rope`, in the layers that have a window
     score_divisor: float | None = None  # in place of head_dim, under the root that scales scores
+    gate: Gate = "silu"  # of the MLPs
     mixture: Mixture | None = None
 
     def window(self, layer: int) -> int | None:
@@ -54,9 +54,3 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     def score_scale(self, layer: int) -> float:
         plain: float = (self.score_divisor or self.head_dim) ** -0.5
         return plain * self.rope_of(layer).magnitude ** 2  # once for queries, once for keys
-
-
-def read_config(folder: Path, supported: list[str]) -> ModelConfig:
-    from . import families
-
-    return families.read_config(folder)

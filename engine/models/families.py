@@ -45,27 +45,27 @@ def config_from(fields: Fields, source: str) -> ModelConfig:
     """`fields` are spelled as transformers 4 or 5 does. `source` names them in errors."""
     try:
         fields = _text_part(fields)
-        family = ARCHITECTURES.get(fields.get("model_type", ""))
+        family = ARCHITECTURES.get(str(fields.get("model_type")))
         if family is None:
             raise StartupError(
                 f"the architecture {fields.get('model_type')!r} in {source} is not supported; "
                 f"Stoker runs {', '.join(ARCHITECTURES)}"
             )
         fields = family.defaults | fields
-        config = family.configure(_shared_part(fields), fields)
+        config = _with_yarn_context(family.configure(_shared_part(fields), fields))
         problem = _unsupported_field(fields, *family.activation) or _unsupported_shape(config)
-    except (ValueError, TypeError, msgspec.MsgspecError) as error:
+    except (ValueError, TypeError, OverflowError, msgspec.MsgspecError) as error:
         raise StartupError(f"cannot read {source}: {error}") from None
     if problem:
         raise StartupError(f"{source} asks for {problem}, which is not supported")
-    return _with_yarn_context(config)
+    return config
 
 
 def _text_part(fields: Fields) -> Fields:
     """A multimodal Gemma 3 nests its text model's fields, except those about the whole file."""
     if fields.get("model_type") != "gemma3":
         return fields
-    whole = ("dtype", "torch_dtype", "quantization_config", "tie_word_embeddings")
+    whole = ("quantization_config", "tie_word_embeddings")
     outer = {name: fields[name] for name in whole if fields.get(name) is not None}
     return dict(fields.get("text_config") or {}) | outer | {"model_type": "gemma3_text"}
 
@@ -77,8 +77,6 @@ def _shared_part(fields: Fields) -> ModelConfig:
     if isinstance(heads, int) and isinstance(hidden, int) and heads > 0:
         fields.setdefault("num_key_value_heads", heads)
         fields.setdefault("head_dim", hidden // heads)
-    if "torch_dtype" in fields:
-        fields.setdefault("dtype", fields["torch_dtype"])
     rope = read_rope(_global_rope(fields), fields, fields.get("rope_theta", 1e4))
     return msgspec.convert(fields | {"rope": rope}, ModelConfig)
 

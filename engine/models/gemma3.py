@@ -35,7 +35,7 @@ class Gemma3Block(Generic[X]):
         self.attention_out = build.attention_out(f"{name}.self_attn.o_proj")
         self.post_attention_norm = build.norm(f"{name}.post_attention_layernorm")
         self.pre_mlp_norm = build.norm(f"{name}.pre_feedforward_layernorm")
-        self.mlp = build.mlp(f"{name}.mlp", "gelu_tanh")
+        self.mlp = build.mlp(f"{name}.mlp")
         self.post_mlp_norm = build.norm(f"{name}.post_feedforward_layernorm")
 
 
@@ -63,6 +63,7 @@ class Gemma3(Generic[X]):
             windows=local.of_layers(lambda layer: (layer + 1) % local.sliding_window_pattern > 0),
             local_rope=read_rope(sliding, fields, local.rope_local_base_freq),
             score_divisor=local.query_pre_attn_scalar,
+            gate="gelu_tanh",
         )
 
     def __init__(self, build: Builder[X]) -> None:

@@ -37,7 +37,7 @@ class Llama(Generic[X]):
         self.keep_outputs = build.keep_outputs
 
     def mlp(self, build: Builder[X], name: str, layer: int) -> Callable[[X], X]:
-        return build.mlp(name, "silu")
+        return build.mlp(name)
 
     def __call__(self) -> X:
         """The logits of the step's output rows, [outputs, vocabulary]."""

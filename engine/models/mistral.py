@@ -16,4 +16,4 @@ class Mistral(Llama[X]):
 
     @staticmethod
     def configure(config: ModelConfig, fields: Fields) -> ModelConfig:
-        return replace(config, windows=convert(fields, Windows).of_layers(lambda _: True))
+        return replace(config, windows=convert(fields, Windows).of_layers_from(0))

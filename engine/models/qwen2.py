@@ -20,7 +20,7 @@ class QwenWindows(Windows, kw_only=True):
             self.sliding_window = None
 
     def of_late_layers(self) -> tuple[int | None, ...]:
-        return self.of_layers(lambda layer: layer >= (self.max_window_layers or 0))
+        return self.of_layers_from(self.max_window_layers or 0)
 
 
 class Qwen2(Llama[X]):

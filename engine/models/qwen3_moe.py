@@ -43,7 +43,7 @@ class Qwen3Moe(Qwen3[X]):
     def configure(config: ModelConfig, fields: Fields) -> ModelConfig:
         return replace(
             config,
-            windows=convert(fields, QwenWindows).of_layers(lambda _: True),
+            windows=convert(fields, QwenWindows).of_layers_from(0),
             mixture=convert(fields, Routing).mixture(config.num_hidden_layers),
         )
 

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 Positive = Annotated[float, Meta(gt=0)]
+ORIGINAL = "original_max_position_embeddings"
 
 
 class Rope(Struct, frozen=True, kw_only=True):
@@ -29,8 +30,8 @@ class Rope(Struct, frozen=True, kw_only=True):
     beta_slow: Positive = 1.0
     truncate: bool = True
     attention_factor: Positive | None = None
-    mscale: float = 0.0
-    mscale_all_dim: float = 0.0
+    mscale: Annotated[float, Meta(ge=0)] = 0.0
+    mscale_all_dim: Annotated[float, Meta(ge=0)] = 0.0
     # factors, which is how GGUF stores llama3's scaling:
     factors: tuple[Positive, ...] = ()  # a divisor for each frequency
 
@@ -79,15 +80,15 @@ class Rope(Struct, frozen=True, kw_only=True):
 def read_rope(own: dict[str, Any], fields: dict[str, Any], theta: float) -> Rope:
     """From a rope's `own` object in config.json, and the `fields` around it that fill its gaps."""
     own = {name: value for name, value in own.items() if value is not None}
-    context = fields.get("max_position_embeddings") or 2048
-    name = "original_max_position_embeddings"
-    original = fields.get(name) or own.get(name, context)
     implied = {
         "rope_type": own.get("type", "default"),
         "rope_theta": theta,
         "partial_rotary_factor": fields.get("partial_rotary_factor") or 1.0,
     }
-    rope = msgspec.convert(implied | own | {name: original}, Rope)
-    if rope.rope_type == "yarn" and "factor" not in own:
-        return msgspec.structs.replace(rope, factor=context / original)
-    return rope
+    own = implied | own
+    if fields.get(ORIGINAL):  # here the outer one prevails, as it does in transformers
+        own[ORIGINAL] = fields[ORIGINAL]
+    if own["rope_type"] == "yarn":
+        context = fields.get("max_position_embeddings") or 2048
+        own.setdefault("factor", context / (own.setdefault(ORIGINAL, context) or context))
+    return msgspec.convert(own, Rope)

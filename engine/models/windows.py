@@ -21,8 +21,12 @@ class Windows(Struct, kw_only=True):
         if types is not None and len(types) != count:
             raise ValueError(f"layer_types has {len(types)} entries for {count} layers")
         sliding = [types[n] == "sliding_attention" if types else slides(n) for n in range(count)]
-        if not (self.sliding_window and any(sliding)):
-            if types and any(sliding):
-                raise ValueError("layer_types has sliding layers, but no sliding_window is in use")
+        if not any(sliding):
             return ()
-        return tuple(self.sliding_window if slides else None for slides in sliding)
+        if not self.sliding_window:
+            raise ValueError("some layers attend to a window, but no sliding_window is in use")
+        return tuple(self.sliding_window if each else None for each in sliding)
+
+    def of_layers_from(self, first: int) -> tuple[int | None, ...]:
+        """The usual rule: if there is a window, all layers from `first` on have it."""
+        return self.of_layers(lambda layer: bool(self.sliding_window) and layer >= first)

@@ -7,7 +7,7 @@ from typing import Generic
 import numpy as np
 
 from ..models.config import Mixture, ModelConfig
-from ..models.layers import Attention, Experts, Gate, Layers, Matrix, Norm, Weight, X
+from ..models.layers import Attention, Experts, Layers, Matrix, Norm, Weight, X
 from .checkpoint import Checkpoint
 from .shard import Shard
 
@@ -94,9 +94,9 @@ class Builder(Generic[X]):
         weight = self._columns(name, width, self._channels(self.shard.heads))
         return self._summed(self.backend.linear([weight], bias))
 
-    def mlp(self, name: str, function: Gate) -> Callable[[X], X]:
+    def mlp(self, name: str) -> Callable[[X], X]:
         gate, up, down = self._mlp_weights(name, self.config.intermediate_size, self.shard.mlp)
-        widen = self.backend.gated_linear(gate, up, function)
+        widen = self.backend.gated_linear(gate, up, self.config.gate)
         narrow = self.backend.linear([down], None)
         return self._summed(lambda x: narrow(widen(x)))
 

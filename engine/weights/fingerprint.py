@@ -1,21 +1,28 @@
 """Describes a model by all that decides its KV. Stored files depend on every character of this."""
 
+import zlib
 from pathlib import Path
+
+import numpy as np
 
 from ...ipc.sequences import EngineInfo
 from ...ipc.settings import EngineSettings
-from ..blueprint import ARCHITECTURES
 from ..disk.model import KvModel
-from ..models.config import ModelConfig, read_config
+from ..models.config import ModelConfig
 from ..models.rope import Rope
-from .checkpoint import RandomWeights, Safetensors
+from .source import config_at, open_checkpoint, quantization_of
 
 
 def describe(settings: EngineSettings, info: EngineInfo) -> KvModel:
     """Maps the weights now, in case their files are replaced, but reads them only when asked."""
-    folder = Path(settings.folder)
-    config = read_config(folder, list(ARCHITECTURES))
-    checkpoint = RandomWeights() if settings.dummy_weight else Safetensors(folder)
+    config = config_at(Path(settings.folder))
+    checkpoint = open_checkpoint(settings, config)
+    quantization = quantization_of(settings, checkpoint)
+    if settings.kv_cache_dtype != "auto":  # its rounding in one layer changes the next one's KV
+        quantization += f" kv={settings.kv_cache_dtype}"
+    rope = _rope(config.rope)
+    if config.local_rope:
+        rope += f"; local {_rope(config.local_rope)}"
     return KvModel(
         shape=(config.num_hidden_layers, 2, config.num_key_value_heads, config.head_dim),
         dtype="F32" if info.kv_dtype == "float32" else "BF16",
@@ -23,19 +30,31 @@ def describe(settings: EngineSettings, info: EngineInfo) -> KvModel:
         identify=lambda: {
             "architecture": _architecture(config),
             "weights": checkpoint.digest(),
-            "quantization": "none",
-            "rope": _rope(config.rope),
+            "quantization": quantization,
+            "rope": rope,
         },
     )
 
 
 def _architecture(config: ModelConfig) -> str:
-    return (
+    text = (
         f"{config.model_type} layers={config.num_hidden_layers} hidden={config.hidden_size} "
         f"mlp={config.intermediate_size} heads={config.num_attention_heads} "
         f"kv_heads={config.num_key_value_heads} head_dim={config.head_dim} "
         f"bias={config.attention_bias:d} eps={config.rms_norm_eps:.9g}"
     )
+    if config.score_divisor:
+        text += f" score_divisor={config.score_divisor:.9g}"
+    if config.windows:
+        sliding = "".join("1" if window else "0" for window in config.windows)
+        text += f" window={max(filter(None, config.windows))} sliding={sliding}"
+    if mixture := config.mixture:
+        routed = "".join(f"{n in mixture.layers:d}" for n in range(config.num_hidden_layers))
+        text += (
+            f" experts={mixture.count} top_k={mixture.top_k} expert_mlp={mixture.width}"
+            f" normalize={mixture.normalize:d} routed={routed}"
+        )
+    return text
 
 
 def _rope(rope: Rope) -> str:
@@ -47,4 +66,11 @@ def _rope(rope: Rope) -> str:
             f" low={rope.low_freq_factor:.9g} high={rope.high_freq_factor:.9g}"
             f" original={rope.original_max_position_embeddings:.9g}"
         )
+    if rope.rope_type == "yarn":
+        text += (
+            f" fast={rope.beta_fast:.9g} slow={rope.beta_slow:.9g} truncate={rope.truncate:d}"
+            f" original={rope.original_max_position_embeddings:.9g} magnitude={rope.magnitude:.9g}"
+        )
+    if rope.rope_type == "factors":
+        text += f" crc={zlib.crc32(np.array(rope.factors, '<f4').tobytes()):08x}"
     return text

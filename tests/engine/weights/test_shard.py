@@ -1,9 +1,12 @@
 import pytest
 from msgspec.structs import replace
+from safetensors.torch import load_file
 
 from stoker.engine.backends.cpu.selection import TRIAL
+from stoker.engine.models.families import ARCHITECTURES, read_config
 from stoker.engine.weights.shard import shard_of
 from stoker.ipc.errors import StartupError
+from tests.support.checkpoints import write_checkpoint
 
 
 @pytest.mark.parametrize(
@@ -25,3 +28,18 @@ def test_shards_cover_the_model_once_and_keep_heads_with_their_kv_head(heads, kv
 def test_more_ranks_than_heads_are_refused():
     with pytest.raises(StartupError, match="--tp-size is 4, but this model splits 3 ways at most"):
         shard_of(TRIAL, 0, 4)
+
+
+@pytest.mark.parametrize("family", ARCHITECTURES)
+def test_the_count_of_weights_is_that_of_the_checkpoints_matrices(tmp_path, family):
+    config = read_config(write_checkpoint(tmp_path, family, mlp_only_layers=[0]))
+    tensors = load_file(tmp_path / "model.safetensors").values()
+    expected = sum(tensor.numel() for tensor in tensors if tensor.dim() == 2)
+    assert shard_of(config, 0, 1).num_weights(config) == expected
+
+
+def test_narrow_experts_limit_the_ranks(tmp_path):
+    config = read_config(write_checkpoint(tmp_path, "qwen3_moe", moe_intermediate_size=40))
+    assert [shard_of(config, rank, 2).expert for rank in (0, 1)] == [range(32), range(32, 40)]
+    with pytest.raises(StartupError, match="splits 2 ways at most"):
+        shard_of(config, 0, 3)
