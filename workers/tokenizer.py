@@ -92,7 +92,7 @@ def main(child: Child) -> NoReturn:
     )
     settings = child.wait_for_settings()
     files = TextFiles(settings.engine)
-    encoder = Encoder(files.tokenizer_json())
+    encoder = files.encoder()
     special_tokens = files.special_tokens()
     source = settings.chat_template or files.chat_template()
     template = ChatTemplate(source, special_tokens) if source else None

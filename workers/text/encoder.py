@@ -7,50 +7,58 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate, takewhile
+from typing import Protocol
 
-from tokenizers import Tokenizer, normalizers
-
-from ...ipc.errors import StartupError
+from .json_tokenizer import JsonTokenizer
 from .prefixes import PrefixMemory
 
 TAIL_CHARACTERS = 64  # of a text, whose tokens could depend on what follows
 
 
+class Tokenizer(Protocol):
+    controls: list[str]  # the spellings of control tokens
+    opening: list[int]  # BOS, if a prompt begins with one
+    closing: list[int]
+
+    def delete_mark(self, mark: str) -> None:
+        """From now on `encode` deletes it, but only after it has found the added tokens."""
+        ...
+
+    def encode(self, text: str) -> list[int]:
+        """Without `opening` and `closing`."""
+        ...
+
+    def token_id(self, piece: str) -> int | None: ...
+
+    def piece(self, token: int) -> str: ...
+
+    def max_token_length(self) -> int: ...
+
+
 class Encoder:
     """Safe to use from several threads; it lets go of the GIL while it encodes."""
 
-    def __init__(self, tokenizer_json: str) -> None:
-        try:
-            self._tokenizer = tokenizer = Tokenizer.from_str(tokenizer_json)
-        except Exception as error:  # the library raises nothing narrower
-            raise StartupError(f"tokenizer.json is not valid: {error}") from None
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-
-        # Control tokens are found before text is normalised. So a mark inside one's spelling hides
-        # it, and a normaliser that deletes the mark leaves the spelling to be encoded as text.
+    def __init__(self, tokenizer: Tokenizer | str, opens_chats: bool = False) -> None:
+        """A string is a tokenizer.json. With `opens_chats`, a chat that lacks BOS is given one."""
+        if isinstance(tokenizer, str):
+            tokenizer = JsonTokenizer(tokenizer)
+        self._tokenizer = tokenizer
+        # A mark inside a control token's spelling hides it, and is then deleted, which leaves the
+        # spelling to be encoded as text.
         self._mark = f"{secrets.randbits(96)}"  # digits come through any template's filters
-        unmark = normalizers.Replace(self._mark, "")
-        others = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
-        tokenizer.normalizer = normalizers.Sequence([unmark, *others])
-        controls = [t for t in tokenizer.get_added_tokens_decoder().values() if t.special]
-        if found_late := [token for token in controls if token.normalized]:
-            tokenizer.add_special_tokens([token.content for token in found_late])
-        self._control_start = _first_character_of(t.content for t in controls if t.content[1:])
-
-        sample = tokenizer.encode("a")
-        own = [index for index, added in enumerate(sample.special_tokens_mask) if not added]
-        self._opening: list[int] = sample.ids[: own[0]]  # BOS, if the tokenizer adds one
-        self._closing: list[int] = sample.ids[own[-1] + 1 :]
-        self._memory = PrefixMemory(self._encode_afresh)
+        tokenizer.delete_mark(self._mark)
+        self._control_start = _first_character_of(text for text in tokenizer.controls if text[1:])
+        self._opening, self._closing = tokenizer.opening, tokenizer.closing
+        self._chat_opening = tokenizer.opening if opens_chats else []
+        self._encode_afresh = tokenizer.encode
+        self._memory = PrefixMemory(tokenizer.encode)
 
     @cached_property
     def max_token_length(self) -> int:
-        return max(map(len, self._tokenizer.get_vocab()))
+        return self._tokenizer.max_token_length()
 
     def token_id(self, text: str) -> int | None:
-        token: int | None = self._tokenizer.token_to_id(text)
-        return token
+        return self._tokenizer.token_id(text)
 
     def escape(self, text: str) -> str:
         """Text that encodes as itself, even where it spells a control token."""
@@ -76,8 +84,9 @@ class Encoder:
         return self._opening + self._memory.encode(text, namespace) + self._closing
 
     def encode_chat(self, rendered: str, namespace: str | None = "") -> list[int]:
-        """Adds no BOS, which is the template's to write. `namespace` is `PrefixMemory`'s."""
-        return self._memory.encode(rendered, namespace)
+        """BOS is the template's to write, unless `opens_chats`. `namespace` is `PrefixMemory`'s."""
+        ids, opening = self._memory.encode(rendered, namespace), self._chat_opening
+        return ids if ids[: len(opening)] == opening else opening + ids
 
     def encode_settled(self, text: str, sequels: Iterable[str], namespace: str | None) -> list[int]:
         """As `encode_chat`, less the last tokens that any of the sequels would change."""
@@ -97,12 +106,7 @@ class Encoder:
         return count + len(list(takewhile(lambda end: end <= room, ends)))
 
     def _piece_length(self, token: int) -> int:
-        return len(self._tokenizer.id_to_token(token) or "")
-
-    def _encode_afresh(self, text: str) -> list[int]:
-        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
-        ids: list[int] = encoding.ids
-        return ids
+        return len(self._tokenizer.piece(token))
 
 
 def common_length(first: Sequence[object], second: Sequence[object]) -> int:

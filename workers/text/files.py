@@ -1,7 +1,7 @@
-"""Reads what a model's folder says about text."""
+"""Reads what a model's folder, or its GGUF file, says about text."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -9,16 +9,38 @@ from ...ipc.errors import StartupError
 from ...ipc.lifecycle import ModelDefaults
 from ...ipc.settings import EngineSettings
 from . import stand_in
+from .encoder import Encoder
+
+if TYPE_CHECKING:
+    from .gguf_text import GgufText
+    from .sentencepiece_file import SentencePieceFile
 
 SPECIAL_TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token")
 
 
 class TextFiles:
+    """The readers of other formats are imported late, to spare most models their libraries."""
+
     def __init__(self, settings: EngineSettings) -> None:
         self._folder = Path(settings.folder)
-        self._stands_in = settings.dummy_weight and not (self._folder / "tokenizer.json").exists()
+        self._gguf: GgufText | None = None
+        if self._folder.is_file():
+            from . import gguf_text
+
+            self._gguf = gguf_text.GgufText(self._folder)
+        has_json = (self._folder / "tokenizer.json").exists()
+        self._is_sentencepiece = not has_json and (self._folder / "tokenizer.model").exists()
+        has_own = self._gguf or has_json or self._is_sentencepiece
+        self._stands_in = settings.dummy_weight and not has_own
+
+    def encoder(self) -> Encoder:
+        reader = self._gguf or self._sentencepiece()
+        return reader.encoder() if reader else Encoder(self.tokenizer_json())
 
     def tokenizer_json(self) -> str:
+        """Of any model, it tells what each token stands for. Encode only with `encoder`."""
+        if reader := self._gguf or self._sentencepiece():
+            return reader.tokenizer_json()
         if self._stands_in:
             return stand_in.tokenizer_json(self._object("config.json").get("vocab_size", 0))
         return self._text("tokenizer.json")
@@ -33,12 +55,8 @@ class TextFiles:
 
     def special_tokens(self) -> dict[str, str]:
         """The text of `bos_token` and its like, by name."""
-        found = {}
-        for file in ("special_tokens_map.json", "tokenizer_config.json"):
-            for name, token in self._object(file).items():
-                if name in SPECIAL_TOKEN_NAMES and token:
-                    found[name] = token["content"] if isinstance(token, dict) else token
-        return found
+        reader = self._sentencepiece()
+        return reader.special_tokens if reader else self._named_tokens()
 
     def generation_config(self) -> dict[str, Any]:
         """Just what it states."""
@@ -56,8 +74,25 @@ class TextFiles:
         try:
             return msgspec.convert(values, ModelDefaults)
         except msgspec.ValidationError as error:
-            path = self._folder / "generation_config.json"
+            path = self._folder if self._gguf else self._folder / "generation_config.json"
             raise StartupError(f"{path} is not valid: {error}") from None
+
+    def _named_tokens(self) -> dict[str, str]:
+        found = {}
+        for file in ("special_tokens_map.json", "tokenizer_config.json"):
+            for name, token in self._object(file).items():
+                if name in SPECIAL_TOKEN_NAMES and token:
+                    found[name] = token["content"] if isinstance(token, dict) else token
+        return found
+
+    def _sentencepiece(self) -> "SentencePieceFile | None":
+        if not self._is_sentencepiece:
+            return None
+        from .sentencepiece_file import SentencePieceFile
+
+        config, more = self._object("tokenizer_config.json"), self._object("added_tokens.json")
+        path = self._folder / "tokenizer.model"
+        return SentencePieceFile(path, config, more, self._named_tokens())
 
     def _text(self, name: str) -> str:
         path = self._folder / name
@@ -70,6 +105,8 @@ class TextFiles:
 
     def _object(self, name: str) -> dict[str, Any]:
         """A file that is absent says nothing."""
+        if self._gguf:
+            return self._gguf.documents.get(name, {})
         if not (self._folder / name).exists():
             return {}
         try:

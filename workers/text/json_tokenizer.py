@@ -1,0 +1,45 @@
+"""A tokenizer that a tokenizer.json describes."""
+
+import tokenizers
+from tokenizers import normalizers
+
+from ...ipc.errors import StartupError
+
+
+class JsonTokenizer:
+    def __init__(self, source: str, name: str = "tokenizer.json") -> None:
+        try:
+            self._tokenizer = tokenizer = tokenizers.Tokenizer.from_str(source)
+        except Exception as error:  # the library raises nothing narrower
+            raise StartupError(f"{name} is not valid: {error}") from None
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        controls = [t for t in tokenizer.get_added_tokens_decoder().values() if t.special]
+        if found_late := [token for token in controls if token.normalized]:
+            tokenizer.add_special_tokens([token.content for token in found_late])
+        self.controls: list[str] = [token.content for token in controls]
+
+        sample = tokenizer.encode("a")
+        own = [index for index, added in enumerate(sample.special_tokens_mask) if not added]
+        self.opening: list[int] = sample.ids[: own[0]]
+        self.closing: list[int] = sample.ids[own[-1] + 1 :]
+
+    def delete_mark(self, mark: str) -> None:
+        tokenizer = self._tokenizer
+        others = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Replace(mark, ""), *others])
+
+    def encode(self, text: str) -> list[int]:
+        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        ids: list[int] = encoding.ids
+        return ids
+
+    def token_id(self, piece: str) -> int | None:
+        token: int | None = self._tokenizer.token_to_id(piece)
+        return token
+
+    def piece(self, token: int) -> str:
+        return self._tokenizer.id_to_token(token) or ""
+
+    def max_token_length(self) -> int:
+        return max(map(len, self._tokenizer.get_vocab()))
