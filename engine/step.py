@@ -68,18 +68,42 @@ class StepPlan(Struct, array_like=True):
     page_copies: list[tuple[PageId, PageId]] = []  # (source, destination)
     decode_slots: list[Slot] = []  # each feeds in the token that it sampled last, and samples
     decode_positions: list[int] = []  # where that token stands
+    # By index into `decode_slots`, in rising order: guesses at the tokens that it samples next, fed
+    # in after its own. As long as the draws equal them, each guess yields one more draw.
+    drafts: dict[int, list[int]] = {}
     chunks: list[Chunk] = []
+    awaits_masks: bool = False  # nothing is drawn until `PendingStep.constrain` is called
+
+
+class Masks(Struct, array_like=True):
+    """The tokens that some of a step's draws may choose from, whatever their sampling options.
+
+    Draws are numbered: the decode slots, the chunks that sample, then one after each drafted token.
+    """
+
+    draws: list[int] = []  # may be empty
+    # For each of them `mask_bytes(vocab_size)`: token t is allowed if bit t % 8 of byte t // 8 is.
+    bits: bytes = b""
+
+
+def mask_bytes(vocab_size: int) -> int:
+    return -(-vocab_size // 32) * 4
 
 
 class StepResult(Struct):
-    tokens: list[int]  # one for each decode slot, then one for each chunk that samples
+    tokens: list[int]  # one for each decode slot, each chunk that samples and each of `accepted`
     logprobs: dict[int, Logprobs] = {}  # by index into `tokens`, where the sequence asked
     prompt_logprobs: dict[Slot, list[Logprobs]] = {}  # one for each of a chunk's targets
     saved: bytes = b""
     seconds: float = 0.0  # how long the device worked on this step
+    accepted: list[int] = []  # for each right guess, the index into `decode_slots` of its sequence
 
 
 class PendingStep(Protocol):
+    def constrain(self, masks: Masks) -> None:
+        """Called once if the plan awaits masks, before `result` and before the next launch."""
+        ...
+
     def result(self) -> StepResult:
         """Wait for the step to end. Called once for each step, in the order of launch."""
         ...

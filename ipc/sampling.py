@@ -2,12 +2,16 @@
 
 from msgspec import Struct
 
+# As llguidance reads it, already validated. It binds from the first token of output, so it spells
+# out any reasoning that may come first. A sequence ends with `stop` only where its match is whole.
+Grammar = str
+
 
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Already validated: the engine trusts every value.
 
     Applied in this order: repetition penalty, presence and frequency penalties, logit bias,
-    `min_tokens`, temperature, top-k, top-p (over what top-k kept), min-p.
+    `min_tokens`, a grammar, temperature, top-k, top-p (over what top-k kept), min-p.
     """
 
     seed: int = 0  # 0 <= seed < 2**64
@@ -20,7 +24,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     presence_penalty: float = 0.0  # over the output
     frequency_penalty: float = 0.0  # over the output
     # All three penalties count only this many last tokens, the prompt's too; 0 is no window.
-    # The cuda back end has none.
+    # Only where `EngineInfo.has_penalty_windows`.
     penalty_window: int = 0
     logit_bias: dict[int, float] = {}
     stop_token_ids: frozenset[int] = frozenset()  # includes the model's end tokens unless ignored

@@ -4,7 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from .sampling import Logprobs, Sampling
+from .replies import Markup
+from .sampling import Grammar, Logprobs, Sampling
 
 SequenceId = int
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -16,6 +17,7 @@ class TextOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stop: tuple[str, ...] = ()
     echo: bool = False
     prompt_text: str | None = None  # what `echo` repeats; None: the prompt's tokens, decoded
+    markup: Markup | None = None  # None: the reply is plain text
 
 
 class CacheOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -35,6 +37,7 @@ class Generate(Struct, tag=True, kw_only=True):
     prompt: list[int]  # not empty, and shorter than the context
     max_tokens: int  # at most the context less the prompt; 0 only computes the prompt
     sampling: Sampling
+    grammar: Grammar | None = None
     text: TextOptions = TextOptions()
     cache: CacheOptions = CacheOptions()
     # Who shares the pool and the queue fairly with the others. Short text that differs between
@@ -105,7 +108,8 @@ class StepOutput(Struct, tag=True, kw_only=True):
     launched: list[Launched] = []
     progress: list[tuple[SequenceId, int]] = []  # tokens computed of prompts that are not yet whole
     prefilled: list[Prefilled] = []
-    ids: list[SequenceId] = []
+    drafted: list[tuple[SequenceId, int]] = []  # guessed tokens that were checked, right or wrong
+    ids: list[SequenceId] = []  # once more for each right guess
     tokens: list[int] = []  # `tokens[i]` is the next token of `ids[i]`; a stop token is sent too
     logprobs: dict[int, Logprobs] = {}  # by index into `tokens`
     finished: list[Finished] = []
@@ -125,6 +129,8 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     kv_dtype: Literal["bfloat16", "float32"] = "bfloat16"
     device_bytes: int = 0  # GPU memory that all of the replica's ranks hold once loaded
     kv_values: int = 0  # numbers in one token's KV, over all ranks
+    speculates: bool = False  # whether plans may carry drafts
+    has_penalty_windows: bool = True
 
     @property
     def is_on_gpu(self) -> bool:

@@ -13,17 +13,17 @@ Ints = NDArray[np.int32]
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """The decoding sequences come first, with one row each; then the chunks."""
+    """The decoding sequences come first, with one row each and their drafts; then the chunks."""
 
     num_decodes: int
     slots: Ints  # [sequences]
     starts: Ints  # [sequences] the position of each one's first row
     counts: Ints  # [sequences] its number of rows
-    tokens: Ints  # [rows] zero for the decodes: the runner knows what they sampled
+    tokens: Ints  # [rows] zero in each decode's first: the runner knows what it sampled
     positions: Ints  # [rows]
     row_slots: Ints  # [rows]
     output_rows: Ints  # the rows that need logits: those that sample, then those with a target
-    num_samples: int
+    num_samples: int  # in the order of `Masks.draws`
     targets: list[int]
     scored: list[tuple[Slot, int]]  # whose the targets are, and how many each
 
@@ -33,14 +33,20 @@ class Batch:
         slots = _ints(plan.decode_slots + [chunk.slot for chunk in chunks])
         starts = _ints(plan.decode_positions + [chunk.start for chunk in chunks])
         counts = _ints([1] * decodes + [len(chunk.tokens) for chunk in chunks])
-        tokens, sample_rows = [0] * decodes, list(range(decodes))
+        tokens = [0] * decodes
+        for index, draft in reversed(plan.drafts.items()):
+            counts[index] += len(draft)
+            tokens[index + 1 : index + 1] = draft
+        first_rows = counts.cumsum(dtype=np.int32) - counts
+        sample_rows: list[int] = first_rows[:decodes].tolist()
         scored_rows: list[int] = []
         for chunk in chunks:
             scored_rows += range(len(tokens), len(tokens) + len(chunk.targets))
             tokens += chunk.tokens
             if chunk.samples:
                 sample_rows.append(len(tokens) - 1)
-        first_rows = counts.cumsum(dtype=np.int32) - counts
+        for index, draft in plan.drafts.items():
+            sample_rows += range(sample_rows[index] + 1, sample_rows[index] + 1 + len(draft))
         return Batch(
             num_decodes=decodes,
             slots=slots,

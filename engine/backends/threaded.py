@@ -64,11 +64,12 @@ class ThreadedRunner:
 
     def _compute(self, plan: StepPlan) -> StepResult:
         batch = Batch.of(plan)
-        batch.tokens[: batch.num_decodes] = [self._states[s].last_token for s in plan.decode_slots]
+        last_tokens = [self._states[slot].last_token for slot in plan.decode_slots]
+        batch.tokens[batch.output_rows[: batch.num_decodes]] = last_tokens
 
         logits = self._model.forward(batch, self._table)
 
-        result = self._sample(batch, logits[: batch.num_samples])
+        result = self._sample(plan, batch, logits)
         row = 0
         for slot, count in batch.scored:
             result.prompt_logprobs[slot] = self._sampler.score(
@@ -79,21 +80,50 @@ class ThreadedRunner:
             row += count
         return result
 
-    def _sample(self, batch: Batch, logits: Logits) -> StepResult:
-        states = [self._states[slot] for slot in batch.sample_slots.tolist()]
+    def _sample(self, plan: StepPlan, batch: Batch, logits: Logits) -> StepResult:
+        """In rounds, since a token's penalties depend on the tokens before it."""
+        slots, positions = batch.sample_slots.tolist(), batch.sample_positions.tolist()
+        num_first = first = len(slots) - sum(map(len, plan.drafts.values()))
+        # By draw: the token guessed for it, the draw that follows if that is right, and whose.
+        sequels: dict[int, tuple[int, int, int]] = {}
+        for index, draft in plan.drafts.items():
+            chain = [index, *range(first, first + len(draft))]
+            sequels |= {chain[i]: (token, chain[i + 1], index) for i, token in enumerate(draft)}
+            first += len(draft)
+
+        result, draws = StepResult([]), list(range(num_first))
+        while draws:
+            is_run = draws[-1] - draws[0] < len(draws)  # which spares a copy
+            rows = logits[draws[0] : draws[-1] + 1] if is_run else logits[draws]
+            states = [self._states[slots[draw]] for draw in draws]
+            tokens = self._draw(rows, states, [positions[draw] for draw in draws], result)
+            right = [
+                sequels[draw]
+                for draw, token in zip(draws, tokens, strict=True)
+                if draw in sequels and sequels[draw][0] == token
+            ]
+            draws = [draw for _, draw, _ in right]
+            result.accepted += [index for _, _, index in right]
+        return result
+
+    def _draw(
+        self, logits: Logits, states: list[SamplingState], positions: list[int], result: StepResult
+    ) -> list[int]:
         asking = [row for row, state in enumerate(states) if state.sampling.logprobs is not None]
         unadjusted = logits[asking] if asking else None
         for row, state in enumerate(states):
             state.adjust(logits[row])
-        tokens = self._sampler.draw(logits, states, batch.sample_positions.tolist())
+        tokens = self._sampler.draw(logits, states, positions)
         for state, token in zip(states, tokens, strict=True):
             if token != NO_TOKEN:
                 state.append(token)
-        if unadjusted is None:
-            return StepResult(tokens)
-        scores = self._sampler.score(
-            unadjusted,
-            [states[row].last_token for row in asking],
-            [states[row].sampling.logprobs or 0 for row in asking],
-        )
-        return StepResult(tokens, dict(zip(asking, scores, strict=True)))
+        if unadjusted is not None:
+            scores = self._sampler.score(
+                unadjusted,
+                [states[row].last_token for row in asking],
+                [states[row].sampling.logprobs or 0 for row in asking],
+            )
+            for row, score in zip(asking, scores, strict=True):
+                result.logprobs[len(result.tokens) + row] = score
+        result.tokens += tokens
+        return tokens

@@ -99,6 +99,11 @@ class PageTable:
         """The system prompt's pages need no holding."""
         return self.nodes[self.root.base :]
 
+    @property
+    def num_spare(self) -> int:
+        """Places for tokens after those that are computed."""
+        return len(self.nodes) * self.pool.page_size - self.num_computed
+
     def catch_up(self) -> None:
         """Skip what others have filled in."""
         size = self.pool.page_size
@@ -161,14 +166,20 @@ class PageTable:
             self.num_shared += 1
 
     def grow(self) -> None:
-        """Add a page after the last, which is full. One must be available."""
+        """Add a page after the last. One must be available."""
         self.nodes += self.pool.allocate(self.user, 1)
 
-    def report(self) -> tuple[int, list[PageId]]:
-        """The entries that the runner needs to reach `num_computed`: the first index, the pages."""
+    def shrink(self) -> None:
+        """Give back the pages that only wrong guesses wrote."""
+        while self.num_spare >= self.pool.page_size:
+            self.pool.drop(self.nodes.pop())
+
+    def report(self, num_drafted: int = 0) -> tuple[int, list[PageId]]:
+        """The entries that the runner needs for this step: the first index, and the pages."""
         first, size = self.num_reported, self.pool.page_size
         self.num_reported = self.num_computed // size
-        return first, [node.page for node in self.nodes[first : -(-self.num_computed // size)]]
+        end = -(-(self.num_computed + num_drafted) // size)
+        return first, [node.page for node in self.nodes[first:end]]
 
     def seal(self) -> None:
         """Let others find all that was computed and may be stored."""

@@ -20,6 +20,11 @@ class Terms(NamedTuple):
         context = count * (start + count / 2)
         return Terms(*self[:3], self.chunk_token + count, self.chunk_context + context)
 
+    def with_draft(self, position: int, count: int) -> "Terms":
+        """Its rows need logits like a decode's, but share their reading of KV like a chunk's."""
+        rows, context = self.decode_row + count, self.chunk_context + count * position
+        return Terms(self.step, rows, self.decode_context, self.chunk_token, context)
+
 
 # Slow for their kind of device: a wrong guess on a faster one costs only a few short steps.
 _FIRST_GUESS = Terms(30e-3, 3e-3, 2e-6, 4e-3, 1e-6)
@@ -37,6 +42,8 @@ _MAX_FIXED_SHARE = 0.3  # of a step from which the price of a chunk token is lea
 
 def measure(plan: StepPlan) -> Terms:
     work = Terms(1, len(plan.decode_slots), sum(plan.decode_positions), 0, 0)
+    for index, draft in plan.drafts.items():
+        work = work.with_draft(plan.decode_positions[index], len(draft))
     for chunk in plan.chunks:
         work = work.with_chunk(chunk.start, len(chunk.tokens))
     return work

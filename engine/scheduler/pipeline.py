@@ -22,8 +22,9 @@ from ..pins.keeper import Keeper
 from ..pins.registry import Pins
 from ..step import PendingStep, Runner
 from ..tasks import Tasks
+from .ledger import Ledger, Step
 from .roster import Roster
-from .scheduler import Scheduler, Step
+from .scheduler import Scheduler
 from .sequence import Computed, Sequence
 
 Message = Generate | Abort | Call | Wake
@@ -57,7 +58,8 @@ class Pipeline:
         saver = Saver(info.page_size, token_bytes, tasks)
         self.disk = disk = DiskTier(around.disk, pool, tasks, saver) if around.disk else None
         self._loader = Loader(token_bytes, tasks, saver, disk)
-        self._scheduler = Scheduler(info, self.roster, saver, self._loader)
+        self._ledger = Ledger(self.roster)
+        self._scheduler = Scheduler(info, self.roster, self._ledger, saver, self._loader)
         self._keeper = Keeper(pool, pins, disk, tasks, self._compute)
         transfer = Transfer(model, saver, around.transfers) if model else None
         self._calls = Calls(info, token_bytes, pool, pins, self._keeper, transfer, around.clock)
@@ -68,7 +70,7 @@ class Pipeline:
     @property
     def idle(self) -> bool:
         """Nothing is under way."""
-        busy = self._scheduler.num_sequences or self.tasks.num_unfinished or self._launched
+        busy = self._ledger.sequences or self.tasks.num_unfinished or self._launched
         return not (busy or self._keeper.has_work)
 
     @property
@@ -86,22 +88,27 @@ class Pipeline:
             if sequence.reads_cache and not sequence.finished:
                 self.pins.count_hits(sequence.namespace, message.prompt)
         elif isinstance(message, Abort):
-            self._scheduler.abort(message.ids, output)
+            self._ledger.abort(message.ids, output)
         elif not isinstance(message, Wake):
             self.tasks.spawn(self._answer(message))
         return output if output.finished else None
 
     def advance(self) -> StepOutput | None:
-        """Launch the next step, then wait for the one before it and return what that produced."""
+        """Launch the next step, then wait for the one before it and return what that produced.
+
+        For the sake of drafts, the wait may come first.
+        """
         output = StepOutput()
+        previous, self._launched = self._launched, None
+        is_ahead = previous is not None and not self._scheduler.waits_for(previous[0])
+        if previous and not is_ahead:
+            self._scheduler.commit(previous[0], previous[1].result(), output)
         self._keeper.tend(self.around.clock())
         self.tasks.run()
-        previous, step = self._launched, self._scheduler.plan(output)
-        self._launched = None
-        if step:
+        if step := self._scheduler.plan(output, is_ahead):
             step.launched_at = time.monotonic()
             self._launched = step, self._runner.launch(step.plan)
-        if previous:
+        if previous and is_ahead:
             self._scheduler.commit(previous[0], previous[1].result(), output)
         self._stalled = not (previous or step or self.roster.may_admit)
         return None if output == _NOTHING else output
@@ -110,7 +117,7 @@ class Pipeline:
         pool, size, num_waiting = self.pool, self.pool.page_size, len(self.roster.waiting)
         return ReplicaStatus(
             replica=self.around.replica,
-            num_running=self._scheduler.num_sequences - num_waiting,
+            num_running=len(self._ledger.sequences) - num_waiting,
             num_waiting=num_waiting,
             running_tokens=(pool.num_pages - pool.num_available - pool.num_pinned) * size,
             pinned_tokens=pool.num_pinned * size,
@@ -119,7 +126,7 @@ class Pipeline:
             disk_bytes=self.disk.index.num_bytes if self.disk else 0,
             max_disk_bytes=self.disk.index.max_bytes if self.disk else 0,
             num_preemptions=self.roster.num_preemptions,
-            num_prefilled_tokens=self._scheduler.num_prefilled_tokens,
+            num_prefilled_tokens=self._ledger.num_prefilled_tokens,
             num_restored_tokens=self._loader.num_restored_tokens,
         )
 

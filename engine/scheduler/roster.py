@@ -93,6 +93,15 @@ class Roster:
                     self._preempt(running)
                 heaviest = self._heaviest()
 
+    def lend_page(self, running: Running) -> bool:
+        """Give it a page for a draft, unless someone else would miss that."""
+        pool, user = self.pool, running.sequence.user
+        if pool.num_available <= len(self.running) or pool.crowds_out(user, user, 1):
+            return False
+        running.table.share_full_pages()
+        running.table.grow()
+        return True
+
     def vacate(self, running: Running) -> PageTable:
         """Free a slot. The pages are the caller's to release."""
         user = running.sequence.user

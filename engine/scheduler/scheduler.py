@@ -1,40 +1,17 @@
 """Decides what each step computes."""
 
-from dataclasses import dataclass, field
-
-from ...ipc.sequences import (
-    EngineInfo,
-    Finished,
-    FinishReason,
-    Launched,
-    Prefilled,
-    SequenceId,
-    StepOutput,
-)
+from ...ipc.sequences import EngineInfo, StepOutput
 from ..cache.table import Start
 from ..disk.loader import Loader
-from ..disk.saver import Save, Saver
-from ..step import NO_TOKEN, Admission, Chunk, PageUpdate, StepPlan, StepResult
+from ..disk.saver import Saver
+from ..step import Admission, Chunk, PageUpdate, StepResult
 from .budget import StepBudget
 from .cost import CostModel, measure
+from .drafts import Drafter
+from .ledger import Ledger, Step
 from .policy import PrefillOrder
 from .roster import Roster
-from .sequence import Computed, Running, Sequence
-
-_NOT_FINITE = "the model's logits are not finite"
-
-
-@dataclass(slots=True)
-class Step:
-    """A plan, with whom its results belong to: by the time they come, a slot may be another's."""
-
-    number: int
-    plan: StepPlan = field(default_factory=StepPlan)
-    sampled: list[Sequence] = field(default_factory=list)  # one for each token of the result
-    chunked: list[Sequence] = field(default_factory=list)  # one for each chunk
-    newcomers: list[tuple[Sequence, int]] = field(default_factory=list)  # and where each starts
-    saves: list[Save] = field(default_factory=list)
-    launched_at: float = 0.0
+from .sequence import Running, Sequence
 
 
 class Scheduler:
@@ -43,24 +20,22 @@ class Scheduler:
     So a plan knows every token that earlier steps fed in, but not those that the latest samples.
     """
 
-    def __init__(self, info: EngineInfo, roster: Roster, saver: Saver, loader: Loader) -> None:
+    def __init__(
+        self, info: EngineInfo, roster: Roster, ledger: Ledger, saver: Saver, loader: Loader
+    ) -> None:
         self._info = info
         self._roster = roster
+        self._ledger = ledger
         self._saver = saver
         self._loader = loader
-        self._sequences: dict[SequenceId, Sequence] = {}  # all that are not finished
         self._prefill_order = PrefillOrder()
         self._costs = CostModel(info.is_on_gpu)
+        self._drafter = Drafter(roster, self._costs)
         self._num_steps = 0
-        self.num_prefilled_tokens = 0
-
-    @property
-    def num_sequences(self) -> int:
-        return len(self._sequences)
 
     def add(self, sequence: Sequence, output: StepOutput) -> None:
         """Queue a sequence. One that could never run ends at once, or it would block the rest."""
-        self._sequences[sequence.id] = sequence
+        self._ledger.sequences[sequence.id] = sequence
         self._roster.add(sequence)
         if not sequence.tokens or sequence.max_length > self._info.context_length:
             num_prompt = sequence.num_prompt_tokens
@@ -68,14 +43,13 @@ class Scheduler:
                 f"cannot run {num_prompt} prompt and {sequence.max_length - num_prompt} output "
                 f"tokens in a context of {self._info.context_length}"
             )
-            self._finish(sequence, output, "error", error)
+            self._ledger.finish(sequence, output, "error", error)
 
-    def abort(self, ids: list[SequenceId], output: StepOutput) -> None:
-        for id in ids:
-            if (sequence := self._sequences.get(id)) and not sequence.outcome:
-                self._finish(sequence, output, "abort")
+    def waits_for(self, step: Step) -> bool:
+        """Whether `step`, which is under way, should be committed before the next is planned."""
+        return self._info.speculates and bool(step.plan.drafts or self._drafter.expects_drafts())
 
-    def plan(self, output: StepOutput) -> Step | None:
+    def plan(self, output: StepOutput, is_ahead: bool) -> Step | None:
         """The next step, or None if there is nothing to do until a step or file work has ended."""
         self._num_steps += 1
         step = Step(self._num_steps)
@@ -87,6 +61,8 @@ class Scheduler:
             self._admit(output)
         if roster.num_preemptions > num_preemptions:
             decoding = [running for running in decoding if running.sequence.id in roster.running]
+        if self._info.speculates and not is_ahead:
+            plan.drafts = self._drafter.draft(decoding)
         self._plan_decodes(step, decoding)
         self._plan_chunks(step)
         step.saves = self._saver.plan(plan)
@@ -97,31 +73,8 @@ class Scheduler:
             self._saver.commit(step.saves, result.saved)
         else:
             self._costs.observe(measure(step.plan), result.seconds)
-        output.launched += [
-            Launched(sequence.id, step.launched_at, position)
-            for sequence, position in step.newcomers
-            if not sequence.finished
-        ]
-        for sequence, chunk in zip(step.chunked, step.plan.chunks, strict=True):
-            self.num_prefilled_tokens += len(chunk.tokens)
-            if not sequence.finished and not sequence.outcome:
-                self._commit_chunk(sequence, chunk, result, output)
-
-        for index, (sequence, token) in enumerate(zip(step.sampled, result.tokens, strict=True)):
-            if token == NO_TOKEN:
-                self._fail(sequence, output)
-            elif sequence.outcome:
-                self._finish(sequence, output, "length")
-            elif not sequence.finished:
-                if index in result.logprobs:
-                    output.logprobs[len(output.ids)] = result.logprobs[index]
-                output.ids.append(sequence.id)
-                output.tokens.append(token)
-                sequence.tokens.append(token)
-                if token in sequence.sampling.stop_token_ids:
-                    self._finish(sequence, output, "stop")
-                elif len(sequence.tokens) == sequence.max_length:
-                    self._finish(sequence, output, "length")
+        self._drafter.note(len(result.accepted), len(step.plan.drafts))
+        self._ledger.commit(step, result, output)
 
     def _grow_tables(self) -> list[Running]:
         """Those that decode in this step. Each has a page for its token, or is preempted."""
@@ -142,12 +95,13 @@ class Scheduler:
 
     def _plan_decodes(self, step: Step, decoding: list[Running]) -> None:
         plan, page_size = step.plan, self._info.page_size
-        for running in decoding:
+        for index, running in enumerate(decoding):
             table = running.table
             position = table.num_computed
             table.num_computed += 1
-            if not position % page_size:
-                plan.page_updates.append(PageUpdate(running.slot, *table.report()))
+            if not position % page_size or index in plan.drafts:
+                num_drafted = len(plan.drafts.get(index, ()))
+                plan.page_updates.append(PageUpdate(running.slot, *table.report(num_drafted)))
             plan.decode_slots.append(running.slot)
             plan.decode_positions.append(position)
             step.sampled.append(running.sequence)
@@ -155,13 +109,13 @@ class Scheduler:
     def _admit(self, output: StepOutput) -> None:
         while sequence := self._roster.admit(self._loader.find):
             if sequence.has_output:
-                self._finish(sequence, output, "length")
+                self._ledger.finish(sequence, output, "length")
             else:
                 error = (
                     f"a prompt of {sequence.num_prompt_tokens} tokens does not fit beside the "
                     f"system prompt in a KV pool of {self._info.num_pages * self._info.page_size}"
                 )
-                self._finish(sequence, output, "error", error)
+                self._ledger.finish(sequence, output, "error", error)
 
     def _plan_chunks(self, step: Step) -> None:
         prefilling = [running for running in self._roster.running.values() if not running.decoding]
@@ -216,42 +170,3 @@ class Scheduler:
         step.chunked.append(sequence)
         if samples:
             step.sampled.append(sequence)
-
-    def _commit_chunk(
-        self, sequence: Sequence, chunk: Chunk, result: StepResult, output: StepOutput
-    ) -> None:
-        if chunk.targets:  # after a preemption these may be ones that it already has
-            scores = result.prompt_logprobs[chunk.slot]
-            sequence.prompt_logprobs[chunk.start : chunk.start + len(scores)] = scores
-        if sequence.has_output:
-            return
-        if (end := chunk.start + len(chunk.tokens)) < sequence.num_prompt_tokens:
-            output.progress.append((sequence.id, end))
-            return
-        logprobs = sequence.prompt_logprobs if sequence.scores_prompt else None
-        output.prefilled.append(Prefilled(sequence.id, sequence.num_cached_tokens, logprobs))
-        if not chunk.samples:
-            self._finish(sequence, output, "length")
-
-    def _fail(self, sequence: Sequence, output: StepOutput) -> None:
-        if not sequence.finished:
-            if running := self._roster.running.get(sequence.id):
-                # The step ahead feeds in no real token.
-                running.table.num_computed = min(running.table.num_computed, len(sequence.tokens))
-            self._finish(sequence, output, "error", _NOT_FINITE)
-        assert sequence.root is not None
-        self._roster.pool.forget(sequence.root, sequence.tokens, writer=sequence.id)
-
-    def _finish(
-        self, sequence: Sequence, output: StepOutput, reason: FinishReason, error: str | None = None
-    ) -> None:
-        sequence.finished = True
-        del self._sequences[sequence.id]
-        table = self._roster.remove(sequence)
-        if table and (error or not sequence.outcome):
-            table.release()
-            table = None
-        if sequence.outcome:
-            sequence.outcome.set_result(Computed(table, sequence.num_cached_tokens, error))
-        else:
-            output.finished.append(Finished(sequence.id, reason, error))

@@ -11,6 +11,7 @@ from ..cache.table import PageTable
 from ..cache.tree import Root
 from ..disk.index import Piece
 from ..step import Slot
+from .lookup import Guess, Lookup
 
 
 class Computed(NamedTuple):
@@ -28,6 +29,7 @@ class Sequence:
         "finished",
         "id",
         "imported",
+        "lookup",
         "max_length",
         "max_stored",
         "namespace",
@@ -53,6 +55,7 @@ class Sequence:
         self.num_prefilled = 0  # tokens that its own chunks computed
         self.prompt_logprobs: list[Logprobs] = []
         self.finished = False
+        self.lookup = Lookup(self.tokens)
 
         self.user, self.priority = request.user, request.priority
         self.seniority = 0  # from 1, in the order of first admissions: the lower, the older
@@ -83,6 +86,10 @@ class Sequence:
         if not self.reads_cache:
             return 0
         return len(self.prompt_logprobs) if self.scores_prompt else len(self.tokens) - 1
+
+    def guess(self, least_chance: float) -> list[Guess]:
+        """At its next tokens, short of the last that it may have: nothing is drawn after that."""
+        return self.lookup.guess(least_chance)[: self.max_length - len(self.tokens) - 1]
 
 
 @dataclass(slots=True, eq=False)

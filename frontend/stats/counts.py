@@ -53,6 +53,9 @@ class ReplicaCounts:
     prompt_tokens: int = 0
     cached_prompt_tokens: int = 0
     completion_tokens: int = 0
+    drafts: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     endings: Counter[str] = field(default_factory=Counter)  # choices, by their finish reason
     histograms: Histograms = field(default_factory=Histograms)
 

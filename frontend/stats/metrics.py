@@ -37,6 +37,9 @@ COUNTERS: dict[str, tuple[str, Read]] = {
     "vllm:prefix_cache_queries": ("Prompt tokens, cached or not.", lambda r: r.prompt_tokens),
     "vllm:prefix_cache_hits": ("Cached prompt tokens.", lambda r: r.cached_prompt_tokens),
     "vllm:num_preemptions": ("Sequences put back to wait.", lambda r: r.status.num_preemptions),
+    "vllm:spec_decode_num_drafts": ("Runs of guessed tokens.", lambda r: r.drafts),
+    "vllm:spec_decode_num_draft_tokens": ("Guessed tokens.", lambda r: r.drafted_tokens),
+    "vllm:spec_decode_num_accepted_tokens": ("Right guesses.", lambda r: r.accepted_tokens),
     "stoker_disk_restored_tokens": (
         "Tokens read back from the disk tier.",
         lambda r: r.status.num_restored_tokens,

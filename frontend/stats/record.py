@@ -24,6 +24,8 @@ class Timeline:
     counts_prompt: bool  # a prompt counts once, however many choices it has
     num_cached_tokens: int = 0
     num_tokens: int = 0  # of output
+    num_drafted: int = 0
+    num_accepted: int = 0
     launched_at: float | None = None  # when it left the queue
     first_at: float | None = None  # of its first token, or of its end if it asked for none
     last_at: float = 0.0  # of its latest token

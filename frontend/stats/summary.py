@@ -52,6 +52,11 @@ def summarize(
             "waiting": sum(status.num_waiting for status in statuses),
             "preemptions_total": sum(status.num_preemptions for status in statuses),
         },
+        "speculation": {
+            "enabled": engine.speculates,
+            "draft_n": sum(replica.drafted_tokens for replica in tracker.replicas),
+            "draft_n_accepted": sum(replica.accepted_tokens for replica in tracker.replicas),
+        },
         "throughput": {
             "decode_tps": tracker.decode_rate.per_second(now),
             "prefill_tps": tracker.prefill_rate.per_second(now),

@@ -5,7 +5,7 @@ from msgspec import Struct
 from .record import Timeline
 
 
-class Timings(Struct):
+class Timings(Struct, omit_defaults=True):
     cache_n: int
     prompt_n: int  # computed: the prompt is `cache_n + prompt_n` long
     prompt_ms: float
@@ -16,6 +16,8 @@ class Timings(Struct):
     predicted_per_token_ms: float
     predicted_per_second: float
     queue_ms: float
+    draft_n: int | None = None  # both are left out if nothing was guessed
+    draft_n_accepted: int | None = None
 
 
 def make_timings(timelines: list[Timeline]) -> Timings:
@@ -33,6 +35,7 @@ def make_timings(timelines: list[Timeline]) -> Timings:
     prefilled_at = max(each.first_at or launched_at for each in prompts)
     last_at = max(first_at, *(each.last_at for each in timelines))
     num_decoded = max(0, predicted_n - firsts.count(first_at))
+    num_drafted = sum(each.num_drafted for each in timelines)
     return Timings(
         cache_n,
         prompt_n,
@@ -40,6 +43,8 @@ def make_timings(timelines: list[Timeline]) -> Timings:
         predicted_n,
         *_speed(num_decoded, last_at - first_at),
         milliseconds(launched_at - queued_at),
+        num_drafted or None,
+        sum(each.num_accepted for each in timelines) if num_drafted else None,
     )
 
 

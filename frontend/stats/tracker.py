@@ -53,8 +53,13 @@ class Tracker:
                     replica = self.replicas[timeline.replica]
                     replica.prompt_tokens += timeline.num_prompt_tokens
                     replica.cached_prompt_tokens += started.num_cached_tokens
-        heard = [timeline for timeline in map(find, step.ids) if timeline]
+        heard = Counter(filter(None, map(find, step.ids)))
         num_computed = self._on_tokens(heard, now) if heard else 0
+        for id, num_drafted in step.drafted:
+            if timeline := find(id):
+                num_accepted = max(heard[timeline] - 1, 0)
+                self._on_draft(timeline, num_drafted, num_accepted)
+                num_computed += num_drafted - num_accepted
         for ended in step.ended:
             if timeline := find(ended.id):
                 self._on_end(timeline, ended.reason, now)
@@ -66,23 +71,25 @@ class Tracker:
             num_computed += num_prefilled
             replica.status = step.status
         elif heard:
-            replica = self.replicas[heard[0].replica]
+            replica = self.replicas[next(iter(heard)).replica]
+        else:
+            return
         if num_computed:
             replica.histograms.iteration_tokens_total.add(num_computed)
 
-    def _on_tokens(self, timelines: list[Timeline], now: float) -> int:
-        """One token for each, all from one replica. Returns how many are not a choice's first."""
-        firsts, previous_times, num_decoded, seconds = [], [], 0, 0.0
-        for timeline in timelines:
-            timeline.num_tokens += 1
+    def _on_tokens(self, counts: Counter[Timeline], now: float) -> int:
+        """All from one replica. Returns how many are not a choice's first, which comes alone."""
+        firsts, gaps, num_decoded, seconds = [], [], 0, 0.0
+        for timeline, count in counts.items():
+            timeline.num_tokens += count
             if timeline.first_at is None:
                 firsts.append(timeline)
             else:
-                previous_times.append(timeline.last_at)
+                gaps += [(now - timeline.last_at) / count] * count
                 timeline.last_at = now
             record = timeline.record
             if record.first_at is not None:
-                num_decoded += 1
+                num_decoded += count
                 seconds += now - record.last_at
                 record.last_at = now
         for timeline in firsts:  # only now, so that no token of a first reply counts as decoded
@@ -91,11 +98,19 @@ class Tracker:
         self.totals.decode_tokens_total += num_decoded
         self.totals.decode_seconds_total += seconds
         self.decode_rate.add(num_decoded, now)
-        replica = self.replicas[timelines[0].replica]
-        replica.completion_tokens += len(timelines)
-        for time, count in Counter(previous_times).items():  # nearly all ran in the step before
-            replica.histograms.inter_token_latency_seconds.add(now - time, count)
-        return len(previous_times)
+        replica = self.replicas[next(iter(counts)).replica]
+        replica.completion_tokens += counts.total()
+        for gap, count in Counter(gaps).items():  # nearly all ran in the step before
+            replica.histograms.inter_token_latency_seconds.add(gap, count)
+        return len(gaps)
+
+    def _on_draft(self, timeline: Timeline, num_drafted: int, num_accepted: int) -> None:
+        timeline.num_drafted += num_drafted
+        timeline.num_accepted += num_accepted
+        replica = self.replicas[timeline.replica]
+        replica.drafts += 1
+        replica.drafted_tokens += num_drafted
+        replica.accepted_tokens += num_accepted
 
     def _on_first(self, timeline: Timeline, now: float) -> None:
         record = timeline.record

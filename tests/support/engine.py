@@ -16,6 +16,8 @@ class Reply:
     prompt_logprobs: list | None = None
     reason: str | None = None
     num_cached: int = field(default=0, compare=False)
+    num_drafted: int = field(default=0, compare=False)
+    num_steps: int = field(default=0, compare=False)  # that gave it tokens
 
 
 def load(folder, backend="cpu", **settings):
@@ -35,6 +37,10 @@ def generate(runner, requests):
         for prefilled in output.prefilled:
             replies[prefilled.id].num_cached = prefilled.num_cached_tokens
             replies[prefilled.id].prompt_logprobs = prefilled.prompt_logprobs
+        for id, count in output.drafted:
+            replies[id].num_drafted += count
+        for id in set(output.ids):
+            replies[id].num_steps += 1
         for index, (id, token) in enumerate(zip(output.ids, output.tokens, strict=True)):
             replies[id].tokens.append(token)
             if index in output.logprobs:

@@ -14,12 +14,15 @@ from stoker.ipc.sequences import EngineInfo
 
 VOCAB_SIZE = 50
 POISON = VOCAB_SIZE  # in a context, it makes the logits not finite
+SLIP_EVERY = 16
 EMPTY = 0
 KV_BYTES = 16
 NAN = b"\xc0\x7f" * 8
 
 
-def engine_info(num_pages=512, page_size=16, num_slots=32, max_prefill_length=2048):
+def engine_info(
+    num_pages=512, page_size=16, num_slots=32, max_prefill_length=2048, speculates=False
+):
     return EngineInfo(
         backend="fake",
         vocab_size=VOCAB_SIZE + 1,
@@ -28,6 +31,7 @@ def engine_info(num_pages=512, page_size=16, num_slots=32, max_prefill_length=20
         page_size=page_size,
         num_slots=num_slots,
         max_prefill_length=max_prefill_length,
+        speculates=speculates,
     )
 
 
@@ -52,10 +56,13 @@ def next_kv(context, token):
 
 
 def sample(kv, sampling, num_output_tokens):
+    """With a `top_k`, it counts up to that over and over, with a slip now and then."""
     if kv < 0:
         return NO_TOKEN
     noise = (sampling.seed, sampling.choice) if sampling.temperature else ()
     token = hash((kv, *noise)) % VOCAB_SIZE
+    if sampling.top_k and hash((token, kv)) % SLIP_EVERY:
+        token = num_output_tokens % sampling.top_k
     while num_output_tokens < sampling.min_tokens and token in sampling.stop_token_ids:
         token = (token + 1) % VOCAB_SIZE
     return token
@@ -105,7 +112,10 @@ class Device:
     context: float
 
     def seconds(self, plan):
-        spans = [(position, 1) for position in plan.decode_positions]
+        spans = [
+            (position, 1 + len(plan.drafts.get(index, ())))
+            for index, position in enumerate(plan.decode_positions)
+        ]
         spans += [(chunk.start, len(chunk.tokens)) for chunk in plan.chunks]
         rows = self.token * sum(count for _, count in spans)
         attention = self.context * sum(count * (start + count / 2) for start, count in spans)
@@ -141,6 +151,7 @@ class TimedRunner:
         self.info = info or engine_info()
         self.device = device
         self.plans = []
+        self.num_overlapped = 0  # steps launched while another ran
         self.pending = deque()
 
     def launch(self, plan):
@@ -151,7 +162,10 @@ class TimedRunner:
         slots = plan.decode_slots + [chunk.slot for chunk in plan.chunks]
         assert len(set(slots)) == len(slots)
         assert all(0 <= slot < self.info.num_slots for slot in slots)
+        assert list(plan.drafts) == sorted(plan.drafts)
+        assert self.info.speculates or not plan.drafts
         self.plans.append(plan)
+        self.num_overlapped += len(self.pending)
         result = self.compute(plan)
         result.seconds = self.device.seconds(plan)
         self.pending.append(Pending(self, result))
@@ -187,9 +201,12 @@ class FakeRunner(TimedRunner):
             self.pages[destination] = list(self.pages[source])
 
         result, writers = StepResult([], saved=saved), {}
-        for slot, position in zip(plan.decode_slots, plan.decode_positions, strict=True):
-            context = self._forward(slot, position, [self.slots[slot].last_token], writers)
-            self._sample(slot, context, result)
+        contexts = []
+        for index, slot in enumerate(plan.decode_slots):
+            position = plan.decode_positions[index]
+            tokens = [self.slots[slot].last_token, *plan.drafts.get(index, ())]
+            contexts.append(self._forward(slot, position, tokens, writers))
+            self._sample(slot, contexts[index][: position + 1], result)
         for chunk in plan.chunks:
             context = self._forward(chunk.slot, chunk.start, chunk.tokens, writers)
             if chunk.targets:
@@ -197,6 +214,13 @@ class FakeRunner(TimedRunner):
                 result.prompt_logprobs[chunk.slot] = list(scores)
             if chunk.samples:
                 self._sample(chunk.slot, context, result)
+        for index, draft in plan.drafts.items():
+            slot = plan.decode_slots[index]
+            for position, token in enumerate(draft, plan.decode_positions[index] + 1):
+                if token != self.slots[slot].last_token:
+                    break
+                result.accepted.append(index)
+                self._sample(slot, contexts[index][: position + 1], result)
         return result
 
     def _load(self, plan):

@@ -40,6 +40,7 @@ def submit_random(harness, rng):
         max_tokens=min(rng.choice([0, 1, 2, 10, 30, 60]), context - len(prompt)),
         seed=rng.randrange(2),
         temperature=rng.choice([0.0, 1.0]),
+        top_k=rng.choice([0, 1, 3, 3]),
         stop_token_ids=frozenset(rng.sample(range(VOCAB_SIZE), rng.choice([0, 0, 3]))),
         min_tokens=rng.choice([0, 5]),
         logprobs=rng.choice([None, 0]),
@@ -98,6 +99,7 @@ def run_random_traffic(seed, folder, monkeypatch):
             num_pages=max(3, rng.choice([24, 64, 200]) // page_size),
             num_slots=rng.choice([1, 3, 8, 8]),
             max_prefill_length=rng.choice([3, 16, 50, 512]),
+            speculates=rng.random() < 0.6,
         )
         harness.jobs_per_step = lambda: rng.choice([0, 0, 1, 9])
         room = (harness.pool.num_pages - len(harness.pool.system)) * page_size

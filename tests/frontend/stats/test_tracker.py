@@ -166,3 +166,21 @@ def test_a_cursor_reads_each_entry_of_the_ring_once():
     assert history.read("a", 600, 100) == ([], 600)
     assert history.read("a", 10**30, 1) == ([88], 89)
     assert history.read("b", 0, 100) == ([], 0)
+
+
+def test_tokens_that_come_in_one_step_share_its_time(tracker):
+    record = admit(tracker, [0])
+    tracker.on_step(prompt_done([0]), 17.0)
+    assert make_timings(record.timelines).draft_n is None
+    tracker.on_step(StepText(drafted=[(0, 2)], ids=[0]), 17.25)
+    assert make_timings(record.timelines).draft_n_accepted == 0
+    tracker.on_step(StepText(drafted=[(0, 5)], ids=[0] * 4, ended=[Ended(0, "length")]), 18.25)
+
+    timings = make_timings(record.timelines)
+    assert (timings.predicted_n, timings.predicted_per_token_ms) == (6, 250)
+    assert (timings.draft_n, timings.draft_n_accepted) == (7, 3)
+    assert stats(tracker)["speculation"] == {"enabled": False, "draft_n": 7, "draft_n_accepted": 3}
+    assert nonzero(tracker)["decode_tokens_total"] == 5
+    histograms = tracker.replicas[0].histograms
+    assert max(histograms.inter_token_latency_seconds.counts) == 5
+    assert histograms.iteration_tokens_total.sum == 3 + 6

@@ -1,0 +1,114 @@
+"""Enters what each step brought into the sequences that it ran, until they end."""
+
+from dataclasses import dataclass, field
+
+from ...ipc.sequences import Finished, FinishReason, Launched, Prefilled, SequenceId, StepOutput
+from ..disk.saver import Save
+from ..step import NO_TOKEN, Chunk, StepPlan, StepResult
+from .roster import Roster
+from .sequence import Computed, Sequence
+
+_NOT_FINITE = "the model's logits are not finite"
+
+
+@dataclass(slots=True)
+class Step:
+    """A plan, with whom its results belong to: by the time they come, a slot may be another's."""
+
+    number: int
+    plan: StepPlan = field(default_factory=StepPlan)
+    sampled: list[Sequence] = field(default_factory=list)  # for each decode and chunk that samples
+    chunked: list[Sequence] = field(default_factory=list)  # one for each chunk
+    newcomers: list[tuple[Sequence, int]] = field(default_factory=list)  # and where each starts
+    saves: list[Save] = field(default_factory=list)
+    launched_at: float = 0.0
+
+
+class Ledger:
+    def __init__(self, roster: Roster) -> None:
+        self.sequences: dict[SequenceId, Sequence] = {}  # all that are not finished
+        self.num_prefilled_tokens = 0
+        self._roster = roster
+
+    def abort(self, ids: list[SequenceId], output: StepOutput) -> None:
+        for id in ids:
+            if (sequence := self.sequences.get(id)) and not sequence.outcome:
+                self.finish(sequence, output, "abort")
+
+    def commit(self, step: Step, result: StepResult, output: StepOutput) -> None:
+        output.launched += [
+            Launched(sequence.id, step.launched_at, position)
+            for sequence, position in step.newcomers
+            if not sequence.finished
+        ]
+        for sequence, chunk in zip(step.chunked, step.plan.chunks, strict=True):
+            self.num_prefilled_tokens += len(chunk.tokens)
+            if not sequence.finished and not sequence.outcome:
+                self._commit_chunk(sequence, chunk, result, output)
+
+        drafted = [(step.sampled[index], len(draft)) for index, draft in step.plan.drafts.items()]
+        output.drafted += [(each.id, count) for each, count in drafted if not each.finished]
+        owners = step.sampled + [step.sampled[index] for index in result.accepted]
+        for index, (sequence, token) in enumerate(zip(owners, result.tokens, strict=True)):
+            if index >= len(step.sampled) and not sequence.finished:
+                # A guess's KV counts only now, so no other can ever reach the cache.
+                self._roster.running[sequence.id].table.num_computed += 1
+            if token == NO_TOKEN:
+                self._fail(sequence, output)
+            elif sequence.outcome:
+                self.finish(sequence, output, "length")
+            elif not sequence.finished:
+                if index in result.logprobs:
+                    output.logprobs[len(output.ids)] = result.logprobs[index]
+                self._append(sequence, token, output)
+        for sequence, _ in drafted:
+            if not sequence.finished:
+                self._roster.running[sequence.id].table.shrink()
+
+    def finish(
+        self, sequence: Sequence, output: StepOutput, reason: FinishReason, error: str | None = None
+    ) -> None:
+        sequence.finished = True
+        del self.sequences[sequence.id]
+        table = self._roster.remove(sequence)
+        if table and (error or not sequence.outcome):
+            table.release()
+            table = None
+        if sequence.outcome:
+            sequence.outcome.set_result(Computed(table, sequence.num_cached_tokens, error))
+        else:
+            output.finished.append(Finished(sequence.id, reason, error))
+
+    def _append(self, sequence: Sequence, token: int, output: StepOutput) -> None:
+        output.ids.append(sequence.id)
+        output.tokens.append(token)
+        sequence.tokens.append(token)
+        if token in sequence.sampling.stop_token_ids:
+            self.finish(sequence, output, "stop")
+        elif len(sequence.tokens) == sequence.max_length:
+            self.finish(sequence, output, "length")
+
+    def _commit_chunk(
+        self, sequence: Sequence, chunk: Chunk, result: StepResult, output: StepOutput
+    ) -> None:
+        if chunk.targets:  # after a preemption these may be ones that it already has
+            scores = result.prompt_logprobs[chunk.slot]
+            sequence.prompt_logprobs[chunk.start : chunk.start + len(scores)] = scores
+        if sequence.has_output:
+            return
+        if (end := chunk.start + len(chunk.tokens)) < sequence.num_prompt_tokens:
+            output.progress.append((sequence.id, end))
+            return
+        logprobs = sequence.prompt_logprobs if sequence.scores_prompt else None
+        output.prefilled.append(Prefilled(sequence.id, sequence.num_cached_tokens, logprobs))
+        if not chunk.samples:
+            self.finish(sequence, output, "length")
+
+    def _fail(self, sequence: Sequence, output: StepOutput) -> None:
+        if not sequence.finished:
+            if running := self._roster.running.get(sequence.id):
+                # The step ahead feeds in no real token.
+                running.table.num_computed = min(running.table.num_computed, len(sequence.tokens))
+            self.finish(sequence, output, "error", _NOT_FINITE)
+        assert sequence.root is not None
+        self._roster.pool.forget(sequence.root, sequence.tokens, writer=sequence.id)

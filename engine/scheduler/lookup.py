@@ -1,0 +1,74 @@
+"""Guesses a sequence's next tokens from what followed its last few where they stood before."""
+
+from typing import NamedTuple
+
+from ..cache.tree import TOKEN_BYTES, num_common_tokens, pack
+
+MAX_MATCH = 32  # a longer one is no better evidence
+MAX_DRAFT = 15
+
+# That the token after a match is right, for matches of 1, 2-3, 4-7, 8-15, 16-31 and 32 tokens.
+_FIRST_CHANCES = (0.1, 0.3, 0.55, 0.75, 0.85, 0.9)
+_FIRST_WEIGHT, _MAX_WEIGHT = 4, 24  # how many outcomes a chance stands for
+
+
+class Guess(NamedTuple):
+    token: int
+    chance: float  # that it and all the guesses before it are right
+
+
+class Lookup:
+    """Each guess is held against what came, drafted or not, so a bad record mends at no cost.
+
+    There is no index. One scan of the packed tokens costs far less than attending to them does.
+    """
+
+    def __init__(self, tokens: list[int]) -> None:
+        self._tokens = tokens  # the sequence's own list, which grows
+        self._packed = bytearray()  # as of the last search
+        self._source = 0  # the position after the match
+        self._length = 0  # of the match
+        self._chances = list(_FIRST_CHANCES)
+        self._weights = [_FIRST_WEIGHT] * len(_FIRST_CHANCES)
+
+    def guess(self, least_chance: float) -> list[Guess]:
+        tokens = self._tokens
+        if new := tokens[len(self._packed) // TOKEN_BYTES :]:
+            self._learn(new)
+            self._packed += pack(new)
+            self._search()
+        guesses, chance, period = [], 1.0, len(tokens) - self._source
+        for ahead in range(MAX_DRAFT if self._length else 0):
+            chance *= self._chances[_grade(self._length + ahead)]
+            if chance < least_chance:
+                break
+            guesses.append(Guess(tokens[self._source + ahead % period], chance))
+        return guesses
+
+    def _learn(self, new: list[int]) -> None:
+        for ahead, token in enumerate(new[: MAX_DRAFT + 1] if self._length else ()):
+            is_right = token == self._tokens[self._source + ahead]
+            grade = _grade(self._length + ahead)
+            self._weights[grade] = min(self._weights[grade] + 1, _MAX_WEIGHT)
+            self._chances[grade] += (is_right - self._chances[grade]) / self._weights[grade]
+            if not is_right:
+                break
+
+    def _search(self) -> None:
+        """For the latest of the longest matches. Each round looks further back for a longer one."""
+        packed, size = self._packed, TOKEN_BYTES
+        tail = bytes(packed[-MAX_MATCH * size :])
+        self._length, end = 0, len(packed) - size
+        while (wanted := (self._length + 1) * size) <= len(tail):
+            if (start := packed.rfind(tail[-wanted:], 0, end)) < 0:
+                break
+            end = start + wanted
+            if not start % size:  # or it straddles tokens
+                before = bytes(packed[max(end - len(tail), 0) : end])
+                self._source = end // size
+                self._length = num_common_tokens(before[::-1], tail[::-1])
+            end -= 1
+
+
+def _grade(length: int) -> int:
+    return min(length, MAX_MATCH).bit_length() - 1
