@@ -2,21 +2,33 @@
 
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...engine.backends.cuda.heads import FP8, Heads
 from ...engine.backends.cuda.modules import build_modules
-from ...engine.backends.reference.backend import rms_norm
+from ...engine.backends.reference.backend import GATES, rms_norm
 from ...engine.backends.reference.sampler import ReferenceSampler
+from ...engine.models.layers import Experts
 from ...engine.sampling.state import SamplingState
 from ...engine.step import NO_TOKEN, Admission
 from ...ipc.sampling import Sampling
 from .findings import Finding, within
 
 LIMIT = 0.01  # relative; one rounding to bfloat16 is 0.002
+
+MODULES = [  # one of each kind that the shapes need
+    Heads(32, 8, 128, torch.bfloat16, torch.bfloat16, frozenset({None, 3})),
+    Heads(14, 2, 64, torch.bfloat16, torch.bfloat16, frozenset({None})),
+    Heads(8, 4, 256, torch.bfloat16, torch.bfloat16, frozenset({None, 3})),
+    Heads(16, 8, 128, torch.bfloat16, FP8, frozenset({None})),
+]
 
 SAMPLINGS: list[dict[str, Any]] = [
     {},
@@ -38,17 +50,23 @@ SAMPLINGS: list[dict[str, Any]] = [
 
 def check() -> Iterator[Finding]:
     device, dtype, start = torch.device("cuda", 0), torch.bfloat16, time.perf_counter()
-    build_modules(dtype, 128, lambda *_: None)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda heads: build_modules(heads, lambda *_: None), MODULES))
     yield {"name": "FlashInfer modules", "seconds": round(time.perf_counter() - start, 1)}
-    from ...engine.backends.cuda.attention import Heads
     from ...engine.backends.cuda.selfcheck import TOLERANCE, attention_error
 
     for rows in (1, 37):
         for name, error in layer_errors(device, dtype, rows, 4096, 14336).items():
             yield within(f"{name}, {rows} rows", error, LIMIT)
-    for heads, kv_heads, qk_norm in ((32, 8, False), (16, 8, True), (14, 2, False), (5, 1, True)):
-        error = attention_error(Heads(heads, kv_heads, 128, dtype), device, qk_norm=qk_norm)
-        yield within(f"attention, {heads}/{kv_heads} heads", error, TOLERANCE)
+    for rows, width, normalize in ((1, 768, True), (37, 200, False), (1500, 768, True)):
+        error = experts_error(device, dtype, rows, (60, width, 2048), 8, normalize=normalize)
+        yield within(f"experts, {rows} rows", error, LIMIT)
+    groupings = ((16, 8), (14, 2), (5, 1))
+    for heads in MODULES + [replace(MODULES[0], num_heads=q, num_kv_heads=k) for q, k in groupings]:
+        error = attention_error(heads, device, qk_norm=heads.num_heads % 3 == 2)
+        shape = f"{heads.num_heads}/{heads.num_kv_heads} heads of {heads.head_dim}"
+        name = f"attention, {shape}, {heads.kv_dtype}, windows {set(heads.windows)}"
+        yield within(name, error, TOLERANCE)
     wrong = wrong_draws(device, 151936, steps=20)
     yield within(f"sampling, tokens of {20 * len(SAMPLINGS)} that differ", len(wrong), 0)
 
@@ -58,32 +76,64 @@ def layer_errors(
 ) -> dict[str, float]:
     from ...engine.backends.cuda.layers import CudaLayers
 
-    generator = torch.Generator(device).manual_seed(0)
-
-    def noise(*shape: int, scale: float = 1) -> Tensor:
-        """float32, with values that `dtype` holds exactly."""
-        return (torch.randn(shape, generator=generator, device=device) * scale).to(dtype).float()
-
+    noise = partial(_noise, torch.Generator(device).manual_seed(0), dtype)
     layers = CudaLayers(device, dtype, rows)
     x, residual, wide = noise(rows, hidden), noise(rows, hidden), noise(rows, mlp)
     weight, bias = noise(hidden), noise(mlp)
     gate, up = noise(2, mlp, hidden, scale=hidden**-0.5)
     gains, biases, gates, ups = (tensor.cpu().numpy() for tensor in (weight, bias, gate, up))
-    norm, unembed = layers.norm(gains, 1e-5), layers.vocabulary(gates, ups, 0)[1]
+    norm, unembed = layers.norm(gains, 1e-5), layers.vocabulary(gates, ups, 0, 1.0)[1]
     normed, total = norm(x.to(dtype), residual.to(dtype))
     pairs = {
         "norm": (norm(x.to(dtype), None)[0], rms_norm(x, weight, 1e-5)),
         "norm of a sum": (normed, rms_norm(x + residual, weight, 1e-5)),
         "residual": (total, x + residual),
-        "linear": (layers.linear(ups.T, None)(wide.to(dtype)), wide @ up),
-        "linear with bias": (layers.linear(ups, biases)(x.to(dtype)), x @ up.T + bias),
-        "gated linear": (
-            layers.gated_linear(gates, ups)(x.to(dtype)),
-            functional.silu(x @ gate.T) * (x @ up.T),
-        ),
+        "linear": (layers.linear([ups.T], None)(wide.to(dtype)), wide @ up),
+        "linear with bias": (layers.linear([ups], biases)(x.to(dtype)), x @ up.T + bias),
         "logits": (unembed(x.to(dtype)), x @ up.T),
     }
+    for name, function in GATES.items():
+        gated = layers.gated_linear(gates, ups, name)(x.to(dtype))
+        pairs[f"{name} gate"] = gated, function(x @ gate.T) * (x @ up.T)
     return {name: float((a - b).norm() / b.norm()) for name, (a, b) in pairs.items()}
+
+
+def experts_error(
+    device: torch.device,
+    dtype: torch.dtype,
+    rows: int,
+    shape: tuple[int, int, int],  # (experts, width, hidden)
+    top_k: int,
+    *,
+    normalize: bool,
+) -> float:
+    """The worst row's, against running every expert on every row."""
+    from ...engine.backends.cuda.layers import CudaLayers
+
+    noise = partial(_noise, torch.Generator(device).manual_seed(0), dtype)
+    count, width, hidden = shape
+    x, router = noise(rows, hidden), noise(count, hidden, scale=hidden**-0.5)
+    x[:, 0], router[0, 0] = 1, 1  # a favourite, whose list takes several tiles
+    gate, up = noise(2, *shape, scale=hidden**-0.5)
+    down = noise(count, hidden, width, scale=width**-0.5)
+    gates, ups, downs = (list(tensor.cpu().numpy()) for tensor in (gate, up, down))
+    spec = Experts(router.cpu().numpy(), gates, ups, downs, top_k, normalize)
+    actual = CudaLayers(device, dtype, rows).experts(spec)(x.to(dtype))
+
+    logits = (x.to(dtype) @ router.to(dtype).T).float()  # rounded alike, so that both choose alike
+    ranks = logits.argsort(dim=1, descending=True, stable=True).argsort(1)
+    shares = logits.softmax(1) * (ranks < top_k)
+    if normalize:
+        shares /= shares.sum(1, keepdim=True)
+    outputs = (functional.silu(x @ gate.mT) * (x @ up.mT)) @ down.mT  # [experts, rows, hidden]
+    expected = (outputs * shares.T[:, :, None]).sum(0)
+    return float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).max())
+
+
+def _noise(generator: torch.Generator, dtype: torch.dtype, *shape: int, scale: float = 1) -> Tensor:
+    """float32, with values that `dtype` holds exactly."""
+    values = torch.randn(shape, generator=generator, device=generator.device)
+    return (values * scale).to(dtype).float()
 
 
 def wrong_draws(device: torch.device, vocab_size: int, steps: int) -> list[Sampling]:

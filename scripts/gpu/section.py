@@ -1,7 +1,9 @@
 """Runs one section and prints each finding as a line of JSON."""
 
+import faulthandler
 import json
 import pkgutil
+import signal
 import sys
 from collections.abc import Iterator
 from importlib.metadata import version
@@ -19,5 +21,6 @@ def machine() -> Iterator[Finding]:
 
 
 if __name__ == "__main__":
+    faulthandler.register(signal.SIGTERM, chain=True)
     for finding in pkgutil.resolve_name(f"{__package__}.{sys.argv[1]}")():
         print(json.dumps(finding), flush=True)

@@ -2,50 +2,30 @@
 
 import asyncio
 import json
-import re
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from functools import partial
 
 import aiohttp
 
 from ...ipc.sequences import Generate
+from ..load.own_server import own_server
 from .findings import Finding, rate
-from .shapes import Config, model_folder
-from .workloads import BATCH, ONE_STREAM
-
-SERVE = "import sys; from stoker.cli.main import main; sys.exit(main())"
+from .shapes import model_folder
+from .workloads import BATCH, ONE_STREAM, Workload
 
 
 def check() -> Iterator[Finding]:
     for name, workload in (("one stream", ONE_STREAM), ("batch", BATCH)):
-        with _server(workload.config) as url:
-            rates = [asyncio.run(measure(url, workload.requests(run))) for run in range(2)]
-        yield rate(f"{name}, served", rates, workload.h100_target)
+        yield rate(f"{name}, served", asyncio.run(serve(workload, "cuda")), workload.h100_target)
 
 
-@contextmanager
-def _server(config: Config, backend: str = "cuda") -> Iterator[str]:
-    with model_folder(config) as folder, tempfile.NamedTemporaryFile() as log:
-        flags = ["--model", folder, "--dummy-weight", "--backend", backend, "--port", "0"]
-        command = [sys.executable, "-c", SERVE, "serve", *flags]
-        with subprocess.Popen(command, stdout=log, stderr=log) as server:
-            try:
-                while not (ready := re.search(r"ready on (http://[\d.]+:\d+)", _text(log.name))):
-                    if server.poll() is not None:
-                        raise RuntimeError(f"the server ended: {_text(log.name)[-2000:]}")
-                    time.sleep(0.1)
-                yield ready[1]
-            finally:
-                server.terminate()
-
-
-def _text(path: str) -> str:
-    return Path(path).read_text(errors="replace")
+async def serve(workload: Workload, backend: str) -> list[float]:
+    with model_folder(workload.config) as folder:
+        flags = ["--model", folder, "--dummy-weight", "--backend", backend]
+        async with own_server(flags, partial(print, file=sys.stderr)) as url:
+            return [await measure(url, workload.requests(run)) for run in range(2)]
 
 
 async def measure(url: str, requests: list[Generate]) -> float:

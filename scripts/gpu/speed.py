@@ -14,6 +14,7 @@ from ...engine.step import Runner
 from ...ipc.sequences import Generate
 from .findings import Finding, rate
 from .loading import load_cuda
+from .shapes import QWEN3_30B_A3B
 from .workloads import BATCH, ONE_STREAM, SAMPLING, SHARED_PREFIX
 
 FILTERED = replace(SAMPLING, top_k=20, top_p=0.95)
@@ -34,6 +35,19 @@ def batch() -> Iterator[Finding]:
     yield rate("shared prefix", [_measure(runner, SHARED_PREFIX.requests(0))])
     with mock.patch.object(sharing, "MIN_SAVED_TOKENS", math.inf):
         yield rate("shared prefix, no cascade", [_measure(runner, SHARED_PREFIX.requests(0))])
+
+
+def fp8() -> Iterator[Finding]:
+    runner = load_cuda(BATCH.config, kv_cache_dtype="fp8")
+    yield rate("batch, fp8 KV", [_measure(runner, BATCH.requests(run)) for run in range(3)])
+
+
+def experts() -> Iterator[Finding]:
+    runner = load_cuda(QWEN3_30B_A3B)
+    yield rate(
+        "experts, one stream", [_measure(runner, ONE_STREAM.requests(run)) for run in range(3)]
+    )
+    yield rate("experts, 64 requests", [_measure(runner, BATCH.requests(0)[:64])])
 
 
 def _measure(runner: Runner, requests: list[Generate]) -> float:

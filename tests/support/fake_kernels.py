@@ -2,23 +2,28 @@
 
 import math
 import weakref
+from functools import partial
 from itertools import pairwise
 from types import SimpleNamespace
 
 import torch
+from torch.nn import functional
 
 from .fake_gpu import NUM_SMS, STREAM
 
 HALVES = (torch.float16, torch.bfloat16)
+FP8 = torch.float8_e4m3fn
 CAUSAL, HND = 1, 1
 
 
 def module_named(name):
     if name.startswith("batch_prefill_with_kv_cache"):
-        return SimpleNamespace(plan=_plan, paged_run=STREAM.kernel(_paged_run), ragged_run=None)
+        run = STREAM.kernel(partial(_paged_run, name))
+        return SimpleNamespace(plan=_plan, paged_run=run, ragged_run=None)
     kernels = {
         "norm": [rmsnorm, fused_add_rmsnorm],
         "silu_and_mul": [silu_and_mul],
+        "gelu_tanh_and_mul": [gelu_tanh_and_mul],
         "cascade": [merge_state_in_place],
     }[name]
     return SimpleNamespace(**{kernel.__name__: STREAM.kernel(kernel) for kernel in kernels})
@@ -33,7 +38,6 @@ def _plan(workspace, schedule, pinned, qo_indptr, kv_indptr, kv_lens, max_rows, 
     assert STREAM.capture is None
     assert qo_indptr.dtype == kv_indptr.dtype == kv_lens.dtype == torch.int32
     assert len(qo_indptr) == len(kv_indptr) == runs + 1
-    assert window == -1
     assert not (for_graph and unsplit), "the graph's spare blocks would run unmasked"
     key = pinned.data_ptr()
     assert _last_copies.get(key, 0) <= STREAM.finished, "an earlier plan is still being copied"
@@ -46,17 +50,20 @@ def _plan(workspace, schedule, pinned, qo_indptr, kv_indptr, kv_lens, max_rows, 
     assert heads * tiles * 128 * (dim + 1) * 4 <= len(workspace)
     # A split schedule holds for these lengths only.
     _schedules[schedule.data_ptr()] = qo_indptr.tolist(), None if unsplit else kv_indptr.tolist()
-    return [max_rows, runs]
+    return [max_rows, runs, window]
 
 
-def _paged_run(workspace, schedule, launch, q, keys, values, qo_indptr, kv_indptr, *rest):
-    indices, last_page_len, out, lse, mask_mode, layout = rest[:6]
-    assert q.dtype == keys.dtype == values.dtype == out.dtype in HALVES
+def _paged_run(name, workspace, schedule, launch, q, keys, values, qo_indptr, kv_indptr, *rest):
+    indices, last_page_len, out, lse, mask_mode, layout, window = rest[:7]
+    assert q.dtype == out.dtype in HALVES
+    assert keys.dtype == values.dtype in (q.dtype, FP8)
+    assert ("dtype_kv_e4m3" in name) == (keys.dtype == FP8)
+    assert f"use_swa_{window >= 0}" in name
     assert {t.dtype for t in (qo_indptr, kv_indptr, indices, last_page_len)} == {torch.int32}
     assert layout == HND
     assert out.is_contiguous()
     assert q.stride(2) == 1
-    assert launch == [len(q), len(last_page_len)]
+    assert launch == [len(q), len(last_page_len), window]
     planned_rows, planned_pages = _schedules[schedule.data_ptr()]
     assert planned_rows == qo_indptr.tolist(), "the schedule is of another step"
     assert planned_pages in (None, kv_indptr.tolist()), "the schedule is of another step"
@@ -71,14 +78,20 @@ def _paged_run(workspace, schedule, launch, q, keys, values, qo_indptr, kv_indpt
         assert pages.min() >= 0
         length = (len(pages) - 1) * page_size + rest_of_page
         k, v = (
-            cache[pages].transpose(0, 1).flatten(1, 2)[:, :length].repeat_interleave(group, 0)
+            cache[pages]
+            .float()
+            .transpose(0, 1)
+            .flatten(1, 2)[:, :length]
+            .repeat_interleave(group, 0)
             for cache in (keys, values)
         )
-        scores = q[first:last].transpose(0, 1).float() @ k.float().mT / q.shape[2] ** 0.5
+        scores = q[first:last].transpose(0, 1).float() @ k.mT / q.shape[2] ** 0.5
+        distance = torch.arange(length - (last - first), length)[:, None] - torch.arange(length)
         if mask_mode == CAUSAL:
-            own = torch.arange(length - (last - first), length)
-            scores.masked_fill_(torch.arange(length) > own[:, None], -torch.inf)
-        out[first:last] = (scores.softmax(-1) @ v.float()).transpose(0, 1)
+            scores.masked_fill_(distance < 0, -torch.inf)
+        if window >= 0:
+            scores.masked_fill_(distance > window, -torch.inf)
+        out[first:last] = (scores.softmax(-1) @ v).transpose(0, 1)
         if lse is not None:
             lse[first:last] = scores.logsumexp(-1).T / math.log(2)
 
@@ -106,9 +119,17 @@ def fused_add_rmsnorm(x, residual, weight, eps, enable_pdl):
 
 
 def silu_and_mul(out, x, enable_pdl):
+    _and_mul(functional.silu, out, x)
+
+
+def gelu_tanh_and_mul(out, x, enable_pdl):
+    _and_mul(partial(functional.gelu, approximate="tanh"), out, x)
+
+
+def _and_mul(function, out, x):
     assert out.dtype == x.dtype in HALVES
     assert x.is_contiguous()
     assert len(x) > 0
     assert out.shape[1] % 8 == 0
     gate, up = x.float().chunk(2, 1)
-    out.copy_(torch.nn.functional.silu(gate) * up)
+    out.copy_(function(gate) * up)

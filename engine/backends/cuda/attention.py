@@ -1,8 +1,7 @@
 """Paged attention through FlashInfer: planned once a step, run once a layer."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import flashinfer
 import torch
@@ -10,37 +9,31 @@ from flashinfer import BatchDecodeWithPagedKVCacheWrapper as Decode
 from flashinfer import BatchPrefillWithPagedKVCacheWrapper as Prefill
 from torch import Tensor
 
+from .heads import PAGE_SIZE, Heads
 from .inputs import Inputs
 from .layout import Layout
 from .sharing import MAX_GROUPS
 
-PAGE_SIZE = 16
 QUERY_TILE = 128  # FlashInfer's largest
 BLOCKS_PER_SM = 2  # it splits long contexts only while a launch has fewer blocks than this
 
-Attend = Callable[[Tensor, Tensor], Tensor]  # (q [rows, heads, head_dim], a layer's cache)
+# Takes q [rows, heads, head_dim], and a layer's cache and window.
+Attend = Callable[[Tensor, Tensor, int | None], Tensor]
+DECODE_LEVELS = ("decodes", "recent")
 
 
-@dataclass(frozen=True, slots=True)
-class Heads:
-    """This rank's."""
-
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    dtype: torch.dtype
-
-    def new_pool(self, num_layers: int, num_pages: int, device: torch.device) -> Tensor:
-        shape = (num_layers, 2, num_pages, self.num_kv_heads, PAGE_SIZE, self.head_dim)
-        return torch.empty(shape, dtype=self.dtype, device=device)
+class _Key(NamedTuple):
+    level: str
+    window: int | None
+    graph_size: int | None
 
 
 class _Wrapper:
     """One of FlashInfer's wrappers, for one level of a step's reads."""
 
-    def __init__(self, wrapper: Any, level: str, heads: Heads, inputs: Inputs) -> None:
+    def __init__(self, wrapper: Any, key: _Key, heads: Heads, inputs: Inputs) -> None:
         self.run = wrapper.run
-        self._wrapper, self._level, self._heads, self._inputs = wrapper, level, heads, inputs
+        self._wrapper, self._key, self._heads, self._inputs = wrapper, key, heads, inputs
         self._planned = torch.cuda.Event()
         self._frozen = False
 
@@ -60,10 +53,10 @@ class _Wrapper:
         self._frozen = True
 
     def _plan(self, runs: int, *, on_host: bool, **options: bool) -> None:
-        heads = self._heads
-        lists = self._inputs.page_lists(self._level, runs, on_host=on_host)
-        queries = () if self._level == "decodes" else (lists.qo_indptr,)
-        if self._level == "chunks":
+        heads, (level, window, _) = self._heads, self._key
+        lists = self._inputs.page_lists(level, runs, on_host=on_host)
+        queries = () if level in DECODE_LEVELS else (lists.qo_indptr,)
+        if level == "chunks":
             options["causal"] = True
         self._wrapper.plan(
             *queries,
@@ -75,6 +68,8 @@ class _Wrapper:
             heads.head_dim,
             PAGE_SIZE,
             q_data_type=heads.dtype,
+            kv_data_type=heads.kv_dtype,
+            window_left=-1 if window is None else window - 1,
             seq_lens=lists.seq_lens,
             **options,
         )
@@ -91,15 +86,25 @@ class PagedAttention:
         tiles = max(self._most_split_rows, shared_tiles) + 1
         size = heads.num_heads * tiles * QUERY_TILE * (heads.head_dim + 1) * 4
         self._workspace = torch.zeros(size, dtype=torch.uint8, device=device)
-        self._wrappers: dict[tuple[str, int | None], _Wrapper] = {}
+        self._wrappers: dict[_Key, _Wrapper] = {}
 
     def plan(self, layout: Layout, *, for_graph: bool) -> Attend:
         """For the layout that `inputs` sent last. A graph's batch size has wrappers of its own."""
-        count = layout.batch.num_decodes
-        size = count if for_graph else None
-        decodes = layout.decodes and self._planned("decodes", size, count)
-        shared = layout.shared and self._planned("shared", size, MAX_GROUPS)
-        chunks = layout.chunks and self._planned("chunks", None, len(layout.chunks.num_rows))
+        size = layout.batch.num_decodes if for_graph else None
+        planned = {window: self._plan(layout, window, size) for window in self._heads.windows}
+        return lambda q, cache, window: planned[window](q, cache)
+
+    def _plan(
+        self, layout: Layout, window: int | None, size: int | None
+    ) -> Callable[[Tensor, Tensor], Tensor]:
+        def planned(level: str) -> _Wrapper | None:
+            reads = getattr(layout, level)
+            return reads and self._planned(_Key(level, window, size), len(reads.num_rows))
+
+        # A window ends at another place in a shared prefix for each row, so it gets no cascade.
+        decodes = planned("recent" if window else "decodes")
+        shared = None if window else planned("shared")
+        chunks, count = planned("chunks"), layout.batch.num_decodes
         num_grouped = int(layout.shared.num_rows.sum()) if layout.shared else 0
 
         def attend(q: Tensor, cache: Tensor) -> Tensor:
@@ -119,26 +124,27 @@ class PagedAttention:
 
         return attend
 
-    def _planned(self, level: str, size: int | None, runs: int) -> _Wrapper:
-        if (level, size) not in self._wrappers:
-            self._wrappers[level, size] = self._new_wrapper(level, size, runs)
-        wrapper = self._wrappers[level, size]
+    def _planned(self, key: _Key, runs: int) -> _Wrapper:
+        if key not in self._wrappers:
+            self._wrappers[key] = self._new_wrapper(key, runs)
+        wrapper = self._wrappers[key]
         wrapper.plan(runs)
         return wrapper
 
-    def _new_wrapper(self, level: str, size: int | None, runs: int) -> _Wrapper:
+    def _new_wrapper(self, key: _Key, runs: int) -> _Wrapper:
+        level, _, size = key
         # A batch that fills the GPU is never split, which saves each step a plan and a merge.
-        frozen = level == "decodes" and size is not None and size > self._most_split_rows
+        frozen = level in DECODE_LEVELS and size is not None and size > self._most_split_rows
         fixed = size is not None and not frozen
         lists = self._inputs.page_lists(level, runs)
         buffers = (lists.kv_indptr, self._inputs.pages, lists.last_page_len) if fixed else ()
         common = (self._workspace, "HND", fixed)
-        if level == "decodes":
+        if level in DECODE_LEVELS:
             tensor_cores = True  # the other kernel takes only some ratios of heads to KV heads
             inner = Decode(*common, tensor_cores, *buffers, backend="fa2")
         else:
             inner = Prefill(*common, lists.qo_indptr if fixed else None, *buffers, backend="fa2")
-        wrapper = _Wrapper(inner, level, self._heads, self._inputs)
+        wrapper = _Wrapper(inner, key, self._heads, self._inputs)
         if frozen:
             wrapper.freeze(runs)
         return wrapper

@@ -4,6 +4,7 @@ import gc
 
 import flashinfer
 import torch
+from msgspec.structs import replace
 
 from ....ipc.errors import StartupError
 from ....ipc.sampling import Sampling
@@ -11,7 +12,7 @@ from ....ipc.sequences import EngineInfo
 from ...blueprint import Blueprint
 from ...step import MAX_SCORED_TOKENS, Admission, Chunk, Runner, StepPlan
 from ..kv_exchange import KvExchange
-from .attention import PAGE_SIZE, Heads
+from .heads import PAGE_SIZE, Heads
 from .layers import CudaLayers
 from .pages import PAGES_AT_ONCE
 from .runner import CudaRunner, Model
@@ -22,6 +23,11 @@ DEFAULT_GRAPH_MAX_BS = 256
 def load(blueprint: Blueprint, dtype: torch.dtype = torch.bfloat16) -> Runner:
     """`readiness.obstacle` must have found none."""
     settings, config, shard = blueprint.settings, blueprint.config, blueprint.shard
+    if settings.speculation == "ngram":
+        raise StartupError(
+            "--speculation ngram: the cuda back end cannot check guessed tokens; use auto or none"
+        )
+    heads = Heads.of(blueprint, dtype)
     limit = settings.cuda_graph_max_bs
     limit = min(DEFAULT_GRAPH_MAX_BS if limit is None else limit, settings.max_running_requests)
     sizes = graph_sizes(limit)
@@ -32,13 +38,13 @@ def load(blueprint: Blueprint, dtype: torch.dtype = torch.bfloat16) -> Runner:
         max_outputs = settings.max_running_requests + MAX_SCORED_TOKENS
         sharded = blueprint.placement.tp_size > 1
         layers = CudaLayers(blueprint.device, dtype, max_outputs, sharded=sharded)
-        heads = Heads(len(shard.heads), len(shard.kv_heads), config.head_dim, dtype)
         forward = blueprint.build(layers, dtype.itemsize)
         exchange = KvExchange(config, shard, dtype.itemsize)
         model = Model(layers, forward, heads, config.num_hidden_layers, blueprint.device, exchange)
         free = _free_at_peak(blueprint, model, sizes)
         _release_memory()
-        runner = CudaRunner(blueprint.size_pool(name, PAGE_SIZE, dtype.itemsize, free), model)
+        info = blueprint.size_pool(name, PAGE_SIZE, heads.kv_dtype.itemsize, free)
+        runner = CudaRunner(replace(info, speculates=False, has_penalty_windows=False), model)
         runner.capture(sizes, blueprint.report)
     except torch.OutOfMemoryError:
         raise StartupError(

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ....ipc.sequences import EngineInfo
 from ...step import MAX_SCORED_TOKENS
-from .layout import Layout, Reads
+from .layout import Layout, Reads, Windows, widest_of
 from .sharing import MAX_GROUPS
 
-LEVELS = ("decodes", "shared", "chunks")
+LEVELS = ("decodes", "shared", "recent", "chunks")
 ALIGNMENT = 4  # values; Triton compiles a kernel anew for a pointer off a 16-byte boundary
 
 
@@ -25,16 +25,18 @@ class PageLists(NamedTuple):
 
 
 class Inputs:
-    def __init__(self, info: EngineInfo, device: torch.device) -> None:
+    def __init__(self, info: EngineInfo, windows: Windows, device: torch.device) -> None:
         self._page_size = info.page_size
         runs = max(info.num_slots, MAX_GROUPS)
         rows = info.num_slots + info.max_prefill_length
+        pages = -(-info.context_length // info.page_size)
+        recent_pages = min(widest_of(windows) // info.page_size + 2, pages)
         sizes = {
             **{f"{level}.{name}": runs + 1 for level in LEVELS for name in PageLists._fields},
             **dict.fromkeys(("sample_slots", "sample_positions", "is_grouped"), runs),
             "output_rows": runs + MAX_SCORED_TOKENS,
             **dict.fromkeys(("tokens", "positions", "places"), rows),
-            "pages": info.num_slots * -(-info.context_length // info.page_size),  # stays last
+            "pages": info.num_slots * (pages + recent_pages),  # stays last
         }
         self._starts, total = {}, 0
         for name, size in sizes.items():
@@ -46,7 +48,6 @@ class Inputs:
 
     def send(self, layout: Layout) -> None:
         batch = layout.batch
-        levels = zip(LEVELS, (layout.decodes, layout.shared, layout.chunks), strict=True)
         fields: dict[str, np.ndarray] = {
             "sample_slots": batch.sample_slots,
             "sample_positions": batch.sample_positions,
@@ -57,8 +58,8 @@ class Inputs:
             "places": layout.places,
         }
         pages: list[np.ndarray] = []
-        for level, reads in levels:
-            if reads:
+        for level in LEVELS:
+            if reads := getattr(layout, level):
                 lists = self._page_lists(reads, sum(map(len, pages)))
                 fields |= {f"{level}.{n}": a for n, a in zip(PageLists._fields, lists, strict=True)}
                 pages.append(reads.pages)

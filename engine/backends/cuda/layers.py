@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from ... import collectives
-from ...models.layers import Attention, Gate, Matrix, Norm, Weight
+from ...models.layers import Attention, Experts, Gate, Matrix, Norm, Weight
 from ...weights.quantized import stack
 from ..tensors import to_tensor
 from .attention import Attend
+from .kernels.experts import mix
 from .kernels.matvec import matvec
 from .kernels.rotary import Rotary, rotate_and_store
 
@@ -47,7 +48,7 @@ class CudaLayers:
         table = self._own(embedding)
         projection = table if head is None else self._own(head)
 
-        def embed() -> Tensor:
+        def look_up() -> Tensor:
             if not self._sharded:
                 return functional.embedding(self.step.tokens, table)
             rows = self.step.tokens - first_token
@@ -60,7 +61,7 @@ class CudaLayers:
                 return matvec(x, projection, out)
             return torch.mm(x, projection.T, out=out)
 
-        return embed, unembed
+        return look_up if scale == 1 else lambda: look_up() * scale, unembed
 
     def norm(self, weight: Weight, eps: float) -> Norm[Tensor]:
         gain = self._own(weight)
@@ -85,26 +86,35 @@ class CudaLayers:
 
     def gated_linear(self, gate: Matrix, up: Matrix, function: Gate) -> Callable[[Tensor], Tensor]:
         weight = torch.cat([self._own(gate), self._own(up)])
+        activate = getattr(flashinfer, f"{function}_and_mul")
 
         def project(x: Tensor) -> Tensor:
             if _is_matvec(x, weight):
-                return matvec(x, weight, x.new_empty(1, len(weight) // 2))
-            activated: Tensor = flashinfer.silu_and_mul(functional.linear(x, weight))
+                return matvec(x, weight, x.new_empty(1, len(weight) // 2), function)
+            activated: Tensor = activate(functional.linear(x, weight))
             return activated
 
         return project
 
+    def experts(self, spec: Experts) -> Callable[[Tensor], Tensor]:
+        router, down = self._own(spec.router), torch.stack(list(map(self._own, spec.downs)))
+        halves = [self._own(m) for pair in zip(spec.gates, spec.ups, strict=True) for m in pair]
+        gate_up = torch.cat(halves).unflatten(0, (len(router), -1))
+        top_k, normalize = spec.top_k, spec.normalize  # `spec` would keep the checkpoint mapped
+        return lambda x: mix(x, x @ router.T, gate_up, down, top_k, normalize=normalize)
+
     def attention(self, spec: Attention) -> Callable[[Tensor], Tensor]:
         norms = spec.qk_norm and (self._own(spec.qk_norm[0]), self._own(spec.qk_norm[1]))
         frequencies = to_tensor(spec.frequencies, self._device, torch.float32)
-        rotary = Rotary(frequencies, norms, spec.eps)
+        # FlashInfer scales scores by head_dim ** -0.5; the queries carry what differs from that.
+        rotary = Rotary(frequencies, norms, spec.eps, spec.scale / spec.head_dim**-0.5)
 
         def attend(qkv: Tensor) -> Tensor:
             step = self.step
             cache = step.pool[spec.layer]
             rotate_and_store(qkv, step.positions, step.places, cache, rotary)
             q = qkv.view(len(qkv), -1, spec.head_dim)[:, : spec.num_heads]
-            return step.attend(q, cache).flatten(1)
+            return step.attend(q, cache, spec.window).flatten(1)
 
         return attend
 

@@ -10,6 +10,8 @@ from ...step import StepPlan
 from ..batch import Batch, Ints, PageTable
 from .sharing import MAX_GROUPS, Group, find_groups
 
+Windows = frozenset[int | None]  # those of a model's layers; None: a layer sees every key
+
 
 @dataclass(frozen=True, slots=True)
 class Reads:
@@ -37,19 +39,20 @@ class Layout:
     places: NDArray[np.int64]  # [rows] where each row's KV goes
     decodes: Reads | None  # without what `shared` covers
     shared: Reads | None  # always MAX_GROUPS runs; they cover the first rows
+    recent: Reads | None  # the decodes again, for layers with a window; nothing is shared
     chunks: Reads | None
 
     @staticmethod
-    def of(plan: StepPlan, table: PageTable, padding: list[int]) -> "Layout":
+    def of(plan: StepPlan, table: PageTable, padding: list[int], windows: Windows) -> "Layout":
         """`padding` holds a slot for each further row, which decodes at position 0."""
         slots = np.array(plan.decode_slots, np.int32)
         positions = np.array(plan.decode_positions, np.int32)
-        groups = find_groups(table, slots, positions)
-        return Layout.grouped(plan, table, padding, groups)
+        groups = find_groups(table, slots, positions) if None in windows else []
+        return Layout.grouped(plan, table, padding, windows, groups)
 
     @staticmethod
     def grouped(
-        plan: StepPlan, table: PageTable, padding: list[int], groups: list[Group]
+        plan: StepPlan, table: PageTable, padding: list[int], windows: Windows, groups: list[Group]
     ) -> "Layout":
         slots = np.array(plan.decode_slots + padding, np.int32)
         positions = np.array(plan.decode_positions + [0] * len(padding), np.int32)
@@ -62,10 +65,13 @@ class Layout:
         batch = Batch.of(
             replace(plan, decode_slots=slots.tolist(), decode_positions=positions.tolist())
         )
-        decodes = chunks = None
+        decodes = recent = chunks = None
         count, ends = batch.num_decodes, batch.starts + batch.counts
-        if count:
+        if count and None in windows:
             decodes = Reads.of(table, slots, batch.counts[:count], skipped[order], ends[:count])
+        if count and (widest := widest_of(windows)):
+            first_pages = np.maximum(ends[:count] - widest, 0) // table.page_size
+            recent = Reads.of(table, slots, batch.counts[:count], first_pages, ends[:count])
         if plan.chunks:
             rows = batch.counts[count:]
             chunks = Reads.of(table, batch.slots[count:], rows, np.zeros_like(rows), ends[count:])
@@ -75,8 +81,14 @@ class Layout:
             table.locate(batch.row_slots, batch.positions),
             decodes,
             _shared_reads(plan, table, groups) if groups else None,
+            recent,
             chunks,
         )
+
+
+def widest_of(windows: Windows) -> int:
+    """0 if no layer has a window."""
+    return max(window or 0 for window in windows)
 
 
 def _shared_reads(plan: StepPlan, table: PageTable, groups: list[Group]) -> Reads:

@@ -7,28 +7,33 @@ import subprocess
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
+from typing import get_args
 
 import torch
 
+from ...models.layers import Gate
 from ...weights.builder import Report
+from .heads import Heads
 
 PHASE = "building FlashInfer modules"
 
 
-def build_modules(dtype: torch.dtype, head_dim: int, report: Report) -> None:
+def build_modules(heads: Heads, report: Report) -> None:
     """All at once, since on first use they would compile one after another, mid-request."""
     _find_toolchain()
     os.environ.setdefault("FLASHINFER_USE_CUDA_NORM", "1")  # the other kind compiles per shape
     from flashinfer import activation, cascade, norm, prefill
 
-    dtypes = (dtype, dtype, dtype, torch.int32)  # of q, the cache, the output and the indices
-    features = (0, False, False, False)  # no rotation, window, soft cap or fp16 sums
-    variant = (*dtypes, head_dim, head_dim, *features)
+    def build_attention(windowed: bool) -> None:
+        dtypes = (heads.dtype, heads.kv_dtype, heads.dtype, torch.int32)  # q, KV, output, indices
+        features = (0, windowed, False, False)  # no rotation, soft cap or fp16 sums
+        prefill.get_batch_prefill_module("fa2", *dtypes, heads.head_dim, heads.head_dim, *features)
+
     with ThreadPoolExecutor() as pool:
         builds = [
-            pool.submit(lambda: prefill.get_batch_prefill_module("fa2", *variant)),
+            *(pool.submit(build_attention, kind) for kind in set(map(bool, heads.windows))),
             pool.submit(norm.get_norm_module),
-            pool.submit(activation.get_act_and_mul_module, "silu"),
+            *(pool.submit(activation.get_act_and_mul_module, gate) for gate in get_args(Gate)),
             pool.submit(cascade.get_cascade_module),
         ]
         report(PHASE, 0, len(builds))

@@ -3,6 +3,7 @@
 import torch
 
 from ...blueprint import Blueprint
+from .heads import Heads
 from .modules import build_modules
 
 HEAD_DIMS = (64, 128, 256)
@@ -19,11 +20,10 @@ def obstacle(blueprint: Blueprint, dtype: torch.dtype = torch.bfloat16) -> str |
     if len(shard.mlp) % VECTOR:
         return f"the MLP's width, {config.intermediate_size}, is not a multiple of {VECTOR}"
     try:
-        build_modules(dtype, config.head_dim, blueprint.report)
-        from .attention import Heads
+        heads = Heads.of(blueprint, dtype)
+        build_modules(heads, blueprint.report)
         from .selfcheck import TOLERANCE, attention_error
 
-        heads = Heads(len(shard.heads), len(shard.kv_heads), config.head_dim, dtype)
         error = attention_error(heads, blueprint.device, qk_norm=True)
     except ImportError as missing:
         return f"{missing}; install Stoker with its `cuda` extra"

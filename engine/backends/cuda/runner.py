@@ -16,7 +16,8 @@ from ...step import PendingStep, Slot, StepPlan, StepResult
 from ...weights.builder import Report
 from ..batch import PageTable
 from ..kv_exchange import KvExchange
-from .attention import Attend, Heads, PagedAttention
+from .attention import Attend, PagedAttention
+from .heads import Heads
 from .inputs import Inputs
 from .layers import CudaLayers, Step
 from .layout import Layout
@@ -82,7 +83,7 @@ class CudaRunner:
         roomy = replace(info, context_length=max(info.context_length, 2 * info.page_size))
         self._table = PageTable(replace(roomy, num_slots=info.num_slots + 1))
         self._table.pages[info.num_slots] = info.num_pages
-        self._inputs = Inputs(roomy, model.device)
+        self._inputs = Inputs(roomy, model.heads.windows, model.device)
         self._attention = PagedAttention(model.heads, self._inputs, info.num_slots)
         self._sampler = DeviceSampler(info.num_slots + 1, info.vocab_size, model.device)
         self._tokens = torch.zeros(info.num_slots, dtype=torch.int32, device=model.device)
@@ -96,12 +97,14 @@ class CudaRunner:
         self._graph_sizes = sorted(sizes)
         self._pool[:, :, self.info.num_pages] = 0
         memory = torch.cuda.graph_pool_handle()
+        windows = self._model.heads.windows
         for done, size in enumerate(reversed(self._graph_sizes), 1):  # the rest reuse its memory
-            for groups in [[], [Group(np.arange(size), 1)]][:size]:
+            can_cascade = size > 1 and None in windows
+            for groups in [[], [Group(np.arange(size), 1)]][: 1 + can_cascade]:
                 positions = [self.info.page_size * len(groups)] * size
                 plan = StepPlan(decode_slots=[self.info.num_slots] * size)
                 plan.decode_positions = positions
-                layout = Layout.grouped(plan, self._table, [], groups)
+                layout = Layout.grouped(plan, self._table, [], windows, groups)
                 attend = self._prepare(layout, for_graph=True)
                 self._compute(layout, attend)  # whatever loads or compiles on first use does now
                 graph = torch.cuda.CUDAGraph()
@@ -115,14 +118,14 @@ class CudaRunner:
         started = _mark()
         if plan.admissions:
             self._sampler.admit(plan.admissions)
-        saved = move_pages(plan, self._pool, self._model.exchange)
+        saved = move_pages(plan, self._pool, self._model.exchange, self._model.heads.dtype)
         drawn = self._run(plan) if plan.decode_slots or plan.chunks else None
         return _Pending(started, _mark(), saved, drawn)
 
     def _run(self, plan: StepPlan) -> _Drawn:
         size = self._graph_size(plan)
         padding = [self.info.num_slots] * (size - len(plan.decode_slots) if size else 0)
-        layout = Layout.of(plan, self._table, padding)
+        layout = Layout.of(plan, self._table, padding, self._model.heads.windows)
         attend = self._prepare(layout, for_graph=bool(size))
         if size:
             graph, logits = self._graphs[size, layout.shared is not None]

@@ -1,5 +1,7 @@
 """Compares attention with the reference on a small batch, since a wrong build fails silently."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,13 +11,15 @@ from ...models.layers import Attention
 from ...step import Chunk, PageUpdate, StepPlan
 from ..batch import PageTable
 from ..reference.backend import causal_attention, rms_norm, rotate
-from .attention import PAGE_SIZE, Heads, PagedAttention
+from .attention import PagedAttention
+from .heads import PAGE_SIZE, Heads
 from .inputs import Inputs
 from .layers import CudaLayers, Step
 from .layout import Layout
 from .sharing import Group
 
 TOLERANCE = 0.03  # bfloat16 rounding comes to under 0.01, and a misplaced key to over 0.1
+WINDOW = 3  # in place of the model's, which these few tokens would not fill
 
 _PAGES = [[5, 2], [5, 0], [3, 1], [4]]  # the first two slots share a page
 _PREFILL = StepPlan(
@@ -31,14 +35,17 @@ _STEPS = [(_PREFILL, []), (_MIXED, [Group(np.array([1, 2]), 1)])]
 @torch.inference_mode()
 def attention_error(heads: Heads, device: torch.device, *, qk_norm: bool) -> float:
     """The worst row's relative error, over prefill, decode and cascade attention."""
+    heads = replace(heads, windows=frozenset(window and WINDOW for window in heads.windows))
     generator = torch.Generator().manual_seed(0)
     dim, width = heads.head_dim, (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
     weights = (1 + torch.randn(2, dim, generator=generator) / 4).to(heads.dtype).float().numpy()
     frequencies = 0.8 ** np.arange(dim // 2, dtype=np.float32)
     norms = (weights[0], weights[1]) if qk_norm else None
-    spec = Attention(
-        0, heads.num_heads, heads.num_kv_heads, dim, frequencies, norms, 1e-6, dim**-0.5, None
-    )
+    shape = heads.num_heads, heads.num_kv_heads, dim
+    specs = [
+        Attention(0, *shape, frequencies, norms, 1e-6, 0.8 * dim**-0.5, window)
+        for window in heads.windows
+    ]
     info = EngineInfo(
         backend="",
         vocab_size=1,
@@ -48,16 +55,17 @@ def attention_error(heads: Heads, device: torch.device, *, qk_norm: bool) -> flo
         num_slots=len(_PAGES),
         max_prefill_length=3 * PAGE_SIZE,
     )
-    table, inputs = PageTable(info), Inputs(info, device)
+    table, inputs = PageTable(info), Inputs(info, heads.windows, device)
     attention, pool = PagedAttention(heads, inputs, info.num_slots), heads.new_pool(1, 6, device)
     layers = CudaLayers(device, heads.dtype, 0)
-    layer = layers.attention(spec)
-    expected_pool = torch.zeros(2, info.num_pages * PAGE_SIZE, heads.num_kv_heads, dim)
+    kv = torch.zeros(2, info.num_pages * PAGE_SIZE, heads.num_kv_heads, dim)  # the reference's
 
     errors = []
     for plan, groups in _STEPS:
         table.update(plan)
-        layout = Layout.grouped(plan, table, [], groups)
+        layout = Layout.grouped(
+            plan, table, [], heads.windows, groups if None in heads.windows else []
+        )
         inputs.send(layout)
         rows = len(layout.places)
         tokens, positions, places = (
@@ -66,14 +74,20 @@ def attention_error(heads: Heads, device: torch.device, *, qk_norm: bool) -> flo
         attend = attention.plan(layout, for_graph=False)
         layers.step = Step(tokens, positions, places, None, pool, attend)
         qkv = torch.randn(rows, width, generator=generator).to(heads.dtype)
-        expected = _reference(qkv.float(), layout, table, expected_pool, spec)
-        actual = layer(qkv.to(device)).cpu()
-        errors.append((actual - expected).norm(dim=1) / expected.norm(dim=1))
+        for spec in specs:
+            expected = _reference(qkv.float(), layout, table, kv, spec, heads.kv_dtype)
+            actual = layers.attention(spec)(qkv.to(device, copy=True)).cpu()
+            errors.append((actual - expected).norm(dim=1) / expected.norm(dim=1))
     return float(torch.cat(errors).max())
 
 
 def _reference(
-    qkv: Tensor, layout: Layout, table: PageTable, pool: Tensor, spec: Attention
+    qkv: Tensor,
+    layout: Layout,
+    table: PageTable,
+    pool: Tensor,
+    spec: Attention,
+    stored: torch.dtype,
 ) -> Tensor:
     batch, heads = layout.batch, [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
     q, k, v = torch.split(qkv.view(len(qkv), -1, spec.head_dim), heads, dim=1)
@@ -81,10 +95,12 @@ def _reference(
         q_gain, k_gain = map(torch.from_numpy, spec.qk_norm)
         q, k = rms_norm(q, q_gain, spec.eps), rms_norm(k, k_gain, spec.eps)
     angles = torch.from_numpy(batch.positions)[:, None, None] * torch.from_numpy(spec.frequencies)
-    pool[:, torch.from_numpy(layout.places)] = torch.stack([rotate(k, angles), v])
+    pool[:, torch.from_numpy(layout.places)] = (
+        torch.stack([rotate(k, angles), v]).to(stored).float()
+    )
     outputs = []
     queries = torch.split(rotate(q, angles), batch.counts.tolist())
     for rows, slot, end in zip(queries, batch.slots, batch.starts + batch.counts, strict=True):
         keys, values = pool[:, torch.from_numpy(table.locate(slot, np.arange(end, dtype=np.int32)))]
-        outputs.append(causal_attention(rows, keys, values))
+        outputs.append(causal_attention(rows, keys, values, spec.scale, spec.window))
     return torch.cat(outputs).flatten(1)

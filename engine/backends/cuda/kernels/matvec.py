@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ....models.layers import Gate
 from .launch import early_start, wait_for_inputs
 
 TILE_ROWS = 2
@@ -11,8 +12,8 @@ TILE_COLUMNS = 2048
 WARPS = 4
 
 
-def matvec(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
-    """x @ weight.T into `out`. A weight twice as tall as `out` is [gate | up], joined by SiLU."""
+def matvec(x: Tensor, weight: Tensor, out: Tensor, gate: Gate | None = None) -> Tensor:
+    """x @ weight.T into `out`. With a `gate`, the weight is [gate | up]: twice as tall."""
     height, width = out.shape[1], x.shape[1]
     _matvec[(triton.cdiv(height, TILE_ROWS),)](
         x,
@@ -20,7 +21,7 @@ def matvec(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
         out,
         HEIGHT=height,
         WIDTH=width,
-        GATED=len(weight) == 2 * height,
+        GATE=gate,
         ROWS=TILE_ROWS,
         COLUMNS=min(TILE_COLUMNS, triton.next_power_of_2(width)),
         num_warps=WARPS,
@@ -36,7 +37,7 @@ def _matvec(
     out,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     EARLY: tl.constexpr,
@@ -50,15 +51,18 @@ def _matvec(
         columns = start + tl.arange(0, COLUMNS)[None, :]
         inside = columns < WIDTH
         tile = tl.load(first + columns, inside, 0.0, eviction_policy="evict_first")
-        if GATED:
+        if GATE is not None:
             up_tile = tl.load(second + columns, inside, 0.0, eviction_policy="evict_first")
         if start == 0:  # the first weights are already on their way
             wait_for_inputs(EARLY)
         values = tl.load(x + columns, inside, 0.0).to(tl.float32)
         sums += tile.to(tl.float32) * values
-        if GATED:
+        if GATE is not None:
             up_sums += up_tile.to(tl.float32) * values
     result = tl.sum(sums, 1)
-    if GATED:
+    if GATE == "silu":
         result *= tl.sigmoid(result) * tl.sum(up_sums, 1)
+    elif GATE == "gelu_tanh":  # (1 + tanh(y)) / 2 is sigmoid(2y)
+        doubled = (8 / 3.141592653589793) ** 0.5 * result * (1 + 0.044715 * result * result)
+        result *= tl.sigmoid(doubled) * tl.sum(up_sums, 1)
     tl.store(out + rows, result, rows < HEIGHT)

@@ -2,13 +2,17 @@
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..heads import FP8
 from .launch import early_start, wait_for_inputs
 
 MANY_ROWS = 512  # from here on there are programs enough, and each takes several rows
+LARGEST_FP8 = tl.constexpr(torch.finfo(FP8).max)
+SMALLEST_FP8 = tl.constexpr(torch.finfo(FP8).smallest_normal)
 
 
 class Rotary(NamedTuple):
@@ -17,12 +21,13 @@ class Rotary(NamedTuple):
     frequencies: Tensor  # float32 [head_dim / 2]
     qk_norm: tuple[Tensor, Tensor] | None
     eps: float
+    q_scale: float
 
 
 def rotate_and_store(
     qkv: Tensor, positions: Tensor, places: Tensor, cache: Tensor, rotary: Rotary
 ) -> None:
-    """Norm and rotate q in place; norm and rotate k; write k and v to their `places`.
+    """Norm, rotate and scale q in place; norm and rotate k; write k and v to their `places`.
 
     `cache` is one layer's [keys or values, pages, kv_heads, page_size, head_dim], and a place is
     page * page_size + offset.
@@ -31,6 +36,8 @@ def rotate_and_store(
     rows, group = len(qkv), qkv.shape[1] // (kv_heads * dim) - 2
     tile_rows = rows_per_program(rows)
     q_norm, k_norm = rotary.qk_norm or (None, None)
+    if cache.dtype == FP8:
+        cache = cache.view(torch.uint8)
     _rotate_and_store[triton.cdiv(rows, tile_rows), kv_heads](
         qkv,
         positions,
@@ -42,6 +49,7 @@ def rotate_and_store(
         k_norm,
         rows,
         EPS=rotary.eps,
+        Q_SCALE=rotary.q_scale,
         KV_HEADS=kv_heads,
         GROUP=group,
         DIM=dim,
@@ -69,6 +77,7 @@ def _rotate_and_store(
     k_norm,
     num_rows,
     EPS: tl.constexpr,
+    Q_SCALE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -101,12 +110,27 @@ def _rotate_and_store(
     v_a, v_b = tl.load(v, live, 0.0), tl.load(v + HALF, live, 0.0)
     q_a, q_b = _rotate(q_a, q_b, cos, sin, q_norm, channels, HALF, EPS)
     k_a, k_b = _rotate(k_a, k_b, cos, sin, k_norm, channels, HALF, EPS)
-    tl.store(q, q_a, q_live)
-    tl.store(q + HALF, q_b, q_live)
-    tl.store(keys + cell + channels, k_a, live)
-    tl.store(keys + cell + channels + HALF, k_b, live)
-    tl.store(values + cell + channels, v_a, live)
-    tl.store(values + cell + channels + HALF, v_b, live)
+    tl.store(q, q_a * Q_SCALE, q_live)
+    tl.store(q + HALF, q_b * Q_SCALE, q_live)
+    _store(keys + cell + channels, k_a, live)
+    _store(keys + cell + channels + HALF, k_b, live)
+    _store(values + cell + channels, v_a, live)
+    _store(values + cell + channels + HALF, v_b, live)
+
+
+@triton.jit
+def _store(cells, x, live):
+    """Bytes are fp8. They are rounded by hand, since Triton converts only on Ada and later."""
+    if cells.dtype.element_ty == tl.uint8:
+        size = tl.minimum(tl.abs(x.to(tl.float32)), LARGEST_FP8)
+        # Adding 2 ** 20 times its leading bit leaves a float32 with fp8's three bits after that.
+        leading = (size.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+        large = tl.maximum(leading, SMALLEST_FP8) * 2.0**20
+        # Scaled so, a float16 has the fp8's exponent, and its mantissa with 7 zeros more.
+        bits = ((size + large - large) * 2.0**-8).to(tl.float16).to(tl.int16, bitcast=True)
+        tl.store(cells, (bits >> 7) | tl.where(x.to(tl.float32) < 0, 128, 0), live)
+    else:
+        tl.store(cells, x, live)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import torch
 
 from stoker.engine.step import NO_TOKEN, Admission
 from stoker.ipc.sampling import Sampling
-from stoker.scripts.gpu.operations import layer_errors, wrong_draws
+from stoker.scripts.gpu.operations import experts_error, layer_errors, wrong_draws
 
 CPU = torch.device("cpu")
 
@@ -23,6 +23,38 @@ def test_layers_match_the_reference(monkeypatch, rows):
     monkeypatch.setattr(matvec, "TILE_COLUMNS", 32)
     errors = layer_errors(CPU, torch.float16, rows, hidden=72, mlp=40)
     assert all(error < 2e-3 for error in errors.values()), errors
+
+
+@pytest.mark.parametrize(("rows", "normalize"), [(1, True), (23, False), (90, True)])
+def test_experts_match_running_every_one(rows, normalize):
+    error = experts_error(CPU, torch.float16, rows, (5, 40, 72), top_k=2, normalize=normalize)
+    assert error < 2e-3
+
+
+def test_a_token_that_is_not_finite_changes_no_other_tokens_experts():
+    from stoker.engine.backends.cuda.kernels.experts import mix
+
+    generator = torch.Generator().manual_seed(0)
+    shapes = (3, 16), (3, 3), (3, 32, 16), (3, 16, 16)
+    x, logits, *weights = (torch.randn(shape, generator=generator).half() for shape in shapes)
+    expected = mix(x, logits, *weights, 2, normalize=True)
+    x[:2], logits[0], logits[1] = torch.nan, torch.nan, -torch.inf
+    mixed = mix(x, logits, *weights, 2, normalize=True)
+    assert mixed[:2].isnan().all()
+    assert mixed[2].equal(expected[2])
+
+
+def test_every_bfloat16_is_stored_as_the_nearest_fp8():
+    from stoker.engine.backends.cuda.heads import FP8
+    from stoker.engine.backends.cuda.kernels.rotary import Rotary, rotate_and_store
+
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16).float()
+    values = values.nan_to_num().view(8, 8192)
+    cache, places = torch.zeros(2, 1, 1, 8, 8192, dtype=FP8), torch.arange(8, dtype=torch.int32)
+    rotate_and_store(
+        values.repeat(1, 3), places, places, cache, Rotary(torch.zeros(4096), None, 0, 1)
+    )
+    assert cache[1, 0, 0].float().equal(values.clamp(-448, 448).to(FP8).float())
 
 
 def test_every_option_draws_the_references_token(monkeypatch):
@@ -71,6 +103,6 @@ def test_a_rank_embeds_only_its_part_of_the_vocabulary():
     from stoker.engine.backends.cuda.layers import CudaLayers, Step
 
     layers, table = CudaLayers(CPU, torch.float16, 1, sharded=True), np.array([[1.0], [2.0]])
-    embed, _ = layers.vocabulary(table, None, first_token=10)
+    embed, _ = layers.vocabulary(table, None, first_token=10, scale=3)
     layers.step = Step(torch.tensor([9, 10, 11, 12], dtype=torch.int32), *[None] * 5)
-    assert embed().flatten().tolist() == [0, 1, 2, 0]
+    assert embed().flatten().tolist() == [0, 3, 6, 0]

@@ -69,7 +69,7 @@ def test_every_row_reads_exactly_its_own_tokens(seed, monkeypatch):
             pages[rng.randrange(len(pages))] = 1000 * user + 999
         page_lists.append(pages)
     plan, table = decoding(page_lists, offset=rng.choice([0, PAGE - 1]))
-    layout = Layout.of(plan, table, [len(page_lists)] * 2)
+    layout = Layout.of(plan, table, [len(page_lists)] * 2, frozenset({None}))
 
     pages, lengths = ([[] for _ in layout.places] for _ in range(2))
     for reads in filter(None, [layout.shared, layout.decodes]):

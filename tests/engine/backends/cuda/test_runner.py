@@ -102,6 +102,42 @@ def test_saved_pages_are_the_references_and_carry_on_elsewhere(runner, qwen, mon
     assert changed == 0
 
 
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("gemma3_text", {"sliding_window": 21, "head_dim": 256}),  # one layer has no window
+        ("mistral", {"sliding_window": 21, "num_hidden_layers": 1}),
+        ("qwen3_moe", {"num_hidden_layers": 1, "hidden_size": 64, "moe_intermediate_size": 24}),
+    ],
+)
+def test_a_family_matches_the_reference(load, blueprint, gpu, family, config):
+    model = blueprint(family, ONE_KV_HEAD | config, max_running_requests=2)
+    prefix, sampling = list(range(46)), Sampling(logprobs=2)
+    requests = [
+        Generate(id=i, prompt=[*prefix, i], max_tokens=5 + i, sampling=sampling) for i in (0, 1)
+    ]
+    runner, before = load(model), gpu.replays
+    assert error_against(reference.load(model), requests, generate(runner, requests)) < LIMIT
+    assert gpu.replays > before
+    assert ((2, True) in runner._graphs) == (family != "mistral")  # a cascade needs a global layer
+
+
+def test_fp8_halves_the_pool_and_its_pages_travel_unchanged(load, blueprint):
+    config = ONE_KV_HEAD | {"num_hidden_layers": 1}
+    model = blueprint("llama", config, kv_cache_dtype="fp8", max_running_requests=1)
+    runner, oracle = load(model), reference.load(model)
+    assert runner._pool.nbytes == (runner.info.num_pages + 1) * 16 * runner.info.kv_values
+    error, changed = round_trip_errors(runner, oracle, torch.float16, num_pages=2)
+    assert (0.01 < error < 0.04, changed) == (True, 0)
+    requests = [Generate(id=0, prompt=[3] * 20, max_tokens=3, sampling=Sampling(logprobs=2))]
+    assert error_against(oracle, requests, generate(runner, requests)) < 0.3
+
+    beyond = torch.full((16 * runner.info.kv_values,), -1000, dtype=torch.float16)
+    runner.launch(StepPlan(page_loads=[3], loaded=beyond.numpy().tobytes(), page_copies=[(3, 5)]))
+    saved = runner.launch(StepPlan(page_saves=[5])).result().saved
+    assert saved == beyond.fill_(-448).numpy().tobytes()
+
+
 def test_a_copy_sees_its_own_plans_load(runner):
     size = len(runner.launch(StepPlan(page_saves=[0])).result().saved)
     loaded = random.Random(0).randbytes(size)
@@ -113,7 +149,7 @@ def test_a_copy_sees_its_own_plans_load(runner):
 def test_a_plan_that_does_not_wait_for_its_pinned_buffer_is_caught(runner, gpu, monkeypatch):
     request = Generate(id=0, prompt=[1], max_tokens=4, sampling=Sampling())
     with monkeypatch.context() as patch:
-        patch.setattr(runner._attention._wrappers["decodes", 1]._planned, "synchronize", dict)
+        patch.setattr(runner._attention._wrappers["decodes", None, 1]._planned, "synchronize", dict)
         with pytest.raises(AssertionError, match="still being copied"):
             generate(runner, [request])
 

@@ -30,7 +30,15 @@ def test_a_sound_installation_passes_and_reports_its_builds(blueprint):
     reports = []
     model = replace(blueprint(config=SMALL), report=lambda *report: reports.append(report))
     assert obstacle(model) is None
-    assert reports == [("building FlashInfer modules", done, 4) for done in range(5)]
+    assert reports == [("building FlashInfer modules", done, 5) for done in range(6)]
+
+
+def test_windows_and_fp8_get_their_modules_built_and_checked(blueprint):
+    config = SMALL | {"num_hidden_layers": 2, "sliding_window_pattern": 2}
+    reports = []
+    model = blueprint("gemma3_text", config, kv_cache_dtype="fp8")
+    assert obstacle(replace(model, report=lambda *report: reports.append(report))) is None
+    assert reports[-1][1:] == (6, 6)
 
 
 @pytest.mark.parametrize("merge", [lambda *_: None, lambda v, *_: v.fill_(torch.nan)])
@@ -99,6 +107,13 @@ def test_an_obstacle_on_another_rank_counts(choose, monkeypatch):
     monkeypatch.setattr(load.Blueprint, "least_of_ranks", lambda *_: 0)
     with pytest.raises(StartupError, match="another rank"):
         choose("cuda", None)
+
+
+def test_speculation_is_refused(blueprint):
+    from stoker.engine.backends.cuda import backend
+
+    with pytest.raises(StartupError, match="--speculation ngram"):
+        backend.load(blueprint(config=SMALL, speculation="ngram"))
 
 
 def test_running_out_of_memory_names_the_flags_to_lower(blueprint, monkeypatch):
