@@ -21,8 +21,8 @@ class Mixture(Struct, frozen=True, kw_only=True):
     layers: tuple[int, ...]
 
 
-class ModelConfig(Struct, frozen=True, kw_only=True):
-    """Fields that all families share keep their config.json names."""
+class Shared(Struct, frozen=True, kw_only=True):
+    """The fields that all families have, under their config.json names."""
 
     model_type: str
     vocab_size: Count
@@ -38,7 +38,10 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     tie_word_embeddings: bool = False
     attention_bias: bool = False
 
-    # Set by the families that have them:
+
+class ModelConfig(Shared, frozen=True, kw_only=True):
+    """Each family derives these from fields of its own."""
+
     windows: tuple[int | None, ...] = ()  # one for each layer, or none at all
     local_rope: Rope | None = None  # in place of `rope`, in the layers that have a window
     score_divisor: float | None = None  # in place of head_dim, under the root that scales scores

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from ...ipc.errors import StartupError
-from .config import Fields, ModelConfig
+from .config import Fields, ModelConfig, Shared
 from .gemma3 import Gemma3
 from .llama import Llama
 from .mistral import Mistral
@@ -78,7 +78,7 @@ def _shared_part(fields: Fields) -> ModelConfig:
         fields.setdefault("num_key_value_heads", heads)
         fields.setdefault("head_dim", hidden // heads)
     rope = read_rope(_global_rope(fields), fields, fields.get("rope_theta", 1e4))
-    return msgspec.convert(fields | {"rope": rope}, ModelConfig)
+    return ModelConfig(**asdict(msgspec.convert(fields | {"rope": rope}, Shared)))
 
 
 def _global_rope(fields: Fields) -> Fields:

@@ -80,6 +80,8 @@ class Rope(Struct, frozen=True, kw_only=True):
 def read_rope(own: dict[str, Any], fields: dict[str, Any], theta: float) -> Rope:
     """From a rope's `own` object in config.json, and the `fields` around it that fill its gaps."""
     own = {name: value for name, value in own.items() if value is not None}
+    if own.get("factor", 1) != 1 and not own.keys() & {"type", "rope_type"}:
+        raise ValueError("the rope has a factor, but no rope_type says how to scale by it")
     implied = {
         "rope_type": own.get("type", "default"),
         "rope_theta": theta,

@@ -35,7 +35,8 @@ class Ranks:
             return self._models[rank].forward(batch, table)
 
         with ThreadPoolExecutor(len(self._models)) as threads:
-            return list(threads.map(run, range(len(self._models)))).pop(0)
+            logits, *_ = threads.map(run, range(len(self._models)))
+        return logits
 
 
 def load_ranks(monkeypatch, folder, backend, size, **settings):

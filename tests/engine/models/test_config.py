@@ -50,6 +50,10 @@ def test_yarn_turns_and_scales_as_in_transformers(scaling):
     assert rope.magnitude == pytest.approx(magnitude)
 
 
+def test_fields_that_a_family_does_not_have_change_nothing():
+    assert read("llama", windows=[1], gate="gelu_tanh", sliding_window=9) == read("llama")
+
+
 def test_yarn_lengthens_the_context():
     for stated, usable in [(32768, 131072), (200000, 200000)]:
         config = read("qwen2", max_position_embeddings=stated, rope_scaling=YARN)
@@ -95,6 +99,7 @@ def test_windows_lie_where_the_family_puts_them(model_type, fields, windows):
         ("gemma3_text", {"sliding_window": None}, "no sliding_window"),
         ("gemma3_text", {"rope_parameters": {"sliding_attention": {"type": "odd"}}}, "'odd' rope"),
         ("llama", {"rope_parameters": {"full_attention": {}}}, "this family has one rope"),
+        ("llama", {"rope_scaling": {"factor": 4.0}}, "no rope_type"),
         ("llama", {"partial_rotary_factor": 0.5}, "only part of each head"),
         ("llama", {"rope_scaling": {"type": "longrope"}}, "'longrope' rope scaling"),
         ("llama", {"rope_scaling": {"type": "factors", "factors": [1]}}, "1 rope factors"),
