@@ -6,9 +6,10 @@ import logging
 import sys
 
 from ..ipc.errors import StartupError
-from .flags import add_serve_flags, read_serve_flags
+from .flags import add_serve_flags
 from .layout import plan_workers
 from .serve import serve
+from .settings import read_serve_flags
 
 # Each is a module of scripts/load, imported only to be run, so that a server's start pays nothing.
 LOAD_TOOLS = {

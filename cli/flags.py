@@ -2,12 +2,8 @@
 
 import argparse
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import get_args
 
-from ..ipc.errors import StartupError
-from ..ipc.paths import typed_path
 from ..ipc.settings import (
     BackendName,
     Device,
@@ -19,35 +15,12 @@ from ..ipc.settings import (
     ToolCallParser,
 )
 from . import llama_flags
-from .files import read_api_keys, read_text
 from .llama_advice import add_llama_advice
 from .topology import Topology
 from .values import address, gpu_list, or_automatic, positive, whole
 
 MAX_PROCESSES = 256  # so that a slip of the finger cannot start thousands
 DEFAULT_ENGINE = EngineSettings(folder="")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ServerSettings:
-    model: str
-    served_model_name: str
-    host: str
-    port: int
-    sse_ping_interval: int
-    num_tokenizer: int
-    gpus: list[int] | None
-    topology: Topology
-    chat_template: str | None  # Jinja source
-    system_prompt: str | None
-    tool_call_parser: ToolCallParser
-    reasoning_parser: ReasoningParser
-    sampling_defaults: dict[str, float]
-    num_slots: int
-    lists_slots: bool
-    slot_folder: Path | None
-    api_keys: list[str] = field(repr=False)
-    engine: EngineSettings  # its folder is filled in once the model is found
 
 
 def add_serve_flags(parser: argparse.ArgumentParser) -> None:
@@ -63,8 +36,14 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_model_flags(add: Callable[..., object]) -> None:
-    add("-m", "--model", required=True, help="a folder, or a name on the Hugging Face hub")
-    add("--served-model-name", metavar="NAME", help="the name in replies (default: --model)")
+    add(
+        "-m", "--model", help="a folder, a GGUF file, or REPO or REPO:QUANT on the Hugging Face hub"
+    )
+    add(
+        "--served-model-name",
+        metavar="NAME",
+        help="the name in replies (default: --model, without a file's folder)",
+    )
     add("--chat-template", metavar="FILE", help="a Jinja file to use in place of the model's")
     add(
         "--max-seq-len-override",
@@ -212,78 +191,3 @@ def _add_cache_flags(add: Callable[..., object]) -> None:
         help=f"the size limit of --cache-dir (default: {DEFAULT_ENGINE.cache_disk_gb:g})",
     )
     add("--enable-cache-report", action="store_true", help="cached tokens are always reported")
-
-
-def read_serve_flags(flags: argparse.Namespace) -> ServerSettings:
-    llama_flags.check_model(flags.model)
-    if flags.gpu and "cpu" in (flags.device, flags.backend):
-        raise StartupError("--gpu cannot be combined with --device cpu or --backend cpu")
-    if flags.num_tokens is not None and flags.memory_ratio is not None:
-        raise StartupError("--num-tokens and --memory-ratio both size the KV pool; give only one")
-    if flags.cache_dir == "":
-        raise StartupError("--cache-dir is empty; name a folder")
-    if flags.cache_disk_gb is not None and flags.cache_dir is None:
-        raise StartupError("--cache-disk-gb limits the size of --cache-dir, which is not given")
-    topology = Topology(
-        tp_size=flags.tp_size,
-        dp_size=flags.dp_size,
-        nnodes=flags.nnodes,
-        node_rank=flags.node_rank,
-        address=flags.dist_init_addr,
-        seconds_to_join=flags.dist_timeout,
-    )
-    if topology.local_count > MAX_PROCESSES:
-        raise StartupError(
-            f"--tp-size and --dp-size make {topology.local_count} ranks on this machine; "
-            f"the most is {MAX_PROCESSES}"
-        )
-    if flags.gpu and len(flags.gpu) != topology.local_count:
-        raise StartupError(
-            f"--gpu names {len(flags.gpu)}, but --tp-size {flags.tp_size} and --dp-size "
-            f"{flags.dp_size} take {topology.local_count} on this machine, a GPU for each rank"
-        )
-    engine = EngineSettings(
-        folder="",
-        device="cuda" if flags.gpu else flags.device,
-        backend=flags.backend,
-        quantization=flags.quantization,
-        kv_cache_dtype=flags.kv_cache_dtype,
-        speculation=flags.speculation,
-        threads=flags.threads,
-        max_seq_len_override=llama_flags.read_context_length(flags),
-        num_tokens=flags.num_tokens,
-        memory_ratio=flags.memory_ratio,
-        max_running_requests=flags.max_running_requests,
-        max_prefill_length=flags.max_prefill_length,
-        dummy_weight=flags.dummy_weight,
-        cuda_graph_max_bs=flags.cuda_graph_max_bs,
-        cache_dir=flags.cache_dir and str(typed_path(flags.cache_dir).absolute()),
-        cache_disk_gb=flags.cache_disk_gb or DEFAULT_ENGINE.cache_disk_gb,
-    )
-
-    def read(flag: str, name: str | None) -> str | None:
-        return None if name is None or topology.node_rank else read_text(flag, name)
-
-    system_prompt = read("--system-prompt-file", flags.system_prompt_file)
-    return ServerSettings(
-        model=flags.model,
-        served_model_name=flags.served_model_name or flags.model,
-        host=flags.host,
-        port=flags.port,
-        sse_ping_interval=flags.sse_ping_interval,
-        num_tokenizer=flags.num_tokenizer,
-        gpus=flags.gpu,
-        topology=topology,
-        chat_template=read("--chat-template", flags.chat_template),
-        system_prompt=system_prompt and system_prompt.strip(),
-        tool_call_parser=flags.tool_call_parser,
-        reasoning_parser=flags.reasoning_parser,
-        api_keys=[] if topology.node_rank else read_api_keys(flags.api_key, flags.api_key_file),
-        sampling_defaults=llama_flags.read_sampling_defaults(flags),
-        num_slots=flags.parallel or llama_flags.DEFAULT_NUM_SLOTS,
-        lists_slots=flags.lists_slots is not False,
-        slot_folder=None
-        if topology.node_rank
-        else llama_flags.make_slot_folder(flags.slot_save_path),
-        engine=engine,
-    )

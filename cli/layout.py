@@ -7,7 +7,7 @@ from ..ipc.channels import DETOKENIZER
 from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Role
 from ..workers.supervisor import Worker
-from .flags import ServerSettings
+from .settings import ServerSettings
 
 
 @dataclass(frozen=True)

@@ -15,18 +15,19 @@ NEVER = ()
 
 _GPU = "--gpu chooses the GPUs, and --tp-size splits the model over them"
 _WHOLE = "a model runs wholly on a GPU if there is one, else on the CPU; --device chooses"
-_WEIGHTS = "give --model the Hugging Face name of the safetensors model"
+_WEIGHTS = "download the file and give it to --model, or use -hf"
 _PREFIX = "every request reuses the longest prefix that the cache holds"
 _CACHE = "all requests share one KV pool, sized by --num-tokens; --cache-dir extends it to disk"
 _CONTEXT = "context is never dropped: a reply ends when it is full"
 _SAMPLER = "Stoker has no such sampler"
 _REQUEST = "set it in each request"
 _THREADS = "--threads sets the threads for all of the model's work, and taskset chooses their cores"
-_DRAFT = "there is no draft model"
+_DRAFT = "there is no draft model; --speculation guesses tokens from the request's own text"
 _LOG = "the log goes to standard error, at one level of detail"
 _LOADING = "Stoker chooses how to hold the weights in memory"
 _JINJA = "the chat template is always rendered with Jinja"
-_REASONING = "reasoning stays in a reply's content; chat_template_kwargs in a request steers it"
+_REASONING = "reasoning_effort or chat_template_kwargs in a request steers reasoning"
+_METADATA = "set it in the model's config.json, or in its GGUF file"
 
 # Spellings, the values that are harmless, and what to say. A flag is refused with any other value.
 # The rarer short flags are here too, because argparse would read -mg as "-m g".
@@ -42,7 +43,6 @@ ADVICE: list[tuple[str, tuple[str | float, ...], str]] = [
     ("--mlock --mmap --no-mmap -lm --load-mode --warmup --no-warmup", ALWAYS, _LOADING),
     ("-fit --fit -kvu --kv-unified -no-kvu --no-kv-unified --swa-full", ALWAYS, _CACHE),
     ("-cram --cache-ram -dt --defrag-thold -ctxcp --ctx-checkpoints -cms", ALWAYS, _CACHE),
-    ("-ctk --cache-type-k -ctv --cache-type-v", ("f16", "bf16"), "the KV cache is not quantised"),
     ("--cache-prompt --cache-reuse -sps --slot-prompt-similarity", ALWAYS, _PREFIX),
     ("--no-cache-prompt", NEVER, "send cache_prompt: false in each request"),
     ("--keep --no-context-shift", ALWAYS, _CONTEXT),
@@ -57,9 +57,9 @@ ADVICE: list[tuple[str, tuple[str | float, ...], str]] = [
     ("--no-mmproj", ALWAYS, "it only generates text"),
     ("--props", NEVER, "settings cannot be changed while the server runs"),
     ("-sp --special", NEVER, "control tokens are never shown; ask for return_tokens"),
-    ("-cd --ctx-size-draft", NEVER, _DRAFT),
+    ("-cd --ctx-size-draft --spec-type", NEVER, _DRAFT),
+    ("--draft --draft-max --draft-min --draft-p-min", ALWAYS, _DRAFT),
     ("--log-file --log-disable", NEVER, _LOG),
-    ("--reasoning-format", ("none",), _REASONING),
     ("--reasoning-budget -rea --reasoning", (-1, "auto"), _REASONING),
     ("-n --predict --n-predict -s --seed", (-1,), _REQUEST),
     ("--presence-penalty --frequency-penalty", (0,), _REQUEST),
@@ -70,13 +70,13 @@ ADVICE: list[tuple[str, tuple[str | float, ...], str]] = [
     ("--mirostat-lr --mirostat-ent --dynatemp-exp --dry-sequence-breaker", ALWAYS, _SAMPLER),
     ("--typical --typical-p", (1,), _SAMPLER),
     ("--top-nsigma --top-n-sigma --adaptive-target", (-1,), _SAMPLER),
-    ("--grammar --grammar-file -j --json-schema", NEVER, "output cannot be constrained"),
-    ("-hf -hfr --hf-repo -hff --hf-file -mu --model-url -dr --docker-repo", NEVER, _WEIGHTS),
+    ("--grammar --grammar-file -j --json-schema", NEVER, "set response_format in each request"),
+    ("-mu --model-url -dr --docker-repo", NEVER, _WEIGHTS),
     ("-hft --hf-token", NEVER, "set HF_TOKEN"),
     ("--offline", NEVER, "set HF_HUB_OFFLINE=1"),
     ("-sm --split-mode -ts --tensor-split -mg --main-gpu -dev", NEVER, _GPU),
     ("-ot --override-tensor -cmoe --cpu-moe -ncmoe --n-cpu-moe -nkvo", NEVER, _WHOLE),
-    ("--rope-scaling --rope-scale --rope-freq-base", NEVER, "set it in the model's config.json"),
+    ("--rope-scaling --rope-scale --rope-freq-base --override-kv", NEVER, _METADATA),
     ("--lora --lora-scaled", NEVER, "merge the adapter into the model first"),
     ("-md --model-draft -hfd -ngld -td -tbd -ctkd -ctvd -cmoed", NEVER, _DRAFT),
     ("-mm --mmproj -mmu -mmdev --embedding --embeddings --rerank", NEVER, "it only generates text"),

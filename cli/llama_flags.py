@@ -6,10 +6,13 @@ from pathlib import Path
 
 from ..ipc.errors import StartupError
 from ..ipc.paths import typed_path
-from .values import or_automatic, whole
+from ..ipc.settings import KvCacheDtype, ReasoningParser
+from .values import between, one_of, or_automatic, whole
 
 DEFAULT_NUM_SLOTS = 4
 MAX_NUM_SLOTS = 1024
+CACHE_TYPES: dict[str, KvCacheDtype] = {"f16": "auto", "bf16": "auto", "q8_0": "int8"}
+REASONING_FORMATS: dict[str, ReasoningParser] = {"auto": "auto", "deepseek": "auto", "none": "none"}
 
 # The flags for each field of `ModelDefaults`, and its range.
 SAMPLING: dict[str, tuple[tuple[str, ...], float, float]] = {
@@ -39,19 +42,46 @@ def add_llama_flags(add: Callable[..., object]) -> None:
     add("--slot-save-path", metavar="DIR", help="the folder in which slots are saved")
     hidden = {"help": argparse.SUPPRESS}
     add("-a", "--alias", dest="served_model_name", type=lambda text: text.split(",")[0], **hidden)
+    add("-hf", "-hfr", "--hf-repo", **hidden)
+    add("-hff", "--hf-file", **hidden)
+    add("-ctk", "--cache-type-k", **hidden)
+    add("-ctv", "--cache-type-v", **hidden)
+    add("--reasoning-format", dest="reasoning_parser", type=one_of(REASONING_FORMATS), **hidden)
     add("--chat-template-file", dest="chat_template", **hidden)
     add("--slots", dest="lists_slots", action=argparse.BooleanOptionalAction, **hidden)
     add("--top-k", type=lambda text: whole(0)("0" if text == "-1" else text), **hidden)
     for name, (flags, lowest, highest) in SAMPLING.items():
-        add(*flags, dest=name, type=_between(lowest, highest), **hidden)
+        add(*flags, dest=name, type=between(lowest, highest), **hidden)
 
 
-def check_model(model: str) -> None:
-    if model.lower().endswith(".gguf") and not typed_path(model).is_dir():
+def read_model(flags: argparse.Namespace) -> str:
+    """As `--model` spells it."""
+    if flags.hf_file and not flags.hf_repo:
+        raise StartupError("--hf-file names a file of --hf-repo, which is not given")
+    if flags.hf_repo and flags.model:
+        raise StartupError("--hf-repo and --model both name the model; give only one")
+    if flags.hf_file:
+        return f"{flags.hf_repo.partition(':')[0]}:{flags.hf_file}"
+    model: str | None = flags.model or flags.hf_repo
+    if not model:
+        raise StartupError("--model is required: a folder, a GGUF file, or a name on the hub")
+    return model
+
+
+def read_kv_cache_dtype(flags: argparse.Namespace) -> KvCacheDtype:
+    own: KvCacheDtype = flags.kv_cache_dtype
+    given = {"-ctk": flags.cache_type_k, "-ctv": flags.cache_type_v}
+    if not any(given.values()):
+        return own
+    flag = next(flag for flag, value in given.items() if value)
+    dtypes = {CACHE_TYPES.get(value or "f16") for value in given.values()}
+    if len(dtypes) > 1 or (dtype := dtypes.pop()) is None:
         raise StartupError(
-            "GGUF files cannot be loaded; give --model the folder or the Hugging Face name of the "
-            "safetensors model that it was made from"
+            f"{flag} is not supported unless -ctk and -ctv are both q8_0, or both f16 or bf16"
         )
+    if own not in ("auto", dtype):
+        raise StartupError(f"{flag} and --kv-cache-dtype disagree; give only one")
+    return dtype
 
 
 def read_context_length(flags: argparse.Namespace) -> int | None:
@@ -78,12 +108,3 @@ def make_slot_folder(name: str | None) -> Path | None:
         reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
         raise StartupError(f"--slot-save-path {name} cannot be used: {reason}") from None
     return folder
-
-
-def _between(lowest: float, highest: float) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not lowest <= float(text) <= highest:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a number from {lowest} to {highest}")
-        return float(text)
-
-    return number

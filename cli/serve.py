@@ -3,8 +3,8 @@
 import signal
 
 from ..workers.supervisor import Supervisor
-from .flags import ServerSettings
 from .layout import Layout
+from .settings import ServerSettings
 from .sockets import open_sockets
 
 

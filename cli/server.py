@@ -28,9 +28,9 @@ from ..ipc.lifecycle import Loading, WorkerSettings
 from ..workers.download import find_model
 from ..workers.precheck import check_config
 from ..workers.supervisor import Supervisor
-from .flags import ServerSettings
 from .layout import Layout
 from .nodes import FirstNode, OtherNode
+from .settings import ServerSettings
 from .sockets import Sockets
 from .terms import read_terms
 

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 from ..ipc.errors import StartupError
-from .flags import ServerSettings
+from .settings import ServerSettings
 
 MAX_OPEN_FILES = 2**20  # where the system sets no limit
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec.structs import asdict
 
 from ..ipc.errors import StartupError
+from ..ipc.paths import gguf_parts
 from ..ipc.settings import EngineSettings
 from .topology import Topology
 
@@ -20,16 +21,21 @@ SAMPLE_BYTES = 4096
 def read_terms(engine: EngineSettings, topology: Topology) -> Terms:
     flags = {"nnodes": topology.nnodes, "tp_size": topology.tp_size, "dp_size": topology.dp_size}
     flags |= {name: value for name, value in asdict(engine).items() if name not in EACH_NODES_OWN}
-    folder = Path(engine.folder)
-    weights = [] if engine.dummy_weight else sorted(folder.glob("model*.safetensors"))
+    model = Path(engine.folder)
+    if model.is_file():
+        weights = [model.with_name(name) for name in gguf_parts(model.name)]
+        config = weights[0]
+    else:
+        weights, config = sorted(model.glob("model*.safetensors")), model / "config.json"
     return {
         "Stoker's version": _version(),
         **{
             f"--{name.replace('_', '-')}": "unset" if value is None else str(value)
             for name, value in flags.items()
         },
-        "the model's config.json": _fingerprint([folder / "config.json"]),
-        "the model's weights": _fingerprint(weights),
+        "the model's format": "GGUF" if model.is_file() else "safetensors",
+        f"the model's {'GGUF file' if model.is_file() else 'config.json'}": _fingerprint([config]),
+        "the model's weights": _fingerprint([] if engine.dummy_weight else weights),
     }
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 
 def whole(lowest: int, highest: int = 2**31 - 1) -> Callable[[str], int]:
@@ -16,12 +16,29 @@ def whole(lowest: int, highest: int = 2**31 - 1) -> Callable[[str], int]:
     return parse
 
 
+def between(lowest: float, highest: float) -> Callable[[str], float]:
+    return _number(lambda value: lowest <= value <= highest, f"from {lowest} to {highest}")
+
+
 def positive(highest: int) -> Callable[[str], float]:
+    return _number(lambda value: 0 < value <= highest, f"above 0 and at most {highest}")
+
+
+def _number(is_allowed: Callable[[float], bool], bounds: str) -> Callable[[str], float]:
     def parse(text: str) -> float:
         with contextlib.suppress(ValueError):
-            if 0 < float(text) <= highest:
+            if is_allowed(float(text)):
                 return float(text)
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0 and at most {highest}")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number {bounds}")
+
+    return parse
+
+
+def one_of(meanings: Mapping[str, str]) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in meanings:
+            raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(meanings)}")
+        return meanings[text]
 
     return parse
 

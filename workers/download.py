@@ -1,19 +1,20 @@
-"""Turns `--model` into a folder, fetching from the Hugging Face hub what is not yet on disk."""
+"""Turns `--model` into a folder or a GGUF file, fetching from the hub what is not yet on disk."""
 
-import inspect
 import json
 import logging
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Loading
-from ..ipc.paths import typed_path
+from ..ipc.paths import gguf_parts, typed_path
+from .gguf_choice import DEFAULT_TAGS, choose_gguf, gguf_models
+from .hub import Report, fetch_file, list_cached, list_files
 
 CONFIG = "config.json"
 TOKENIZER = "tokenizer.json"
+SENTENCEPIECE = "tokenizer.model"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
@@ -24,7 +25,6 @@ OPTIONAL_FILES = (
     TOKENIZER_CONFIG,
 )
 
-Report = Callable[[Loading], None]
 Check = Callable[[Path], None]
 
 
@@ -37,19 +37,20 @@ def find_model(
     """
     path = typed_path(model)
     if path.is_dir():
-        if not (path / CONFIG).is_file():
-            raise StartupError(f"{path} is not a model's folder: it has no {CONFIG}")
-        return path.resolve()
+        return _find_in_folder(path.resolve())
+    if path.is_file():
+        return path.absolute()  # a link keeps its name, by which a split model's parts are found
     if path.exists():
-        raise StartupError(f"{path} is a file; give the folder that holds {CONFIG} and the weights")
-    if model.startswith(("/", ".", "~")):
-        raise StartupError(f"the folder {model} does not exist")
+        raise StartupError(f"{path} is neither a folder nor a regular file")
+    is_file = model.lower().endswith(".gguf") and ":" not in model
+    if is_file or model.startswith(("/", ".", "~")):
+        raise StartupError(f"the {'file' if is_file else 'folder'} {model} does not exist")
 
     from huggingface_hub import errors
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # we report its failures
     try:
-        return _find_cached(model, with_weights) or _download(model, with_weights, report, check)
+        return _find_on_hub(model, with_weights, report, check)
     except errors.GatedRepoError:
         raise StartupError(
             f"{model} is gated: accept its terms on the Hugging Face hub, then set HF_TOKEN"
@@ -59,6 +60,8 @@ def find_model(
     except StartupError:
         raise
     except Exception as error:  # the kinds of network error differ between the hub's versions
+        if ":" not in model and (cached := _find_cached_gguf(model, "")):
+            return cached
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise StartupError(
             f"{model} is not a folder, and fetching it from the Hugging Face hub failed; "
@@ -66,15 +69,69 @@ def find_model(
         ) from None
 
 
+def _find_in_folder(folder: Path) -> Path:
+    if (folder / CONFIG).is_file():
+        return folder
+    models = gguf_models(path.name for path in folder.glob("*"))
+    if len(models) == 1:
+        return folder / models[0]
+    if models:
+        raise StartupError(f"{folder} holds several models; name one of {', '.join(models)}")
+    raise StartupError(f"{folder} is not a model's folder: it has no {CONFIG} and no GGUF file")
+
+
+def _find_on_hub(model: str, with_weights: bool, report: Report, check: Check) -> Path:
+    repo, _, tag = model.partition(":")
+    if cached := _find_cached_gguf(repo, tag) if tag else _find_cached(repo, with_weights):
+        return cached
+    report(Loading(f"looking up {model}"))
+    if tag:
+        return _download_gguf(repo, tag, list_files(repo), report)
+    try:
+        return _download(repo, with_weights, report, check)
+    except StartupError:  # beside its GGUF files, a repository may have a stub of a config.json
+        names = list_files(repo)
+        if not gguf_models(names) or any(name.endswith(".safetensors") for name in names):
+            raise
+    return _download_gguf(repo, "", names, report)
+
+
+def _find_cached_gguf(repo: str, tag: str) -> Path | None:
+    cached = list_cached(repo)
+    first = choose_gguf(cached, tag)
+    return cached[first] if first and cached.keys() >= set(gguf_parts(first)) else None
+
+
+def _download_gguf(repo: str, tag: str, names: list[str], report: Report) -> Path:
+    # A file's name needs no list of the files, which some mirrors do not give.
+    first = choose_gguf([*names, tag], tag)
+    if first is None and not names:
+        raise _no_such_model(repo)
+    if first is None:
+        raise StartupError(
+            f"{repo} has no GGUF file for {tag or ' or '.join(DEFAULT_TAGS)}; name one as "
+            f"{repo}:FILE (it has {', '.join(gguf_models(names)) or 'none'})"
+        )
+    paths = []
+    for name in gguf_parts(first):
+        if (path := fetch_file(repo, name, report)) is None:
+            raise StartupError(f"{repo} cannot be served: it has no {name}")
+        paths.append(path)
+    return paths[0]
+
+
 def _find_cached(model: str, with_weights: bool) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     config = try_to_load_from_cache(model, CONFIG)
+    if config is not None and not isinstance(config, str):  # it is known to have none
+        return _find_cached_gguf(model, DEFAULT_TAGS[0])
     # None is "never asked for", which differs from a file that the model is known not to have.
     if not isinstance(config, str) or try_to_load_from_cache(model, TOKENIZER_CONFIG) is None:
         return None
     folder = Path(config).parent
-    needed = [TOKENIZER, *(_weight_files(folder) if with_weights else [])]
+    tokenizer = SENTENCEPIECE if (folder / SENTENCEPIECE).exists() else TOKENIZER
+    needed = [tokenizer, *(_weight_files(folder) if with_weights else [])]
     return folder if all((folder / name).exists() for name in needed) else None
 
 
@@ -87,66 +144,32 @@ def _weight_files(folder: Path) -> list[str]:
 
 def _download(model: str, with_weights: bool, report: Report, check: Check) -> Path:
     """The files that `_find_cached` looks for come last, so a broken-off download is resumed."""
-    fetch = partial(_fetch, model, report=report)
+    fetch = partial(fetch_file, model, report=report)
 
     def require(name: str) -> None:
         if fetch(name) is None:
             raise StartupError(f"{model} cannot be served: it has no {name}")
 
-    report(Loading(f"looking up {model}"))
     if (config := fetch(CONFIG)) is None:
         raise _no_such_model(model)
     check(config.parent)
     for name in OPTIONAL_FILES:
         fetch(name)
+    if fetch(TOKENIZER) is None:
+        fetch("added_tokens.json")
+        if fetch(SENTENCEPIECE) is None and with_weights:
+            raise StartupError(
+                f"{model} cannot be served: it has no {TOKENIZER} or {SENTENCEPIECE}"
+            )
     if with_weights:
-        require(TOKENIZER)
         fetch(WEIGHT_INDEX)
         for name in _weight_files(config.parent):
             require(name)
-    else:
-        fetch(TOKENIZER)
     return config.parent
-
-
-def _fetch(model: str, name: str, report: Report) -> Path | None:
-    """None if there is no such file."""
-    from huggingface_hub import errors, hf_hub_download
-
-    options = {}
-    if "tqdm_class" in inspect.signature(hf_hub_download).parameters:  # version 1.0 draws its own
-        options["tqdm_class"] = _progress_bar(name, report)
-    try:
-        return Path(hf_hub_download(model, name, **options))
-    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
-        # A mirror's 404 does not say what is missing, so the library wraps it as a network fault.
-        for cause in (error, error.__cause__):
-            if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
-                return None
-        raise
 
 
 def _no_such_model(model: str) -> StartupError:
     return StartupError(
-        f"{model} is neither a folder nor a model on the Hugging Face hub with a {CONFIG}; "
-        "check the name, or set HF_TOKEN if the model is private"
+        f"{model} is neither a folder nor a model on the Hugging Face hub with a {CONFIG} or "
+        "GGUF files; check the name, or set HF_TOKEN if the model is private"
     )
-
-
-def _progress_bar(name: str, report: Report) -> Any:
-    """A class for the hub to draw its progress with, which reports it instead."""
-    from huggingface_hub.utils.tqdm import tqdm
-
-    done = 0  # the hub may draw several bars for a file; the one that is furthest counts
-
-    class Bar(tqdm):
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
-
-        def update(self, n: float | None = 1) -> None:
-            nonlocal done
-            self.n += n or 0
-            done = max(done, int(self.n))
-            report(Loading(f"downloading {name}", done, max(done, int(self.total or 0))))
-
-    return Bar

@@ -7,9 +7,9 @@ import uvloop
 from aiohttp import web
 
 from ...cli.command import build_parser
-from ...cli.flags import read_serve_flags
 from ...cli.layout import plan_workers
 from ...cli.serve import serve
+from ...cli.settings import read_serve_flags
 from . import OUTPUT_LENGTH, instant
 
 

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from stoker.cli.command import build_parser
-from stoker.cli.flags import read_serve_flags
 from stoker.cli.layout import plan_workers
+from stoker.cli.settings import read_serve_flags
 from stoker.ipc.errors import StartupError
 from stoker.ipc.settings import EngineSettings
 from tests.support.scripted import ScriptedServer

@@ -4,7 +4,7 @@ import logging
 import pytest
 
 from stoker.cli.command import build_parser
-from stoker.cli.flags import read_serve_flags
+from stoker.cli.settings import read_serve_flags
 from stoker.ipc.errors import StartupError
 from stoker.scripts.load.parallel_flags import add_parallel_flags, parse_parallel_flags
 
@@ -25,14 +25,14 @@ def test_flags_are_honoured_in_both_spellings(flags):
 
 def test_automatic_values_are_the_defaults():
     assert settings_for("-c 0 -np -1 -t -1 --slots") == settings_for("")
-    assert settings_for("--threads -1 --dry-base 1.75 --no-perf") == settings_for("")
+    assert settings_for("--threads -1 --dry-base 1.75 --no-perf -ctk f16") == settings_for("")
     assert settings_for("--top-k -1") == settings_for("--top-k 0")
     assert not settings_for("--no-slots").lists_slots
 
 
 def test_each_harmless_flag_logs_one_line_and_changes_nothing(caplog):
     flags = ["-ngl -1", "--n-gpu-layers all", "-fa", "--flash-attn on", "-cb", "--cont-batching"]
-    flags += ["--metrics", "-to 60", "-tb 2", "-ctk f16", "-n -1", "--dry-multiplier 0.0", "-fa"]
+    flags += ["--metrics", "-to 60", "-tb 2", "-n -1", "--dry-multiplier 0.0", "-fa"]
     with caplog.at_level(logging.INFO, "stoker"):
         assert settings_for(" ".join(flags)) == settings_for("")
     assert [line.split()[0] for line in caplog.messages] == [each.split()[0] for each in flags]
@@ -41,8 +41,17 @@ def test_each_harmless_flag_logs_one_line_and_changes_nothing(caplog):
 @pytest.mark.parametrize(
     "flags",
     [
-        *["-ctk q8_0", "-hf org/name", "-mg 0", "-ag", "-ts 1,1", "-cmoe", "-n 9", "--mirostat 2"],
-        *["-cd 4096", "-sp"],
+        *[
+            "-ctk q8_0",
+            "--hf-repo org/name",
+            "-mg 0",
+            "-ag",
+            "-ts 1,1",
+            "-cmoe",
+            "-n 9",
+            "--mirostat 2",
+        ],
+        *["-cd 4096", "-sp", "-ctk q4_0 -ctv q4_0", "--hf-file a.gguf"],
         *["--context-shift", "--ctx-size 9 --max-seq-len-override 9", "--slot-save-path /dev/null"],
     ],
 )
@@ -51,9 +60,22 @@ def test_what_cannot_be_honoured_is_refused_by_name(flags):
         settings_for(flags)
 
 
-def test_a_gguf_file_is_refused():
-    with pytest.raises(StartupError, match="GGUF"):
-        settings_for("-m models/a.GGUF")
+def test_a_quantised_cache_and_the_reasoning_format_are_honoured():
+    assert settings_for("-ctk q8_0 -ctv q8_0") == settings_for("--kv-cache-dtype int8")
+    assert settings_for("--reasoning-format none") == settings_for("--reasoning-parser none")
+
+
+@pytest.mark.parametrize(
+    ("flags", "model", "name"),
+    [
+        ("-m models/a.gguf", "models/a.gguf", "a.gguf"),
+        ("-hf org/name:Q8_0", "org/name:Q8_0", "org/name:Q8_0"),
+        ("--hf-repo org/name:Q8_0 --hf-file a.gguf", "org/name:a.gguf", "org/name:a.gguf"),
+    ],
+)
+def test_a_gguf_model_is_named_as_llama_cpp_names_it(flags, model, name):
+    settings = read_serve_flags(build_parser().parse_args(["serve", *flags.split()]))
+    assert (settings.model, settings.served_model_name) == (model, name)
 
 
 def test_stoker_parallel_passes_them_on_and_keeps_its_own():
