@@ -42,7 +42,7 @@ class TextFiles:
         if reader := self._gguf or self._sentencepiece():
             return reader.tokenizer_json()
         if self._stands_in:
-            return stand_in.tokenizer_json(self._object("config.json").get("vocab_size", 0))
+            return stand_in.tokenizer_json(self._vocab_size())
         return self._text("tokenizer.json")
 
     def chat_template(self) -> str | None:
@@ -76,6 +76,13 @@ class TextFiles:
         except msgspec.ValidationError as error:
             path = self._folder if self._gguf else self._folder / "generation_config.json"
             raise StartupError(f"{path} is not valid: {error}") from None
+
+    def _vocab_size(self) -> int:
+        if isinstance(size := self._object("config.json").get("vocab_size"), int):
+            return size
+        from ...engine.models.families import read_config  # which knows where else it can be
+
+        return read_config(self._folder).vocab_size
 
     def _named_tokens(self) -> dict[str, str]:
         found = {}
