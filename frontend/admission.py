@@ -39,10 +39,6 @@ def make_sequences(
     if (count := len(options.logit_bias) * options.n * len(encoded.prompts)) > MAX_BIASES:
         problem = f"its entries times the choices make {count}, and the most is {MAX_BIASES}"
         raise ApiError.invalid("logit_bias", problem)
-    for name in ("ignore_eos", "min_tokens"):
-        if encoded.grammar and getattr(options, name):
-            problem = "a reply with an output format or an enforced tool call ends when it is whole"
-            raise ApiError.invalid(name, problem)
     sampling = _make_sampling(request, model)
     stop = (options.stop,) if isinstance(options.stop, str) else options.stop
     cache = _make_cache_options(request, encoded.breakpoint, model.engine)
@@ -54,9 +50,7 @@ def make_sequences(
         room = model.engine.context_length - len(prompt)
         max_tokens = room if options.max_tokens is None else min(options.max_tokens, room)
         echo = _echo_text(request, number)
-        text = TextOptions(stop=stop, echo=request.echo, prompt_text=echo)
-        if encoded.markup:
-            text = replace(text, markup=encoded.markup)
+        text = TextOptions(stop=stop, echo=request.echo, prompt_text=echo, markup=encoded.markup)
         windowed = _with_window(sampling, options, len(prompt) + max_tokens - 1, model)
         sequences += [
             Generate(

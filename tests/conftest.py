@@ -4,6 +4,7 @@ import pytest
 
 from stoker.workers.download import find_model
 from tests.support.scripted import ScriptedServer
+from tests.support.templates import QWEN3
 
 
 @pytest.fixture(scope="session")
@@ -25,3 +26,13 @@ def scripted(_scripted_server):
     _scripted_server.say(" cat</s>")
     assert _scripted_server.complete("The")["choices"][0]["text"] == " cat"
     assert "Traceback" not in _scripted_server.log
+
+
+@pytest.fixture(scope="session")
+def thinker(tmp_path_factory):
+    """A scripted server whose template knows tools and reasoning, as Qwen3's does."""
+    folder = tmp_path_factory.mktemp("thinker")
+    (folder / "chat_template.jinja").write_text(QWEN3)
+    with ScriptedServer(folder, "--max-seq-len-override", 2048) as server:
+        yield server.wait_ready()
+        assert "Traceback" not in server.log

@@ -7,9 +7,10 @@ from msgspec import msgpack
 
 from ..ipc.channels import Inbox
 from ..ipc.lifecycle import Ready
-from ..ipc.sequences import Generate, SequenceId, StepOutput
+from ..ipc.sequences import Finished, Generate, SequenceId, StepOutput
 from ..ipc.text import Ended, StepText
 from .child import Child, run_child
+from .replies.stream import ParsedStream
 from .text.files import TextFiles
 from .text.stream import TextStream
 from .text.vocabulary import Vocabulary
@@ -23,7 +24,10 @@ class Detokenizer:
         self._streams: dict[SequenceId, TextStream] = {}
 
     def add(self, request: Generate) -> None:
-        self._streams[request.id] = TextStream(self._vocabulary, request)
+        if markup := request.text.markup:
+            self._streams[request.id] = ParsedStream(self._vocabulary, request, markup)
+        else:
+            self._streams[request.id] = TextStream(self._vocabulary, request)
 
     def step(self, output: StepOutput) -> StepText:
         reply = StepText(launched=output.launched, progress=output.progress, status=output.status)
@@ -45,15 +49,26 @@ class Detokenizer:
                 reply.logprobs.pop(len(reply.ids), None)
                 self._fail(id, error, reply)
                 continue
+            if type(stream) is ParsedStream:
+                if stream.parts:
+                    reply.parts[len(reply.ids)] = stream.parts
+                if stream.num_reasoning_tokens:
+                    reply.reasoned[id] = stream.num_reasoning_tokens
             reply.ids.append(id)
             reply.tokens.append(token)
             if stream.stop_string is not None:
-                reply.ended.append(Ended(id, "stop", stop_string=stream.stop_string))
-                del streams[id]
+                self._end(id, None, reply)
         for finished in output.finished:
-            if (stream := streams.pop(finished.id, None)) is not None:
-                reply.ended.append(stream.end(finished))
+            if finished.id in streams:
+                self._end(finished.id, finished, reply)
         return reply
+
+    def _end(self, id: SequenceId, finished: Finished | None, reply: StepText) -> None:
+        stream = self._streams.pop(id)
+        try:
+            reply.ended.append(stream.end(finished) if finished else stream.stop())
+        except Exception as error:
+            self._fail(id, error, reply)
 
     def _fail(self, id: SequenceId, error: Exception, reply: StepText) -> None:
         """One sequence's fault must not reach the others."""

@@ -12,7 +12,9 @@ from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Ready, TextInfo
 from ..ipc.prompts import Chat, Refused, Tokenize, Tokenized, TooLong, Transcribe
 from .child import Child, run_child
-from .text.chats import Chats, UnusedToolsError
+from .replies.grammar import GrammarError, needs_grammar
+from .replies.plan import plan_reply
+from .text.chats import Chats, Parsers
 from .text.encoder import Encoder
 from .text.files import TextFiles
 from .text.template import ChatTemplate
@@ -20,6 +22,7 @@ from .text.transcriber import NO_TEMPLATE, Transcriber
 
 MAX_SHORT_CHARACTERS = 16_384  # about 10 ms of work
 NUM_LONG_PROMPT_THREADS = 2
+NUM_GRAMMAR_THREADS = 4  # a grammar's size says little of the time that it takes
 # Encoding takes over 100 bytes of memory a character: too much to spend on a refusal's count.
 MAX_COUNTED_CHARACTERS = 2**20
 
@@ -28,20 +31,22 @@ log = logging.getLogger(__name__)
 
 class PromptEncoder:
     def __init__(
-        self, encoder: Encoder, template: ChatTemplate | None, system_prompt: str | None = None
+        self,
+        encoder: Encoder,
+        template: ChatTemplate | None,
+        system_prompt: str | None = None,
+        parsers: Parsers = ("auto", "auto"),
     ) -> None:
         self._encoder = encoder
-        self.chats = Chats(encoder, template, system_prompt) if template else None
+        self.chats = Chats(encoder, template, system_prompt, parsers) if template else None
 
     def answer(self, request: Tokenize) -> Tokenized | TooLong | Refused:
         try:
             if isinstance(request.prompts, Chat):
                 return self._tokenize_chat(request, request.prompts)
-            return self._too_long(request, max(map(len, request.prompts))) or Tokenized(
-                request.id, [self._encoder.encode(t, request.namespace) for t in request.prompts]
-            )
-        except UnusedToolsError as error:
-            return Refused(request.id, str(error), "tools")
+            return self._tokenize_texts(request, request.prompts)
+        except GrammarError as error:
+            return Refused(request.id, str(error), error.field)
         except Exception as error:  # a template is a program, and may raise anything
             return Refused(request.id, str(error) or type(error).__name__)
 
@@ -58,6 +63,14 @@ class PromptEncoder:
             reason = str(error)
         raise StartupError(f"{problem}: the chat template has no system role ({reason})")
 
+    def _tokenize_texts(self, request: Tokenize, texts: list[str]) -> Tokenized | TooLong:
+        if too_long := self._too_long(request, max(map(len, texts), default=0)):
+            return too_long
+        answer = Tokenized(request.id, [self._encoder.encode(t, request.namespace) for t in texts])
+        if request.rules:
+            _, answer.grammar = plan_reply(request.rules, [], None, None, self._encoder.token_id)
+        return answer
+
     def _tokenize_chat(self, request: Tokenize, chat: Chat) -> Tokenized | TooLong:
         if self.chats is None:
             raise ValueError(
@@ -71,12 +84,16 @@ class PromptEncoder:
         if too_long := self._too_long(request, len(text)):
             return too_long
         ids = self._encoder.encode_chat(text, request.namespace)
-        if not chat.breakpoints:
-            return Tokenized(request.id, [ids])
-        head = self.chats.text_to_breakpoint(chat, text)
-        return Tokenized(
-            request.id, [ids], self._encoder.count_within(head, ids, request.namespace)
-        )
+        answer = Tokenized(request.id, [ids])
+        if chat.breakpoints:
+            head = self.chats.text_to_breakpoint(chat, text)
+            answer.breakpoint = self._encoder.count_within(head, ids, request.namespace)
+        if request.rules:
+            syntax, reasoning = self.chats.tool_use.syntax, self.chats.reasoning_start(chat, text)
+            answer.markup, answer.grammar = plan_reply(
+                request.rules, chat.tools, syntax, reasoning, self._encoder.token_id
+            )
+        return answer
 
     def _too_long(self, request: Tokenize, num_characters: int) -> TooLong | None:
         if num_characters > MAX_COUNTED_CHARACTERS:
@@ -96,7 +113,8 @@ def main(child: Child) -> NoReturn:
     special_tokens = files.special_tokens()
     source = settings.chat_template or files.chat_template()
     template = ChatTemplate(source, special_tokens) if source else None
-    prompts = PromptEncoder(encoder, template, settings.system_prompt)
+    parsers = settings.tool_call_parser, settings.reasoning_parser
+    prompts = PromptEncoder(encoder, template, settings.system_prompt, parsers)
     defaults = files.defaults(encoder.token_id(special_tokens.get("eos_token", "")))
     ready = Ready(
         child.role.name,
@@ -135,16 +153,27 @@ def _serve(
             child.frontend.send(Refused(request.id, str(error) or type(error).__name__))
 
     # Long work steps aside, so that a short prompt never waits for it, nor any for a transcription.
-    with ThreadPoolExecutor(NUM_LONG_PROMPT_THREADS) as threads, ThreadPoolExecutor(1) as aside:
+    with (
+        ThreadPoolExecutor(NUM_LONG_PROMPT_THREADS) as threads,
+        ThreadPoolExecutor(NUM_GRAMMAR_THREADS) as compilers,
+        ThreadPoolExecutor(1) as aside,
+    ):
         while True:
             request = inbox.receive()
             is_long = request.num_characters > MAX_SHORT_CHARACTERS
-            if isinstance(request, Tokenize) and is_long:
+            if isinstance(request, Tokenize) and _has_grammar(request):
+                compilers.submit(answer, request)
+            elif isinstance(request, Tokenize) and is_long:
                 threads.submit(answer, request)
             elif is_long or transcriber.must_load_for(request):
                 aside.submit(answer, request)
             else:
                 answer(request)
+
+
+def _has_grammar(request: Tokenize) -> bool:
+    tools = request.prompts.tools if isinstance(request.prompts, Chat) else []
+    return request.rules is not None and needs_grammar(request.rules, tools)
 
 
 if __name__ == "__main__":

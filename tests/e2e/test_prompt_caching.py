@@ -114,7 +114,7 @@ def test_a_pin_is_hit_listed_and_deleted(alice):
         ({"prompt": "a", "ttl": 0}, "ttl"),
         ({"prompt": "a", "cache_prefix_tokens": 1}, "cache_prefix_tokens"),
         ({"prompt": "a", "tools": [{}]}, "tools"),
-        ({"messages": QUESTION, "tools": [{"type": "function"}]}, "tools"),
+        ({"messages": QUESTION, "tools": [{"type": "function"}]}, "tools[0].function"),
     ],
 )
 def test_a_bad_pin_names_the_field(alice, body, param):

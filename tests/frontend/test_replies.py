@@ -54,7 +54,8 @@ def test_a_repeated_prompt_changes_only_the_cached_count(scripted):
     cold, warm = (scripted.complete([299] * 40)["usage"] for _ in range(2))
     assert cold.pop("prompt_tokens_details") == {"cached_tokens": 0}
     assert warm.pop("prompt_tokens_details") == {"cached_tokens": 39}
-    assert cold == warm == {"prompt_tokens": 40, "completion_tokens": 2, "total_tokens": 42}
+    counts = {"prompt_tokens": 40, "completion_tokens": 2, "total_tokens": 42}
+    assert cold == warm == counts | {"completion_tokens_details": {"reasoning_tokens": 0}}
 
 
 def test_choices_are_numbered_by_prompt_then_sample(scripted):

@@ -102,16 +102,6 @@ def test_the_prefix_reaches_as_far_as_it_can(model, name, texts, expected):
     assert model.text(model.ids(conversation(*texts), is_prefix=True)).endswith(expected)
 
 
-def test_tools_are_part_of_the_prefix_or_refused(model):
-    fields = {"is_prefix": True, "tools": b'[{"name": "nap"}]'}
-    model.use("qwen")
-    assert 'Purr.\n{"name": "nap"}<|im_end|>' in model.text(
-        model.ids(conversation("Purr."), **fields)
-    )
-    model.use("smol")
-    assert model.answer(conversation("Purr."), **fields).field == "tools"
-
-
 @pytest.mark.parametrize("name", [*TEMPLATES, "smol"])
 def test_a_breakpoint_counts_the_tokens_that_lie_wholly_ahead_of_it(model, name):
     model.use(name)

@@ -8,46 +8,64 @@ from typing import Any
 from msgspec import json
 from msgspec.structs import replace
 
-from ...ipc.prompts import Chat
+from ...ipc.prompts import Chat, Message
+from ...ipc.replies import ReasoningStart
+from ...ipc.settings import ReasoningParser, ToolCallParser
+from ..replies.reasoning import close_block, find_start
 from .encoder import TAIL_CHARACTERS, Encoder, common_length
 from .template import ChatTemplate
+from .tool_use import SYSTEM_ROLES, ToolUse
 
-SYSTEM_ROLES = ("system", "developer")
 MAX_BREAKPOINTS = 4  # the last ones are looked for, since a template may reorder messages
 
 # How a later message may begin. Whitespace goes through the template, which may trim it.
 OPENINGS = ("a", "Z", " a", "  a", "\na", "\n\na", "\ta", "\r\na")
 FIRST_CHARACTERS = string.ascii_letters + string.digits + string.punctuation + "é“猫🦊"
 
-
-class UnusedToolsError(ValueError):
-    pass
+Parsers = tuple[ToolCallParser, ReasoningParser]
 
 
 class Chats:
-    def __init__(self, encoder: Encoder, template: ChatTemplate, system_prompt: str | None) -> None:
+    def __init__(
+        self, encoder: Encoder, template: ChatTemplate, system_prompt: str | None, parsers: Parsers
+    ) -> None:
+        tool_call_parser, reasoning_parser = parsers
         self._encoder = encoder
         self._template = template
         self._system_prompt = system_prompt
+        self.tool_use = ToolUse(template, tool_call_parser, self._escape)
+        is_auto = reasoning_parser == "auto"
+        self._may_think = template.knows_thinking if is_auto else reasoning_parser != "none"
+        self._always_thinks = reasoning_parser == "deepseek_r1"
 
     def render(self, chat: Chat) -> str:
         messages = chat.messages
         if self._system_prompt and not any(each["role"] in SYSTEM_ROLES for each in messages):
             messages = [{"role": "system", "content": self._system_prompt}, *messages]
-        messages = self._escape(messages)
-        variables = self._escape(json.decode(chat.variables))
+        turns, tools = self.tool_use.prepare(messages, chat.tools)
+        variables: dict[str, Any] = {"tools": tools or None}
+        if chat.thinking is not None:  # templates have two names for it
+            variables |= {"enable_thinking": chat.thinking, "thinking": chat.thinking}
+        if chat.reasoning_effort is not None:
+            variables["reasoning_effort"] = chat.reasoning_effort
+        variables |= self._escape(json.decode(chat.variables))
         if chat.continue_final_message:
-            return self._template.render_unfinished(messages, variables)
-        return self._template.render(messages, variables, chat.add_generation_prompt)
+            return self._template.render_unfinished(turns, variables)
+        text = self._template.render(turns, variables, chat.add_generation_prompt)
+        if chat.add_generation_prompt and variables.get("enable_thinking") is False:
+            return close_block(text, self._always_thinks)
+        return text
+
+    def reasoning_start(self, chat: Chat, rendered: str) -> ReasoningStart | None:
+        return find_start(chat, rendered, self._always_thinks) if self._may_think else None
 
     def text_to_breakpoint(self, chat: Chat, rendered: str) -> str:
         """The start of the rendered chat, up to its furthest breakpoint."""
         mark, lengths = f"{secrets.randbits(96)}", []
         for index, offset in chat.breakpoints[-MAX_BREAKPOINTS:]:
             messages, content = list(chat.messages), chat.messages[index]["content"]
-            messages[index] = messages[index] | {
-                "content": content[:offset] + mark + content[offset:]
-            }
+            messages[index] = messages[index].copy()
+            messages[index]["content"] = content[:offset] + mark + content[offset:]
             head, found, _ = self.render(replace(chat, messages=messages)).partition(mark)
             if found:  # `head` may end in whitespace that is trimmed when no mark follows it
                 lengths.append(common_length(head, rendered))
@@ -75,11 +93,11 @@ class Chats:
 
     def has_system_role(self) -> bool:
         mark = f"{secrets.randbits(96)}"
-        messages = [{"role": "system", "content": mark}, {"role": "user", "content": "a"}]
+        messages = [Message(role="system", content=mark), Message(role="user", content="a")]
         return mark in self.render(Chat(messages=messages))
 
     def _continue(self, chat: Chat, roles: list[str]) -> list[str]:
-        sequels = [[{"role": role, "content": text} for role in roles] for text in OPENINGS]
+        sequels = [[Message(role=role, content=text) for role in roles] for text in OPENINGS]
         return [self.render(replace(chat, messages=chat.messages + more)) for more in sequels]
 
     def _escape(self, value: Any) -> Any:

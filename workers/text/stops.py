@@ -25,14 +25,18 @@ class StopFinder:
             _, start, self.found = min(matches)
             self.held = ""
         else:
-            start = self._first_possible_start(text)
+            start = first_possible_start(text, self._stops)
             self.held = text[start:]
         return text[:start]
 
-    def _first_possible_start(self, text: str) -> int:
-        for start, character in enumerate(text):
-            if character in self._initials:
-                tail = text[start:]
-                if any(stop.startswith(tail) for stop in self._stops):
-                    return start
-        return len(text)
+
+def first_possible_start(text: str, words: tuple[str, ...]) -> int:
+    """From where the end of the text could grow into one of the words. Its length, if nowhere."""
+    first = len(text)
+    for word in words:
+        start = text.find(word[0], max(len(text) - len(word), 0), first)
+        while start >= 0 and not word.startswith(text[start:]):
+            start = text.find(word[0], start + 1, first)
+        if start >= 0:
+            first = start
+    return first

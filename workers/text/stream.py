@@ -19,6 +19,7 @@ class TextStream:
         self._request = request
         self._stop_tokens = request.sampling.stop_token_ids
         self._stops = StopFinder(request.text.stop) if request.text.stop else None
+        self._spelled = request.text.stop  # the control tokens in these have to be seen
         self._num_tokens = 0
         self._offset = 0  # characters so far, shown or held back
 
@@ -64,6 +65,10 @@ class TextStream:
             self.stop_string = self._stops.found
         return text
 
+    def stop(self) -> Ended:
+        """Once there is a `stop_string`."""
+        return Ended(self._request.id, "stop", stop_string=self.stop_string)
+
     def end(self, finished: Finished) -> Ended:
         held = self._stops.held if self._stops else ""
         shows_text = self._num_tokens or self._request.text.echo  # or `_partial` is the prompt's
@@ -71,10 +76,10 @@ class TextStream:
         return Ended(finished.id, finished.reason, text, error=finished.error)
 
     def _shown_bytes(self, token: int) -> bytes:
-        """A control token is not shown, unless a stop string spells it and so has to see it."""
+        """A control token is not shown, unless a stop string or a marker spells it."""
         piece = self._vocabulary.piece(token)
         if token in self._vocabulary.control_tokens:
-            return piece if any(piece.decode() in stop for stop in self._request.text.stop) else b""
+            return piece if any(piece.decode() in text for text in self._spelled) else b""
         return piece
 
     def _decode(self, piece: bytes) -> str:

@@ -28,8 +28,23 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+class Arguments(dict[str, Any]):
+    """A call's. They print as the model spelled them, so that its turn is found in the cache."""
+
+    def __init__(self, values: dict[str, Any], source: str) -> None:
+        super().__init__(values)
+        self._source = source
+
+    def __str__(self) -> str:
+        return self._source
+
+
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
+    if isinstance(value, Arguments):
+        return str(value)
+    if isinstance(value, dict) and isinstance(value.get("arguments"), Arguments):
+        return "{" + ", ".join(f"{_to_json(k)}: {_to_json(v)}" for k, v in value.items()) + "}"
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
@@ -53,9 +68,10 @@ class ChatTemplate:
             ) from None
         self._knows_developer = "'developer'" in source or '"developer"' in source
         self.reads_clock = "strftime_now" in source
+        self.knows_thinking = "<think>" in source or "</think>" in source
 
     def render(
-        self, messages: list[dict[str, str]], variables: dict[str, Any], add_generation_prompt: bool
+        self, messages: list[dict[str, Any]], variables: dict[str, Any], add_generation_prompt: bool
     ) -> str:
         if not self._knows_developer:
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
@@ -63,7 +79,7 @@ class ChatTemplate:
             variables, messages=messages, add_generation_prompt=add_generation_prompt
         )
 
-    def render_unfinished(self, messages: list[dict[str, str]], variables: dict[str, Any]) -> str:
+    def render_unfinished(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         """Up to the end of the last message's text, for the model to carry on from."""
         mark = f"{secrets.randbits(96)}"
         last = messages[-1] | {"content": f"{messages[-1]['content']}{mark} "}

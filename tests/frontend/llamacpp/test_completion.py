@@ -115,7 +115,7 @@ def test_values_are_brought_into_range(scripted):
         ("slot_id", 2**31),
         ("response_fields", "content"),
         ("sse_ping_interval", -2),
-        ("grammar", 'root ::= "a"'),
+        ("grammar", 'root ::= a'),
     ],
 )
 def test_a_bad_field_is_named_in_llama_cpps_shape(scripted, field, value):

@@ -1,0 +1,62 @@
+"""Writes a grammar in llguidance's dialect of Lark."""
+
+import json
+from collections.abc import Callable, Iterable
+from typing import Any
+
+Schema = dict[str, Any]
+
+ANY_TEXT = "/(?s:.*)/"
+# Between two of JSON's tokens. Without a bound, small models write whitespace for ever.
+JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+class Lark:
+    """Each method returns an expression that other rules can use."""
+
+    def __init__(self, token_id: Callable[[str], int | None]) -> None:
+        self._token_id = token_id
+        self._lines: list[str] = []
+        self._inner: list[dict[str, str]] = []
+
+    def rule(self, *sequence: str, options: str = "") -> str:
+        name = f"rule_{len(self._lines)}"
+        self._lines.append(f"{name}{options}: {' '.join(sequence)}")
+        return name
+
+    def either(self, choices: Iterable[str]) -> str:
+        return self.rule(" | ".join(choices))
+
+    def json(self, schema: Schema | None) -> str:
+        """None stands for any object."""
+        schema = {"type": "object"} if schema is None else schema
+        return self.rule("%json", json.dumps(schema | {"x-guidance": JSON_OPTIONS}))
+
+    def marker(self, text: str) -> str:
+        """As the one token that the model knows it by, if there is one."""
+        token = self._token_id(text)
+        return literal(text) if token is None else f"<[{token}]>"
+
+    def lazy(self, end: str, text: str = ANY_TEXT) -> str:
+        """Text up to the first place where it spells that end."""
+        return self.rule(text, literal(end), options="[lazy]")
+
+    def until(self, marker: str, text: str = ANY_TEXT) -> str:
+        """Text up to a marker, which may be spelled out or be a control token."""
+        if self._token_id(marker) is None:
+            return self.lazy(marker, text)
+        return self.either([self.lazy(marker, text), f"{text} {self.marker(marker)}"])
+
+    def grammar(self, source: str) -> str:
+        """A whole other one, with its own names."""
+        name = f"inner_{len(self._inner)}"
+        self._inner.append({"name": name, "lark_grammar": source})
+        return f"@{name}"
+
+    def finish(self, *start: str) -> str:
+        source = "\n".join([f"start: {' '.join(start)}", *self._lines])
+        return json.dumps({"grammars": [{"name": "reply", "lark_grammar": source}, *self._inner]})

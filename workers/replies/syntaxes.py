@@ -1,0 +1,12 @@
+"""The call syntaxes that there are."""
+
+from ...ipc.replies import CallSyntaxName
+from .calls import CallSyntax
+from .json_calls import Hermes, LaterMistral, Llama3, Mistral
+from .xml_calls import Qwen3Coder
+
+SYNTAXES = (Hermes(), Qwen3Coder(), Mistral(), LaterMistral(), Llama3())
+
+
+def syntax_named(name: CallSyntaxName) -> CallSyntax:
+    return next(syntax for syntax in SYNTAXES if syntax.name == name)

@@ -1,0 +1,158 @@
+"""Puts tools, calls and their results into the form that a chat template takes."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from typing import Any
+
+import msgspec
+
+from ...ipc.prompts import Message, Tool, ToolCall
+from ...ipc.settings import ToolCallParser
+from ..replies.syntaxes import SYNTAXES, syntax_named
+from .template import Arguments, ChatTemplate
+
+SYSTEM_ROLES = ("system", "developer")
+GENERIC_PROMPT = """\
+# Tools
+
+You can call these functions, each described by a JSON object:
+{tools}
+
+To call one, reply in exactly this form:
+{example}
+Its result then comes back inside <tool_response></tool_response>. \
+If no function is needed, just answer."""
+
+Json = dict[str, Any]
+Escape = Callable[[Any], Any]
+
+_TOOL = Tool("probe", "probe's purpose", b'{"type": "object", "properties": {}, "required": []}')
+_CALL = ToolCall("123456789", "probe", '{"key": "probe value"}')
+
+
+class ToolUse:
+    """What the template can do is found by trying. What it cannot, a generic prompt does."""
+
+    def __init__(self, template: ChatTemplate, parser: ToolCallParser, escape: Escape) -> None:
+        self._template, self._escape = template, escape
+        self.syntax = syntax_named("hermes" if parser == "auto" else parser)
+        self._takes_text = False  # arguments as a string, where most take an object
+        written = self._try_calls(1)
+        if "probe value" not in written:
+            self._takes_text = True
+            written = self._try_calls(1)
+        fitting = [
+            syntax
+            for syntax in SYNTAXES
+            if re.search(syntax.sample, written) and parser in ("auto", syntax.name)
+        ]
+        self.syntax = fitting[0] if fitting else self.syntax
+        knows_tools = "probe's purpose" in written and "probe value" in written
+        self._is_generic = not knows_tools or (parser == "auto" and not fitting)
+        self._takes_one_call = not self._try_calls(2)
+        opening = [Message(role="system", content="probe"), Message(role="user", content="a")]
+        self._has_system_role = "probe" in self._try(opening, [])
+
+    def prepare(self, messages: list[Message], tools: list[Tool]) -> tuple[list[Json], list[Json]]:
+        """The template's `messages` and `tools`, escaped."""
+        described = [self._describe(tool) for tool in tools]
+        if self._is_generic:
+            return self._with_prompt(list(self._as_plain_turns(messages)), described), []
+        if self._takes_one_call:
+            messages = list(_one_call_a_turn(messages))
+        return [self._for_template(message) for message in messages], described
+
+    def _try_calls(self, count: int) -> str:
+        result = Message(role="tool", content="done", tool_call_id=_CALL.id)
+        asking = Message(role="assistant", content="", tool_calls=[_CALL] * count)
+        return self._try([Message(role="user", content="a"), asking, *[result] * count], [_TOOL])
+
+    def _try(self, messages: list[Message], tools: list[Tool]) -> str:
+        variables = {"tools": [self._describe(tool) for tool in tools] or None}
+        try:
+            return self._template.render(list(map(self._for_template, messages)), variables, True)
+        except Exception:  # a template is a program, and may raise anything
+            return ""
+
+    def _describe(self, tool: Tool) -> Json:
+        """Alike for every API, so that all of them hit one pin."""
+        parameters = tool.parameters and msgspec.json.decode(tool.parameters)
+        function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+        given = {key: value for key, value in function.items() if value is not None}
+        return {"type": "function", "function": self._escape(given)}
+
+    def _for_template(self, message: Message) -> Json:
+        result: Json = self._escape(message)
+        if "tool_calls" in message:
+            result["tool_calls"] = [self._call(call) for call in message["tool_calls"]]
+        if "tool_call_id" in message:
+            result["tool_call_id"] = self.syntax.spell_id(result["tool_call_id"])
+        return result
+
+    def _call(self, call: ToolCall) -> Json:
+        arguments = self._arguments(call)
+        function = {
+            "name": self._escape(call.name),
+            "arguments": str(arguments) if self._takes_text else arguments,
+        }
+        id = self.syntax.spell_id(self._escape(call.id))
+        return {"id": id, "type": "function", "function": function}
+
+    def _arguments(self, call: ToolCall) -> Arguments:
+        """Those of a call that was cut short are no JSON, yet may come back as history."""
+        source = call.arguments.strip() or "{}"
+        try:
+            values = msgspec.json.decode(source, type=Json)
+        except (ValueError, RecursionError):
+            values = {}
+        return Arguments(self._escape(values), self._escape(source))
+
+    def _as_plain_turns(self, messages: list[Message]) -> Iterator[Json]:
+        for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
+            if are_results:
+                texts = (self._escape(message["content"]) for message in group)
+                results = (f"<tool_response>\n{text}\n</tool_response>" for text in texts)
+                yield {"role": "user", "content": "\n".join(results)}
+                continue
+            for message in group:
+                turn: Json = self._escape(message)
+                if calls := turn.pop("tool_calls", None):
+                    written = [
+                        self.syntax.write(self._escape(call.name), self._arguments(call))
+                        for call in calls
+                    ]
+                    turn["content"] = "\n".join(filter(None, [turn["content"], *written]))
+                yield turn
+
+    def _with_prompt(self, messages: list[Json], tools: list[Json]) -> list[Json]:
+        if not tools:
+            return messages
+        values = {"parameter": "value"}
+        prompt = GENERIC_PROMPT.format(
+            tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
+            example=self.syntax.write("function_name", Arguments(values, json.dumps(values))),
+        )
+        first, *rest = messages
+        if first["role"] in SYSTEM_ROLES:  # its text stays ahead, to match a pinned system prompt
+            return [first | {"content": f"{first['content']}\n\n{prompt}"}, *rest]
+        if self._has_system_role:
+            return [{"role": "system", "content": prompt}, *messages]
+        return [first | {"content": f"{prompt}\n\n{first['content']}"}, *rest]
+
+
+def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
+    """Each further call of a turn follows the result of the one before."""
+    later: list[Message] = []
+    for message in messages:
+        if message["role"] != "tool":
+            yield from later
+            calls = message.get("tool_calls", [])
+            later = [Message(role="assistant", content="", tool_calls=[c]) for c in calls[1:]]
+            yield {**message, "tool_calls": calls[:1]} if calls else message
+        else:
+            yield message
+            if later:
+                yield later.pop(0)
+    yield from later
