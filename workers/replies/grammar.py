@@ -78,14 +78,11 @@ class _Reply:
         try:
             text = self.write(lambda marker: None)
         except Exception as error:  # the GBNF reader raises nothing narrower
-            return str(error)[:MAX_REASON_LENGTH] or type(error).__name__
+            return _reason(str(error) or type(error).__name__)
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(_bytes_tokenizer(), text, log_level=0, limits=limits)
         matcher.compute_bitmask()
-        if not matcher.is_error():
-            return None
-        reason = matcher.get_error().partition("\n   ")[0]  # the rest quotes our grammar
-        return " ".join(re.sub(r"^at \d+\(\d+\): ", "", reason).split())[:MAX_REASON_LENGTH]
+        return _reason(matcher.get_error()) if matcher.is_error() else None
 
 
 def make_grammar(
@@ -153,6 +150,15 @@ def _format(lark: Lark, format: OutputFormat) -> str:
             return lark.grammar(f"start: CHOICE\nCHOICE: {choices}")
         case "gbnf":
             return lark.grammar(gbnf_to_lark(format.source))
+
+
+def _reason(error: str) -> str:
+    """Without the places in our own grammar, which would mean nothing to the client."""
+    if error.startswith("NoExtension"):
+        return "no text matches it"
+    error = re.sub(r"^at \d+\(\d+\): |\n +\d+ \| .*|\n *\^+|<non-verbose/>", "", error)
+    text, half = " ".join(error.split()), MAX_REASON_LENGTH // 2
+    return text if len(text) <= MAX_REASON_LENGTH else f"{text[:half]} ... {text[-half:]}"
 
 
 def _check_size(field: str, size: int) -> None:

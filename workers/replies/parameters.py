@@ -50,7 +50,10 @@ def alternatives(schema: object, root: Schema) -> list[Schema]:
 
 
 def is_bare_text(schema: Schema) -> bool:
-    return schema.get("type") == "string" and STRING_KEYWORDS.isdisjoint(schema)
+    """Not if a grammar has to spell it out, or if one of its choices could pass for JSON."""
+    if schema.get("type") != "string" or not STRING_KEYWORDS.isdisjoint(schema):
+        return False
+    return all(to_json(text, []) == to_json(text, [TEXT]) for text in schema.get("enum", ()))
 
 
 def parameter_types(schema: Schema) -> dict[str, list[str]]:

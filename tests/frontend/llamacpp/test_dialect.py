@@ -100,7 +100,8 @@ def test_samplers_that_we_lack_pass_only_when_off(scripted, path):
 
 def sampling_on(backend, **fields):
     sizes = dict.fromkeys(["vocab_size", "context_length", "num_pages", "max_prefill_length"], 999)
-    engine = EngineInfo(backend=backend, page_size=1, num_slots=1, **sizes)
+    windows = {"has_penalty_windows": backend == "cpu"}
+    engine = EngineInfo(backend=backend, page_size=1, num_slots=1, **sizes, **windows)
     request = parse_completion({"prompt": "a", "max_tokens": 11} | fields, Tenant())
     model = Model(engine, ModelDefaults(), TextInfo(), [])
     (sequence,) = make_sequences(request, Tokenized(0, [[5] * 90]), model, itertools.count())
