@@ -2,8 +2,10 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import openai
+import pydantic
 import pytest
 from transformers import AutoTokenizer
 
@@ -132,3 +134,35 @@ def test_the_sdk_sees_a_bad_prompt_as_a_bad_request(client, prompt):
     with pytest.raises(openai.BadRequestError) as raised:
         complete(client, prompt, stream=True)
     assert raised.value.param == "prompt"
+
+
+class Place(pydantic.BaseModel):
+    city: Literal["Paris", "Rome"]
+    stars: int = pydantic.Field(ge=1, le=5)
+
+
+def test_the_sdks_helpers_get_the_objects_that_they_ask_for(client):
+    request = {"model": MODEL, "messages": QUESTION, "max_tokens": 80, "seed": 0}
+    reply = client.chat.completions.parse(**request, response_format=Place, n=2)
+    assert [type(choice.message.parsed) for choice in reply.choices] == [Place, Place]
+    tools = {"tools": [openai.pydantic_function_tool(Place)], "tool_choice": "required"}
+    with client.chat.completions.stream(**request, **tools, parallel_tool_calls=False) as stream:
+        (choice,) = stream.get_final_completion().choices
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, type(call.function.parsed_arguments)) == ("tool_calls", Place)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"regex": "(yes|no)!"},
+        {"structured_outputs": {"choice": ["yes!", "no!"]}},
+        {"grammar": 'root ::= ("yes" | "no") "!"'},
+    ],
+)
+def test_a_prompt_of_ids_is_continued_in_the_format(client, fields):
+    (choice,) = complete(client, [504, 2644], extra_body=fields).choices
+    assert (choice.text, choice.finish_reason) in [("yes!", "stop"), ("no!", "stop")]
+    native = {"prompt": "Well?"} | fields
+    url = str(client.base_url).replace("/v1/", "/completion")
+    assert client.post(url, body=native, cast_to=object)["content"] in ("yes!", "no!")

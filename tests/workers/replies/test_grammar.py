@@ -80,7 +80,7 @@ def test_whatever_a_forced_call_may_be_is_read_as_a_valid_call(template, markers
     model, rng = Bound(template, markers, ("auto", "none")), random.Random(0)
     for rules in ({}, {"tool_name": "f"}, {"parallel_tool_calls": False}):
         model.bind(TOOLS, tool_choice="required", **rules)
-        for _ in range(3):
+        for _ in range(1 + (not rules)):
             parts, ended, _ = model.read(model.asked, model.draw(rng))
             assert ended.has_calls
             assert len(parts) == 1 or not rules

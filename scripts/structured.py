@@ -1,0 +1,111 @@
+"""Whether constrained replies validate, and their cost: `python -m stoker.scripts.structured`.
+
+Flags are passed to the server. It needs `jsonschema`, which the `dev` extra has.
+"""
+
+import asyncio
+import json
+import sys
+from typing import Any
+
+import aiohttp
+from jsonschema import Draft202012Validator as Validator  # type: ignore[import-untyped]
+
+from .load.own_server import own_server
+from .schemas import SCHEMAS
+
+# Guesses would succeed more often in one kind of text than in the other, and blur the rates.
+DEFAULT_FLAGS = ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--speculation", "none"]
+REPLIES_A_SCHEMA = 10
+MAX_TOKENS = 128
+
+Json = dict[str, Any]
+
+
+class Client:
+    def __init__(self, session: aiohttp.ClientSession) -> None:
+        self._session = session
+
+    async def ask(self, subject: str, is_constrained: bool, **fields: Any) -> Json:
+        body = {
+            "messages": [{"role": "user", "content": f"Make up {subject}. Answer in JSON."}],
+            "max_tokens": MAX_TOKENS,
+            "temperature": 1,
+            "seed": 0,
+        }
+        if is_constrained:
+            named = {"name": "reply", "schema": SCHEMAS[subject]}
+            body["response_format"] = {"type": "json_schema", "json_schema": named}
+        async with self._session.post("/v1/chat/completions", json=body | fields) as response:
+            if not response.ok:
+                raise RuntimeError(f"{subject}: {await response.text()}")
+            reply: Json = await response.json()
+            return reply
+
+
+def _problem(subject: str, text: str) -> str | None:
+    validator = Validator(SCHEMAS[subject], format_checker=Validator.FORMAT_CHECKER)
+    try:
+        return next((error.message for error in validator.iter_errors(json.loads(text))), None)
+    except ValueError as error:
+        return str(error)
+
+
+async def _validate(client: Client) -> int:
+    """Returns the number of invalid replies."""
+    num_whole = num_invalid = 0
+    for subject in SCHEMAS:
+        for choice in (await client.ask(subject, True, n=REPLIES_A_SCHEMA))["choices"]:
+            if choice["finish_reason"] == "stop":
+                num_whole += 1
+                if problem := _problem(subject, text := choice["message"]["content"]):
+                    num_invalid += 1
+                    print(f"{subject}: {problem}: {text!r}")
+    print(
+        f"{len(SCHEMAS) * REPLIES_A_SCHEMA} replies over {len(SCHEMAS)} schemas: {num_whole} ended "
+        f"with stop within {MAX_TOKENS} tokens, and {num_invalid} of those are invalid (target: 0)"
+    )
+    return num_invalid
+
+
+async def _compare_rates(client: Client, num_at_once: int) -> None:
+    """Each constrained batch is followed by a plain one whose replies have the same lengths."""
+    subjects = list(SCHEMAS)
+    constrained: list[Json] = []
+    plain: list[Json] = []
+    for start in range(0, len(subjects), num_at_once):
+        batch = subjects[start : start + num_at_once]
+        replies = await asyncio.gather(*(client.ask(subject, True) for subject in batch))
+        constrained += replies
+        lengths = [reply["usage"]["completion_tokens"] for reply in replies]
+        plain += await asyncio.gather(
+            *(
+                client.ask(subject, False, max_tokens=length, ignore_eos=True)
+                for subject, length in zip(batch, lengths, strict=True)
+            )
+        )
+    ours, theirs = _decode_rate(constrained), _decode_rate(plain)
+    print(
+        f"{num_at_once} at once: {ours:.1f} tokens/s a stream constrained, {theirs:.1f} plain: "
+        f"{100 * ours / theirs:.1f}% (target: at least 90%)"
+    )
+
+
+def _decode_rate(replies: list[Json]) -> float:
+    """Of the tokens after each reply's first."""
+    timings = [reply["timings"] for reply in replies]
+    seconds: float = sum(each["predicted_ms"] for each in timings) / 1000
+    return int(sum(each["predicted_n"] - 1 for each in timings)) / seconds
+
+
+async def main(flags: list[str]) -> bool:
+    async with own_server(flags, lambda line: None) as url, aiohttp.ClientSession(url) as session:
+        client = Client(session)
+        num_invalid = await _validate(client)
+        for num_at_once in (1, 10):
+            await _compare_rates(client, num_at_once)
+    return not num_invalid
+
+
+if __name__ == "__main__":
+    sys.exit(not asyncio.run(main(sys.argv[1:] or DEFAULT_FLAGS)))

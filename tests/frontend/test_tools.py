@@ -1,0 +1,129 @@
+"""Tool calls, reasoning and output formats through the real SDK, with a scripted model."""
+
+import json
+
+import openai
+import pytest
+
+CHAT = "/v1/chat/completions"
+QUESTION = [{"role": "user", "content": "Hi"}]
+PARAMETERS = {"type": "object", "properties": {"x": {"type": "integer"}}}
+TOOLS = [
+    {"type": "function", "function": {"name": "f", "parameters": PARAMETERS}},
+    {"type": "function", "function": {"name": "g"}},
+]
+F = '<tool_call>\n{"name": "f", "arguments": {"x":7}}\n</tool_call>'
+G = '<tool_call>\n{"name": "g", "arguments": {}}\n</tool_call>'
+THOUGHT = "<think>\nA 🦊?\n</think>"
+
+
+@pytest.fixture(scope="module")
+def chats(thinker):
+    url = f"http://127.0.0.1:{thinker.port}/v1"
+    return openai.OpenAI(base_url=url, api_key="none", max_retries=0).chat.completions
+
+
+def summary(choice):
+    message = choice.message
+    calls = [(call.function.name, call.function.arguments) for call in message.tool_calls or []]
+    reasoning = getattr(message, "reasoning_content", None)
+    return reasoning, message.content or "", calls, choice.finish_reason
+
+
+@pytest.mark.parametrize(
+    ("output", "expected"),
+    [
+        (f"{F}\n{G}</s>", (None, "", [("f", '{"x":7}'), ("g", "{}")], "tool_calls")),
+        (f"{THOUGHT}\n\nWait.\n{G}</s>", ("A 🦊?", "Wait.", [("g", "{}")], "tool_calls")),
+        (f"{THOUGHT}\n\nNo <tool\n</s>", ("A 🦊?", "No <tool\n", [], "stop")),
+        (f"{F[:24]}</s>", (None, F[:24], [], "stop")),
+        (f"{F[:-15]}</s>", (None, "", [("f", '{"x":7')], "stop")),
+    ],
+)
+def test_a_reply_is_the_same_buffered_and_streamed(thinker, chats, output, expected):
+    thinker.say(output)
+    request = {"model": "any", "messages": QUESTION, "tools": TOOLS, "n": 2, "logprobs": True}
+    buffered = chats.create(**request)
+    with chats.stream(**request, stream_options={"include_usage": True}) as stream:
+        streamed = stream.get_final_completion()
+    for reply in (buffered, streamed):
+        assert [summary(choice) for choice in reply.choices] == [expected] * 2
+        ids = [call.id for choice in reply.choices for call in choice.message.tool_calls or []]
+        assert len(set(ids)) == len(ids)
+        assert len(reply.choices[1].logprobs.content) == reply.usage.completion_tokens // 2
+        count = 2 * len(THOUGHT.encode()) if expected[0] else 0  # it is spelled in bytes
+        assert reply.usage.completion_tokens_details.reasoning_tokens == count
+
+
+def test_a_streamed_call_is_named_once_and_its_arguments_follow_in_pieces(thinker, chats):
+    thinker.say(f"{F}\n{G}</s>")
+    chunks = chats.create(model="any", messages=QUESTION, tools=TOOLS, stream=True)
+    deltas = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or []]
+    assert [(d.index, d.function.name) for d in deltas if d.id] == [(0, "f"), (1, "g")]
+    assert [d.function.arguments for d in deltas if d.index == 0] == ["", *'{"x":7}']
+
+
+def test_a_call_that_the_limit_cuts_short_ends_with_length(thinker, chats):
+    thinker.say(F)
+    reply = chats.create(model="any", messages=QUESTION, tools=TOOLS, max_tokens=len(F) - 15)
+    assert summary(reply.choices[0]) == (None, "", [("f", '{"x":7')], "length")
+
+
+def test_a_reply_sent_back_as_history_is_read_from_the_cache(thinker, chats):
+    thinker.say(f"{THOUGHT}\n\n{F}</s>")
+    first = chats.create(model="any", messages=QUESTION, tools=TOOLS)
+    turn = first.choices[0].message
+    result = {"role": "tool", "tool_call_id": turn.tool_calls[0].id, "content": "8"}
+    second = chats.create(model="any", messages=[*QUESTION, turn, result], tools=TOOLS)
+    assert second.usage.prompt_tokens_details.cached_tokens == first.usage.total_tokens - 1
+
+
+def test_chats_hit_a_pin_that_has_their_tools(thinker):
+    thinker.say("Hi</s>")
+    system, fields = {"role": "system", "content": "Purr."}, {"tools": TOOLS, "cache_salt": "pin"}
+    pin = thinker.post("/v1/prompts", {"name": "tools", "messages": [system]} | fields)
+    usage = thinker.chat([system, *QUESTION], **fields)["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] == pin["tokens"] > len(str(PARAMETERS))
+
+
+def test_no_choice_of_tools_leaves_a_call_as_text(thinker, chats):
+    thinker.say(f"{G}</s>")
+    reply = chats.create(model="any", messages=QUESTION, tools=TOOLS, tool_choice="none")
+    assert summary(reply.choices[0]) == (None, G, [], "stop")
+
+
+def test_apply_template_shows_tools_and_the_effect_of_reasoning_effort(thinker):
+    def prompt(**fields):
+        return thinker.post("/apply-template", {"messages": QUESTION} | fields)["prompt"]
+
+    assert json.dumps(TOOLS) in prompt(tools=TOOLS)
+    assert prompt(reasoning_effort="none").endswith("</think>\n\n")
+    assert prompt(reasoning_effort="high") == prompt()
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "reason"),
+    [
+        ({"tools": TOOLS * 2}, "tools", "two are named 'f'"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0].type", "web_search"),
+        ({"tools": TOOLS, "tool_choice": {"function": {"name": "h"}}}, "tool_choice", "'h'"),
+        ({"regex": "a", "guided_choice": ["a"]}, "guided_choice", "only one format"),
+        ({"structured_outputs": {"choice": []}}, "structured_outputs.choice", "length"),
+        ({"structured_outputs": {"backend": "x"}}, "structured_outputs", "unknown field"),
+        ({"json_schema": {"uniqueItems": True}}, "json_schema", "uniqueItems"),
+        ({"guided_json": "[]"}, "guided_json", "object"),
+        ({"ebnf": "root ::= ("}, "ebnf", "')'"),
+        *(
+            (
+                {"messages": [{"role": "user", "content": [{"type": kind}]}]},
+                "messages[0].content[0].type",
+                "images, audio and files are not supported",
+            )
+            for kind in ("image_url", "input_audio")
+        ),
+    ],
+)
+def test_a_refusal_comes_ahead_of_the_stream_with_its_reason(thinker, fields, param, reason):
+    status, reply = thinker.request(CHAT, {"messages": QUESTION, "stream": True} | fields)
+    assert (status, reply["error"]["param"]) == (400, param)
+    assert reason in reply["error"]["message"]
