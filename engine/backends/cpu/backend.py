@@ -10,7 +10,7 @@ from .recorder import Recorder
 from .sampler import NativeSampler
 from .selection import choose_instruction_set
 
-BYTES_PER_VALUE = 2
+BYTES_PER_VALUE = 2  # of an unquantised weight, and of KV on its way in and out
 
 
 def load(blueprint: Blueprint) -> Runner:
@@ -23,15 +23,17 @@ def load(blueprint: Blueprint) -> Runner:
         len(shard.heads),
         len(shard.kv_heads),
         config.head_dim,
+        blueprint.settings.kv_cache_dtype == "int8",
     )
-    logits = blueprint.build(Recorder(program), BYTES_PER_VALUE)()
+    recorder = Recorder(program, quantize=blueprint.settings.quantization == "int8")
+    logits = blueprint.build(recorder, BYTES_PER_VALUE)()
     model = NativeModel(program, logits, KvExchange(config, shard, BYTES_PER_VALUE))
     info = blueprint.size_pool(
         f"cpu ({instruction_set}, {threads} thread{'s' * (threads > 1)})",
         PAGE_SIZE,
-        BYTES_PER_VALUE,
-        blueprint.free_memory(),
-        program.padded_head_dim,
+        bytes_per_value=1,
+        free=blueprint.free_memory(),
+        head_dim=program.kv_head_bytes,
     )
     program.allocate_pool(info.num_pages)
     return ThreadedRunner(info, model, NativeSampler(program))

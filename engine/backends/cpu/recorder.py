@@ -3,13 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-import numpy as np
-from ml_dtypes import bfloat16
-
-from ...models.layers import Attention, Gate, Matrix, Norm, Weight
-from ...weights.quantized import stack
-from ._native import Matrix as Packed
+from ...models.layers import Attention, Experts, Gate, Matrix, Norm, Weight
 from ._native import Program, Rows
+from .packer import Packer, Projection, floats
+
+NO_WINDOW = 2**31 - 1
 
 
 class Activation:
@@ -29,8 +27,9 @@ class Activation:
 
 
 class Recorder:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, *, quantize: bool = False) -> None:
         self._program = program
+        self._packer = Packer(program, quantize)
         self._spare: dict[int, list[Rows]] = defaultdict(list)  # by width
         self._rotary: dict[tuple[float, ...], Rows] = {}  # by frequencies
 
@@ -38,17 +37,17 @@ class Recorder:
         self, embedding: Matrix, head: Matrix | None, first_token: int, scale: float
     ) -> tuple[Callable[[], Activation], Callable[[Activation], Activation]]:
         size, hidden = embedding.shape
-        table = self._program.pack(_array(embedding), None, [])
+        table = self._packer.plain([embedding])
 
         def embed() -> Activation:
             out = self._new(hidden)
-            self._program.embed(table, first_token, first_token + size, out.rows)
+            self._program.embed(table[0], first_token, first_token + size, scale, out.rows)
             return out
 
         return embed, self._product(table, size) if head is None else self.linear([head], None)
 
     def norm(self, weight: Weight, eps: float) -> Norm[Activation]:
-        values = _floats(weight)
+        values = floats(weight)
 
         def add_norm(x: Activation, residual: Activation | None) -> tuple[Activation, Activation]:
             addend, total = (None, x) if residual is None else (x.rows, residual)
@@ -61,23 +60,41 @@ class Recorder:
     def linear(
         self, parts: Sequence[Matrix], bias: Weight | None
     ) -> Callable[[Activation], Activation]:
-        weight = stack(parts)
-        matrix = self._program.pack(_array(weight), None, [] if bias is None else _floats(bias))
-        return self._product(matrix, len(weight))
+        return self._product(self._packer.plain(parts, bias), sum(map(len, parts)))
 
     def gated_linear(
         self, gate: Matrix, up: Matrix, function: Gate
     ) -> Callable[[Activation], Activation]:
-        return self._product(self._program.pack(_array(gate), _array(up), []), len(gate))
+        return self._product(self._packer.gated(gate, up, function), len(gate))
+
+    def experts(self, spec: Experts) -> Callable[[Activation], Activation]:
+        # The router is small, and rounding it would change which experts are chosen.
+        router = Packer(self._program, quantize=False).plain([spec.router])
+        route = self._product(router, len(spec.router))
+        matrices = [
+            (self._packer.gated(gate, up, "silu"), self._packer.plain([down]))
+            for gate, up, down in zip(spec.gates, spec.ups, spec.downs, strict=True)
+        ]
+        width, top_k, normalize = len(spec.gates[0]), spec.top_k, spec.normalize
+
+        def mix(x: Activation) -> Activation:
+            logits, out = route(x), self._new(x.width)
+            own = self._new(x.width), self._new(width), self._new(x.width)
+            buffers = own[0].rows, own[1].rows, own[2].rows
+            self._program.experts(matrices, top_k, normalize, logits.rows, x.rows, *buffers, out.rows)
+            return out
+
+        return mix
 
     def attention(self, spec: Attention) -> Callable[[Activation], Activation]:
         layer, eps, width = spec.layer, spec.eps, spec.num_heads * spec.head_dim
-        q_norm, k_norm = [_floats(w) for w in spec.qk_norm] if spec.qk_norm else ([], [])
-        frequencies = tuple(_floats(spec.frequencies))
+        q_norm, k_norm = [floats(w) for w in spec.qk_norm] if spec.qk_norm else ([], [])
+        scale, window = spec.scale, min(spec.window or NO_WINDOW, NO_WINDOW)
+        frequencies = tuple(floats(spec.frequencies))
 
         def attend(qkv: Activation) -> Activation:
             rotary, out = self._rotary_table(frequencies), self._new(width)
-            self._program.attend(layer, q_norm, k_norm, eps, rotary, qkv.rows, out.rows)
+            self._program.attend(layer, q_norm, k_norm, eps, scale, window, rotary, qkv.rows, out.rows)
             return out
 
         return attend
@@ -111,10 +128,10 @@ class Recorder:
         self._program.call(gather)
         return out
 
-    def _product(self, matrix: Packed, width: int) -> Callable[[Activation], Activation]:
+    def _product(self, matrices: Projection, width: int) -> Callable[[Activation], Activation]:
         def linear(x: Activation) -> Activation:
             out = self._new(width)
-            self._program.linear(matrix, x.rows, out.rows)
+            self._program.linear(matrices, x.rows, out.rows)
             return out
 
         return linear
@@ -129,15 +146,3 @@ class Recorder:
     def _new(self, width: int) -> Activation:
         spare = self._spare[width]
         return Activation(spare.pop() if spare else self._program.rows(width), width, spare)
-
-
-def _array(matrix: Matrix) -> Weight:
-    weight = stack([matrix])
-    if weight.dtype == bfloat16:
-        return weight.view(np.uint16)
-    return weight.astype(np.float32, copy=False)
-
-
-def _floats(vector: Weight) -> list[float]:
-    values: list[float] = vector.astype(np.float32).tolist()
-    return values

@@ -19,7 +19,7 @@ from .recorder import Recorder
 log = logging.getLogger(__name__)
 
 OVERRIDE = "STOKER_CPU_KERNELS"
-TOLERANCE = 0.03  # of the largest logit: several times bf16's rounding, far below any real fault
+TOLERANCE = 0.06  # of the largest logit: several times the rounding, far below any real fault
 TRIAL_TOKENS = 139  # more than a block of keys, and no whole number of any tile
 TRIAL = ModelConfig(
     model_type="llama",
@@ -52,10 +52,14 @@ def choose_instruction_set() -> str:
 
 
 def trial_logits(instruction_set: str) -> NDArray[np.float32]:
-    """A small random model's logits at every position of a short prompt."""
-    program = Program(instruction_set, 1, 1, TRIAL.num_attention_heads, 1, TRIAL.head_dim)
-    weights = RandomWeights()
-    builder = Builder(TRIAL, weights, Recorder(program), shard_of(TRIAL, 0, 1), lambda *_: None)
+    """A small random model's logits at every position of a short prompt, in 16 bits and in 8."""
+    return np.stack([_logits(instruction_set, in_bytes) for in_bytes in (False, True)])
+
+
+def _logits(instruction_set: str, in_bytes: bool) -> NDArray[np.float32]:
+    program = Program(instruction_set, 1, 1, TRIAL.num_attention_heads, 1, TRIAL.head_dim, in_bytes)
+    recorder = Recorder(program, quantize=in_bytes)
+    builder = Builder(TRIAL, RandomWeights(), recorder, shard_of(TRIAL, 0, 1), lambda *_: None)
     logits = Llama(builder)()
     pages = np.arange(-(-TRIAL_TOKENS // PAGE_SIZE), dtype=np.int32)
     program.allocate_pool(len(pages))

@@ -15,18 +15,23 @@ namespace {
 #ifdef STOKER_X86
 bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
 
+bool has_avx_vnni() {
+  unsigned eax, ebx, ecx, edx;
+  return has_avx2() && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & 1 << 4;
+}
+
 bool has_avx512() {
-  return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+  return __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
          __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bf16");
 }
 
 bool has_amx() {
 #ifdef __linux__
-  constexpr unsigned kBf16AndTile = 1 << 22 | 1 << 24;
+  constexpr unsigned kBf16TileAndInt8 = 1 << 22 | 1 << 24 | 1 << 25;
   constexpr int kRequestPermission = 0x1023, kTileData = 18;  // Linux wants to be asked first
   unsigned eax, ebx, ecx, edx;
   return has_avx512() && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) &&
-         (edx & kBf16AndTile) == kBf16AndTile &&
+         (edx & kBf16TileAndInt8) == kBf16TileAndInt8 &&
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 #else
   return false;
@@ -44,6 +49,7 @@ const struct {
 #ifdef STOKER_X86
     {"amx", kAmx, has_amx},
     {"avx512", kAvx512, has_avx512},
+    {"avx-vnni", kAvxVnni, has_avx_vnni},
     {"avx2", kAvx2, has_avx2},
 #endif
     {"portable", kPortable, always},

@@ -13,7 +13,8 @@
 #include <type_traits>
 #include <vector>
 
-#include "layout.h"
+#include "kv_pool.h"
+#include "matrix.h"
 #include "pool.h"
 #include "step.h"
 
@@ -30,7 +31,8 @@ struct AttentionLayer {
   const KvPool* kv;
   int layer, heads;
   std::vector<float> q_norm, k_norm;  // empty if the model has none
-  float eps;
+  float eps, scale;
+  int window;  // keys that a token sees, its own included
 };
 
 struct Draw {
@@ -50,10 +52,10 @@ struct Score {
 constexpr int kNoToken = -1;
 
 struct Kernels {
-  // `up` is null unless the matrix is gated.
-  void (*pack)(Pool&, const Source& weight, const Source* up, Matrix&);
+  void (*pack_strip)(const Sources&, const Matrix&, int strip);
   void (*unpack_column)(const Matrix&, int column, float* out);
-  void (*linear)(Workspace&, const Matrix&, const Rows& in, Rows& out);
+  void (*dense_linear)(Workspace&, const Matrix&, const Rows& in, Rows& out);
+  void (*quantized_linear)(Workspace&, const Matrix&, const Rows& in, Rows& out);
   void (*add_norm)(Pool&, const Rows* addend, Rows& residual, const float* weight, float eps,
                    Rows& out);
   // `rotary` holds each row's cosines, then its sines.
@@ -61,9 +63,14 @@ struct Kernels {
                  Rows& out);
   int (*draw)(const float* logits, int size, const Draw&);
   Score (*score)(const float* logits, int size, int token, int top);
+
+  void project(Workspace& work, const Projection& matrices, const Rows& in, Rows& out) const {
+    for (const Matrix* matrix : matrices)
+      (matrix->layout ? quantized_linear : dense_linear)(work, *matrix, in, out);
+  }
 };
 
-extern const Kernels kPortable, kAvx2, kAvx512, kAmx, kAvx512StandIn, kAmxStandIn;
+extern const Kernels kPortable, kAvx2, kAvxVnni, kAvx512, kAmx, kAvx512StandIn, kAmxStandIn;
 
 // What this CPU can run, fastest first. "portable" is followed only by stand-ins.
 std::vector<std::string> instruction_sets();

@@ -2,12 +2,13 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/function.h>
-#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "program.h"
+#include "quantized/gguf_types.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -17,7 +18,7 @@ namespace {
 
 using Ints = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Table = nb::ndarray<const int32_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-using Weight = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
+using Weight = nb::ndarray<const uint8_t, nb::ndim<2>, nb::device::cpu>;
 using Kv = nb::ndarray<const int16_t, nb::c_contig, nb::device::cpu>;
 using Logits = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
 using DrawFields = std::tuple<double, int64_t, double, double, uint64_t, uint32_t>;
@@ -29,18 +30,25 @@ void require(bool holds, const char* rule) {
 
 Step::Ints span_of(const Ints& array) { return {array.data(), array.size()}; }
 
-Source source_of(const Weight& weight) {
-  const bool is_float = weight.dtype() == nb::dtype<float>();
-  require(is_float || weight.dtype() == nb::dtype<uint16_t>(), "weights are float32 or bf16 bits");
-  require(weight.stride(1) == 1, "a weight's rows are contiguous");
-  return {weight.data(), is_float, int(weight.shape(0)), int(weight.shape(1)), weight.stride(0)};
+Matrix& pack(Program& program, const std::string& type, std::vector<Weight> parts, bool quantize, Role role, std::vector<float> bias) {
+  Sources sources{type, 0, {}};
+  require(role == Role::kGateAndUp ? parts.size() == 2 : !parts.empty(), "the parts suit the role");
+  const size_t bytes = parts[0].shape(1);
+  sources.depth = type == "F32" ? bytes / 4 : type == "BF16" ? bytes / 2 : bytes / gguf_type(type).bytes * gguf_type(type).depth;
+  for (const Weight& part : parts) {
+    require(part.stride(1) == 1 && part.shape(1) == bytes, "rows are contiguous and equally long");
+    sources.parts.push_back({part.data(), int(part.shape(0)), part.stride(0)});
+  }
+  nb::gil_scoped_release released;
+  return program.pack(sources, quantize, role, bias);
 }
 
-Matrix& pack(Program& program, Weight weight, std::optional<Weight> up, std::vector<float> bias) {
-  const Source source = source_of(weight);
-  const auto up_source = up ? std::optional(source_of(*up)) : std::nullopt;
-  nb::gil_scoped_release released;
-  return program.pack(source, up_source, bias);
+void experts(Program& program, std::vector<std::pair<Projection, Projection>> matrices, int top_k, bool normalize,
+             const Rows& router_logits, const Rows& in, Rows& own_in, Rows& own_hidden, Rows& own_out, Rows& out) {
+  require(top_k > 0 && size_t(top_k) <= matrices.size(), "there are top_k experts to choose");
+  Mixture mixture{{}, top_k, normalize};
+  for (const auto& [gate_up, down] : matrices) mixture.experts.push_back({gate_up, down});
+  program.experts(mixture, router_logits, in, {own_in, own_hidden, own_out}, out);
 }
 
 void run(Program& program, Ints tokens, Ints positions, Ints slots, Table table, Ints output_rows) {
@@ -114,7 +122,9 @@ NB_MODULE(_native, module) {
   module.attr("PAGE_SIZE") = kPageSize;
   module.def("instruction_sets", instruction_sets);
 
-  nb::class_<Matrix>(module, "Matrix");
+  nb::enum_<Gate>(module, "Gate").value("silu", Gate::kSilu).value("gelu_tanh", Gate::kGeluTanh);
+  nb::enum_<Role>(module, "Role").value("plain", Role::kPlain).value("gate_and_up", Role::kGateAndUp).value("gate", Role::kGate).value("up", Role::kUp);
+  nb::class_<Matrix>(module, "Matrix").def_rw("lead", &Matrix::lead).def_rw("first_column", &Matrix::first_column).def_rw("gate", &Matrix::gate);
   nb::class_<Rows>(module, "Rows")
       .def("resize", &Rows::resize)
       .def(
@@ -125,19 +135,20 @@ NB_MODULE(_native, module) {
           },
           owned);
   nb::class_<Program>(module, "Program")
-      .def(nb::init<const std::string&, int, int, int, int, int>())
-      .def_prop_ro("padded_head_dim", [](Program& self) { return self.kv.dim; })
+      .def(nb::init<const std::string&, int, int, int, int, int, bool>())
+      .def_prop_ro("kv_head_bytes", [](Program& self) { return self.kv.part_lines * sizeof(Line) / kPageSize; })
       .def("allocate_pool", [](Program& self, int pages) { self.kv.allocate(pages); })
       .def("copy_page", [](Program& self, int from, int to) { self.kv.copy_page(from, to); })
       .def("save_pages", save_pages, owned)
       .def("load_pages", load_pages)
-      .def("pack", pack, "weight"_a, "up"_a.none(), "bias"_a, owned)
+      .def("pack", pack, owned)
       .def("rows", &Program::rows, owned)
       .def("embed", &Program::embed)
       .def("rotary", &Program::rotary)
       .def("add_norm", &Program::add_norm, "addend"_a.none(), "residual"_a, "weight"_a, "eps"_a,
            "out"_a)
       .def("linear", &Program::linear)
+      .def("experts", experts)
       .def("attend", &Program::attend)
       .def("keep_outputs", &Program::keep_outputs)
       .def("call", &Program::call)

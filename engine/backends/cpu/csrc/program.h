@@ -2,8 +2,8 @@
 #pragma once
 
 #include <deque>
-#include <optional>
 
+#include "experts.h"
 #include "kernels.h"
 
 namespace stoker {
@@ -11,20 +11,21 @@ namespace stoker {
 class Program {
  public:
   Program(const std::string& instruction_set, int threads, int layers, int heads, int kv_heads,
-          int head_dim);
+          int head_dim, bool kv_of_bytes);
 
   // The program owns what these return.
-  Matrix& pack(const Source& weight, const std::optional<Source>& up,
-               const std::vector<float>& bias);
+  // With `quantize`, floats are rounded to Q8_0.
+  Matrix& pack(const Sources&, bool quantize, Role, const std::vector<float>& bias);
   Rows& rows(int width) { return buffers_.emplace_back(width); }
 
   // Each of these records an operation.
-  void embed(const Matrix& table, int first_token, int end_token, Rows& out);
+  void embed(const Matrix& table, int first_token, int end_token, float scale, Rows& out);
   void rotary(std::vector<float> frequencies, Rows& out);
   void add_norm(const Rows* addend, Rows& residual, std::vector<float> weight, float eps,
                 Rows& out);
-  void linear(const Matrix& matrix, const Rows& in, Rows& out);
-  void attend(int layer, std::vector<float> q_norm, std::vector<float> k_norm, float eps,
+  void linear(Projection, const Rows& in, Rows& out);
+  void experts(Mixture, const Rows& router_logits, const Rows& in, ExpertRows, Rows& out);
+  void attend(int layer, std::vector<float> q_norm, std::vector<float> k_norm, float eps, float scale, int window,
               const Rows& rotary, Rows& qkv, Rows& out);
   void keep_outputs(const Rows& in, Rows& out);
   void call(std::function<void()> callback);
@@ -43,7 +44,7 @@ class Program {
 
  private:
   template <class Move>
-  void each_value(const std::vector<int>& pages, Move move);
+  void each_token(const std::vector<int>& pages, Move move);
 
   const int heads_;
   Arena weights_;

@@ -1,9 +1,9 @@
-// AMX for every product, even of one row, since it rounds differently from vdpbf16ps.
+// AMX for every 16-bit product, even of one row, since it rounds differently from vdpbf16ps.
 #include <immintrin.h>
 
 #include "../kernels.h"
 
-STOKER_BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,amx-tile,amx-bf16")
+STOKER_BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,avx512vnni,amx-tile,amx-bf16,amx-int8")
 #include "amx_tiles.h"
 
 namespace stoker {
@@ -19,7 +19,7 @@ struct MatrixTiles {
   static constexpr int kRows = 2 * kTileRows;
 
   static void multiply(const Task& product) {
-    configure_tiles();
+    configure_tiles<sizeof(Line)>();
     Prefetcher prefetcher(product.upcoming, divide_up(product.rows, kRows));
     for (int row = 0; row < product.rows; row += kRows) {
       if (product.rows - row > kTileRows) {
@@ -58,12 +58,52 @@ struct MatrixTiles {
   }
 };
 
+// Integer sums are exact, so VNNI can take the products that would leave the tiles mostly empty.
+struct ByteMatrixTiles {
+  using Dot = VnniTiles::Dot;
+  static constexpr int kRows = kTileRows;
+
+  template <int kGroup, bool kZero>
+  static void multiply(const ByteProduct& product) {
+    if (kGroup < kBlockDepth || product.rows <= Dot::kRows) return VnniTiles::multiply<kGroup, kZero>(product);
+    configure_tiles<kBlockDepth>();
+    Trickle trickle(product.upcoming, product.upcoming_bytes, product.rows);
+    alignas(64) uint32_t sums[kRunBlocks][kTileRows][kStrip];
+    for (int first = 0; first < product.rows; first += kTileRows) {
+      for (int block = 0; block < product.blocks; block++)
+        (block % 2 ? sum_block<2, 5> : sum_block<0, 4>)(product, first, block, sums[block][0]);
+      for (int row = first; row < std::min(first + kTileRows, product.rows); row++) {
+        trickle.turn();
+        const ByteRun& left = product.left[row];
+        for (int i = 0; i < kStrip; i += kLanes) {
+          Floats total = load(product.total[row] + i);
+          for (int block = 0; block < product.blocks; block++) {
+            const Words sum = load<Words>(sums[block][row - first] + i) + left.starts[block];
+            total = multiply_add(Dot::scale(sum, repeat(left.factors + block)), load(product.scales[block] + i), total);
+          }
+          store(product.total[row] + i, total);
+        }
+      }
+    }
+  }
+
+  template <int kSums, int kLeft>
+  static void sum_block(const ByteProduct& product, int row, int block, uint32_t* out) {
+    const uint8_t* right = product.right + block * product.block_stride;
+    tile_zero<kSums>(), tile_zero<kSums + 1>();
+    tile_load<kLeft>(product.left[row].codes + block * kBlockDepth, sizeof(ByteRun));
+    tile_load<6>(right, kPlaneBytes), tile_load<7>(right + sizeof(Line), kPlaneBytes);
+    tile_dot_bytes<kSums, kLeft, 6>(), tile_dot_bytes<kSums + 1, kLeft, 7>();
+    tile_store<kSums>(out, kStrip * sizeof *out), tile_store<kSums + 1>(out + kPanel, kStrip * sizeof *out);
+  }
+};
+
 }  // namespace
 
 #ifdef STOKER_STAND_IN
-const Kernels kAmxStandIn = kKernelsOf<MatrixTiles>;
+const Kernels kAmxStandIn = kKernelsOf<ByteMatrixTiles, MatrixTiles>;
 #else
-const Kernels kAmx = kKernelsOf<MatrixTiles>;
+const Kernels kAmx = kKernelsOf<ByteMatrixTiles, MatrixTiles>;
 #endif
 
 }  // namespace stoker

@@ -1,5 +1,7 @@
-// The AMX instructions that we use, or scalar stand-ins for them. Every tile is 16 rows of 64
-// bytes.
+// The AMX instructions that we use, or scalar stand-ins for them. 
+//
+// Tiles 0 to 3 hold 16 x 16 sums. `configure_tiles` sets the bytes of depth that one instruction
+// takes: the width of the left tiles, 4 and 5, and four times the height of the right ones, 6 and 7.
 #pragma once
 
 #include "avx512_vector.h"
@@ -12,15 +14,21 @@ constexpr int kTileRows = 16;
 #ifdef STOKER_STAND_IN
 thread_local Words tiles[8][kTileRows];
 
-inline void configure_tiles() {}
+thread_local int depth_bytes;
+
+template <int kDepthBytes>
+void configure_tiles() {
+  depth_bytes = kDepthBytes;
+}
 template <int kTile>
 void tile_zero() {
   std::memset(tiles[kTile], 0, sizeof tiles[kTile]);
 }
 template <int kTile>
 void tile_load(const void* from, size_t stride) {
-  for (int row = 0; row < kTileRows; row++)
-    tiles[kTile][row] = load<Words>(static_cast<const char*>(from) + row * stride);
+  const bool left = kTile < 6;
+  for (int row = 0; row < (left ? kTileRows : depth_bytes / 4); row++)
+    std::memcpy(&tiles[kTile][row], static_cast<const char*>(from) + row * stride, left ? depth_bytes : sizeof(Words));
 }
 template <int kTile>
 void tile_store(void* to, size_t stride) {
@@ -31,18 +39,25 @@ template <int kSums, int kLeft, int kRight>
 void tile_dot() {
   for (int row = 0; row < kTileRows; row++) {
     Floats sum{};
-    for (int pair = 0; pair < kTileRows; pair++)
+    for (int pair = 0; pair < depth_bytes / 4; pair++)
       sum = dot_pairs(sum, Words{} + tiles[kLeft][row][pair], tiles[kRight][pair]);
     tiles[kSums][row] = Words(Floats(tiles[kSums][row]) + sum);
   }
 }
+template <int kSums, int kLeft, int kRight>
+void tile_dot_bytes() {
+  for (int row = 0; row < kTileRows; row++)
+    for (int quad = 0; quad < depth_bytes / 4; quad++)
+      tiles[kSums][row] = dot_quads(tiles[kSums][row], tiles[kRight][quad], Words{} + tiles[kLeft][row][quad]);
+}
 #else
 // In assembly, because GCC's intrinsics do not tell the optimiser which memory they touch.
+template <int kDepthBytes>
 inline void configure_tiles() {
   static constexpr struct alignas(64) {
     uint8_t palette = 1, start_row = 0, reserved[14] = {};
-    uint16_t bytes_per_row[16] = {64, 64, 64, 64, 64, 64, 64, 64};
-    uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
+    uint16_t bytes_per_row[16] = {64, 64, 64, 64, kDepthBytes, kDepthBytes, 64, 64};
+    uint8_t rows[16] = {16, 16, 16, 16, 16, 16, kDepthBytes / 4, kDepthBytes / 4};
   } kConfig;
   // Loading is slow, but other libraries on this thread may have left their own configuration.
   alignas(64) char current[sizeof kConfig];
@@ -64,6 +79,11 @@ inline void tile_store(void* to, size_t stride) {
 template <int kSums, int kLeft, int kRight>
 inline void tile_dot() {
   asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kLeft), "i"(kRight));
+}
+// Signed on the left, unsigned on the right.
+template <int kSums, int kLeft, int kRight>
+inline void tile_dot_bytes() {
+  asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kLeft), "i"(kRight));
 }
 #endif
 

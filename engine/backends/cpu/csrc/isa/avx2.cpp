@@ -4,7 +4,7 @@
 
 #include "../kernels.h"
 
-STOKER_BEGIN_TARGET("avx2,fma")
+STOKER_BEGIN_TARGET("avx2,fma,f16c")
 #define STOKER_LANES 8
 #include "../kernels/all.h"
 
@@ -16,6 +16,15 @@ constexpr int kTileRows = 6;  // 12 of the 16 registers hold sums
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 inline Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 inline bool any(Ints mask) { return _mm256_movemask_ps(Floats(mask)); }
+inline Floats load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+inline Ints load_shorts(const void* from) { return Ints(_mm256_cvtepi16_epi32(load<__m128i>(from))); }
+inline Ints load_bytes(const void* from) {
+  return Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from))));
+}
+inline Bytes low_bytes(Ints v) {
+  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(v)), _mm256_extracti128_si256(__m256i(v), 1));
+  return std::bit_cast<Bytes>(_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+}
 
 struct FixedDot : PairDot {
   using Left = Fixed;
@@ -34,12 +43,53 @@ struct FixedDot : PairDot {
           : "x"(right[v]), "x"(right[v + 1]));
     }
   }
-  static Floats finish(Sum sum) { return __builtin_convertvector(sum, Floats); }
+  static Floats finish(Sum sum) { return to_floats(sum); }
 };
+
+// Without VNNI, bytes are quickest when summed in 16 bits: a column has one sum for each step's
+// first pair of depths and one for its second. They may wrap around on the way, since the group's
+// size, the weights' zero and the activations' unit are chosen so that what they end at fits.
+struct NarrowDot {
+  static constexpr int kRows = kTileRows;
+  static constexpr bool kNarrow = true;
+
+  static uint32_t start(int first, int second) { return uint16_t(first) | uint32_t(second) << 16; }
+  static uint32_t factor(int value) { return start(value, value); }
+
+  template <bool kZero, int kVectors>
+  static void first(Words (&sums)[kVectors], const uint32_t* start, Words left, const Words (&right)[kVectors]) {
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; v++) asm volatile("vpmaddubsw %2, %1, %0" : "=x"(sums[v]) : "x"(right[v]), "x"(left));
+    if (!kZero) return;
+    const Words starts = repeat(start);
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; v++) asm volatile("vpaddw %1, %0, %0" : "+x"(sums[v]) : "x"(starts));
+  }
+  template <int kVectors>
+  static void dot(Words (&sums)[kVectors], Words left, const Words (&right)[kVectors]) {
+#pragma GCC unroll 2
+    for (int v = 0; v < kVectors; v += 2) {
+      Words first, second = left;
+      asm volatile("vpmaddubsw %3, %4, %2; vpmaddubsw %3, %5, %3; vpaddw %2, %0, %0; vpaddw %3, %1, %1"
+          : "+x"(sums[v]), "+x"(sums[v + 1]), "=&x"(first), "+x"(second)
+          : "x"(right[v]), "x"(right[v + 1]));
+    }
+  }
+  static Floats scale(Words sums, Words factor) { return to_floats(Ints(_mm256_madd_epi16(__m256i(sums), __m256i(factor)))); }
+};
+
+// AVX-VNNI. In assembly, so that the other kernels need not be compiled a second time for it.
+inline Words dot_quads(Words sums, Words unsigned_bytes, Words signed_bytes) {
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(unsigned_bytes), "x"(signed_bytes));
+  return sums;
+}
+
+template <class ByteDot>
+constexpr Kernels kWith = kKernelsOf<ByteTiles<ByteDot>, RegisterTiles<FixedDot>, RegisterTiles<FloatDot<kTileRows>>>;
 
 }  // namespace
 
-const Kernels kAvx2 = kKernelsOf<RegisterTiles<FixedDot>, RegisterTiles<FloatDot<kTileRows>>>;
+const Kernels kAvx2 = kWith<NarrowDot>, kAvxVnni = kWith<QuadDot<kTileRows, dot_quads>>;
 
 }  // namespace stoker
 STOKER_END_TARGET

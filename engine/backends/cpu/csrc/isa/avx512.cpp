@@ -1,9 +1,9 @@
-// AVX-512 with vdpbf16ps, which multiplies pairs of bf16 into float32 sums.
+// AVX-512 with vdpbf16ps, which multiplies pairs of bf16 into float32 sums, and VNNI for bytes.
 #include <immintrin.h>
 
 #include "../kernels.h"
 
-STOKER_BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")
+STOKER_BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,avx512vnni")
 #include "avx512_vector.h"
 
 namespace stoker {
@@ -26,9 +26,9 @@ struct Bf16Dot : PairDot {
 }  // namespace
 
 #ifdef STOKER_STAND_IN
-const Kernels kAvx512StandIn = kKernelsOf<RegisterTiles<Bf16Dot>>;
+const Kernels kAvx512StandIn = kKernelsOf<VnniTiles, RegisterTiles<Bf16Dot>>;
 #else
-const Kernels kAvx512 = kKernelsOf<RegisterTiles<Bf16Dot>>;
+const Kernels kAvx512 = kKernelsOf<VnniTiles, RegisterTiles<Bf16Dot>>;
 #endif
 
 }  // namespace stoker

@@ -3,6 +3,9 @@
 
 #define STOKER_LANES 16
 #include "../kernels/all.h"
+#ifdef STOKER_STAND_IN
+#include "../kernels/plain_bytes.h"
+#endif
 
 namespace stoker {
 namespace {
@@ -29,7 +32,16 @@ inline bool any(Ints mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512
 inline Floats dot_pairs(Floats sum, Words a, Words b) {
   return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
 }
+inline Words dot_quads(Words sums, Words unsigned_bytes, Words signed_bytes) {
+  return Words(_mm512_dpbusd_epi32(__m512i(sums), __m512i(unsigned_bytes), __m512i(signed_bytes)));
+}
+inline Floats load_halves(const void* from) { return _mm512_maskz_cvtph_ps(0xFFFF, load<__m256i>(from)); }
+inline Ints load_shorts(const void* from) { return Ints(_mm512_maskz_cvtepi16_epi32(0xFFFF, load<__m256i>(from))); }
+inline Ints load_bytes(const void* from) { return Ints(_mm512_maskz_cvtepi8_epi32(0xFFFF, load<__m128i>(from))); }
+inline Bytes low_bytes(Ints v) { return Bytes(_mm512_maskz_cvtepi32_epi8(0xFFFF, __m512i(v))); }
 #endif
+
+using VnniTiles = ByteTiles<QuadDot<8, dot_quads>>;
 
 }  // namespace
 }  // namespace stoker

@@ -3,10 +3,13 @@
 
 #ifdef __aarch64__
 #include <arm_neon.h>
+#elif defined(__SSE2__)
+#include <emmintrin.h>
 #endif
 
 #define STOKER_LANES 4
 #include "../kernels/all.h"
+#include "../kernels/plain_bytes.h"
 
 namespace stoker {
 namespace {
@@ -23,6 +26,6 @@ inline bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 
 }  // namespace
 
-const Kernels kPortable = kKernelsOf<RegisterTiles<FloatDot<kTileRows>>>;
+const Kernels kPortable = kKernelsOf<ByteTiles<QuadDot<kTileRows, dot_quads>>, RegisterTiles<FloatDot<kTileRows>>>;
 
 }  // namespace stoker

@@ -1,20 +1,22 @@
-// Every kernel, for one multiplier of weights and one of keys and values.
+// Every kernel, for one multiplier each of quantised weights, 16-bit weights, and keys and values.
 #pragma once
 
 #include "attention.h"
-#include "linear.h"
+#include "dense_sums.h"
 #include "norm.h"
 #include "pack.h"
+#include "quantized_sums.h"
 #include "sampling.h"
 
 namespace stoker {
 namespace {
 
-template <class OfWeights, class OfKv = OfWeights>
+template <class OfBytes, class OfWeights, class OfKv = OfWeights>
 constexpr Kernels kKernelsOf = {
-    pack<typename OfWeights::Right>,
+    pack_strip<typename OfWeights::Right>,
     unpack_column<typename OfWeights::Right>,
-    Linear<OfWeights>::run,
+    linear<DenseSums<OfWeights>>,
+    linear<QuantizedSums<OfBytes>>,
     add_norm,
     Attention<OfKv>::run,
     draw,

@@ -1,6 +1,7 @@
 // Causal attention over pages. step.h explains blocks, partitions and cohorts.
 #pragma once
 
+#include "kv_page.h"
 #include "kv_store.h"
 #include "product.h"
 
@@ -37,11 +38,19 @@ class Attention {
     float max, sum;  // in base 2
   };
 
+  // Keys of a block.
+  struct Span {
+    int first, end;
+    bool empty() const { return first >= end; }
+  };
+
   Attention(Workspace& work, const Step& step, const AttentionLayer& layer, const Rows& qkv,
             Rows& out)
       : step_(step),
         kv_(*layer.kv),
         layer_(layer.layer),
+        window_(layer.window),
+        scale_(layer.scale * kLog2E),
         group_(layer.heads / kv_.heads),
         state_(kv_.dim + kPanel),
         qkv_(qkv),
@@ -52,6 +61,11 @@ class Attention {
 
   const Token& token_of(const Cohort& cohort, int query) const {
     return step_.by_prefix[cohort.first + query / group_];
+  }
+
+  Span visible(const Token& token, int start) const {
+    const int end = token.position + 1 - start;
+    return {end > window_ ? end - window_ : 0, std::min(end, kBlock)};
   }
 
   // The offset of a query's channels in a row of `qkv_` or `out_`.
@@ -67,16 +81,17 @@ class Attention {
   void attend(const AttentionTask& task, int head) const {
     const Cohort& cohort = step_.cohorts[task.cohort];
     const int count = cohort.count * group_, dim = kv_.dim;
-    float* total = thread_scratch().reserve<float>((3 * count + 2 * kSpareRows + kBatch) * state_);
+    const int floats = (3 * count + 2 * kSpareRows + kBatch) * state_;
+    Line* room = thread_scratch().reserve<Line>(kBlockPages * dim + floats / kPanel);
+    float* total = reinterpret_cast<float*>(room + kBlockPages * dim);
     float* latest = total + count * state_;
     float* product = latest + count * state_;
     Value* queries = reinterpret_cast<Value*>(product + (kBatch + kSpareRows) * dim);
 
-    const float scale = kLog2E / std::sqrt(float(kv_.head_dim));
     for (int query = 0; query < count; query++) {
       const float* q = qkv_[token_of(cohort, query).row] + channels(head, query);
       for (int i = 0; i < dim; i += kLanes)
-        Format::put(queries + query * dim + i, load_first(q + i, kv_.head_dim - i, 0) * scale);
+        Format::put(queries + query * dim + i, load_first(q + i, kv_.head_dim - i, 0) * scale_);
     }
 
     const bool split = cohort.partials >= 0;
@@ -90,11 +105,11 @@ class Attention {
            start += kBlock)
         for (int first = 0, end; first < count; first = end) {
           end = first + 1;
-          if (token_of(cohort, first).position < start) continue;
+          if (visible(token_of(cohort, first), start).empty()) continue;
           end = end_of_batch(cohort, first, start);
-          attend_block(cohort, head, start, first, end, queries, states, product);
+          attend_block(cohort, head, start, first, end, queries, states, product, room);
         }
-      if (states == latest) fold(cohort, partition, latest, total);
+      if (states == latest) fold(cohort, latest, total);
     }
     if (!split) emit(cohort, head, total);
   }
@@ -114,9 +129,10 @@ class Attention {
   }
 
   void attend_block(const Cohort& cohort, int head, int start, int first, int end,
-                    const Value* queries, float* states, float* product) const {
+                    const Value* queries, float* states, float* product, Line* room) const {
     alignas(64) float scores[kBatch + kSpareRows][kScoreStride];
     alignas(64) Value weights[kBatch + kSpareRows][kScoreStride];
+    alignas(64) float key_units[kBlock], value_units[kBlock];
     float decay[kBatch];
     const int rows = end - first, dim = kv_.dim;
     const Token& last = token_of(cohort, end - 1);  // sees the most of this block
@@ -126,21 +142,25 @@ class Attention {
 
     const Line* values[kBlockPages];
     for (int page = 0; page < pages; page++) {
-      const Line* keys = kv_.keys(layer_, page_ids[page], head);
-      values[page] = keys + dim;
+      const Line* stored = kv_.lines(layer_, page_ids[page], head, KvPool::kKeys);
+      const Line* keys = read_page(kv_, stored, room, key_units + page * kPageSize);
+      values[page] = stored + kv_.part_lines;
       Multiplier::multiply({queries + first * dim, size_t(dim), rows, &keys, 1, dim,
                             scores[0] + page * kPageSize, kScoreStride, values[page]});
     }
-    for (int row = 0; row < rows; row++) {
-      const int visible = std::min(token_of(cohort, first + row).position + 1 - start, kBlock);
-      decay[row] = soften(scores[row], visible, pages * kPageSize, weights[row],
-                          tally(states + (first + row) * state_));
+    for (int page = 0; page < pages; page++)
+      values[page] = read_page(kv_, values[page], room + page * dim, value_units + page * kPageSize);
+    for (int row = 0, count = pages * kPageSize; row < rows; row++) {
+      if (kv_.of_bytes)
+        for (int i = 0; i < count; i += kLanes) store(scores[row] + i, load(scores[row] + i) * load(key_units + i));
+      decay[row] = soften(scores[row], visible(token_of(cohort, first + row), start), count,
+                          kv_.of_bytes ? value_units : nullptr, weights[row], tally(states + (first + row) * state_));
     }
     for (int column = 0; column < dim; column += kStrip) {
       const int upcoming = std::min(kBlockPages + column / kStrip, pages_ahead - 1);
       Multiplier::multiply({weights[0], kScoreStride, rows, values, pages, kPageSize,
                             product + column, size_t(dim),
-                            kv_.keys(layer_, page_ids[upcoming], head)});
+                            kv_.lines(layer_, page_ids[upcoming], head, KvPool::kKeys)});
       for (int page = 0; page < pages; page++) values[page] += kPageSize;
     }
     for (int row = 0; row < rows; row++) {
@@ -152,8 +172,10 @@ class Attention {
   }
 
   // Turns `count` scores into weights. Returns the factor by which the earlier ones shrink.
-  static float soften(float* scores, int visible, int count, Value* weights, Tally& tally) {
-    for (int i = visible; i < count; i++) scores[i] = -kInfinity;
+  static float soften(float* scores, Span visible, int count, const float* units, Value* weights, Tally& tally) {
+    if (visible.empty()) return std::fill_n(weights, count, Value{}), 1;
+    for (int i = 0; i < visible.first; i++) scores[i] = -kInfinity;
+    for (int i = visible.end; i < count; i++) scores[i] = -kInfinity;
     Floats even = splat(tally.max), odd = even, sum{};
     for (int i = 0; i < count; i += 2 * kLanes) {
       even = maximum(even, load(scores + i));
@@ -162,7 +184,7 @@ class Attention {
     const float max = max_of(maximum(even, odd));
     for (int i = 0; i < count; i += kLanes) {
       const Floats weight = exp2(load(scores + i) - max);
-      Format::put(weights + i, weight);
+      Format::put(weights + i, units ? weight * load(units + i) : weight);
       sum += weight;
     }
     const float decay = exp2(splat(tally.max - max))[0];
@@ -170,10 +192,10 @@ class Attention {
     return decay;
   }
 
-  void fold(const Cohort& cohort, int partition, float* parts, float* totals) const {
+  void fold(const Cohort& cohort, float* parts, float* totals) const {
     for (int query = 0; query < cohort.count * group_; query++) {
-      if (token_of(cohort, query).position < partition * kPartition) continue;
       float *part = parts + query * state_, *total = totals + query * state_;
+      if (tally(part).sum == 0) continue;  // it saw none of the partition
       const float max = std::max(tally(total).max, tally(part).max);
       const Floats kept = exp2(splat(tally(total).max - max));
       const Floats added = exp2(splat(tally(part).max - max));
@@ -186,7 +208,7 @@ class Attention {
   void gather(const Cohort& cohort, int head) const {
     float* total = partial(cohort, head, 0);
     for (int partition = 1; partition < cohort.partitions; partition++)
-      fold(cohort, partition, partial(cohort, head, partition), total);
+      fold(cohort, partial(cohort, head, partition), total);
     emit(cohort, head, total);
   }
 
@@ -201,7 +223,9 @@ class Attention {
 
   const Step& step_;
   const KvPool& kv_;
-  const int layer_, group_, state_;
+  const int layer_, window_;
+  const float scale_;
+  const int group_, state_;
   const Rows& qkv_;
   Rows& out_;
   float* const partials_;  // [KV head][split cohort][partition][query][state_]

@@ -29,7 +29,7 @@ struct Bf16 {
     const Words bits = Words(v);  // to nearest, ties to even
     store(out, __builtin_convertvector((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, Halves));
   }
-  static float decode(Value value) { return std::bit_cast<float>(uint32_t{value} << 16); }
+  static float decode(Value value) { return from_bf16(value); }
 };
 
 // 16-bit integers under one scale for each slab, for CPUs that multiply those faster than floats.

@@ -23,10 +23,10 @@ inline void store_page(const AttentionLayer& layer, const PageWrite& write, int 
                        const Rows& rotary, Rows& qkv) {
   const KvPool& kv = *layer.kv;
   const int dim = kv.head_dim, group = layer.heads / kv.heads;
-  Line* keys = kv.keys(layer.layer, write.page, head);
-  Line* values = kv.values(layer.layer, write.page, head);
+  Line* keys = kv.lines(layer.layer, write.page, head, KvPool::kKeys);
+  Line* values = kv.lines(layer.layer, write.page, head, KvPool::kValues);
   // Unused tokens get a weight of zero, which would not cancel a NaN from the page's last owner.
-  if (write.offset == 0) std::memset(values, 0, kv.dim * sizeof(Line));
+  if (write.offset == 0) std::memset(values, 0, kv.part_lines * sizeof(Line));
 
   // Encoding reads on into the next head, or into the spare row that `Rows` keeps.
   uint16_t* encoded = thread_scratch().reserve<uint16_t>(kv.dim);
@@ -38,10 +38,9 @@ inline void store_page(const AttentionLayer& layer, const PageWrite& write, int 
     rotate(key, dim, layer.k_norm, layer.eps, rotary[row]);
 
     Bf16::encode(key, kv.dim, encoded);
-    for (int i = 0; i < dim; i += 2)
-      std::memcpy(&kv.key(keys, token, i), encoded + i, sizeof(uint32_t));
+    kv.put(keys, KvPool::kKeys, token, encoded);
     Bf16::encode(key + kv.heads * dim, kv.dim, encoded);
-    for (int i = 0; i < dim; i++) kv.value(values, token, i) = encoded[i];
+    kv.put(values, KvPool::kValues, token, encoded);
   }
 }
 

@@ -137,7 +137,7 @@ struct PairDot {
   static constexpr int kPhases = 1;
 
   static Words right(Words pairs, int) { return pairs; }
-  static Words left(const uint16_t* pair, int) { return Words{} + load<uint32_t>(pair); }
+  static Words left(const uint16_t* pair, int) { return repeat(pair); }
 };
 
 }  // namespace

@@ -9,17 +9,21 @@ namespace {
 constexpr int kLanes = STOKER_LANES;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLog2E = 1.44269504f;
-constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
 
 // Defined by the instruction set.
 Floats multiply_add(Floats a, Floats b, Floats c);
 Floats maximum(Floats a, Floats b);  // b if either is NaN
 inline bool any(Ints mask);
+inline Floats load_halves(const void* from);  // fp16
+inline Ints load_shorts(const void* from);
+inline Ints load_bytes(const void* from);  // signed
+inline Bytes low_bytes(Ints v);            // of values that fit
 
 template <class V = Floats>
 inline V load(const void* from) {
@@ -35,6 +39,10 @@ inline void store(void* to, V value) {
 
 inline Floats splat(float value) { return value - Floats{}; }
 
+inline Words repeat(const void* word) { return Words{} + load<uint32_t>(word); }
+inline Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
+inline Floats magnitude(Floats v) { return Floats(Words(v) & 0x7FFFFFFF); }
+
 inline Ints lane_numbers() {
   static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load<Ints>(kNumbers);
@@ -45,12 +53,18 @@ inline Floats load_first(const float* from, int count, float rest) {
   return count >= kLanes ? load(from) : lane_numbers() < count ? load(from) : splat(rest);
 }
 
+// Each lane takes the value of the one whose number differs by the bit `kStep`.
+template <int kStep, class V>
+inline V partners(V v) {
+  V result{};
+#pragma GCC unroll 16
+  for (int lane = 0; lane < kLanes; lane++) result[lane] = v[lane ^ kStep];
+  return result;
+}
+
 template <int kStep = kLanes / 2, class Combine>
 inline float reduce(Floats v, Combine combine) {
-  Floats partner{};
-#pragma GCC unroll 16
-  for (int lane = 0; lane < kLanes; lane++) partner[lane] = v[lane ^ kStep];
-  v = combine(v, partner);
+  v = combine(v, partners<kStep>(v));
   if constexpr (kStep > 1) return reduce<kStep / 2>(v, combine);
   return v[0];
 }

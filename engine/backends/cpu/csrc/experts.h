@@ -1,0 +1,27 @@
+// A mixture of experts: each token is routed, and each expert multiplies all its tokens at once.
+#pragma once
+
+#include "kernels.h"
+
+namespace stoker {
+
+struct Expert {
+  Projection gate_up, down;
+};
+
+struct Mixture {
+  std::vector<Expert> experts;
+  int top_k;
+  bool normalize;
+};
+
+// Holds an expert's rows, and is shared by the layers.
+struct ExpertRows {
+  Rows &in, &hidden, &out;
+};
+
+// A row adds its experts up in the order of their numbers, so the batch does not matter.
+void mix_experts(const Kernels&, Workspace&, const Mixture&, const Rows& router_logits,
+                 const Rows& in, const ExpertRows&, Rows& out);
+
+}  // namespace stoker

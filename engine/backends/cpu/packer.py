@@ -1,0 +1,69 @@
+"""Hands a model's matrices to the kernels, quantised wherever they can stay so."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+from ml_dtypes import bfloat16
+from numpy.typing import NDArray
+
+from ...models.layers import Gate, Matrix, Weight
+from ...weights.footprint import CPU_KINDS
+from ...weights.quantized import Quantized, dense
+from . import _native
+from ._native import Program, Role
+
+Projection = list[_native.Matrix]  # fills one output between them
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    kind: str
+    data: NDArray[np.uint8]  # [rows, bytes]
+    lead: int = 0
+
+    @staticmethod
+    def of(matrix: Matrix) -> "Source":
+        if isinstance(matrix, Quantized) and matrix.kind in CPU_KINDS:
+            return Source(matrix.kind, matrix.blocks.reshape(len(matrix), -1), matrix.lead)
+        weight = dense(matrix)
+        if weight.dtype == bfloat16:
+            return Source("BF16", weight.view(np.uint8))
+        return Source("F32", weight.astype(np.float32, copy=False).view(np.uint8))
+
+
+@dataclass(frozen=True, slots=True)
+class Packer:
+    program: Program
+    quantize: bool  # whether floats are rounded to 8 bits
+
+    def plain(self, parts: Sequence[Matrix], bias: Weight | None = None) -> Projection:
+        """Neighbours of one type become one matrix."""
+        matrices, column = [], 0
+        for _, group in groupby(map(Source.of, parts), lambda source: source.kind):
+            sources = list(group)
+            end = column + sum(len(source.data) for source in sources)
+            matrices.append(self._pack(sources, Role.plain, [] if bias is None else floats(bias[column:end])))
+            matrices[-1].first_column, column = column, end
+        return matrices
+
+    def gated(self, gate: Matrix, up: Matrix, function: Gate) -> Projection:
+        gates, ups = Source.of(gate), Source.of(up)
+        if gates.kind == ups.kind:
+            matrices = [self._pack([gates, ups], Role.gate_and_up, [])]
+        else:
+            matrices = [self._pack([gates], Role.gate, []), self._pack([ups], Role.up, [])]
+        matrices[0].gate = _native.Gate[function]
+        return matrices
+
+    def _pack(self, sources: list[Source], role: Role, bias: list[float]) -> _native.Matrix:
+        parts = [source.data for source in sources]
+        matrix = self.program.pack(sources[0].kind, parts, self.quantize, role, bias)
+        matrix.lead = sources[0].lead
+        return matrix
+
+
+def floats(vector: Weight) -> list[float]:
+    values: list[float] = vector.astype(np.float32).tolist()
+    return values
