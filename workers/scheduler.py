@@ -21,6 +21,7 @@ from ..ipc.channels import DETOKENIZER, Inbox, Sender
 from ..ipc.lifecycle import Loading, Ready
 from ..ipc.settings import EngineSettings
 from .child import Child, run_child
+from .text.compiler import Compiler
 
 PR_SET_PDEATHSIG = 1
 
@@ -71,9 +72,13 @@ def schedule(child: Child, runner: Runner, settings: EngineSettings, model: KvMo
         num_replicas = max(placement.local_count // placement.tp_size, 1)  # on this machine
         folder = CacheFolder(Path(settings.cache_dir), model, placement.replica, num_replicas)
         disk = Disk(folder, int(settings.cache_disk_gb * 1e9) // num_replicas)
+    compiler = Compiler(settings, runner.info.vocab_size)
+    if runner.info.is_on_gpu:  # where it takes no core from the model, and a pause is many steps
+        compiler.warm_up()
     around = Surroundings(
         answer=child.frontend.send,
         wake=lambda: itself.send(Wake()),
+        compile=compiler.compile,
         replica=placement.replica,
         model=model,
         disk=disk,

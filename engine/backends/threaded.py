@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Protocol
 
 from ...ipc.sampling import Logprobs
 from ...ipc.sequences import EngineInfo
+from ..sampling.masks import Mask, apply_mask, split_masks
 from ..sampling.state import Logits, SamplingState
-from ..step import NO_TOKEN, PageId, PendingStep, Slot, StepPlan, StepResult
+from ..step import NO_TOKEN, Masks, PageId, PendingStep, Slot, StepPlan, StepResult
 from .batch import Batch, PageTable
 
 
@@ -36,6 +38,18 @@ class Sampler(Protocol):
         ...
 
 
+@dataclass(frozen=True, slots=True)
+class _Pending:
+    step: Future[StepResult]
+    masks: Future[Masks]
+
+    def constrain(self, masks: Masks) -> None:
+        self.masks.set_result(masks)
+
+    def result(self) -> StepResult:
+        return self.step.result()
+
+
 class ThreadedRunner:
     def __init__(self, info: EngineInfo, model: Model, sampler: Sampler) -> None:
         self.info = info
@@ -46,9 +60,10 @@ class ThreadedRunner:
         self._thread = ThreadPoolExecutor(1, "step")
 
     def launch(self, plan: StepPlan) -> PendingStep:
-        return self._thread.submit(self._step, plan)
+        masks: Future[Masks] = Future()
+        return _Pending(self._thread.submit(self._step, plan, masks), masks)
 
-    def _step(self, plan: StepPlan) -> StepResult:
+    def _step(self, plan: StepPlan, masks: Future[Masks]) -> StepResult:
         start = time.perf_counter()
         for admission in plan.admissions:
             self._states[admission.slot] = SamplingState(admission)
@@ -58,18 +73,19 @@ class ThreadedRunner:
             self._model.load_pages(plan.page_loads, plan.loaded)
         for source, destination in plan.page_copies:
             self._model.copy_page(source, destination)
-        result = self._compute(plan) if plan.decode_slots or plan.chunks else StepResult([])
+        result = self._compute(plan, masks) if plan.decode_slots or plan.chunks else StepResult([])
         result.saved, result.seconds = saved, time.perf_counter() - start
         return result
 
-    def _compute(self, plan: StepPlan) -> StepResult:
+    def _compute(self, plan: StepPlan, masks: Future[Masks]) -> StepResult:
         batch = Batch.of(plan)
         last_tokens = [self._states[slot].last_token for slot in plan.decode_slots]
         batch.tokens[batch.output_rows[: batch.num_decodes]] = last_tokens
 
         logits = self._model.forward(batch, self._table)
 
-        result = self._sample(plan, batch, logits)
+        by_draw = split_masks(masks.result()) if plan.awaits_masks else {}
+        result = self._sample(plan, batch, logits, by_draw)
         row = 0
         for slot, count in batch.scored:
             result.prompt_logprobs[slot] = self._sampler.score(
@@ -80,7 +96,9 @@ class ThreadedRunner:
             row += count
         return result
 
-    def _sample(self, plan: StepPlan, batch: Batch, logits: Logits) -> StepResult:
+    def _sample(
+        self, plan: StepPlan, batch: Batch, logits: Logits, masks: dict[int, Mask]
+    ) -> StepResult:
         """In rounds, since a token's penalties depend on the tokens before it."""
         slots, positions = batch.sample_slots.tolist(), batch.sample_positions.tolist()
         num_first = first = len(slots) - sum(map(len, plan.drafts.values()))
@@ -96,7 +114,8 @@ class ThreadedRunner:
             is_run = draws[-1] - draws[0] < len(draws)  # which spares a copy
             rows = logits[draws[0] : draws[-1] + 1] if is_run else logits[draws]
             states = [self._states[slots[draw]] for draw in draws]
-            tokens = self._draw(rows, states, [positions[draw] for draw in draws], result)
+            places, limits = [positions[draw] for draw in draws], list(map(masks.get, draws))
+            tokens = self._draw(rows, states, places, limits, result)
             right = [
                 sequels[draw]
                 for draw, token in zip(draws, tokens, strict=True)
@@ -107,12 +126,19 @@ class ThreadedRunner:
         return result
 
     def _draw(
-        self, logits: Logits, states: list[SamplingState], positions: list[int], result: StepResult
+        self,
+        logits: Logits,
+        states: list[SamplingState],
+        positions: list[int],
+        masks: list[Mask | None],
+        result: StepResult,
     ) -> list[int]:
         asking = [row for row, state in enumerate(states) if state.sampling.logprobs is not None]
         unadjusted = logits[asking] if asking else None
-        for row, state in enumerate(states):
+        for row, (state, mask) in enumerate(zip(states, masks, strict=True)):
             state.adjust(logits[row])
+            if mask is not None:
+                apply_mask(logits[row], mask)
         tokens = self._sampler.draw(logits, states, positions)
         for state, token in zip(states, tokens, strict=True):
             if token != NO_TOKEN:

@@ -2,29 +2,30 @@
 
 import zlib
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
 from msgspec import msgpack
 
-from ..step import PendingStep, Runner, StepPlan, StepResult
+from ..step import Masks, PendingStep, Runner, StepPlan, StepResult
+
+T = TypeVar("T", StepPlan, Masks)
 
 
 class Channel:
-    """From rank 0 to all the others: a header of (length, checksum), then the plan's bytes."""
+    """From rank 0 to all the others: a header of (length, checksum), then the message's bytes."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = group
-        self._decoder = msgpack.Decoder(StepPlan)
 
-    def send(self, plan: StepPlan | None, checksum: int) -> None:
-        data = bytearray() if plan is None else bytearray(msgpack.encode(plan))
+    def send(self, message: StepPlan | Masks | None, checksum: int) -> None:
+        data = bytearray() if message is None else bytearray(msgpack.encode(message))
         self._broadcast(torch.tensor([len(data), checksum]))
         if data:
             self._broadcast(torch.frombuffer(data, dtype=torch.uint8))
 
-    def receive(self) -> tuple[StepPlan | None, int]:
+    def receive(self, kind: type[T]) -> tuple[T | None, int]:
         header = torch.empty(2, dtype=torch.int64)
         self._broadcast(header)
         length, checksum = header.tolist()
@@ -32,7 +33,7 @@ class Channel:
             return None, checksum
         data = bytearray(length)
         self._broadcast(torch.frombuffer(data, dtype=torch.uint8))
-        return self._decoder.decode(data), checksum
+        return msgpack.decode(data, type=kind), checksum
 
     def _broadcast(self, tensor: torch.Tensor) -> None:
         dist.broadcast(tensor, 0, self._group)
@@ -53,6 +54,10 @@ class Leader:
         self._num_pending += 1
         return _LedStep(self, self._runner.launch(plan))
 
+    def constrain(self, step: PendingStep, masks: Masks) -> None:
+        self._channel.send(masks, self._checksum)
+        step.constrain(masks)
+
     def wait_for(self, step: PendingStep) -> StepResult:
         self._num_pending -= 1
         if not self._num_pending:
@@ -68,6 +73,9 @@ class _LedStep:
     leader: Leader
     step: PendingStep
 
+    def constrain(self, masks: Masks) -> None:
+        self.leader.constrain(self.step, masks)
+
     def result(self) -> StepResult:
         return self.leader.wait_for(self.step)
 
@@ -77,7 +85,7 @@ def follow(runner: Runner, channel: Channel) -> NoReturn:
     launched: PendingStep | None = None
     checksum = 0
     while True:
-        plan, leaders_checksum = channel.receive()
+        plan, leaders_checksum = channel.receive(StepPlan)
         if checksum != leaders_checksum:  # each rank feeds its own tokens into its shard
             raise RuntimeError(
                 "this rank sampled other tokens than rank 0; ranks need the same kind of processor"
@@ -85,6 +93,11 @@ def follow(runner: Runner, channel: Channel) -> NoReturn:
         previous, launched = launched, None if plan is None else runner.launch(plan)
         if previous is not None:
             checksum = _checksum(previous.result())
+        if plan is not None and plan.awaits_masks:
+            masks, _ = channel.receive(Masks)
+            assert launched is not None
+            assert masks is not None
+            launched.constrain(masks)
 
 
 def _checksum(result: StepResult) -> int:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from ...ipc.sampling import Logprobs
 from ...ipc.sequences import Finished, FinishReason, Launched, Prefilled, SequenceId, StepOutput
 from ..disk.saver import Save
 from ..step import NO_TOKEN, Chunk, StepPlan, StepResult
@@ -25,10 +26,22 @@ class Step:
 
 
 class Ledger:
-    def __init__(self, roster: Roster) -> None:
+    def __init__(self, roster: Roster, context_length: int) -> None:
         self.sequences: dict[SequenceId, Sequence] = {}  # all that are not finished
         self.num_prefilled_tokens = 0
         self._roster = roster
+        self._context_length = context_length
+
+    def open(self, sequence: Sequence, output: StepOutput) -> None:
+        """A sequence that could never run ends at once, or it would block the rest."""
+        self.sequences[sequence.id] = sequence
+        if not sequence.tokens or sequence.max_length > self._context_length:
+            num_prompt = sequence.num_prompt_tokens
+            error = (
+                f"cannot run {num_prompt} prompt and {sequence.max_length - num_prompt} output "
+                f"tokens in a context of {self._context_length}"
+            )
+            self.finish(sequence, output, "error", error)
 
     def abort(self, ids: list[SequenceId], output: StepOutput) -> None:
         for id in ids:
@@ -58,9 +71,7 @@ class Ledger:
             elif sequence.outcome:
                 self.finish(sequence, output, "length")
             elif not sequence.finished:
-                if index in result.logprobs:
-                    output.logprobs[len(output.ids)] = result.logprobs[index]
-                self._append(sequence, token, output)
+                self._append(sequence, token, result.logprobs.get(index), output)
         for sequence, _ in drafted:
             if not sequence.finished:
                 self._roster.running[sequence.id].table.shrink()
@@ -79,11 +90,25 @@ class Ledger:
         else:
             output.finished.append(Finished(sequence.id, reason, error))
 
-    def _append(self, sequence: Sequence, token: int, output: StepOutput) -> None:
-        output.ids.append(sequence.id)
-        output.tokens.append(token)
-        sequence.tokens.append(token)
-        if token in sequence.sampling.stop_token_ids:
+    def fail_grammar(self, sequence: Sequence, output: StepOutput, problem: str) -> None:
+        self.finish(sequence, output, "error", f"the grammar cannot be enforced: {problem}")
+
+    def _append(
+        self, sequence: Sequence, token: int, logprobs: Logprobs | None, output: StepOutput
+    ) -> None:
+        matcher = sequence.matcher
+        if not matcher or matcher.advance(token):
+            if logprobs is not None:
+                output.logprobs[len(output.ids)] = logprobs
+            output.ids.append(sequence.id)
+            output.tokens.append(token)
+            sequence.tokens.append(token)
+        else:
+            self._disown_next_token(sequence)
+
+        if matcher and matcher.error:
+            self.fail_grammar(sequence, output, matcher.error)
+        elif token in sequence.sampling.stop_token_ids or (matcher and matcher.is_complete):
             self.finish(sequence, output, "stop")
         elif len(sequence.tokens) == sequence.max_length:
             self.finish(sequence, output, "length")
@@ -106,9 +131,12 @@ class Ledger:
 
     def _fail(self, sequence: Sequence, output: StepOutput) -> None:
         if not sequence.finished:
-            if running := self._roster.running.get(sequence.id):
-                # The step ahead feeds in no real token.
-                running.table.num_computed = min(running.table.num_computed, len(sequence.tokens))
+            self._disown_next_token(sequence)
             self.finish(sequence, output, "error", _NOT_FINITE)
         assert sequence.root is not None
         self._roster.pool.forget(sequence.root, sequence.tokens, writer=sequence.id)
+
+    def _disown_next_token(self, sequence: Sequence) -> None:
+        """The step ahead feeds in what was drawn, but that is no token of the sequence's."""
+        if running := self._roster.running.get(sequence.id):
+            running.table.num_computed = min(running.table.num_computed, len(sequence.tokens))

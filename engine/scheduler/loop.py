@@ -6,7 +6,8 @@ from typing import NoReturn
 
 from ...ipc.sequences import Generate, StepOutput
 from ..step import Runner
-from .pipeline import Message, Pipeline
+from .constraint import Compile
+from .pipeline import Message, Pipeline, Surroundings
 
 Receive = Callable[[bool], list[Message]]
 
@@ -43,9 +44,11 @@ def _sleep(pipeline: Pipeline, receive: Receive) -> list[Message]:
         alarm.cancel()
 
 
-def drain(runner: Runner, requests: list[Generate]) -> Iterator[StepOutput]:
+def drain(
+    runner: Runner, requests: list[Generate], compile: Compile | None = None
+) -> Iterator[StepOutput]:
     """Run `requests` to their ends, starting from an empty cache."""
-    pipeline = Pipeline(runner)
+    pipeline = Pipeline(runner, Surroundings(compile=compile))
     for request in requests:
         if output := pipeline.accept(request):
             yield output

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from ...ipc.calls import Call, CallAnswer, Wake
-from ...ipc.sampling import Sampling
+from ...ipc.sampling import Grammar, Sampling
 from ...ipc.sequences import Abort, Generate, ReplicaStatus, StepOutput
 from ..cache.pool import PagePool
 from ..cache.tree import digest
@@ -22,6 +22,8 @@ from ..pins.keeper import Keeper
 from ..pins.registry import Pins
 from ..step import PendingStep, Runner
 from ..tasks import Tasks
+from .compiling import Compiling
+from .constraint import Compile, make_masks
 from .ledger import Ledger, Step
 from .roster import Roster
 from .scheduler import Scheduler
@@ -38,6 +40,7 @@ class Surroundings:
 
     answer: Callable[[CallAnswer], None] = lambda answer: None
     wake: Callable[[], None] = lambda: None  # makes a `Wake` arrive; called from any thread
+    compile: Compile | None = None
     replica: int = 0
     model: KvModel | None = None
     disk: Disk | None = None
@@ -58,8 +61,9 @@ class Pipeline:
         saver = Saver(info.page_size, token_bytes, tasks)
         self.disk = disk = DiskTier(around.disk, pool, tasks, saver) if around.disk else None
         self._loader = Loader(token_bytes, tasks, saver, disk)
-        self._ledger = Ledger(self.roster)
+        self._ledger = Ledger(self.roster, info.context_length)
         self._scheduler = Scheduler(info, self.roster, self._ledger, saver, self._loader)
+        self._compiling = Compiling(around.compile, around.wake, self.roster, self._ledger)
         self._keeper = Keeper(pool, pins, disk, tasks, self._compute)
         transfer = Transfer(model, saver, around.transfers) if model else None
         self._calls = Calls(info, token_bytes, pool, pins, self._keeper, transfer, around.clock)
@@ -76,7 +80,9 @@ class Pipeline:
     @property
     def can_sleep(self) -> bool:
         """Nothing can be done until a message comes or a pin expires."""
-        return self.idle or (self._stalled and not (self.tasks.has_work or self._keeper.has_work))
+        if self.idle or not self._stalled:
+            return self.idle
+        return not (self.tasks.has_work or self._keeper.has_work or self._compiling.has_work)
 
     def accept(self, message: Message) -> StepOutput | None:
         """Returns the sequences that the message ends on the spot, if there are any."""
@@ -84,11 +90,12 @@ class Pipeline:
         self._stalled = False
         if isinstance(message, Generate):
             sequence = Sequence(message, digest(message.cache.namespace))
-            self._scheduler.add(sequence, output)
+            self._add(sequence, message.grammar, output)
             if sequence.reads_cache and not sequence.finished:
                 self.pins.count_hits(sequence.namespace, message.prompt)
         elif isinstance(message, Abort):
             self._ledger.abort(message.ids, output)
+            self._compiling.tend(output)
         elif not isinstance(message, Wake):
             self.tasks.spawn(self._answer(message))
         return output if output.finished else None
@@ -105,16 +112,20 @@ class Pipeline:
             self._scheduler.commit(previous[0], previous[1].result(), output)
         self._keeper.tend(self.around.clock())
         self.tasks.run()
+        self._compiling.tend(output)
         if step := self._scheduler.plan(output, is_ahead):
             step.launched_at = time.monotonic()
             self._launched = step, self._runner.launch(step.plan)
         if previous and is_ahead:
             self._scheduler.commit(previous[0], previous[1].result(), output)
+        if self._launched:
+            self._constrain(*self._launched)
         self._stalled = not (previous or step or self.roster.may_admit)
         return None if output == _NOTHING else output
 
     def status(self) -> ReplicaStatus:
-        pool, size, num_waiting = self.pool, self.pool.page_size, len(self.roster.waiting)
+        pool, size = self.pool, self.pool.page_size
+        num_waiting = len(self.roster.waiting) + len(self._compiling)
         return ReplicaStatus(
             replica=self.around.replica,
             num_running=len(self._ledger.sequences) - num_waiting,
@@ -130,6 +141,22 @@ class Pipeline:
             num_restored_tokens=self._loader.num_restored_tokens,
         )
 
+    def _add(self, sequence: Sequence, grammar: Grammar | None, output: StepOutput) -> None:
+        self._ledger.open(sequence, output)
+        if sequence.finished:
+            return
+        if grammar is None:
+            self.roster.add(sequence)
+        else:
+            self._compiling.add(sequence, grammar, output)
+
+    @staticmethod
+    def _constrain(step: Step, pending: PendingStep) -> None:
+        """Only now are the tokens known that come before this step's."""
+        if step.plan.awaits_masks:
+            matchers = [None if each.finished else each.matcher for each in step.sampled]
+            pending.constrain(make_masks(step.plan, matchers))
+
     async def _answer(self, call: Call) -> None:
         self.around.answer(await self._calls.answer(call))
 
@@ -142,5 +169,5 @@ class Pipeline:
         )
         sequence = Sequence(request, namespace)
         sequence.outcome, sequence.imported = Future(), imported
-        self._scheduler.add(sequence, StepOutput())
+        self._add(sequence, None, StepOutput())
         return sequence.outcome

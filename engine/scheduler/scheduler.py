@@ -11,7 +11,7 @@ from .drafts import Drafter
 from .ledger import Ledger, Step
 from .policy import PrefillOrder
 from .roster import Roster
-from .sequence import Running, Sequence
+from .sequence import Running
 
 
 class Scheduler:
@@ -33,18 +33,6 @@ class Scheduler:
         self._drafter = Drafter(roster, self._costs)
         self._num_steps = 0
 
-    def add(self, sequence: Sequence, output: StepOutput) -> None:
-        """Queue a sequence. One that could never run ends at once, or it would block the rest."""
-        self._ledger.sequences[sequence.id] = sequence
-        self._roster.add(sequence)
-        if not sequence.tokens or sequence.max_length > self._info.context_length:
-            num_prompt = sequence.num_prompt_tokens
-            error = (
-                f"cannot run {num_prompt} prompt and {sequence.max_length - num_prompt} output "
-                f"tokens in a context of {self._info.context_length}"
-            )
-            self._ledger.finish(sequence, output, "error", error)
-
     def waits_for(self, step: Step) -> bool:
         """Whether `step`, which is under way, should be committed before the next is planned."""
         return self._info.speculates and bool(step.plan.drafts or self._drafter.expects_drafts())
@@ -65,6 +53,7 @@ class Scheduler:
             plan.drafts = self._drafter.draft(decoding)
         self._plan_decodes(step, decoding)
         self._plan_chunks(step)
+        plan.awaits_masks = any(sequence.matcher for sequence in step.sampled)
         step.saves = self._saver.plan(plan)
         return step if plan.decode_slots or plan.chunks or plan.page_loads or step.saves else None
 

@@ -11,6 +11,7 @@ from ..cache.table import PageTable
 from ..cache.tree import Root
 from ..disk.index import Piece
 from ..step import Slot
+from .constraint import Matcher
 from .lookup import Guess, Lookup
 
 
@@ -30,6 +31,7 @@ class Sequence:
         "id",
         "imported",
         "lookup",
+        "matcher",
         "max_length",
         "max_stored",
         "namespace",
@@ -56,6 +58,7 @@ class Sequence:
         self.prompt_logprobs: list[Logprobs] = []
         self.finished = False
         self.lookup = Lookup(self.tokens)
+        self.matcher: Matcher | None = None  # in step with `tokens`, whatever is preempted
 
         self.user, self.priority = request.user, request.priority
         self.seniority = 0  # from 1, in the order of first admissions: the lower, the older
@@ -89,7 +92,10 @@ class Sequence:
 
     def guess(self, least_chance: float) -> list[Guess]:
         """At its next tokens, short of the last that it may have: nothing is drawn after that."""
-        return self.lookup.guess(least_chance)[: self.max_length - len(self.tokens) - 1]
+        guesses = self.lookup.guess(least_chance)[: self.max_length - len(self.tokens) - 1]
+        if guesses and self.matcher:
+            del guesses[self.matcher.count_allowed([guess.token for guess in guesses]) :]
+        return guesses
 
 
 @dataclass(slots=True, eq=False)

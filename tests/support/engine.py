@@ -15,6 +15,7 @@ class Reply:
     logprobs: list = field(default_factory=list)
     prompt_logprobs: list | None = None
     reason: str | None = None
+    error: str | None = None
     num_cached: int = field(default=0, compare=False)
     num_drafted: int = field(default=0, compare=False)
     num_steps: int = field(default=0, compare=False)  # that gave it tokens
@@ -26,14 +27,16 @@ def load(folder, backend="cpu", **settings):
     return load_runner(engine, Placement(), lambda *_: None)
 
 
-def generate(runner, requests):
-    """`requests` are (prompt, max_tokens, sampling). They arrive together, at an empty cache."""
+def generate(runner, requests, compile=None):
+    """`requests` are (prompt, max_tokens, sampling[, grammar]). They meet an empty cache."""
     replies = [Reply() for _ in requests]
     messages = [
-        Generate(id=id, prompt=prompt, max_tokens=max_tokens, sampling=sampling)
-        for id, (prompt, max_tokens, sampling) in enumerate(requests)
+        Generate(id=id, prompt=prompt, max_tokens=max_tokens, sampling=sampling, grammar=grammar)
+        for id, (prompt, max_tokens, sampling, grammar, *_) in enumerate(
+            (*r, None) for r in requests
+        )
     ]
-    for output in drain(runner, messages):
+    for output in drain(runner, messages, compile):
         for prefilled in output.prefilled:
             replies[prefilled.id].num_cached = prefilled.num_cached_tokens
             replies[prefilled.id].prompt_logprobs = prefilled.prompt_logprobs
@@ -47,6 +50,7 @@ def generate(runner, requests):
                 replies[id].logprobs.append(output.logprobs[index])
         for finished in output.finished:
             replies[finished.id].reason = finished.reason
+            replies[finished.id].error = finished.error
     return replies
 
 

@@ -8,9 +8,10 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from stoker.engine.disk.model import KvModel
-from stoker.engine.step import MAX_SCORED_TOKENS, NO_TOKEN, StepResult
+from stoker.engine.step import MAX_SCORED_TOKENS, NO_TOKEN, StepResult, mask_bytes
 from stoker.ipc.sampling import Logprobs, Sampling
 from stoker.ipc.sequences import EngineInfo
+from tests.support.fake_grammar import FakeMatcher
 
 VOCAB_SIZE = 50
 POISON = VOCAB_SIZE  # in a context, it makes the logits not finite
@@ -55,7 +56,12 @@ def next_kv(context, token):
     return -kv if token in (POISON, NO_TOKEN) or (context and context[-1] < 0) else kv
 
 
-def sample(kv, sampling, num_output_tokens):
+def make_matcher(grammar, stop_tokens, output):
+    matcher = FakeMatcher(grammar, stop_tokens, output, VOCAB_SIZE)
+    return matcher.error or matcher
+
+
+def sample(kv, sampling, num_output_tokens, allowed=None):
     """With a `top_k`, it counts up to that over and over, with a slip now and then."""
     if kv < 0:
         return NO_TOKEN
@@ -63,7 +69,8 @@ def sample(kv, sampling, num_output_tokens):
     token = hash((kv, *noise)) % VOCAB_SIZE
     if sampling.top_k and hash((token, kv)) % SLIP_EVERY:
         token = num_output_tokens % sampling.top_k
-    while num_output_tokens < sampling.min_tokens and token in sampling.stop_token_ids:
+    banned = sampling.stop_token_ids if num_output_tokens < sampling.min_tokens else ()
+    while token in banned or (allowed is not None and token not in allowed):
         token = (token + 1) % VOCAB_SIZE
     return token
 
@@ -84,19 +91,25 @@ class Reply:
 def solo(request):
     """The right reply, worked out with no scheduler and no pages."""
     reply, sampling, context = Reply(reason="length"), request.sampling, []
+    matcher = request.grammar and make_matcher(request.grammar, sampling.stop_token_ids, [])
+    if isinstance(matcher, str):
+        return Reply(reason="error")
     for token in request.prompt:
         context.append(next_kv(context, token))
     if sampling.prompt_logprobs is not None:
         reply.prompt_logprobs = list(map(score, context, request.prompt[1:]))
     while len(reply.tokens) < request.max_tokens:
-        token = sample(context[-1], sampling, len(reply.tokens))
+        token = sample(context[-1], sampling, len(reply.tokens), matcher and matcher.allowed())
         if token == NO_TOKEN:
             reply.reason = "error"
             break
         reply.tokens.append(token)
         if sampling.logprobs is not None:
             reply.logprobs.append(score(context[-1], token))
-        if token in sampling.stop_token_ids:
+        if matcher and matcher.advance(token) and matcher.error:
+            reply.reason = "error"
+            break
+        if token in sampling.stop_token_ids or (matcher and matcher.is_complete):
             reply.reason = "stop"
             break
         context.append(next_kv(context, token))
@@ -136,12 +149,23 @@ class SlotState:
 
 
 class Pending:
-    def __init__(self, runner, result):
-        self._runner, self._result = runner, result
+    def __init__(self, runner, plan):
+        self._runner, self._plan = runner, plan
+        self.computed = None if plan.awaits_masks else runner.compute(plan, {})
+
+    def constrain(self, masks):
+        assert self.computed is None
+        size, allowed = mask_bytes(self._runner.info.vocab_size), {}
+        assert len(masks.bits) == size * len(masks.draws)
+        for index, draw in enumerate(masks.draws):
+            bits = int.from_bytes(masks.bits[index * size :][:size], "little")
+            allowed[draw] = {token for token in range(VOCAB_SIZE) if bits >> token & 1}
+        self.computed = self._runner.compute(self._plan, allowed)
 
     def result(self):
         assert self._runner.pending.popleft() is self, "results are taken in the order of launch"
-        return self._result
+        self.computed.seconds = self._runner.device.seconds(self._plan)
+        return self.computed
 
 
 class TimedRunner:
@@ -156,6 +180,7 @@ class TimedRunner:
 
     def launch(self, plan):
         assert len(self.pending) < 2
+        assert all(pending.computed for pending in self.pending), "it has had no masks"
         assert plan.decode_slots or plan.chunks or plan.page_saves or plan.page_loads
         assert sum(len(chunk.tokens) for chunk in plan.chunks) <= self.info.max_prefill_length
         assert sum(len(chunk.targets) for chunk in plan.chunks) <= MAX_SCORED_TOKENS
@@ -166,12 +191,10 @@ class TimedRunner:
         assert self.info.speculates or not plan.drafts
         self.plans.append(plan)
         self.num_overlapped += len(self.pending)
-        result = self.compute(plan)
-        result.seconds = self.device.seconds(plan)
-        self.pending.append(Pending(self, result))
+        self.pending.append(Pending(self, plan))
         return self.pending[-1]
 
-    def compute(self, plan):
+    def compute(self, plan, allowed):
         return StepResult([1] * (len(plan.decode_slots) + sum(c.samples for c in plan.chunks)))
 
     @property
@@ -185,7 +208,8 @@ class FakeRunner(TimedRunner):
         self.pages = {}  # those that have been touched
         self.slots = {}
 
-    def compute(self, plan):
+    def compute(self, plan, allowed):
+        """`allowed` has the tokens of each draw that has a mask."""
         for admission in plan.admissions:
             self.slots[admission.slot] = SlotState(admission.sampling, admission.num_prompt_tokens)
         for update in plan.page_updates:
@@ -206,21 +230,24 @@ class FakeRunner(TimedRunner):
             position = plan.decode_positions[index]
             tokens = [self.slots[slot].last_token, *plan.drafts.get(index, ())]
             contexts.append(self._forward(slot, position, tokens, writers))
-            self._sample(slot, contexts[index][: position + 1], result)
+            self._sample(slot, contexts[index][: position + 1], result, allowed.get(index))
         for chunk in plan.chunks:
             context = self._forward(chunk.slot, chunk.start, chunk.tokens, writers)
             if chunk.targets:
                 scores = map(score, context[chunk.start :], chunk.targets)
                 result.prompt_logprobs[chunk.slot] = list(scores)
             if chunk.samples:
-                self._sample(chunk.slot, context, result)
+                self._sample(chunk.slot, context, result, allowed.get(len(result.tokens)))
+        first = len(result.tokens)
         for index, draft in plan.drafts.items():
             slot = plan.decode_slots[index]
-            for position, token in enumerate(draft, plan.decode_positions[index] + 1):
+            for ahead, token in enumerate(draft):
                 if token != self.slots[slot].last_token:
                     break
                 result.accepted.append(index)
-                self._sample(slot, contexts[index][: position + 1], result)
+                context = contexts[index][: plan.decode_positions[index] + ahead + 2]
+                self._sample(slot, context, result, allowed.get(first + ahead))
+            first += len(draft)
         return result
 
     def _load(self, plan):
@@ -244,9 +271,9 @@ class FakeRunner(TimedRunner):
             self.pages[page][offset] = context[-1]
         return context
 
-    def _sample(self, slot, context, result):
+    def _sample(self, slot, context, result, allowed):
         state = self.slots[slot]
-        token = sample(context[-1], state.sampling, len(context) - state.num_prompt_tokens)
+        token = sample(context[-1], state.sampling, len(context) - state.num_prompt_tokens, allowed)
         if state.sampling.logprobs is not None:
             result.logprobs[len(result.tokens)] = score(context[-1], token)
         state.last_token = token

@@ -3,6 +3,7 @@
 import random
 from collections import Counter, deque
 from concurrent.futures import Executor, Future
+from functools import partial
 
 from stoker.engine.disk.folder import CacheFolder
 from stoker.engine.disk.tier import Disk
@@ -10,7 +11,16 @@ from stoker.engine.scheduler.pipeline import Pipeline, Surroundings
 from stoker.ipc.calls import ListPins, Pin, Prepare, SaveCache
 from stoker.ipc.sampling import Sampling
 from stoker.ipc.sequences import Abort, CacheOptions, Generate
-from tests.support.fake_model import GPU, VOCAB_SIZE, FakeRunner, Reply, engine_info, kv_model, solo
+from tests.support.fake_model import (
+    GPU,
+    VOCAB_SIZE,
+    FakeRunner,
+    Reply,
+    engine_info,
+    kv_model,
+    make_matcher,
+    solo,
+)
 
 
 def text(length, seed):
@@ -55,7 +65,7 @@ def check_pages(pipeline, calls_are_open):
 
 
 class Threads(Executor):
-    """File work that is done only when the test says so."""
+    """File work and compiling that is done only when the test says so."""
 
     def __init__(self):
         self.jobs = deque()
@@ -67,6 +77,8 @@ class Threads(Executor):
     def work(self, count):
         for _ in range(min(count, len(self.jobs))):
             future, function, arguments = self.jobs.popleft()
+            if future.cancelled():
+                continue
             try:
                 future.set_result(function(*arguments))
             except Exception as error:
@@ -99,6 +111,7 @@ class Harness:
             disk = Disk(folder, disk_bytes, block_tokens, self.writer, self.readers)
         around = Surroundings(
             answer=self._answer,
+            compile=partial(self.readers.submit, make_matcher),
             model=model,
             disk=disk,
             transfers=self.readers,
@@ -109,13 +122,16 @@ class Harness:
         if folder or system_prompt:
             self.prepared = self.call(Prepare, system_prompt=list(system_prompt))
 
-    def submit(self, prompt, max_tokens=4, user="", priority=0, cache=None, **sampling):
+    def submit(
+        self, prompt, max_tokens=4, user="", priority=0, cache=None, grammar=None, **sampling
+    ):
         """Returns the reply, which fills in as steps are taken."""
         request = Generate(
             id=len(self.requests),
             prompt=prompt,
             max_tokens=max_tokens,
             sampling=Sampling(**sampling),
+            grammar=grammar,
             cache=CacheOptions(**cache or {}),
             user=user,
             priority=priority,

@@ -45,6 +45,7 @@ def submit_random(harness, rng):
         min_tokens=rng.choice([0, 5]),
         logprobs=rng.choice([None, 0]),
         prompt_logprobs=0 if rng.random() < 0.15 else None,
+        grammar=rng.choice([None] * 6 + ["stop 1", "stop 25", "stop 99", "error 0", "error 12"]),
         user=rng.choice("aabc"),
         priority=rng.choice([0, 0, -1, 5]),
         cache={

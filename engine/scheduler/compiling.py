@@ -1,0 +1,51 @@
+"""Where sequences wait, holding nothing, until their grammars are compiled."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from ...ipc.sampling import Grammar
+from ...ipc.sequences import StepOutput
+from .constraint import Compile, Matcher
+from .ledger import Ledger
+from .roster import Roster
+from .sequence import Sequence
+
+
+class Compiling:
+    def __init__(
+        self, compile: Compile | None, wake: Callable[[], None], roster: Roster, ledger: Ledger
+    ) -> None:
+        self._compile = compile
+        self._wake = wake
+        self._roster = roster
+        self._ledger = ledger
+        self._futures: dict[Sequence, Future[Matcher | str]] = {}
+
+    def __len__(self) -> int:
+        return len(self._futures)
+
+    @property
+    def has_work(self) -> bool:
+        return any(future.done() for future in self._futures.values())
+
+    def add(self, sequence: Sequence, grammar: Grammar, output: StepOutput) -> None:
+        if self._compile is None:
+            self._ledger.fail_grammar(sequence, output, "this engine takes none")
+            return
+        so_far = sequence.tokens[sequence.num_prompt_tokens :]
+        self._futures[sequence] = self._compile(grammar, sequence.sampling.stop_token_ids, so_far)
+        self._futures[sequence].add_done_callback(lambda _: self._wake())
+
+    def tend(self, output: StepOutput) -> None:
+        """Queue those that are ready, and forget those that were aborted."""
+        for sequence, future in list(self._futures.items()):
+            if sequence.finished:
+                future.cancel()
+            elif not future.done():
+                continue
+            elif isinstance(matcher := future.result(), str):
+                self._ledger.fail_grammar(sequence, output, matcher)
+            else:
+                sequence.matcher = matcher
+                self._roster.add(sequence)
+            del self._futures[sequence]

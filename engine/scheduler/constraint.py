@@ -1,0 +1,52 @@
+"""Holds sequences to their grammars. A step's masks are made while its forward pass runs."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Protocol
+
+from ...ipc.sampling import Grammar
+from ..step import Masks, StepPlan
+
+
+class Matcher(Protocol):
+    """How far one sequence's output has come in its grammar. A failure only sets `error`."""
+
+    @property
+    def error(self) -> str | None: ...
+
+    @property
+    def is_complete(self) -> bool:
+        """The output matches, and nothing can be added to it."""
+        ...
+
+    def count_allowed(self, guesses: list[int]) -> int:
+        """How many of them, from the first, may be drafted."""
+        ...
+
+    def masks(self, draft: list[int]) -> list[bytes]:
+        """For the next draw and the one after each drafted token, as in `Masks.bits`.
+
+        Stop tokens are allowed just where the output matches. Where the grammar has no other token
+        to offer, all are allowed, and `advance` refuses the one that is drawn.
+        """
+        ...
+
+    def advance(self, token: int) -> bool:
+        """False if the token is no part of the output, which is then complete or has failed."""
+        ...
+
+
+# From the grammar, the stop tokens and the output so far. A string says why there is no matcher.
+Compile = Callable[[Grammar, frozenset[int], list[int]], Future[Matcher | str]]
+
+
+def make_masks(plan: StepPlan, matchers: list[Matcher | None]) -> Masks:
+    """There is an entry in `matchers` for each decode, and for each chunk that samples."""
+    draws, bits, first = [], [], len(matchers)
+    for index, matcher in enumerate(matchers):
+        draft = plan.drafts.get(index, [])
+        if matcher:
+            draws += [index, *range(first, first + len(draft))]
+            bits += matcher.masks(draft)
+        first += len(draft)
+    return Masks(draws, b"".join(bits))
