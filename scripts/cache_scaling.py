@@ -10,13 +10,13 @@ import argparse
 import gc
 import random
 import time
-from concurrent.futures import Future
 from statistics import median
 
 from ..engine.scheduler.pipeline import Pipeline
-from ..engine.step import PendingStep, StepPlan, StepResult
+from ..engine.step import PendingStep, StepPlan
 from ..ipc.sampling import Sampling
 from ..ipc.sequences import EngineInfo, Generate
+from .feed.instant import Done
 
 PROMPT_TOKENS = 500
 PAGE_SIZE = 16
@@ -38,9 +38,7 @@ class NoModel:
 
     def launch(self, plan: StepPlan) -> PendingStep:
         num_samples = len(plan.decode_slots) + sum(chunk.samples for chunk in plan.chunks)
-        step: Future[StepResult] = Future()
-        step.set_result(StepResult([1] * num_samples, seconds=1e-3))
-        return step
+        return Done(num_samples, seconds=1e-3)
 
 
 class Traffic:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from ...engine.disk.model import KvModel
-from ...engine.step import PendingStep, StepPlan, StepResult
+from ...engine.step import Masks, PendingStep, StepPlan, StepResult
 from ...ipc.sequences import EngineInfo
 from ...workers.child import Child, run_child
 from ...workers.scheduler import schedule
@@ -14,11 +14,17 @@ TOKEN = 1000
 
 
 @dataclass(slots=True)
-class _Done:
+class Done:
+    """A step that draws the same token for all, whatever their masks."""
+
     num_samples: int
+    seconds: float = 1e-6  # 0 would mean "not timed"
+
+    def constrain(self, masks: Masks) -> None:
+        pass
 
     def result(self) -> StepResult:
-        return StepResult([TOKEN] * self.num_samples, seconds=1e-6)  # 0 would mean "not timed"
+        return StepResult([TOKEN] * self.num_samples, seconds=self.seconds)
 
 
 class InstantRunner:
@@ -33,7 +39,7 @@ class InstantRunner:
     )
 
     def launch(self, plan: StepPlan) -> PendingStep:
-        return _Done(len(plan.decode_slots) + sum(chunk.samples for chunk in plan.chunks))
+        return Done(len(plan.decode_slots) + sum(chunk.samples for chunk in plan.chunks))
 
 
 def main(child: Child) -> NoReturn:

@@ -6,7 +6,16 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ...engine.scheduler.loop import drain
-from ...engine.step import Admission, Chunk, PageUpdate, PendingStep, Runner, StepPlan, StepResult
+from ...engine.step import (
+    Admission,
+    Chunk,
+    Masks,
+    PageUpdate,
+    PendingStep,
+    Runner,
+    StepPlan,
+    StepResult,
+)
 from ...ipc.sampling import Logprobs, Sampling
 from ...ipc.sequences import Generate
 
@@ -100,6 +109,9 @@ class Recorder:
 class _Noted:
     pending: PendingStep
     results: list[StepResult]
+
+    def constrain(self, masks: Masks) -> None:
+        self.pending.constrain(masks)
 
     def result(self) -> StepResult:
         self.results.append(self.pending.result())

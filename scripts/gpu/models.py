@@ -16,6 +16,7 @@ from ...ipc.settings import Placement
 from .compare import Recorder, error_against, error_between, generate
 from .findings import Finding, within
 from .loading import ALONE, load_cuda, load_oracle
+from .masks import draws_changed_by_masks
 from .round_trip import round_trip_errors
 from .shapes import GEMMA3_1B, LLAMA_8B, MISTRAL_7B, QWEN2_05B, QWEN3_06B, QWEN3_30B_A3B, Config
 
@@ -85,6 +86,8 @@ def _check(shape: str, config: Config, placement: Placement, **options: Any) -> 
     error, changed = round_trip_errors(_NeverWaits(runner), oracle, torch.bfloat16, num_pages=40)
     yield within(f"{name}: saved KV", error, KV_LIMIT * slack)
     yield within(f"{name}: results changed by saving and loading KV", changed, 0)
+
+    yield within(f"{name}: draws changed by masks", draws_changed_by_masks(runner), 0)
 
     eager = generate(load_cuda(config, placement, cuda_graph_max_bs=0, **options), requests)
     yield within(f"{name}: graphs against none", error_between(replies, eager), limit)

@@ -33,7 +33,7 @@ class Inputs:
         recent_pages = min(widest_of(windows) // info.page_size + 2, pages)
         sizes = {
             **{f"{level}.{name}": runs + 1 for level in LEVELS for name in PageLists._fields},
-            **dict.fromkeys(("sample_slots", "sample_positions", "is_grouped"), runs),
+            **dict.fromkeys(("sample_slots", "draw_slots", "sample_positions", "is_grouped"), runs),
             "output_rows": runs + MAX_SCORED_TOKENS,
             **dict.fromkeys(("tokens", "positions", "places"), rows),
             "pages": info.num_slots * (pages + recent_pages),  # stays last
@@ -46,10 +46,12 @@ class Inputs:
         self._host = torch.empty(0)
         self.pages = self._device[self._starts["pages"] :]
 
-    def send(self, layout: Layout) -> None:
-        batch = layout.batch
+    def send(self, layout: Layout, draw_slot: int | None = None) -> None:
+        """`draw_slot` stands in for every row's own in `draw_slots`."""
+        batch, slots = layout.batch, layout.batch.sample_slots
         fields: dict[str, np.ndarray] = {
-            "sample_slots": batch.sample_slots,
+            "sample_slots": slots,
+            "draw_slots": slots if draw_slot is None else np.full_like(slots, draw_slot),
             "sample_positions": batch.sample_positions,
             # A step without outputs keeps one row all the same: no kernel takes an empty grid.
             "output_rows": batch.output_rows if len(batch.output_rows) else np.zeros(1, np.int32),

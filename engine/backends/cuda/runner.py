@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ....ipc.sequences import EngineInfo
-from ...step import PendingStep, Slot, StepPlan, StepResult
+from ...step import Masks, PendingStep, Slot, StepPlan, StepResult
 from ...weights.builder import Report
 from ..batch import PageTable
 from ..kv_exchange import KvExchange
@@ -21,6 +22,7 @@ from .heads import Heads
 from .inputs import Inputs
 from .layers import CudaLayers, Step
 from .layout import Layout
+from .masks import Masker
 from .pages import move_pages
 from .sampler import DeviceSampler, Scores
 from .sharing import Group
@@ -58,14 +60,21 @@ class _Drawn:
         return result
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Pending:
     started: torch.cuda.Event
-    ended: torch.cuda.Event
     saved: list[Tensor]
-    drawn: _Drawn | None
+    rest: Callable[[Masks | None], _Drawn] | None  # queues what follows the forward pass
+    drawn: _Drawn | None = None
+    ended: torch.cuda.Event | None = None
+
+    @torch.inference_mode()
+    def constrain(self, masks: Masks | None) -> None:
+        self.drawn = self.rest(masks) if self.rest else None
+        self.rest, self.ended = None, _mark()  # which lets go of the logits
 
     def result(self) -> StepResult:
+        assert self.ended is not None
         self.ended.synchronize()
         result = self.drawn.read() if self.drawn else StepResult([])
         result.saved = b"".join(part.view(torch.uint8).numpy().data for part in self.saved)
@@ -86,6 +95,7 @@ class CudaRunner:
         self._inputs = Inputs(roomy, model.heads.windows, model.device)
         self._attention = PagedAttention(model.heads, self._inputs, info.num_slots)
         self._sampler = DeviceSampler(info.num_slots + 1, info.vocab_size, model.device)
+        self._masker = Masker(model.device)
         self._tokens = torch.zeros(info.num_slots, dtype=torch.int32, device=model.device)
         self._graph_sizes: list[int] = []
         # By batch size and whether attention is a cascade. With the logits that it writes.
@@ -119,14 +129,17 @@ class CudaRunner:
         if plan.admissions:
             self._sampler.admit(plan.admissions)
         saved = move_pages(plan, self._pool, self._model.exchange, self._model.heads.dtype)
-        drawn = self._run(plan) if plan.decode_slots or plan.chunks else None
-        return _Pending(started, _mark(), saved, drawn)
+        rest = self._run(plan) if plan.decode_slots or plan.chunks else None
+        pending = _Pending(started, saved, rest)
+        if not plan.awaits_masks:
+            pending.constrain(None)
+        return pending
 
-    def _run(self, plan: StepPlan) -> _Drawn:
+    def _run(self, plan: StepPlan) -> Callable[[Masks | None], _Drawn]:
         size = self._graph_size(plan)
         padding = [self.info.num_slots] * (size - len(plan.decode_slots) if size else 0)
         layout = Layout.of(plan, self._table, padding, self._model.heads.windows)
-        attend = self._prepare(layout, for_graph=bool(size))
+        attend = self._prepare(layout, for_graph=bool(size), awaits_masks=plan.awaits_masks)
         if size:
             graph, logits = self._graphs[size, layout.shared is not None]
             graph.replay()
@@ -135,6 +148,13 @@ class CudaRunner:
 
         rows = np.arange(layout.batch.num_samples - len(padding))
         rows[layout.order] = np.arange(len(layout.order))
+        return partial(self._finish, layout, rows, logits)
+
+    def _finish(
+        self, layout: Layout, rows: NDArray[np.intp], logits: Tensor, masks: Masks | None
+    ) -> _Drawn:
+        if masks is not None:
+            self._draw(self._masker.apply(logits[: len(rows)], masks, rows), "sample_slots")
         logprobs = self._score(layout, rows, logits)
         prompt_logprobs = self._score_prompts(layout, logits)
         return _Drawn(download(self._tokens), rows, logprobs, prompt_logprobs)
@@ -143,8 +163,9 @@ class CudaRunner:
         index = bisect_left(self._graph_sizes, len(plan.decode_slots))
         return None if plan.chunks or index == len(self._graph_sizes) else self._graph_sizes[index]
 
-    def _prepare(self, layout: Layout, *, for_graph: bool) -> Attend:
-        self._inputs.send(layout)
+    def _prepare(self, layout: Layout, *, for_graph: bool, awaits_masks: bool = False) -> Attend:
+        # Graphs hold a draw. Ahead of its masks, a step makes that one for the padding slot.
+        self._inputs.send(layout, self.info.num_slots if awaits_masks else None)
         return self._attention.plan(layout, for_graph=for_graph)
 
     def _compute(self, layout: Layout, attend: Attend) -> Tensor:
@@ -161,9 +182,13 @@ class CudaRunner:
         finally:
             del layers.step
         if samples:
-            positions = field("sample_positions", samples)
-            self._sampler.draw(logits[:samples], slots, positions, self._tokens)
+            self._draw(logits[:samples], "draw_slots")
         return logits
+
+    def _draw(self, logits: Tensor, slots: str) -> None:
+        field, count = self._inputs.field, len(logits)
+        positions = field("sample_positions", count)
+        self._sampler.draw(logits, field(slots, count), positions, self._tokens)
 
     def _score(
         self, layout: Layout, rows: NDArray[np.intp], logits: Tensor
