@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -51,7 +52,7 @@ SAMPLINGS: list[dict[str, Any]] = [
 def check() -> Iterator[Finding]:
     device, dtype, start = torch.device("cuda", 0), torch.bfloat16, time.perf_counter()
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda heads: build_modules(heads, lambda *_: None), MODULES))
+        list(pool.map(partial(build_modules, report=lambda *_: None), MODULES, cycle(GATES)))
     yield {"name": "FlashInfer modules", "seconds": round(time.perf_counter() - start, 1)}
     from ...engine.backends.cuda.selfcheck import TOLERANCE, attention_error
 

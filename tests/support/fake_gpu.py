@@ -9,13 +9,14 @@ import contextlib
 import functools
 import os
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 import triton.language as tl
 from torch.utils._python_dispatch import TorchDispatchMode
-from triton.runtime.interpreter import InterpretedFunction, _patch_lang
+from triton.runtime.interpreter import InterpretedFunction, _patch_lang, interpreter_builder
 from triton.runtime.jit import JITFunction
 
 NUM_SMS = 6  # so that batches of over four rows, at three KV heads, fill the device
@@ -147,6 +148,9 @@ def fake_gpu(patch, cache):
         patch.setattr(kind, "build_and_load", lambda spec: module_named(spec.name))
     patch.setattr(JITFunction, "run", _interpret)
     patch.setattr(JITFunction, "__call__", lambda f, *a, **k: _interpreted(f.fn).rewrite()(*a, **k))
+    # These checks take a fifth of the time, and only a debug build would act on them.
+    unchecked = replace(interpreter_builder.options, sanitize_overflow=False)
+    patch.setattr(interpreter_builder, "options", unchecked)
     patch.setattr(torch, "empty", _poisoned_empty(torch.empty))
     card = SimpleNamespace(multi_processor_count=NUM_SMS, major=9, minor=0)
     for name, value in {

@@ -108,13 +108,14 @@ class CudaLayers:
         frequencies = to_tensor(spec.frequencies, self._device, torch.float32)
         # FlashInfer scales scores by head_dim ** -0.5; the queries carry what differs from that.
         rotary = Rotary(frequencies, norms, spec.eps, spec.scale / spec.head_dim**-0.5)
+        layer, heads, dim, window = spec.layer, spec.num_heads, spec.head_dim, spec.window
 
         def attend(qkv: Tensor) -> Tensor:
             step = self.step
-            cache = step.pool[spec.layer]
+            cache = step.pool[layer]
             rotate_and_store(qkv, step.positions, step.places, cache, rotary)
-            q = qkv.view(len(qkv), -1, spec.head_dim)[:, : spec.num_heads]
-            return step.attend(q, cache, spec.window).flatten(1)
+            q = qkv.view(len(qkv), -1, dim)[:, :heads]
+            return step.attend(q, cache, window).flatten(1)
 
         return attend
 

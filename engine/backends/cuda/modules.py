@@ -7,7 +7,6 @@ import subprocess
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
-from typing import get_args
 
 import torch
 
@@ -18,7 +17,7 @@ from .heads import Heads
 PHASE = "building FlashInfer modules"
 
 
-def build_modules(heads: Heads, report: Report) -> None:
+def build_modules(heads: Heads, gate: Gate, report: Report) -> None:
     """All at once, since on first use they would compile one after another, mid-request."""
     _find_toolchain()
     os.environ.setdefault("FLASHINFER_USE_CUDA_NORM", "1")  # the other kind compiles per shape
@@ -33,7 +32,7 @@ def build_modules(heads: Heads, report: Report) -> None:
         builds = [
             *(pool.submit(build_attention, kind) for kind in set(map(bool, heads.windows))),
             pool.submit(norm.get_norm_module),
-            *(pool.submit(activation.get_act_and_mul_module, gate) for gate in get_args(Gate)),
+            pool.submit(activation.get_act_and_mul_module, gate),
             pool.submit(cascade.get_cascade_module),
         ]
         report(PHASE, 0, len(builds))

@@ -21,7 +21,7 @@ def obstacle(blueprint: Blueprint, dtype: torch.dtype = torch.bfloat16) -> str |
         return f"the MLP's width, {config.intermediate_size}, is not a multiple of {VECTOR}"
     try:
         heads = Heads.of(blueprint, dtype)
-        build_modules(heads, blueprint.report)
+        build_modules(heads, config.gate, blueprint.report)
         from .selfcheck import TOLERANCE, attention_error
 
         error = attention_error(heads, blueprint.device, qk_norm=True)

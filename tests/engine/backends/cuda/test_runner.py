@@ -22,13 +22,22 @@ ONE_KV_HEAD = {"num_attention_heads": 3, "num_key_value_heads": 1}
 @pytest.fixture(scope="module")
 def load(gpu):
     from stoker.engine.backends.cuda import backend
-    from stoker.engine.backends.cuda.kernels import rotary
+    from stoker.engine.backends.cuda.kernels import experts, rotary
+
+    def load(blueprint, rehearse=False):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(backend, "_release_memory", lambda: None)
+            if not rehearse:
+                patch.setattr(backend, "_free_at_peak", lambda *_: 2**30)
+            return backend.load(blueprint, torch.float16)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rotary, "MANY_ROWS", 2)  # the interpreter's time goes by the program
+        # The interpreter's time goes by the program.
+        patch.setattr(rotary, "rows_per_program", lambda _: 32)
+        patch.setattr(experts, "ROUTE_ROWS", 32)
         patch.setattr(sharing, "MIN_SHARED_PAGES", 1)
         patch.setattr(sharing, "MIN_SAVED_TOKENS", 32)
-        yield lambda blueprint: backend.load(blueprint, torch.float16)
+        yield load
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +100,7 @@ def test_the_same_seeds_draw_the_references_tokens(recorded, qwen):
     assert [reply.tokens for reply in recorded[1]] == [reply.tokens for reply in expected]
 
 
+@pytest.mark.slow  # the tests above already run with overlap
 def test_overlap_changes_no_step(recorded):
     assert recorded[0].steps_that_differ_alone() == 0
 
@@ -125,7 +135,7 @@ def test_a_family_matches_the_reference(load, blueprint, gpu, family, config):
 def test_fp8_halves_the_pool_and_its_pages_travel_unchanged(load, blueprint):
     config = ONE_KV_HEAD | {"num_hidden_layers": 1}
     model = blueprint("llama", config, kv_cache_dtype="fp8", max_running_requests=1)
-    runner, oracle = load(model), reference.load(model)
+    runner, oracle = load(model, rehearse=True), reference.load(model)
     assert runner._pool.nbytes == (runner.info.num_pages + 1) * 16 * runner.info.kv_values
     error, changed = round_trip_errors(runner, oracle, torch.float16, num_pages=2)
     assert (0.01 < error < 0.04, changed) == (True, 0)
@@ -154,7 +164,7 @@ def test_a_plan_that_does_not_wait_for_its_pinned_buffer_is_caught(runner, gpu, 
             generate(runner, [request])
 
 
-@pytest.mark.parametrize("limit", [0, 1])
+@pytest.mark.parametrize("limit", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_batches_beyond_the_graph_limit_run_without_one(load, blueprint, gpu, limit):
     config = ONE_KV_HEAD | {"attention_bias": True, "num_hidden_layers": 1}
     llama = blueprint("llama", config, cuda_graph_max_bs=limit, max_running_requests=2)
@@ -185,7 +195,7 @@ def test_a_sequence_whose_logits_are_not_finite_harms_no_other(load, blueprint):
     decode = StepPlan(decode_slots=[0, 1], decode_positions=[1, 1])
     tokens, expected = (
         [step.result().tokens for step in (runner.launch(prefill), runner.launch(decode))]
-        for runner in (load(llama), reference.load(llama))
+        for runner in (load(llama, rehearse=True), reference.load(llama))
     )
     assert tokens == expected
     assert [step.count(NO_TOKEN) for step in tokens] == [1, 1]
@@ -204,5 +214,5 @@ def test_a_rank_computes_its_shard_with_collectives_in_its_graphs(load, blueprin
     placement = Placement(tp_size=2)
     rank = blueprint("llama", {"num_hidden_layers": 1}, placement, max_running_requests=1)
     requests = [Generate(id=0, prompt=[3, 400, 5], max_tokens=4, sampling=Sampling(logprobs=2))]
-    replies = generate(load(rank), requests)
+    replies = generate(load(rank, rehearse=True), requests)
     assert error_against(reference.load(rank), requests, replies) < LIMIT

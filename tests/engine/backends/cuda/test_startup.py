@@ -30,7 +30,7 @@ def test_a_sound_installation_passes_and_reports_its_builds(blueprint):
     reports = []
     model = replace(blueprint(config=SMALL), report=lambda *report: reports.append(report))
     assert obstacle(model) is None
-    assert reports == [("building FlashInfer modules", done, 5) for done in range(6)]
+    assert reports == [("building FlashInfer modules", done, 4) for done in range(5)]
 
 
 def test_windows_and_fp8_get_their_modules_built_and_checked(blueprint):
@@ -38,7 +38,7 @@ def test_windows_and_fp8_get_their_modules_built_and_checked(blueprint):
     reports = []
     model = blueprint("gemma3_text", config, kv_cache_dtype="fp8")
     assert obstacle(replace(model, report=lambda *report: reports.append(report))) is None
-    assert reports[-1][1:] == (6, 6)
+    assert reports[-1][1:] == (5, 5)
 
 
 @pytest.mark.parametrize("merge", [lambda *_: None, lambda v, *_: v.fill_(torch.nan)])
