@@ -11,9 +11,11 @@ import msgspec
 
 from ...ipc.prompts import Tool
 from ...ipc.replies import OutputFormat, ReasoningStart, ReplyRules
+from ...ipc.sampling import Grammar
 from .calls import CallSyntax, Tools
 from .lark import ANY_TEXT, Lark, Schema, literal
 from .reasoning import CLOSE, OPEN
+from .syntaxes import SYNTAXES
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -23,6 +25,14 @@ MAX_REASON_LENGTH = 300
 NOT_AN_OBJECT = r"/[ \t\r\n]*([^{ \t\r\n](?s:.*))?/"
 # With none of these beside `properties`, a tool's schema lists all that the tool takes.
 OPEN_ENDED = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
+
+
+class Order(msgspec.Struct):
+    rules: ReplyRules
+    tools: list[Tool]
+    syntax: int | None  # an index into `SYNTAXES`; None if no tool may be called
+    reasoning: ReasoningStart | None
+    token_ids: dict[str, int | None]  # of the markers
 
 
 class GrammarError(ValueError):
@@ -72,7 +82,7 @@ class _Reply:
         return [text, *bare, *(f"{lark.until(each, text)} {rule}" for each, rule in rules.items())]
 
     def problem(self) -> str | None:
-        """Compiles it, without the GIL. Over bytes, it needs none of the model's vocabulary."""
+        """Compiles it. Over bytes, it needs none of the model's vocabulary."""
         from llguidance import LLMatcher, LLParserLimits
 
         try:
@@ -85,14 +95,10 @@ class _Reply:
         return _reason(matcher.get_error()) if matcher.is_error() else None
 
 
-def make_grammar(
-    rules: ReplyRules,
-    tools: list[Tool],
-    syntax: CallSyntax | None,
-    reasoning: ReasoningStart | None,
-    token_id: Callable[[str], int | None],
-) -> str:
-    """`syntax` is None if no tool may be called. Raises `GrammarError`."""
+def make_grammar(order: Order) -> Grammar:
+    """Raises `GrammarError`."""
+    rules, tools, reasoning = order.rules, order.tools, order.reasoning
+    syntax = None if order.syntax is None else SYNTAXES[order.syntax]
     if format := rules.output_format:
         _check_size(format.field, len(format.source.encode()))
         if problem := _Reply(format).problem():
@@ -106,7 +112,7 @@ def make_grammar(
         reply = replace(
             reply, syntax=syntax, tools=schemas, must_call=must_call, is_parallel=is_parallel
         )
-    return reply.write(token_id)
+    return reply.write(order.token_ids.get)
 
 
 def _enforced_schemas(tools: list[Tool], syntax: CallSyntax, must_call: bool) -> Tools:
@@ -149,13 +155,21 @@ def _format(lark: Lark, format: OutputFormat) -> str:
             choices = " | ".join(map(literal, json.loads(format.source)))
             return lark.grammar(f"start: CHOICE\nCHOICE: {choices}")
         case "gbnf":
-            return lark.grammar(gbnf_to_lark(format.source))
+            return lark.grammar(_as_one_lexeme(gbnf_to_lark(format.source)))
+
+
+def _as_one_lexeme(source: str) -> str:
+    """If it has no recursion. A lexeme never backs off, so `[a-z]+` would starve a next "s"."""
+    is_regular = re.findall(r"(?m)^[a-z]\w*:|\bstart\b", source) == ["start:"]
+    return source.replace("\nstart:", "\nstart: START_\nSTART_:") if is_regular else source
 
 
 def _reason(error: str) -> str:
     """Without the places in our own grammar, which would mean nothing to the client."""
     if error.startswith("NoExtension"):
         return "no text matches it"
+    if error.startswith("panic"):
+        return "it is too large to compile; simplify it"
     error = re.sub(r"^at \d+\(\d+\): |\n +\d+ \| .*|\n *\^+|<non-verbose/>", "", error)
     text, half = " ".join(error.split()), MAX_REASON_LENGTH // 2
     return text if len(text) <= MAX_REASON_LENGTH else f"{text[:half]} ... {text[-half:]}"

@@ -23,7 +23,8 @@ TYPE_NAMES = {
 
 def alternatives(schema: object, root: Schema) -> list[Schema]:
     """Schemas of one type at most, which between them allow what it allows."""
-    found, todo = [], [schema]
+    found: list[Schema] = []
+    todo = [schema]
     for _ in range(MAX_ALTERNATIVES):
         if not todo:
             return found

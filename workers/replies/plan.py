@@ -8,8 +8,11 @@ from ...ipc.prompts import Tool
 from ...ipc.replies import Markup, ReasoningStart, ReplyRules
 from ...ipc.sampling import Grammar
 from .calls import CallSyntax
-from .grammar import make_grammar, needs_grammar
+from .grammar import Order, needs_grammar
+from .isolation import make_grammar_apart
 from .parameters import parameter_types
+from .reasoning import CLOSE, OPEN
+from .syntaxes import SYNTAXES
 
 
 def plan_reply(
@@ -32,6 +35,10 @@ def plan_reply(
             for tool in tools
         },
     )
-    is_bound = needs_grammar(rules, tools)
-    grammar = make_grammar(rules, tools, syntax, reasoning, token_id) if is_bound else None
+    grammar = None
+    if needs_grammar(rules, tools):
+        markers = (OPEN, CLOSE, *(syntax.openers + syntax.other_markers if syntax else ()))
+        index = SYNTAXES.index(syntax) if syntax else None
+        token_ids = {marker: token_id(marker) for marker in markers}
+        grammar = make_grammar_apart(Order(rules, tools, index, reasoning, token_ids))
     return markup if markup.reasoning or markup.calls else None, grammar

@@ -5,7 +5,7 @@ from .calls import CallSyntax
 from .json_calls import Hermes, LaterMistral, Llama3, Mistral
 from .xml_calls import Qwen3Coder
 
-SYNTAXES = (Hermes(), Qwen3Coder(), Mistral(), LaterMistral(), Llama3())
+SYNTAXES: tuple[CallSyntax, ...] = (Hermes(), Qwen3Coder(), Mistral(), LaterMistral(), Llama3())
 
 
 def syntax_named(name: CallSyntaxName) -> CallSyntax:

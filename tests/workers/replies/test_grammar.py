@@ -36,6 +36,7 @@ CALLS = {
     "mistral": '[TOOL_CALLS][{"name": "g", "arguments": {"x": X}}]',
     "later mistral": '[TOOL_CALLS]g[ARGS]{"x": X}',
 }
+CHAIN = {"$ref": "#/$defs/0", "$defs": {i: {"$ref": f"#/$defs/{i + 1}"} for i in range(5000)}}
 
 
 @cache
@@ -134,8 +135,9 @@ def test_the_constraint_starts_after_the_reasoning(markers):
         ("regex", r'\d/"(é|\n)"', '1/"\n"', '٣/"é"'),
         ("choice", json.dumps(["no", 'not "é"\n🦊', *map(str, range(3000))]), 'not "é"\n🦊', "not"),
         ("gbnf", 'root ::= "(" root ")" | item+\nitem ::= [a-c]', "((ab))", "(ab"),
+        ("gbnf", 'root ::= word "s"\nword ::= [a-z]+', "cats", "cat"),
     ],
-    ids=["whitespace", "options", "regex", "choice", "gbnf"],
+    ids=["whitespace", "options", "regex", "choice", "gbnf", "regular gbnf"],
 )
 def test_each_kind_of_format(kind, source, good, bad):
     model = Bound("qwen3")
@@ -157,6 +159,7 @@ def test_each_kind_of_format(kind, source, good, bad):
         ("regex", "(a", "unclosed group"),
         ("regex", "a(?=b)", "look-around"),
         pytest.param("regex", "a" * 2**19, "the most is", id="oversized"),
+        pytest.param("json_schema", json.dumps(CHAIN), "nested too deeply", id="crashing"),
         ("gbnf", 'top ::= "a"', "root"),
         ("gbnf", "root ::= root", "no text"),
     ],
@@ -176,3 +179,9 @@ def test_only_a_strict_tool_is_refused_for_its_schema(template):
     assert "'g'" in answer.message
     model.bind([tool("g", **odd)], tool_choice="required")
     assert model.allows(CALLS[template].replace("X", "7"))
+
+
+@pytest.mark.slow
+def test_a_format_that_compiles_for_ever_is_refused():
+    rules = ReplyRules(output_format=OutputFormat("regex", "a?" * 100_000, "regex"))
+    assert "simplify it" in ToolModel("qwen3").ask(rules=rules).message
