@@ -5,7 +5,6 @@ from .checkpoint import Tally
 from .shard import Shard, shard_of
 
 CPU_KINDS = frozenset({"Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K"})  # these stay quantised
-REPACKED_GROWTH = 1.1  # of their bytes, in the cpu back end's layouts
 INT8_BYTES = 1.07  # for a weight and its share of a scale, under --quantization int8
 
 
@@ -13,5 +12,5 @@ def weight_bytes(config: ModelConfig, shard: Shard, kept: list[Tally], dense_byt
     """Of a shard, if the `kept` weights stay quantised and each other one takes `dense_bytes`."""
     total = shard_of(config, 0, 1).num_weights(config)
     num_dense = total - sum(tally.weights for tally in kept)
-    size = num_dense * dense_bytes + sum(tally.size for tally in kept) * REPACKED_GROWTH
+    size = num_dense * dense_bytes + sum(tally.size for tally in kept)
     return int(size * shard.num_weights(config) / total)

@@ -139,6 +139,7 @@ def test_sentencepiece_merges_by_score_and_then_from_the_left(gguf, scores, piec
         ({"model": "llama"}, "without a token for each byte"),
         ({"tokens": None}, "missing required field `tokens`"),
         ({"token_type": [1]}, "264 tokens, but 1 types"),
+        ({"merges": None}, "missing required field `merges`"),
         ({"merges": ["no such"]}, "is not valid"),
     ],
 )

@@ -8,7 +8,7 @@ from gguf import TokenType
 from msgspec import Struct
 
 from ...engine.weights.gguf.config import architecture_of
-from ...engine.weights.gguf.file import GgufFile
+from ...engine.weights.gguf.file import Fields, GgufFile
 from ...ipc.errors import StartupError
 from .encoder import Encoder
 from .json_tokenizer import JsonTokenizer
@@ -39,7 +39,6 @@ class _Keys(Struct):
     pre: str = ""
     token_type: list[int] = []
     scores: list[float] = []
-    merges: list[str] = []
     bos_token_id: int | None = None
     eos_token_id: int | None = None
     eot_token_id: int | None = None
@@ -50,6 +49,10 @@ class _Keys(Struct):
     add_eos_token: bool = False
     add_space_prefix: bool = True  # only SentencePiece does
     suppress_tokens: list[int] = []
+
+
+class _Merges(Struct):
+    merges: list[str]
 
 
 class GgufText:
@@ -86,12 +89,18 @@ class GgufText:
         }
 
     def tokenizer_json(self) -> str:
-        return _to_json(*self._read())
+        """Without the merges, which only the encoder needs."""
+        keys, tokens = self._read()
+        if keys.model == "llama":
+            return tokens.sentencepiece_json(keys.add_space_prefix)
+        return tokens.byte_level_json(PRE_TOKENIZERS[keys.pre], merges=[])
 
     def encoder(self) -> Encoder:
         keys, tokens = self._read()
         if keys.model == "gpt2":
-            tokenizer = JsonTokenizer(_to_json(keys, tokens), self._name)
+            merges = self._section(_Merges).merges
+            source = tokens.byte_level_json(PRE_TOKENIZERS[keys.pre], merges)
+            tokenizer = JsonTokenizer(source, self._name)
             tokenizer.opening, tokenizer.closing = tokens.opening, tokens.closing
             return Encoder(tokenizer, opens_chats=True)
         from .sentencepiece_tokenizer import SentencePieceTokenizer
@@ -99,9 +108,13 @@ class GgufText:
         model = _to_sentencepiece(keys, tokens)
         return Encoder(SentencePieceTokenizer(model, tokens, self._name), opens_chats=True)
 
-    def _read(self) -> tuple[_Keys, Tokens]:
-        keys = self._file.section("tokenizer.ggml.", _Keys)
+    def _section(self, kind: type[Fields]) -> Fields:
+        keys = self._file.section("tokenizer.ggml.", kind)
         self._file.release()
+        return keys
+
+    def _read(self) -> tuple[_Keys, Tokens]:
+        keys = self._section(_Keys)
         if problem := _unsupported(keys):
             raise StartupError(f"{self._file.path} has {problem}")
         if keys.model == "llama":
@@ -120,8 +133,6 @@ def _unsupported(keys: _Keys) -> str | None:
         return "no name for its pre-tokenizer; convert it again with a current llama.cpp"
     if keys.model == "gpt2" and keys.pre not in PRE_TOKENIZERS:
         return f"the pre-tokenizer {keys.pre!r}; Stoker knows {', '.join(sorted(PRE_TOKENIZERS))}"
-    if keys.model == "gpt2" and not keys.merges:
-        return "a byte-level tokenizer without merges"
     if keys.model == "llama" and not BYTE_PIECES.issubset(keys.tokens):
         return "a SentencePiece tokenizer without a token for each byte"
     for name, values in ("types", keys.token_type), ("scores", keys.scores):
@@ -133,12 +144,15 @@ def _unsupported(keys: _Keys) -> str | None:
 def _to_tokens(keys: _Keys) -> Tokens:
     pieces, added, end_texts = list(keys.tokens), {}, set(END_TEXTS)
     kinds = keys.token_type or [TokenType.NORMAL] * len(pieces)
+    ordinary = {TokenType.NORMAL, TokenType.BYTE}
     for token, (piece, kind) in enumerate(zip(keys.tokens, kinds, strict=False)):
         if piece in end_texts:
             added[token] = Added(special=True)
+        elif kind in ordinary or not piece:
+            continue
         elif kind == TokenType.UNUSED:
             pieces[token] = ""
-        elif kind not in (TokenType.NORMAL, TokenType.BYTE) and piece:
+        else:
             added[token] = Added(special=kind != TokenType.USER_DEFINED)
     adds_bos = keys.add_bos_token
     if adds_bos is None:
@@ -148,18 +162,11 @@ def _to_tokens(keys: _Keys) -> Tokens:
     return Tokens(pieces, added, opening, [eos] if keys.add_eos_token and eos is not None else [])
 
 
-def _to_json(keys: _Keys, tokens: Tokens) -> str:
-    if keys.model == "llama":
-        return tokens.sentencepiece_json(keys.add_space_prefix)
-    pre = PRE_TOKENIZERS[keys.pre]
-    return tokens.byte_level_json(keys.merges, pre.patterns, pre.whole_words)
-
-
 def _to_sentencepiece(keys: _Keys, tokens: Tokens) -> Any:
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     model, kinds = ModelProto(), ModelProto.SentencePiece
-    model.trainer_spec.model_type = TrainerSpec.BPE
+    model.trainer_spec.model_type = model.trainer_spec.BPE
     model.trainer_spec.byte_fallback = True
     model.normalizer_spec.add_dummy_prefix = keys.add_space_prefix
     model.normalizer_spec.remove_extra_whitespaces = False

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from msgspec import Meta, Struct
-from sentencepiece.sentencepiece_model_pb2 import ModelProto
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 from ...ipc.errors import StartupError
 from .encoder import Encoder

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from msgspec import json
 
+from .pre_tokenizers import PreTokenizer
+
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
 
 
@@ -28,15 +30,14 @@ class Tokens:
     def ids(self) -> dict[str, int]:
         return {piece: token for token, piece in enumerate(self.pieces) if piece}
 
-    def byte_level_json(self, merges: list[str], patterns: list[str], whole_words: bool) -> str:
-        """With `whole_words`, a word that is a token is taken without going through the merges."""
+    def byte_level_json(self, pre: PreTokenizer, merges: list[str]) -> str:
         splits = [
             {"type": "Split", "pattern": {"Regex": each}, "behavior": "Isolated", "invert": False}
-            for each in patterns
+            for each in pre.patterns
         ]
         steps = [*splits, _BYTE_LEVEL | {"use_regex": False}]
         return self._json(
-            {"merges": merges, "ignore_merges": whole_words},
+            {"merges": merges, "ignore_merges": pre.whole_words},
             pre_tokenizer={"type": "Sequence", "pretokenizers": steps},
             decoder=_BYTE_LEVEL,
         )

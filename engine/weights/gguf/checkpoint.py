@@ -28,6 +28,7 @@ class GgufCheckpoint:
         for kind in self.quantized:
             if not _is_decodable(GGMLQuantizationType[kind]):
                 raise StartupError(f"{file.path} has {kind} weights, which are not supported")
+        file.release()
 
     def __contains__(self, name: str) -> bool:
         return names.stored_name(self._architecture, name)[0] in self._file.tensors
@@ -77,7 +78,8 @@ def _view(tensor: ReaderTensor) -> Matrix:
     """As a matrix, whatever its number of dimensions."""
     kind, depth = tensor.tensor_type.name, int(tensor.shape[0])
     if kind in DTYPES:
-        return tensor.data.view(DTYPES[kind]).reshape(-1, depth)
+        values: Weight = tensor.data.view(DTYPES[kind]).reshape(-1, depth)
+        return values
     block_size, block_bytes = GGML_QUANT_SIZES[tensor.tensor_type]
     blocks = tensor.data.reshape(-1, depth // block_size, block_bytes)
     return Quantized(kind, blocks, block_size, depth)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ....ipc.errors import StartupError
 from ....ipc.paths import gguf_parts
 
-Fields = TypeVar("Fields")
+Fields = TypeVar("Fields", bound=msgspec.Struct)
 
 _LENGTH = struct.Struct("<Q")  # ahead of each string
 
@@ -53,9 +53,10 @@ class GgufFile:
         return [key.removeprefix(prefix) for key in self._fields if key.startswith(prefix)]
 
     def section(self, prefix: str, kind: type[Fields]) -> Fields:
-        """The keys that begin with `prefix`, checked against a msgspec type."""
+        """Of the keys that begin with `prefix`, those that `kind` has fields for."""
+        keys = set(self.keys(prefix)).intersection(kind.__struct_encode_fields__)
         try:
-            return msgspec.convert({key: self.get(prefix + key) for key in self.keys(prefix)}, kind)
+            return msgspec.convert({key: self.get(prefix + key) for key in keys}, kind)
         except msgspec.ValidationError as error:
             raise StartupError(f"{prefix}* in {self.path} is not valid: {error}") from None
 
@@ -89,7 +90,7 @@ class _Reader(GGUFReader):
         if item == GGUFValueType.ARRAY:
             raise ValueError("its metadata has a list of lists")
         if item == GGUFValueType.STRING:
-            end, length_at = start, partial(_LENGTH.unpack_from, memoryview(self.data))
+            end, length_at = start, partial(_LENGTH.unpack_from, self.data.data)
             try:
                 for _ in range(count):
                     end += _LENGTH.size + length_at(end)[0]
@@ -109,7 +110,7 @@ def _open(path: Path) -> GGUFReader:
                     f"{path} is not a GGUF file; give one, or the folder that holds config.json "
                     "and the weights"
                 )
-        return _Reader(path)
+        reader = _Reader(path)
     except EOFError:
         raise StartupError(
             f"{path} is truncated: it ends after {path.stat().st_size} bytes; download it again"
@@ -118,6 +119,12 @@ def _open(path: Path) -> GGUFReader:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, KeyError, IndexError, OverflowError) as error:
         raise StartupError(f"cannot read {path}: {error}") from None
+    offset, alignment = int(reader.data_offset), int(reader.alignment)
+    for tensor in reader.tensors:  # llama.cpp too wants each to follow the one before
+        if tensor.data_offset != offset:
+            raise StartupError(f"{path} is damaged: {tensor.name!r} is not where it should be")
+        offset += tensor.n_bytes + -tensor.n_bytes % alignment
+    return reader
 
 
 def _value(field: ReaderField) -> Any:

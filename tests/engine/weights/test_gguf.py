@@ -5,6 +5,7 @@ import os
 import random
 from pathlib import Path
 
+import gguf
 import numpy as np
 import psutil
 import pytest
@@ -90,6 +91,14 @@ def test_a_split_model_is_whole_from_any_part_and_needs_them_all(llama, tmp_path
         config_at(first)
     with pytest.raises(StartupError, match="a part of a model in 3 files"):
         config_at(renamed)
+
+
+def test_a_tensor_out_of_place_is_refused(llama, tmp_path):
+    path = convert(llama, tmp_path / "a.gguf")
+    reader = gguf.GGUFReader(path, "r+")
+    reader.tensors[1].field.parts[-1][0] -= 32  # its offset
+    with pytest.raises(StartupError, match="is damaged"):
+        config_at(path)
 
 
 def test_a_file_cut_anywhere_is_called_truncated(llama, tmp_path):
