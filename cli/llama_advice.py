@@ -70,7 +70,7 @@ ADVICE: list[tuple[str, tuple[str | float, ...], str]] = [
     ("--mirostat-lr --mirostat-ent --dynatemp-exp --dry-sequence-breaker", ALWAYS, _SAMPLER),
     ("--typical --typical-p", (1,), _SAMPLER),
     ("--top-nsigma --top-n-sigma --adaptive-target", (-1,), _SAMPLER),
-    ("--grammar --grammar-file -j --json-schema", NEVER, "set response_format in each request"),
+    ("--grammar --grammar-file -j --json-schema", NEVER, _REQUEST),
     ("-mu --model-url -dr --docker-repo", NEVER, _WEIGHTS),
     ("-hft --hf-token", NEVER, "set HF_TOKEN"),
     ("--offline", NEVER, "set HF_HUB_OFFLINE=1"),
