@@ -11,6 +11,7 @@ from stoker.ipc.channels import FRONTEND, Inbox, Sender
 from stoker.ipc.errors import StartupError
 from stoker.ipc.lifecycle import ModelDefaults, Ready, Role, WorkerSettings
 from stoker.ipc.prompts import Chat, Refused, Tokenize, Tokenized
+from stoker.ipc.replies import OutputFormat, ReplyRules
 from stoker.ipc.settings import EngineSettings
 from stoker.workers.supervisor import Supervisor, Worker
 from stoker.workers.text.encoder import Encoder
@@ -141,15 +142,18 @@ def test_only_dummy_weights_get_a_stand_in_tokenizer(tmp_path):
         files_of(tmp_path).tokenizer_json()
 
 
-def test_a_short_prompt_overtakes_a_huge_one(smol_folder):
+def test_a_short_prompt_overtakes_a_huge_one_and_a_grammar(smol_folder):
     with Supervisor([Worker("stoker.workers.tokenizer", Role(name="tokenizer"))]) as supervisor:
         inbox = Inbox(supervisor.directory, FRONTEND, msgpack.Decoder(Ready | Tokenized))
         supervisor.configure(WorkerSettings(engine=EngineSettings(folder=str(smol_folder))))
         assert inbox.receive().defaults.end_tokens == {2}
         sender = Sender(supervisor.directory, "tokenizer")
         sender.send(Tokenize(1, ["a b " * 200_000], 8192))
-        sender.send(Tokenize(2, ["short"], 8192))
-        assert [inbox.receive().id, inbox.receive().id] == [2, 1]
+        rules = ReplyRules(output_format=OutputFormat("regex", "a+", "regex"))
+        sender.send(Tokenize(2, [], 8192, rules=rules))
+        sender.send(Tokenize(3, ["short"], 8192))
+        first, *others = (inbox.receive().id for _ in range(3))
+        assert (first, sorted(others)) == (3, [1, 2])
 
 
 def test_sockets_fit_even_when_the_temporary_folder_has_a_long_name(tmp_path, monkeypatch):

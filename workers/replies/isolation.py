@@ -56,7 +56,7 @@ def _fate(status: int) -> str:
     if status == -signal.SIGPROF:
         return f"it takes over {MAX_CPU_SECONDS:g} s to compile; simplify it"
     if status in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
-        return "it is nested too deeply to compile; simplify it"
+        return "it is too large or nested too deeply to compile; simplify it"
     return f"its compiler ended with status {status}"
 
 

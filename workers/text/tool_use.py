@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable, Iterator
-from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -59,7 +58,7 @@ class ToolUse:
         """The template's `messages` and `tools`, escaped."""
         described = [self._describe(tool) for tool in tools]
         if self._is_generic:
-            return self._with_prompt(list(self._as_plain_turns(messages)), described), []
+            return self._with_prompt(self._as_plain_turns(messages), described), []
         if self._takes_one_call:
             messages = list(_one_call_a_turn(messages))
         return [self._for_template(message) for message in messages], described
@@ -109,22 +108,24 @@ class ToolUse:
             values = {}
         return Arguments(self._escape(values), self._escape(source))
 
-    def _as_plain_turns(self, messages: list[Message]) -> Iterator[Json]:
-        for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
-            if are_results:
-                texts = (self._escape(message["content"]) for message in group)
-                results = (f"<tool_response>\n{text}\n</tool_response>" for text in texts)
-                yield {"role": "user", "content": "\n".join(results)}
-                continue
-            for message in group:
-                turn: Json = self._escape(message)
-                if calls := turn.pop("tool_calls", None):
-                    written = [
-                        self.syntax.write(self._escape(call.name), self._arguments(call))
-                        for call in calls
-                    ]
-                    turn["content"] = "\n".join(filter(None, [turn["content"], *written]))
-                yield turn
+    def _as_plain_turns(self, messages: list[Message]) -> list[Json]:
+        """Results share one turn with the user's next words, since roles may have to alternate."""
+        turns: list[tuple[Json, list[str]]] = []
+        follows_result = False
+        for message in messages:
+            turn: Json = self._escape(message)
+            texts = [turn["content"]] if turn["content"] else []
+            for call in turn.pop("tool_calls", ()):
+                texts.append(self.syntax.write(self._escape(call.name), self._arguments(call)))
+            if message["role"] == "tool":
+                texts = [f"<tool_response>\n{turn['content']}\n</tool_response>"]
+                turn = {"role": "user"}
+            if follows_result and turn["role"] == "user":
+                turns[-1][1].extend(texts)
+            else:
+                turns.append((turn, texts))
+            follows_result = message["role"] == "tool"
+        return [turn | {"content": "\n".join(texts)} for turn, texts in turns]
 
     def _with_prompt(self, messages: list[Json], tools: list[Json]) -> list[Json]:
         if not tools:

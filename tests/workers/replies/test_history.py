@@ -85,6 +85,13 @@ def test_a_prefix_with_tools_is_what_chats_with_them_begin_with(template):
     assert model.ask([system, QUESTION], tools=TOOLS).prompts[0][: len(prefix)] == prefix
 
 
+def test_results_and_the_users_next_words_make_one_turn_under_the_generic_prompt():
+    results = [{"role": "tool", "content": text} for text in "12"]
+    prompt = ToolModel("no tools").prompt([*results, QUESTION])
+    assert prompt.count("<|turn|>user") == 1
+    assert "1\n</tool_response>\n<tool_response>\n2\n</tool_response>\nHi<|end|>" in prompt
+
+
 def test_a_chosen_parser_also_words_the_generic_prompt():
     model = ToolModel("no tools", parsers=("qwen3_coder", "auto"))
     assert "<function=function_name>" in model.prompt(tools=TOOLS)

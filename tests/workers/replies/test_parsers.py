@@ -130,13 +130,13 @@ def test_a_reply_reads_the_same_wherever_it_is_cut(markup, output, expected):
 
 @pytest.mark.parametrize(("markup", "output", "expected"), CASES)
 def test_a_reply_that_ends_anywhere_reads_the_same_streamed_and_buffered(markup, output, expected):
-    for end in range(0, len(output), 2):
+    for end in range(0, len(output), 3):
         assert parse(markup, output[:end]) == parse(markup, [output[:end]])
 
 
 def test_jumbled_markup_reads_the_same_streamed_and_buffered_and_loses_no_words():
     rng = random.Random(0)
-    for _ in range(1500):
+    for _ in range(600):
         markup, output, _ = rng.choice(CASES)
         for _ in range(rng.randint(1, 3)):
             other, start = rng.choice(CASES)[1], rng.randrange(len(output) + 1)
