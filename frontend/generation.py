@@ -79,6 +79,7 @@ class Generation:
         self.num_choices = len(choices)
         self.num_prompt_tokens = record.num_prompt_tokens
         self.num_cached_tokens = 0
+        self.num_marked_tokens = 0  # of the prompt, ahead of its furthest breakpoint
         self.num_completion_tokens = 0
         self._record = record
         self._outputs = [choice.output for choice in choices]

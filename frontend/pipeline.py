@@ -107,6 +107,7 @@ class Pipeline:
         sequences = make_sequences(request, encoded, self.model(), self._sequence_ids)
         queued_at = time.monotonic()  # a scheduler may launch one before the last is sent
         generation = self._schedulers.submit(sequences, record, with_progress)
+        generation.num_marked_tokens = encoded.breakpoint or 0
         self.tracker.admit(record, queued_at)
         try:
             with self.slots.follow(request, generation):
