@@ -39,6 +39,8 @@ QUESTIONS = [
     "Write a short story about a lighthouse keeper.",
     "How should I prepare for a job interview?",
 ]
+PERSON = {"properties": {"name": {"type": "string"}}, "required": ["name"], "type": "object"}
+PEOPLE = {"type": "array", "items": PERSON, "minItems": 50}  # longer than any reply here
 
 Body = dict[str, Any]
 
@@ -87,6 +89,20 @@ async def run(server: Server, waves: list[list[Body]]) -> Run:
     )
 
 
+async def compare_grammar(server: Server, name: str, num_rounds: int) -> None:
+    plain = WORKLOADS[name]
+    held = [[body | {"json_schema": PEOPLE} for body in wave] for wave in plain]
+    await run(server, [[held[0][0] | {"max_tokens": 1}]])  # compiles it
+    pairs = [(await run(server, plain), await run(server, held)) for _ in range(num_rounds)]
+    print(row(name, pairs), flush=True)
+
+
+def row(name: str, pairs: list[tuple[Run, Run]]) -> str:
+    rates = [(off.tokens_per_second, on.tokens_per_second) for off, on in pairs]
+    off, on = map(statistics.median, zip(*rates, strict=True))
+    return f"{name:<24}{off:>8.1f}{on:>8.1f}{statistics.median(b / a for a, b in rates):>8.2f}"
+
+
 async def main(num_rounds: int, flags: list[str]) -> None:
     setup = Setup(["--model", MODEL, "--num-tokens", "16384", *flags], {})
     async with AsyncExitStack() as stack:
@@ -100,16 +116,11 @@ async def main(num_rounds: int, flags: list[str]) -> None:
             pairs = [(await run(off, waves), await run(on, waves)) for _ in range(num_rounds)]
             if any(plain.texts != guessed.texts for plain, guessed in pairs):
                 raise SystemExit(f"{name}: speculation changed the text")
-            rates = [
-                (plain.tokens_per_second, guessed.tokens_per_second) for plain, guessed in pairs
-            ]
-            slow, fast = map(statistics.median, zip(*rates, strict=True))
-            ratio, last = statistics.median(b / a for a, b in rates), pairs[-1][1]
-            print(
-                f"{name:<24}{slow:>8.1f}{fast:>8.1f}{ratio:>8.2f}  "
-                f"{last.num_accepted} of {last.num_drafted}",
-                flush=True,
-            )
+            last = pairs[-1][1]
+            print(f"{row(name, pairs)}  {last.num_accepted} of {last.num_drafted}", flush=True)
+        print("A JSON schema off and on, without speculation")
+        for name in ("random prompt", "16 random prompts"):
+            await compare_grammar(off, name, num_rounds)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Ranks, replicas and nodes, in real processes on gloo."""
 
 import random
+import re
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -77,6 +78,11 @@ def test_two_ranks_answer_as_one_until_one_of_them_dies(flags, one_rank):
 
         with ThreadPoolExecutor(6) as pool:
             assert list(pool.map(generate, range(6))) == [generate(seed) for seed in range(6)]
+
+        fields = {"grammar": 'root ::= [12] " red cat"{40} "."', "max_tokens": 300, "n": 2}
+        reply = server.complete(PROMPT, seed=1, **fields)
+        assert all(re.fullmatch(r"[12]( red cat){40}\.", each["text"]) for each in reply["choices"])
+        assert reply["timings"]["draft_n_accepted"]
 
         workers = server.workers()
         sockets = [each for worker in workers.values() for each in worker.net_connections("inet")]
