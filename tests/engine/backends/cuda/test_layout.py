@@ -81,3 +81,12 @@ def test_every_row_reads_exactly_its_own_tokens(seed, monkeypatch):
     assert pages == [page_lists[slot] for slot in layout.order] + [[0], [0]]
     ends = [plan.decode_positions[slot] + 1 for slot in layout.order]
     assert list(map(sum, lengths)) == [*ends, 1, 1]
+
+
+@pytest.mark.parametrize(("window", "first"), [(1, 3), (4, 3), (5, 2), (20, 2), (21, 1), (99, 0)])
+def test_a_window_reads_from_the_page_of_its_first_key(window, first):
+    plan, table = decoding([run(10, 4)])
+    layout = Layout.of(plan, table, [], frozenset({window}))
+    assert layout.decodes is None
+    assert layout.recent.pages.tolist() == run(10, 4)[first:]
+    assert layout.recent.num_tokens.tolist() == [(3 - first) * PAGE + 4]

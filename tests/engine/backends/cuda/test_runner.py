@@ -1,6 +1,7 @@
 """The whole back end under the real scheduler, on the fake GPU."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from stoker.ipc.sampling import Sampling
 from stoker.ipc.sequences import Generate
 from stoker.ipc.settings import Placement
 from stoker.scripts.gpu.compare import Recorder, error_against, error_between, generate
+from stoker.scripts.gpu.masks import draws_changed_by_masks
 from stoker.scripts.gpu.round_trip import round_trip_errors
 
 LIMIT = 0.03  # on a logprob, in float16
@@ -105,6 +107,10 @@ def test_overlap_changes_no_step(recorded):
     assert recorded[0].steps_that_differ_alone() == 0
 
 
+def test_masks_draw_what_biases_would(runner):
+    assert draws_changed_by_masks(runner) == 0
+
+
 def test_saved_pages_are_the_references_and_carry_on_elsewhere(runner, qwen, monkeypatch):
     monkeypatch.setattr("stoker.engine.backends.cuda.pages.PAGES_AT_ONCE", 2)
     error, changed = round_trip_errors(runner, reference.load(qwen), torch.float16, num_pages=3)
@@ -120,16 +126,20 @@ def test_saved_pages_are_the_references_and_carry_on_elsewhere(runner, qwen, mon
         ("qwen3_moe", {"num_hidden_layers": 1, "hidden_size": 64, "moe_intermediate_size": 24}),
     ],
 )
-def test_a_family_matches_the_reference(load, blueprint, gpu, family, config):
-    model = blueprint(family, ONE_KV_HEAD | config, max_running_requests=2)
+def test_a_family_matches_the_reference(load, blueprint, monkeypatch, family, config):
+    card = torch.cuda.get_device_properties()
+    monkeypatch.setattr("tests.support.fake_kernels.NUM_SMS", 1)
+    monkeypatch.setattr(card, "multi_processor_count", 1)  # three rows fill it, and are frozen
+    model = blueprint(family, ONE_KV_HEAD | config, max_running_requests=3)
     prefix, sampling = list(range(46)), Sampling(logprobs=2)
     requests = [
-        Generate(id=i, prompt=[*prefix, i], max_tokens=5 + i, sampling=sampling) for i in (0, 1)
+        Generate(id=i, prompt=[*prefix, i], max_tokens=4 + i, sampling=sampling) for i in range(3)
     ]
-    runner, before = load(model), gpu.replays
+    runner, replayed = load(model), set()
+    for key, (graph, _) in runner._graphs.items():
+        graph.calls.append(partial(replayed.add, key))
     assert error_against(reference.load(model), requests, generate(runner, requests)) < LIMIT
-    assert gpu.replays > before
-    assert ((2, True) in runner._graphs) == (family != "mistral")  # a cascade needs a global layer
+    assert {(3, family != "mistral"), (1, False)} <= replayed  # a cascade needs a global layer
 
 
 def test_fp8_halves_the_pool_and_its_pages_travel_unchanged(load, blueprint):
