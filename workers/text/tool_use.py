@@ -13,16 +13,15 @@ from ..replies.syntaxes import SYNTAXES, syntax_named
 from .template import Arguments, ChatTemplate
 
 SYSTEM_ROLES = ("system", "developer")
+# Small models are touchy: without the words on plain sentences they call at every turn, and if the
+# results' tags are mentioned they write those themselves.
 GENERIC_PROMPT = """\
-# Tools
-
-You can call these functions, each described by a JSON object:
+Usually you answer in plain sentences. You can also use these functions:
 {tools}
 
-To call one, reply in exactly this form:
+Only if one of them is needed, call it like this:
 {example}
-Its result then comes back inside <tool_response></tool_response>. \
-If no function is needed, just answer."""
+Once you have its result, tell the user the answer in plain sentences."""
 
 Json = dict[str, Any]
 Escape = Callable[[Any], Any]
@@ -138,6 +137,7 @@ class ToolUse:
         first, *rest = messages
         if first["role"] in SYSTEM_ROLES:  # its text stays ahead, to match a pinned system prompt
             return [first | {"content": f"{first['content']}\n\n{prompt}"}, *rest]
+        prompt = f"You are a helpful assistant. {prompt}"
         if self._has_system_role:
             return [{"role": "system", "content": prompt}, *messages]
         return [first | {"content": f"{prompt}\n\n{first['content']}"}, *rest]
