@@ -22,11 +22,11 @@ target_link_libraries(_native PRIVATE Threads::Threads)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_definitions(_native PRIVATE STOKER_X86)
-  target_sources(_native PRIVATE ${src}/isa/avx2.cpp ${src}/isa/avx512.cpp ${src}/isa/amx.cpp)
-  # The same sources over scalar stand-ins for their instructions, so that any CPU can test them.
-  add_library(stand_ins OBJECT ${src}/isa/avx512.cpp ${src}/isa/amx.cpp)
+  target_sources(_native PRIVATE ${src}/isa/avx2.cpp ${src}/isa/avx512.cpp)
+  # The same source over stand-ins for its instructions, so that a CPU with AVX2 can test it.
+  add_library(stand_ins OBJECT ${src}/isa/avx512.cpp)
   target_compile_definitions(stand_ins PRIVATE STOKER_STAND_IN)
-  target_compile_options(stand_ins PRIVATE -O1)
+  target_compile_options(stand_ins PRIVATE -Og)
   target_link_libraries(_native PRIVATE stand_ins)
 endif()
 

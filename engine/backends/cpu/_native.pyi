@@ -57,19 +57,41 @@ class Program:
         """The bits of [tokens, layers, keys or values, kv_heads, head_dim], until the next call."""
 
     def load_pages(self, pages: list[int], kv: NDArray[np.int16], /) -> None: ...
-    def pack(self, kind: str, parts: list[NDArray[np.uint8]], quantize: bool, role: Role, bias: list[float], /) -> Matrix:
+    def pack(
+        self,
+        kind: str,
+        parts: list[NDArray[np.uint8]],
+        quantize: bool,
+        role: Role,
+        bias: list[float],
+        /,
+    ) -> Matrix:
         """`parts` are [rows, bytes] of GGUF's type `kind`. `quantize` rounds floats to Q8_0."""
 
     def rows(self, width: int, /) -> Rows: ...
 
     # Each of these records an operation.
-    def embed(self, table: Matrix, first_token: int, end_token: int, scale: float, out: Rows, /) -> None: ...
+    def embed(
+        self, table: Matrix, first_token: int, end_token: int, scale: float, out: Rows, /
+    ) -> None: ...
     def rotary(self, frequencies: list[float], out: Rows, /) -> None: ...
     def add_norm(
         self, addend: Rows | None, residual: Rows, weight: list[float], eps: float, out: Rows
     ) -> None: ...
     def linear(self, matrices: list[Matrix], x: Rows, out: Rows, /) -> None: ...
-    def experts(self, gate_up_and_down: list[tuple[list[Matrix], list[Matrix]]], top_k: int, normalize: bool, router_logits: Rows, x: Rows, own_in: Rows, own_hidden: Rows, own_out: Rows, out: Rows, /) -> None: ...
+    def experts(
+        self,
+        gate_up_and_down: list[tuple[list[Matrix], list[Matrix]]],
+        top_k: int,
+        normalize: bool,
+        router_logits: Rows,
+        x: Rows,
+        own_in: Rows,
+        own_hidden: Rows,
+        own_out: Rows,
+        out: Rows,
+        /,
+    ) -> None: ...
     def attend(
         self,
         layer: int,

@@ -44,7 +44,9 @@ class Packer:
         for _, group in groupby(map(Source.of, parts), lambda source: source.kind):
             sources = list(group)
             end = column + sum(len(source.data) for source in sources)
-            matrices.append(self._pack(sources, Role.plain, [] if bias is None else floats(bias[column:end])))
+            matrices.append(
+                self._pack(sources, Role.plain, [] if bias is None else floats(bias[column:end]))
+            )
             matrices[-1].first_column, column = column, end
         return matrices
 

@@ -81,7 +81,9 @@ class Recorder:
             logits, out = route(x), self._new(x.width)
             own = self._new(x.width), self._new(width), self._new(x.width)
             buffers = own[0].rows, own[1].rows, own[2].rows
-            self._program.experts(matrices, top_k, normalize, logits.rows, x.rows, *buffers, out.rows)
+            self._program.experts(
+                matrices, top_k, normalize, logits.rows, x.rows, *buffers, out.rows
+            )
             return out
 
         return mix
@@ -94,7 +96,9 @@ class Recorder:
 
         def attend(qkv: Activation) -> Activation:
             rotary, out = self._rotary_table(frequencies), self._new(width)
-            self._program.attend(layer, q_norm, k_norm, eps, scale, window, rotary, qkv.rows, out.rows)
+            self._program.attend(
+                layer, q_norm, k_norm, eps, scale, window, rotary, qkv.rows, out.rows
+            )
             return out
 
         return attend

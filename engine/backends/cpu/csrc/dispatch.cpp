@@ -21,8 +21,9 @@ bool has_avx_vnni() {
 }
 
 bool has_avx512() {
-  return __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bf16");
+  return __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+         __builtin_cpu_supports("avx512bf16");
 }
 
 bool has_amx() {
@@ -54,8 +55,8 @@ const struct {
 #endif
     {"portable", kPortable, always},
 #ifdef STOKER_X86
-    {"amx-stand-in", kAmxStandIn, always},
-    {"avx512-stand-in", kAvx512StandIn, always},
+    {"amx-stand-in", kAmxStandIn, has_avx2},
+    {"avx512-stand-in", kAvx512StandIn, has_avx2},
 #endif
 };
 

@@ -43,7 +43,8 @@ void mix_experts(const Kernels& kernels, Workspace& work, const Mixture& mixture
     const std::vector<Choice>& rows = rows_of[expert];
     if (rows.empty()) continue;
     own.in.resize(rows.size());
-    work.pool.each_row(rows.size(), [&](int row) { std::copy_n(in[rows[row].index], in.width, own.in[row]); });
+    work.pool.each_row(rows.size(),
+                       [&](int row) { std::copy_n(in[rows[row].index], in.width, own.in[row]); });
     kernels.project(work, mixture.experts[expert].gate_up, own.in, own.hidden);
     kernels.project(work, mixture.experts[expert].down, own.hidden, own.out);
     work.pool.each_row(rows.size(), [&](int row) {

@@ -63,6 +63,7 @@ struct Kernels {
                  Rows& out);
   int (*draw)(const float* logits, int size, const Draw&);
   Score (*score)(const float* logits, int size, int token, int top);
+  KvPool::Format kv_format;  // in which `attend` takes 16-bit KV
 
   void project(Workspace& work, const Projection& matrices, const Rows& in, Rows& out) const {
     for (const Matrix* matrix : matrices)
@@ -80,10 +81,7 @@ const Kernels& kernels_for(const std::string& instruction_set);
 
 // Compiles the functions up to STOKER_END_TARGET for the given CPU features.
 #define STOKER_PRAGMA(text) _Pragma(#text)
-#if defined(STOKER_STAND_IN)
-#define STOKER_BEGIN_TARGET(features)
-#define STOKER_END_TARGET
-#elif defined(__clang__)
+#ifdef __clang__
 #define STOKER_BEGIN_TARGET(features) \
   STOKER_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define STOKER_END_TARGET STOKER_PRAGMA(clang attribute pop)

@@ -8,20 +8,25 @@ namespace stoker {
 // [layer][page][head][keys | values]. Keys are a strip with a column for each token. Values are
 // dim / 16 panels whose depth is the page's tokens.
 //
-// A number is bf16. In a pool of bytes it is an int8 in the same place of a line half as long, and
-// the keys and the values each end with a line of every token's largest magnitude, in bf16.
+// Integers have a unit for each token: the keys and the values then each end with a line of the
+// tokens' ranges, in bf16. Bytes stand in the same order as 16-bit numbers, in half the lines.
 class KvPool {
  public:
-  static constexpr int kLargestByte = 127;
+  enum Format {
+    kBf16,
+    kShorts,  // the range is the power of two above the token's largest magnitude
+    kBytes,   // it is that magnitude
+  };
   enum Part { kKeys, kValues };
+  static constexpr int kShortLimit = 1 << 14, kByteLimit = 127;  // the code of a range
 
-  KvPool(int layers, int heads, int head_dim, bool of_bytes)
+  KvPool(int layers, int heads, int head_dim, Format format)
       : layers(layers),
         heads(heads),
         head_dim(head_dim),
         dim(round_up(head_dim, kStrip)),
-        of_bytes(of_bytes),
-        part_lines(of_bytes ? dim / 2 + 1 : dim) {}
+        format(format),
+        part_lines((format == kBytes ? dim / 2 : dim) + (format != kBf16)) {}
 
   void allocate(int pages) {
     memory_.reserve<Line>(size_t(layers) * pages * heads * 2 * part_lines);
@@ -29,9 +34,13 @@ class KvPool {
   }
   int pages() const { return pages_; }
   Line* lines(size_t layer, int page, int head, Part part) const {
-    return memory_.data<Line>() + (((layer * pages_ + page) * heads + head) * 2 + part) * part_lines;
+    return memory_.data<Line>() +
+           (((layer * pages_ + page) * heads + head) * 2 + part) * part_lines;
   }
-  uint16_t* magnitudes(const Line* lines) const { return const_cast<Line*>(lines)[dim / 2].values[0]; }
+  uint16_t* ranges(const Line* lines) const {
+    return const_cast<Line*>(lines)[part_lines - 1].values[0];
+  }
+  float limit() const { return format == kBytes ? kByteLimit : kShortLimit; }
 
   // One token's head_dim numbers, in bf16. What `get` gives, `put` stores exactly as it was.
   void put(Line* lines, Part, int token, const uint16_t* from) const;
@@ -40,7 +49,7 @@ class KvPool {
 
   const int layers, heads, head_dim;
   const int dim;  // head_dim padded with zeros
-  const bool of_bytes;
+  const Format format;
   const int part_lines;
 
  private:

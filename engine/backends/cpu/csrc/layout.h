@@ -1,7 +1,7 @@
 // The tiles that activations, weights and the KV pool are cut into.
 //
-// The right-hand side of every 16-bit product, be it weights, keys or values, is cut into panels of 16
-// columns. A panel is a run of cache lines, one for each pair of depths:
+// The right-hand side of every 16-bit product, be it weights, keys or values, is cut into panels of
+// 16 columns. A panel is a run of cache lines, one for each pair of depths:
 //
 //   line p:  | w[2p][0] w[2p+1][0] | w[2p][1] w[2p+1][1] | ... | w[2p][15] w[2p+1][15] |
 //

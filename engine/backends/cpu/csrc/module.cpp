@@ -30,11 +30,14 @@ void require(bool holds, const char* rule) {
 
 Step::Ints span_of(const Ints& array) { return {array.data(), array.size()}; }
 
-Matrix& pack(Program& program, const std::string& type, std::vector<Weight> parts, bool quantize, Role role, std::vector<float> bias) {
+Matrix& pack(Program& program, const std::string& type, std::vector<Weight> parts, bool quantize,
+             Role role, std::vector<float> bias) {
   Sources sources{type, 0, {}};
   require(role == Role::kGateAndUp ? parts.size() == 2 : !parts.empty(), "the parts suit the role");
   const size_t bytes = parts[0].shape(1);
-  sources.depth = type == "F32" ? bytes / 4 : type == "BF16" ? bytes / 2 : bytes / gguf_type(type).bytes * gguf_type(type).depth;
+  sources.depth = type == "F32"    ? bytes / 4
+                  : type == "BF16" ? bytes / 2
+                                   : bytes / gguf_type(type).bytes * gguf_type(type).depth;
   for (const Weight& part : parts) {
     require(part.stride(1) == 1 && part.shape(1) == bytes, "rows are contiguous and equally long");
     sources.parts.push_back({part.data(), int(part.shape(0)), part.stride(0)});
@@ -43,8 +46,9 @@ Matrix& pack(Program& program, const std::string& type, std::vector<Weight> part
   return program.pack(sources, quantize, role, bias);
 }
 
-void experts(Program& program, std::vector<std::pair<Projection, Projection>> matrices, int top_k, bool normalize,
-             const Rows& router_logits, const Rows& in, Rows& own_in, Rows& own_hidden, Rows& own_out, Rows& out) {
+void experts(Program& program, std::vector<std::pair<Projection, Projection>> matrices, int top_k,
+             bool normalize, const Rows& router_logits, const Rows& in, Rows& own_in,
+             Rows& own_hidden, Rows& own_out, Rows& out) {
   require(top_k > 0 && size_t(top_k) <= matrices.size(), "there are top_k experts to choose");
   Mixture mixture{{}, top_k, normalize};
   for (const auto& [gate_up, down] : matrices) mixture.experts.push_back({gate_up, down});
@@ -123,8 +127,15 @@ NB_MODULE(_native, module) {
   module.def("instruction_sets", instruction_sets);
 
   nb::enum_<Gate>(module, "Gate").value("silu", Gate::kSilu).value("gelu_tanh", Gate::kGeluTanh);
-  nb::enum_<Role>(module, "Role").value("plain", Role::kPlain).value("gate_and_up", Role::kGateAndUp).value("gate", Role::kGate).value("up", Role::kUp);
-  nb::class_<Matrix>(module, "Matrix").def_rw("lead", &Matrix::lead).def_rw("first_column", &Matrix::first_column).def_rw("gate", &Matrix::gate);
+  nb::enum_<Role>(module, "Role")
+      .value("plain", Role::kPlain)
+      .value("gate_and_up", Role::kGateAndUp)
+      .value("gate", Role::kGate)
+      .value("up", Role::kUp);
+  nb::class_<Matrix>(module, "Matrix")
+      .def_rw("lead", &Matrix::lead)
+      .def_rw("first_column", &Matrix::first_column)
+      .def_rw("gate", &Matrix::gate);
   nb::class_<Rows>(module, "Rows")
       .def("resize", &Rows::resize)
       .def(
@@ -136,7 +147,8 @@ NB_MODULE(_native, module) {
           owned);
   nb::class_<Program>(module, "Program")
       .def(nb::init<const std::string&, int, int, int, int, int, bool>())
-      .def_prop_ro("kv_head_bytes", [](Program& self) { return self.kv.part_lines * sizeof(Line) / kPageSize; })
+      .def_prop_ro("kv_head_bytes",
+                   [](Program& self) { return self.kv.part_lines * sizeof(Line) / kPageSize; })
       .def("allocate_pool", [](Program& self, int pages) { self.kv.allocate(pages); })
       .def("copy_page", [](Program& self, int from, int to) { self.kv.copy_page(from, to); })
       .def("save_pages", save_pages, owned)

@@ -8,10 +8,11 @@ Program::Program(const std::string& instruction_set, int threads, int layers, in
                  int kv_heads, int head_dim, bool kv_of_bytes)
     : kernels(kernels_for(instruction_set)),
       work(threads),
-      kv(layers, kv_heads, head_dim, kv_of_bytes),
+      kv(layers, kv_heads, head_dim, kv_of_bytes ? KvPool::kBytes : kernels.kv_format),
       heads_(heads) {}
 
-Matrix& Program::pack(const Sources& sources, bool quantize, Role role, const std::vector<float>& bias) {
+Matrix& Program::pack(const Sources& sources, bool quantize, Role role,
+                      const std::vector<float>& bias) {
   Matrix& matrix = matrices_.emplace_back();
   matrix.role = role;
   matrix.strips = role == Role::kGateAndUp ? divide_up(sources.parts[0].columns, kPanel)
@@ -41,7 +42,8 @@ void Program::embed(const Matrix& table, int first_token, int end_token, float s
     work.pool.each_row(step.rows(), [&](int row) {
       const int token = step.tokens[row];
       if (token >= first_token && token < end_token) {
-        (table.layout ? unpack_quantized_column : kernels.unpack_column)(table, token - first_token, out[row]);
+        (table.layout ? unpack_quantized_column : kernels.unpack_column)(table, token - first_token,
+                                                                         out[row]);
         for (int i = 0; i < out.width; i++) out[row][i] *= scale;
       } else {
         std::fill_n(out[row], out.stride, 0.0f);
@@ -73,18 +75,18 @@ void Program::linear(Projection matrices, const Rows& in, Rows& out) {
   operations_.push_back([&, matrices](const Step&) { kernels.project(work, matrices, in, out); });
 }
 
-void Program::experts(Mixture mixture, const Rows& router_logits, const Rows& in, ExpertRows own, Rows& out) {
+void Program::experts(Mixture mixture, const Rows& router_logits, const Rows& in, ExpertRows own,
+                      Rows& out) {
   operations_.push_back([&, mixture, own](const Step&) {
     mix_experts(kernels, work, mixture, router_logits, in, own, out);
   });
 }
 
-void Program::attend(int layer, std::vector<float> q_norm, std::vector<float> k_norm, float eps, float scale, int window,
-                     const Rows& rotary, Rows& qkv, Rows& out) {
+void Program::attend(int layer, std::vector<float> q_norm, std::vector<float> k_norm, float eps,
+                     float scale, int window, const Rows& rotary, Rows& qkv, Rows& out) {
   operations_.push_back(
-      [&, spec = AttentionLayer{&kv, layer, heads_, q_norm, k_norm, eps, scale, window}](const Step& step) {
-        kernels.attend(work, step, spec, rotary, qkv, out);
-      });
+      [&, spec = AttentionLayer{&kv, layer, heads_, q_norm, k_norm, eps, scale, window}](
+          const Step& step) { kernels.attend(work, step, spec, rotary, qkv, out); });
 }
 
 void Program::keep_outputs(const Rows& in, Rows& out) {
@@ -115,18 +117,23 @@ void Program::each_token(const std::vector<int>& pages, Move move) {
       for (int head = 0; head < kv.heads; head++)
         for (int token = 0; token < kPageSize; token++)
           move(kv.lines(layer, pages[index], head, part), part, token,
-               (index * kPageSize + token) * values_per_token() + ((layer * 2 + part) * kv.heads + head) * kv.head_dim);
+               (index * kPageSize + token) * values_per_token() +
+                   ((layer * 2 + part) * kv.heads + head) * kv.head_dim);
   });
 }
 
 uint16_t* Program::save_pages(const std::vector<int>& pages) {
   uint16_t* to = saved_.reserve<uint16_t>(pages.size() * kPageSize * values_per_token());
-  each_token(pages, [&](Line* lines, KvPool::Part part, int token, size_t flat) { kv.get(lines, part, token, to + flat); });
+  each_token(pages, [&](Line* lines, KvPool::Part part, int token, size_t flat) {
+    kv.get(lines, part, token, to + flat);
+  });
   return to;
 }
 
 void Program::load_pages(const std::vector<int>& pages, const uint16_t* from) {
-  each_token(pages, [&](Line* lines, KvPool::Part part, int token, size_t flat) { kv.put(lines, part, token, from + flat); });
+  each_token(pages, [&](Line* lines, KvPool::Part part, int token, size_t flat) {
+    kv.put(lines, part, token, from + flat);
+  });
 }
 
 }  // namespace stoker

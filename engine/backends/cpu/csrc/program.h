@@ -25,8 +25,8 @@ class Program {
                 Rows& out);
   void linear(Projection, const Rows& in, Rows& out);
   void experts(Mixture, const Rows& router_logits, const Rows& in, ExpertRows, Rows& out);
-  void attend(int layer, std::vector<float> q_norm, std::vector<float> k_norm, float eps, float scale, int window,
-              const Rows& rotary, Rows& qkv, Rows& out);
+  void attend(int layer, std::vector<float> q_norm, std::vector<float> k_norm, float eps,
+              float scale, int window, const Rows& rotary, Rows& qkv, Rows& out);
   void keep_outputs(const Rows& in, Rows& out);
   void call(std::function<void()> callback);
 

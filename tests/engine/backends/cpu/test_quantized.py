@@ -74,10 +74,15 @@ def test_the_largest_codes_on_both_sides_overflow_nothing(instruction_set, kind,
     patterns = [[1], [-1], [1, 1, 0, 0], [1, 0], [1, 1] + [0] * 14, [0, 0, -1, 0]]
     x = np.array([np.resize(pattern, 512) for pattern in patterns], np.float32)
     expected = x @ dense(matrix).T
-    assert np.abs(multiply(instruction_set, matrix, x) - expected).max() <= 0.02 * np.abs(expected).max()
+    assert (
+        np.abs(multiply(instruction_set, matrix, x) - expected).max()
+        <= 0.02 * np.abs(expected).max()
+    )
 
 
-@pytest.mark.parametrize(("kind", "first", "end"), [("Q4_K", 96, 416), ("Q6_K", 288, 512), ("Q5_0", 40, 330)])
+@pytest.mark.parametrize(
+    ("kind", "first", "end"), [("Q4_K", 96, 416), ("Q6_K", 288, 512), ("Q5_0", 40, 330)]
+)
 def test_a_shard_may_be_cut_inside_a_block(instruction_set, kind, first, end):
     matrix, x = random_matrix(kind), inputs(3, end - first)
     expected = x @ dense(matrix)[5:40, first:end].T

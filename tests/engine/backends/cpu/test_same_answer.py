@@ -1,6 +1,7 @@
 """Tokens and logprobs depend on the request alone, to the last bit."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -45,21 +46,38 @@ def traffic():
     ]
 
 
-def test_a_crowd_cache_chunks_threads_and_preemption_change_nothing(folder, instruction_set):
-    runner = load(folder, threads=1)
+def test_a_crowd_cache_chunks_threads_and_preemption_change_nothing(folder):
+    check_against_solo_runs(partial(load, folder))
+
+
+def test_nor_do_they_with_8_bits_a_window_and_experts(tmp_path):
+    write_checkpoint(tmp_path, "qwen3_moe", **SMALL, use_sliding_window=True, sliding_window=300)
+    check_against_solo_runs(partial(load, tmp_path, quantization="int8", kv_cache_dtype="int8"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bits", [{}, {"quantization": "int8", "kv_cache_dtype": "int8"}])
+def test_nor_on_any_instruction_set(folder, instruction_set, bits):
+    check_against_solo_runs(partial(load, folder, **bits))
+
+
+def check_against_solo_runs(start):
+    runner = start(threads=1)
     alone = [generate(runner, [request])[0] for request in traffic()]
     assert all(len(reply.logprobs) == 14 for reply in alone)
     assert len({tuple(reply.tokens) for reply in alone}) == len(alone)
 
-    crowd = generate(load(folder, threads=3), traffic())
+    crowd = generate(start(threads=3), traffic())
     assert crowd == alone
     assert sum(reply.num_cached for reply in crowd) > 3000
-    assert generate(load(folder, max_prefill_length=7), traffic()) == alone
-    assert generate(load(folder, num_tokens=1056, max_prefill_length=100), traffic()) == alone
+    assert generate(start(max_prefill_length=7), traffic()) == alone
+    assert generate(start(num_tokens=1056, max_prefill_length=100), traffic()) == alone
 
 
-def test_decoding_gives_the_logprobs_that_a_prefill_does(folder, instruction_set):
-    runner, prompt = load(folder), random.Random(2).choices(range(500), k=500)
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8"])
+def test_decoding_gives_the_logprobs_that_a_prefill_does(folder, instruction_set, kv_cache_dtype):
+    runner = load(folder, kv_cache_dtype=kv_cache_dtype)
+    prompt = random.Random(2).choices(range(500), k=500)
     (reply,) = generate(runner, [(prompt, 30, Sampling(logprobs=0))])
     assert score(runner, prompt + reply.tokens)[-30:] == [each.logprob for each in reply.logprobs]
 

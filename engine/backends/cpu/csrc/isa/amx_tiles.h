@@ -1,7 +1,8 @@
-// The AMX instructions that we use, or scalar stand-ins for them. 
+// The AMX instructions that we use, or stand-ins for them.
 //
 // Tiles 0 to 3 hold 16 x 16 sums. `configure_tiles` sets the bytes of depth that one instruction
-// takes: the width of the left tiles, 4 and 5, and four times the height of the right ones, 6 and 7.
+// takes: the width of the left tiles, 4 and 5, and four times the height of the right ones, 6
+// and 7.
 #pragma once
 
 #include "avx512_vector.h"
@@ -28,7 +29,8 @@ template <int kTile>
 void tile_load(const void* from, size_t stride) {
   const bool left = kTile < 6;
   for (int row = 0; row < (left ? kTileRows : depth_bytes / 4); row++)
-    std::memcpy(&tiles[kTile][row], static_cast<const char*>(from) + row * stride, left ? depth_bytes : sizeof(Words));
+    std::memcpy(&tiles[kTile][row], static_cast<const char*>(from) + row * stride,
+                left ? depth_bytes : sizeof(Words));
 }
 template <int kTile>
 void tile_store(void* to, size_t stride) {
@@ -48,7 +50,8 @@ template <int kSums, int kLeft, int kRight>
 void tile_dot_bytes() {
   for (int row = 0; row < kTileRows; row++)
     for (int quad = 0; quad < depth_bytes / 4; quad++)
-      tiles[kSums][row] = dot_quads(tiles[kSums][row], tiles[kRight][quad], Words{} + tiles[kLeft][row][quad]);
+      tiles[kSums][row] =
+          dot_quads(tiles[kSums][row], tiles[kRight][quad], Words{} + tiles[kLeft][row][quad]);
 }
 #else
 // In assembly, because GCC's intrinsics do not tell the optimiser which memory they touch.

@@ -1,5 +1,5 @@
-// AVX2 has no bf16 product. Weights are multiplied as 16-bit integers, which is about 1.45 times as
-// fast as float32 on Zen 3; keys and values are widened to float32.
+// AVX2 has no bf16 product, so it multiplies 16-bit integers, which is about 1.45 times as fast as
+// float32 on Zen 3.
 #include <immintrin.h>
 
 #include "../kernels.h"
@@ -17,18 +17,27 @@ inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_p
 inline Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 inline bool any(Ints mask) { return _mm256_movemask_ps(Floats(mask)); }
 inline Floats load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
-inline Ints load_shorts(const void* from) { return Ints(_mm256_cvtepi16_epi32(load<__m128i>(from))); }
+inline Ints load_shorts(const void* from) {
+  return Ints(_mm256_cvtepi16_epi32(load<__m128i>(from)));
+}
 inline Ints load_bytes(const void* from) {
   return Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from))));
 }
+inline Halves low_halves(Words v) {
+  const __m256i order = _mm256_set1_epi64x(0x0D0C090805040100);
+  return Halves(
+      _mm256_castsi256_si128(_mm256_permute4x64_epi64(_mm256_shuffle_epi8(__m256i(v), order), 8)));
+}
 inline Bytes low_bytes(Ints v) {
-  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(v)), _mm256_extracti128_si256(__m256i(v), 1));
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(v)), _mm256_extracti128_si256(__m256i(v), 1));
   return std::bit_cast<Bytes>(_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
 }
 
+template <class Format>
 struct FixedDot : PairDot {
-  using Left = Fixed;
-  using Right = Fixed;
+  using Left = Format;
+  using Right = Format;
   using Sum = Ints;
   static constexpr int kRows = kTileRows;
 
@@ -38,9 +47,9 @@ struct FixedDot : PairDot {
 #pragma GCC unroll 2
     for (int v = 0; v < kVectors; v += 2) {
       Words first, second = left;
-      asm("vpmaddwd %4, %3, %2; vpmaddwd %5, %3, %3; vpaddd %2, %0, %0; vpaddd %3, %1, %1"
-          : "+x"(sums[v]), "+x"(sums[v + 1]), "=&x"(first), "+x"(second)
-          : "x"(right[v]), "x"(right[v + 1]));
+      asm volatile("vpmaddwd %4, %3, %2; vpmaddwd %5, %3, %3; vpaddd %2, %0, %0; vpaddd %3, %1, %1"
+                   : "+x"(sums[v]), "+x"(sums[v + 1]), "=&x"(first), "+x"(second)
+                   : "x"(right[v]), "x"(right[v + 1]));
     }
   }
   static Floats finish(Sum sum) { return to_floats(sum); }
@@ -56,26 +65,36 @@ struct NarrowDot {
   static uint32_t start(int first, int second) { return uint16_t(first) | uint32_t(second) << 16; }
   static uint32_t factor(int value) { return start(value, value); }
 
+  static Words add(Words sum, Words left, Words right) {
+    return Words(
+        _mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(right), __m256i(left))));
+  }
   template <bool kZero, int kVectors>
-  static void first(Words (&sums)[kVectors], const uint32_t* start, Words left, const Words (&right)[kVectors]) {
+  static void first(Words (&sums)[kVectors], const uint32_t* start, Words left,
+                    const Words (&right)[kVectors]) {
 #pragma GCC unroll 4
-    for (int v = 0; v < kVectors; v++) asm volatile("vpmaddubsw %2, %1, %0" : "=x"(sums[v]) : "x"(right[v]), "x"(left));
+    for (int v = 0; v < kVectors; v++)
+      asm volatile("vpmaddubsw %2, %1, %0" : "=x"(sums[v]) : "x"(right[v]), "x"(left));
     if (!kZero) return;
     const Words starts = repeat(start);
 #pragma GCC unroll 4
-    for (int v = 0; v < kVectors; v++) asm volatile("vpaddw %1, %0, %0" : "+x"(sums[v]) : "x"(starts));
+    for (int v = 0; v < kVectors; v++)
+      asm volatile("vpaddw %1, %0, %0" : "+x"(sums[v]) : "x"(starts));
   }
   template <int kVectors>
   static void dot(Words (&sums)[kVectors], Words left, const Words (&right)[kVectors]) {
 #pragma GCC unroll 2
     for (int v = 0; v < kVectors; v += 2) {
       Words first, second = left;
-      asm volatile("vpmaddubsw %3, %4, %2; vpmaddubsw %3, %5, %3; vpaddw %2, %0, %0; vpaddw %3, %1, %1"
+      asm volatile(
+          "vpmaddubsw %3, %4, %2; vpmaddubsw %3, %5, %3; vpaddw %2, %0, %0; vpaddw %3, %1, %1"
           : "+x"(sums[v]), "+x"(sums[v + 1]), "=&x"(first), "+x"(second)
           : "x"(right[v]), "x"(right[v + 1]));
     }
   }
-  static Floats scale(Words sums, Words factor) { return to_floats(Ints(_mm256_madd_epi16(__m256i(sums), __m256i(factor)))); }
+  static Floats scale(Words sums, Words factor) {
+    return to_floats(Ints(_mm256_madd_epi16(__m256i(sums), __m256i(factor))));
+  }
 };
 
 // AVX-VNNI. In assembly, so that the other kernels need not be compiled a second time for it.
@@ -85,7 +104,8 @@ inline Words dot_quads(Words sums, Words unsigned_bytes, Words signed_bytes) {
 }
 
 template <class ByteDot>
-constexpr Kernels kWith = kKernelsOf<ByteTiles<ByteDot>, RegisterTiles<FixedDot>, RegisterTiles<FloatDot<kTileRows>>>;
+constexpr Kernels kWith = kKernelsOf<ByteTiles<ByteDot>, RegisterTiles<FixedDot<Fixed>>,
+                                     RegisterTiles<FixedDot<FixedForKv>>>;
 
 }  // namespace
 

@@ -1,9 +1,15 @@
-// AVX-512 with vdpbf16ps, which multiplies pairs of bf16 into float32 sums, and VNNI for bytes.
+// AVX-512 with vdpbf16ps, which multiplies pairs of bf16 into float32 sums, and VNNI for bytes; and
+// AMX, which shares all its other kernels.
 #include <immintrin.h>
 
 #include "../kernels.h"
 
+#ifdef STOKER_STAND_IN
+STOKER_BEGIN_TARGET("avx2,fma")
+#else
 STOKER_BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,avx512vnni")
+#endif
+#include "amx.h"
 #include "avx512_vector.h"
 
 namespace stoker {
@@ -27,8 +33,10 @@ struct Bf16Dot : PairDot {
 
 #ifdef STOKER_STAND_IN
 const Kernels kAvx512StandIn = kKernelsOf<VnniTiles, RegisterTiles<Bf16Dot>>;
+const Kernels kAmxStandIn = kKernelsOf<ByteMatrixTiles, MatrixTiles>;
 #else
 const Kernels kAvx512 = kKernelsOf<VnniTiles, RegisterTiles<Bf16Dot>>;
+const Kernels kAmx = kKernelsOf<ByteMatrixTiles, MatrixTiles>;
 #endif
 
 }  // namespace stoker

@@ -1,4 +1,4 @@
-// The vector instructions that the AVX-512 and AMX sets share, or scalar stand-ins for them.
+// The vector instructions that the AVX-512 and AMX sets share, or stand-ins for them in AVX2.
 #pragma once
 
 #define STOKER_LANES 16
@@ -11,19 +11,35 @@ namespace stoker {
 namespace {
 
 #ifdef STOKER_STAND_IN
-[[gnu::noinline]] Floats multiply_add(Floats a, Floats b, Floats c) {
-  for (int lane = 0; lane < kLanes; lane++) c[lane] = std::fma(a[lane], b[lane], c[lane]);
-  return c;
+// Calls `half` on the first eight lanes of the operands, and on the last eight.
+template <class Half>
+[[gnu::always_inline]] inline Floats by_halves(const Floats& a, const Floats& b, const Floats& c,
+                                               Half half) {
+  const auto part = [](const Floats& v, int i) __attribute__((always_inline)) {
+    return reinterpret_cast<const __m256_u*>(&v)[i];
+  };
+  Floats result;
+  reinterpret_cast<__m256_u*>(&result)[0] = half(part(a, 0), part(b, 0), part(c, 0));
+  reinterpret_cast<__m256_u*>(&result)[1] = half(part(a, 1), part(b, 1), part(c, 1));
+  return result;
 }
-[[gnu::noinline]] Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
+[[gnu::noinline]] Floats multiply_add(Floats a, Floats b, Floats c) {
+  return by_halves(a, b, c, [](__m256 a, __m256 b, __m256 c) { return _mm256_fmadd_ps(a, b, c); });
+}
+[[gnu::noinline]] Floats maximum(Floats a, Floats b) {
+  return by_halves(a, b, b, [](__m256 a, __m256 b, __m256) { return _mm256_max_ps(a, b); });
+}
 inline bool any(Ints mask) {
   for (int lane = 0; lane < kLanes; lane++)
     if (mask[lane]) return true;
   return false;
 }
 [[gnu::noinline]] Floats dot_pairs(Floats sum, Words a, Words b) {
-  sum = multiply_add(Floats(a & 0xFFFF0000), Floats(b & 0xFFFF0000), sum);
-  return multiply_add(Floats(a << 16), Floats(b << 16), sum);
+  return by_halves(Floats(a), Floats(b), sum, [](__m256 a, __m256 b, __m256 sum) {
+    using Eight = uint32_t __attribute__((vector_size(32)));
+    sum = _mm256_fmadd_ps(__m256(Eight(a) & 0xFFFF0000), __m256(Eight(b) & 0xFFFF0000), sum);
+    return _mm256_fmadd_ps(__m256(Eight(a) << 16), __m256(Eight(b) << 16), sum);
+  });
 }
 #else
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -35,9 +51,16 @@ inline Floats dot_pairs(Floats sum, Words a, Words b) {
 inline Words dot_quads(Words sums, Words unsigned_bytes, Words signed_bytes) {
   return Words(_mm512_dpbusd_epi32(__m512i(sums), __m512i(unsigned_bytes), __m512i(signed_bytes)));
 }
-inline Floats load_halves(const void* from) { return _mm512_maskz_cvtph_ps(0xFFFF, load<__m256i>(from)); }
-inline Ints load_shorts(const void* from) { return Ints(_mm512_maskz_cvtepi16_epi32(0xFFFF, load<__m256i>(from))); }
-inline Ints load_bytes(const void* from) { return Ints(_mm512_maskz_cvtepi8_epi32(0xFFFF, load<__m128i>(from))); }
+inline Floats load_halves(const void* from) {
+  return _mm512_maskz_cvtph_ps(0xFFFF, load<__m256i>(from));
+}
+inline Ints load_shorts(const void* from) {
+  return Ints(_mm512_maskz_cvtepi16_epi32(0xFFFF, load<__m256i>(from)));
+}
+inline Ints load_bytes(const void* from) {
+  return Ints(_mm512_maskz_cvtepi8_epi32(0xFFFF, load<__m128i>(from)));
+}
+inline Halves low_halves(Words v) { return __builtin_convertvector(v, Halves); }
 inline Bytes low_bytes(Ints v) { return Bytes(_mm512_maskz_cvtepi32_epi8(0xFFFF, __m512i(v))); }
 #endif
 

@@ -26,6 +26,7 @@ inline bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 
 }  // namespace
 
-const Kernels kPortable = kKernelsOf<ByteTiles<QuadDot<kTileRows, dot_quads>>, RegisterTiles<FloatDot<kTileRows>>>;
+const Kernels kPortable =
+    kKernelsOf<ByteTiles<QuadDot<kTileRows, dot_quads>>, RegisterTiles<FloatDot<kTileRows>>>;
 
 }  // namespace stoker

@@ -16,11 +16,12 @@ constexpr Kernels kKernelsOf = {
     pack_strip<typename OfWeights::Right>,
     unpack_column<typename OfWeights::Right>,
     linear<DenseSums<OfWeights>>,
-    linear<QuantizedSums<OfBytes>>,
+    quantized_linear<OfBytes>,
     add_norm,
     Attention<OfKv>::run,
     draw,
     score,
+    OfKv::Left::kScaled ? KvPool::kShorts : KvPool::kBf16,
 };
 
 }  // namespace

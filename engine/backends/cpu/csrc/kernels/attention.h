@@ -4,6 +4,7 @@
 #include "kv_page.h"
 #include "kv_store.h"
 #include "product.h"
+#include "softmax.h"
 
 namespace stoker {
 namespace {
@@ -33,15 +34,13 @@ class Attention {
   }
 
  private:
-  // A query's softmax so far is `state_` floats: the weighted values, then these.
-  struct Tally {
-    float max, sum;  // in base 2
-  };
-
-  // Keys of a block.
-  struct Span {
-    int first, end;
-    bool empty() const { return first >= end; }
+  // A task's working space. A query's state is `state_` floats: the weighted values, then its
+  // Tally.
+  struct Scratch {
+    Line* pages;
+    float *total, *latest;  // states: of the partitions so far, and of the one in hand
+    float *product, *query_units;
+    Value* queries;
   };
 
   Attention(Workspace& work, const Step& step, const AttentionLayer& layer, const Rows& qkv,
@@ -81,17 +80,22 @@ class Attention {
   void attend(const AttentionTask& task, int head) const {
     const Cohort& cohort = step_.cohorts[task.cohort];
     const int count = cohort.count * group_, dim = kv_.dim;
-    const int floats = (3 * count + 2 * kSpareRows + kBatch) * state_;
-    Line* room = thread_scratch().reserve<Line>(kBlockPages * dim + floats / kPanel);
-    float* total = reinterpret_cast<float*>(room + kBlockPages * dim);
-    float* latest = total + count * state_;
-    float* product = latest + count * state_;
-    Value* queries = reinterpret_cast<Value*>(product + (kBatch + kSpareRows) * dim);
+    const int padded = round_up(count, kPanel),
+              floats = (3 * padded + 2 * kSpareRows + kBatch) * state_;
+    Scratch own;
+    own.pages = thread_scratch().reserve<Line>(kBlockPages * dim + floats / kPanel);
+    own.total = reinterpret_cast<float*>(own.pages + kBlockPages * dim);
+    own.latest = own.total + count * state_;
+    own.product = own.latest + count * state_;
+    own.query_units = own.product + (kBatch + kSpareRows) * dim;
+    own.queries = reinterpret_cast<Value*>(own.query_units + padded);
+    float *total = own.total, *latest = own.latest;
 
     for (int query = 0; query < count; query++) {
       const float* q = qkv_[token_of(cohort, query).row] + channels(head, query);
       for (int i = 0; i < dim; i += kLanes)
-        Format::put(queries + query * dim + i, load_first(q + i, kv_.head_dim - i, 0) * scale_);
+        store(own.product + i, load_first(q + i, kv_.head_dim - i, 0) * scale_);
+      own.query_units[query] = Format::encode(own.product, dim, own.queries + query * dim);
     }
 
     const bool split = cohort.partials >= 0;
@@ -107,7 +111,7 @@ class Attention {
           end = first + 1;
           if (visible(token_of(cohort, first), start).empty()) continue;
           end = end_of_batch(cohort, first, start);
-          attend_block(cohort, head, start, first, end, queries, states, product, room);
+          attend_block(cohort, head, start, first, end, own, states);
         }
       if (states == latest) fold(cohort, latest, total);
     }
@@ -129,11 +133,11 @@ class Attention {
   }
 
   void attend_block(const Cohort& cohort, int head, int start, int first, int end,
-                    const Value* queries, float* states, float* product, Line* room) const {
+                    const Scratch& own, float* states) const {
     alignas(64) float scores[kBatch + kSpareRows][kScoreStride];
     alignas(64) Value weights[kBatch + kSpareRows][kScoreStride];
-    alignas(64) float key_units[kBlock], value_units[kBlock];
-    float decay[kBatch];
+    Units units;
+    Update updates[kBatch];
     const int rows = end - first, dim = kv_.dim;
     const Token& last = token_of(cohort, end - 1);  // sees the most of this block
     const int32_t* page_ids = last.pages + start / kPageSize;
@@ -143,53 +147,33 @@ class Attention {
     const Line* values[kBlockPages];
     for (int page = 0; page < pages; page++) {
       const Line* stored = kv_.lines(layer_, page_ids[page], head, KvPool::kKeys);
-      const Line* keys = read_page(kv_, stored, room, key_units + page * kPageSize);
+      const Line* keys =
+          read_page<Format::kScaled>(kv_, stored, own.pages, units.keys + page * kPageSize);
       values[page] = stored + kv_.part_lines;
-      Multiplier::multiply({queries + first * dim, size_t(dim), rows, &keys, 1, dim,
+      Multiplier::multiply({own.queries + first * dim, size_t(dim), rows, &keys, 1, dim,
                             scores[0] + page * kPageSize, kScoreStride, values[page]});
     }
     for (int page = 0; page < pages; page++)
-      values[page] = read_page(kv_, values[page], room + page * dim, value_units + page * kPageSize);
-    for (int row = 0, count = pages * kPageSize; row < rows; row++) {
-      if (kv_.of_bytes)
-        for (int i = 0; i < count; i += kLanes) store(scores[row] + i, load(scores[row] + i) * load(key_units + i));
-      decay[row] = soften(scores[row], visible(token_of(cohort, first + row), start), count,
-                          kv_.of_bytes ? value_units : nullptr, weights[row], tally(states + (first + row) * state_));
-    }
+      values[page] = read_page<Format::kScaled>(kv_, values[page], own.pages + page * dim,
+                                                units.values + page * kPageSize);
+    for (int row = 0; row < rows; row++)
+      updates[row] = soften<Format>(
+          scores[row], pages * kPageSize, visible(token_of(cohort, first + row), start),
+          own.query_units[first + row], kv_.format == KvPool::kBf16 ? nullptr : &units,
+          weights[row], tally(states + (first + row) * state_));
     for (int column = 0; column < dim; column += kStrip) {
       const int upcoming = std::min(kBlockPages + column / kStrip, pages_ahead - 1);
       Multiplier::multiply({weights[0], kScoreStride, rows, values, pages, kPageSize,
-                            product + column, size_t(dim),
+                            own.product + column, size_t(dim),
                             kv_.lines(layer_, page_ids[upcoming], head, KvPool::kKeys)});
       for (int page = 0; page < pages; page++) values[page] += kPageSize;
     }
     for (int row = 0; row < rows; row++) {
       float* state = states + (first + row) * state_;
       for (int i = 0; i < dim; i += kLanes)
-        store(state + i,
-              multiply_add(load(state + i), splat(decay[row]), load(product + row * dim + i)));
+        store(state + i, multiply_add(load(state + i), splat(updates[row].decay),
+                                      load(own.product + row * dim + i) * updates[row].scale));
     }
-  }
-
-  // Turns `count` scores into weights. Returns the factor by which the earlier ones shrink.
-  static float soften(float* scores, Span visible, int count, const float* units, Value* weights, Tally& tally) {
-    if (visible.empty()) return std::fill_n(weights, count, Value{}), 1;
-    for (int i = 0; i < visible.first; i++) scores[i] = -kInfinity;
-    for (int i = visible.end; i < count; i++) scores[i] = -kInfinity;
-    Floats even = splat(tally.max), odd = even, sum{};
-    for (int i = 0; i < count; i += 2 * kLanes) {
-      even = maximum(even, load(scores + i));
-      odd = maximum(odd, load(scores + i + kLanes));
-    }
-    const float max = max_of(maximum(even, odd));
-    for (int i = 0; i < count; i += kLanes) {
-      const Floats weight = exp2(load(scores + i) - max);
-      Format::put(weights + i, units ? weight * load(units + i) : weight);
-      sum += weight;
-    }
-    const float decay = exp2(splat(tally.max - max))[0];
-    tally = {max, tally.sum * decay + sum_of(sum)};
-    return decay;
   }
 
   void fold(const Cohort& cohort, float* parts, float* totals) const {

@@ -4,12 +4,13 @@
 // float, in the order of the depth. So the result does not depend on the tile that computed it.
 #pragma once
 
+#include "trickle.h"
 #include "vector.h"
 
 namespace stoker {
 namespace {
 
-constexpr int kSmallGroup = kBlockDepth / 2, kMostGroups = kRun / kSmallGroup;
+constexpr int kMostGroups = 2 * kRunBlocks;
 
 // One row's activations. A value is `code * its group's factor * the row's scale`.
 struct alignas(64) ByteRun {
@@ -17,23 +18,6 @@ struct alignas(64) ByteRun {
   uint32_t starts[kMostGroups];   // a sum starts here, which takes the weights' zero out of it
   uint32_t factors[kMostGroups];  // both in the form that `Dot` wants
   float block_sums[kRunBlocks];   // which the weights' offsets multiply
-};
-
-// Asks for some bytes a little at a time, so that memory is busy for as long as the ALUs are.
-class Trickle {
- public:
-  Trickle(const uint8_t* data, int bytes, int turns)
-      : next_(data),
-        count_(divide_up(bytes, turns * int(sizeof(Line)))),
-        step_(divide_up(bytes, turns * count_)) {}
-
-  void turn() {
-    for (int i = 0; i < count_; i++, next_ += step_) __builtin_prefetch(next_, 0, 2);
-  }
-
- private:
-  const uint8_t* next_;
-  int count_, step_;
 };
 
 struct ByteProduct {
@@ -53,40 +37,32 @@ struct ByteTiles {
   using Dot = Dot_;
   static constexpr int kRows = Dot::kRows;
 
-  // `kZero` says whether the weights have one.
+  // For three rows or more. `kZero` says whether the weights have one.
   template <int kGroup, bool kZero>
   static void multiply(const ByteProduct& product) {
-    if (product.rows <= kWideRows) return sweep<kGroup, kZero, kWideVectors, kWideRows>(product);
-    sweep<kGroup, kZero, 2, kRows>(product);
-  }
-
- private:
-  static constexpr int kWideRows = 2;
-  static constexpr int kWideVectors = std::min(4, kStrip / kLanes);
-
-  template <int kGroup, bool kZero, int kVectors, int kMostRows>
-  static void sweep(const ByteProduct& product) {
-    constexpr int kColumns = kVectors * kLanes;
-    const int tiles = divide_up(product.rows, kMostRows);
+    const int tiles = divide_up(product.rows, kRows);
     Trickle trickle(product.upcoming, product.upcoming_bytes,
                     tiles * (kStrip / kColumns) * product.blocks);
     for (int row = 0, left = tiles; left > 0; left--) {
       const int rows = divide_up(product.rows - row, left);  // even tiles: none is left narrow
       for (int column = 0; column < kStrip; column += kColumns)
-        tile<kGroup, kZero, kVectors, kMostRows>(product, row, rows, column, trickle);
+        tile<kGroup, kZero, kRows>(product, row, rows, column, trickle);
       row += rows;
     }
   }
 
-  template <int kGroup, bool kZero, int kVectors, int kTileRows>
+ private:
+  static constexpr int kVectors = 2, kColumns = kVectors * kLanes;
+
+  template <int kGroup, bool kZero, int kTileRows>
   static void tile(const ByteProduct& product, int row, int rows, int column, Trickle& trickle) {
     if (rows == kTileRows)
-      return exact_tile<kGroup, kZero, kVectors, kTileRows>(product, row, column, trickle);
-    if constexpr (kTileRows > 1)
-      tile<kGroup, kZero, kVectors, kTileRows - 1>(product, row, rows, column, trickle);
+      return exact_tile<kGroup, kZero, kTileRows>(product, row, column, trickle);
+    if constexpr (kTileRows > std::min(3, kRows / 2))
+      tile<kGroup, kZero, kTileRows - 1>(product, row, rows, column, trickle);
   }
 
-  template <int kGroup, bool kZero, int kVectors, int kTileRows>
+  template <int kGroup, bool kZero, int kTileRows>
   [[gnu::noinline]] static void exact_tile(const ByteProduct& product, int row, int column,
                                            Trickle& shared_trickle) {
     constexpr int kGroups = kBlockDepth / kGroup, kSteps = kGroup / kStepDepth;
@@ -124,7 +100,8 @@ struct ByteTiles {
 #pragma GCC unroll 4
           for (int v = 0; v < kVectors; v++) {
             float* sum = total + r * kStrip + v * kLanes;
-            store(sum, multiply_add(Dot::scale(sums[r][v], factor), load(scales + v * kLanes), load(sum)));
+            store(sum, multiply_add(Dot::scale(sums[r][v], factor), load(scales + v * kLanes),
+                                    load(sum)));
           }
         }
       }
@@ -142,10 +119,14 @@ struct QuadDot {
   static uint32_t start(int first_pairs, int second_pairs) { return first_pairs + second_pairs; }
   static uint32_t factor(int value) { return std::bit_cast<uint32_t>(float(value)); }
 
+  static Words add(Words sum, Words left, Words right) { return kDotQuads(sum, right, left); }
+  // The same for a row of a tile, at a group's first step and at the others.
   template <bool kZero, int kVectors>
-  static void first(Words (&sums)[kVectors], const uint32_t* start, Words left, const Words (&right)[kVectors]) {
+  static void first(Words (&sums)[kVectors], const uint32_t* start, Words left,
+                    const Words (&right)[kVectors]) {
 #pragma GCC unroll 4
-    for (int v = 0; v < kVectors; v++) sums[v] = kDotQuads(kZero ? repeat(start) : Words{}, right[v], left);
+    for (int v = 0; v < kVectors; v++)
+      sums[v] = kDotQuads(kZero ? repeat(start) : Words{}, right[v], left);
   }
   template <int kVectors>
   static void dot(Words (&sums)[kVectors], Words left, const Words (&right)[kVectors]) {

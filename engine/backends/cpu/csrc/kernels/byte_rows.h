@@ -51,7 +51,8 @@ float encode_bytes(const float* x, int depth, int zero, float* units, ByteRun* r
     Ints sums{};
     for (int i = 0; i < kGroup; i += kLanes) {
       const Floats v = load(x + i);
-      const Ints codes = Ints(Words(multiply_add(v, multiplier, splat(kRounder))) - Words(splat(kRounder)));
+      const Ints codes =
+          Ints(Words(multiply_add(v, multiplier, splat(kRounder))) - Words(splat(kRounder)));
       store(run.codes + index * kGroup + i, low_bytes(codes));
       sums += codes;
       poison = multiply_add(v, Floats{}, poison);

@@ -10,6 +10,7 @@ namespace {
 
 struct Float {
   using Value = float;
+  static constexpr bool kScaled = false;
 
   static float encode(const float* x, int count, Value* out) {
     std::memcpy(out, x, count * sizeof(float));
@@ -20,6 +21,7 @@ struct Float {
 
 struct Bf16 {
   using Value = uint16_t;
+  static constexpr bool kScaled = false;
 
   static float encode(const float* x, int count, Value* out) {
     for (int i = 0; i < count; i += kLanes) put(out + i, load(x + i));
@@ -27,7 +29,7 @@ struct Bf16 {
   }
   static void put(Value* out, Floats v) {
     const Words bits = Words(v);  // to nearest, ties to even
-    store(out, __builtin_convertvector((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, Halves));
+    store(out, low_halves((bits + 0x7FFF + (bits >> 16 & 1)) >> 16));
   }
   static float decode(Value value) { return from_bf16(value); }
 };
@@ -38,6 +40,7 @@ struct Bf16 {
 // is 1.7e-3.
 struct Fixed {
   using Value = uint16_t;
+  static constexpr bool kScaled = true;
 
   static float encode(const float* x, int count, Value* out) {
     Floats squares{}, largest{};
@@ -48,15 +51,37 @@ struct Fixed {
     }
     // std::max keeps its first argument's NaN.
     const float by_length = std::sqrt(sum_of(squares)) / 46000;
-    const float scale = std::max(std::max(by_length, std::sqrt(max_of(largest)) / 32760), 1e-18f);
-    const Floats factor = splat(1 / scale);
-    for (int i = 0; i < count; i += kLanes) {
-      const Words rounded = Words(multiply_add(load(x + i), factor, splat(kRounder)));
-      store(out + i, __builtin_convertvector(rounded, Halves));
-    }
-    return scale;
+    return round(x, count, std::max(by_length, std::sqrt(max_of(largest)) / kLargest), out);
   }
   static float decode(Value value) { return static_cast<int16_t>(value); }
+
+ protected:
+  static constexpr float kLargest = 32760;
+
+  static float round(const float* x, int count, float scale, Value* out) {
+    scale = std::max(scale, 1e-18f);
+    const Floats factor = splat(1 / scale);
+    for (int i = 0; i < count; i += kLanes)
+      store(out + i, low_halves(Words(multiply_add(load(x + i), factor, splat(kRounder)))));
+    return scale;
+  }
+};
+
+// For queries and softmax weights. The scale keeps the sum of their magnitudes so small that no dot
+// product with a pool's shorts overflows.
+struct FixedForKv : Fixed {
+  static float encode(const float* x, int count, Value* out) {
+    Floats sum{}, largest{};
+    for (int i = 0; i < count; i += 2 * kLanes) {
+      const Floats a = magnitude(load(x + i)), b = magnitude(load(x + i + kLanes));
+      sum += a + b;
+      largest = maximum(largest, maximum(a, b));
+    }
+    constexpr float kLargestSum =
+        0.99f * 0x1p31f / KvPool::kShortLimit;  // the rest is for rounding
+    const float by_sum = sum_of(sum) * (1 / kLargestSum);
+    return round(x, count, std::max(by_sum, max_of(largest) * (1 / kLargest)), out);
+  }
 };
 
 }  // namespace

@@ -38,7 +38,8 @@ inline int finish(const Matrix& matrix, int strip, float* sums, const float* ear
 
 inline void write_strip(const Matrix& matrix, int strip, float (*sums)[kStrip], int first, int rows,
                         Rows& out) {
-  const int column = matrix.first_column + strip * (matrix.role == Role::kGateAndUp ? kPanel : kStrip);
+  const int column =
+      matrix.first_column + strip * (matrix.role == Role::kGateAndUp ? kPanel : kStrip);
   for (int row = 0; row < rows; row++) {
     float* to = out[first + row] + column;
     const int count = std::min(finish(matrix, strip, sums[row], to), out.stride - column);

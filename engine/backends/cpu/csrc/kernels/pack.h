@@ -15,7 +15,8 @@ void pack_strip(const Sources& sources, const Matrix& matrix, int strip) {
       const int depth = matrix.slab_depth(slab);
       float* scales = matrix.slab_scales(strip, slab) + panel * kPanel;
       for (int column = 0; column < kPanel; column++) {
-        sources.read(matrix.source_column(sources, strip, panel * kPanel + column), slab * kSlab, depth, floats);
+        sources.read(matrix.source_column(sources, strip, panel * kPanel + column), slab * kSlab,
+                     depth, floats);
         scales[column] = Format::encode(floats, depth, encoded[column]);
       }
       Line* lines = matrix.slab_lines(strip, slab) + panel * depth / 2;

@@ -1,4 +1,5 @@
-// The instructions for bytes and fp16, in the compiler's generic form, for sets that have no better.
+// The instructions for bytes and fp16, in the compiler's generic form, for sets that have no
+// better.
 #pragma once
 
 #include "vector.h"
@@ -6,12 +7,13 @@
 namespace stoker {
 namespace {
 
-using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
-
-inline Ints load_bytes(const void* from) { return __builtin_convertvector(load<Bytes>(from), Ints); }
+inline Ints load_bytes(const void* from) {
+  return __builtin_convertvector(load<Bytes>(from), Ints);
+}
 inline Ints load_shorts(const void* from) {
   return __builtin_convertvector(load<Halves>(from), Ints) << 16 >> 16;
 }
+inline Halves low_halves(Words v) { return __builtin_convertvector(v, Halves); }
 inline Bytes low_bytes(Ints v) { return __builtin_convertvector(v, Bytes); }
 
 inline Floats load_halves(const void* from) {

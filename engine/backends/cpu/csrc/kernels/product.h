@@ -5,6 +5,7 @@
 #pragma once
 
 #include "formats.h"
+#include "trickle.h"
 
 namespace stoker {
 namespace {
@@ -19,21 +20,8 @@ struct Product {
   float* out;  // [rows][kStrip]
   size_t out_stride;
   const Line* upcoming;  // as many lines as `right` has, to be prefetched meanwhile
-};
 
-// Spreads prefetches evenly over a product, so that memory is busy for as long as the ALUs are.
-struct Prefetcher {
-  const char* next;
-  size_t step;
-
-  // `passes` is how often the product reads each of its own lines.
-  Prefetcher(const Line* lines, int passes)
-      : next(reinterpret_cast<const char*>(lines)), step(divide_up(sizeof(Line), passes)) {}
-
-  void advance() {
-    __builtin_prefetch(next, 0, 2);
-    next += step;
-  }
+  Trickle trickle(int turns) const { return {upcoming, pieces * depth * int(sizeof(Line)), turns}; }
 };
 
 // A multiplier that holds a tile of sums in vector registers. `Dot` says how, with
@@ -54,56 +42,58 @@ struct RegisterTiles {
  private:
   // Few rows leave registers for more columns, which keeps enough sums in flight.
   static constexpr int kWideRows = 2;
+  static constexpr int kUnrolled = Dot::kPhases == 1 ? 4 : 2;  // pairs of depths between prefetches
   static constexpr int kWideVectors = std::min(4, kStrip / kLanes);
 
   template <int kVectors, int kMostRows>
   static void sweep(const Task& product, int tiles) {
     constexpr int kColumns = kVectors * kLanes;
-    Prefetcher prefetcher(product.upcoming, tiles * divide_up(kPanel, kColumns));
+    Trickle trickle = product.trickle(tiles * (kStrip / kColumns) * product.pieces * product.depth /
+                                      (2 * kUnrolled));
     for (int column = 0; column < kStrip; column += kColumns)
       for (int row = 0, left = tiles; left > 0; left--) {
         const int rows = divide_up(product.rows - row, left);  // even tiles: none is left narrow
-        tile<kVectors, kMostRows>(product, row, rows, column, prefetcher);
+        tile<kVectors, kMostRows>(product, row, rows, column, trickle);
         row += rows;
       }
   }
 
   template <int kVectors, int kTileRows>
-  static void tile(const Task& product, int row, int rows, int column, Prefetcher& prefetcher) {
-    if (rows == kTileRows) return exact_tile<kVectors, kTileRows>(product, row, column, prefetcher);
-    if constexpr (kTileRows > 1)
-      tile<kVectors, kTileRows - 1>(product, row, rows, column, prefetcher);
+  static void tile(const Task& product, int row, int rows, int column, Trickle& trickle) {
+    if (rows == kTileRows) return exact_tile<kVectors, kTileRows>(product, row, column, trickle);
+    if constexpr (kTileRows > 1) tile<kVectors, kTileRows - 1>(product, row, rows, column, trickle);
   }
 
   template <int kVectors, int kTileRows>
   [[gnu::noinline]] static void exact_tile(const Task& product, int row, int column,
-                                           Prefetcher& shared_prefetcher) {
+                                           Trickle& shared_trickle) {
     const int pairs = product.depth / 2;
     const size_t stride = product.left_stride;
     const auto* left = product.left + row * stride;
-    Prefetcher prefetcher = shared_prefetcher;
+    Trickle trickle = shared_trickle;
     typename Dot::Sum sums[kTileRows][kVectors] = {};
     for (int piece = 0; piece < product.pieces; piece++) {
       const Line* line = product.right[piece] + column / kPanel * pairs;
       const int first = column % kPanel;
-      for (const Line* end = line + pairs; line != end; line++, left += 2) {
-        prefetcher.advance();
-        if (kVectors * kLanes > kPanel) prefetcher.advance();
+      for (const Line* end = line + pairs; line != end;) {
+        trickle.turn();
+#pragma GCC unroll 8
+        for (int pair = 0; pair < kUnrolled; pair++, line++, left += 2)
 #pragma GCC unroll 2
-        for (int phase = 0; phase < Dot::kPhases; phase++) {
-          Words right[kVectors];
+          for (int phase = 0; phase < Dot::kPhases; phase++) {
+            Words right[kVectors];
 #pragma GCC unroll 4
-          for (int v = 0; v < kVectors; v++) {
-            const Line& own = line[v * kLanes / kPanel * pairs];
-            right[v] = Dot::right(load<Words>(own.values[first + v * kLanes % kPanel]), phase);
-          }
+            for (int v = 0; v < kVectors; v++) {
+              const Line& own = line[v * kLanes / kPanel * pairs];
+              right[v] = Dot::right(load<Words>(own.values[first + v * kLanes % kPanel]), phase);
+            }
 #pragma GCC unroll 16
-          for (int r = 0; r < kTileRows; r++)
-            Dot::dot(sums[r], Dot::left(left + r * stride, phase), right);
-        }
+            for (int r = 0; r < kTileRows; r++)
+              Dot::dot(sums[r], Dot::left(left + r * stride, phase), right);
+          }
       }
     }
-    shared_prefetcher = prefetcher;
+    shared_trickle = trickle;
     float* out = product.out + row * product.out_stride + column;
     const size_t out_stride = product.out_stride;
 #pragma GCC unroll 16

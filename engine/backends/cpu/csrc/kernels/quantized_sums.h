@@ -1,43 +1,32 @@
-// The sums of a linear layer whose weights are quantised. Each run of a strip is spread out to whole
-// bytes in the L1 cache, so that one product serves every type.
+// The sums of a linear layer whose weights are quantised.
+//
+// A row or two read the weights straight from their planes. For more, each run is first spread out
+// to whole bytes in the L1 cache. The arithmetic is the same both ways.
 #pragma once
 
+#include "block_reader.h"
 #include "byte_rows.h"
 #include "linear.h"
 
 namespace stoker {
 namespace {
 
-template <int kBits>
-void spread_codes(const uint8_t* planes, uint8_t* out) {
-  for (int i = 0; i < kPlaneBytes; i += sizeof(Words)) {
-    Words packed[kBits];
-#pragma GCC unroll 8
-    for (int plane = 0; plane < kBits; plane++) packed[plane] = load<Words>(planes + plane * kPlaneBytes + i);
-#pragma GCC unroll 8
-    for (int step = 0; step < kBlockSteps; step++) {
-      Words codes{};
-      each_piece<kBits>(step, [&](int plane, int in_plane, int in_code, uint32_t mask) {
-        codes |= packed[plane] >> (in_plane - in_code) & mask << in_code;
-      });
-      store(out + step * kPlaneBytes + i, codes);
-    }
-  }
-}
-
-template <class Multiplier>
+template <class Multiplier, BlockLayout kLayout>
 class QuantizedSums {
   using Dot = typename Multiplier::Dot;
+  using Reader = BlockReader<kLayout>;
+  static constexpr bool kTight = Dot::kNarrow && kLayout.bits == 8;
+  static constexpr bool kOffsets = kLayout.scaling == Scaling::kSubAndMin;  // only in whole runs
+  static constexpr int kGroups = kTight || kLayout.scaling == Scaling::kSubPerHalf ? 2 : 1;
+  static constexpr int kGroup = kBlockDepth / kGroups, kSteps = kBlockSteps / kGroups;
+  static constexpr int kAhead = 9 << 10;  // bytes to prefetch: more than any run
 
  public:
   static constexpr int kRows = Multiplier::kRows;
 
   QuantizedSums(Workspace& work, const Matrix& matrix, const Rows& in)
       : matrix_(matrix),
-        layout_(*matrix.layout),
         in_(in),
-        tight_(Dot::kNarrow && layout_.bits == 8),
-        small_groups_(tight_ || layout_.scaling == Scaling::kSubPerHalf),
         operands_(work.operands.reserve<ByteRun>(size_t(matrix.runs()) * in.count + kSpareRows)),
         scales_(work.scales.reserve<float>(in.count)) {}
 
@@ -45,98 +34,130 @@ class QuantizedSums {
 
   void encode(int row) const {
     const int depth = matrix_.depth;
-    float* x = thread_scratch().reserve<float>(depth + depth / kSmallGroup);
+    float* x = thread_scratch().reserve<float>(depth + depth / kGroup);
     std::fill_n(x, matrix_.lead, 0.0f);
     std::fill(std::copy_n(in_[row], in_.width, x + matrix_.lead), x + depth, 0.0f);
-    const auto encode = tight_          ? encode_bytes<Dot, kSmallGroup, Dot::kNarrow>
-                        : small_groups_ ? encode_bytes<Dot, kSmallGroup, false>
-                                        : encode_bytes<Dot, kBlockDepth, false>;
-    scales_[row] = encode(x, depth, layout_.zero, x + depth, operands_ + row, in_.count);
+    scales_[row] = encode_bytes<Dot, kGroup, kTight>(x, depth, kLayout.zero, x + depth,
+                                                     operands_ + row, in_.count);
   }
 
   void multiply(int strip, int first, int rows, float (*total)[kStrip]) const {
-    alignas(64) uint8_t bytes[kRunBlocks][kBlockSteps * kPlaneBytes];
-    alignas(64) float scales[kMostGroups][kStrip], offsets[kRunBlocks][kStrip];
     std::fill_n(total[0], rows * kStrip, 0.0f);
-    const size_t block_bytes = layout_.block_bytes(), header_bytes = layout_.header_bytes();
     const uint8_t* data = matrix_.run_data(strip, 0);
-    for (int run = 0; run < matrix_.runs(); run++) {
-      const int blocks = matrix_.run_blocks(run), size = header_bytes + blocks * block_bytes;
-      const uint8_t* planes = data + header_bytes + kScaleBytes;
-      ByteProduct product{operands_ + size_t(run) * in_.count + first, rows, blocks, planes,
-                          block_bytes, scales, total, data + kAhead, size};
-      read_scales(data, blocks, scales, offsets);
-      if (layout_.bits < 8) {
-        with_bits(layout_.bits, [&](auto bits) {
-          for (int block = 0; block < blocks; block++) spread_codes<bits>(planes + block * block_bytes, bytes[block]);
-        });
-        product.right = bytes[0], product.block_stride = sizeof bytes[0];
-      }
-      if (small_groups_) {
-        Multiplier::template multiply<kSmallGroup, true>(product);
-      } else if (layout_.zero) {
-        Multiplier::template multiply<kBlockDepth, true>(product);
+    for (int run = 0; run < matrix_.runs(); run++, data += kLayout.run_bytes()) {
+      const ByteRun* left = operands_ + size_t(run) * in_.count + first;
+      const int blocks = matrix_.run_blocks(run);
+      if (rows == 1) {
+        multiply_packed<1>(left, data, blocks, total);
+      } else if (rows == 2) {
+        multiply_packed<2>(left, data, blocks, total);
       } else {
-        Multiplier::template multiply<kBlockDepth, false>(product);
+        multiply_spread(left, rows, data, blocks, total);
       }
-      if (layout_.scaling == Scaling::kSubAndMin) add_offsets(product, offsets);
-      data += size;
+      if (kOffsets) add_offsets(left, rows, data, total);
     }
     for (int row = 0; row < rows; row++)
-      for (int i = 0; i < kStrip; i += kLanes) store(total[row] + i, load(total[row] + i) * scales_[first + row]);
+      for (int i = 0; i < kStrip; i += kLanes)
+        store(total[row] + i, load(total[row] + i) * scales_[first + row]);
   }
 
  private:
-  static constexpr int kAhead = 12 << 10;  // bytes: more than any run
-
-  void read_scales(const uint8_t* run, int blocks, float (*scales)[kStrip], float (*offsets)[kStrip]) const {
-    const BlockLayout layout = layout_;
-    const bool small_groups = small_groups_;
-    for (int i = 0; i < kStrip; i += kLanes) {
-      const Floats unit = load_halves(run + 2 * i), offset_unit = load_halves(run + kScaleBytes + 2 * i);
-      const uint8_t* block = run + layout.header_bytes();
-      for (int index = 0; index < blocks; index++, block += layout.block_bytes()) {
-        if (layout.scaling == Scaling::kHalf) {
-          const Floats scale = load_halves(block + 2 * i);
-          store(scales[index << small_groups] + i, scale);
-          if (small_groups) store(scales[2 * index + 1] + i, scale);
-          continue;
-        }
-        const Floats scale = unit * to_floats(load_bytes(block + i));
-        const Floats second = to_floats(load_bytes(block + kStrip + i));
-        store(scales[index << small_groups] + i, scale);
-        if (layout.scaling == Scaling::kSubPerHalf) {
-          store(scales[2 * index + 1] + i, unit * second);
-        } else {
-          store(offsets[index] + i, scale * float(layout.zero) - offset_unit * second);
+  template <int kCount>
+  static void multiply_packed(const ByteRun* left, const uint8_t* run, int blocks,
+                              float (*__restrict total)[kStrip]) {
+    constexpr int kVectors = kStrip / kLanes;
+    constexpr int kLines = divide_up(kLayout.run_bytes(), kRunBlocks * kVectors * sizeof(Line));
+    constexpr int kStride = divide_up(kLayout.run_bytes(), kRunBlocks * kVectors);
+    const uint8_t* upcoming = run + kAhead;
+    for (int block = 0; block < blocks; block++)
+      for (int i = 0; i < kStrip; i += kLanes, upcoming += kStride) {
+#pragma GCC unroll 16
+        for (int line = 0; line < kLines; line++)
+          __builtin_prefetch(upcoming + line * sizeof(Line), 0, 2);
+        const Reader reader(run, block, i);
+#pragma GCC unroll 2
+        for (int half = 0; half < kGroups; half++) {
+          const size_t group = block * kGroups + half;
+          Words sums[kCount];
+#pragma GCC unroll 2
+          for (int r = 0; r < kCount; r++)
+            sums[r] = kLayout.zero ? repeat(left[r].starts + group) : Words{};
+#pragma GCC unroll 8
+          for (int step = 0; step < kSteps; step++) {
+            const Words codes = reader.codes(half * kSteps + step);
+#pragma GCC unroll 2
+            for (int r = 0; r < kCount; r++)
+              sums[r] = Dot::add(sums[r],
+                                 repeat(left[r].codes + group * kGroup + step * kStepDepth), codes);
+          }
+          const Floats scale = reader.scale(half);
+#pragma GCC unroll 2
+          for (int r = 0; r < kCount; r++)
+            store(total[r] + i, multiply_add(Dot::scale(sums[r], repeat(left[r].factors + group)),
+                                             scale, load(total[r] + i)));
         }
       }
-    }
   }
 
-  // The types that have offsets come in whole runs.
-  static void add_offsets(const ByteProduct& product, const float (*offsets)[kStrip]) {
+  static void multiply_spread(const ByteRun* left, int rows, const uint8_t* run, int blocks,
+                              float (*total)[kStrip]) {
+    alignas(64) uint8_t bytes[kRunBlocks][kBlockSteps][kPlaneBytes];
+    alignas(64) float scales[kRunBlocks * kGroups][kStrip];
+    for (int block = 0; block < blocks; block++)
+      for (int i = 0; i < kStrip; i += kLanes) {
+        const Reader reader(run, block, i);
+#pragma GCC unroll 2
+        for (int half = 0; half < kGroups; half++)
+          store(scales[block * kGroups + half] + i, reader.scale(half));
+        if (kLayout.bits == 8) continue;
+#pragma GCC unroll 8
+        for (int step = 0; step < kBlockSteps; step++)
+          store(bytes[block][step] + i * kStepDepth, reader.codes(step));
+      }
+    ByteProduct product{left,
+                        rows,
+                        blocks,
+                        bytes[0][0],
+                        sizeof bytes[0],
+                        scales,
+                        total,
+                        run + kAhead,
+                        kLayout.header_bytes() + blocks * kLayout.block_bytes()};
+    if (kLayout.bits == 8)
+      product.right = run + kScaleBytes, product.block_stride = kLayout.block_bytes();
+    Multiplier::template multiply<kGroup, kLayout.zero != 0>(product);
+  }
+
+  static void add_offsets(const ByteRun* left, int rows, const uint8_t* run,
+                          float (*total)[kStrip]) {
     for (int i = 0; i < kStrip; i += kLanes) {
-      Floats own[kRunBlocks];
+      Floats offsets[kRunBlocks];
 #pragma GCC unroll 8
-      for (int block = 0; block < kRunBlocks; block++) own[block] = load(offsets[block] + i);
-      float* total = product.total[0] + i;
-      for (const ByteRun *row = product.left, *end = row + product.rows; row != end; row++, total += kStrip) {
-        Floats sum = load(total);
+      for (int block = 0; block < kRunBlocks; block++)
+        offsets[block] = Reader(run, block, i).offset();
+      for (int row = 0; row < rows; row++) {
+        Floats sum = load(total[row] + i);
 #pragma GCC unroll 8
-        for (int block = 0; block < kRunBlocks; block++) sum = multiply_add(splat(row->block_sums[block]), own[block], sum);
-        store(total, sum);
+        for (int block = 0; block < kRunBlocks; block++)
+          sum = multiply_add(splat(left[row].block_sums[block]), offsets[block], sum);
+        store(total[row] + i, sum);
       }
     }
   }
 
   const Matrix& matrix_;
-  const BlockLayout layout_;
   const Rows& in_;
-  const bool tight_, small_groups_;
   ByteRun* const operands_;  // [run][row]
   float* const scales_;      // [row]
 };
+
+template <class Multiplier, size_t kIndex = 0>
+void quantized_linear(Workspace& work, const Matrix& matrix, const Rows& in, Rows& out) {
+  if (*matrix.layout == kLayouts[kIndex])
+    return linear<QuantizedSums<Multiplier, kLayouts[kIndex]>>(work, matrix, in, out);
+  if constexpr (kIndex + 1 < std::size(kLayouts))
+    quantized_linear<Multiplier, kIndex + 1>(work, matrix, in, out);
+}
 
 }  // namespace
 }  // namespace stoker

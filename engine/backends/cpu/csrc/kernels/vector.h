@@ -13,6 +13,7 @@ constexpr float kLog2E = 1.44269504f;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = int8_t __attribute__((vector_size(kLanes)));
 
@@ -23,7 +24,8 @@ inline bool any(Ints mask);
 inline Floats load_halves(const void* from);  // fp16
 inline Ints load_shorts(const void* from);
 inline Ints load_bytes(const void* from);  // signed
-inline Bytes low_bytes(Ints v);            // of values that fit
+inline Halves low_halves(Words v);
+inline Bytes low_bytes(Ints v);  // of values that fit
 
 template <class V = Floats>
 inline V load(const void* from) {

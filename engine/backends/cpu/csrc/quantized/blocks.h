@@ -8,8 +8,8 @@
 //   plane:  | column 0: 4 bytes | column 1: 4 bytes | ... | column 31: 4 bytes |
 //
 // A step is four depths of every column, a byte each: the operand order of vpmaddubsw, vpdpbusd and
-// AMX alike. Of a block's 8 steps, step i lies in the low bits of plane i. The steps for which there
-// is no plane lie end to end in the planes' spare high bits.
+// AMX alike. Of a block's 8 steps, step i lies in the low bits of plane i. The steps for which
+// there is no plane lie end to end in the planes' spare high bits.
 #pragma once
 
 #include <algorithm>
@@ -35,14 +35,24 @@ struct BlockLayout {
   Scaling scaling;
 
   constexpr int header_bytes() const {
-    return scaling == Scaling::kHalf ? 0 : scaling == Scaling::kSubAndMin ? 2 * kScaleBytes : kScaleBytes;
+    return scaling == Scaling::kHalf        ? 0
+           : scaling == Scaling::kSubAndMin ? 2 * kScaleBytes
+                                            : kScaleBytes;
   }
   constexpr int block_bytes() const { return kScaleBytes + bits * kPlaneBytes; }
   constexpr int run_bytes() const { return header_bytes() + kRunBlocks * block_bytes(); }
+  bool operator==(const BlockLayout&) const = default;
 };
 
-// Calls piece(plane, its first bit there, the code's first bit, mask of its width in every byte) for
-// each part of a step's codes.
+// A zero keeps sums small enough for 16 bits, which Q4_K's are without one.
+constexpr BlockLayout kQ8_0{8, 128, Scaling::kHalf}, kQ4_0{4, 8, Scaling::kHalf},
+    kQ5_0{5, 16, Scaling::kHalf};
+constexpr BlockLayout kQ4_K{4, 0, Scaling::kSubAndMin}, kQ5_K{5, 16, Scaling::kSubAndMin};
+constexpr BlockLayout kQ6_K{6, 32, Scaling::kSubPerHalf};
+constexpr BlockLayout kLayouts[] = {kQ8_0, kQ4_0, kQ5_0, kQ4_K, kQ5_K, kQ6_K};
+
+// Calls piece(plane, its first bit there, the code's first bit, mask of its width in every byte)
+// for each part of a step's codes.
 template <int kBits, class Piece>
 [[gnu::always_inline]] inline void each_piece(int step, const Piece& piece) {
   constexpr uint32_t kEveryByte = 0x01010101;

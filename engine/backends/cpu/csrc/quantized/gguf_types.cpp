@@ -16,7 +16,8 @@ T read(const uint8_t* data) {
 }
 
 void read_nibbles(const uint8_t* __restrict data, uint8_t* __restrict codes) {
-  for (int i = 0; i < kHalfBlock; i++) codes[i] = data[i] & 15, codes[kHalfBlock + i] = data[i] >> 4;
+  for (int i = 0; i < kHalfBlock; i++)
+    codes[i] = data[i] & 15, codes[kHalfBlock + i] = data[i] >> 4;
 }
 
 // | scale | 32 signed bytes |
@@ -70,18 +71,18 @@ void read_q6_k(const uint8_t* __restrict data, int, ColumnRun& run) {
     const uint8_t* nibbles = data + (block / 4 * 2 + block % 2) * kBlockDepth;
     const uint8_t* tops = data + 128 + block / 4 * kBlockDepth;
     for (int i = 0; i < kBlockDepth; i++)
-      run.codes[block][i] = (nibbles[i] >> (block & 2) * 2 & 15) | (tops[i] >> block % 4 * 2 & 3) << 4;
+      run.codes[block][i] = (nibbles[i] >> (block & 2) * 2 & 15) | (tops[i] >> block % 4 * 2 & 3)
+                                                                       << 4;
   }
 }
 
-// A zero keeps sums small enough for 16 bits, which Q4_K's are without one.
 constexpr GgufType kTypes[] = {
-    {"Q8_0", 32, 34, {8, 128, Scaling::kHalf}, read_q8_0},
-    {"Q4_0", 32, 18, {4, 8, Scaling::kHalf}, read_q4_0},
-    {"Q5_0", 32, 22, {5, 16, Scaling::kHalf}, read_q5_0},
-    {"Q4_K", 256, 144, {4, 0, Scaling::kSubAndMin}, read_q4_k_or_q5_k<false>},
-    {"Q5_K", 256, 176, {5, 16, Scaling::kSubAndMin}, read_q4_k_or_q5_k<true>},
-    {"Q6_K", 256, 210, {6, 32, Scaling::kSubPerHalf}, read_q6_k},
+    {"Q8_0", 32, 34, kQ8_0, read_q8_0},
+    {"Q4_0", 32, 18, kQ4_0, read_q4_0},
+    {"Q5_0", 32, 22, kQ5_0, read_q5_0},
+    {"Q4_K", 256, 144, kQ4_K, read_q4_k_or_q5_k<false>},
+    {"Q5_K", 256, 176, kQ5_K, read_q4_k_or_q5_k<true>},
+    {"Q6_K", 256, 210, kQ6_K, read_q6_k},
 };
 
 // For x >= 0. What is too large, or NaN, becomes infinity.

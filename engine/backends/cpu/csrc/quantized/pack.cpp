@@ -31,7 +31,8 @@ void get_codes(uint8_t* block, int column, uint8_t* codes) {
   std::memcpy(codes, steps, sizeof steps);
 }
 
-void put_run(const ColumnRun& from, const BlockLayout& layout, int blocks, uint8_t* run, int column) {
+void put_run(const ColumnRun& from, const BlockLayout& layout, int blocks, uint8_t* run,
+             int column) {
   for (int unit = 0; unit < layout.header_bytes() / kScaleBytes; unit++)
     half(run, unit * kStrip + column) = from.units[unit];
   for (int index = 0; index < blocks; index++) {
@@ -58,7 +59,8 @@ void get_block(const BlockLayout& layout, uint8_t* run, int index, int column, f
       out[i] = unit * block[column] * codes[i] -
                from_half(half(run, kStrip + column)) * block[kStrip + column];
     } else {
-      out[i] = unit * int8_t(block[2 * i / kBlockDepth * kStrip + column]) * (codes[i] - layout.zero);
+      out[i] =
+          unit * int8_t(block[2 * i / kBlockDepth * kStrip + column]) * (codes[i] - layout.zero);
     }
   }
 }

@@ -1,9 +1,7 @@
-// AMX for every 16-bit product, even of one row, since it rounds differently from vdpbf16ps.
-#include <immintrin.h>
+// Products on AMX. It takes every 16-bit one, even of one row, since it rounds differently from
+// vdpbf16ps.
+#pragma once
 
-#include "../kernels.h"
-
-STOKER_BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,avx512vnni,amx-tile,amx-bf16,amx-int8")
 #include "amx_tiles.h"
 
 namespace stoker {
@@ -20,18 +18,19 @@ struct MatrixTiles {
 
   static void multiply(const Task& product) {
     configure_tiles<sizeof(Line)>();
-    Prefetcher prefetcher(product.upcoming, divide_up(product.rows, kRows));
+    Trickle trickle = product.trickle(divide_up(product.rows, kRows) * product.pieces *
+                                      product.depth / (2 * kTileRows));
     for (int row = 0; row < product.rows; row += kRows) {
       if (product.rows - row > kTileRows) {
-        tile<true>(product, row, prefetcher);
+        tile<true>(product, row, trickle);
       } else {
-        tile<false>(product, row, prefetcher);
+        tile<false>(product, row, trickle);
       }
     }
   }
 
   template <bool kTall>
-  static void tile(const Task& product, int row, Prefetcher& prefetcher) {
+  static void tile(const Task& product, int row, Trickle& trickle) {
     const int pairs = product.depth / 2;
     const size_t stride = product.left_stride;
     const uint16_t* left = product.left + row * stride;
@@ -39,7 +38,7 @@ struct MatrixTiles {
     if (kTall) tile_zero<2>(), tile_zero<3>();
     for (int piece = 0; piece < product.pieces; piece++)
       for (int pair = 0; pair < pairs; pair += kTileRows, left += 2 * kTileRows) {
-        for (int line = 0; line < 2 * kTileRows; line++) prefetcher.advance();
+        trickle.turn();
         tile_load<4>(left, stride * sizeof *left);
         tile_load<6>(product.right[piece] + pair, sizeof(Line));
         tile_dot<0, 4, 6>();
@@ -65,7 +64,8 @@ struct ByteMatrixTiles {
 
   template <int kGroup, bool kZero>
   static void multiply(const ByteProduct& product) {
-    if (kGroup < kBlockDepth || product.rows <= Dot::kRows) return VnniTiles::multiply<kGroup, kZero>(product);
+    if (kGroup < kBlockDepth || product.rows <= Dot::kRows)
+      return VnniTiles::multiply<kGroup, kZero>(product);
     configure_tiles<kBlockDepth>();
     Trickle trickle(product.upcoming, product.upcoming_bytes, product.rows);
     alignas(64) uint32_t sums[kRunBlocks][kTileRows][kStrip];
@@ -79,7 +79,8 @@ struct ByteMatrixTiles {
           Floats total = load(product.total[row] + i);
           for (int block = 0; block < product.blocks; block++) {
             const Words sum = load<Words>(sums[block][row - first] + i) + left.starts[block];
-            total = multiply_add(Dot::scale(sum, repeat(left.factors + block)), load(product.scales[block] + i), total);
+            total = multiply_add(Dot::scale(sum, repeat(left.factors + block)),
+                                 load(product.scales[block] + i), total);
           }
           store(product.total[row] + i, total);
         }
@@ -94,17 +95,10 @@ struct ByteMatrixTiles {
     tile_load<kLeft>(product.left[row].codes + block * kBlockDepth, sizeof(ByteRun));
     tile_load<6>(right, kPlaneBytes), tile_load<7>(right + sizeof(Line), kPlaneBytes);
     tile_dot_bytes<kSums, kLeft, 6>(), tile_dot_bytes<kSums + 1, kLeft, 7>();
-    tile_store<kSums>(out, kStrip * sizeof *out), tile_store<kSums + 1>(out + kPanel, kStrip * sizeof *out);
+    tile_store<kSums>(out, kStrip * sizeof *out),
+        tile_store<kSums + 1>(out + kPanel, kStrip * sizeof *out);
   }
 };
 
 }  // namespace
-
-#ifdef STOKER_STAND_IN
-const Kernels kAmxStandIn = kKernelsOf<ByteMatrixTiles, MatrixTiles>;
-#else
-const Kernels kAmx = kKernelsOf<ByteMatrixTiles, MatrixTiles>;
-#endif
-
 }  // namespace stoker
-STOKER_END_TARGET
