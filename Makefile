@@ -3,19 +3,23 @@ PORT ?= 8000
 PYTHON ?= python3
 
 BIN := $(CURDIR)/.venv/bin
-PIP := PATH="$(BIN):$$PATH" "$(BIN)/python" -m pip install --quiet --constraint requirements.lock
+# Python compiles what it imports, which is a small part of these packages.
+PIP := PATH="$(BIN):$$PATH" "$(BIN)/python" -m pip install --quiet --no-compile --constraint requirements.lock
 EDITABLE := $(PIP) --no-build-isolation --editable
 NATIVE := $(shell find engine -name '*.cpp' -o -name '*.h')
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 
-.PHONY: serve install test lint format lock
+.PHONY: serve install test pytest lint format lock
 
 serve: .venv/runtime
 	exec "$(BIN)/stoker" serve --model "$(MODEL)" --port "$(PORT)" $(FLAGS)
 
 install: .venv/runtime .venv/dev
 
-test: lint
+test: install
+	$(MAKE) --jobs 2 --output-sync --no-print-directory lint pytest
+
+pytest: install
 	"$(BIN)/pytest" -q --numprocesses 2 --dist loadfile
 
 lint: install build/source/stoker
