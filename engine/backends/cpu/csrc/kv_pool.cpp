@@ -1,6 +1,7 @@
 #include "kv_pool.h"
 
 #include <algorithm>
+#include <functional>
 
 namespace stoker {
 namespace {
@@ -12,27 +13,54 @@ uint16_t to_bf16(float value) {
   return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
-}  // namespace
-
-// Calls visit(channel, its place among the part's numbers).
-template <class Visit>
-void KvPool::each_place(Part part, unsigned token, const Visit& visit) const {
-  const unsigned count = head_dim;
-  if (part == kKeys) {
-    const unsigned first = token / kPanel * dim * kPanel + token % kPanel * 2;
-    for (unsigned i = 0; i < count; i += 2)
-      visit(i, first + i * kPanel), visit(i + 1, first + i * kPanel + 1);
+// For the token's 32 channels from `first` on, calls copy(index, place in the pool, how many lie
+// side by side there).
+template <class Number, class Copy>
+void each_place(Line* lines, KvPool::Part part, int dim, size_t token, size_t first,
+                const Copy& copy) {
+  Number* numbers = reinterpret_cast<Number*>(lines);
+  if (part == KvPool::kKeys) {
+    numbers += (token / kPanel * dim + first) * kPanel + token % kPanel * 2;
+    for (int i = 0; i < kStrip; i += 2) copy(i, numbers + i * kPanel, 2);
   } else {
-    const unsigned first = token / 2 * kStrip + token % 2;
-    for (unsigned i = 0; i < count; i++)
-      visit(i, first + i / kPanel * kPanel * kPageSize + i % kPanel * 2);
+    numbers += first * kPageSize + token / 2 * kStrip + token % 2;
+#pragma GCC unroll 32
+    for (int i = 0; i < kStrip; i++)
+      copy(i, numbers + i / kPanel * kPanel * kPageSize + i % kPanel * 2, 1);
   }
 }
 
+// encode(bf16) gives a number.
+template <class Number, class Encode>
+void put_as(const KvPool& kv, Line* lines, KvPool::Part part, int token, const uint16_t* from,
+            Encode encode) {
+  for (int first = 0; first < kv.head_dim; first += kStrip) {
+    Number strip[kStrip] = {};
+    for (int i = 0, count = std::min(kv.head_dim - first, kStrip); i < count; i++)
+      strip[i] = encode(from[first + i]);
+    each_place<Number>(lines, part, kv.dim, token, first, [&](int i, Number* place, int count) {
+      std::memcpy(place, strip + i, count * sizeof(Number));
+    });
+  }
+}
+
+template <class Number, class Decode>
+void get_as(const KvPool& kv, Line* lines, KvPool::Part part, int token, uint16_t* to,
+            Decode decode) {
+  for (int first = 0; first < kv.head_dim; first += kStrip) {
+    Number strip[kStrip];
+    each_place<Number>(lines, part, kv.dim, token, first, [&](int i, Number* place, int count) {
+      std::memcpy(strip + i, place, count * sizeof(Number));
+    });
+    for (int i = 0, count = std::min(kv.head_dim - first, kStrip); i < count; i++)
+      to[first + i] = decode(strip[i]);
+  }
+}
+
+}  // namespace
+
 void KvPool::put(Line* lines, Part part, int token, const uint16_t* from) const {
-  uint16_t* numbers = reinterpret_cast<uint16_t*>(lines);
-  if (format == kBf16)
-    return each_place(part, token, [=](unsigned i, unsigned place) { numbers[place] = from[i]; });
+  if (format == kBf16) return put_as<uint16_t>(*this, lines, part, token, from, std::identity());
   int16_t range = 0;  // compared as integers, among which NaN is the largest
   for (int i = 0; i < head_dim; i++) range = std::max<int16_t>(range, from[i] & 0x7FFF);
   if (from_bf16(range) < 0x1p-100f) {
@@ -42,28 +70,21 @@ void KvPool::put(Line* lines, Part part, int token, const uint16_t* from) const 
   }
   ranges(lines)[token] = range;
   const float factor = range ? limit() / from_bf16(range) : 0;
-  const auto code = [=](unsigned i) {
-    return std::bit_cast<uint32_t>(from_bf16(from[i]) * factor + kRounder);
+  const auto encode = [=](uint16_t bits) {
+    return std::bit_cast<uint32_t>(from_bf16(bits) * factor + kRounder);
   };
-  if (format == kShorts)
-    return each_place(part, token, [=](unsigned i, unsigned place) { numbers[place] = code(i); });
-  int8_t* bytes = reinterpret_cast<int8_t*>(lines);
-  each_place(part, token, [=](unsigned i, unsigned place) { bytes[place] = code(i); });
+  if (format == kShorts) return put_as<int16_t>(*this, lines, part, token, from, encode);
+  put_as<int8_t>(*this, lines, part, token, from, encode);
 }
 
 // A short has no more significant bits than the bf16 that it came from, so it is exact. A byte is
 // rounded by 2^-8 of its value at most, which is under half a unit.
 void KvPool::get(Line* lines, Part part, int token, uint16_t* to) const {
-  const int16_t* numbers = reinterpret_cast<int16_t*>(lines);
-  if (format == kBf16)
-    return each_place(part, token, [=](unsigned i, unsigned place) { to[i] = numbers[place]; });
+  if (format == kBf16) return get_as<uint16_t>(*this, lines, part, token, to, std::identity());
   const float unit = from_bf16(ranges(lines)[token]) / limit();
-  if (format == kShorts)
-    return each_place(part, token,
-                      [=](unsigned i, unsigned place) { to[i] = to_bf16(numbers[place] * unit); });
-  const int8_t* bytes = reinterpret_cast<int8_t*>(lines);
-  each_place(part, token,
-             [=](unsigned i, unsigned place) { to[i] = to_bf16(bytes[place] * unit); });
+  const auto decode = [=](int code) { return to_bf16(code * unit); };
+  if (format == kShorts) return get_as<int16_t>(*this, lines, part, token, to, decode);
+  get_as<int8_t>(*this, lines, part, token, to, decode);
 }
 
 void KvPool::copy_page(int source, int destination) {

@@ -53,9 +53,6 @@ class KvPool {
   const int part_lines;
 
  private:
-  template <class Visit>
-  void each_place(Part, unsigned token, const Visit&) const;
-
   Memory memory_;
   int pages_ = 0;
 };

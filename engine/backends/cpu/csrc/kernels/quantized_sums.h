@@ -19,6 +19,7 @@ class QuantizedSums {
   static constexpr bool kOffsets = kLayout.scaling == Scaling::kSubAndMin;  // only in whole runs
   static constexpr int kGroups = kTight || kLayout.scaling == Scaling::kSubPerHalf ? 2 : 1;
   static constexpr int kGroup = kBlockDepth / kGroups, kSteps = kBlockSteps / kGroups;
+  static constexpr int kVectors = kStrip / kLanes;
   static constexpr int kAhead = 9 << 10;  // bytes to prefetch: more than any run
 
  public:
@@ -65,7 +66,6 @@ class QuantizedSums {
   template <int kCount>
   static void multiply_packed(const ByteRun* left, const uint8_t* run, int blocks,
                               float (*__restrict total)[kStrip]) {
-    constexpr int kVectors = kStrip / kLanes;
     constexpr int kLines = divide_up(kLayout.run_bytes(), kRunBlocks * kVectors * sizeof(Line));
     constexpr int kStride = divide_up(kLayout.run_bytes(), kRunBlocks * kVectors);
     const uint8_t* upcoming = run + kAhead;
@@ -130,18 +130,22 @@ class QuantizedSums {
 
   static void add_offsets(const ByteRun* left, int rows, const uint8_t* run,
                           float (*total)[kStrip]) {
-    for (int i = 0; i < kStrip; i += kLanes) {
-      Floats offsets[kRunBlocks];
+    Floats offsets[kRunBlocks][kVectors];
+    for (int v = 0; v < kVectors; v++)
 #pragma GCC unroll 8
       for (int block = 0; block < kRunBlocks; block++)
-        offsets[block] = Reader(run, block, i).offset();
-      for (int row = 0; row < rows; row++) {
-        Floats sum = load(total[row] + i);
+        offsets[block][v] = Reader(run, block, v * kLanes).offset();
+    for (int row = 0; row < rows; row++) {
+      Floats sums[kVectors];
 #pragma GCC unroll 8
-        for (int block = 0; block < kRunBlocks; block++)
-          sum = multiply_add(splat(left[row].block_sums[block]), offsets[block], sum);
-        store(total[row] + i, sum);
-      }
+      for (int v = 0; v < kVectors; v++) sums[v] = load(total[row] + v * kLanes);
+#pragma GCC unroll 8
+      for (int block = 0; block < kRunBlocks; block++)
+#pragma GCC unroll 8
+        for (int v = 0; v < kVectors; v++)
+          sums[v] = multiply_add(splat(left[row].block_sums[block]), offsets[block][v], sums[v]);
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; v++) store(total[row] + v * kLanes, sums[v]);
     }
   }
 
