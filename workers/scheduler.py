@@ -73,8 +73,6 @@ def schedule(child: Child, runner: Runner, settings: EngineSettings, model: KvMo
         folder = CacheFolder(Path(settings.cache_dir), model, placement.replica, num_replicas)
         disk = Disk(folder, int(settings.cache_disk_gb * 1e9) // num_replicas)
     compiler = Compiler(settings, runner.info.vocab_size)
-    if runner.info.is_on_gpu:  # where it takes no core from the model, and a pause is many steps
-        compiler.warm_up()
     around = Surroundings(
         answer=child.frontend.send,
         wake=lambda: itself.send(Wake()),

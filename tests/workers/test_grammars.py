@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from stoker.engine.scheduler import cost
 from stoker.ipc.sampling import Sampling
 from stoker.ipc.settings import EngineSettings
+from stoker.workers.text import compiler as compiler_module
 from stoker.workers.text import matcher as matcher_module
 from stoker.workers.text.compiler import Compiler
 from stoker.workers.text.files import TextFiles
@@ -129,6 +130,18 @@ def test_a_grammar_that_fails_ends_its_own_sequence_alone(engine):
     assert [reply.reason for reply in failed] == ["error", "error"]
     assert all(reply.error.startswith("the grammar cannot be enforced") for reply in failed)
     assert healthy == engine.ask(JSON, max_tokens=20)
+
+
+def test_the_vocabulary_is_read_before_any_grammar_and_its_fault_is_theirs(engine, monkeypatch):
+    def panic(*arguments):
+        read.append(True)
+        raise SystemExit("a panic is no Exception either")
+
+    read = []
+    monkeypatch.setattr(compiler_module, "guidance_tokenizer", panic)
+    compiler = Compiler(EngineSettings(folder=str(engine.folder)), 512)
+    assert read
+    assert "a panic" in compiler.compile(JSON, frozenset(), []).result()
 
 
 def test_a_grammar_whose_masks_run_away_is_ended(engine, monkeypatch):

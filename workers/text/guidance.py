@@ -7,13 +7,10 @@ from .vocabulary import Vocabulary
 
 
 def guidance_tokenizer(files: TextFiles, vocab_size: int) -> LLTokenizer:
-    """Its end token is `vocab_size`, which no model has: each request has stop tokens of its own.
-
-    The library holds the GIL while it builds, so that is done in two halves.
-    """
+    """Its end token is `vocab_size`, which no model has: each request has its own stop tokens."""
     source = _Source(files, vocab_size)
-    source.plain = LLTokenizer(TokenizerWrapper(source), slices=[])
-    return source.plain.with_slices(LLTokenizer.general_slices())
+    source.tokenizer = LLTokenizer(TokenizerWrapper(source))
+    return source.tokenizer
 
 
 class _Source:
@@ -27,7 +24,7 @@ class _Source:
         self.tokens = [*map(vocabulary.piece, range(vocab_size)), b"<end of the grammar>"]
         controls = (token for token in vocabulary.control_tokens if token < vocab_size)
         self.special_token_ids = [*controls, vocab_size]
-        self.plain: LLTokenizer | None = None
+        self.tokenizer: LLTokenizer | None = None
         self._encoder = files.encoder()
 
     def __call__(self, data: bytes) -> list[int]:
@@ -41,4 +38,4 @@ class _Source:
                 size += len(self.tokens[ids[start]])
             if b"".join(self.tokens[token] for token in ids[start:]) == data:
                 return ids[start:]
-        return self.plain.greedy_tokenize(text) if self.plain else []
+        return self.tokenizer.greedy_tokenize(text) if self.tokenizer else []
