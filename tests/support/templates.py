@@ -21,6 +21,11 @@ def _hermes(arguments):
 
 
 _NINE = "{{ raise_exception('ids have 9 characters') if ID | length != 9 }}"
+_ALTERNATION = (
+    "{% for m in messages if m.role in ('user', 'assistant') and not m.tool_calls %}"
+    "{{ raise_exception('roles must alternate') if m.role != loop.cycle('user', 'assistant') }}"
+    "{{ raise_exception('a message is empty') if not m.content }}{% endfor %}"
+)
 _MISTRAL_RESULT = _NINE.replace("ID", "m.tool_call_id") + "{{ m.tool_call_id }} {{ m.content }}"
 
 QWEN3 = _turns(
@@ -53,7 +58,8 @@ TEMPLATES = {
         + "]",
         results=_MISTRAL_RESULT,
     ),
-    "later mistral": _turns(
+    "later mistral": _ALTERNATION
+    + _turns(
         _each("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}", ""),
         results=_MISTRAL_RESULT,
     ),

@@ -50,6 +50,7 @@ class ToolUse:
         knows_tools = "probe's purpose" in written and "probe value" in written
         self._is_generic = not knows_tools or (parser == "auto" and not fitting)
         self._takes_one_call = not self._try_calls(2)
+        self._needs_answers = not self._try_calls(1, Message(role="user", content="b"))
         opening = [Message(role="system", content="probe"), Message(role="user", content="a")]
         self._has_system_role = "probe" in self._try(opening, [])
 
@@ -60,12 +61,15 @@ class ToolUse:
             return self._with_prompt(self._as_plain_turns(messages), described), []
         if self._takes_one_call:
             messages = list(_one_call_a_turn(messages))
+        if self._needs_answers:
+            messages = list(_with_answers(messages))
         return [self._for_template(message) for message in messages], described
 
-    def _try_calls(self, count: int) -> str:
+    def _try_calls(self, count: int, *later: Message) -> str:
         result = Message(role="tool", content="done", tool_call_id=_CALL.id)
         asking = Message(role="assistant", content="", tool_calls=[_CALL] * count)
-        return self._try([Message(role="user", content="a"), asking, *[result] * count], [_TOOL])
+        messages = [Message(role="user", content="a"), asking, *[result] * count, *later]
+        return self._try(messages, [_TOOL])
 
     def _try(self, messages: list[Message], tools: list[Tool]) -> str:
         variables = {"tools": [self._describe(tool) for tool in tools] or None}
@@ -141,6 +145,16 @@ class ToolUse:
         if self._has_system_role:
             return [{"role": "system", "content": prompt}, *messages]
         return [first | {"content": f"{prompt}\n\n{first['content']}"}, *rest]
+
+
+def _with_answers(messages: list[Message]) -> Iterator[Message]:
+    """For a template whose roles must alternate, and in which calls and results count as none."""
+    is_unanswered = False
+    for message in messages:
+        if is_unanswered and message["role"] == "user":
+            yield Message(role="assistant", content=" ")  # some refuse an empty one
+        yield message
+        is_unanswered = message["role"] == "tool" or "tool_calls" in message
 
 
 def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:

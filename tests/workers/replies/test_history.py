@@ -63,6 +63,16 @@ def test_any_calls_can_be_history(template):
     assert prompt.index("1234") < prompt.index("Rf") < prompt.index("Rg")
 
 
+@pytest.mark.parametrize("has_result", [True, False])
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_a_user_may_speak_straight_after_a_call_or_its_result(template, has_result):
+    turn = {"role": "assistant", "content": "", "tool_calls": [ToolCall("a", "f", "{}")]}
+    results = [{"role": "tool", "content": "42", "tool_call_id": "a"}] * has_result
+    prompt = ToolModel(template).prompt([QUESTION, turn, *results, QUESTION | {"content": "Stop."}])
+    assert "Stop." in prompt
+    assert prompt.count("<|turn|>assistant") == 2 + (template == "later mistral")
+
+
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_control_tokens_in_tools_calls_and_results_stay_text(template):
     def count(text):
