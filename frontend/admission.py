@@ -42,6 +42,8 @@ def make_sequences(
     sampling = _make_sampling(request, model)
     stop = (options.stop,) if isinstance(options.stop, str) else options.stop
     cache = _make_cache_options(request, encoded.breakpoint, model.engine)
+    has_format = bool(request.rules.output_format) or request.rules.tool_choice == "required"
+    text = TextOptions(stop=stop, echo=request.echo, markup=encoded.markup, has_format=has_format)
     sequences = []
     for number, prompt in enumerate(encoded.prompts):
         check_prompt(prompt, prompt_field(request.prompts), model.engine)
@@ -49,8 +51,7 @@ def make_sequences(
         _check_room(prompt, reads_cache, prompt_field(request.prompts), model)
         room = model.engine.context_length - len(prompt)
         max_tokens = room if options.max_tokens is None else min(options.max_tokens, room)
-        echo = _echo_text(request, number)
-        text = TextOptions(stop=stop, echo=request.echo, prompt_text=echo, markup=encoded.markup)
+        text = replace(text, prompt_text=_echo_text(request, number))
         windowed = _with_window(sampling, options, len(prompt) + max_tokens - 1, model)
         sequences += [
             Generate(

@@ -96,10 +96,13 @@ class Schedulers:
 
     def _end(self, running: _Running, ended: Ended) -> None:
         choice = running.generation.choices[running.choice]
+        choice.stop_string = ended.stop_string
         if ended.reason == "stop":
             choice.ending = "end_token" if ended.stop_string is None else "stop_string"
-            choice.stop_string = ended.stop_string
             _add_last(running, ended, "tool_calls" if ended.has_calls else "stop")
+        elif ended.stop_string is not None:  # it cut a format or a call short
+            choice.ending = "stop_string"
+            _add_last(running, ended, "length")
         elif ended.reason == "length":
             choice.ending = "limit"
             # The scheduler ends a sequence early if the pool has no more room for it.

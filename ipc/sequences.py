@@ -18,6 +18,7 @@ class TextOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     echo: bool = False
     prompt_text: str | None = None  # what `echo` repeats; None: the prompt's tokens, decoded
     markup: Markup | None = None  # None: the reply is plain text
+    has_format: bool = False  # only the grammar's own end makes the reply whole
 
 
 class CacheOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -126,11 +127,13 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     page_size: int
     num_slots: int  # sequences that can run at once; slots are 0 .. num_slots - 1
     max_prefill_length: int  # prompt tokens in one step, beside one token per decoding sequence
-    kv_dtype: Literal["bfloat16", "float32"] = "bfloat16"
+    kv_dtype: Literal["bfloat16", "float32"] = "bfloat16"  # as KV is saved and loaded
+    narrow_kv_dtype: str | None = None  # as the pool holds it, under --kv-cache-dtype
     device_bytes: int = 0  # GPU memory that all of the replica's ranks hold once loaded
     kv_values: int = 0  # numbers in one token's KV, over all ranks
     speculates: bool = False  # whether plans may carry drafts
     has_penalty_windows: bool = True
+    has_experts: bool = False
 
     @property
     def is_on_gpu(self) -> bool:

@@ -110,9 +110,10 @@ class Reply:
         }
 
     def _settings(self) -> Json:
-        options = self._request.options
+        options, format = self._request.options, self._request.rules.output_format
         return describe_settings(options, self._pipeline.model()) | {
             "stop": options.stop,
+            "grammar": format.source if format and format.kind == "gbnf" else "",
             "logit_bias": [{"token": t, "bias": bias} for t, bias in options.logit_bias.items()],
             "n_probs": self._request.logprobs or 0,
             "stream": self._delivery.stream,

@@ -69,6 +69,27 @@ def test_a_call_that_the_limit_cuts_short_ends_with_length(thinker, chats):
     assert summary(reply.choices[0]) == (None, "", [("f", '{"x":7')], "length")
 
 
+@pytest.mark.parametrize(
+    ("output", "fields", "reason"),
+    [
+        ('{"x":7}', {"response_format": {"type": "json_object"}}, "length"),
+        (
+            '{"x":7}',
+            {"response_format": {"type": "json_object"}, "reasoning_effort": "none"},
+            "length",
+        ),
+        (F, {"tools": TOOLS}, "length"),
+        (F, {"tools": TOOLS, "tool_choice": "required", "stop": "name"}, "length"),
+        (F, {"tools": TOOLS, "tool_choice": "required", "stop": "</tool_call>"}, "tool_calls"),
+        ("It is 7", {"tools": TOOLS, "parallel_tool_calls": False}, "stop"),
+    ],
+)
+def test_a_format_or_a_call_that_a_stop_string_cuts_is_unfinished(thinker, output, fields, reason):
+    thinker.say(f"{output}</s>")
+    reply = thinker.chat(QUESTION, **{"stop": "7"} | fields)
+    assert reply["choices"][0]["finish_reason"] == reason
+
+
 def test_a_reply_sent_back_as_history_is_read_from_the_cache(thinker, chats):
     thinker.say(f"{THOUGHT}\n\n{F}</s>")
     first = chats.create(model="any", messages=QUESTION, tools=TOOLS)

@@ -7,6 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import msgspec
+from msgspec.structs import replace
 
 from stoker.engine.scheduler.loop import run
 from stoker.engine.scheduler.pipeline import Message, Pipeline, Surroundings
@@ -15,7 +16,7 @@ from stoker.ipc.calls import Wake
 from stoker.ipc.channels import DETOKENIZER, Inbox, Sender
 from stoker.ipc.lifecycle import Loading, Ready
 from stoker.ipc.sampling import Logprobs
-from stoker.ipc.sequences import EngineInfo
+from stoker.ipc.sequences import EngineInfo, Generate
 from stoker.workers.child import run_child
 from tests.support.tiny_tokenizer import VOCAB_SIZE, tokens_of
 
@@ -78,7 +79,8 @@ def main(child):
     def receive(block):
         messages = inbox.receive_all(block)
         record.writelines(msgspec.json.encode(message) + b"\n" for message in messages)
-        return messages
+        # The script says what the output is, whatever its grammar.
+        return [replace(m, grammar=None) if isinstance(m, Generate) else m for m in messages]
 
     runner = ScriptedRunner(settings)
     itself = Sender(child.directory, child.role.name)

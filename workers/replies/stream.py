@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from ...ipc.replies import Markup, Part, ReasoningPart, TextPart
-from ...ipc.sequences import Finished, Generate
+from ...ipc.sequences import Finished, FinishReason, Generate
 from ...ipc.text import Ended
 from ..text.stops import StopFinder
 from ..text.stream import TextStream
@@ -29,6 +29,11 @@ class ReplyParser:
             self.markers += syntax.openers + syntax.other_markers
             self._calls = CallReader(syntax, markup.tools, self._parts)
             self._reading_calls = self._calls.read()
+
+    @property
+    def num_calls(self) -> int:
+        """With one that is unfinished."""
+        return self._calls.num_calls if self._calls else 0
 
     @property
     def has_calls(self) -> bool:
@@ -97,9 +102,15 @@ class ParsedStream(TextStream):
     def _flush(self, ended: Ended) -> Ended:
         ended.text = self._plain_text(self._parser.finish(ended.text))
         ended.parts, ended.has_calls = self.parts or None, self._parser.has_calls
-        if ended.reason in ("stop", "length") and self._parser.stops.found:
-            ended.reason, ended.stop_string = "stop", self._parser.stops.found
+        stop_string = self._parser.stops.found or ended.stop_string
+        if ended.reason in ("stop", "length") and stop_string:
+            ended.reason, ended.stop_string = self._stop_reason(), stop_string
         return ended
+
+    def _stop_reason(self) -> FinishReason:
+        if self._parser.num_calls:
+            return "stop" if self._parser.has_calls else "length"
+        return super()._stop_reason()
 
     def _plain_text(self, parts: list[Part]) -> str:
         texts = [part.text for part in parts if isinstance(part, TextPart)]

@@ -3,7 +3,7 @@
 from codecs import utf_8_decode
 
 from ...ipc.sampling import Logprobs
-from ...ipc.sequences import Finished, Generate, Prefilled
+from ...ipc.sequences import Finished, FinishReason, Generate, Prefilled
 from ...ipc.text import Ended, Started, TokenLogprobs
 from .stops import StopFinder
 from .vocabulary import Vocabulary
@@ -67,13 +67,17 @@ class TextStream:
 
     def stop(self) -> Ended:
         """Once there is a `stop_string`."""
-        return Ended(self._request.id, "stop", stop_string=self.stop_string)
+        return Ended(self._request.id, self._stop_reason(), stop_string=self.stop_string)
 
     def end(self, finished: Finished) -> Ended:
         held = self._stops.held if self._stops else ""
         shows_text = self._num_tokens or self._request.text.echo  # or `_partial` is the prompt's
         text = held + (self._partial.decode(errors="replace") if shows_text else "")
         return Ended(finished.id, finished.reason, text, error=finished.error)
+
+    def _stop_reason(self) -> FinishReason:
+        """Clients take "stop" to mean that the reply matches its format, and a cut one does not."""
+        return "length" if self._request.text.has_format else "stop"
 
     def _shown_bytes(self, token: int) -> bytes:
         """A control token is not shown, unless a stop string or a marker spells it."""

@@ -83,6 +83,17 @@ def test_response_fields_reach_inside(scripted):
     assert reply == dict(zip(paths, [" cat", 1, 1], strict=False))
 
 
+def test_a_grammar_is_reported_and_a_stop_word_still_applies(scripted):
+    grammar = 'root ::= " cat"+'
+    reply = complete(scripted, grammar=grammar, stop=["cat"])
+    assert reply["generation_settings"]["grammar"] == grammar
+    assert (reply["stop_type"], reply["stopping_word"], reply["truncated"]) == (
+        "word",
+        "cat",
+        False,
+    )
+
+
 def test_props_reports_the_defaults_that_apply_and_they_can_be_sent_back(scripted):
     _, props = scripted.request("/props")
     assert (props["bos_token"], props["eos_token"], props["total_slots"]) == ("<s>", "</s>", 4)
@@ -115,7 +126,7 @@ def test_values_are_brought_into_range(scripted):
         ("slot_id", 2**31),
         ("response_fields", "content"),
         ("sse_ping_interval", -2),
-        ("grammar", 'root ::= a'),
+        ("grammar", "root ::= a"),
     ],
 )
 def test_a_bad_field_is_named_in_llama_cpps_shape(scripted, field, value):
