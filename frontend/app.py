@@ -7,12 +7,15 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from msgspec.structs import asdict
 
+from .anthropic.errors import error_body as anthropic_error
+from .anthropic.routes import ANTHROPIC_PATHS, AnthropicRoutes
 from .errors import ApiError
-from .llamacpp.errors import error_body
+from .llamacpp.errors import error_body as llamacpp_error
 from .llamacpp.routes import NATIVE_PATHS, LlamaRoutes
 from .openai.routes import OpenAIRoutes
 from .pipeline import Pipeline
 from .prompts import PromptRoutes
+from .responses.routes import ResponsesRoutes
 from .stats.routes import add_stats
 from .streaming import PING_INTERVAL
 from .tenants import require_keys
@@ -36,6 +39,8 @@ def create_app(
         app.router.add_get(path, partial(_health, pipeline))
     llama_routes.add_to(app.router)
     OpenAIRoutes(pipeline, model_name).add_to(app.router)
+    ResponsesRoutes(pipeline, model_name).add_to(app.router)
+    AnthropicRoutes(pipeline, model_name).add_to(app)
     PromptRoutes(pipeline, transfers).add_to(app.router)
     return app
 
@@ -69,5 +74,8 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
 
 
 def _error_response(request: web.Request, error: ApiError) -> web.Response:
-    is_native = NATIVE_PATHS.fullmatch(request.path)
-    return json_response(error_body(error) if is_native else error.body(), error.status)
+    if NATIVE_PATHS.fullmatch(request.path):
+        return json_response(llamacpp_error(error), error.status)
+    if ANTHROPIC_PATHS.fullmatch(request.path):
+        return json_response(anthropic_error(error), error.status)
+    return json_response(error.body(), error.status)

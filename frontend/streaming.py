@@ -53,11 +53,12 @@ def frame(data: object) -> bytes:
 class EventStream:
     """A write only notes its time, so tokens touch no timer."""
 
-    def __init__(self, request: web.Request, ping_interval: int) -> None:
+    def __init__(self, request: web.Request, ping_interval: int, ping: bytes = PING) -> None:
         self.response = web.StreamResponse(headers=_HEADERS)
         self.ping_due = time.monotonic() + ping_interval
         self._request = request
         self._ping_interval = ping_interval
+        self._ping = ping
 
     async def write(self, data: bytes) -> None:
         """Whole events only, since a ping may come between any two writes."""
@@ -73,7 +74,7 @@ class EventStream:
         """It never waits: a client that has yet to read what it was sent needs no ping."""
         transport = self._request.transport
         if transport and not transport.is_closing() and not transport.get_write_buffer_size():
-            await self.write(PING)
+            await self.write(self._ping)
 
 
 class Pinger:
@@ -106,13 +107,15 @@ _PINGER = Pinger()
 
 
 @contextlib.asynccontextmanager
-async def event_stream(request: web.Request, delivery: Delivery) -> AsyncIterator[EventStream]:
+async def event_stream(
+    request: web.Request, delivery: Delivery, ping: bytes = PING
+) -> AsyncIterator[EventStream]:
     """Sends the headers, then pings. Writing to a client that has left ends the block quietly."""
     record_of(request).stream = True
     interval = delivery.sse_ping_interval
     if interval is None:
         interval = request.app[PING_INTERVAL]
-    stream = EventStream(request, interval)
+    stream = EventStream(request, interval, ping)
     with contextlib.suppress(ConnectionError):
         await stream.response.prepare(request)
     if interval > 0:

@@ -1,0 +1,19 @@
+"""A thinking block's signature. It proves nothing: it carries the text that a reply omitted."""
+
+import base64
+
+VERSION = "stoker1:"
+
+
+def sign(omitted: str) -> str:
+    return VERSION + base64.b64encode(omitted.encode()).decode()
+
+
+def omitted_text(signature: str) -> str:
+    """Nothing, if another server wrote the signature."""
+    if not signature.startswith(VERSION):
+        return ""
+    try:
+        return base64.b64decode(signature.removeprefix(VERSION)).decode()
+    except ValueError:
+        return ""
