@@ -148,6 +148,8 @@ class Blueprint:
             num_slots=settings.max_running_requests,
             max_prefill_length=self.max_prefill_length,
             kv_dtype="float32" if bytes_per_value == 4 else "bfloat16",
+            narrow_kv_dtype=None if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype,
+            has_experts=bool(config.mixture and config.mixture.layers),
             kv_values=config.num_hidden_layers * 2 * config.num_key_value_heads * config.head_dim,
             speculates=settings.speculation == "ngram"
             or (settings.speculation == "auto" and self.device_type == "cpu"),

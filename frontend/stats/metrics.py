@@ -91,9 +91,10 @@ class Metrics(Collector):
     def _config(self) -> Metric:
         names = [*LABELS, "block_size", "num_gpu_blocks", "cache_dtype", "enable_prefix_caching"]
         family = GaugeMetricFamily("vllm:cache_config_info", "The KV pool's shape.", labels=names)
-        size = self._engine.page_size
+        engine = self._engine
+        size, dtype = engine.page_size, engine.narrow_kv_dtype or engine.kv_dtype
         for labels, replica in self._labelled:
-            values = size, replica.status.total_tokens // size, self._engine.kv_dtype, True
+            values = size, replica.status.total_tokens // size, dtype, True
             family.add_metric([*labels, *map(str, values)], 1)
         return family
 

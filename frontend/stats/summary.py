@@ -30,7 +30,7 @@ def summarize(
         "model": {
             "id": model_name,
             "ctx": engine.context_length,
-            "moe": False,
+            "moe": engine.has_experts,
             "sampling": sampling,
         },
         "uptime_s": int(now - tracker.ready_at),
