@@ -27,11 +27,11 @@ def describe(settings: EngineSettings, info: EngineInfo) -> KvModel:
         shape=(config.num_hidden_layers, 2, config.num_key_value_heads, config.head_dim),
         dtype="F32" if info.kv_dtype == "float32" else "BF16",
         vocab_size=config.vocab_size,
-        identify=lambda: {
+        identify=lambda: {  # an error names the first that differs, and a digest says the least
             "architecture": _architecture(config),
-            "weights": checkpoint.digest(),
             "quantization": quantization,
             "rope": rope,
+            "weights": checkpoint.digest(),
         },
     )
 

@@ -12,14 +12,17 @@ import pytest
 from msgspec.structs import replace
 
 from stoker.engine import host
+from stoker.engine.disk.kvfile import KvFile, KvWriter, UnusableError
 from stoker.engine.models.families import read_config
 from stoker.engine.weights.checkpoint import Safetensors
+from stoker.engine.weights.fingerprint import describe
 from stoker.engine.weights.quantized import Quantized, dense
 from stoker.engine.weights.source import config_at, open_checkpoint, quantization_of
 from stoker.ipc.errors import StartupError
 from stoker.ipc.settings import EngineSettings
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engine import load, score
+from tests.support.fake_model import engine_info
 from tests.support.gguf_files import convert
 
 SIZES = {"hidden_size": 96, "intermediate_size": 64, "head_dim": 32}  # whole blocks of 32
@@ -91,6 +94,25 @@ def test_a_split_model_is_whole_from_any_part_and_needs_them_all(llama, tmp_path
         config_at(first)
     with pytest.raises(StartupError, match="a part of a model in 3 files"):
         config_at(renamed)
+
+
+def test_stored_kv_serves_the_same_file_under_any_name_and_no_other(llama, tmp_path):
+    def model(name, kind="Q8_0", **changes):
+        path = convert(llama, tmp_path / name, kind=kind, **changes)
+        return describe(EngineSettings(folder=str(path)), engine_info())
+
+    first, stored = model("a.gguf"), tmp_path / "kv"
+    with stored.open("wb") as file:
+        KvWriter(file, first, bytes(4)).append(bytes(first.token_bytes))
+    assert KvFile(stored, model("b.gguf", metadata={"general.name": "other"})).tokens == [0]
+    for other, cause in [
+        (model("c.gguf", "Q4_0"), "quantization 'Q8_0', and this model's has 'Q4_0'"),
+        (model("d.gguf", metadata={"llama.rope.freq_base": 5e4}), "the rope"),
+        (model("e.gguf", tensors={"output_norm.weight": np.ones(96, "f")}), "the weights"),
+    ]:
+        assert other.folder_name != first.folder_name
+        with pytest.raises(UnusableError, match=cause):
+            KvFile(stored, other)
 
 
 def test_a_tensor_out_of_place_is_refused(llama, tmp_path):
