@@ -124,7 +124,7 @@ def _for_template(message: _Message, field: str) -> Message:
         result["reasoning_content"] = reasoning
     if message.tool_calls:
         result["tool_calls"] = [
-            ToolCall(call.id, call.function.name, call.function.arguments_text)
+            ToolCall(call.id or "", call.function.name, call.function.arguments_text)
             for call in message.tool_calls
         ]
     return result

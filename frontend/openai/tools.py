@@ -50,7 +50,7 @@ class Call(Struct):
     """In an assistant's message."""
 
     function: _Called
-    id: str = ""
+    id: str | None = None
 
 
 def parse_tools(fields: dict[str, Any]) -> list[Tool]:

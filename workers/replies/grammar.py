@@ -138,6 +138,9 @@ def _enforced_schemas(tools: list[Tool], syntax: CallSyntax, must_call: bool) ->
 
 def _arguments_schema(tool: Tool) -> Schema:
     schema: Schema = msgspec.json.decode(tool.parameters or b'{"properties": {}}')
+    types = schema.get("type", "object")
+    if tool.strict and "object" not in (types if isinstance(types, list) else [types]):
+        raise GrammarError("tools", f"the parameters of {tool.name!r}: they must be an object")
     is_closed = "properties" in schema and OPEN_ENDED.isdisjoint(schema)
     return schema | {"type": "object"} | ({"additionalProperties": False} if is_closed else {})
 

@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from .numbers import with_exact_numbers
+
 Schema = dict[str, Any]
 
 ANY_TEXT = "/(?s:.*)/"
@@ -33,7 +35,7 @@ class Lark:
 
     def json(self, schema: Schema | None) -> str:
         """None stands for any object."""
-        schema = {"type": "object"} if schema is None else schema
+        schema = {"type": "object"} if schema is None else with_exact_numbers(schema)
         return self.rule("%json", json.dumps(schema | {"x-guidance": JSON_OPTIONS}))
 
     def marker(self, text: str) -> str:

@@ -36,6 +36,7 @@ CALLS = {
     "mistral": '[TOOL_CALLS][{"name": "g", "arguments": {"x": X}}]',
     "later mistral": '[TOOL_CALLS]g[ARGS]{"x": X}',
 }
+INT64 = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
 CHAIN = {"$ref": "#/$defs/0", "$defs": {i: {"$ref": f"#/$defs/{i + 1}"} for i in range(5000)}}
 
 
@@ -132,12 +133,18 @@ def test_the_constraint_starts_after_the_reasoning(markers):
     [
         ("json_schema", '{"type": "object"}', '{\n    "a": [1, 2]\n}', "{" + " " * 40 + "}"),
         ("json_schema", '{"x-guidance": {"whitespace_flexible": true}}', "[]", "[\n\n\n]"),
+        (
+            "json_schema",
+            json.dumps({"properties": {"enum": INT64}}),
+            '{"enum": -7}',
+            '{"enum": 0.5}',
+        ),
         ("regex", r'\d/"(é|\n)"', '1/"\n"', '٣/"é"'),
         ("choice", json.dumps(["no", 'not "é"\n🦊', *map(str, range(3000))]), 'not "é"\n🦊', "not"),
         ("gbnf", 'root ::= "(" root ")" | item+\nitem ::= [a-c]', "((ab))", "(ab"),
         ("gbnf", 'root ::= word "s"\nword ::= [a-z]+', "cats", "cat"),
     ],
-    ids=["whitespace", "options", "regex", "choice", "gbnf", "regular gbnf"],
+    ids=["whitespace", "options", "int64", "regex", "choice", "gbnf", "regular gbnf"],
 )
 def test_each_kind_of_format(kind, source, good, bad):
     model = Bound("qwen3")
@@ -156,6 +163,8 @@ def test_each_kind_of_format(kind, source, good, bad):
         ("json_schema", '{"$ref": "#/nowhere"}', "does not exist"),
         ("json_schema", '{"type": "integer", "minimum": 2, "maximum": 1}', "Unsatisfiable"),
         ("json_schema", '{"$ref": "#"}', "no text"),
+        ("json_schema", json.dumps({"items": {"enum": [{"id": 2**53 + 1}]}}), "beyond 2^53"),
+        ("json_schema", json.dumps({"minimum": 2**53 + 1}), "beyond 2^53"),
         ("regex", "(a", "unclosed group"),
         ("regex", "a(?=b)", "look-around"),
         pytest.param("regex", "a" * 2**19, "the most is", id="oversized"),
@@ -177,6 +186,7 @@ def test_only_a_strict_tool_is_refused_for_its_schema(template):
     answer = model.ask(tools=[tool("f"), tool("g", strict=True, **odd)])
     assert answer.field == "tools"
     assert "'g'" in answer.message
+    assert "an object" in model.ask(tools=[Tool("f", None, b'{"type": "array"}', True)]).message
     model.bind([tool("g", **odd)], tool_choice="required")
     assert model.allows(CALLS[template].replace("X", "7"))
 
