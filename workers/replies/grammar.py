@@ -79,7 +79,10 @@ class _Reply:
         if self.must_call or self.format:
             return [f"{lark.marker(opener)} {rules[opener]}", *bare]
         text = NOT_AN_OBJECT if bare else ANY_TEXT
-        return [text, *bare, *(f"{lark.until(each, text)} {rule}" for each, rule in rules.items())]
+        calls = lark.either(f"{lark.until(each, text)} {rule}" for each, rule in rules.items())
+        if self.is_parallel and not bare:  # or a newline after a call would force another call
+            return [f"{calls}* {text}"]
+        return [text, *bare, calls]
 
     def problem(self) -> str | None:
         """Compiles it. Over bytes, it needs none of the model's vocabulary."""

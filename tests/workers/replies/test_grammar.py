@@ -102,6 +102,8 @@ def test_a_free_choice_binds_only_the_calls(template, markers):
     model.bind([tool("g", strict=True, **parameters)])
     assert all(map(model.allows, ["No <tool> is\nneeded {", good, lead + good]))
     assert not any(map(model.allows, [bad, lead + bad, good[:-1]]))
+    assert model.allows(f"{good}\nDone.\n{good}\n") == (template != "llama")
+    assert not any(model.allows(good + between + bad) for between in ("", "\n", "; ", "\nAnd "))
     model.bind([tool("g", **parameters)], parallel_tool_calls=False)
     assert all(map(model.allows, ["Hi", good, bad]))
     assert not any(model.allows(good + between + good) for between in ("", "\n", "; "))
