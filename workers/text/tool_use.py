@@ -14,9 +14,11 @@ from .template import Arguments, ChatTemplate
 
 SYSTEM_ROLES = ("system", "developer")
 # Small models are touchy: without the words on plain sentences they call at every turn, and if the
-# results' tags are mentioned they write those themselves.
+# results' tags are mentioned they write those themselves. The first sentence helps them to call
+# even after a chat's own system message.
 GENERIC_PROMPT = """\
-Usually you answer in plain sentences. You can also use these functions:
+You are a helpful assistant. Usually you answer in plain sentences. You can also use these \
+functions:
 {tools}
 
 Only if one of them is needed, call it like this:
@@ -141,7 +143,6 @@ class ToolUse:
         first, *rest = messages
         if first["role"] in SYSTEM_ROLES:  # its text stays ahead, to match a pinned system prompt
             return [first | {"content": f"{first['content']}\n\n{prompt}"}, *rest]
-        prompt = f"You are a helpful assistant. {prompt}"
         if self._has_system_role:
             return [{"role": "system", "content": prompt}, *messages]
         return [first | {"content": f"{prompt}\n\n{first['content']}"}, *rest]
