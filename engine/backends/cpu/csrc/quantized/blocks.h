@@ -77,6 +77,7 @@ template <class Visit>
   visit(std::integral_constant<int, 8>());
 }
 
+// Subnormal halves pass through subnormal floats, so flush-to-zero must stay off.
 inline float from_half(uint16_t half) {
   const uint32_t bits = uint32_t(int16_t(half)) << 13 & 0x8FFFE000;
   return std::bit_cast<float>((half & 0x7C00) == 0x7C00 ? bits | 0x7F800000 : bits) * 0x1p112f;
