@@ -3,7 +3,8 @@ PORT ?= 8000
 PYTHON ?= python3
 
 BIN := $(CURDIR)/.venv/bin
-# Python compiles what it imports, which is a small part of these packages.
+# pip would byte-compile on one core. The tests compile the little of the dev packages that they use.
+unexport PYTHONDONTWRITEBYTECODE
 PIP := PATH="$(BIN):$$PATH" "$(BIN)/python" -m pip install --quiet --no-compile --constraint requirements.lock
 EDITABLE := $(PIP) --no-build-isolation --editable
 NATIVE := $(shell find engine -name '*.cpp' -o -name '*.h')
@@ -46,7 +47,7 @@ lock:
 	@echo "Installing into .venv and compiling the kernels; the first time takes a few minutes."
 	$(PIP) cmake nanobind ninja scikit-build-core
 	$(EDITABLE) ".$(if $(HAS_GPU),[cuda])"
-	"$(BIN)/python" -m compileall -q cli engine frontend ipc workers
+	"$(BIN)/python" -m compileall -qq -j 0 .venv/lib cli engine frontend ipc workers || true # torch has files for newer Pythons
 	touch $@
 
 # The cuda back end's tests run FlashInfer's Python half on the CPU, which needs none of the

@@ -93,6 +93,7 @@ def test_a_back_end_on_the_wrong_device_is_refused(folder):
 
 
 def test_the_pool_takes_its_share_of_free_memory(folder, monkeypatch):
+    monkeypatch.setenv("STOKER_CPU_KERNELS", "portable")  # whose KV is plain bf16
     monkeypatch.setattr(host, "free_memory", lambda: 6400 * BYTES_PER_TOKEN)
     assert load(folder, num_tokens=None).info.num_pages == 100
     info = load(folder, num_tokens=None, memory_ratio=0.1).info
