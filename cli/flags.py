@@ -15,6 +15,7 @@ from ..ipc.settings import (
     ToolCallParser,
 )
 from . import llama_flags
+from .http_flags import add_http_flags
 from .llama_advice import add_llama_advice
 from .topology import Topology
 from .values import address, gpu_list, or_automatic, positive, whole
@@ -25,7 +26,7 @@ DEFAULT_ENGINE = EngineSettings(folder="")
 
 def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     _add_model_flags(parser.add_argument_group("model").add_argument)
-    _add_network_flags(parser.add_argument_group("network").add_argument)
+    add_http_flags(parser.add_argument_group("network").add_argument)
     _add_hardware_flags(parser.add_argument_group("hardware").add_argument)
     _add_topology_flags(parser.add_argument_group("several devices").add_argument)
     _add_capacity_flags(parser.add_argument_group("memory and batching").add_argument)
@@ -69,21 +70,6 @@ def _add_model_flags(add: Callable[..., object]) -> None:
         choices=get_args(ReasoningParser),
         default="auto",
         help="how the model marks its reasoning (default: by its chat template)",
-    )
-
-
-def _add_network_flags(add: Callable[..., object]) -> None:
-    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
-    add("--port", type=whole(0, 65535), default=8000, help="0 picks a free one (default: 8000)")
-    repeatable = {"action": "append", "default": []}
-    add("--api-key", **repeatable, metavar="KEY", help="a key that clients must send; repeatable")
-    add("--api-key-file", **repeatable, metavar="FILE", help="a file with one key on each line")
-    add(
-        "--sse-ping-interval",
-        type=whole(-1),
-        default=30,
-        metavar="SECONDS",
-        help="ping a stream that has been silent this long; -1 and 0 are off (default: 30)",
     )
 
 

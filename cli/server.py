@@ -3,39 +3,33 @@
 import asyncio
 import contextlib
 import gc
-import ipaddress
 import logging
 import signal
-import socket
 import threading
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from aiohttp import web
 from msgspec.structs import replace
 
-from ..frontend.app import create_app
-from ..frontend.llamacpp.routes import LlamaRoutes
 from ..frontend.llamacpp.slot_files import SlotFiles
 from ..frontend.pipeline import Pipeline
 from ..frontend.stats.log import background_log
 from ..frontend.transfers import Transfers
-from ..frontend.wire import server_log
 from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Loading, WorkerSettings
 from ..workers.download import find_model
 from ..workers.precheck import check_config
 from ..workers.supervisor import Supervisor
+from .http import serve_http
 from .layout import Layout
 from .nodes import FirstNode, OtherNode
 from .settings import ServerSettings
 from .sockets import Sockets
+from .summary import summarize
 from .terms import read_terms
 
-BACKLOG = 4096
-SECONDS_TO_FLUSH = 1.0  # for open requests to be told that the server is going
 SECONDS_TO_SAVE = 600  # the cache, after which a scheduler is taken to be stuck
 
 Result = TypeVar("Result")
@@ -86,7 +80,10 @@ class Server:
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(background_log())
             stack.callback(self._start(self._pipeline.listen()).cancel)
-            url = None if self._http is None else await self._serve_http(self._http, stack)
+            url = None
+            if self._http is not None:
+                parts = self._settings, self._pipeline, self._transfers, self._slot_files
+                url = await stack.enter_async_context(serve_http(self._http, *parts))
             tasks.append(self._start(self._prepare(url)))
 
             await self._stopping.wait()
@@ -137,38 +134,6 @@ class Server:
         task.add_done_callback(on_done)
         return task
 
-    async def _serve_http(self, port: socket.socket, stack: contextlib.AsyncExitStack) -> str:
-        settings = self._settings
-        llama_routes = LlamaRoutes(
-            self._pipeline, settings.served_model_name, self._slot_files, settings.lists_slots
-        )
-        runner = web.AppRunner(
-            create_app(
-                self._pipeline,
-                self._transfers,
-                settings.served_model_name,
-                settings.api_keys,
-                settings.sse_ping_interval,
-                llama_routes,
-            ),
-            handler_cancellation=True,  # so that a client's leaving stops its work
-            shutdown_timeout=SECONDS_TO_FLUSH,
-            access_log=None,
-            logger=server_log(),
-        )
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
-        site = web.SockSite(runner, port, backlog=BACKLOG)
-        await site.start()
-        log.info("listening on %s", site.name)
-        if not (settings.api_keys or ipaddress.ip_address(port.getsockname()[0]).is_loopback):
-            log.warning(
-                "WARNING: there is no --api-key, so whoever can reach %s can use the model, and "
-                "can list, export and delete the pinned prompts",
-                site.name,
-            )
-        return site.name
-
     async def _load(self) -> None:
         settings, topology = self._settings, self._settings.topology
         on_loading = self._pipeline.readiness.on_loading
@@ -207,24 +172,14 @@ class Server:
             )
 
     async def _prepare(self, url: str | None) -> None:
-        engine, topology = (await self._pipeline.prepare()).engine, self._settings.topology
+        engine = (await self._pipeline.prepare()).engine
         if url is not None:
             self._transfers.clear()  # only now is the cache folder known to be this server's
             if self._slot_files:
                 self._slot_files.unfinished.clear()
             self._can_save = bool(self._settings.engine.cache_dir) and not self._stopping.is_set()
         gc.freeze()  # what is loaded stays, and walking it would pause the streams
-        sizes = f", {topology.dp_size} replicas" if topology.dp_size > 1 else ""
-        sizes += f", split over {topology.tp_size} ranks" if topology.tp_size > 1 else ""
-        log.info(
-            "ready on %s: %s, back end %s, context %d tokens, KV pool %d tokens%s",
-            url or f"node {topology.node_rank} (HTTP is on node 0)",
-            self._settings.served_model_name,
-            engine.backend,
-            engine.context_length,
-            engine.num_pages * engine.page_size,
-            sizes,
-        )
+        log.info("%s", summarize(self._settings, engine, url))
 
     async def _in_thread(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """On a daemon thread, so that Ctrl-C need not wait for a download."""

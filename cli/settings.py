@@ -1,15 +1,16 @@
 """Turns the flags of `stoker serve` into settings, refusing those that do not go together."""
 
 import argparse
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..ipc.errors import StartupError
 from ..ipc.paths import typed_path
 from ..ipc.settings import EngineSettings, ReasoningParser, ToolCallParser
 from . import llama_flags
-from .files import read_api_keys, read_text
+from .files import read_text
 from .flags import DEFAULT_ENGINE, MAX_PROCESSES
+from .http_flags import HttpSettings, read_http_flags
 from .topology import Topology
 
 
@@ -19,7 +20,7 @@ class ServerSettings:
     served_model_name: str
     host: str
     port: int
-    sse_ping_interval: int
+    http: HttpSettings
     num_tokenizer: int
     gpus: list[int] | None
     topology: Topology
@@ -31,7 +32,6 @@ class ServerSettings:
     num_slots: int
     lists_slots: bool
     slot_folder: Path | None
-    api_keys: list[str] = field(repr=False)
     engine: EngineSettings  # its folder is filled in once the model is found
 
 
@@ -49,7 +49,7 @@ def read_serve_flags(flags: argparse.Namespace) -> ServerSettings:
         served_model_name=flags.served_model_name or name,
         host=flags.host,
         port=flags.port,
-        sse_ping_interval=flags.sse_ping_interval,
+        http=read_http_flags(flags),
         num_tokenizer=flags.num_tokenizer,
         gpus=flags.gpu,
         topology=topology,
@@ -57,7 +57,6 @@ def read_serve_flags(flags: argparse.Namespace) -> ServerSettings:
         system_prompt=system_prompt and system_prompt.strip(),
         tool_call_parser=flags.tool_call_parser,
         reasoning_parser=flags.reasoning_parser,
-        api_keys=[] if topology.node_rank else read_api_keys(flags.api_key, flags.api_key_file),
         sampling_defaults=llama_flags.read_sampling_defaults(flags),
         num_slots=flags.parallel or llama_flags.DEFAULT_NUM_SLOTS,
         lists_slots=flags.lists_slots is not False,
