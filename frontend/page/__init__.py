@@ -1,0 +1,1 @@
+"""The built-in web page: a chat and a dashboard."""
