@@ -1,0 +1,65 @@
+// Sees a reply through to its end, over as many requests as that takes.
+
+import { ConnectionLost, expectFailure } from "../api.js";
+import { askForKey } from "../shell/key.js";
+import { addChunk, askForRest, numTokens } from "./reply.js";
+import { streamChat } from "./stream.js";
+
+const RECONNECT_DELAYS_S = [0, 1, 2, 4]; // they start again whenever a token has come
+const BUSY_NOTICES = { 429: "The server is busy. Trying again…", 503: "Waiting for the server…" };
+
+function pause(seconds, signal) {
+  const over = AbortSignal.any([signal, AbortSignal.timeout(1000 * seconds)]);
+  return new Promise((resolve) => over.addEventListener("abort", resolve));
+}
+
+/** A hidden tab on a phone may have no network, so its attempts would be wasted. */
+async function untilVisible(signal) {
+  while (document.hidden && !signal.aborted) await pause(0.25, signal);
+}
+
+/** Adds to `reply` until it has an ending. `sampling` holds further fields of the request. */
+export async function generate(reply, messages, sampling, signal, onChange) {
+  const lastToken = numTokens(reply) + (sampling.max_tokens ?? Infinity);
+  let delays = [...RECONNECT_DELAYS_S];
+
+  function change(fields) {
+    Object.assign(reply, fields);
+    onChange();
+  }
+
+  async function attempt() {
+    const leg = reply.timings.length;
+    const numLeft = lastToken - numTokens(reply);
+    const limit = Number.isFinite(numLeft) ? { max_tokens: numLeft } : {};
+    for await (const chunk of streamChat({ ...sampling, ...limit, ...askForRest(reply, messages) }, signal)) {
+      addChunk(reply, leg, chunk);
+      if (chunk.timings) delays = [...RECONNECT_DELAYS_S];
+      change({ notice: "" });
+    }
+  }
+
+  async function recover(error) {
+    if (error instanceof ConnectionLost && delays.length) {
+      change({ notice: "Reconnecting…" });
+      await pause(delays.shift(), signal);
+      await untilVisible(signal);
+    } else if (error.status in BUSY_NOTICES) {
+      change({ notice: BUSY_NOTICES[error.status] });
+      await pause(error.retryAfterS || 1, signal);
+    } else if (error.status !== 401 || !(await askForKey())) {
+      change({ ending: "error", notice: error.message });
+    }
+  }
+
+  change({ ending: null, notice: "" });
+  while (!reply.ending) {
+    try {
+      await attempt();
+    } catch (error) {
+      if (reply.ending) return; // all that counts has come
+      if (!signal.aborted) await recover(expectFailure(error));
+      if (signal.aborted) change({ ending: "stopped", notice: "" });
+    }
+  }
+}

@@ -1,0 +1,40 @@
+// Reads one streamed chat completion.
+
+import { ApiError, lost, request } from "../api.js";
+import { PING_INTERVAL_S, Watchdog } from "./watchdog.js";
+
+const DELIVERY = {
+  stream: true,
+  sse_ping_interval: PING_INTERVAL_S,
+  return_progress: true,
+  timings_per_token: true,
+};
+
+/** Yields the chunks. Throws an ApiError, or ConnectionLost if the stream breaks off or dies. */
+export async function* streamChat(fields, stopped) {
+  const connection = new AbortController();
+  const watchdog = new Watchdog(() => connection.abort());
+  const signal = AbortSignal.any([stopped, connection.signal]);
+  try {
+    const response = await request("v1/chat/completions", { body: { ...fields, ...DELIVERY }, signal });
+    const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+    let unfinished = "";
+    let isDone = false;
+    for (;;) {
+      watchdog.heard();
+      const { value, done } = await reader.read().catch(lost);
+      if (done) return isDone || lost(); // hanging up sooner would count as an abort
+      const lines = (unfinished + value).split("\n");
+      unfinished = lines.pop();
+      for (const line of lines.filter((each) => each.startsWith("data: "))) {
+        if ((isDone = line === "data: [DONE]")) break;
+        const chunk = JSON.parse(line.slice("data: ".length));
+        if (chunk.error) throw new ApiError(500, chunk);
+        yield chunk;
+      }
+    }
+  } finally {
+    watchdog.stop();
+    connection.abort();
+  }
+}

@@ -1,0 +1,94 @@
+// Says what the dashboard plots, and refreshes it after each poll.
+
+import { expectFailure } from "../api.js";
+import { byId } from "../dom.js";
+import { count, duration, percent, rate, short } from "../format.js";
+import { onPoll } from "../shell/monitor.js";
+import { currentView } from "../shell/views.js";
+import { History } from "./history.js";
+import { refreshPins, startPins } from "./pins.js";
+import { Plot } from "./plot.js";
+import { refreshRequests } from "./requests.js";
+import { showTotals } from "./totals.js";
+
+const series = (key, label, color) => ({ key, label, color });
+
+// An axis ends at `top`, or grows with the values from `least` on.
+const PLOTS = [
+  {
+    title: "Prefill speed",
+    style: "lines",
+    series: [series("prefill", "tokens/s", "blue")],
+    format: rate,
+    tick: short,
+    least: 100,
+  },
+  {
+    title: "Decode speed",
+    style: "lines",
+    series: [series("decode", "tokens/s", "ember")],
+    format: rate,
+    tick: short,
+    least: 10,
+  },
+  {
+    title: "Time to first token",
+    style: "dots",
+    series: [series("firstToken", "", "violet")],
+    format: duration,
+    least: 100,
+  },
+  {
+    title: "Requests",
+    style: "lines",
+    series: [series("running", "running", "ember"), series("waiting", "waiting", "blue")],
+    format: count,
+    least: 4,
+  },
+  {
+    title: "Cache hit rate",
+    style: "lines",
+    series: [series("hitRate", "of prompt tokens", "teal")],
+    format: percent,
+    top: 1,
+  },
+  {
+    title: "KV pool, in tokens",
+    style: "stack",
+    series: [
+      series("running_tokens", "running", "ember"),
+      series("pinned_tokens", "pinned", "violet"),
+      series("cached_tokens", "cached", "teal"),
+      series("free_tokens", "free", "grey"),
+    ],
+    format: short,
+  },
+];
+
+export function startDashboard() {
+  const history = new History();
+  const plots = PLOTS.map((spec) => new Plot(spec));
+  let latest = null;
+  let isListing = false;
+
+  async function refresh() {
+    if (currentView() !== "dashboard" || document.hidden) return;
+    for (const plot of plots) plot.show(history.points, performance.now());
+    if (!latest) return;
+    showTotals(latest);
+    if (isListing) return;
+    isListing = true;
+    // The banner tells of a server that fails, and the next poll tries again.
+    const lists = [refreshRequests(latest.instance_id), refreshPins()];
+    await Promise.all(lists.map((list) => list.catch(expectFailure))).finally(() => (isListing = false));
+  }
+
+  byId("plots").append(...plots.map(({ node }) => node));
+  startPins();
+  addEventListener("hashchange", refresh);
+  onPoll(({ stats }) => {
+    latest = stats;
+    if (stats) history.add(stats, performance.now());
+    refresh();
+  });
+}

@@ -1,0 +1,44 @@
+// The table of the latest requests, newest first.
+
+import { apiKey, read } from "../api.js";
+import { byId, element } from "../dom.js";
+import { count, duration, NONE } from "../format.js";
+
+const NUM_ROWS = 50;
+const NUM_KEPT_BY_SERVER = 512;
+const CLIENT_LEFT = 499;
+
+const rows = byId("requests");
+let cursor = 0;
+let cursorOwner = null; // a cursor holds for one run of the server and one key
+
+function number(value, format) {
+  return element("td", { class: "number" }, value === null ? NONE : format(value));
+}
+
+function row(entry) {
+  const tone = entry.status < 400 ? "good" : entry.status === CLIENT_LEFT ? "" : "bad";
+  const status = [entry.status, entry.status === CLIENT_LEFT ? "left" : entry.error].filter(Boolean).join(" ");
+  const route = [element("span", { class: "faint" }, entry.method), ` ${entry.path}`];
+  return element(
+    "tr",
+    {},
+    element("td", { class: "faint" }, new Date(entry.ts).toLocaleTimeString([], { hourCycle: "h23" })),
+    element("td", { class: "route", title: `${entry.path}\nid ${entry.id}` }, route),
+    element("td", {}, element("span", { class: `tag ${tone}` }, status)),
+    [entry.prompt_tokens, entry.cached_tokens, entry.completion_tokens].map((value) => number(value, count)),
+    [entry.ttft_ms, entry.duration_ms].map((value) => number(value, duration)),
+  );
+}
+
+export async function refreshRequests(instanceId) {
+  const owner = `${instanceId} ${apiKey.get()}`;
+  if (owner !== cursorOwner) {
+    [cursor, cursorOwner] = [0, owner];
+    rows.replaceChildren();
+  }
+  const page = await read(`v1/requests?since=${cursor}&limit=${NUM_KEPT_BY_SERVER}`);
+  cursor = page.next_cursor;
+  rows.prepend(...page.entries.slice(-NUM_ROWS).reverse().map(row));
+  while (rows.children.length > NUM_ROWS) rows.lastChild.remove();
+}
