@@ -69,20 +69,31 @@ class Router:
     def __init__(self, num_replicas: int, num_pool_tokens: int, num_slots: int) -> None:
         max_blocks = min(num_pool_tokens // BLOCK + 1, MAX_BLOCKS)
         self._memories = [_Memory(max_blocks) for _ in range(num_replicas)]
+        self._max_blocks = max_blocks
         self._recent = [0.0] * num_replicas
         self._num_slots = num_slots
 
+    def forget(self, replica: int) -> None:
+        """It has lost its cache."""
+        self._memories[replica] = _Memory(self._max_blocks)
+        self._recent[replica] = 0.0
+
     def route(
-        self, prompt: list[int], running: Sequence[int], cache: CacheOptions = STORE_ALL
+        self,
+        prompt: list[int],
+        running: Sequence[int],
+        cache: CacheOptions = STORE_ALL,
+        usable: Sequence[int] = (),
     ) -> int:
-        """`running[i]` counts the unfinished sequences of replica i."""
+        """`running[i]` counts the unfinished sequences of replica i. By default all are usable."""
         if len(self._memories) == 1:
             return 0
+        usable = usable or range(len(running))
         if not cache.read and cache.max_stored_tokens == 0:
-            return min(range(len(running)), key=running.__getitem__)
+            return min(usable, key=running.__getitem__)
         prefixes = _prefixes(prompt, cache.namespace)
-        replicas = [i for i, load in enumerate(running) if load < self._num_slots]
-        replicas = _not_overloaded(replicas or range(len(running)), running, RUNNING_SLACK)
+        replicas = [i for i in usable if running[i] < self._num_slots]
+        replicas = _not_overloaded(replicas or usable, running, RUNNING_SLACK)
         matches = {i: self._memories[i].match(prefixes) for i in replicas}
         for replica in _longest(replicas, matches):
             continued = self._memories[replica].continued(prompt, prefixes, matches[replica])

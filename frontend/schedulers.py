@@ -1,144 +1,201 @@
-"""Keeps track of the sequences that the schedulers are running for us."""
+"""Keeps track of the sequences that the schedulers are running for us, across their restarts."""
 
+import itertools
+import time
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..ipc.channels import Sender
-from ..ipc.sequences import Abort, EngineInfo, Generate, SequenceId
-from ..ipc.text import Ended, StepText
+from ..ipc.sequences import Abort, EngineInfo, Generate, Report, SequenceId
+from ..ipc.text import StepText
+from .backlog import MAX_STRIKES, Backlog, Culprits, culprit_error, is_suspect
 from .errors import ApiError
-from .generation import Choice, Event, FinishReason, Generation, Progress
+from .generation import Choice, Generation
 from .routing import Router
+from .sequence import OpenSequence
 from .stats.record import Record, Timeline
+from .stats.tracker import Tracker
 
 
 @dataclass(slots=True)
-class _Running:
-    generation: Generation
-    choice: int
-    timeline: Timeline
-    max_tokens: int
-    num_processed: int = -1  # of the prompt, as last reported
+class _Replica:
+    sender: Sender
+    is_up: bool = True
+    epoch: int = 0  # how often it has gone down
 
 
 class Schedulers:
-    """Replies for a sequence that was aborted may still arrive, and are dropped."""
+    """A sequence is sent once under any one id. Replies for other ids are stale, and dropped."""
 
-    def __init__(self, senders: list[Sender]) -> None:
-        self._senders = senders
-        self._running: dict[SequenceId, _Running] = {}
-        self._loads = [0] * len(senders)  # each replica's share of `_running`
+    def __init__(self, senders: list[Sender], tracker: Tracker) -> None:
+        self.ids = itertools.count()  # for new sequences too
+        self._replicas = [_Replica(sender) for sender in senders]
+        self._tracker = tracker
+        self._sent: dict[SequenceId, OpenSequence] = {}
+        self._loads = [0] * len(senders)  # each replica's share of `_sent`
+        self._trials: dict[int, OpenSequence] = {}  # the suspect that has each replica to itself
+        self._backlog = Backlog()
+        self._open: dict[Timeline, OpenSequence] = {}  # sent or in the backlog
+        self._culprits = Culprits()
 
     def on_ready(self, engine: EngineInfo) -> None:
         self._context_length = engine.context_length
         num_pool_tokens = engine.num_pages * engine.page_size
-        self._router = Router(len(self._senders), num_pool_tokens, engine.num_slots)
+        self._router = Router(len(self._replicas), num_pool_tokens, engine.num_slots)
+
+    def num_open(self, replica: int) -> int:
+        """The sequences that it has been sent, and owes an end."""
+        return self._loads[replica]
 
     def submit(self, sequences: list[Generate], record: Record, with_progress: bool) -> Generation:
         """Gives the record a timeline for each sequence."""
+        now = time.monotonic()
+        if any(self._culprits.has(each, now) for each in sequences if not each.sampling.choice):
+            raise culprit_error()
         choices = []
-        for sequence in sequences:
-            replica = self._router.route(sequence.prompt, self._loads, sequence.cache)
-            self._senders[replica].send(sequence)
-            self._loads[replica] += 1
-            counts_prompt = sequence.sampling.choice == 0
-            timeline = Timeline(record, sequence.id, replica, len(sequence.prompt), counts_prompt)
+        for each in sequences:
+            timeline = Timeline(record, each.id, 0, len(each.prompt), each.sampling.choice == 0)
             record.timelines.append(timeline)
-            choices.append(Choice(sequence.prompt, timeline, sequence.cache.max_stored_tokens))
+            choices.append(Choice(each.prompt, timeline, each.cache.max_stored_tokens))
         generation = Generation(record, choices, with_progress)
-        for index, (sequence, timeline) in enumerate(zip(sequences, record.timelines, strict=True)):
-            self._running[sequence.id] = _Running(generation, index, timeline, sequence.max_tokens)
+        for index, (each, timeline) in enumerate(zip(sequences, record.timelines, strict=True)):
+            self._open[timeline] = OpenSequence(each, generation, index, timeline)
+            self._backlog.add(self._open[timeline])
+        self._dispatch()
         return generation
 
-    def abort(self, ids: Iterable[SequenceId]) -> None:
-        by_replica = defaultdict(list)
-        for id in ids:
-            if id in self._running:
-                by_replica[self._forget(id)].append(id)
-        for replica, its_ids in by_replica.items():
-            self._senders[replica].send(Abort(its_ids))
+    def cancel(self, generation: Generation) -> None:
+        """Stop whatever of it is still running."""
+        self._drop(self._open_of(generation))
+        self._dispatch()
 
     def fail_all(self, error: ApiError) -> None:
-        for running in self._running.values():
-            running.generation.fail(error)
-        self.abort(list(self._running))
+        for sequence in self._open.values():
+            sequence.generation.fail(error)
+        self._drop(list(self._open.values()))
+        self._dispatch()
+
+    def suspend(self, replica: int, is_crash: bool = True) -> bool:
+        """It is gone, with its cache. Returns whether it was running a suspect and nothing else."""
+        was_trial = replica in self._trials
+        self._replicas[replica].is_up = False
+        self._replicas[replica].epoch += 1
+        self._tracker.on_down(replica)
+        self._router.forget(replica)
+        its_own = [each for each in self._sent.values() if each.timeline.replica == replica]
+        self._interrupt(its_own, is_crash)
+        return was_trial
+
+    def resume(self, replica: int) -> None:
+        self._replicas[replica].is_up = True
+        self._dispatch()
+
+    def replay_all(self) -> None:
+        """There is a new detokenizer. What the old one had not passed on is lost."""
+        self._interrupt(list(self._sent.values()), is_crash=True)
+        for replica in self._replicas:
+            if replica.is_up:
+                replica.sender.send(Report())
 
     def on_step(self, step: StepText, now: float) -> None:
         """After the tracker's, which brings the timelines up to date."""
-        find = self._running.get
+        find = self._sent.get
         for launched in step.launched:
-            if running := find(launched.id):
-                _report_progress(running, launched.num_cached_tokens, launched.time)
+            if sequence := find(launched.id):
+                sequence.report_progress(launched.num_cached_tokens, launched.time)
         for id, num_processed in step.progress:
-            if running := find(id):
-                _report_progress(running, num_processed, now)
+            if sequence := find(id):
+                sequence.report_progress(num_processed, now)
         for started in step.started:
-            if running := find(started.id):
-                _report_progress(running, running.timeline.num_prompt_tokens, now)
-                if running.timeline.counts_prompt:
-                    running.generation.num_cached_tokens += started.num_cached_tokens
-                if started.echo or started.logprobs:
-                    running.generation.add(Event(running.choice, started.echo, started.logprobs))
+            if sequence := find(started.id):
+                sequence.start(started, now)
         outputs = zip(step.ids, step.tokens, step.texts, strict=True)
         for index, (id, token, text) in enumerate(outputs):
-            if running := find(id):
+            if sequence := find(id):
                 logprobs = [step.logprobs[index]] if index in step.logprobs else None
-                running.generation.add_token(running.choice, token, text, logprobs, now)
+                sequence.generation.add_token(sequence.choice, token, text, logprobs, now)
                 if index in step.parts:
-                    running.generation.add_parts(step.parts[index])
+                    sequence.generation.add_parts(step.parts[index])
         for id, count in step.reasoned.items():
-            if running := find(id):
-                running.generation.choices[running.choice].num_reasoning_tokens = count
+            if sequence := find(id):
+                sequence.generation.choices[sequence.choice].num_reasoning_tokens = count
         for ended in step.ended:
-            if running := find(ended.id):
-                self._end(running, ended)
+            if sequence := find(ended.id):
+                sequence.end(ended, self._context_length)
+                # The detokenizer ends some, of which the scheduler knows nothing.
+                self._drop([sequence], aborts=bool(ended.stop_string or ended.error))
+        if self._trials or self._tracker.num_held:
+            self._dispatch()
 
-    def _end(self, running: _Running, ended: Ended) -> None:
-        choice = running.generation.choices[running.choice]
-        choice.stop_string = ended.stop_string
-        if ended.reason == "stop":
-            choice.ending = "end_token" if ended.stop_string is None else "stop_string"
-            _add_last(running, ended, "tool_calls" if ended.has_calls else "stop")
-        elif ended.stop_string is not None:  # it cut a format or a call short
-            choice.ending = "stop_string"
-            _add_last(running, ended, "length")
-        elif ended.reason == "length":
-            choice.ending = "limit"
-            # The scheduler ends a sequence early if the pool has no more room for it.
-            choice.is_context_full = (
-                len(choice.output) < running.max_tokens
-                or len(choice.prompt) + len(choice.output) >= self._context_length
-            )
-            _add_last(running, ended, "length")
-        else:
-            running.generation.fail(ApiError(500, f"Generation failed: {ended.error or 'aborted'}"))
-        if ended.stop_string is None and ended.error is None:
-            self._forget(ended.id)
-        else:  # it may be the detokenizer that ended it, of which the scheduler knows nothing
-            self.abort([ended.id])
+    def _interrupt(self, sequences: list[OpenSequence], is_crash: bool) -> None:
+        now = time.monotonic()
+        for sequence in sequences if is_crash else ():
+            sequence.strike()
+        self._take_back(sequences)
+        if culprits := [each for each in sequences if each.num_strikes >= MAX_STRIKES]:
+            for sequence in culprits:
+                self._culprits.add(sequence.request, now)
+            alike = [each for each in self._backlog if self._culprits.has(each.request, now)]
+            for generation in {sequence.generation for sequence in alike}:
+                generation.fail(culprit_error())
+                self._drop(self._open_of(generation))
+        self._dispatch()
 
-    def _forget(self, id: SequenceId) -> int:
-        """Returns the replica that had the sequence."""
-        replica = self._running.pop(id).timeline.replica
-        self._loads[replica] -= 1
-        return replica
+    def _open_of(self, generation: Generation) -> list[OpenSequence]:
+        timelines = (choice.timeline for choice in generation.choices)
+        return [self._open[timeline] for timeline in timelines if timeline in self._open]
 
+    def _dispatch(self) -> None:
+        """Send all that may go now."""
+        backlog, trials = self._backlog, self._trials
+        for number, replica in enumerate(self._replicas):
+            if number in trials and not is_suspect(trials[number]):
+                cleared = trials.pop(number)
+                if backlog.has_suspects:
+                    self._take_back([cleared])
+            if backlog.has_suspects and replica.is_up and not self._loads[number]:
+                trials[number] = backlog.pop_suspect()
+                self._send(trials[number], [number])
+        usable = [
+            i for i, replica in enumerate(self._replicas) if replica.is_up and i not in trials
+        ]
+        while usable and (sequence := backlog.pop()):
+            self._send(sequence, usable)
+        self._tracker.num_held = len(backlog)
 
-def _add_last(running: _Running, ended: Ended, reason: FinishReason) -> None:
-    event = Event(running.choice, ended.text, None, reason)
-    if ended.parts:
-        event.set_parts(ended.parts)
-    running.generation.add(event)
+    def _send(self, sequence: OpenSequence, usable: list[int]) -> None:
+        request, timeline = sequence.request, sequence.timeline
+        number = self._router.route(request.prompt, self._loads, request.cache, usable)
+        timeline.replica, replica = number, self._replicas[number]
+        replica.sender.send(sequence.message(replica.epoch))
+        self._sent[timeline.id] = sequence
+        self._loads[number] += 1
+        self._tracker.replicas[number].replays += sequence.was_sent
+        sequence.was_sent = True
 
+    def _take_back(self, sequences: list[OpenSequence]) -> None:
+        self._withdraw(sequences, aborts=True)
+        for sequence in sequences:
+            self._tracker.rename(sequence.timeline, next(self.ids))
+        self._backlog.take_back(sequences)
 
-def _report_progress(running: _Running, num_processed: int, now: float) -> None:
-    """It never goes back, even when a preempted prompt is computed again."""
-    timeline = running.timeline
-    is_wanted = running.generation.reports_progress and timeline.counts_prompt
-    if is_wanted and num_processed > running.num_processed:
-        running.num_processed = num_processed
-        time_ms = round(1000 * (now - (timeline.launched_at or now)))
-        total, cache = timeline.num_prompt_tokens, timeline.num_cached_tokens
-        progress = Progress(total, cache, num_processed, time_ms)
-        running.generation.add(Event(running.choice, "", progress=progress))
+    def _drop(self, sequences: list[OpenSequence], aborts: bool = True) -> None:
+        sent = []
+        for sequence in sequences:
+            del self._open[sequence.timeline]
+            self._backlog.discard(sequence)
+            if sequence.timeline.id in self._sent:
+                sent.append(sequence)
+        self._withdraw(sent, aborts)
+
+    def _withdraw(self, sequences: list[OpenSequence], aborts: bool) -> None:
+        by_replica = defaultdict(list)
+        for sequence in sequences:
+            id, number = sequence.timeline.id, sequence.timeline.replica
+            del self._sent[id]
+            self._loads[number] -= 1
+            self._trials.pop(number, None)
+            by_replica[number].append(id)
+        for number, ids in by_replica.items():
+            if aborts and self._replicas[number].is_up:
+                self._replicas[number].sender.send(Abort(ids))

@@ -45,12 +45,22 @@ class Generate(Struct, tag=True, kw_only=True):
     # tenants, such as a digest of the API key and the user's name.
     user: str = ""
     priority: int = 0  # lower is admitted sooner; any 64-bit value
+    # After a restart: the tokens that the frontend already has. They count towards `max_tokens`,
+    # and neither they nor `Prefilled` are reported again.
+    output: list[int] = []
+    # Where it is sent. A higher epoch means that the replica's earlier sequences are lost.
+    replica: int = 0
+    epoch: int = 0
 
 
 class Abort(Struct, tag=True):
     """Frontend to scheduler. Ids that have already finished are ignored."""
 
     ids: list[SequenceId]
+
+
+class Report(Struct, tag=True):
+    """Frontend to scheduler: send your status, changed or not."""
 
 
 class Prefilled(Struct, array_like=True):
@@ -81,6 +91,7 @@ class ReplicaStatus(Struct, frozen=True, kw_only=True):
     """The four counts of tokens are of whole pages, and add up to the pool."""
 
     replica: int
+    started_at: float = 0.0  # `time.monotonic()`; it tells a scheduler from the one it replaced
     num_running: int = 0  # sequences, with those that compute pins
     num_waiting: int = 0
     running_tokens: int = 0

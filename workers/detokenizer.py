@@ -1,6 +1,7 @@
 """The detokenizer process: turns each step's tokens into text for the frontend."""
 
 import traceback
+from collections import Counter
 from typing import NoReturn
 
 from msgspec import msgpack
@@ -17,17 +18,32 @@ from .text.vocabulary import Vocabulary
 
 
 class Detokenizer:
-    """A sequence that ends here first is forgotten, and what else comes for it is dropped."""
+    """What comes for a sequence that has ended here, or that began before us, is dropped."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._streams: dict[SequenceId, TextStream] = {}
+        self._epochs: Counter[int] = Counter()  # by replica
 
-    def add(self, request: Generate) -> None:
-        if markup := request.text.markup:
-            self._streams[request.id] = ParsedStream(self._vocabulary, request, markup)
-        else:
-            self._streams[request.id] = TextStream(self._vocabulary, request)
+    def __len__(self) -> int:
+        return len(self._streams)
+
+    def add(self, request: Generate) -> StepText | None:
+        """Returns the sequence's end, if that needs nothing more from the scheduler."""
+        if request.epoch < self._epochs[request.replica]:
+            return None
+        if request.epoch > self._epochs[request.replica]:
+            self._epochs[request.replica] = request.epoch
+            for id in [id for id, each in self._streams.items() if each.replica == request.replica]:
+                del self._streams[id]
+        reply = StepText()
+        try:
+            self._streams[request.id] = stream = self._open(request)
+            if stream.stop_string is not None:
+                self._end(request.id, None, reply)
+        except Exception as error:
+            self._fail(request.id, error, reply)
+        return reply if reply.ended else None
 
     def step(self, output: StepOutput) -> StepText:
         reply = StepText(launched=output.launched, progress=output.progress, status=output.status)
@@ -35,7 +51,8 @@ class Detokenizer:
         streams = self._streams
         for prefilled in output.prefilled:
             try:
-                reply.started.append(streams[prefilled.id].start(prefilled))
+                if prefilled.id in streams:
+                    reply.started.append(streams[prefilled.id].start(prefilled))
             except Exception as error:
                 self._fail(prefilled.id, error, reply)
         for index, (id, token) in enumerate(zip(output.ids, output.tokens, strict=True)):
@@ -63,6 +80,15 @@ class Detokenizer:
                 self._end(finished.id, finished, reply)
         return reply
 
+    def _open(self, request: Generate) -> TextStream:
+        if markup := request.text.markup:
+            stream: TextStream = ParsedStream(self._vocabulary, request, markup)
+        else:
+            stream = TextStream(self._vocabulary, request)
+        if request.output:
+            stream.catch_up()
+        return stream
+
     def _end(self, id: SequenceId, finished: Finished | None, reply: StepText) -> None:
         stream = self._streams.pop(id)
         try:
@@ -86,10 +112,10 @@ def main(child: Child) -> NoReturn:
     child.announce(Ready(child.role.name))
     while True:
         message = inbox.receive()
-        if isinstance(message, Generate):
-            detokenizer.add(message)
-        else:
+        if isinstance(message, StepOutput):
             child.frontend.send(detokenizer.step(message))
+        elif reply := detokenizer.add(message):
+            child.frontend.send(reply)
 
 
 if __name__ == "__main__":

@@ -7,17 +7,13 @@ from ...ipc.sampling import Grammar
 from ...ipc.sequences import StepOutput
 from .constraint import Compile, Matcher
 from .ledger import Ledger
-from .roster import Roster
 from .sequence import Sequence
 
 
 class Compiling:
-    def __init__(
-        self, compile: Compile | None, wake: Callable[[], None], roster: Roster, ledger: Ledger
-    ) -> None:
+    def __init__(self, compile: Compile | None, wake: Callable[[], None], ledger: Ledger) -> None:
         self._compile = compile
         self._wake = wake
-        self._roster = roster
         self._ledger = ledger
         self._futures: dict[Sequence, Future[Matcher | str]] = {}
 
@@ -32,7 +28,7 @@ class Compiling:
         if self._compile is None:
             self._ledger.fail_grammar(sequence, output, "this engine takes none")
             return
-        so_far = sequence.tokens[sequence.num_prompt_tokens :]
+        so_far = sequence.tokens[sequence.num_prompt_tokens : -1]
         self._futures[sequence] = self._compile(grammar, sequence.sampling.stop_token_ids, so_far)
         self._futures[sequence].add_done_callback(lambda _: self._wake())
 
@@ -47,5 +43,5 @@ class Compiling:
                 self._ledger.fail_grammar(sequence, output, matcher)
             else:
                 sequence.matcher = matcher
-                self._roster.add(sequence)
+                self._ledger.start(sequence, output)
             del self._futures[sequence]

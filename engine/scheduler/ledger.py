@@ -43,6 +43,18 @@ class Ledger:
             )
             self.finish(sequence, output, "error", error)
 
+    def start(self, sequence: Sequence, output: StepOutput) -> None:
+        """Queue it, unless the output that it came with is all there is.
+
+        Its matcher has yet to see the last token of that output.
+        """
+        if sequence.has_output:
+            if sequence.matcher:
+                sequence.matcher.advance(sequence.tokens[-1])
+            self._end_after(sequence, sequence.tokens[-1], output)
+        if not sequence.finished:
+            self._roster.add(sequence)
+
     def abort(self, ids: list[SequenceId], output: StepOutput) -> None:
         for id in ids:
             if (sequence := self.sequences.get(id)) and not sequence.outcome:
@@ -105,7 +117,10 @@ class Ledger:
             sequence.tokens.append(token)
         else:
             self._disown_next_token(sequence)
+        self._end_after(sequence, token, output)
 
+    def _end_after(self, sequence: Sequence, token: int, output: StepOutput) -> None:
+        matcher = sequence.matcher
         if matcher and matcher.error:
             self.fail_grammar(sequence, output, matcher.error)
         elif token in sequence.sampling.stop_token_ids or (matcher and matcher.is_complete):

@@ -8,7 +8,7 @@ from itertools import count
 
 from ...ipc.calls import Call, CallAnswer, Wake
 from ...ipc.sampling import Grammar, Sampling
-from ...ipc.sequences import Abort, Generate, ReplicaStatus, StepOutput
+from ...ipc.sequences import Abort, Generate, ReplicaStatus, Report, StepOutput
 from ..cache.pool import PagePool
 from ..cache.tree import digest
 from ..disk.index import Piece
@@ -29,7 +29,7 @@ from .roster import Roster
 from .scheduler import Scheduler
 from .sequence import Computed, Sequence
 
-Message = Generate | Abort | Call | Wake
+Message = Generate | Abort | Report | Call | Wake
 
 _NOTHING = StepOutput()
 
@@ -63,11 +63,12 @@ class Pipeline:
         self._loader = Loader(token_bytes, tasks, saver, disk)
         self._ledger = Ledger(self.roster, info.context_length)
         self._scheduler = Scheduler(info, self.roster, self._ledger, saver, self._loader)
-        self._compiling = Compiling(around.compile, around.wake, self.roster, self._ledger)
+        self._compiling = Compiling(around.compile, around.wake, self._ledger)
         self._keeper = Keeper(pool, pins, disk, tasks, self._compute)
         transfer = Transfer(model, saver, around.transfers) if model else None
         self._calls = Calls(info, token_bytes, pool, pins, self._keeper, transfer, around.clock)
         self._own_ids = count(-1, -1)
+        self._started_at = time.monotonic()
         self._launched: tuple[Step, PendingStep] | None = None
         self._stalled = False  # the last turn found nothing to do
 
@@ -85,17 +86,19 @@ class Pipeline:
         return not (self.tasks.has_work or self._keeper.has_work or self._compiling.has_work)
 
     def accept(self, message: Message) -> StepOutput | None:
-        """Returns the sequences that the message ends on the spot, if there are any."""
+        """Returns what the message brings on the spot, if anything: ends, or the status."""
         output = StepOutput()
         self._stalled = False
         if isinstance(message, Generate):
             sequence = Sequence(message, digest(message.cache.namespace))
             self._add(sequence, message.grammar, output)
-            if sequence.reads_cache and not sequence.finished:
+            if sequence.reads_cache and not sequence.finished and not sequence.has_output:
                 self.pins.count_hits(sequence.namespace, message.prompt)
         elif isinstance(message, Abort):
             self._ledger.abort(message.ids, output)
             self._compiling.tend(output)
+        elif isinstance(message, Report):
+            return StepOutput(status=self.status())
         elif not isinstance(message, Wake):
             self.tasks.spawn(self._answer(message))
         return output if output.finished else None
@@ -128,6 +131,7 @@ class Pipeline:
         num_waiting = len(self.roster.waiting) + len(self._compiling)
         return ReplicaStatus(
             replica=self.around.replica,
+            started_at=self._started_at,
             num_running=len(self._ledger.sequences) - num_waiting,
             num_waiting=num_waiting,
             running_tokens=(pool.num_pages - pool.num_available - pool.num_pinned) * size,
@@ -146,7 +150,7 @@ class Pipeline:
         if sequence.finished:
             return
         if grammar is None:
-            self.roster.add(sequence)
+            self._ledger.start(sequence, output)
         else:
             self._compiling.add(sequence, grammar, output)
 

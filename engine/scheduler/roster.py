@@ -39,6 +39,8 @@ class Roster:
         return self._stopped_at != self.pool.num_releases
 
     def add(self, sequence: Sequence) -> None:
+        if sequence.has_output:  # it was running before a restart, so it queues as if preempted
+            sequence.seniority = next(self._seniorities)
         self.waiting.add(sequence)
         self._stopped_at = None
 

@@ -51,7 +51,7 @@ class Sequence:
     def __init__(self, request: Generate, namespace: str) -> None:
         self.id: SequenceId = request.id
         self.sampling: Sampling = request.sampling
-        self.tokens = list(request.prompt)  # then the output, as far as steps have ended
+        self.tokens = request.prompt + request.output  # as far as steps have ended
         self.num_prompt_tokens = len(request.prompt)
         self.max_length = len(request.prompt) + request.max_tokens
         self.num_prefilled = 0  # tokens that its own chunks computed

@@ -56,8 +56,28 @@ class ReplicaCounts:
     drafts: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    replays: int = 0  # sequences that it was sent after another worker had them
+    # Of `status`, summed over the replica's restarts:
+    preemptions: int = 0
+    prefilled_tokens: int = 0
+    restored_tokens: int = 0
+    is_status_final: bool = False  # its scheduler is gone, though a report may still be on its way
     endings: Counter[str] = field(default_factory=Counter)  # choices, by their finish reason
     histograms: Histograms = field(default_factory=Histograms)
+
+    def update(self, status: ReplicaStatus) -> int:
+        """Returns the tokens that were prefilled since the status before."""
+        last = self.status
+        if status.started_at > last.started_at:
+            last, self.is_status_final = ReplicaStatus(replica=status.replica), False
+        elif status.started_at < last.started_at or self.is_status_final:
+            return 0
+        num_prefilled = status.num_prefilled_tokens - last.num_prefilled_tokens
+        self.prefilled_tokens += num_prefilled
+        self.preemptions += status.num_preemptions - last.num_preemptions
+        self.restored_tokens += status.num_restored_tokens - last.num_restored_tokens
+        self.status = status
+        return num_prefilled
 
 
 @dataclass(slots=True)

@@ -15,6 +15,7 @@ from prometheus_client.registry import Collector
 
 from ...ipc.sequences import EngineInfo, FinishReason
 from .counts import Histogram, ReplicaCounts
+from .tracker import Tracker
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 LABELS = ["model_name", "engine"]
@@ -36,14 +37,12 @@ COUNTERS: dict[str, tuple[str, Read]] = {
     "vllm:generation_tokens": ("Output tokens.", lambda r: r.completion_tokens),
     "vllm:prefix_cache_queries": ("Prompt tokens, cached or not.", lambda r: r.prompt_tokens),
     "vllm:prefix_cache_hits": ("Cached prompt tokens.", lambda r: r.cached_prompt_tokens),
-    "vllm:num_preemptions": ("Sequences put back to wait.", lambda r: r.status.num_preemptions),
+    "vllm:num_preemptions": ("Sequences put back to wait.", lambda r: r.preemptions),
     "vllm:spec_decode_num_drafts": ("Runs of guessed tokens.", lambda r: r.drafts),
     "vllm:spec_decode_num_draft_tokens": ("Guessed tokens.", lambda r: r.drafted_tokens),
     "vllm:spec_decode_num_accepted_tokens": ("Right guesses.", lambda r: r.accepted_tokens),
-    "stoker_disk_restored_tokens": (
-        "Tokens read back from the disk tier.",
-        lambda r: r.status.num_restored_tokens,
-    ),
+    "stoker_disk_restored_tokens": ("Tokens read back from disk.", lambda r: r.restored_tokens),
+    "stoker_replayed_sequences": ("Sequences carried on after a restart.", lambda r: r.replays),
 }
 HISTOGRAMS = {
     "time_to_first_token_seconds": "From a request's arrival to a choice's first token.",
@@ -61,9 +60,11 @@ HISTOGRAMS = {
 
 
 class Metrics(Collector):
-    def __init__(self, replicas: list[ReplicaCounts], engine: EngineInfo, model_name: str) -> None:
+    def __init__(self, tracker: Tracker, engine: EngineInfo, model_name: str) -> None:
+        self._tracker = tracker
         self._engine = engine
-        self._labelled = [([model_name, str(i)], replica) for i, replica in enumerate(replicas)]
+        self._model_name = model_name
+        self._labelled = [([model_name, str(i)], each) for i, each in enumerate(tracker.replicas)]
 
     def render(self) -> bytes:
         return generate_latest(self)
@@ -75,7 +76,7 @@ class Metrics(Collector):
                 for labels, replica in self._labelled:
                     family.add_metric(labels, read(replica))
                 yield family
-        yield from (self._pool(), self._config(), self._endings())
+        yield from (self._pool(), self._config(), self._endings(), self._restarts(), self._held())
         for name, meaning in HISTOGRAMS.items():
             yield self._histogram(name, meaning)
 
@@ -104,6 +105,18 @@ class Metrics(Collector):
         for labels, replica in self._labelled:
             for reason in get_args(FinishReason):
                 family.add_metric([*labels, reason], replica.endings[reason])
+        return family
+
+    def _restarts(self) -> Metric:
+        meaning = "Workers that were replaced."
+        family = CounterMetricFamily("stoker_worker_restarts", meaning, labels=LABELS[:1])
+        family.add_metric([self._model_name], self._tracker.restarts.total())
+        return family
+
+    def _held(self) -> Metric:
+        meaning = "Sequences that wait for a recovery, in no replica's queue."
+        family = GaugeMetricFamily("stoker_held_sequences", meaning, labels=LABELS[:1])
+        family.add_metric([self._model_name], self._tracker.num_held)
         return family
 
     def _histogram(self, name: str, meaning: str) -> Metric:

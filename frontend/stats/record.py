@@ -29,6 +29,7 @@ class Timeline:
     launched_at: float | None = None  # when it left the queue
     first_at: float | None = None  # of its first token, or of its end if it asked for none
     last_at: float = 0.0  # of its latest token
+    is_replayed: bool = False  # it had left the queue when a worker was replaced
 
 
 @dataclass(slots=True, eq=False)

@@ -15,6 +15,7 @@ from aiohttp.typedefs import Handler
 from msgspec import Meta, Struct
 
 from ..errors import ApiError
+from ..page.routes import is_page_path
 from ..pipeline import Pipeline
 from ..request import Count
 from ..tenants import tenant_of
@@ -46,6 +47,11 @@ def add_stats(app: web.Application, pipeline: Pipeline, model_name: str) -> None
     app.router.add_get("/metrics", routes.metrics)
 
 
+def _is_poll(request: web.Request) -> bool:
+    lists_pins = (request.method, request.path) == ("GET", "/v1/prompts")
+    return lists_pins or request.path in POLLED_PATHS or is_page_path(request.path)
+
+
 async def _add_id(request: web.Request, response: web.StreamResponse) -> None:
     if record := request.get(RECORD):
         response.headers["X-Request-Id"] = record.id
@@ -63,7 +69,7 @@ class _StatsRoutes:
         given = request.headers.get("X-Request-Id", "")
         id = given if _PLAIN_ID.fullmatch(given) else secrets.token_hex(12)
         request[RECORD] = record = Record(id, time.monotonic())
-        if request.path in POLLED_PATHS:
+        if _is_poll(request):
             return await handler(request)
         status = CLIENT_LEFT  # which cancels the handler
         try:
@@ -105,5 +111,5 @@ class _StatsRoutes:
         from .metrics import CONTENT_TYPE, Metrics
 
         engine, tracker = self._pipeline.model().engine, self._pipeline.tracker
-        body = Metrics(tracker.replicas, engine, self._model_name).render()
+        body = Metrics(tracker, engine, self._model_name).render()
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})

@@ -45,12 +45,16 @@ def summarize(
         "disk": {
             "used_bytes": sum(status.disk_bytes for status in statuses),
             "limit_bytes": sum(status.max_disk_bytes for status in statuses),
-            "restored_tokens_total": sum(status.num_restored_tokens for status in statuses),
+            "restored_tokens_total": sum(replica.restored_tokens for replica in tracker.replicas),
         },
         "sequences": {
             "running": sum(status.num_running for status in statuses),
-            "waiting": sum(status.num_waiting for status in statuses),
-            "preemptions_total": sum(status.num_preemptions for status in statuses),
+            "waiting": sum(status.num_waiting for status in statuses) + tracker.num_held,
+            "preemptions_total": sum(replica.preemptions for replica in tracker.replicas),
+        },
+        "recovery": {
+            "restarts_total": tracker.restarts.total(),
+            "replays_total": sum(replica.replays for replica in tracker.replicas),
         },
         "speculation": {
             "enabled": engine.speculates,
@@ -60,6 +64,7 @@ def summarize(
         "throughput": {
             "decode_tps": tracker.decode_rate.per_second(now),
             "prefill_tps": tracker.prefill_rate.per_second(now),
+            "prefill_tokens_total": sum(replica.prefilled_tokens for replica in tracker.replicas),
         },
         "requests": _requests(tracker),
     }

@@ -2,6 +2,8 @@
 
 from collections import Counter, deque
 
+from msgspec.structs import replace
+
 from ...ipc.sequences import EngineInfo, FinishReason, ReplicaStatus, SequenceId
 from ...ipc.text import StepText
 from .counts import Rate, ReplicaCounts, RequestTotals
@@ -21,6 +23,8 @@ class Tracker:
         # Of the latest completed requests: seconds to the first reply, and to the last.
         self.recent: deque[tuple[float, float]] = deque(maxlen=NUM_RECENT)
         self.timelines: dict[SequenceId, Timeline] = {}  # those that have not ended
+        self.num_held = 0  # sequences that wait for a scheduler to be sent to
+        self.restarts: Counter[str] = Counter()  # by worker
 
     def on_ready(self, engine: EngineInfo, now: float) -> None:
         self.ready_at = now
@@ -28,6 +32,29 @@ class Tracker:
             if not replica.status.total_tokens:  # its first is still on its way
                 free_tokens = engine.num_pages * engine.page_size
                 replica.status = ReplicaStatus(replica=number, free_tokens=free_tokens)
+
+    def on_restart(self, worker: str) -> None:
+        self.restarts[worker] += 1
+
+    def on_down(self, number: int) -> None:
+        """The replica's scheduler is gone, with all that its pool held."""
+        replica = self.replicas[number]
+        replica.is_status_final = True
+        replica.status = replace(
+            replica.status,
+            num_running=0,
+            num_waiting=0,
+            running_tokens=0,
+            pinned_tokens=0,
+            cached_tokens=0,
+            free_tokens=replica.status.total_tokens,
+        )
+
+    def rename(self, timeline: Timeline, id: SequenceId) -> None:
+        """Whatever else comes under its old id is dropped."""
+        if self.timelines.pop(timeline.id, None):
+            self.timelines[id] = timeline
+        timeline.id, timeline.is_replayed = id, timeline.launched_at is not None
 
     def admit(self, record: Record, now: float) -> None:
         record.queued_at = now
@@ -43,16 +70,12 @@ class Tracker:
     def on_step(self, step: StepText, now: float) -> None:
         find = self.timelines.get
         for launched in step.launched:
-            if timeline := find(launched.id):
+            if (timeline := find(launched.id)) and not timeline.is_replayed:
                 timeline.launched_at = launched.time
                 timeline.num_cached_tokens = launched.num_cached_tokens
         for started in step.started:
             if timeline := find(started.id):
-                timeline.num_cached_tokens = started.num_cached_tokens
-                if timeline.counts_prompt:
-                    replica = self.replicas[timeline.replica]
-                    replica.prompt_tokens += timeline.num_prompt_tokens
-                    replica.cached_prompt_tokens += started.num_cached_tokens
+                self._on_started(timeline, started.num_cached_tokens)
         heard = Counter(filter(None, map(find, step.ids)))
         num_computed = self._on_tokens(heard, now) if heard else 0
         for id, num_drafted in step.drafted:
@@ -66,16 +89,24 @@ class Tracker:
 
         if step.status:
             replica = self.replicas[step.status.replica]
-            num_prefilled = step.status.num_prefilled_tokens - replica.status.num_prefilled_tokens
+            num_prefilled = replica.update(step.status)
             self.prefill_rate.add(num_prefilled, now)
             num_computed += num_prefilled
-            replica.status = step.status
         elif heard:
             replica = self.replicas[next(iter(heard)).replica]
         else:
             return
         if num_computed:
             replica.histograms.iteration_tokens_total.add(num_computed)
+
+    def _on_started(self, timeline: Timeline, num_cached_tokens: int) -> None:
+        if timeline.is_replayed:  # what it computed itself the first time was no hit
+            num_cached_tokens = min(num_cached_tokens, timeline.num_cached_tokens)
+        timeline.num_cached_tokens = num_cached_tokens
+        if timeline.counts_prompt:
+            replica = self.replicas[timeline.replica]
+            replica.prompt_tokens += timeline.num_prompt_tokens
+            replica.cached_prompt_tokens += num_cached_tokens
 
     def _on_tokens(self, counts: Counter[Timeline], now: float) -> int:
         """All from one replica. Returns how many are not a choice's first, which comes alone."""

@@ -14,6 +14,7 @@ LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 class TextStream:
     def __init__(self, vocabulary: Vocabulary, request: Generate) -> None:
         self.stop_string: str | None = None  # once set, the sequence is over
+        self.replica = request.replica
         self._vocabulary = vocabulary
         self._texts = vocabulary.texts
         self._request = request
@@ -36,6 +37,13 @@ class TextStream:
         if self._request.text.echo:
             self._echo(started, prefilled.prompt_logprobs)
         return started
+
+    def catch_up(self) -> None:
+        """In place of `start`: come to where the stream was that showed the request's output."""
+        if self._request.text.echo:
+            self._echo(Started(self._request.id, 0), None)
+        for token in self._request.output:
+            self.push(token)
 
     def describe(self, token: int, logprobs: Logprobs | None) -> TokenLogprobs:
         """The entry for the token that comes next."""
@@ -100,9 +108,9 @@ class TextStream:
         if echo is None:
             echo = "".join(texts).removeprefix(" " if self._vocabulary.adds_leading_space else "")
         started.echo = echo
-        if self._request.sampling.prompt_logprobs is not None:
+        if logprobs is not None:
             started.logprobs = []
-            for token, text, scores in zip(prompt, texts, [None, *(logprobs or [])], strict=True):
+            for token, text, scores in zip(prompt, texts, [None, *logprobs], strict=True):
                 started.logprobs.append(self.describe(token, scores))
                 # What the tokenizer added (BOS, a first space) takes no room in the client's text.
                 for written in (text, text.removeprefix(" ")):

@@ -19,4 +19,4 @@ def test_they_tell_of_experts_and_of_the_pools_type(tmp_path, family, flag, is_m
     tracker = Tracker(1)
     tracker.on_ready(info, 0.0)
     assert summarize(tracker, info, ModelDefaults(), "model", 1.0)["model"]["moe"] is is_moe
-    assert f'cache_dtype="{dtype}"' in Metrics(tracker.replicas, info, "model").render().decode()
+    assert f'cache_dtype="{dtype}"' in Metrics(tracker, info, "model").render().decode()
