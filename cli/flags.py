@@ -17,6 +17,7 @@ from ..ipc.settings import (
 from . import llama_flags
 from .http_flags import add_http_flags
 from .llama_advice import add_llama_advice
+from .recovery_flags import add_recovery_flags
 from .topology import Topology
 from .values import address, gpu_list, or_automatic, positive, whole
 
@@ -31,6 +32,7 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     _add_topology_flags(parser.add_argument_group("several devices").add_argument)
     _add_capacity_flags(parser.add_argument_group("memory and batching").add_argument)
     _add_cache_flags(parser.add_argument_group("prompt caching").add_argument)
+    add_recovery_flags(parser.add_argument_group("recovery and stopping").add_argument)
     summary = "Most other flags of llama-server work too; see docs/llama-cpp.md."
     llama_flags.add_llama_flags(parser.add_argument_group("llama.cpp", summary).add_argument)
     add_llama_advice(parser.add_argument)

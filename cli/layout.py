@@ -1,6 +1,7 @@
 """Which worker processes a server has."""
 
 import os
+from collections import defaultdict
 from dataclasses import dataclass
 
 from ..ipc.channels import DETOKENIZER
@@ -8,6 +9,29 @@ from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Role
 from ..workers.supervisor import Worker
 from .settings import ServerSettings
+
+
+@dataclass(frozen=True)
+class Team:
+    """Workers that restart together: a replica's ranks on this machine, or any other one alone."""
+
+    name: str
+    names: list[str]  # of its processes
+    replica: int | None = None
+
+    @property
+    def inbox(self) -> str:
+        return self.names[0]
+
+    @property
+    def description(self) -> str:
+        is_alone = self.names == [self.name]
+        return f"the {self.name} process" if is_alone else f"{self.name} ({', '.join(self.names)})"
+
+    def includes(self, role: Role) -> bool:
+        """Also the ranks on other machines."""
+        is_rank = role.placement.tp_size > 1
+        return role.placement.replica == self.replica if is_rank else role.name in self.names
 
 
 @dataclass(frozen=True)
@@ -25,6 +49,21 @@ class Layout:
     def leaders(self) -> list[Worker]:
         """Each replica's rank 0, which takes its requests."""
         return [worker for worker in self.schedulers if worker.role.placement.rank == 0]
+
+    @property
+    def teams(self) -> list[Team]:
+        """The replicas come first, in order."""
+        ranks = defaultdict(list)
+        for worker in self.schedulers:
+            ranks[worker.role.placement.replica].append(worker.role.name)
+        others = [worker.role.name for worker in [*self.tokenizers, *self.detokenizers]]
+        return [
+            *(
+                Team("scheduler" if len(ranks) == 1 else f"replica-{replica}", names, replica)
+                for replica, names in ranks.items()
+            ),
+            *(Team(name, [name]) for name in others),
+        ]
 
 
 def plan_workers(settings: ServerSettings) -> Layout:

@@ -5,6 +5,7 @@ import socket
 
 from msgspec import DecodeError, Struct, json
 
+from ..ipc.lifecycle import Role
 from .terms import Terms
 
 # A machine that loses power closes nothing, so the kernel probes it: silent for 20 s is gone.
@@ -19,14 +20,32 @@ class Hello(Struct, tag=True):
 class Start(Struct, tag=True):
     """Every node has come, and they agree."""
 
-    store_port: int
+    store_ports: list[int]
+
+
+class Lost(Struct, tag=True):
+    """To node 0: a rank has died, or cannot start."""
+
+    role: Role
+    how: str
+
+
+class Restart(Struct, tag=True):
+    """From node 0, whose own ranks of that replica have been replaced."""
+
+    replica: int
+    epoch: int
+
+
+class Leaving(Struct, tag=True):
+    """To node 0: this node got SIGTERM, and stays until the server has drained."""
 
 
 class Stop(Struct, tag=True):
     failure: str | None  # None: the operator asked for it
 
 
-Message = Hello | Start | Stop
+Message = Hello | Start | Lost | Restart | Leaving | Stop
 
 
 class Link:

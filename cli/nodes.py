@@ -5,8 +5,10 @@ import logging
 from collections.abc import Callable
 
 from ..ipc.errors import StartupError
+from ..ipc.lifecycle import Role
 from ..ipc.settings import Rendezvous
-from .link import Hello, Link, Start, Stop
+from .link import Hello, Leaving, Link, Lost, Restart, Start, Stop
+from .shutdown import Shutdown
 from .sockets import Sockets
 from .terms import Terms, disagreement
 from .topology import Topology
@@ -14,24 +16,28 @@ from .topology import Topology
 SECONDS_BETWEEN_ATTEMPTS = 0.25
 SECONDS_TO_SAY_HELLO = 10
 
-OnStop = Callable[[StartupError | None], None]
-
 log = logging.getLogger(__name__)
 
 
 class FirstNode:
     """Node 0, which on a single machine has nobody to wait for."""
 
-    def __init__(self, topology: Topology, sockets: Sockets, stop: OnStop) -> None:
+    def __init__(
+        self,
+        topology: Topology,
+        sockets: Sockets,
+        shutdown: Shutdown,
+        on_loss: Callable[[Role, str], None],
+    ) -> None:
         self._topology = topology
         self._sockets = sockets
-        self._stop = stop
+        self._shutdown = shutdown
+        self._on_loss = on_loss
         self._links: dict[int, Link] = {}
         self._all_came = asyncio.Event()
 
     async def meet(self, terms: Terms) -> Rendezvous:
-        topology, store = self._topology, self._sockets.store
-        assert store is not None
+        topology, stores = self._topology, self._sockets.stores
         if self._sockets.nodes is not None:
             self._terms = terms
             where = "{} port {}".format(*self._sockets.nodes.getsockname())
@@ -45,10 +51,15 @@ class FirstNode:
                     f"{' and '.join(map(topology.describe, absent))} did not join at {where} "
                     f"within --dist-timeout ({topology.seconds_to_join} s)"
                 ) from None
-        host, port, *_ = store.getsockname()
+        host, ports = stores[0].getsockname()[0], [store.getsockname()[1] for store in stores]
         for link in self._links.values():
-            link.send(Start(port))
-        return Rendezvous(host, port, host, topology.seconds_to_join, store.fileno())
+            link.send(Start(ports))
+        listeners = [store.fileno() for store in stores]
+        return Rendezvous(host, ports, host, topology.seconds_to_join, listeners)
+
+    def restart(self, replica: int, epoch: int) -> None:
+        for link in self._links.values():
+            link.send(Restart(replica, epoch))
 
     def leave(self, failure: BaseException | None) -> None:
         for link in self._links.values():
@@ -61,19 +72,26 @@ class FirstNode:
         hello = await link.receive()
         impatience.cancel()
         if isinstance(hello, Hello) and self._admit(hello, link):
-            farewell = await link.receive()
-            if not isinstance(farewell, Stop):
-                farewell = Stop(f"the connection to {self._topology.describe(hello.node)} was lost")
-            stopped = f"{self._topology.describe(hello.node)} was stopped"
-            self._stop(StartupError(farewell.failure or stopped))
+            await self._listen(link, hello.node)
         link.close()
+
+    async def _listen(self, link: Link, node: int) -> None:
+        name = self._topology.describe(node)
+        while isinstance(message := await link.receive(), Lost | Leaving):
+            if isinstance(message, Lost):
+                self._on_loss(message.role, f"on node {node}, {message.how}")
+            else:
+                self._shutdown.on_leaving(StartupError(f"{name} was stopped"))
+        if not isinstance(message, Stop):
+            message = Stop(f"the connection to {name} was lost")
+        self._shutdown.stop(StartupError(message.failure or f"{name} was stopped"))
 
     def _admit(self, hello: Hello, link: Link) -> bool:
         if self._all_came.is_set() or hello.node in self._links:
             link.send(Stop(f"node 0 is not waiting for a --node-rank {hello.node}; is it taken?"))
         elif reason := disagreement(self._terms, hello.terms, hello.node):
             link.send(Stop(reason))
-            self._stop(StartupError(reason))
+            self._shutdown.stop(StartupError(reason))
         elif 0 < hello.node < self._topology.nnodes:
             self._links[hello.node] = link
             if len(self._links) == self._topology.nnodes - 1:
@@ -83,9 +101,13 @@ class FirstNode:
 
 
 class OtherNode:
-    def __init__(self, topology: Topology, stop: OnStop) -> None:
+    def __init__(
+        self, topology: Topology, shutdown: Shutdown, on_order: Callable[[int, int], None]
+    ) -> None:
         self._topology = topology
-        self._stop = stop
+        self._shutdown = shutdown
+        self._on_order = on_order
+        self._is_started = False
         self._link: Link | None = None
         self._problem = "it did not answer"
 
@@ -104,6 +126,12 @@ class OtherNode:
                 f"--dist-timeout ({topology.seconds_to_join} s): {self._problem}"
             ) from None
 
+    def tell(self, message: Lost | Leaving) -> bool:
+        """False until node 0 has started the server."""
+        if self._link is not None and self._is_started:
+            self._link.send(message)
+        return self._is_started
+
     def leave(self, failure: BaseException | None) -> None:
         if self._link is not None:
             cause = None if failure is None else f"on node {self._topology.node_rank}, {failure}"
@@ -118,13 +146,15 @@ class OtherNode:
         message = await link.receive()
         if isinstance(message, Start):
             seconds = self._topology.seconds_to_join
-            self._started.set_result(Rendezvous(first, message.store_port, own, seconds))
-            message = await link.receive()
+            self._started.set_result(Rendezvous(first, message.store_ports, own, seconds))
+            self._is_started = True
+            while isinstance(message := await link.receive(), Restart):
+                self._on_order(message.replica, message.epoch)
         if not isinstance(message, Stop):
             message = Stop(f"the connection to {self._topology.describe(0)} was lost")
         if message.failure is None:
             log.info("node 0 was stopped")
-        self._stop(None if message.failure is None else StartupError(message.failure))
+        self._shutdown.stop(None if message.failure is None else StartupError(message.failure))
 
     async def _connect(self, host: str, port: int) -> Link:
         """Launchers may start in any order, and a host's name may appear only with its machine."""

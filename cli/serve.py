@@ -14,14 +14,14 @@ def serve(settings: ServerSettings, layout: Layout) -> None:
         early_signals: list[int] = []  # until the event loop takes them over
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda number, _: early_signals.append(number))
-        with Supervisor(layout.workers, sockets.store) as supervisor:
+        with Supervisor(layout.workers, sockets.stores) as supervisor:
             try:
                 # Imported only now, while the scheduler is busy with its own imports.
                 import uvloop
 
-                from .server import Server
+                from .server import run_server
 
-                uvloop.run(Server(settings, layout, supervisor, sockets).run(early_signals))
+                uvloop.run(run_server(settings, layout, supervisor, sockets, early_signals))
             finally:
                 for number in (signal.SIGINT, signal.SIGTERM):
                     signal.signal(number, signal.SIG_IGN)  # so that none cuts the tidying short

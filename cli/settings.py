@@ -4,13 +4,15 @@ import argparse
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..frontend.settings import HttpSettings
 from ..ipc.errors import StartupError
 from ..ipc.paths import typed_path
 from ..ipc.settings import EngineSettings, ReasoningParser, ToolCallParser
 from . import llama_flags
 from .files import read_text
 from .flags import DEFAULT_ENGINE, MAX_PROCESSES
-from .http_flags import HttpSettings, read_http_flags
+from .http_flags import read_http_flags
+from .recovery_flags import RecoverySettings, read_recovery_flags
 from .topology import Topology
 
 
@@ -21,6 +23,7 @@ class ServerSettings:
     host: str
     port: int
     http: HttpSettings
+    recovery: RecoverySettings
     num_tokenizer: int
     gpus: list[int] | None
     topology: Topology
@@ -50,6 +53,7 @@ def read_serve_flags(flags: argparse.Namespace) -> ServerSettings:
         host=flags.host,
         port=flags.port,
         http=read_http_flags(flags),
+        recovery=read_recovery_flags(flags),
         num_tokenizer=flags.num_tokenizer,
         gpus=flags.gpu,
         topology=topology,

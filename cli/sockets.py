@@ -7,7 +7,7 @@ import resource
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..ipc.errors import StartupError
 from .settings import ServerSettings
@@ -21,7 +21,8 @@ class Sockets:
 
     http: socket.socket | None = None
     nodes: socket.socket | None = None  # for the other launchers
-    store: socket.socket | None = None  # for torch.distributed, which would bind every address
+    # By replica, for torch.distributed, which would bind every address.
+    stores: list[socket.socket] = field(default_factory=list)
 
 
 @contextmanager
@@ -39,8 +40,8 @@ def open_sockets(settings: ServerSettings) -> Iterator[Sockets]:
                 host = sockets.nodes.getsockname()[0]
                 if ipaddress.ip_address(host).is_unspecified:
                     raise StartupError(f"{flag} must be an address of node 0, which {host} is not")
-            if topology.tp_size > 1:
-                sockets.store = stack.enter_context(_listen(host, 0, flag, flag))
+            for _ in range(topology.dp_size if topology.tp_size > 1 else 0):
+                sockets.stores.append(stack.enter_context(_listen(host, 0, flag, flag)))
         yield sockets
 
 

@@ -7,6 +7,8 @@ from .errors import ApiError
 
 Answer = TypeVar("Answer")
 
+MAX_CRASHES = 3  # of workers that were at one job, which is then taken to be their cause
+
 
 class Answers(Generic[Answer]):
     """One that nobody waits for any more is dropped."""

@@ -1,8 +1,10 @@
 """Keeps the named pins the same on every replica."""
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
+from itertools import starmap
 from pathlib import Path
 from typing import NamedTuple, TypeVar, get_args
 from weakref import WeakValueDictionary
@@ -38,6 +40,12 @@ class Pins:
     def __init__(self, calls: Calls) -> None:
         self._calls = calls
         self._locks: WeakValueDictionary[PinKey, asyncio.Lock] = WeakValueDictionary()
+        # By replica, since each answers in its own time and may die before another has.
+        self._kept: list[dict[PinKey, Pinned]] = [{} for _ in range(calls.num_replicas)]
+
+    def records(self, replica: int) -> list[bytes]:
+        """Of the pins that the replica has taken, for the process that replaces it."""
+        return [pinned.record for pinned in self._kept[replica].values()]
 
     async def pin(
         self, key: PinKey, source: list[int] | Path, ttl: float | None, user: str
@@ -47,7 +55,7 @@ class Pins:
         call = Pin(id=0, namespace=key.namespace, name=key.name, source=origin, ttl=ttl, user=user)
 
         async def pin_all_or_none() -> list[CallAnswer]:
-            answers = await self._calls.ask_all(lambda id: replace(call, id=id))
+            answers = await self._change_all(key, call)
             if {Pinned, Declined} <= set(map(type, answers)):
                 await self._unpin_all(key)
             return answers
@@ -74,12 +82,28 @@ class Pins:
         return [_merge(copies[name]) for name in sorted(copies)]
 
     async def _unpin_all(self, key: PinKey) -> list[CallAnswer]:
-        namespace, name = key
-        return await self._calls.ask_all(lambda id: Unpin(id=id, namespace=namespace, name=name))
+        return await self._change_all(key, Unpin(id=0, namespace=key.namespace, name=key.name))
+
+    async def _change_all(self, key: PinKey, call: Pin | Unpin) -> list[CallAnswer]:
+        async def change(replica: int, kept: dict[PinKey, Pinned]) -> CallAnswer:
+            answer = await self._calls.ask(lambda id: replace(call, id=id), replica)
+            if isinstance(answer, Pinned):
+                _forget_expired(kept, time.time())
+                kept[key] = answer
+            elif isinstance(call, Unpin):
+                kept.pop(key, None)
+            return answer
+
+        return await asyncio.gather(*starmap(change, enumerate(self._kept)))
 
     async def _in_turn(self, key: PinKey, work: Callable[[], Awaitable[Result]]) -> Result:
         async with self._locks.setdefault(key, asyncio.Lock()):
             return await see_through(work())
+
+
+def _forget_expired(kept: dict[PinKey, Pinned], now: float) -> None:
+    for key in [key for key, each in kept.items() if (each.pin.expires_at or now) < now]:
+        del kept[key]
 
 
 def _merge(copies: list[PinInfo]) -> PinInfo:

@@ -1,9 +1,8 @@
 """The frontend's side of the workers, with the one listen loop that hears every reply."""
 
 import asyncio
-import itertools
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import NoReturn
@@ -11,9 +10,9 @@ from typing import NoReturn
 from msgspec import msgpack
 
 from ..ipc.calls import CallAnswer, Declined, Prepare, SaveCache
-from ..ipc.channels import FRONTEND, Inbox, Sender
+from ..ipc.channels import DETOKENIZER, FRONTEND, Inbox, Sender
 from ..ipc.errors import StartupError
-from ..ipc.lifecycle import Failed, Joining, Loading, Ready
+from ..ipc.lifecycle import Alive, Failed, Joining, Loading, Ready, Role
 from ..ipc.prompts import Chat, Refused, Tokenized, TooLong, Transcribed
 from ..ipc.replies import ReplyRules
 from ..ipc.sequences import EngineInfo
@@ -21,8 +20,10 @@ from ..ipc.text import StepText
 from .admission import Model, check_prompt, make_sequences
 from .calls import Calls
 from .errors import ApiError
+from .gate import Gate
 from .generation import Generation
 from .llamacpp.slots import Slots
+from .outages import Outages
 from .pins import Pins
 from .readiness import Readiness
 from .request import Options, Prompts, Request, prompt_field
@@ -32,7 +33,7 @@ from .stats.record import Record
 from .stats.tracker import Tracker
 from .tokenizers import Answer, Tokenizers
 
-Reply = StepText | Answer | CallAnswer | Loading | Joining | Ready | Failed
+Reply = StepText | Answer | CallAnswer | Loading | Joining | Ready | Failed | Alive
 
 # When replies pile up, a stream's tokens share a write. This bounds the wait for everything else.
 MAX_REPLIES_AT_ONCE = 32
@@ -50,14 +51,18 @@ class Pipeline:
         self.readiness = Readiness(workers)
         self.tracker = Tracker(len(replicas))
         self._inbox: Inbox[Reply] = Inbox(directory, FRONTEND, msgpack.Decoder(Reply))
-        self._tokenizers = Tokenizers([Sender(directory, name) for name in tokenizers])
-        senders = [Sender(directory, name) for name in replicas]
-        self._schedulers = Schedulers(senders)
+        by_name = {name: Sender(directory, name) for name in [*tokenizers, *replicas, DETOKENIZER]}
+        self._tokenizers = Tokenizers([by_name[name] for name in tokenizers])
+        senders = [by_name[name] for name in replicas]
+        self._schedulers = Schedulers(senders, self.tracker)
         self.calls = Calls(senders)
         self.slots = Slots(num_slots)
         self._pins = Pins(self.calls)
+        self.gate = Gate()
+        self.outages = Outages(
+            by_name, replicas, self._schedulers, self.calls, self._pins, self._tokenizers
+        )
         self._model: Model | None = None
-        self._sequence_ids = itertools.count()
         self._closed_because: str | None = None
 
     async def prepare(self) -> Model:
@@ -76,6 +81,18 @@ class Pipeline:
         self.tracker.on_ready(model.engine, time.monotonic())
         self._model = model
         return model
+
+    async def resume(self, inbox: str) -> str | None:
+        """A worker that was replaced is ready. Returns what went wrong."""
+        self._model = self.readiness.model()  # its pool may be smaller
+        return await self.outages.end(inbox, self._model.system_prompt)
+
+    def check_health(self) -> None:
+        """Raises the 503 of `model`, or one for a server that still answers its open requests."""
+        self.model()
+        self.gate.check()
+        if names := ", ".join(self.outages.down.values()):
+            raise ApiError(503, f"Recovering: restarting {names}.", code="recovering")
 
     def model(self) -> Model:
         """The loaded model, or a 503 that says why there is none."""
@@ -104,7 +121,7 @@ class Pipeline:
         encoded = await self._encode(request.prompts, request.caller.namespace, request.rules)
         if request.options.text_bias:
             await self._bias_texts(request.options)
-        sequences = make_sequences(request, encoded, self.model(), self._sequence_ids)
+        sequences = make_sequences(request, encoded, self.model(), self._schedulers.ids)
         queued_at = time.monotonic()  # a scheduler may launch one before the last is sent
         generation = self._schedulers.submit(sequences, record, with_progress)
         generation.num_marked_tokens = encoded.breakpoint or 0
@@ -114,7 +131,7 @@ class Pipeline:
                 yield generation
         finally:
             self.tracker.release(record)
-            self._schedulers.abort(sequence.id for sequence in sequences)
+            self._schedulers.cancel(generation)
 
     async def encode_prefix(self, prefix: Chat | str | list[int], namespace: str) -> list[int]:
         """Checked like a prompt, since one will have to begin with it."""
@@ -130,7 +147,7 @@ class Pipeline:
     def close(self, reason: str) -> None:
         """Fail every open request, and all that follow."""
         self._closed_because = reason
-        self._tokenizers.fail_all(ApiError(503, reason))
+        self._tokenizers.close(ApiError(503, reason))
         self._schedulers.fail_all(ApiError(503, reason))
         self.calls.fail_all(ApiError(503, reason))
 
@@ -139,7 +156,7 @@ class Pipeline:
         answers = await self.calls.ask_all(SaveCache)
         return [answer.message for answer in answers if isinstance(answer, Declined)]
 
-    async def listen(self) -> NoReturn:
+    async def listen(self, on_failure: Callable[[Role, str], None]) -> NoReturn:
         loop = asyncio.get_running_loop()
         arrived = asyncio.Event()
         loop.add_reader(self._inbox.fileno(), arrived.set)
@@ -150,7 +167,7 @@ class Pipeline:
                         arrived.clear()
                         await arrived.wait()
                         break
-                    self._handle(self._inbox.receive())
+                    self._handle(self._inbox.receive(), on_failure)
                 else:
                     await asyncio.sleep(0)
         finally:
@@ -170,10 +187,11 @@ class Pipeline:
         pairs = zip(encoded, options.text_bias.values(), strict=True)
         options.logit_bias |= {token: bias for tokens, bias in pairs for token in tokens}
 
-    def _handle(self, reply: Reply) -> None:
+    def _handle(self, reply: Reply, on_failure: Callable[[Role, str], None]) -> None:
         match reply:
             case StepText():
                 now = time.monotonic()
+                self.outages.heard.add(DETOKENIZER)
                 self.tracker.on_step(reply, now)
                 self._schedulers.on_step(reply, now)
             case Loading():
@@ -183,11 +201,13 @@ class Pipeline:
             case Ready():
                 self.readiness.on_ready(reply)
             case Failed():
-                raise StartupError(reply.message)
+                on_failure(reply.role, reply.message)
+            case Alive():
+                self.outages.heard.add(reply.worker)
             case Tokenized() | Transcribed() | TooLong() | Refused():
-                self._tokenizers.on_answer(reply.id, reply)
+                self._tokenizers.on_reply(reply)
             case _:
-                self.calls.on_answer(reply.id, reply)
+                self.calls.on_reply(reply)
 
 
 def _check_system_prompt(num_tokens: int, engine: EngineInfo) -> None:

@@ -1,4 +1,4 @@
-"""Follows the workers from their start until all are ready."""
+"""Follows the workers from each start until they are ready."""
 
 import asyncio
 import logging
@@ -19,12 +19,13 @@ class Readiness:
         self.loading = Loading("starting")
         self._system_prompt: list[int] = []
         self.joining: set[str] = set()  # the ranks that have come to the rendezvous
-        self._waiting_for = set(workers)
+        self.pools: dict[str, int] = {}  # the tokens that each rank's KV pool holds
+        self._ready = {worker: asyncio.Event() for worker in workers}
+        self._epochs = dict.fromkeys(self._ready, 0)
         self._engine: EngineInfo | None = None
         self._defaults = ModelDefaults()
         self._text = TextInfo()
         self._logged_at = 0.0
-        self._all_ready = asyncio.Event()
 
     def on_loading(self, loading: Loading) -> None:
         now = time.monotonic()
@@ -37,16 +38,31 @@ class Readiness:
         self.loading = loading
 
     def on_ready(self, ready: Ready) -> None:
-        self._waiting_for.discard(ready.worker)
-        if ready.engine and (not self._engine or ready.engine.num_pages < self._engine.num_pages):
-            self._engine = ready.engine  # what fits the smallest pool fits every replica
+        if ready.epoch != self._epochs[ready.worker]:
+            return
+        if engine := ready.engine:
+            self.pools[ready.worker] = engine.num_pages * engine.page_size
+            if not self._engine or engine.num_pages < self._engine.num_pages:
+                self._engine = engine  # what fits the smallest pool fits every replica
         self._defaults = ready.defaults or self._defaults
         self._text = ready.text or self._text
         self._system_prompt = ready.system_prompt or self._system_prompt
-        if not self._waiting_for:
-            self._all_ready.set()
+        self._ready[ready.worker].set()
+
+    def expect(self, workers: list[str], epoch: int) -> None:
+        """They are being restarted."""
+        for worker in workers:
+            self._epochs[worker] = epoch
+            self._ready[worker].clear()
+
+    async def wait_for(self, workers: Iterable[str]) -> None:
+        for worker in workers:
+            await self._ready[worker].wait()
 
     async def wait(self) -> Model:
-        await self._all_ready.wait()
+        await self.wait_for(self._ready)
+        return self.model()
+
+    def model(self) -> Model:
         assert self._engine is not None
         return Model(self._engine, self._defaults, self._text, self._system_prompt)

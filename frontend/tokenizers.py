@@ -1,6 +1,8 @@
 """Has the tokenizer processes convert between text and tokens."""
 
+import asyncio
 import itertools
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -18,7 +20,7 @@ from ..ipc.prompts import (
     Transcribed,
 )
 from ..ipc.replies import ReplyRules
-from .answers import Answers
+from .answers import MAX_CRASHES, Answers
 from .errors import ApiError
 from .request import Prompts, prompt_field
 
@@ -28,11 +30,54 @@ Answer = Tokenized | Transcribed | TooLong | Refused
 MAX_TRANSCRIBED = 2**20
 
 
-class Tokenizers(Answers[Answer]):
+@dataclass(slots=True)
+class _Job:
+    message: Tokenize | Transcribe
+    size: int
+    tokenizer: Sender | None = None  # None: it waits for one
+
+
+class Tokenizers(Answers[Answer | None]):
+    """None answers a job whose tokenizer has died."""
+
     def __init__(self, senders: list[Sender]) -> None:
         super().__init__()
-        self._backlog = dict.fromkeys(senders, 0)  # characters that each has yet to answer for
+        # Of those that are up: the characters that each has yet to answer for.
+        self._backlog = dict.fromkeys(senders, 0)
         self._ids = itertools.count()
+        self._jobs: dict[int, _Job] = {}
+        self._heard: set[Sender | None] = set()
+        self._suspects = asyncio.Lock()
+        self._closed_because: ApiError | None = None
+
+    def on_reply(self, answer: Answer) -> None:
+        if job := self._jobs.get(answer.id):
+            self._heard.add(job.tokenizer)
+            self.on_answer(answer.id, answer)
+
+    def take_heard(self) -> set[Sender | None]:
+        heard, self._heard = self._heard, set()
+        return heard
+
+    def has_work(self, tokenizer: Sender) -> bool:
+        return any(job.tokenizer is tokenizer for job in self._jobs.values())
+
+    def suspend(self, tokenizer: Sender) -> None:
+        del self._backlog[tokenizer]
+        for id, job in self._jobs.items():
+            if job.tokenizer is tokenizer:
+                job.tokenizer = None
+                self.on_answer(id, None)
+
+    def resume(self, tokenizer: Sender) -> None:
+        self._backlog[tokenizer] = 0
+        for job in self._jobs.values():
+            if job.tokenizer is None:
+                self._send(job)
+
+    def close(self, error: ApiError) -> None:
+        self._closed_because = error
+        self.fail_all(error)
 
     async def encode(
         self, prompts: Prompts, namespace: str, context_length: int, rules: ReplyRules | None
@@ -83,13 +128,31 @@ class Tokenizers(Answers[Answer]):
         return answer
 
     async def _ask(self, field: str, message: Tokenize | Transcribe, size: int) -> Answer:
-        tokenizer = min(self._backlog, key=self._backlog.__getitem__)
-        tokenizer.send(message)
-        self._backlog[tokenizer] += size
-        try:
-            answer = await self.wait_for(message.id)
-        finally:
-            self._backlog[tokenizer] -= size
+        answer = await self._attempt(_Job(message, size))
+        for _ in range(MAX_CRASHES - 1):
+            if answer is None:
+                async with self._suspects:  # one at a time, so that only the culprit is failed
+                    answer = await self._attempt(_Job(message, size))
+        if answer is None:
+            raise ApiError(500, f"The tokenizer crashed {MAX_CRASHES} times during this request.")
         if isinstance(answer, Refused):
             raise ApiError.invalid(answer.field or field, answer.message)
         return answer
+
+    async def _attempt(self, job: _Job) -> Answer | None:
+        if self._closed_because:
+            raise self._closed_because
+        self._jobs[job.message.id] = job
+        try:
+            if self._backlog:
+                self._send(job)
+            return await self.wait_for(job.message.id)
+        finally:
+            del self._jobs[job.message.id]
+            if job.tokenizer is not None:
+                self._backlog[job.tokenizer] -= job.size
+
+    def _send(self, job: _Job) -> None:
+        job.tokenizer = min(self._backlog, key=self._backlog.__getitem__)
+        self._backlog[job.tokenizer] += job.size
+        job.tokenizer.send(job.message)

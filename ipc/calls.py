@@ -4,6 +4,8 @@ A call goes to the scheduler's inbox. Exactly one answer with its `id` comes str
 frontend's: the one that its docstring names, or `Declined`. Calls overlap, are answered in any
 order and cannot be aborted, so the frontend has at most one open for any one pin's name.
 
+Restarts. The calls that a dead scheduler left open go to the next, so each must bear repeating.
+
 Files. KV never crosses a socket. The frontend names a path in the server's private directory,
 streams that file from or to its client on a thread, and deletes it once the answer has come.
 A slot's file is the exception: it is read where it lies.
@@ -38,6 +40,7 @@ class Prepare(Struct, tag=True):
 
     id: CallId
     system_prompt: list[int] = []
+    pins: list[bytes] = []  # after a restart: each `Pinned.record` that still stands
 
 
 class Pin(Struct, tag=True, kw_only=True):
@@ -131,6 +134,7 @@ class Pinned(Struct, tag=True):
     id: CallId
     pin: PinInfo
     num_cached_tokens: int  # those that did not have to be computed
+    record: bytes = b""  # all that a later process needs to compute the pin again
 
 
 class PinList(Struct, tag=True):

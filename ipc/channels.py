@@ -1,14 +1,18 @@
 """One-way message queues between processes. Each process has one inbox, known by its name."""
 
 import threading
+from functools import cached_property
 from pathlib import Path
 from typing import Generic, TypeVar
 
 import zmq
 from msgspec import Struct, msgpack
 
+from .lifecycle import Alive
+
 FRONTEND = "frontend"
 DETOKENIZER = "detokenizer"
+_PROBE = b""
 
 Message = TypeVar("Message")
 
@@ -24,18 +28,35 @@ class Sender:
     """Writes to an inbox, from any thread. Messages queue until the inbox exists."""
 
     def __init__(self, directory: Path, name: str) -> None:
-        self._socket = _open(zmq.PUSH)
-        self._socket.connect(f"ipc://{directory / name}")
+        self._address = f"ipc://{directory / name}"
         self._lock = threading.Lock()
+        self._connect()
 
     def send(self, message: Struct) -> None:
-        data = msgpack.encode(message)
+        self._send(msgpack.encode(message))
+
+    def probe(self) -> None:
+        """The frontend gets `Alive` when the inbox's owner has read this far."""
+        self._send(_PROBE)
+
+    def reset(self) -> None:
+        """Drop what is queued, which would otherwise reach the next owner of the inbox."""
+        with self._lock:
+            self._socket.close()
+            self._connect()
+
+    def _connect(self) -> None:
+        self._socket = _open(zmq.PUSH)
+        self._socket.connect(self._address)
+
+    def _send(self, data: bytes) -> None:
         with self._lock:
             self._socket.send(data)
 
 
 class Inbox(Generic[Message]):
     def __init__(self, directory: Path, name: str, decoder: msgpack.Decoder[Message]) -> None:
+        self._directory, self._name = directory, name
         self._socket = _open(zmq.PULL)
         self._socket.bind(f"ipc://{directory / name}")
         self._decode = decoder.decode
@@ -48,11 +69,24 @@ class Inbox(Generic[Message]):
         return bool(self._socket.getsockopt(zmq.EVENTS))
 
     def receive(self) -> Message:
-        return self._decode(self._socket.recv())
+        while (message := self._read()) is None:
+            pass
+        return message
 
     def receive_all(self, block: bool) -> list[Message]:
         """Every waiting message. With `block`, at least one."""
         messages = [self.receive()] if block else []
         while self.has_mail():
-            messages.append(self.receive())
+            if (message := self._read()) is not None:
+                messages.append(message)
         return messages
+
+    def _read(self) -> Message | None:
+        if (data := self._socket.recv()) != _PROBE:
+            return self._decode(data)
+        self._frontend.send(Alive(self._name))
+        return None
+
+    @cached_property
+    def _frontend(self) -> Sender:
+        return Sender(self._directory, FRONTEND)

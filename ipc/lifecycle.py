@@ -13,6 +13,7 @@ class Role(Struct, frozen=True, kw_only=True):
 
     name: str  # in messages to the operator, and of the worker's inbox
     placement: Placement = Placement()  # for schedulers
+    epoch: int = 0  # grows with each restart, which tells a process from those before it
 
 
 class WorkerSettings(Struct, frozen=True, kw_only=True):
@@ -65,9 +66,17 @@ class Ready(Struct, tag=True):
     defaults: ModelDefaults | None = None  # from a tokenizer
     text: TextInfo | None = None  # from a tokenizer
     system_prompt: list[int] = []  # from a tokenizer: what the chats that use it begin with
+    epoch: int = 0
 
 
 class Failed(Struct, tag=True):
     """A worker cannot start."""
 
+    role: Role
     message: str
+
+
+class Alive(Struct, tag=True):
+    """The answer to a probe: the worker's loop has come round to its inbox."""
+
+    worker: str

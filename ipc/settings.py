@@ -43,17 +43,12 @@ class Placement(Struct, frozen=True, kw_only=True):
     local_index: int = 0  # among this machine's scheduler processes; also its GPU's index
     local_count: int = 1  # scheduler processes that share this machine's cores and memory
 
-    @property
-    def hosts_store(self) -> bool:
-        """One process keeps the torch.distributed store through which all ranks find each other."""
-        return self.replica == self.rank == 0
-
 
 class Rendezvous(Struct, frozen=True):
-    """Where the ranks find each other."""
+    """Where the ranks find each other. Each rank 0 keeps a store, so no replica needs another."""
 
-    host: str  # of the store
-    port: int
+    host: str  # of the stores
+    ports: list[int]  # by replica
     own_address: str  # at which the other machines reach this one
     seconds: int  # that joining may take
-    listener: int | None = None  # the store's socket, which its host inherits
+    listeners: list[int] = []  # on node 0: the stores' sockets, of which each rank 0 inherits one

@@ -34,6 +34,7 @@ class Child:
 
     def announce(self, ready: Ready) -> None:
         gc.freeze()  # what is loaded stays, and walking it would pause the streams
+        ready.epoch = self.role.epoch
         self.frontend.send(ready)
 
     def _follow_parent(self) -> NoReturn:
@@ -53,7 +54,7 @@ def run_child(main: Callable[[Child], NoReturn]) -> NoReturn:
     try:
         main(child)
     except StartupError as error:
-        child.frontend.send(Failed(str(error)))
+        child.frontend.send(Failed(child.role, str(error)))
         threading.Event().wait()  # an exit could overtake the message
     except BaseException:
         traceback.print_exc()

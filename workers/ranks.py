@@ -12,7 +12,7 @@ from ..ipc.lifecycle import Failed, Joining, WorkerSettings
 from .child import Child
 
 # A rank that is dead or absent takes the others with it. Its launcher knows its name, so the others
-# give that launcher this long to end the server, before they tell of what they saw.
+# give that launcher this long to end them all, before they tell of what they saw.
 SECONDS_TO_DEFER = 5.0
 
 
@@ -21,8 +21,9 @@ def joined(child: Child, settings: WorkerSettings) -> Iterator[Channel]:
     name, rendezvous = child.role.name, settings.rendezvous
     assert rendezvous is not None
     unreachable = Failed(
+        child.role,
         f"{name} could not connect to the other ranks within --dist-timeout "
-        f"({rendezvous.seconds} s); they need to reach each other on any TCP port"
+        f"({rendezvous.seconds} s); they need to reach each other on any TCP port",
     )
     limit = threading.Timer(
         rendezvous.seconds + SECONDS_TO_DEFER, child.frontend.send, [unreachable]
@@ -30,7 +31,7 @@ def joined(child: Child, settings: WorkerSettings) -> Iterator[Channel]:
     limit.start()
     child.frontend.send(Joining(name))
     try:
-        plans = join(settings.engine, child.role.placement, rendezvous)
+        plans = join(settings.engine, child.role.placement, rendezvous, child.role.epoch)
         limit.cancel()
         yield Channel(plans)
     except StartupError as error:

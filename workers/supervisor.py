@@ -9,16 +9,19 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 from msgspec import json
+from msgspec.structs import replace
 
 from ..ipc.lifecycle import Role, WorkerSettings
 
 MAX_TEMP_PATH_BYTES = 60  # the whole path of a Unix socket must fit in about 100
+
+OnDeath = Callable[[Role, str], None]
 
 
 @dataclass(frozen=True)
@@ -31,61 +34,98 @@ class Worker:
 class Supervisor:
     """Inside its `with` block the workers run; after it none is left, and no socket file."""
 
-    def __init__(self, workers: list[Worker], store: socket.socket | None = None) -> None:
-        """`store` is handed down to the rank that hosts torch.distributed's store."""
-        self._workers = workers
-        self._store = store
+    def __init__(self, workers: list[Worker], stores: Sequence[socket.socket] = ()) -> None:
+        """Each replica's rank 0 inherits its socket of `stores`, for torch.distributed."""
+        self._workers = {worker.role.name: worker for worker in workers}
+        self._stores = stores
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
 
     def __enter__(self) -> Self:
         too_long = len(os.fsencode(tempfile.gettempdir())) > MAX_TEMP_PATH_BYTES
         self.directory = Path(tempfile.mkdtemp(prefix="stoker-", dir="/tmp" if too_long else None))
         try:
-            for worker in self._workers:
-                self._processes[worker.role.name] = self._spawn(worker)
+            for name, worker in self._workers.items():
+                self._processes[name] = self._spawn(worker, worker.role)
         except BaseException:
             self.__exit__()
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        for process in self._processes.values():
-            if process.returncode is None:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-        for process in self._processes.values():
-            process.wait()
+        self.kill(list(self._processes))()
         shutil.rmtree(self.directory, ignore_errors=True)
 
     def configure(self, settings: WorkerSettings) -> None:
-        """Let the workers load. Their input stays open: its end tells them that we have died."""
-        line = json.encode(settings) + b"\n"
+        """Let the workers load."""
         for process in self._processes.values():
-            assert process.stdin is not None
-            with contextlib.suppress(BrokenPipeError):  # `watch` reports the death
-                process.stdin.write(line)
+            _configure(process, settings)
 
-    def watch(self, on_death: Callable[[str], None]) -> None:
+    def watch(self, on_death: OnDeath) -> None:
         """Whenever a worker ends, call `on_death` on another thread with a line that says how."""
+        self._on_death = on_death
+        for name, process in self._processes.items():
+            self._watch(self._workers[name].role, process)
 
-        def wait(name: str, process: subprocess.Popen[bytes]) -> None:
-            on_death(f"the {name} process {_describe_exit(process.wait())}")
+    def kill(self, names: list[str]) -> Callable[[], None]:
+        """Returns a function that waits until the processes are gone."""
+        processes = [self._processes[name] for name in names]
+        for process in processes:
+            if process.returncode is None:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
 
-        for item in self._processes.items():
-            threading.Thread(target=wait, args=item, daemon=True).start()
+        def wait() -> None:
+            for process in processes:
+                process.wait()
+                assert process.stdin is not None
+                process.stdin.close()
 
-    def _spawn(self, worker: Worker) -> subprocess.Popen[bytes]:
-        role = json.encode(worker.role).decode()
-        is_host = worker.role.placement.tp_size > 1 and worker.role.placement.hosts_store
+        return wait
+
+    def restart(self, names: list[str], epoch: int, settings: WorkerSettings) -> None:
+        """Of workers that are gone. On the main thread: a scheduler dies with its parent thread."""
+        for name in names:
+            worker = self._workers[name]
+            role = replace(worker.role, epoch=epoch)
+            try:
+                process = self._processes[name] = self._spawn(worker, role)
+            except OSError as error:
+                self._on_death(role, f"the {name} process could not be started: {error.strerror}")
+                return
+            _configure(process, settings)
+            self._watch(role, process)
+
+    def _watch(self, role: Role, process: subprocess.Popen[bytes]) -> None:
+        def wait() -> None:
+            self._on_death(role, f"the {role.name} process {_describe_exit(process.wait())}")
+
+        threading.Thread(target=wait, daemon=True).start()
+
+    def _spawn(self, worker: Worker, role: Role) -> subprocess.Popen[bytes]:
+        placement, argument = role.placement, json.encode(role).decode()
+        is_host = placement.tp_size > 1 and placement.rank == 0
         return subprocess.Popen(
             # -P: files in the current directory must not stand in for modules.
-            [sys.executable, "-P", "-m", worker.module, str(self.directory), role],
+            [sys.executable, "-P", "-m", worker.module, str(self.directory), argument],
             stdin=subprocess.PIPE,
             bufsize=0,
-            pass_fds=[self._store.fileno()] if self._store and is_host else [],
+            pass_fds=[self._stores[placement.replica].fileno()] if is_host else [],
             env=os.environ | worker.environment,
             process_group=0,  # Ctrl-C is for the parent alone
         )
+
+
+def _configure(process: subprocess.Popen[bytes], settings: WorkerSettings) -> None:
+    """The worker's input stays open: its end tells the worker that we have died."""
+
+    def write() -> None:  # on a thread, since a long line waits for its reader
+        assert process.stdin is not None
+        rest = json.encode(settings) + b"\n"
+        with contextlib.suppress(OSError, ValueError):  # `watch` reports the death
+            while rest:
+                rest = rest[process.stdin.write(rest) :]
+
+    threading.Thread(target=write, daemon=True).start()
 
 
 def _describe_exit(code: int) -> str:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec import msgpack
+
 from ...ipc.calls import (
     Call,
     CallAnswer,
@@ -52,7 +54,8 @@ class Calls:
                 case Prepare():
                     if call.system_prompt:
                         self._check_length(SYSTEM, call.system_prompt, "the system prompt")
-                    await self.keeper.prepare(call.system_prompt)
+                    records = [msgpack.decode(pin, type=PinRecord) for pin in call.pins]
+                    await self.keeper.prepare(call.system_prompt, records)
                 case Pin():
                     return await self._pin(call)
                 case Unpin():
@@ -90,7 +93,7 @@ class Calls:
         )
         pin = PinnedPrefix(record)
         num_cached = await self.keeper.pin(pin, call.user, imported)
-        return Pinned(call.id, self._describe(pin), num_cached)
+        return Pinned(call.id, self._describe(pin), num_cached, msgpack.encode(record))
 
     async def _restore(self, call: Restore) -> Restored:
         namespace = digest(call.namespace)

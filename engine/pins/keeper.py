@@ -10,6 +10,7 @@ from ..cache.pool import PagePool
 from ..cache.table import PageTable
 from ..cache.tree import SYSTEM
 from ..disk.index import Piece
+from ..disk.records import PinRecord
 from ..disk.tier import DiskTier
 from ..scheduler.sequence import Computed
 from ..tasks import Tasks, wait
@@ -45,14 +46,16 @@ class Keeper:
         if disk:
             disk.on_pin_damaged = self._note_damage
 
-    async def prepare(self, system_prompt: list[int]) -> None:
-        """Take up the pins of earlier runs, and compute the system prompt."""
+    async def prepare(self, system_prompt: list[int], records: list[PinRecord]) -> None:
+        """Take up the pins of earlier processes, and compute the system prompt."""
         self._refilling = True  # which must wait, or pins would duplicate the system prompt's pages
-        if disk := self._disk:
-            found = disk.pin_found(SYSTEM, system_prompt)
-            for record in disk.records:
-                blocks = disk.pin_found(record.namespace, record.tokens)
-                self._pins.add(PinnedPrefix(record, blocks=blocks, recorded=True))
+        disk = self._disk
+        found = disk.pin_found(SYSTEM, system_prompt) if disk else []
+        recorded = {record.file_name: record for record in (disk.records if disk else [])}
+        for name, record in (recorded | {each.file_name: each for each in records}).items():
+            blocks = disk.pin_found(record.namespace, record.tokens) if disk else []
+            is_recorded = recorded.get(name) == record
+            self._pins.add(PinnedPrefix(record, blocks=blocks, recorded=is_recorded))
         if system_prompt:
             table, _ = await self.compute(SYSTEM, system_prompt, "", [])
             self._pool.pin(table.nodes)

@@ -15,7 +15,7 @@ FOR_EVER = timedelta(days=36500)  # torch.distributed has no wait without a limi
 
 
 def join(
-    settings: EngineSettings, placement: Placement, rendezvous: Rendezvous
+    settings: EngineSettings, placement: Placement, rendezvous: Rendezvous, epoch: int
 ) -> dist.ProcessGroup:
     """Make the default group, for a step's collectives, and return a second one, for plans.
 
@@ -25,13 +25,13 @@ def join(
     _choose_interface(rendezvous.own_address)
     store = dist.TCPStore(
         rendezvous.host,
-        rendezvous.port,
-        is_master=placement.hosts_store,
+        rendezvous.ports[placement.replica],
+        is_master=placement.rank == 0,
         timeout=FOR_EVER,  # the caller limits the whole of joining
         wait_for_workers=False,
-        master_listen_fd=rendezvous.listener if placement.hosts_store else None,
+        master_listen_fd=None if placement.rank else rendezvous.listeners[placement.replica],
     )
-    replica = dist.PrefixStore(f"replica-{placement.replica}", store)
+    replica = dist.PrefixStore(f"epoch-{epoch}", store)  # an old rank may linger on another node
     if placement.rank == 0:
         replica.set("device", device)
     elif (first := replica.get("device").decode()) != device:

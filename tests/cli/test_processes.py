@@ -30,32 +30,15 @@ def test_the_port_answers_503_with_the_phase_while_loading(tmp_path):
         assert server.request("/v1/completions", ENDLESS) == (503, {"error": health["error"]})
 
 
-@pytest.mark.parametrize("name", WORKERS)
-def test_a_dead_worker_fails_open_requests_and_is_named(tmp_path, name):
-    with ScriptedServer(tmp_path) as server:
-        workers = server.wait_ready().workers()
-        server.say(" cat", seconds_a_step=0.1)
-        with (
-            server.connect("/v1/completions", ENDLESS) as buffered,
-            server.connect("/v1/completions", ENDLESS | {"stream": True}) as streamed,
-        ):
-            wait_until(lambda: len(server.received()) == 2)
-            workers[name].kill()
-            assert name in list(frames(streamed.getresponse()))[-1]["error"]["message"]
-            assert buffered.getresponse().status == 503
+@pytest.mark.parametrize("name", ["scheduler", "detokenizer"])
+def test_a_death_during_the_first_start_ends_the_server_and_is_named(tmp_path, name):
+    with ScriptedServer(tmp_path, loads_for_ever=True) as server:
+        server.wait_for_log("loading weights")
+        workers = server.workers()
+        workers[name].kill()
         assert server.process.wait(20) == 1
         assert f"stoker: error: the {name} process was ended by signal 9" in server.log
         assert_nothing_is_left(server, workers)
-
-
-def test_a_request_that_waits_for_a_dying_tokenizer_is_failed(tmp_path):
-    with ScriptedServer(tmp_path) as server:
-        tokenizer = server.wait_ready().workers()["tokenizer-0"]
-        tokenizer.suspend()
-        with server.connect("/v1/completions", ENDLESS) as waiting:
-            server.complete([300])  # needs no tokenizer
-            tokenizer.kill()
-            assert waiting.getresponse().status == 503
 
 
 @pytest.mark.parametrize("loading", [True, False])

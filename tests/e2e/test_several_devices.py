@@ -15,7 +15,7 @@ from tests.support.server import Server, frames, is_gone, wait_until
 from tests.support.tiny_tokenizer import write_tokenizer
 
 PROMPT = random.Random(0).choices(range(500), k=150)
-ENDLESS = {"prompt": [300], "max_tokens": 2000, "ignore_eos": True, "stream": True}
+LONG = {"prompt": [300], "max_tokens": 100, "ignore_eos": True, "seed": 1, "stream": True}
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +44,20 @@ def assert_answers_as(server, expected):
     assert logprobs == pytest.approx(expected[1], abs=0.05)
 
 
+def assert_a_stream_outlives(worker, server):
+    with server.connect("/v1/completions", LONG) as connection:
+        chunks = frames(connection.getresponse())
+        first = next(chunks)
+        worker.kill()
+        *rest, _ = chunks
+    server.wait_for_log("recovered")
+    disturbed, solo = (
+        "".join(chunk["choices"][0]["text"] for chunk in stream)
+        for stream in ([first, *rest], server.stream("/v1/completions", LONG))
+    )
+    assert disturbed == solo
+
+
 def cached_tokens(server, prompt):
     usage = server.complete(prompt, max_tokens=1)["usage"]
     return usage["prompt_tokens_details"]["cached_tokens"]
@@ -68,7 +82,7 @@ def node(flags):
     return start
 
 
-def test_two_ranks_answer_as_one_until_one_of_them_dies(flags, one_rank):
+def test_two_ranks_answer_as_one_also_after_one_of_them_dies(flags, one_rank):
     with Server(*flags, "--tp-size", 2) as server:
         assert_answers_as(server.wait_ready(), one_rank)
 
@@ -87,13 +101,9 @@ def test_two_ranks_answer_as_one_until_one_of_them_dies(flags, one_rank):
         workers = server.workers()
         sockets = [each for worker in workers.values() for each in worker.net_connections("inet")]
         assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
-        with server.connect("/v1/completions", ENDLESS) as connection:
-            chunks = frames(connection.getresponse())
-            next(chunks)
-            workers["rank-1"].kill()
-            assert "rank-1" in list(chunks)[-1]["error"]["message"]
-        assert "the rank-1 process was ended by signal 9" in last_line(server)
-        assert all(map(is_gone, workers.values()))
+        assert_a_stream_outlives(workers["rank-1"], server)
+        assert "the rank-1 process was ended by signal 9" in server.log
+        assert is_gone(workers["rank-0"])
 
 
 @pytest.mark.slow
@@ -133,11 +143,36 @@ def test_a_rank_that_never_joins_is_named(flags):
 
 
 def test_two_nodes_serve_as_one_and_end_together(node, one_rank):
-    with node(1) as second, node(0) as first:
+    with node(1) as second, node(0, "--max-restarts", 0) as first:
         assert_answers_as(first.wait_ready(), one_rank)
         second.wait_ready().workers()["rank-1"].kill()
         assert "on node 1, the rank-1 process was ended" in last_line(first)
         assert "the rank-1 process was ended" in last_line(second)
+
+
+@pytest.mark.slow
+def test_two_nodes_restart_their_ranks_together_and_drain_together(node):
+    with node(1) as second, node(0) as first:
+        first.wait_ready()
+        assert_a_stream_outlives(second.wait_ready().workers()["rank-1"], first)
+        first.replace("rank-0")
+        with first.connect("/v1/completions", LONG | {"max_tokens": 500}) as connection:
+            chunks = frames(connection.getresponse())
+            next(chunks)
+            second.process.terminate()
+            first.process.terminate()
+            assert list(chunks)[-1] == "[DONE]"
+        assert (first.process.wait(60), second.process.wait(60)) == (0, 0)
+
+
+@pytest.mark.slow
+def test_a_replica_of_two_ranks_restarts_without_the_other(flags):
+    with Server(*flags, "--tp-size", 2, "--dp-size", 2) as server:
+        before = server.wait_ready().workers()
+        assert_a_stream_outlives(before["replica-0-rank-0"], server)
+        server.replace("replica-1-rank-1")
+        restarted = re.findall(r"restarting (\S+)", server.log)
+        assert restarted == ["replica-0", "replica-1"]
 
 
 def test_stopping_the_first_node_stops_the_other_cleanly(node):

@@ -29,7 +29,7 @@ def play(scenario):
         async def answer(*makers):
             received = [await replica.get() for replica in replicas]
             for call, make in zip(received, makers, strict=True):
-                calls.on_answer(call.id, make(call.id))
+                calls.on_reply(make(call.id))
             return [type(call) for call in received]
 
         await asyncio.wait_for(scenario(Pins(calls), answer, replicas), 20)

@@ -103,8 +103,18 @@ class Server:
         return self
 
     def workers(self):
-        children = psutil.Process(self.process.pid).children()
-        return {json.loads(child.cmdline()[-1])["name"]: child for child in children}
+        """Without any that is just dying, or just being started."""
+        found = {}
+        for child in psutil.Process(self.process.pid).children():
+            with contextlib.suppress(psutil.NoSuchProcess, IndexError, ValueError, TypeError):
+                found[json.loads(child.cmdline()[-1])["name"]] = child
+        return found
+
+    def replace(self, name):
+        """SIGKILL a worker, and wait until the server has recovered."""
+        count = self.log.count(" recovered ")
+        self.workers()[name].kill()
+        self.wait_for_log(rf"(?s)( recovered .*?){{{count + 1}}}")
 
     def press_ctrl_c(self):
         os.killpg(self.process.pid, signal.SIGINT)

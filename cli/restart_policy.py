@@ -1,0 +1,71 @@
+"""When a worker counts as stalled, and whether it may be restarted."""
+
+from collections import deque
+
+FIRST_DELAY = 0.5  # seconds after a restart that failed; it doubles with each further one
+MAX_DELAY = 10.0
+MIN_SECONDS_TO_RELOAD = 60.0
+RELOAD_FACTOR = 5  # times the first start, which may have found the weights in the page cache
+
+
+class RestartBudget:
+    """One for the whole server."""
+
+    def __init__(self, max_restarts: int, window: float) -> None:
+        self._max_restarts = max_restarts
+        self._window = window
+        self._times: deque[float] = deque()
+
+    def refusal(self, now: float, num_failed_starts: int) -> str | None:
+        """Counts one more restart, or says why there is none.
+
+        Starts that fail in a row count however long they take, or a large model that can no longer
+        load would be tried for ever.
+        """
+        while self._times and self._times[0] <= now - self._window:
+            self._times.popleft()
+        if not self._max_restarts:
+            return "--max-restarts is 0"
+        if num_failed_starts >= self._max_restarts:
+            return f"--max-restarts ({self._max_restarts}) have failed in a row"
+        if len(self._times) >= self._max_restarts:
+            return f"--max-restarts ({self._max_restarts}) were used up within {self._window:g} s"
+        self._times.append(now)
+        return None
+
+
+def seconds_before_restart(num_failed_starts: int) -> float:
+    """What made a start fail, such as memory that is not yet free, may take a while to pass."""
+    return (
+        min(FIRST_DELAY * 2 ** min(num_failed_starts - 1, 16), MAX_DELAY)
+        if num_failed_starts
+        else 0
+    )
+
+
+def seconds_to_reload(stall_timeout: float, first_start_seconds: float) -> float:
+    """Loading shows too little progress to be judged by it."""
+    return stall_timeout + max(MIN_SECONDS_TO_RELOAD, RELOAD_FACTOR * first_start_seconds)
+
+
+class Silence:
+    """How long one worker has had work and shown no progress.
+
+    It adds up ticks and reads no clock, so a machine that was suspended sees no stall on waking.
+    """
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._is_probed = False
+
+    def tick(self, seconds: float, has_work: bool, was_heard: bool) -> bool:
+        """Returns whether to send a probe. One is enough until the worker is heard again."""
+        if was_heard:
+            self._is_probed = False
+        if was_heard or not has_work:
+            self.seconds = 0.0
+        elif self._is_probed:
+            self.seconds += seconds
+        wants_probe = has_work and not self._is_probed
+        self._is_probed |= wants_probe
+        return wants_probe

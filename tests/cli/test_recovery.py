@@ -1,0 +1,171 @@
+"""Workers die or stall, in real processes, and the server goes on."""
+
+import json
+import signal
+
+import psutil
+import pytest
+
+from tests.support.scripted import ScriptedServer
+from tests.support.server import frames, is_gone, wait_until
+
+WORKERS = ["scheduler", "tokenizer-0", "detokenizer"]
+STREAM = {"prompt": "The", "max_tokens": 30, "stream": True}
+TEXT = " red blue moon" * 10
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("model")
+
+
+@pytest.fixture(scope="module")
+def shared(folder):
+    (folder / "system.txt").write_text("The red cat " * 12)
+    flags = ["--max-restarts", 100, "--stall-timeout", 2, "--sse-ping-interval", 1]
+    with ScriptedServer(folder, *flags, "--system-prompt-file", folder / "system.txt") as server:
+        yield server.wait_ready()
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture
+def server(shared):
+    shared.say(" red blue moon", seconds_a_step=0.01)
+    yield shared
+    wait_until(lambda: shared.request("/health")[0] == 200)
+
+
+def hold_up_loading(folder, for_ever):
+    (folder / "config.json").write_text(json.dumps({"loads_for_ever": for_ever}))
+
+
+def text_of_stream(chunks):
+    *chunks, done = chunks
+    assert done == "[DONE]"
+    return "".join(chunk["choices"][0]["text"] for chunk in chunks)
+
+
+def body_of(connection):
+    response = connection.getresponse()
+    return response.status, json.load(response)
+
+
+def cached_tokens(reply):
+    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def pins(server):
+    return {pin["name"]: pin for pin in server.request("/v1/prompts")[1]["data"]}
+
+
+def held_by_parent(server):
+    parent = psutil.Process(server.process.pid)
+    files = sorted(path.name for path in server.temp.rglob("*"))
+    return parent.num_fds(), parent.num_threads(), len(parent.children(recursive=True)), files
+
+
+def test_a_stream_outlives_every_worker_and_nothing_leaks(server):
+    server.complete("The")
+    for name in WORKERS:
+        with server.connect("/v1/completions", STREAM) as connection:
+            chunks = frames(connection.getresponse())
+            first = next(chunks)
+            server.replace(name)
+            assert text_of_stream([first, *chunks]) == TEXT
+        assert f"the {name} process was ended by signal 9" in server.log
+    assert server.request("/v1/stats")[1]["recovery"]["restarts_total"] == len(WORKERS)
+    before = held_by_parent(server)
+    for name in WORKERS:
+        server.replace(name)
+    server.complete("The")
+    # A worker that has answered a probe has one connection more.
+    wait_until(lambda: all(a <= b for a, b in zip(held_by_parent(server), before, strict=True)), 10)
+
+
+def test_new_work_waits_with_pings_while_health_is_503_even_through_a_second_death(server, folder):
+    hold_up_loading(folder, True)
+    server.workers()["scheduler"].kill()
+    wait_until(lambda: server.request("/health")[0] == 503)
+    assert server.request("/health")[1]["error"]["code"] == "recovering"
+    with (
+        server.connect("/v1/completions", STREAM) as streamed,
+        server.connect("/v1/prompts") as listing,
+    ):
+        response = streamed.getresponse()
+        assert response.readline() == b":\n"
+        loading = wait_until(lambda: server.workers().get("scheduler"))
+        hold_up_loading(folder, False)
+        loading.kill()
+        assert text_of_stream(frames(response)) == TEXT
+        assert body_of(listing)[0] == 200
+
+
+def test_the_system_prompt_and_the_pins_come_back_without_a_cache_folder(server):
+    server.say(" red")
+    chat = [{"role": "user", "content": "moon"}]
+    num_system_tokens = cached_tokens(server.chat(chat, max_tokens=1))
+    assert num_system_tokens > 30
+    server.post("/v1/prompts", {"name": "kept", "prompt": [301] * 40, "ttl": 1000})
+    server.post("/v1/prompts", {"name": "dropped", "prompt": [302] * 40})
+    server.request("/v1/prompts/dropped", method="DELETE")
+    before = pins(server)
+    server.replace("scheduler")
+    wait_until(lambda: pins(server)["kept"]["tier"] == "memory")
+    assert pins(server) == before
+    assert cached_tokens(server.complete([301] * 50, max_tokens=1)) == 40
+    assert cached_tokens(server.chat(chat, max_tokens=1)) == num_system_tokens
+
+
+@pytest.mark.parametrize("name", WORKERS)
+def test_a_stopped_worker_is_replaced_once_it_has_work(server, name):
+    worker = server.workers()[name]
+    worker.send_signal(signal.SIGSTOP)
+    assert server.complete("The", max_tokens=30)["choices"][0]["text"] == TEXT
+    assert f"the {name} process made no progress within --stall-timeout (2 s)" in server.log
+    assert is_gone(worker)
+
+
+def test_a_prefill_longer_than_the_stall_timeout_is_no_stall(tmp_path):
+    flags = ["--stall-timeout", 1, "--max-restarts", 0, "--max-seq-len-override", 4096]
+    with ScriptedServer(tmp_path, *flags) as server:
+        server.wait_ready().say(" cat", seconds_a_step=0.15)
+        # A pin's prefill sends the frontend no token, and takes at least 10 steps.
+        assert (
+            server.post("/v1/prompts", {"name": "long", "prompt": [300] * 2500})["tokens"] == 2500
+        )
+
+
+def test_the_other_replica_carries_on(tmp_path):
+    with ScriptedServer(tmp_path, "--dp-size", 2) as server:
+        workers = server.wait_ready().workers()
+        server.say(" red blue moon", seconds_a_step=0.01)
+        with server.connect("/v1/completions", STREAM | {"n": 12}) as connection:
+            chunks = frames(connection.getresponse())
+            first = next(chunks)
+            hold_up_loading(tmp_path, True)
+            workers["replica-0"].kill()
+            assert sorted(text_of_stream([first, *chunks])) == sorted(TEXT * 12)
+        assert server.complete("The", max_tokens=30)["choices"][0]["text"] == TEXT
+        assert "restarting replica-0" in server.request("/health")[1]["error"]["message"]
+        assert server.workers()["replica-1"] == workers["replica-1"]
+
+
+def test_when_the_restarts_are_used_up_open_requests_fail_and_the_worker_is_named(tmp_path):
+    with ScriptedServer(tmp_path, "--max-restarts", 1) as server:
+        server.wait_ready().replace("tokenizer-0")
+        server.say(" cat", seconds_a_step=0.1)
+        workers, endless = server.workers(), {"prompt": "The", "max_tokens": 500}
+        with (
+            server.connect("/v1/completions", endless) as buffered,
+            server.connect("/v1/completions", endless | {"stream": True}) as streamed,
+        ):
+            wait_until(lambda: len(server.received()) == 2)
+            workers["scheduler"].kill()
+            assert "scheduler" in list(frames(streamed.getresponse()))[-1]["error"]["message"]
+            assert buffered.getresponse().status == 503
+        assert server.process.wait(20) == 1
+        last_line = server.log.splitlines()[-1]
+        assert last_line.startswith("stoker: error: the scheduler process was ended by signal 9")
+        assert last_line.endswith("--max-restarts (1) were used up within 600 s")
+        assert all(map(is_gone, workers.values()))
+        assert list(server.temp.glob("stoker-*")) == []
