@@ -1,23 +1,30 @@
 """Serves the HTTP application on the port that was opened for it."""
 
+import asyncio
 import contextlib
 import ipaddress
 import logging
+import resource
 import socket
 from collections.abc import AsyncIterator
+from functools import partial
 
 from aiohttp import web
 
 from ..frontend.app import create_app
+from ..frontend.connections import Connection, Connections
+from ..frontend.limits import MAX_CONNECTIONS
 from ..frontend.llamacpp.routes import LlamaRoutes
 from ..frontend.llamacpp.slot_files import SlotFiles
+from ..frontend.origins import Origins
 from ..frontend.pipeline import Pipeline
+from ..frontend.queueing import RequestQueue
 from ..frontend.transfers import Transfers
-from ..frontend.wire import server_log
 from .settings import ServerSettings
 
 BACKLOG = 4096
 SECONDS_TO_FLUSH = 1.0  # for open requests to be told that the server is going
+SHARE_OF_FILES = 0.75  # the rest are for the workers' sockets, KV files, /health and refusals
 
 log = logging.getLogger(__name__)
 
@@ -32,25 +39,49 @@ async def serve_http(
 ) -> AsyncIterator[str]:
     """Gives the server's URL."""
     name, http = settings.served_model_name, settings.http
-    llama_routes = LlamaRoutes(pipeline, name, slot_files, settings.lists_slots)
-    runner = web.AppRunner(
-        create_app(pipeline, transfers, name, http.api_keys, http.sse_ping_interval, llama_routes),
-        handler_cancellation=True,  # so that a client's leaving stops its work
-        shutdown_timeout=SECONDS_TO_FLUSH,
-        access_log=None,
-        logger=server_log(),
+    host, number = port.getsockname()[:2]
+    is_loopback = ipaddress.ip_address(host).is_loopback
+    max_running = settings.engine.max_running_requests * len(pipeline.tracker.replicas)
+    app = create_app(
+        pipeline,
+        transfers,
+        name,
+        http,
+        Origins(http.cors_origins, bool(http.api_keys), is_loopback),
+        RequestQueue(pipeline.tracker, max_running, http.max_queued_requests),
+        LlamaRoutes(pipeline, name, slot_files, settings.lists_slots),
     )
-    await runner.setup()
-    try:
-        site = web.SockSite(runner, port, backlog=BACKLOG)
-        await site.start()
-        log.info("listening on %s", site.name)
-        if not (http.api_keys or ipaddress.ip_address(port.getsockname()[0]).is_loopback):
+    url = f"http://[{host}]:{number}" if ":" in host else f"http://{host}:{number}"
+    async with listen(app, port, Connections(http.client_timeout, _max_connections())):
+        log.info("listening on %s", url)
+        if not (http.api_keys or is_loopback):
             log.warning(
                 "WARNING: there is no --api-key, so whoever can reach %s can use the model, and "
                 "can list, export and delete the pinned prompts",
-                site.name,
+                url,
             )
-        yield site.name
-    finally:
-        await runner.cleanup()
+        yield url
+
+
+@contextlib.asynccontextmanager
+async def listen(
+    app: web.Application, port: socket.socket, connections: Connections
+) -> AsyncIterator[None]:
+    # With cancellation, a client's leaving stops its work.
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=SECONDS_TO_FLUSH)
+    await runner.setup()
+    assert runner.server is not None
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(runner.cleanup)
+        stack.callback(asyncio.create_task(connections.watch()).cancel)
+        accept = partial(Connection, runner.server, connections)
+        site = await asyncio.get_running_loop().create_server(accept, sock=port, backlog=BACKLOG)
+        stack.callback(site.close)
+        yield
+
+
+def _max_connections() -> int:
+    max_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if max_files == resource.RLIM_INFINITY:
+        return MAX_CONNECTIONS
+    return min(MAX_CONNECTIONS, int(max_files * SHARE_OF_FILES))

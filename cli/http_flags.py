@@ -1,17 +1,16 @@
 """The flags that say who reaches the server over HTTP."""
 
 import argparse
+import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from urllib.parse import urlsplit
 
+from ..frontend.settings import ANY_ORIGIN, HttpSettings
 from .files import read_api_keys
-from .values import whole
+from .values import positive, whole
 
-
-@dataclass(frozen=True, kw_only=True)
-class HttpSettings:
-    sse_ping_interval: int
-    api_keys: list[str] = field(repr=False)
+DEFAULT = HttpSettings()
+DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 def add_http_flags(add: Callable[..., object]) -> None:
@@ -21,16 +20,60 @@ def add_http_flags(add: Callable[..., object]) -> None:
     add("--api-key", **repeatable, metavar="KEY", help="a key that clients must send; repeatable")
     add("--api-key-file", **repeatable, metavar="FILE", help="a file with one key on each line")
     add(
+        "--cors-origins",
+        type=_origins,
+        action="extend",
+        default=[],
+        metavar="ORIGINS",
+        help="sites whose pages may use the server, such as https://a.example,http://localhost:81;"
+        " * is all (default: none)",
+    )
+    add(
+        "--max-queued-requests",
+        type=whole(0),
+        default=DEFAULT.max_queued_requests,
+        metavar="N",
+        help="answer 429 when this many requests wait for their turn (default: %(default)s)",
+    )
+    add(
+        "--client-timeout",
+        type=positive(86_400),
+        default=DEFAULT.client_timeout,
+        metavar="SECONDS",
+        help="drop a client that stalls this long in sending or reading (default: %(default)s)",
+    )
+    add(
         "--sse-ping-interval",
         type=whole(-1),
-        default=30,
+        default=DEFAULT.sse_ping_interval,
         metavar="SECONDS",
-        help="ping a stream that has been silent this long; -1 and 0 are off (default: 30)",
+        help="ping a stream that has been silent this long; -1 and 0 are off (default: %(default)s)",
     )
 
 
 def read_http_flags(flags: argparse.Namespace) -> HttpSettings:
     return HttpSettings(
+        cors_origins=flags.cors_origins,
+        max_queued_requests=flags.max_queued_requests,
+        client_timeout=flags.client_timeout,
         sse_ping_interval=flags.sse_ping_interval,
         api_keys=[] if flags.node_rank else read_api_keys(flags.api_key, flags.api_key_file),
     )
+
+
+def _origins(text: str) -> list[str]:
+    return [_origin(each.strip()) for each in text.split(",")]
+
+
+def _origin(text: str) -> str:
+    """Spelled as browsers send it."""
+    if text in (ANY_ORIGIN, "null"):  # the origin of a local file
+        return text
+    with contextlib.suppress(ValueError):
+        url = urlsplit(text.lower())
+        origin = f"{url.scheme}://{url.netloc}"
+        is_plain = text.isascii() and set(text).isdisjoint("*@ ")
+        if url.hostname and is_plain and text.lower().removesuffix("/") == origin:
+            is_usual = url.port == DEFAULT_PORTS.get(url.scheme)
+            return origin.removesuffix(f":{url.port}") if is_usual else origin
+    raise argparse.ArgumentTypeError(f"{text!r} is neither SCHEME://HOST[:PORT] in ASCII, nor *")

@@ -12,10 +12,10 @@ from ..ipc.prompts import Chat, Tokenized
 from ..ipc.sampling import Sampling
 from ..ipc.sequences import CacheOptions, EngineInfo, Generate, SequenceId, TextOptions
 from .errors import ApiError
+from .limits import MAX_BIASES, MAX_PROMPT_TOKENS
 from .request import Options, Request, prompt_field
 
 MIN_TEMPERATURE = 1e-5  # anything lower is greedy, and dividing by it could overflow
-MAX_BIASES = 2**18  # over all choices, since each is sent its own
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,9 @@ def make_sequences(
     if (count := len(options.logit_bias) * options.n * len(encoded.prompts)) > MAX_BIASES:
         problem = f"its entries times the choices make {count}, and the most is {MAX_BIASES}"
         raise ApiError.invalid("logit_bias", problem)
+    if options.n > 1 and (count := sum(map(len, encoded.prompts)) * options.n) > MAX_PROMPT_TOKENS:
+        problem = f"the prompts' tokens times n make {count}, and the most is {MAX_PROMPT_TOKENS}"
+        raise ApiError.invalid("n", problem)
     sampling = _make_sampling(request, model)
     stop = (options.stop,) if isinstance(options.stop, str) else options.stop
     cache = _make_cache_options(request, encoded.breakpoint, model.engine)

@@ -95,16 +95,15 @@ class BlockReply(ABC):
             (event,) = await self._generation.collect()
             self._translate(event)
             return json_response(self.whole(event))
-        async with event_stream(http, delivery, self.ping) as stream:
+        async with event_stream(http, delivery, self._last_words, self.ping) as stream:
             await stream.write(_frames(self.on_accepted()))
-            try:
-                async for events in self._generation:
-                    await stream.write(b"".join(_frames(self._translate(e)) for e in events))
-            except ApiError as error:
-                await stream.finish(_frames(self.on_error(error)))
-            else:
-                await stream.finish(b"")
+            async for events in self._generation:
+                await stream.write(b"".join(_frames(self._translate(e)) for e in events))
+            await stream.finish(b"")
         return stream.response
+
+    def _last_words(self, error: ApiError) -> bytes:
+        return _frames(self.on_error(error))
 
     def _translate(self, event: Event) -> list[Json]:
         events = [] if self._has_begun else self.on_prompt_computed()

@@ -1,8 +1,19 @@
 """The errors that reach a client."""
 
+import logging
 from typing import Any, Self
 
-KINDS = {401: "authentication_error", 404: "not_found_error", 503: "unavailable_error"}
+from .limits import RETRY_AFTER_SECONDS
+
+KINDS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    503: "unavailable_error",
+}
+
+log = logging.getLogger(__name__)
 
 
 class ApiError(Exception):
@@ -14,10 +25,24 @@ class ApiError(Exception):
         self.param = param
         self.code = code
         self.counts: dict[str, int] = {}  # further fields of the body
+        self.headers: dict[str, str] = {}
 
     @classmethod
     def invalid(cls, param: str, problem: str) -> Self:
         return cls(400, f"Invalid '{param}': {problem}", param)
+
+    @classmethod
+    def busy(cls, status: int, problem: str, code: str) -> Self:
+        error = cls(status, f"The server is busy: {problem}. Try again shortly.", code=code)
+        error.headers["Retry-After"] = str(RETRY_AFTER_SECONDS)
+        return error
+
+    @classmethod
+    def unexpected(cls, cause: Exception) -> Self:
+        """Logs a fault of ours. Its message stays in the log, since it may quote anything."""
+        log.error("ERROR: a request failed unexpectedly", exc_info=cause)
+        message = f"The server met an unexpected {type(cause).__name__}; its log has the details."
+        return cls(500, message)
 
     @classmethod
     def too_long(

@@ -6,12 +6,15 @@ from msgspec import Meta, Struct
 
 from ..ipc.prompts import Chat
 from ..ipc.replies import ReplyRules
+from .limits import MAX_N, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS, MAX_STOP_TOKENS
 
 Count = Annotated[int, Meta(ge=0)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
-StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
+StopString = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARACTERS)]
+StopStrings = Annotated[tuple[StopString, ...], Meta(max_length=MAX_STOP_STRINGS)]
+NumChoices = Annotated[int, Meta(ge=1, le=MAX_N)]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Prompts = Chat | list[str | list[int]]
 
@@ -21,7 +24,7 @@ class Options(Struct, kw_only=True):
 
     max_tokens: Count | None = None
     min_tokens: Count = 0
-    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    n: NumChoices = 1
     seed: int | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
@@ -35,8 +38,8 @@ class Options(Struct, kw_only=True):
     usual_last_n: Count = 0  # stands in for it where the back end has windows; 0 is none
     logit_bias: dict[int, Bias] = {}
     text_bias: dict[str, Bias] = {}  # for every token of each text
-    stop: StopString | Annotated[tuple[StopString, ...], Meta(max_length=64)] = ()
-    stop_token_ids: Annotated[list[int], Meta(max_length=256)] = []
+    stop: StopString | StopStrings = ()
+    stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOP_TOKENS)] = []
     ignore_eos: bool = False
 
 

@@ -4,9 +4,9 @@ import re
 
 from ..ipc.prompts import Chat, Tool
 from .errors import ApiError
+from .limits import MAX_TOOLS
 from .request import Request
 
-MAX_TOOLS = 1024
 # Wider than OpenAI's, since MCP servers' names are. Every call syntax can write these unescaped.
 TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from aiohttp import web
@@ -108,9 +108,15 @@ _PINGER = Pinger()
 
 @contextlib.asynccontextmanager
 async def event_stream(
-    request: web.Request, delivery: Delivery, ping: bytes = PING
+    request: web.Request,
+    delivery: Delivery,
+    last_words: Callable[[ApiError], bytes],
+    ping: bytes = PING,
 ) -> AsyncIterator[EventStream]:
-    """Sends the headers, then pings. Writing to a client that has left ends the block quietly."""
+    """Sends the headers, then pings. Writing to a client that has left ends the block quietly.
+
+    Any other error ends the stream with the events that `last_words` makes of it.
+    """
     record_of(request).stream = True
     interval = delivery.sse_ping_interval
     if interval is None:
@@ -121,7 +127,13 @@ async def event_stream(
     if interval > 0:
         _PINGER.add(stream)
     try:
+        yield stream
+    except ConnectionError:
+        pass
+    except Exception as cause:
+        error = cause if isinstance(cause, ApiError) else ApiError.unexpected(cause)
+        record_of(request).error = error
         with contextlib.suppress(ConnectionError):
-            yield stream
+            await stream.finish(last_words(error))
     finally:
         _PINGER.remove(stream)

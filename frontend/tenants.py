@@ -10,8 +10,9 @@ from aiohttp.typedefs import Handler
 from msgspec import json
 
 from .errors import ApiError
+from .page.routes import is_page_path
 
-OPEN_PATHS = ("/health", "/v1/health")
+HEALTH_PATHS = ("/health", "/v1/health")
 
 _DIGESTS = web.AppKey("key digests", list[str])
 
@@ -44,12 +45,19 @@ def tenant_of(request: web.Request) -> Tenant:
             return Tenant(digest)
     problem = "The API key is not valid" if any(given) else "An API key is needed"
     advice = "send one as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
-    raise ApiError(401, f"{problem}; {advice}.", code="invalid_api_key")
+    error = ApiError(401, f"{problem}; {advice}.", code="invalid_api_key")
+    error.headers["WWW-Authenticate"] = "Bearer"
+    raise error
+
+
+def is_open(request: web.Request) -> bool:
+    """To anyone, since it shows nothing of the server's users and starts no work."""
+    return request.path in HEALTH_PATHS or is_page_path(request.path)
 
 
 @web.middleware
 async def _authenticate(request: web.Request, handler: Handler) -> web.StreamResponse:
-    if request.path not in OPEN_PATHS:
+    if not is_open(request):
         tenant_of(request)
     return await handler(request)
 

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from aiohttp import web
 
+from .bodies import read_pieces
 from .errors import ApiError
 from .tenants import Tenant
 
 CHUNK_BYTES = 2**20
 MAX_FILES_PER_TENANT = 2  # at once, which bounds the space that they take
-MAX_SILENT_SECONDS = 60
 
 
 class Transfers:
@@ -42,46 +42,33 @@ class Transfers:
                 message = f"The server cannot hold the file: {error.strerror}."
                 raise ApiError(507, message, code="no_room") from None
             finally:
-                await asyncio.shield(asyncio.to_thread(_delete, path))
+                if os.path.lexists(path):
+                    await asyncio.shield(asyncio.to_thread(_delete, path))
 
 
 async def receive_file(http: web.Request, path: Path, max_bytes: int) -> None:
-    too_large = ApiError(
-        413, f"The file is larger than {max_bytes} bytes, which no prompt that fits needs."
-    )
-    if (http.content_length or 0) > max_bytes:
-        raise too_large
     # Not on a thread, where a client that left could have the file appear after its deletion.
     with path.open("xb") as file:
-        while chunk := await _read_chunk(http):
-            if (max_bytes := max_bytes - len(chunk)) < 0:
-                raise too_large
-            await asyncio.to_thread(file.write, chunk)
+        async for piece in read_pieces(http, max_bytes, ", which no prompt that fits needs"):
+            await asyncio.to_thread(file.write, piece)
 
 
 async def send_file(http: web.Request, path: Path) -> web.StreamResponse:
-    with path.open("rb") as file:
-        response = web.StreamResponse(headers={"Content-Type": "application/octet-stream"})
-        response.content_length = os.fstat(file.fileno()).st_size
-        try:
-            await response.prepare(http)
-            while chunk := await asyncio.to_thread(file.read, CHUNK_BYTES):
-                async with asyncio.timeout(MAX_SILENT_SECONDS):
-                    await response.write(chunk)
-        except OSError:  # too late for a status: the client sees that bytes are missing
-            if http.transport is not None:
-                http.transport.abort()
-    return response
-
-
-async def _read_chunk(http: web.Request) -> bytes:
+    """And deletes it. No wait follows the last byte, in which the client could seem to give up."""
+    file = path.open("rb")
+    response = web.StreamResponse(headers={"Content-Type": "application/octet-stream"})
     try:
-        async with asyncio.timeout(MAX_SILENT_SECONDS):
-            return await http.content.read(CHUNK_BYTES)
-    except TimeoutError:
-        raise ApiError(408, f"No more of the file came for {MAX_SILENT_SECONDS} s.") from None
-    except (web.RequestPayloadError, ConnectionError):
-        raise ApiError(400, "The body is not encoded as its headers say.") from None
+        path.unlink()  # at once, while it is open; closing is what takes time
+        response.content_length = size = os.fstat(file.fileno()).st_size
+        await response.prepare(http)
+        for _ in range(0, size, CHUNK_BYTES):
+            await response.write(await asyncio.to_thread(file.read, CHUNK_BYTES))
+    except OSError:  # too late for a status: the client sees that bytes are missing
+        if http.transport is not None:
+            http.transport.abort()
+    finally:
+        asyncio.get_running_loop().run_in_executor(None, file.close)
+    return response
 
 
 def _delete(path: Path) -> None:

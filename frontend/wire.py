@@ -1,36 +1,51 @@
 """JSON over HTTP, for every API."""
 
+import asyncio
 import logging
 import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from .bodies import read_body
 from .errors import ApiError
 
-MAX_BODY_BYTES = 32 * 2**20
+MAX_NODES_ON_THE_LOOP = 10_000  # of JSON, whose translation then takes about 10 ms
+BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 Body = TypeVar("Body")
 
 _PLACE = re.compile(r"(?P<problem>.*) - at (?:`key` in )?`\$\.(?P<path>.*)`", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(\w+)`")
+_ASIDE = ThreadPoolExecutor(1, "translate")  # more would only take more turns at the GIL
 
 
 async def read_fields(request: web.Request) -> dict[str, Any]:
-    """The body's fields, without those that are null, which stands for the default."""
+    """The body's fields, without those that are null, which stands for the default. Only once."""
+    data = (await read_body(request)).data
+    if data.startswith(BYTE_ORDER_MARK):
+        del data[: len(BYTE_ORDER_MARK)]
     try:
-        body = msgspec.json.decode((await request.read()).removeprefix(b"\xef\xbb\xbf"))
-    except web.HTTPRequestEntityTooLarge:
-        raise ApiError(413, f"The body is larger than {MAX_BODY_BYTES} bytes.") from None
-    except web.RequestPayloadError:
-        raise ApiError(400, "The body is not encoded as its headers say.") from None
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        body = msgspec.json.decode(data)
+    except (msgspec.DecodeError, UnicodeError) as error:
         raise ApiError(400, f"The body is not valid JSON: {error}") from None
+    finally:
+        data.clear()
     if not isinstance(body, dict):
         raise ApiError(400, "The body must be a JSON object.")
     return {name: value for name, value in body.items() if value is not None}
+
+
+async def translate(request: web.Request, parse: Callable[..., Body], *arguments: Any) -> Body:
+    """Calls `parse`: on a thread, if the body has so many parts that the streams would notice."""
+    if (await read_body(request)).shape.num_nodes <= MAX_NODES_ON_THE_LOOP:
+        return parse(*arguments)
+    return await asyncio.get_running_loop().run_in_executor(_ASIDE, parse, *arguments)
 
 
 def read_query(request: web.Request) -> dict[str, Any]:
@@ -39,6 +54,7 @@ def read_query(request: web.Request) -> dict[str, Any]:
     return dict(request.query)
 
 
+@cache
 def server_log() -> logging.Logger:
     """A log for aiohttp that leaves out malformed requests, whose senders get a 400."""
 

@@ -1,7 +1,7 @@
 """A tokenizer process: answers the frontend's texts and chats with token ids."""
 
 import logging
-from concurrent.futures import ThreadPoolExecutor
+import sys
 from typing import NoReturn
 
 from msgspec import msgpack
@@ -15,14 +15,15 @@ from .child import Child, run_child
 from .replies.grammar import GrammarError, needs_grammar
 from .replies.plan import plan_reply
 from .text.chats import Chats, Parsers
-from .text.encoder import Encoder
+from .text.encoder import TAIL_CHARACTERS, Encoder
 from .text.files import TextFiles
+from .text.lanes import Answer, Lane, Lanes, Question
+from .text.sandbox import OutOfTime
 from .text.template import ChatTemplate
 from .text.transcriber import NO_TEMPLATE, Transcriber
 
 MAX_SHORT_CHARACTERS = 16_384  # about 10 ms of work
-NUM_LONG_PROMPT_THREADS = 2
-NUM_GRAMMAR_THREADS = 4  # a grammar's size says little of the time that it takes
+SECONDS_A_TURN = 0.0005  # at the GIL, for which a short prompt waits several times
 # Encoding takes over 100 bytes of memory a character: too much to spend on a refusal's count.
 MAX_COUNTED_CHARACTERS = 2**20
 
@@ -59,12 +60,12 @@ class PromptEncoder:
                 chat = Chat(messages=[{"role": "system", "content": text}])
                 return self.chats.encode_prefix(chat, namespace=None)
             reason = "it drops the message"
-        except Exception as error:
+        except (Exception, OutOfTime) as error:
             reason = str(error)
         raise StartupError(f"{problem}: the chat template has no system role ({reason})")
 
     def _tokenize_texts(self, request: Tokenize, texts: list[str]) -> Tokenized | TooLong:
-        if too_long := self._too_long(request, max(map(len, texts), default=0)):
+        if too_long := self._too_long(request, max(texts, key=len, default="")):
             return too_long
         answer = Tokenized(request.id, [self._encoder.encode(t, request.namespace) for t in texts])
         if request.rules:
@@ -77,11 +78,11 @@ class PromptEncoder:
                 f"{NO_TEMPLATE}; use /v1/completions, or start the server with --chat-template"
             )
         if chat.is_prefix:
-            return self._too_long(request, request.num_characters) or Tokenized(
+            return self._too_long(request, _all_text(chat)) or Tokenized(
                 request.id, [self.chats.encode_prefix(chat, request.namespace)]
             )
         text = self.chats.render(chat)
-        if too_long := self._too_long(request, len(text)):
+        if too_long := self._too_long(request, text):
             return too_long
         ids = self._encoder.encode_chat(text, request.namespace)
         answer = Tokenized(request.id, [ids])
@@ -95,11 +96,17 @@ class PromptEncoder:
             )
         return answer
 
-    def _too_long(self, request: Tokenize, num_characters: int) -> TooLong | None:
-        if num_characters > MAX_COUNTED_CHARACTERS:
-            min_num_tokens = num_characters // self._encoder.max_token_length
-            if min_num_tokens >= request.context_length:
-                return TooLong(request.id, min_num_tokens)
+    def _too_long(self, request: Tokenize, text: str) -> TooLong | None:
+        """Of a huge text, no more is encoded than it takes to overflow the context."""
+        length = MAX_COUNTED_CHARACTERS
+        while length < len(text):
+            count = len(text) // self._encoder.max_token_length
+            if count < request.context_length:
+                head = self._encoder.encode(text[:length], request.namespace)
+                count = len(head) - TAIL_CHARACTERS  # its last tokens may not be the whole text's
+            if count >= request.context_length:
+                return TooLong(request.id, count)
+            length *= 2
         return None
 
 
@@ -143,32 +150,30 @@ def _serve(
     prompts: PromptEncoder,
     transcriber: Transcriber,
 ) -> NoReturn:
-    def answer(request: Tokenize | Transcribe) -> None:
+    def answer(request: Question) -> Answer:
         if isinstance(request, Tokenize):
-            child.frontend.send(prompts.answer(request))
-            return
-        try:
-            child.frontend.send(transcriber.answer(request))
-        except Exception as error:  # a template may raise anything
-            child.frontend.send(Refused(request.id, str(error) or type(error).__name__))
+            return prompts.answer(request)
+        return transcriber.answer(request)
 
-    # Long work steps aside, so that a short prompt never waits for it, nor any for a transcription.
-    with (
-        ThreadPoolExecutor(NUM_LONG_PROMPT_THREADS) as threads,
-        ThreadPoolExecutor(NUM_GRAMMAR_THREADS) as compilers,
-        ThreadPoolExecutor(1) as aside,
-    ):
-        while True:
-            request = inbox.receive()
-            is_long = request.num_characters > MAX_SHORT_CHARACTERS
-            if isinstance(request, Tokenize) and _has_grammar(request):
-                compilers.submit(answer, request)
-            elif isinstance(request, Tokenize) and is_long:
-                threads.submit(answer, request)
-            elif is_long or transcriber.must_load_for(request):
-                aside.submit(answer, request)
-            else:
-                answer(request)
+    sys.setswitchinterval(SECONDS_A_TURN)
+    lanes = Lanes(answer, child.frontend.send)
+    while True:
+        request = inbox.receive()
+        size = request.num_characters
+        lane: Lane | None = None
+        if isinstance(request, Tokenize) and _has_grammar(request):
+            lane = "grammar"
+        elif size > MAX_SHORT_CHARACTERS or transcriber.must_load_for(request):
+            lane = "long" if isinstance(request, Tokenize) else "transcript"
+        lanes.start(request, size, lane)
+
+
+def _all_text(chat: Chat) -> str:
+    """Stands in for the rendering of a prefix, which a template may refuse by itself."""
+    texts = [message["content"] for message in chat.messages]
+    texts += [call.arguments for each in chat.messages for call in each.get("tool_calls", ())]
+    texts += [f"{tool.description or ''}{(tool.parameters or b'').decode()}" for tool in chat.tools]
+    return "".join(texts)
 
 
 def _has_grammar(request: Tokenize) -> bool:

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 
 from ...ipc.prompts import ToolCall
 from ..errors import ApiError
+from ..limits import MAX_MESSAGES
 from ..rules import unsupported_content
 from ..turns import Turns, required
 from .signatures import omitted_text
@@ -51,7 +52,7 @@ class _Message(Struct):
 
 
 class History(Struct):
-    messages: Annotated[list[_Message], Meta(min_length=1, max_length=16_384)]
+    messages: Annotated[list[_Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
     system: str | list[_Text] = []
 
     def add_to(self, turns: Turns) -> None:

@@ -1,10 +1,10 @@
 """Reads the body of /v1/messages."""
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from ...ipc.prompts import Chat, Tool
 from ...ipc.replies import OutputFormat, ReplyRules
@@ -12,7 +12,7 @@ from ..blocks import Json, parse_sampling
 from ..errors import ApiError
 from ..openai.caching import parse_caching, parse_caller
 from ..openai.fields import refuse_unless
-from ..request import Count, ReasoningEffort, Request, Share, StopString
+from ..request import Count, ReasoningEffort, Request, Share, StopStrings
 from ..tenants import Tenant
 from ..turns import Turns, required
 from ..wire import convert
@@ -84,7 +84,7 @@ class _Metadata(Struct, frozen=True):
 class _Body(Struct):
     max_tokens: Count
     temperature: Share | None = None
-    stop_sequences: Annotated[tuple[StopString, ...], Meta(max_length=64)] = ()
+    stop_sequences: StopStrings = ()
     tool_choice: _ToolChoice = _ToolChoice("auto")
     output_config: _OutputConfig | None = None
     output_format: _Format | None = None  # its older place

@@ -6,10 +6,11 @@ from aiohttp import web
 
 from ..openai.caching import parse_caller
 from ..pipeline import Pipeline
+from ..queueing import queued
 from ..stats.record import RECORD, record_of
 from ..streaming import parse_delivery
 from ..tenants import tenant_of
-from ..wire import json_response, read_fields
+from ..wire import json_response, read_fields, translate
 from .messages import omits_thinking, parse_conversation, parse_message
 from .reply import MessageReply
 
@@ -23,20 +24,22 @@ class AnthropicRoutes:
         self._model_name = model_name
 
     def add_to(self, app: web.Application) -> None:
-        app.router.add_post("/v1/messages", self.message)
+        app.router.add_post("/v1/messages", queued(self.message))
         app.router.add_post("/v1/messages/count_tokens", self.count_tokens)
         app.on_response_prepare.append(_add_id)
 
     async def message(self, http: web.Request) -> web.StreamResponse:
         fields = await read_fields(http)
-        request, delivery = parse_message(fields, tenant_of(http)), parse_delivery(fields)
+        request = await translate(http, parse_message, fields, tenant_of(http))
+        delivery = parse_delivery(fields)
         async with self._pipeline.generate(request, record_of(http)) as generation:
             reply = MessageReply(self._model_name, generation, omits_thinking(fields))
             return await reply.send(http, delivery)
 
     async def count_tokens(self, http: web.Request) -> web.Response:
         fields = await read_fields(http)
-        chat, caller = parse_conversation(fields), parse_caller(fields, tenant_of(http))
+        chat = await translate(http, parse_conversation, fields)
+        caller = parse_caller(fields, tenant_of(http))
         chat.breakpoints = []
         count = await self._pipeline.count_tokens(chat, caller.namespace)
         return json_response({"input_tokens": count})

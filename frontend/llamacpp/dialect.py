@@ -6,12 +6,13 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from ..errors import ApiError
+from ..limits import MAX_BIASED_TEXTS, MAX_BIASES
+from ..request import NumChoices
 from ..wire import convert
 
 USUAL_LAST_N = 64
 RANDOM_SEEDS = (-1, 2**32 - 1)
 MAX_BIAS = 100.0  # of either sign; it leaves no other choice, or rules the token out
-MAX_BIASED_TEXTS = 1024
 
 # Each of llama.cpp's samplers: its letter, its names, and the values that turn it off.
 SAMPLERS: list[tuple[str, tuple[str, ...], dict[str, float]]] = [
@@ -50,7 +51,9 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 _Limit = Annotated[int, Meta(ge=-1)]
-_Bounded = Meta(max_length=2**18)  # more than a vocabulary; each item takes the event loop's time
+_Bounded = Meta(
+    max_length=MAX_BIASES
+)  # more than a vocabulary; each item takes the event loop's time
 _TOKEN_ID = re.compile(r"-?[0-9]{1,18}")
 
 
@@ -58,7 +61,7 @@ class _Dialect(Struct):
     n_predict: _Limit | None = None
     max_completion_tokens: _Limit | None = None
     max_tokens: _Limit | None = None
-    n_cmpl: Annotated[int, Meta(ge=1, le=128)] | None = None
+    n_cmpl: NumChoices | None = None
     n_keep: _Limit = 0  # always met, since no context is dropped
     repeat_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     samplers: Annotated[str, _Bounded] | Annotated[list[str], _Bounded] | None = None

@@ -7,7 +7,6 @@ from msgspec import to_builtins
 
 from ...ipc.prompts import Chat
 from ...ipc.text import TokenLogprobs
-from ..errors import ApiError
 from ..generation import Event, Generation
 from ..pipeline import Pipeline
 from ..request import Request
@@ -42,11 +41,8 @@ class Reply:
         if not self._delivery.stream:
             results = [await self._whole(event) for event in await self._generation.collect()]
             return json_response(results if len(results) > 1 else results[0])
-        async with event_stream(http, self._delivery) as stream:
-            try:
-                await self._stream(stream)
-            except ApiError as error:
-                await stream.finish(frame(error_body(error)))
+        async with event_stream(http, self._delivery, lambda e: frame(error_body(e))) as stream:
+            await self._stream(stream)
         return stream.response
 
     async def _stream(self, stream: EventStream) -> None:

@@ -6,6 +6,7 @@ from importlib.metadata import version
 from aiohttp import web
 
 from ..pipeline import Pipeline
+from ..queueing import queued
 from ..request import Options
 from ..stats.record import record_of
 from ..streaming import parse_delivery
@@ -34,8 +35,8 @@ class LlamaRoutes:
         self._lists_slots = lists_slots
 
     def add_to(self, router: web.UrlDispatcher) -> None:
-        router.add_post("/completion", self.completion)
-        router.add_post("/completions", self.completion)
+        router.add_post("/completion", queued(self.completion))
+        router.add_post("/completions", queued(self.completion))
         router.add_get("/props", self.props)
         TextRoutes(self._pipeline).add_to(router)
         SlotRoutes(self._pipeline, self._files, self._lists_slots).add_to(router)

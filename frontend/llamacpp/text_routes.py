@@ -11,7 +11,7 @@ from ..openai.chat import parse_chat
 from ..pipeline import Pipeline
 from ..tenants import tenant_of
 from ..tokenizers import MAX_TRANSCRIBED
-from ..wire import convert, json_response, read_fields
+from ..wire import convert, json_response, read_fields, translate
 from .completion import Part
 
 
@@ -54,7 +54,7 @@ class TextRoutes:
 
     async def apply_template(self, http: web.Request) -> web.Response:
         fields = await read_fields(http)
-        chat = parse_chat(fields, tenant_of(http)).prompts
+        chat = (await translate(http, parse_chat, fields, tenant_of(http))).prompts
         assert isinstance(chat, Chat)
         if fields.keys().isdisjoint(("add_generation_prompt", "continue_final_message")):
             chat.continue_final_message = chat.messages[-1]["role"] == "assistant"

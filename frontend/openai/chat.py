@@ -7,6 +7,7 @@ from msgspec import Meta, Struct, json
 
 from ...ipc.prompts import Chat, Message, ToolCall
 from ..errors import ApiError
+from ..limits import MAX_MESSAGES
 from ..request import ReasoningEffort, Request
 from ..rules import unsupported_content
 from ..tenants import Tenant
@@ -43,7 +44,7 @@ class _Message(Struct):
 
 
 class _Conversation(Struct):
-    messages: Annotated[list[_Message], Meta(min_length=1, max_length=16_384)]
+    messages: Annotated[list[_Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: ReasoningEffort | None = None
 

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from ...ipc.text import TokenLogprobs
 from ..errors import ApiError
 from ..generation import Event
+from ..limits import MAX_CHOICES
 from ..llamacpp.dialect import names_a_limit
 from ..request import Caching, Request
 from ..tenants import Tenant
@@ -17,7 +18,6 @@ from .reply import Json, Reply, token_text
 from .tools import parse_text_rules
 
 DEFAULT_MAX_TOKENS = 16
-MAX_CHOICES = 2048
 
 
 class _Body(Struct):

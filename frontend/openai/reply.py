@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 from aiohttp import web
 from msgspec import json
 
-from ..errors import ApiError
 from ..generation import Event, Generation
 from ..request import Request
 from ..streaming import Delivery, EventStream, event_stream, frame
@@ -56,11 +55,8 @@ class Reply(ABC):
             choices = [self.whole_choice(event) for event in await self._generation.collect()]
             rest = {"object": self.whole_object, "choices": choices}
             return json_response(self._head | rest | self._totals())
-        async with event_stream(http, delivery) as stream:
-            try:
-                await self._stream(stream, delivery, options)
-            except ApiError as error:
-                await stream.finish(frame(error.body()))
+        async with event_stream(http, delivery, lambda error: frame(error.body())) as stream:
+            await self._stream(stream, delivery, options)
         return stream.response
 
     async def _stream(

@@ -6,11 +6,12 @@ from typing import Any
 from aiohttp import web
 
 from ..pipeline import Pipeline
+from ..queueing import queued
 from ..request import Request
 from ..stats.record import record_of
 from ..streaming import parse_delivery
 from ..tenants import tenant_of
-from ..wire import json_response, read_fields
+from ..wire import json_response, read_fields, translate
 from .chat import parse_chat
 from .chat_reply import ChatReply
 from .completions import CompletionReply, parse_completion
@@ -28,9 +29,9 @@ class OpenAIRoutes:
         router.add_get("/v1/models", self.models)
         router.add_get("/models", self.models)
         router.add_get("/v1/models/{name:.+}", self.model)
-        router.add_post("/v1/chat/completions", self.chat)
-        router.add_post("/chat/completions", self.chat)
-        router.add_post("/v1/completions", self.completion)
+        router.add_post("/v1/chat/completions", queued(self.chat))
+        router.add_post("/chat/completions", queued(self.chat))
+        router.add_post("/v1/completions", queued(self.completion))
 
     async def models(self, _: web.Request) -> web.Response:
         return json_response({"object": "list", "data": [self._describe_model()]})
@@ -40,11 +41,12 @@ class OpenAIRoutes:
 
     async def chat(self, http: web.Request) -> web.StreamResponse:
         fields = await read_fields(http)
-        return await self._answer(http, fields, parse_chat(fields, tenant_of(http)), ChatReply)
+        request = await translate(http, parse_chat, fields, tenant_of(http))
+        return await self._answer(http, fields, request, ChatReply)
 
     async def completion(self, http: web.Request) -> web.StreamResponse:
         fields = await read_fields(http)
-        request = parse_completion(fields, tenant_of(http))
+        request = await translate(http, parse_completion, fields, tenant_of(http))
         return await self._answer(http, fields, request, CompletionReply)
 
     async def _answer(

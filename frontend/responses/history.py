@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from ...ipc.prompts import ToolCall
 from ..errors import ApiError
+from ..limits import MAX_MESSAGES
 from ..rules import unsupported_content
 from ..turns import PARAGRAPH, Turns, required
 from .tools import full_name
@@ -41,7 +42,7 @@ class _Item(Struct):
 
 
 class History(Struct):
-    input: str | Annotated[list[_Item], Meta(min_length=1, max_length=16_384)]
+    input: str | Annotated[list[_Item], Meta(min_length=1, max_length=MAX_MESSAGES)]
     instructions: str | None = None
 
     def add_to(self, turns: Turns) -> None:

@@ -6,10 +6,11 @@ from aiohttp import web
 
 from ..errors import ApiError
 from ..pipeline import Pipeline
+from ..queueing import queued
 from ..stats.record import record_of
 from ..streaming import parse_delivery
 from ..tenants import tenant_of
-from ..wire import read_fields
+from ..wire import read_fields, translate
 from .create import parse_response
 from .history import STATELESS
 from .reply import ResponseReply
@@ -21,12 +22,13 @@ class ResponsesRoutes:
         self._model_name = model_name
 
     def add_to(self, router: web.UrlDispatcher) -> None:
-        router.add_post("/v1/responses", self.create)
+        router.add_post("/v1/responses", queued(self.create))
         router.add_route("*", "/v1/responses/{id:resp_.*}", _stored)
 
     async def create(self, http: web.Request) -> web.StreamResponse:
         fields = await read_fields(http)
-        request, delivery = parse_response(fields, tenant_of(http)), parse_delivery(fields)
+        request = await translate(http, parse_response, fields, tenant_of(http))
+        delivery = parse_delivery(fields)
         try:
             async with self._pipeline.generate(request, record_of(http)) as generation:
                 reply = ResponseReply(self._model_name, generation, fields)

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from stoker.frontend.wire import MAX_BODY_BYTES
+from stoker.frontend.limits import MAX_BODY_BYTES
 from stoker.ipc.sampling import Sampling
 from tests.support.tiny_tokenizer import END, EOS, VOCAB_SIZE
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from aiohttp import test_utils, web
 
+from stoker.frontend.bodies import limit_bodies
 from stoker.frontend.errors import ApiError
 from stoker.frontend.tenants import Tenant
 from stoker.frontend.transfers import Transfers, receive_file
@@ -25,6 +26,7 @@ def upload(folder, target=None, **request):
 
     async def main():
         app = web.Application()
+        limit_bodies(app, 60)
         app.router.add_put("/", handle)
         async with test_utils.TestClient(test_utils.TestServer(app)) as client:
             response = await client.put("/", **request)

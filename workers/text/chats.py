@@ -13,6 +13,7 @@ from ...ipc.replies import ReasoningStart
 from ...ipc.settings import ReasoningParser, ToolCallParser
 from ..replies.reasoning import close_block, find_start
 from .encoder import TAIL_CHARACTERS, Encoder, common_length
+from .sandbox import time_limit
 from .template import ChatTemplate
 from .tool_use import SYSTEM_ROLES, ToolUse
 
@@ -33,7 +34,8 @@ class Chats:
         self._encoder = encoder
         self._template = template
         self._system_prompt = system_prompt
-        self.tool_use = ToolUse(template, tool_call_parser, self._escape)
+        with time_limit():  # for all of its tries together
+            self.tool_use = ToolUse(template, tool_call_parser, self._escape)
         is_auto = reasoning_parser == "auto"
         self._may_think = template.knows_thinking if is_auto else reasoning_parser != "none"
         self._always_thinks = reasoning_parser == "deepseek_r1"

@@ -48,6 +48,9 @@ class Encoder:
         self._mark = f"{secrets.randbits(96)}"  # digits come through any template's filters
         tokenizer.delete_mark(self._mark)
         self._control_start = _first_character_of(text for text in tokenizer.controls if text[1:])
+        self._control_heads = {c[:n] for c in tokenizer.controls for n in range(1, len(c))}
+        self._longest_head = max(map(len, self._control_heads), default=0)
+        self._control_firsts = {head[0] for head in self._control_heads}
         self._opening, self._closing = tokenizer.opening, tokenizer.closing
         self._chat_opening = tokenizer.opening if opens_chats else []
         self._encode_afresh = tokenizer.encode
@@ -61,8 +64,19 @@ class Encoder:
         return self._tokenizer.token_id(text)
 
     def escape(self, text: str) -> str:
-        """Text that encodes as itself, even where it spells a control token."""
-        return self._control_start.sub(rf"\g<0>{self._mark}", text)
+        """Text that encodes as itself, even where it spells a control token.
+
+        So does the start of one at its end, which a template may join to the client's next text.
+        """
+        text = self._control_start.sub(rf"\g<0>{self._mark}", text)
+        end = len(text.rstrip())
+        earliest = max(end - self._longest_head, 0)
+        if self._control_firsts.isdisjoint(text[earliest:end]):
+            return text
+        for start in reversed(range(earliest, end)):
+            if text[start:end] in self._control_heads:
+                return text[: start + 1] + self._mark + text[start + 1 :]
+        return text
 
     def unescape(self, text: str) -> str:
         return text.replace(self._mark, "")

@@ -4,6 +4,7 @@ import tokenizers
 from tokenizers import normalizers
 
 from ...ipc.errors import StartupError
+from .tokens import is_control
 
 
 class JsonTokenizer:
@@ -14,7 +15,8 @@ class JsonTokenizer:
             raise StartupError(f"{name} is not valid: {error}") from None
         tokenizer.no_truncation()
         tokenizer.no_padding()
-        controls = [t for t in tokenizer.get_added_tokens_decoder().values() if t.special]
+        added = tokenizer.get_added_tokens_decoder().values()
+        controls = [token for token in added if is_control(token.content, token.special)]
         if found_late := [token for token in controls if token.normalized]:
             tokenizer.add_special_tokens([token.content for token in found_late])
         self.controls: list[str] = [token.content for token in controls]

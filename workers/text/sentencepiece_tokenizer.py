@@ -8,7 +8,7 @@ from typing import Any
 from sentencepiece import SentencePieceProcessor
 
 from ...ipc.errors import StartupError
-from .tokens import Added, Tokens
+from .tokens import Added, Tokens, is_control
 
 _PLAIN = Added(special=False)
 
@@ -18,6 +18,12 @@ class SentencePieceTokenizer:
         """`model` is a ModelProto. If it puts a space ahead of a text, `spaces_each` says whether
         the text after an added token gets one too.
         """
+        added = ((tokens.pieces[token], how) for token, how in tokens.added.items())
+        self.controls = [piece for piece, how in added if is_control(piece, how.special)]
+        controls = set(self.controls)
+        for piece in model.pieces:  # SentencePiece would find those in any text
+            if piece.type in (piece.NORMAL, piece.USER_DEFINED) and piece.piece in controls:
+                piece.type = piece.CONTROL
         self._first = self._later = _load(model, name)
         if not spaces_each:
             model.normalizer_spec.add_dummy_prefix = False
@@ -25,7 +31,6 @@ class SentencePieceTokenizer:
         self._tokens = tokens
         self._added = _longest_of(tokens.pieces[token] for token in tokens.added)
         self._mark = ""
-        self.controls = [tokens.pieces[token] for token, how in tokens.added.items() if how.special]
         self.opening, self.closing = tokens.opening, tokens.closing
 
     def delete_mark(self, mark: str) -> None:

@@ -9,9 +9,9 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ...ipc.errors import StartupError
+from .sandbox import Sandbox, render
 
 
 class _GenerationTag(Extension):
@@ -50,7 +50,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
+        environment = Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
         environment.filters["tojson"] = _to_json
@@ -61,7 +61,7 @@ class ChatTemplate:
             "documents": None,
         }
         try:
-            self._template = environment.from_string(source, helpers | special_tokens)
+            self._template = environment.load(source, helpers | special_tokens)
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(
                 f"the chat template is not valid at line {error.lineno}: {error.message}"
@@ -75,9 +75,8 @@ class ChatTemplate:
     ) -> str:
         if not self._knows_developer:
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-        return self._template.render(
-            variables, messages=messages, add_generation_prompt=add_generation_prompt
-        )
+        ours = {"messages": messages, "add_generation_prompt": add_generation_prompt}
+        return render(self._template, variables | ours)
 
     def render_unfinished(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         """Up to the end of the last message's text, for the model to carry on from."""

@@ -1,5 +1,6 @@
 """The tokens of a model that brings no tokenizer.json."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,6 +10,12 @@ from msgspec import json
 from .pre_tokenizers import PreTokenizer
 
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+_BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # with ASCII's bars, or full-width ones
+
+
+def is_control(spelling: str, is_special: bool) -> bool:
+    """Some models, such as DeepSeek's, do not mark the tokens that open a turn as special."""
+    return is_special or _BARRED.fullmatch(spelling) is not None
 
 
 class Added(NamedTuple):

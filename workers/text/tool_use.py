@@ -10,6 +10,7 @@ import msgspec
 from ...ipc.prompts import Message, Tool, ToolCall
 from ...ipc.settings import ToolCallParser
 from ..replies.syntaxes import SYNTAXES, syntax_named
+from .sandbox import OutOfTime
 from .template import Arguments, ChatTemplate
 
 SYSTEM_ROLES = ("system", "developer")
@@ -77,7 +78,7 @@ class ToolUse:
         variables = {"tools": [self._describe(tool) for tool in tools] or None}
         try:
             return self._template.render(list(map(self._for_template, messages)), variables, True)
-        except Exception:  # a template is a program, and may raise anything
+        except (Exception, OutOfTime):  # a template is a program, and may raise anything
             return ""
 
     def _describe(self, tool: Tool) -> Json:

@@ -9,7 +9,7 @@ import pytest
 from anthropic.types import Message
 
 from stoker.engine.step import NO_TOKEN
-from stoker.frontend.wire import MAX_BODY_BYTES
+from stoker.frontend.limits import MAX_BODY_BYTES
 from tests.support.named_events import named_events
 from tests.support.scripted import ScriptedServer
 from tests.support.tiny_tokenizer import tokens_of

@@ -1,0 +1,121 @@
+"""Drops clients that dawdle over their headers or stop reading, and refuses one too many."""
+
+import asyncio
+import contextlib
+import socket
+import struct
+from typing import Any, NoReturn, cast
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from .errors import ApiError
+from .limits import MAX_IDLE_SECONDS
+from .tenants import HEALTH_PATHS
+from .wire import server_log
+
+LOOKS_A_TIMEOUT = 8
+
+_TOO_SLOW = b"HTTP/1.1 408 Request Timeout\r\nConnection: close\r\nContent-Length: 0\r\n\r\n"
+_RESET = struct.pack("ii", 1, 0)  # SO_LINGER for no time, so that the kernel frees its buffer too
+
+
+class Connections:
+    """One task looks at them all, so neither a request nor a token touches a timer.
+
+    Time is counted in looks, so a pause of our own is held against no client.
+    """
+
+    def __init__(self, timeout: float, max_open: int) -> None:
+        self.timeout = timeout
+        self.max_open = max_open
+        self.open: set[Connection] = set()
+
+    async def watch(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(self.timeout / LOOKS_A_TIMEOUT)
+            for connection in list(self.open):
+                connection.look()
+
+
+class Connection(web.RequestHandler):
+    def __init__(self, server: web.Server, peers: Connections) -> None:
+        super().__init__(
+            server,
+            loop=asyncio.get_running_loop(),
+            keepalive_timeout=MAX_IDLE_SECONDS,
+            access_log=None,
+            logger=server_log(),
+        )
+        self._peers = peers
+        self._is_one_too_many = False
+        self._is_between_requests = True
+        self._has_part_of_a_request = False
+        self._awaits_headers = True
+        self._looks_at_headers = self._looks_at_unsent = 0
+        self._num_unsent = 0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        # aiohttp lets go of a transport that it closes, which stays open until all is sent.
+        self._wire = cast(asyncio.Transport, transport)
+        self._is_one_too_many = len(self._peers.open) >= self._peers.max_open
+        self._peers.open.add(self)
+        super().connection_made(transport)
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self._peers.open.discard(self)
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if data and self._is_between_requests:
+            self._awaits_headers = self._has_part_of_a_request = True
+        super().data_received(data)
+
+    def resume_writing(self) -> None:
+        self._looks_at_unsent = 0
+        super().resume_writing()
+
+    def on_request(self, request: web.Request) -> None:
+        self._is_between_requests = self._awaits_headers = self._has_part_of_a_request = False
+        self._looks_at_headers = 0
+        if self._is_one_too_many and request.path not in HEALTH_PATHS:
+            problem = f"it has {self._peers.max_open} connections, which is the most"
+            raise ApiError.busy(503, problem, "too_many_connections")
+
+    async def finish_response(
+        self, request: web.BaseRequest, resp: web.StreamResponse, start_time: float | None
+    ) -> Any:
+        is_unread = not request.content.is_eof()
+        if is_unread or self._is_one_too_many:
+            resp.force_close()
+        if is_unread and "Content-Encoding" in request.headers:
+            self.close()  # the rest is still taken off the wire, but no longer decompressed
+        outcome = await super().finish_response(request, resp, start_time)
+        self._is_between_requests = resp.keep_alive is True
+        return outcome
+
+    def look(self) -> None:
+        num_unsent = self._wire.get_write_buffer_size()
+        is_stuck = num_unsent >= max(self._num_unsent, 1)
+        self._num_unsent = num_unsent
+        self._looks_at_unsent = self._looks_at_unsent + 1 if is_stuck else 0
+        self._looks_at_headers += self._awaits_headers
+        if self._looks_at_unsent > LOOKS_A_TIMEOUT:
+            self._reset()
+        elif self._looks_at_headers > LOOKS_A_TIMEOUT:
+            if self._has_part_of_a_request and not self._wire.is_closing():
+                self._wire.write(_TOO_SLOW)
+            self.force_close()
+
+    def _reset(self) -> None:
+        with contextlib.suppress(OSError):
+            wire = self._wire.get_extra_info("socket")
+            wire.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET)
+        self._wire.abort()
+
+
+@web.middleware
+async def tell_connection(request: web.Request, handler: Handler) -> web.StreamResponse:
+    if isinstance(request.protocol, Connection):
+        request.protocol.on_request(request)
+    return await handler(request)

@@ -1,0 +1,30 @@
+"""The most that a client may bring, for every API. Each is well above what real clients send."""
+
+# A body, after decompression. It is parsed in one go, so these bound a pause of every stream.
+MAX_BODY_BYTES = 32 * 2**20
+MAX_JSON_DEPTH = 128
+MAX_JSON_NODES = 2**19  # arrays, objects and the objects' fields
+MAX_JSON_VALUES = 2**21  # of any kind; a token id is one
+
+# The bodies of all open requests. Small ones always pass, so that large ones cannot lock them out.
+MAX_HELD_BODY_BYTES = 2**30
+SMALL_BODY_BYTES = 2**18
+
+MAX_MESSAGES = 16_384
+MAX_TOOLS = 1024
+MAX_N = 128  # choices for one prompt
+MAX_CHOICES = 2048  # prompts times `n`
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_STOP_TOKENS = 256
+MAX_BIASED_TEXTS = 1024
+# Over all choices, since each is sent its own copy.
+MAX_BIASES = 2**18
+MAX_PROMPT_TOKENS = 2**24
+
+# Fewer where the process may not open that many files.
+MAX_CONNECTIONS = 16_384
+MAX_IDLE_SECONDS = 75  # between two requests; longer than proxies keep a connection
+MIN_BYTES_A_TIMEOUT = 2**16  # of a body, in each --client-timeout
+
+RETRY_AFTER_SECONDS = 1
