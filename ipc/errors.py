@@ -1,5 +1,14 @@
 """The error that reaches an operator as one line."""
 
+MAX_CHARACTERS = 2000
+
 
 class StartupError(Exception):
     """The server cannot start. The message says why and what to do, so no traceback is shown."""
+
+    def __init__(self, message: str) -> None:
+        """It may quote a file, which can hold anything."""
+        if len(message) > MAX_CHARACTERS:
+            message = f"{message[: MAX_CHARACTERS // 4]} ... {message[-MAX_CHARACTERS // 4 :]}"
+        line = " ".join(message.splitlines())
+        super().__init__("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))

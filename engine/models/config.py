@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from .layers import Gate
 from .rope import Rope
 
-Count = Annotated[int, Meta(gt=0)]
+Count = Annotated[int, Meta(gt=0, lt=2**31)]  # the back ends count in 32 bits
 Fields = dict[str, Any]  # as in config.json
 
 
@@ -31,10 +31,10 @@ class Shared(Struct, frozen=True, kw_only=True):
     num_hidden_layers: Annotated[int, Meta(gt=0, le=4096)]
     num_attention_heads: Count
     num_key_value_heads: Count
-    head_dim: Annotated[int, Meta(gt=0, multiple_of=2)]
+    head_dim: Annotated[int, Meta(gt=0, le=4096, multiple_of=2)]
     rope: Rope
     max_position_embeddings: Count = 2048
-    rms_norm_eps: Annotated[float, Meta(gt=0)] = 1e-6
+    rms_norm_eps: Annotated[float, Meta(gt=0, le=1)] = 1e-6
     tie_word_embeddings: bool = False
     attention_bias: bool = False
 

@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from ...ipc.errors import StartupError
-from .config import Fields, ModelConfig, Shared
+from .config import Count, Fields, ModelConfig, Shared
 from .gemma3 import Gemma3
 from .llama import Llama
 from .mistral import Mistral
@@ -36,7 +36,7 @@ def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     try:
         fields = msgspec.json.decode(path.read_text("utf-8-sig"), type=Fields)
-    except (OSError, ValueError, msgspec.MsgspecError) as error:
+    except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
         raise StartupError(f"cannot read {path}: {error}") from None
     return config_from(fields, str(path))
 
@@ -54,7 +54,7 @@ def config_from(fields: Fields, source: str) -> ModelConfig:
         fields = family.defaults | fields
         config = _with_yarn_context(family.configure(_shared_part(fields), fields))
         problem = _unsupported_field(fields, *family.activation) or _unsupported_shape(config)
-    except (ValueError, TypeError, OverflowError, msgspec.MsgspecError) as error:
+    except (ValueError, TypeError, ArithmeticError, RecursionError, msgspec.MsgspecError) as error:
         raise StartupError(f"cannot read {source}: {error}") from None
     if problem:
         raise StartupError(f"{source} asks for {problem}, which is not supported")
@@ -117,4 +117,5 @@ def _with_yarn_context(config: ModelConfig) -> ModelConfig:
     if rope.rope_type != "yarn":
         return config
     stretched = int(rope.original_max_position_embeddings * rope.factor)
-    return replace(config, max_position_embeddings=max(config.max_position_embeddings, stretched))
+    context = msgspec.convert(max(config.max_position_embeddings, stretched), Count)
+    return replace(config, max_position_embeddings=context)

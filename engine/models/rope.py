@@ -8,7 +8,9 @@ import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-Positive = Annotated[float, Meta(gt=0)]
+# Far beyond any model's, yet what is computed from them stays finite in float32.
+Positive = Annotated[float, Meta(ge=1e-6, le=1e12)]
+Gain = Annotated[float, Meta(ge=0, le=1000)]
 ORIGINAL = "original_max_position_embeddings"
 
 
@@ -18,7 +20,7 @@ class Rope(Struct, frozen=True, kw_only=True):
     TYPES: ClassVar = ("default", "linear", "llama3", "yarn", "factors")
 
     rope_type: str
-    rope_theta: Annotated[float, Meta(gt=1)]
+    rope_theta: Annotated[float, Meta(gt=1, le=1e30)]
     partial_rotary_factor: float = 1.0
     factor: Positive = 1.0
     original_max_position_embeddings: Positive = 8192
@@ -29,9 +31,9 @@ class Rope(Struct, frozen=True, kw_only=True):
     beta_fast: Positive = 32.0
     beta_slow: Positive = 1.0
     truncate: bool = True
-    attention_factor: Positive | None = None
-    mscale: Annotated[float, Meta(ge=0)] = 0.0
-    mscale_all_dim: Annotated[float, Meta(ge=0)] = 0.0
+    attention_factor: Annotated[float, Meta(gt=0, le=1000)] | None = None
+    mscale: Gain = 0.0
+    mscale_all_dim: Gain = 0.0
     # factors, which is how GGUF stores llama3's scaling:
     factors: tuple[Positive, ...] = ()  # a divisor for each frequency
 

@@ -63,7 +63,7 @@ class Safetensors:
         for path in _weight_files(folder):
             try:
                 self._map(path)
-            except (OSError, SafetensorError) as error:
+            except (OSError, ValueError, SafetensorError, msgspec.MsgspecError) as error:
                 raise StartupError(f"cannot read {path}: {error}") from None
 
     def __contains__(self, name: str) -> bool:
@@ -116,7 +116,7 @@ def _weight_files(folder: Path) -> list[Path]:
     if index.exists():
         try:
             names = msgspec.json.decode(index.read_text("utf-8-sig"), type=_Index).weight_map
-        except (OSError, ValueError, msgspec.MsgspecError) as error:
+        except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
             raise StartupError(f"cannot read {index}: {error}") from None
         return [folder / name for name in sorted(set(names.values()))]
     if files := sorted(folder.glob("*.safetensors")):

@@ -1,7 +1,7 @@
 """Reads what a model's folder, or its GGUF file, says about text."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 
@@ -16,6 +16,17 @@ if TYPE_CHECKING:
     from .sentencepiece_file import SentencePieceFile
 
 SPECIAL_TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token")
+
+_TokenId = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+
+
+class _Token(msgspec.Struct):
+    content: str
+
+
+class _NamedTemplate(msgspec.Struct):
+    name: str
+    template: str
 
 
 class TextFiles:
@@ -48,9 +59,10 @@ class TextFiles:
     def chat_template(self) -> str | None:
         if (self._folder / "chat_template.jinja").exists():
             return self._text("chat_template.jinja")
-        template = self._object("tokenizer_config.json").get("chat_template")
+        kind = str | list[_NamedTemplate] | None
+        template = self._field("tokenizer_config.json", "chat_template", kind)
         if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}.get("default")
+            template = {entry.name: entry.template for entry in template}.get("default")
         return template or (stand_in.CHAT_TEMPLATE if self._stands_in else None)
 
     def special_tokens(self) -> dict[str, str]:
@@ -68,7 +80,8 @@ class TextFiles:
 
     def defaults(self, tokenizer_end_token: int | None) -> ModelDefaults:
         values = self.generation_config()
-        ends = values.get("eos_token_id", self._object("config.json").get("eos_token_id"))
+        file = "generation_config.json" if "eos_token_id" in values else "config.json"
+        ends = self._field(file, "eos_token_id", _TokenId | list[_TokenId | None] | None)
         ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer_end_token]
         values["end_tokens"] = [token for token in ends if token is not None]
         try:
@@ -87,9 +100,10 @@ class TextFiles:
     def _named_tokens(self) -> dict[str, str]:
         found = {}
         for file in ("special_tokens_map.json", "tokenizer_config.json"):
-            for name, token in self._object(file).items():
-                if name in SPECIAL_TOKEN_NAMES and token:
-                    found[name] = token["content"] if isinstance(token, dict) else token
+            stated = self._object(file)
+            for name in filter(stated.get, SPECIAL_TOKEN_NAMES):
+                token = self._convert(file, name, stated[name], str | _Token)
+                found[name] = token if isinstance(token, str) else token.content
         return found
 
     def _sentencepiece(self) -> "SentencePieceFile | None":
@@ -110,6 +124,15 @@ class TextFiles:
         except (OSError, UnicodeError) as error:
             raise StartupError(f"cannot read {path}: {error}") from None
 
+    def _field(self, file: str, name: str, kind: Any) -> Any:
+        return self._convert(file, name, self._object(file).get(name), kind)
+
+    def _convert(self, file: str, name: str, value: Any, kind: Any) -> Any:
+        try:
+            return msgspec.convert(value, kind)
+        except msgspec.ValidationError as error:
+            raise StartupError(f"{name} in {self._folder / file} is not valid: {error}") from None
+
     def _object(self, name: str) -> dict[str, Any]:
         """A file that is absent says nothing."""
         if self._gguf:
@@ -118,5 +141,5 @@ class TextFiles:
             return {}
         try:
             return msgspec.json.decode(self._text(name), type=dict[str, Any])
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, RecursionError) as error:
             raise StartupError(f"{self._folder / name} is not valid: {error}") from None

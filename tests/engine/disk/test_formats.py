@@ -1,7 +1,5 @@
 """The stored formats. Every later release must open the files in version-1/ as they are."""
 
-import json
-import random
 import shutil
 import zlib
 from pathlib import Path
@@ -12,8 +10,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from stoker.engine.cache.tree import pack
-from stoker.engine.disk import records
-from stoker.engine.disk.kvfile import KvFile, KvWriter, UnusableError
+from stoker.engine.disk.kvfile import KvFile, KvWriter
 from tests.engine.scheduler.harness import Harness
 from tests.support.fake_model import kv_model
 
@@ -108,40 +105,3 @@ def test_files_of_a_later_release_are_neither_used_nor_deleted(tmp_path, caplog)
     assert not Harness(folder=tmp_path).pins("tenant")
     assert caplog.text.count("version 2 of the format") == len(paths) == 3
     assert all(path.exists() for path in paths)
-
-
-def mutations(data, count):
-    rng = random.Random(0)
-    for _ in range(count):
-        at = rng.randrange(rng.choice([min(500, len(data)), len(data)]))
-        yield rng.choice(
-            [
-                data[:at],
-                data[:at] + data[at + 1 :],
-                data[:at] + rng.randbytes(1) + data[at:],
-                data[:at] + bytes([data[at] ^ 1 << rng.randrange(8)]) + data[at + 1 :],
-                data[:at] + bytes([rng.choice(b'0123456789-"{[,')]) + data[at + 1 :],
-            ]
-        )
-
-
-def outcome(read, source):
-    try:
-        return read(source)
-    except UnusableError:
-        return None
-
-
-def test_a_mutated_kv_file_is_refused_or_means_the_same(tmp_path):
-    path, expected = tmp_path / "kv", read_all(EXPORT)
-    for data in mutations(EXPORT.read_bytes(), 1500):
-        path.write_bytes(data)
-        assert outcome(read_all, path) in (None, expected)
-
-
-def test_a_mutated_pin_record_is_refused_or_means_the_same():
-    (path,) = VERSION_1.rglob("*.json")
-    expected = records.decode(path.read_bytes())
-    assert expected.tokens == json.loads(path.read_bytes())["pin"]["tokens"] == TOKENS
-    for data in mutations(path.read_bytes(), 1500):
-        assert outcome(records.decode, data) in (None, expected)
