@@ -1,27 +1,48 @@
-"""Runs a Stoker for the length of one load test."""
+"""Runs a Stoker for the length of one command."""
 
 import asyncio
 import re
 import sys
+import tempfile
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import replace
 
+from .client import Client, Target, connect
 from .errors import LoadError
 
 SECONDS_TO_STOP = 15.0
-READY = re.compile(r"ready on (http://\S+:\d+)")
+READY = re.compile(r"ready on (http://\S+)")
 REFUSAL = re.compile(r"stoker[a-z ]*: error: (.*)")
 
 
 @asynccontextmanager
-async def own_server(flags: list[str], show: Callable[[str], None]) -> AsyncIterator[str]:
+async def connect_or_start(
+    target: Target, serve_flags: list[str] | None, show: Callable[[str], None]
+) -> AsyncIterator[Client]:
+    """With `serve_flags`, the client is of a server of our own, which asks for the target's key."""
+    async with AsyncExitStack() as stack:
+        if serve_flags:
+            with tempfile.NamedTemporaryFile("w") as keys:  # others could read a command line
+                if target.api_key:
+                    print(target.api_key, file=keys, flush=True)
+                    serve_flags = [*serve_flags, "--api-key-file", keys.name]
+                url = await stack.enter_async_context(own_server(serve_flags, show))
+            target = replace(target, url=f"{url}/v1", model=None)
+        yield await stack.enter_async_context(connect(target))
+
+
+@asynccontextmanager
+async def own_server(
+    flags: list[str], show: Callable[[str], None], later_lines: list[str] | None = None
+) -> AsyncIterator[str]:
     """Yields its URL. Its log is shown until it is ready; after that, only why it gave up."""
     process = await asyncio.create_subprocess_exec(
         *[sys.executable, "-P", "-m", f"{__package__}.tethered", "--port", "0", *flags],
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,
-        start_new_session=True,  # Ctrl-C is for the tool, which has a summary to print first
+        start_new_session=True,  # Ctrl-C is for the tool, which decides what it ends
         limit=2**24,
     )
     assert process.stdin is not None
@@ -30,7 +51,7 @@ async def own_server(flags: list[str], show: Callable[[str], None]) -> AsyncIter
     follower = None
     try:
         url = await _wait_until_ready(log, show)
-        follower = asyncio.create_task(_follow(log, show))
+        follower = asyncio.create_task(_follow(log, show, later_lines))
         yield url
     finally:
         process.stdin.close()
@@ -51,11 +72,17 @@ async def _wait_until_ready(log: AsyncIterator[str], show: Callable[[str], None]
         if not line.startswith("usage: stoker"):
             show(line)
         if ready := READY.search(line):
+            while fact := await anext(log, ""):
+                show(fact)
             return ready[1]
     raise LoadError("the server ended before it was ready")
 
 
-async def _follow(log: AsyncIterator[str], show: Callable[[str], None]) -> None:
+async def _follow(
+    log: AsyncIterator[str], show: Callable[[str], None], lines: list[str] | None
+) -> None:
     async for line in log:
+        if lines is not None:
+            lines.append(line)
         if refusal := REFUSAL.match(line):
             show(f"The server stopped: {refusal[1]}")
