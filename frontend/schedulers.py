@@ -101,7 +101,7 @@ class Schedulers:
         """After the tracker's, which brings the timelines up to date."""
         find = self._sent.get
         for launched in step.launched:
-            if sequence := find(launched.id):
+            if (sequence := find(launched.id)) and not sequence.timeline.is_replayed:
                 sequence.report_progress(launched.num_cached_tokens, launched.time)
         for id, num_processed in step.progress:
             if sequence := find(id):

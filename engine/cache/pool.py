@@ -56,7 +56,9 @@ class PagePool:
         nodes = []
         for _ in range(count):
             if not self.free:
-                self._evict(self.shares.victim(self.num_pages - self.num_pinned))
+                victim = self.shares.victim(self.num_pages - self.num_pinned)
+                self.on_evict(victim)
+                self._evict(victim)
             nodes.append(Node(self.free.pop()))
             self.shares.give(nodes[-1], user)
         return nodes
@@ -107,20 +109,27 @@ class PagePool:
         self.free.append(node.page)
 
     def forget(self, root: Root, tokens: list[int], writer: int) -> None:
-        """Hide from all later matches the KV that `writer` computed for `tokens`."""
+        """Hide from all later matches the KV that may have spoilt `writer`'s logits.
+
+        That is its own, and what it may have read of others' that nobody has drawn a token from.
+        """
         parent: Node = root
         for key in self.keys(tokens)[root.base :]:
-            for node in parent.children:
-                if node.writer == writer and not node.num_pins:  # a pin's logits were finite
+            for node in list(parent.children):
+                is_doubtful = node.num_filled and not node.is_sound and _overlaps(node, key)
+                if (node.writer == writer or is_doubtful) and not node.num_pins:
                     self._detach(node)  # what hangs below it is left for eviction
-                    return
             child = parent.child(key)
             if child is None:
                 return
             parent = child
 
+    def clear(self) -> None:
+        """Free every cached page, and offer none to the disk."""
+        while self.num_cached:
+            self._evict(self.shares.victim(self.num_pages - self.num_pinned))
+
     def _evict(self, node: Node) -> None:
-        self.on_evict(node)
         self._detach(node)
         self.shares.dequeue(node)
         self.num_cached -= 1
@@ -143,3 +152,7 @@ class PagePool:
             return False
         node.link(parent, key)
         return True
+
+
+def _overlaps(node: Node, key: Key) -> bool:
+    return node.key[:TOKEN_BYTES] == key[:TOKEN_BYTES]

@@ -51,6 +51,7 @@ class Node:
     step: int | None = None  # the step in which a chunk filled it last
     owner: str | None = None  # whose share it counts against; None if pinned or common to several
     num_pins: int = 0  # those of its users that are pins
+    is_sound: bool = False  # a token was drawn from it, so its KV is finite
     spilled: bool = False  # offered to the disk since it was last in use
 
     def link(self, parent: "Node", key: Key) -> None:

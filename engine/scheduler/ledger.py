@@ -1,5 +1,6 @@
 """Enters what each step brought into the sequences that it ran, until they end."""
 
+import math
 from dataclasses import dataclass, field
 
 from ...ipc.sampling import Logprobs
@@ -70,6 +71,10 @@ class Ledger:
             self.num_prefilled_tokens += len(chunk.tokens)
             if not sequence.finished and not sequence.outcome:
                 self._commit_chunk(sequence, chunk, result, output)
+        first = len(step.plan.decode_slots)
+        for sequence, token in zip(step.sampled[first:], result.tokens[first:], strict=False):
+            if token != NO_TOKEN:
+                self._vouch(sequence)
 
         drafted = [(step.sampled[index], len(draft)) for index, draft in step.plan.drafts.items()]
         output.drafted += [(each.id, count) for each, count in drafted if not each.finished]
@@ -133,6 +138,9 @@ class Ledger:
     ) -> None:
         if chunk.targets:  # after a preemption these may be ones that it already has
             scores = result.prompt_logprobs[chunk.slot]
+            if any(math.isnan(score.logprob) for score in scores):
+                self._fail(sequence, output)
+                return
             sequence.prompt_logprobs[chunk.start : chunk.start + len(scores)] = scores
         if sequence.has_output:
             return
@@ -143,6 +151,11 @@ class Ledger:
         output.prefilled.append(Prefilled(sequence.id, sequence.num_cached_tokens, logprobs))
         if not chunk.samples:
             self.finish(sequence, output, "length")
+
+    def _vouch(self, sequence: Sequence) -> None:
+        if running := self._roster.running.get(sequence.id):
+            for node in running.table.nodes[: len(sequence.tokens) // self._roster.pool.page_size]:
+                node.is_sound = True
 
     def _fail(self, sequence: Sequence, output: StepOutput) -> None:
         if not sequence.finished:

@@ -20,14 +20,16 @@ from ..disk.transfer import Transfer
 from ..pins.calls import Calls
 from ..pins.keeper import Keeper
 from ..pins.registry import Pins
-from ..step import PendingStep, Runner
+from ..step import Runner
 from ..tasks import Tasks
 from .compiling import Compiling
-from .constraint import Compile, make_masks
-from .ledger import Ledger, Step
+from .constraint import Compile
+from .flights import Flights
+from .ledger import Ledger
 from .roster import Roster
 from .scheduler import Scheduler
 from .sequence import Computed, Sequence
+from .shortage import Shortage, is_out_of_memory
 
 Message = Generate | Abort | Report | Call | Wake
 
@@ -42,6 +44,7 @@ class Surroundings:
     wake: Callable[[], None] = lambda: None  # makes a `Wake` arrive; called from any thread
     compile: Compile | None = None
     replica: int = 0
+    is_only_rank: bool = False  # so no other is left waiting when a step fails here
     model: KvModel | None = None
     disk: Disk | None = None
     transfers: Executor = field(default_factory=lambda: ThreadPoolExecutor(2, "transfer"))
@@ -50,7 +53,6 @@ class Surroundings:
 
 class Pipeline:
     def __init__(self, runner: Runner, around: Surroundings | None = None) -> None:
-        self._runner = runner
         self.around = around = around or Surroundings()
         info, model = runner.info, around.model
         token_bytes = model.token_bytes if model else 1
@@ -63,19 +65,20 @@ class Pipeline:
         self._loader = Loader(token_bytes, tasks, saver, disk)
         self._ledger = Ledger(self.roster, info.context_length)
         self._scheduler = Scheduler(info, self.roster, self._ledger, saver, self._loader)
+        self._shortage = Shortage(info, self._scheduler, self.roster, self._ledger, around.clock)
         self._compiling = Compiling(around.compile, around.wake, self._ledger)
         self._keeper = Keeper(pool, pins, disk, tasks, self._compute)
         transfer = Transfer(model, saver, around.transfers) if model else None
         self._calls = Calls(info, token_bytes, pool, pins, self._keeper, transfer, around.clock)
         self._own_ids = count(-1, -1)
         self._started_at = time.monotonic()
-        self._launched: tuple[Step, PendingStep] | None = None
+        self._flights = Flights(runner, self._scheduler)
         self._stalled = False  # the last turn found nothing to do
 
     @property
     def idle(self) -> bool:
         """Nothing is under way."""
-        busy = self._ledger.sequences or self.tasks.num_unfinished or self._launched
+        busy = self._ledger.sequences or self.tasks.num_unfinished or self._flights.latest
         return not (busy or self._keeper.has_work)
 
     @property
@@ -109,21 +112,16 @@ class Pipeline:
         For the sake of drafts, the wait may come first.
         """
         output = StepOutput()
-        previous, self._launched = self._launched, None
-        is_ahead = previous is not None and not self._scheduler.waits_for(previous[0])
-        if previous and not is_ahead:
-            self._scheduler.commit(previous[0], previous[1].result(), output)
-        self._keeper.tend(self.around.clock())
-        self.tasks.run()
-        self._compiling.tend(output)
-        if step := self._scheduler.plan(output, is_ahead):
-            step.launched_at = time.monotonic()
-            self._launched = step, self._runner.launch(step.plan)
-        if previous and is_ahead:
-            self._scheduler.commit(previous[0], previous[1].result(), output)
-        if self._launched:
-            self._constrain(*self._launched)
-        self._stalled = not (previous or step or self.roster.may_admit)
+        try:
+            self._advance(output)
+        except Exception as error:
+            # Calls and file work may hold pages that the step spoilt: only a new process is safe.
+            can_go_on = self.around.is_only_rank and not self.tasks.num_unfinished
+            if not (can_go_on and self._flights.has_failed and is_out_of_memory(error)):
+                raise
+            self._shortage.start_over(self._flights.give_up(output), output)
+            self._stalled = False
+        self._shortage.tend(output)
         return None if output == _NOTHING else output
 
     def status(self) -> ReplicaStatus:
@@ -145,6 +143,22 @@ class Pipeline:
             num_restored_tokens=self._loader.num_restored_tokens,
         )
 
+    def _advance(self, output: StepOutput) -> None:
+        flights, previous = self._flights, self._flights.latest
+        is_ahead = previous is not None and not self._scheduler.waits_for(previous)
+        if previous and not is_ahead:
+            flights.land(output)
+        self._keeper.tend(self.around.clock())
+        self.tasks.run()
+        self._compiling.tend(output)
+        if step := self._scheduler.plan(output, is_ahead):
+            flights.launch(step)
+        if is_ahead:
+            flights.land(output)
+        if step:
+            flights.constrain()
+        self._stalled = not (previous or step or self.roster.may_admit)
+
     def _add(self, sequence: Sequence, grammar: Grammar | None, output: StepOutput) -> None:
         self._ledger.open(sequence, output)
         if sequence.finished:
@@ -153,13 +167,6 @@ class Pipeline:
             self._ledger.start(sequence, output)
         else:
             self._compiling.add(sequence, grammar, output)
-
-    @staticmethod
-    def _constrain(step: Step, pending: PendingStep) -> None:
-        """Only now are the tokens known that come before this step's."""
-        if step.plan.awaits_masks:
-            matchers = [None if each.finished else each.matcher for each in step.sampled]
-            pending.constrain(make_masks(step.plan, matchers))
 
     async def _answer(self, call: Call) -> None:
         self.around.answer(await self._calls.answer(call))

@@ -116,6 +116,24 @@ class Roster:
         self._stopped_at = None
         return running.table
 
+    def preempt_all(self, involved: list[Sequence]) -> None:
+        """Steps were lost. Some who were involved in them had already given up their slots."""
+        for running in list(self.running.values()):
+            table = running.table
+            table.num_computed = min(table.num_computed, len(table.tokens))
+            self._preempt(running)
+        for sequence in involved:
+            if not sequence.finished:
+                self.waiting.discard(sequence)
+                self.waiting.add(sequence)
+        self._stopped_at = None
+
+    def set_num_slots(self, count: int) -> None:
+        """No fewer than before, unless nothing is running."""
+        taken = {running.slot for running in self.running.values()}
+        self._free_slots = [slot for slot in reversed(range(count)) if slot not in taken]
+        self._stopped_at = None
+
     def remove(self, sequence: Sequence) -> PageTable | None:
         """Forget a sequence that has ended, wherever it is."""
         self._pins.note_end(sequence.id)

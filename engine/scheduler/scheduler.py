@@ -23,6 +23,7 @@ class Scheduler:
     def __init__(
         self, info: EngineInfo, roster: Roster, ledger: Ledger, saver: Saver, loader: Loader
     ) -> None:
+        self.max_prefill_length = info.max_prefill_length  # less while memory is short
         self._info = info
         self._roster = roster
         self._ledger = ledger
@@ -119,7 +120,7 @@ class Scheduler:
         oldest = prefilling[0].table
         oldest_before = oldest.num_computed
 
-        budget = StepBudget(self._costs, step.plan, self._info.max_prefill_length)
+        budget = StepBudget(self._costs, step.plan, self.max_prefill_length)
         for running in self._prefill_order.arrange(prefilling):
             if start := running.table.find_start(step.number):
                 sequence = running.sequence

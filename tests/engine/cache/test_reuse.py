@@ -132,7 +132,7 @@ def test_prompt_logprobs_read_no_cache_but_fill_it(page_size):
 @pytest.mark.parametrize("aborted", [False, True])
 def test_a_failed_sequence_leaves_none_of_its_kv_in_the_cache(page_size, aborted):
     harness = Harness(page_size=page_size)
-    harness.ask(text(70, 0), 0)
+    harness.ask(text(70, 0))  # which shows that the whole pages of this prompt are finite
     prompt = [*text(70, 0), POISON, *text(70, 1)]
     failed = harness.submit(prompt)
     harness.step()
@@ -140,4 +140,4 @@ def test_a_failed_sequence_leaves_none_of_its_kv_in_the_cache(page_size, aborted
         harness.abort(1)
     harness.finish()
     assert failed.reason == ("abort" if aborted else "error")
-    assert harness.ask(prompt).num_cached_tokens == 70
+    assert harness.ask(prompt).num_cached_tokens == 70 - 70 % page_size

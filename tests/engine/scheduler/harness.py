@@ -111,6 +111,7 @@ class Harness:
             disk = Disk(folder, disk_bytes, block_tokens, self.writer, self.readers)
         around = Surroundings(
             answer=self._answer,
+            is_only_rank=True,
             compile=partial(self.readers.submit, make_matcher),
             model=model,
             disk=disk,

@@ -1,0 +1,140 @@
+"""A frontend, its schedulers and their detokenizer in one thread, any of which a test may kill."""
+
+from collections import deque
+from functools import partial
+
+from msgspec import msgpack
+
+from stoker.engine.scheduler.pipeline import Message, Pipeline, Surroundings
+from stoker.frontend.errors import ApiError
+from stoker.frontend.schedulers import Schedulers
+from stoker.frontend.stats.record import Record
+from stoker.frontend.stats.summary import summarize
+from stoker.frontend.stats.tracker import Tracker
+from stoker.ipc.lifecycle import ModelDefaults
+from stoker.ipc.sampling import Sampling
+from stoker.ipc.sequences import Generate, Report, TextOptions
+from stoker.workers.detokenizer import Detokenizer
+from stoker.workers.text.vocabulary import Vocabulary
+from tests.engine.scheduler.harness import Threads
+from tests.support.fake_model import FakeRunner, engine_info, make_matcher
+from tests.support.tiny_tokenizer import TOKENIZER
+
+VOCABULARY = Vocabulary(TOKENIZER.to_str())
+
+
+class CrashError(Exception):
+    pass
+
+
+class Replica:
+    """Stands for the frontend's `Sender` too."""
+
+    def __init__(self, number, info):
+        self._number, self._info, self._threads = number, info, Threads()
+        self.start()
+
+    def start(self):
+        self.inbox, self.runner, self._reported = deque(), FakeRunner(self._info), None
+        compile = partial(self._threads.submit, make_matcher)
+        self.pipeline = Pipeline(self.runner, Surroundings(replica=self._number, compile=compile))
+
+    def send(self, message):
+        assert self.pipeline, "a message for a replica that is down"
+        self.inbox.append(msgpack.decode(msgpack.encode(message), type=Message))
+
+    def turn(self, send, is_fatal):
+        while self.inbox:
+            if isinstance(message := self.inbox.popleft(), Generate):
+                send(message)
+            if output := self.pipeline.accept(message):
+                send(output)
+        self._threads.work(100)
+        output = self.pipeline.advance()
+        if any(map(is_fatal, self.runner.plans[-1:])):
+            raise CrashError
+        if output:
+            send(output)
+        if (status := self.pipeline.status()) != self._reported:
+            self._reported = status
+            send(self.pipeline.accept(Report()))
+
+
+class System:
+    """Needs a running event loop."""
+
+    def __init__(self, num_replicas=1, **info):
+        self.info = engine_info(**info)
+        self.replicas = [Replica(number, self.info) for number in range(num_replicas)]
+        self.tracker = Tracker(num_replicas)
+        self.schedulers = Schedulers(self.replicas, self.tracker)
+        self.schedulers.on_ready(self.info)
+        self.tracker.on_ready(self.info, 0.0)
+        self.detokenizer, self._outputs = Detokenizer(VOCABULARY), deque()
+        self.is_fatal = lambda plan: False
+        self.crashes = []  # for each, whether a suspect was being tried alone
+
+    def submit(self, prompt, max_tokens, n=1, grammar=None, stop=(), echo=False, **sampling):
+        make = partial(Generate, prompt=prompt, max_tokens=max_tokens, grammar=grammar)
+        text = TextOptions(stop=stop, echo=echo)
+        sequences = [
+            make(id=next(self.schedulers.ids), sampling=Sampling(choice=i, **sampling), text=text)
+            for i in range(n)
+        ]
+        record = Record("id", 0.0)
+        generation = self.schedulers.submit(sequences, record, with_progress=True)
+        self.tracker.admit(record, 0.0)
+        return generation, record
+
+    def kill(self, number=0):
+        """What it has already sent may still arrive."""
+        self.replicas[number].pipeline = None
+        self.crashes.append(self.schedulers.suspend(number))
+
+    def revive(self):
+        for number, replica in enumerate(self.replicas):
+            if replica.pipeline is None:
+                replica.start()
+                self.schedulers.resume(number)
+
+    def replace_detokenizer(self, num_lost):
+        for _ in range(min(num_lost, len(self._outputs))):
+            self._outputs.popleft()
+        self.detokenizer = Detokenizer(VOCABULARY)
+        self.schedulers.replay_all()
+
+    def turn(self, num_heard=1000):
+        for number, replica in enumerate(self.replicas):
+            try:
+                if replica.pipeline:
+                    replica.turn(self._outputs.append, self.is_fatal)
+            except CrashError:
+                self.kill(number)
+        for _ in range(min(num_heard, len(self._outputs))):
+            message = self._outputs.popleft()
+            read = self.detokenizer.add if isinstance(message, Generate) else self.detokenizer.step
+            if step := read(message):
+                self.tracker.on_step(step, 1.0)
+                self.schedulers.on_step(step, 1.0)
+
+    async def finish(self, requests):
+        """For each request its choices' events, joined, or its error."""
+        for _ in range(5000):
+            self.revive()
+            self.turn()
+            is_busy = [not r.pipeline or r.inbox or not r.pipeline.idle for r in self.replicas]
+            if not any(is_busy):
+                break
+        assert all(record.outcome or record.error for _, record in requests), "one would hang"
+        replies = []
+        for generation, record in requests:
+            try:
+                replies.append(await generation.collect())
+            except ApiError as error:
+                replies.append(error)
+            self.tracker.release(record)
+            self.schedulers.cancel(generation)
+        return replies
+
+    def stats(self):
+        return summarize(self.tracker, self.info, ModelDefaults(), "model", 2.0)
