@@ -11,10 +11,11 @@ from .layout import plan_workers
 from .serve import serve
 from .settings import read_serve_flags
 
-# Each is a module of scripts/load, imported only to be run, so that a server's start pays nothing.
-LOAD_TOOLS = {
-    "parallel": "have several clients ask questions at once, and show the exchanges",
-    "bench": "measure the latency and throughput of any OpenAI-compatible server",
+# Each is a module of scripts/, imported only to be run, so that a server's start pays nothing.
+TOOLS = {
+    "chat": ("chat.command", "talk to a running server, or to one that it starts"),
+    "parallel": ("load.parallel", "have several clients ask at once, and show the exchanges"),
+    "bench": ("load.bench", "measure the latency and throughput of any OpenAI-compatible server"),
 }
 
 
@@ -26,22 +27,21 @@ def build_parser() -> argparse.ArgumentParser:
     add_serve_flags(
         commands.add_parser("serve", help=summary, description=summary, allow_abbrev=False)
     )
-    for name, summary in LOAD_TOOLS.items():
+    for name, (_, summary) in TOOLS.items():
         commands.add_parser(name, help=summary)
     return parser
 
 
-def run_load_tool(name: str, arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog=f"stoker {name}", description=LOAD_TOOLS[name], allow_abbrev=False
-    )
-    tool = importlib.import_module(f"..scripts.load.{name}", __package__)
+def run_tool(name: str, arguments: list[str]) -> int:
+    module, summary = TOOLS[name]
+    parser = argparse.ArgumentParser(prog=f"stoker {name}", description=summary, allow_abbrev=False)
+    tool = importlib.import_module(f"..scripts.{module}", __package__)
     return int(tool.main(parser, arguments))
 
 
 def run(arguments: list[str]) -> int:
-    if arguments and arguments[0] in LOAD_TOOLS:
-        return run_load_tool(arguments[0], arguments[1:])
+    if arguments and arguments[0] in TOOLS:
+        return run_tool(arguments[0], arguments[1:])
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("stoker").setLevel(logging.INFO)
     try:

@@ -1,16 +1,45 @@
 """What a server says once it is ready."""
 
+import json
+import shlex
+
+from yarl import URL
+
 from ..ipc.sequences import EngineInfo
 from .settings import ServerSettings
 
+LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # for addresses that mean "all of this machine's"
+CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}
+COMPLETION = {"prompt": "Once upon a time", "max_tokens": 64}
 
-def summarize(settings: ServerSettings, engine: EngineInfo, url: str | None) -> str:
+
+def summarize(settings: ServerSettings, engine: EngineInfo, url: str | None, can_chat: bool) -> str:
+    """Scripts wait for "ready on URL", and `own_server` reads on to the blank line."""
     topology = settings.topology
-    sizes = f", {topology.dp_size} replicas" if topology.dp_size > 1 else ""
-    sizes += f", split over {topology.tp_size} ranks" if topology.tp_size > 1 else ""
-    return (
-        f"ready on {url or f'node {topology.node_rank} (HTTP is on node 0)'}: "
-        f"{settings.served_model_name}, back end {engine.backend}, "
-        f"context {engine.context_length} tokens, "
-        f"KV pool {engine.num_pages * engine.page_size} tokens{sizes}"
-    )
+    name = settings.served_model_name
+    ranks = f", split over {topology.tp_size} ranks" if topology.tp_size > 1 else ""
+    replicas = f" in each of {topology.dp_size} replicas" if topology.dp_size > 1 else ""
+    facts = [
+        f"  model     {name if name.isprintable() else ascii(name)}",
+        f"  back end  {engine.backend}{ranks}",
+        f"  context   {engine.context_length} tokens",
+        f"  KV pool   {engine.num_pages * engine.page_size} tokens{replicas}",
+    ]
+    if url is None:
+        return "\n".join([f"ready on node {topology.node_rank} (HTTP is on node 0)", *facts])
+    url = _reachable(url)
+    needs_key = bool(settings.http.api_keys)
+    advice = f"Open {url} in a browser, or {'set API_KEY to a key and ' if needs_key else ''}paste:"
+    curl = _curl_line(url, needs_key, can_chat)
+    return "\n".join([f"ready on {url}", *facts, "", advice, f"  {curl}", ""])
+
+
+def _reachable(url: str) -> str:
+    host = URL(url).host
+    return str(URL(url).with_host(LOOPBACK[host])) if host in LOOPBACK else url
+
+
+def _curl_line(url: str, needs_key: bool, can_chat: bool) -> str:
+    route, body = ("chat/completions", CHAT) if can_chat else ("completions", COMPLETION)
+    key = ' -H "Authorization: Bearer $API_KEY"' if needs_key else ""
+    return f"curl {shlex.quote(f'{url}/v1/{route}')}{key} -d {shlex.quote(json.dumps(body))}"

@@ -34,6 +34,14 @@ def _number(is_allowed: Callable[[float], bool], bounds: str) -> Callable[[str],
     return parse
 
 
+def text(given: str) -> str:
+    try:
+        given.encode()
+    except UnicodeError:
+        raise argparse.ArgumentTypeError("is not UTF-8 text") from None
+    return given
+
+
 def one_of(meanings: Mapping[str, str]) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text not in meanings:

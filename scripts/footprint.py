@@ -3,13 +3,13 @@
 import asyncio
 import random
 import statistics
-import sys
 
 import psutil
 
 from .load.client import Client, Target, connect
 from .load.exchange import Exchange, Request, message, now
 from .load.own_server import own_server
+from .load.server_flags import flags_to_pass_on
 
 DEFAULT_FLAGS = ["--model", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 NUM_STARTS = 3
@@ -90,4 +90,4 @@ def _server_processes() -> list[psutil.Process]:
 
 
 if __name__ == "__main__":
-    asyncio.run(main(sys.argv[1:] or DEFAULT_FLAGS))
+    asyncio.run(main(flags_to_pass_on(__doc__) or DEFAULT_FLAGS))

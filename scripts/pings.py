@@ -1,7 +1,6 @@
 """What pings cost, and whether they are on time: `python -m stoker.scripts.pings [FLAGS]`."""
 
 import asyncio
-import sys
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +10,7 @@ import psutil
 from ..cli.sockets import allow_many_sockets
 from .load.exchange import now
 from .load.own_server import own_server
+from .load.server_flags import flags_to_pass_on
 
 DEFAULT_FLAGS = ["--model", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 NUM_STREAMS = 1000
@@ -95,4 +95,4 @@ async def _measure(prefilling: Listener, waiting: list[Listener]) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(main(sys.argv[1:] or DEFAULT_FLAGS))
+    asyncio.run(main(flags_to_pass_on(__doc__) or DEFAULT_FLAGS))

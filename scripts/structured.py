@@ -12,6 +12,7 @@ import aiohttp
 from jsonschema import Draft202012Validator as Validator  # type: ignore[import-untyped]
 
 from .load.own_server import own_server
+from .load.server_flags import flags_to_pass_on
 from .schemas import SCHEMAS
 
 # Guesses would succeed more often in one kind of text than in the other, and blur the rates.
@@ -108,4 +109,4 @@ async def main(flags: list[str]) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(not asyncio.run(main(sys.argv[1:] or DEFAULT_FLAGS)))
+    sys.exit(not asyncio.run(main(flags_to_pass_on(__doc__) or DEFAULT_FLAGS)))

@@ -1,5 +1,6 @@
 """Measures the scheduler alone, then the whole pipeline beside a bare aiohttp server."""
 
+import argparse
 import asyncio
 import gc
 import json
@@ -29,6 +30,7 @@ NUM_ROUNDS = 5
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     steps = sorted(_time_steps())
     print(
         f"scheduler, {NUM_STREAMS} running: {1e3 * statistics.mean(steps):.2f} ms a step "

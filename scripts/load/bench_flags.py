@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
+from ...cli.values import between, text, whole
 from ...ipc.paths import typed_path
 from .client import Target
 from .errors import LoadError
 from .files import check_outputs
-from .flags import MAX_CLIENTS, MAX_COUNT, add_target_flags, number, read_target, text
+from .flags import MAX_CLIENTS, MAX_COUNT, add_request_flags, add_target_flags, read_target
 from .results import Limits, Load, Measure
 from .scenarios import Scenario, ScenarioName, Span
 from .trace import MAX_TOKENS, Trace, read_trace
@@ -50,6 +51,7 @@ class BenchSettings:
 def add_bench_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
     add_target_flags(add)
+    add_request_flags(add)
     add("--model", type=text, metavar="NAME", help="(default: the first in /v1/models)")
     _add_workload_flags(parser.add_argument_group("workload").add_argument)
     load = parser.add_argument_group("load", "A list such as 1,4,16 is a sweep.")
@@ -81,20 +83,20 @@ def _add_workload_flags(add: Callable[..., object]) -> None:
     add("--output-tokens", **span, default="128", help="of a reply (default: %(default)s)")
     add(
         "--prefix-tokens",
-        type=number(int, 1, MAX_TOKENS),
+        type=whole(1, MAX_TOKENS),
         metavar="N",
         help=f"of the shared system prompt (shared-prefix: {PREFIX_TOKENS}; multi-turn: none)",
     )
-    count = {"type": number(int, 1, 10_000), "metavar": "N"}
+    count = {"type": whole(1, 10_000), "metavar": "N"}
     add("--prefixes", **count, help="how many different system prompts (default: 1)")
     add("--turns", **count, help=f"of a multi-turn conversation (default: {TURNS})")
-    add("--think-time", type=number(float, 0, 10**6), metavar="SECONDS", help="between turns")
+    add("--think-time", type=between(0, 10**6), metavar="SECONDS", help="between turns")
     add("--no-ignore-eos", action="store_true", help="let replies end early, at an end token")
-    add("--seed", type=number(int, 0, 2**53), metavar="N", help="(default: a new one each run)")
+    add("--seed", type=whole(0, 2**53), metavar="N", help="(default: a new one each run)")
 
 
 def _add_pace_flags(add: Callable[..., object]) -> None:
-    clients, factors = _sweep(number(int, 1, MAX_CLIENTS)), _sweep(number(float, 0.001, 10**6))
+    clients, factors = _sweep(whole(1, MAX_CLIENTS)), _sweep(between(0.001, 10**6))
     add("--concurrency", type=clients, metavar="N,...", help="closed-loop clients (default: 1)")
     add("--rate", type=factors, metavar="R,...", help="Poisson arrivals, in requests a second")
     add("--speed", type=factors, metavar="X,...", help="replay a trace's timestamps (default: 1)")
@@ -103,21 +105,21 @@ def _add_pace_flags(add: Callable[..., object]) -> None:
 def _add_length_flags(add: Callable[..., object]) -> None:
     add(
         "--requests",
-        type=number(int, 1, MAX_COUNT),
+        type=whole(1, MAX_COUNT),
         metavar="N",
         help=f"at each level (default: {REQUESTS_PER_CLIENT} a client and at least "
         f"{MIN_REQUESTS}, or the whole trace)",
     )
     add(
         "--duration",
-        type=number(float, 0.001, 10**7),
+        type=between(0.001, 10**7),
         default=math.inf,
         metavar="SECONDS",
         help="at each level, start no request after this time",
     )
     add(
         "--warmup",
-        type=number(int, 0, MAX_COUNT),
+        type=whole(0, MAX_COUNT),
         default=2,
         metavar="N",
         help="unmeasured requests before the first level (default: %(default)s)",
@@ -192,7 +194,7 @@ def _sweep(parse: Callable[[str], float]) -> Callable[[str], list[float]]:
 
 def _span(given: str) -> Span:
     parts = given.split("-", 1) if given.find("-") > 0 else [given]
-    ends = [number(int, 1, MAX_TOKENS)(part) for part in parts]
+    ends = [whole(1, MAX_TOKENS)(part) for part in parts]
     if ends[0] > ends[-1]:
         raise argparse.ArgumentTypeError(f"{given!r} must have its lower end first")
     return Span(ends[0], ends[-1])
@@ -208,5 +210,5 @@ def _limits(given: str) -> Limits:
                 f"{item!r} is not NAME=MILLISECONDS; the names are "
                 f"{', '.join(get_args(Measure))}, each at most once"
             )
-        limits[measure] = number(float, 0, 10**9)(value)
+        limits[measure] = between(0, 10**9)(value)
     return limits

@@ -1,5 +1,6 @@
 """Reads the chunks of a streamed reply into an exchange."""
 
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import DecodeError, Struct, json
@@ -9,6 +10,8 @@ from .events import Event, EventReader
 from .exchange import Exchange
 
 MAX_DETAIL_CHARACTERS = 300
+
+Watcher = Callable[[str, str], None]  # of each chunk's reasoning (or tool calls), and its answer
 
 
 class Function(Struct):
@@ -66,8 +69,9 @@ _decoder = json.Decoder(Chunk)
 
 
 class ReplyReader:
-    def __init__(self, exchange: Exchange) -> None:
+    def __init__(self, exchange: Exchange, watch: Watcher | None = None) -> None:
         self.is_done = False
+        self._watch = watch
         self._exchange = exchange
         self._events = EventReader()
         self._answer: list[str] = []
@@ -105,7 +109,8 @@ class ReplyReader:
         exchange = self._exchange
         for choice in chunk.choices or []:
             answer = (choice.delta.content if choice.delta else choice.text) or ""
-            if output := (choice.delta.other_output if choice.delta else "") + answer:
+            other = choice.delta.other_output if choice.delta else ""
+            if output := other + answer:
                 tokens = max(1, len(output.split()))  # a floor, since a word takes at least one
                 if not exchange.chunk_times:
                     told = chunk.usage.completion_tokens if chunk.usage else None
@@ -114,10 +119,12 @@ class ReplyReader:
                 exchange.output_tokens += tokens
                 self._answer.append(answer)
                 self._usage = None
+                if self._watch:
+                    self._watch(other, answer)
             if choice.finish_reason in ("abort", "error"):
                 raise RequestError("error in stream", f"finish reason {choice.finish_reason}")
             if choice.finish_reason and exchange.finished is None:
-                exchange.finished = time
+                exchange.finished, exchange.finish_reason = time, choice.finish_reason
         if chunk.timings and chunk.timings.cache_n is not None:
             exchange.cached_tokens = chunk.timings.cache_n
         if chunk.usage:

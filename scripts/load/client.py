@@ -13,8 +13,8 @@ from typing import Any, Literal
 import aiohttp
 from msgspec import DecodeError, Struct, json
 
-from .chunks import ReplyReader, error_message
-from .errors import LoadError, RequestError
+from .chunks import ReplyReader, Watcher, error_message
+from .errors import KeyNeededError, LoadError, RequestError
 from .exchange import Exchange, Message, Request, now, text_of
 
 SECONDS_TO_ANSWER = 10.0  # for routes that compute nothing
@@ -30,7 +30,7 @@ class Target:
     model: str | None = None
     endpoint: Endpoint = "chat"
     api_key: str | None = None
-    timeout: float = 600.0
+    timeout: float | None = 600.0
     fields: dict[str, Any] = field(default_factory=dict)  # for every body; None takes one out
 
 
@@ -63,25 +63,28 @@ class Client:
             status, body = await self.get("models")
         except RequestError as error:
             raise LoadError(f"cannot reach {url}: {error.detail}") from None
-        if self.model:
+        if self.model and (status != HTTPStatus.UNAUTHORIZED or self.target.api_key):
             return
         if status != HTTPStatus.OK:
             hints = {401: "; check --api-key", 404: "; check --url, or give --model"}
             said = self._without_key(error_message(body))
-            raise LoadError(f"{url}/models answered {status} ({said}){hints.get(status, '')}")
+            kind = KeyNeededError if status == HTTPStatus.UNAUTHORIZED else LoadError
+            raise kind(f"{url}/models answered {status} ({said}){hints.get(status, '')}")
         try:
             self.model = json.decode(body, type=ModelList).data[0].id
         except (DecodeError, UnicodeError, IndexError):
             raise LoadError(f"{url}/models lists no model; check --url, or give --model") from None
 
-    async def send(self, request: Request, due: float | None = None) -> tuple[Exchange, str]:
+    async def send(
+        self, request: Request, due: float | None = None, watch: Watcher | None = None
+    ) -> tuple[Exchange, str]:
         """The exchange and the answer's text. A failure is written into the exchange."""
         body = self._body(request)
         words = sum(len(text_of(each).split()) for each in request.messages)
         exchange = Exchange(due=now() if due is None else due, prompt_tokens=words)
         try:
             async with _failures(self.target.timeout), await self._post(body) as response:
-                return exchange, await _read_reply(response, exchange)
+                return exchange, await _read_reply(response, exchange, watch)
         except RequestError as error:
             exchange.ended = now()
             exchange.cause, exchange.detail = error.cause, self._without_key(error.detail)
@@ -142,14 +145,16 @@ async def connect(target: Target) -> AsyncIterator[Client]:
         yield client
 
 
-async def _read_reply(response: aiohttp.ClientResponse, exchange: Exchange) -> str:
+async def _read_reply(
+    response: aiohttp.ClientResponse, exchange: Exchange, watch: Watcher | None
+) -> str:
     if response.status != HTTPStatus.OK:
         detail = error_message(await response.content.read(MAX_ERROR_BYTES))
         raise RequestError(f"HTTP {response.status}", detail or response.reason or "")
     if response.content_type in ("application/json", "text/html"):
         detail = error_message(await response.content.read(MAX_ERROR_BYTES))
         raise RequestError("not a stream", f"{response.content_type}: {detail}")
-    reader = ReplyReader(exchange)
+    reader = ReplyReader(exchange, watch)
     while not reader.is_done and (received := await response.content.readany()):
         reader.feed(received, now())
     exchange.ended = now()
@@ -160,7 +165,7 @@ async def _read_reply(response: aiohttp.ClientResponse, exchange: Exchange) -> s
 
 
 @asynccontextmanager
-async def _failures(seconds: float) -> AsyncIterator[None]:
+async def _failures(seconds: float | None) -> AsyncIterator[None]:
     try:
         async with asyncio.timeout(seconds):
             yield

@@ -1,8 +1,12 @@
-"""The two ways in which things go wrong under load."""
+"""The ways in which things go wrong under load."""
 
 
 class LoadError(Exception):
     """The run cannot go on. The message says why, so no traceback is shown."""
+
+
+class KeyNeededError(LoadError):
+    """The server answered 401."""
 
 
 class RequestError(Exception):

@@ -32,6 +32,7 @@ class Exchange:
     ended: float = 0.0
     chunk_times: "array[float]" = field(default_factory=lambda: array("d"))  # those with output
     finished: float | None = None  # when the finish reason came, with the last token
+    finish_reason: str | None = None
     first_chunk_tokens: int = 0
     prompt_tokens: int = 0
     cached_tokens: int | None = None

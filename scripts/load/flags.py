@@ -1,13 +1,14 @@
-"""The flags that both load tools have."""
+"""The flags that say how to reach a server."""
 
 import argparse
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 from msgspec import DecodeError, json
 from yarl import URL
 
+from ...cli.values import between, text
 from .client import Endpoint, Target
 from .errors import LoadError
 
@@ -15,27 +16,28 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 MAX_CLIENTS = 100_000
 MAX_COUNT = 10**9
 
-Number = TypeVar("Number", int, float)
-
 
 def add_target_flags(add: Callable[..., object]) -> None:
     add("--url", type=api_root, help=f"with or without /v1 (default: {DEFAULT_URL})")
-    add("--endpoint", choices=get_args(Endpoint), default="chat", help="(default: %(default)s)")
     add("--api-key", metavar="KEY", help="sent as a bearer token")
     add("--api-key-env", metavar="NAME", help="take the key from this environment variable")
-    add(
-        "--timeout",
-        type=number(float, 0.001, 10**6),
-        default=Target.timeout,
-        metavar="SECONDS",
-        help="a request that takes longer fails (default: %(default)g)",
-    )
     add(
         "--extra-body",
         type=_body_fields,
         default={},
         metavar="JSON",
         help="""fields for every request, as in '{"top_p": 0.9}'; null takes a field out""",
+    )
+
+
+def add_request_flags(add: Callable[..., object]) -> None:
+    add("--endpoint", choices=get_args(Endpoint), default="chat", help="(default: %(default)s)")
+    add(
+        "--timeout",
+        type=between(0.001, 10**6),
+        default=Target.timeout,
+        metavar="SECONDS",
+        help="a request that takes longer fails (default: %(default)g)",
     )
 
 
@@ -46,18 +48,22 @@ def read_target(flags: argparse.Namespace, fields: dict[str, Any]) -> Target:
             raise LoadError("give --api-key or --api-key-env, not both")
         if not (key := os.environ.get(flags.api_key_env)):
             raise LoadError(f"--api-key-env names {flags.api_key_env}, which is empty or not set")
-    key = key and key.strip()
-    if key and not (key.isascii() and key.isprintable()):
-        raise LoadError("the API key has a character that cannot go in a header")
     return Target(
         url=flags.url or api_root(DEFAULT_URL),
         model=flags.model,
         endpoint=flags.endpoint,
-        api_key=key,
+        api_key=key and checked_key(key),
         timeout=flags.timeout,
         fields={name: value for name, value in fields.items() if value is not None}
         | flags.extra_body,
     )
+
+
+def checked_key(given: str) -> str:
+    key = given.strip()
+    if not (key.isascii() and key.isprintable()):
+        raise LoadError("the API key has a character that cannot go in a header")
+    return key
 
 
 def api_root(given: str) -> str:
@@ -71,30 +77,9 @@ def api_root(given: str) -> str:
     if url.user or url.password or url.query_string or url.fragment:
         raise argparse.ArgumentTypeError("takes no user, password or query; use --api-key")
     if url.path.rstrip("/").endswith("/completions"):
-        raise argparse.ArgumentTypeError("stop at /v1, and choose the route with --endpoint")
+        raise argparse.ArgumentTypeError("stop at /v1: the route is added to it")
     root = str(url).rstrip("/")
     return root if "v1" in url.parts else f"{root}/v1"
-
-
-def number(kind: type[Number], lowest: float, highest: float) -> Callable[[str], Number]:
-    def parse(given: str) -> Number:
-        try:
-            if lowest <= (value := kind(given)) <= highest:
-                return value
-        except ValueError:
-            pass
-        noun = "whole number" if kind is int else "number"
-        raise argparse.ArgumentTypeError(f"{given!r} is not a {noun} from {lowest} to {highest}")
-
-    return parse
-
-
-def text(given: str) -> str:
-    try:
-        given.encode()
-    except UnicodeError:
-        raise argparse.ArgumentTypeError("is not UTF-8 text") from None
-    return given
 
 
 def _body_fields(given: str) -> dict[str, Any]:
@@ -104,5 +89,5 @@ def _body_fields(given: str) -> dict[str, Any]:
         raise argparse.ArgumentTypeError(f"is not a JSON object: {error}") from None
     for name in ("messages", "prompt", "stream", "n"):
         if name in fields:
-            raise argparse.ArgumentTypeError(f"cannot set {name!r}, on which the measuring rests")
+            raise argparse.ArgumentTypeError(f"cannot set {name!r}, which this command sets itself")
     return fields

@@ -5,21 +5,15 @@ import asyncio
 import itertools
 import random
 from collections.abc import Iterator
-from contextlib import AsyncExitStack
-from dataclasses import replace
 
 from . import server_stats
-from .client import Client, connect
+from .client import Client
 from .exchange import Message, Request, message, text_of
-from .own_server import own_server
-from .parallel_flags import (
-    ParallelSettings,
-    add_parallel_flags,
-    parse_parallel_flags,
-    read_parallel_flags,
-)
+from .own_server import connect_or_start
+from .parallel_flags import ParallelSettings, add_parallel_flags, read_parallel_flags
 from .questions import SMALL_TALK
 from .results import Level, Load
+from .server_flags import parse_flags
 from .summary import summarize
 from .tables import Table, figure, level_notes, level_tables
 from .terminal import Terminal
@@ -31,18 +25,12 @@ LABELS = {"system": "", "user": "User: ", "assistant": "Assistant: "}
 
 def main(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     add_parallel_flags(parser)
-    flags, rest = parse_parallel_flags(parser, arguments)
+    flags = parse_flags(parser, arguments)
 
     async def work(terminal: Terminal) -> bool:
-        settings = read_parallel_flags(flags, rest)
-        target = settings.target
-        async with AsyncExitStack() as stack:
-            if settings.serve_flags:
-                url = await stack.enter_async_context(
-                    own_server(settings.serve_flags, terminal.note)
-                )
-                target = replace(target, url=f"{url}/v1", model=None)
-            return await _run(settings, await stack.enter_async_context(connect(target)), terminal)
+        settings = read_parallel_flags(flags)
+        async with connect_or_start(settings.target, settings.serve_flags, terminal.note) as client:
+            return await _run(settings, client, terminal)
 
     return run_tool(work)
 

@@ -1,18 +1,17 @@
 """The flags of `stoker parallel`, which follow those of llama.cpp's `parallel` example."""
 
 import argparse
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ...cli.values import between, text, whole
 from ...ipc.paths import typed_path
 from .client import Target
 from .errors import LoadError
 from .files import read_lines
-from .flags import MAX_CLIENTS, MAX_COUNT, add_target_flags, number, read_target, text
+from .flags import MAX_CLIENTS, MAX_COUNT, add_request_flags, add_target_flags, read_target
 from .questions import QUESTIONS, SYSTEM_PROMPT
-
-LONG_SHORT_FLAGS = "-np", "-ns", "-pps", "-cb"
+from .server_flags import add_model_flags
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,21 +28,16 @@ class ParallelSettings:
 
 
 def add_parallel_flags(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "With -m and no --url, all other flags go to `stoker serve`."
     add = parser.add_argument_group("server").add_argument
-    add(
-        "-m",
-        "--model",
-        type=text,
-        help="start a server with this model; with --url, the name to ask for",
-    )
+    add_model_flags(add)
     add_target_flags(add)
+    add_request_flags(add)
     _add_workload_flags(parser.add_argument_group("workload").add_argument)
 
 
 def _add_workload_flags(add: Callable[..., object]) -> None:
     def count(*names: str, lowest: int = 1, highest: int, default: int, help: str) -> None:
-        kind = number(int, lowest, highest)
+        kind = whole(lowest, highest)
         add(*names, type=kind, default=default, metavar="N", help=f"{help} (default: {default})")
 
     count("-np", "--parallel", highest=MAX_CLIENTS, default=4, help="clients")
@@ -55,30 +49,12 @@ def _add_workload_flags(add: Callable[..., object]) -> None:
     junk = "put 0 to N-1 earlier exchanges before each question"
     count("--junk", highest=10_000, default=1, help=junk)
     count("-s", "--seed", lowest=0, highest=2**53, default=1234, help="orders the questions")
-    add("--temp", type=number(float, 0, 2), metavar="T", help="(default: the server's)")
-    add("--top-k", type=number(int, 0, MAX_COUNT), metavar="N", help="(default: the server's)")
+    add("--temp", type=between(0, 2), metavar="T", help="(default: the server's)")
+    add("--top-k", type=whole(0, MAX_COUNT), metavar="N", help="(default: the server's)")
     add("-pps", "-cb", action="store_true", help="always so: a shared prompt, continuous batching")
 
 
-def parse_parallel_flags(
-    parser: argparse.ArgumentParser, arguments: list[str]
-) -> tuple[argparse.Namespace, list[str]]:
-    """Our flags, and the rest. Those that argparse would misread are hidden: `-fa`, or `-c`."""
-    hidden = {
-        each: f"--\0{each}"
-        for each in arguments
-        if re.fullmatch("-c|-[a-z][a-z-]+", each) and each not in LONG_SHORT_FLAGS
-    }
-    flags, rest = parser.parse_known_args([hidden.get(each, each) for each in arguments])
-    rest = [each.removeprefix("--\0") for each in rest]
-    if rest and (flags.url or not flags.model):
-        parser.error(
-            f"unrecognized arguments: {' '.join(rest)} (the server's need -m and no --url)"
-        )
-    return flags, rest
-
-
-def read_parallel_flags(flags: argparse.Namespace, rest: list[str]) -> ParallelSettings:
+def read_parallel_flags(flags: argparse.Namespace) -> ParallelSettings:
     is_chat = flags.endpoint == "chat"
     if flags.n_predict == -1 and not is_chat:
         raise LoadError(
@@ -91,7 +67,7 @@ def read_parallel_flags(flags: argparse.Namespace, rest: list[str]) -> ParallelS
     }
     return ParallelSettings(
         target=read_target(flags, fields),
-        serve_flags=[f"--model={flags.model}", *rest] if flags.model and not flags.url else None,
+        serve_flags=flags.serve_flags,
         clients=flags.parallel,
         requests=flags.sequences,
         max_tokens=None if flags.n_predict == -1 else flags.n_predict,

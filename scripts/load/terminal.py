@@ -1,7 +1,9 @@
 """Prints for people. Whatever a server or a file says is shown as text and nothing else."""
 
+import io
 import math
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -9,6 +11,8 @@ import rich.box
 import rich.table
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.segment import Segment, Segments
+from rich.style import Style
 from rich.text import Text
 
 from .exchange import Exchange, now
@@ -29,6 +33,8 @@ class Terminal:
     """Results go to standard output; progress and errors go to standard error."""
 
     def __init__(self) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
         self._out = Console()
         self._err = Console(stderr=True)
         if not self._out.is_terminal:
@@ -37,8 +43,17 @@ class Terminal:
     def say(self, text: str = "", style: str = "") -> None:
         self._out.print(Text(inert(text), style), soft_wrap=True)
 
-    def note(self, text: str) -> None:
-        self._err.print(Text(inert(text)), soft_wrap=True)
+    def note(self, text: str, style: str = "") -> None:
+        self._err.print(Text(inert(text), style), soft_wrap=True)
+
+    def fail(self, error: Exception) -> None:
+        self.note(f"stoker: error: {' '.join(str(error).splitlines())}")
+
+    def stream(self, text: str, is_aside: bool) -> None:
+        """A piece of text, with its tabs and spaces as they are. An aside is a dim note."""
+        console = self._err if is_aside else self._out
+        piece = Segment(inert(text), Style(dim=True) if is_aside else None)
+        console.print(Segments([piece]), crop=False)
 
     def facts(self, facts: list[tuple[str, str]]) -> None:
         width = max(len(name) for name, _ in facts) + 2

@@ -2,9 +2,7 @@
 
 import asyncio
 import gc
-import io
 import signal
-import sys
 from collections.abc import Awaitable, Callable
 
 import uvloop
@@ -18,15 +16,13 @@ STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 
 def run_tool(work: Callable[[Terminal], Awaitable[bool]]) -> int:
     """The exit status. `work` says whether every request succeeded, and Ctrl-C cancels it."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     allow_many_sockets()
     terminal = Terminal()
     gc.freeze()  # walking the imports would show up as a gap between tokens
     try:
         return uvloop.run(_until_signal(work(terminal)))
     except LoadError as error:
-        terminal.note(f"stoker: error: {' '.join(str(error).splitlines())}")
+        terminal.fail(error)
         return 1
 
 

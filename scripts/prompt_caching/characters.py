@@ -45,7 +45,7 @@ async def run(setup: Setup, flags: Namespace) -> None:
 
     print(f"{len(prompts)} characters of {size} tokens and a flood, with no disk tier", flush=True)
     async with setup.serve("--num-tokens", pool) as server:
-        show("KV pool", server.logged(r"KV pool (\d+ tokens)")[1][1])
+        show("KV pool", server.logged(r"KV pool +(\d+ tokens)")[1][1])
         show("cached at the first visit", f"{sum(await visit_all(server))} tokens")
         await flood(server, iter(range(int(flags.flood_ratio * pool / size))))
         show("flooded with", f"{num_flooded} fresh tokens")

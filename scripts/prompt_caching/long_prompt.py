@@ -62,7 +62,7 @@ def _loading_times(server: Server) -> tuple[float, float]:
 
 def _show_sharing(server: Server, replies: list[Reply], cold: float) -> None:
     pinned = int(server.logged(r"system prompt \((\d+) tokens")[1][1])
-    pool = int(server.logged(r"KV pool (\d+) tokens")[1][1])
+    pool = int(server.logged(r"KV pool +(\d+) tokens")[1][1])
     total = sum(reply.num_prompt_tokens for reply in replies)
     computed = total - sum(reply.num_cached_tokens for reply in replies)
     least_cached = min(reply.num_cached_tokens for reply in replies)

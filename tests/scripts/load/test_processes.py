@@ -52,7 +52,7 @@ def test_its_own_server_never_outlives_the_tool(smol_folder, ending):
         family = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(ending)
         _, errors = process.communicate()
-    assert "KV pool 512 tokens" in errors
+    assert "KV pool   512 tokens" in errors
     assert family
     wait_until(lambda: all(map(is_gone, family)))
 

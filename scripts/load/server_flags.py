@@ -1,0 +1,59 @@
+"""The flags with which a tool starts a server of its own."""
+
+import argparse
+import re
+from collections.abc import Callable
+
+from ...cli.llama_flags import read_model
+from ...cli.values import text
+from ...ipc.errors import StartupError
+
+EPILOG = "With -m or -hf and no --url, all other flags go to `stoker serve`."
+
+
+def add_model_flags(add: Callable[..., object]) -> None:
+    add(
+        "-m",
+        "--model",
+        type=text,
+        help="start a server with this folder, GGUF file or hub name; "
+        "with --url, the name to ask for",
+    )
+    hub = "start a server with this GGUF from the hub"
+    add("-hf", "-hfr", "--hf-repo", type=text, metavar="REPO[:QUANT]", help=hub)
+    add("-hff", "--hf-file", type=text, metavar="FILE", help="the file in --hf-repo")
+
+
+def parse_flags(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
+    """Adds `serve_flags`: those for a server of our own, or None if one is to be found running."""
+    parser.epilog = EPILOG
+    # argparse would read the server's -fa as our `-f a`, and its -c as short for our -cb.
+    hidden = {
+        each: f"--\0{each}"
+        for each in arguments
+        if re.fullmatch("-[a-z][a-z-]*", each) and each not in parser._option_string_actions
+    }
+    flags, rest = parser.parse_known_args([hidden.get(each, each) for each in arguments])
+    rest = [each.removeprefix("--\0") for each in rest]
+    is_from_hub = flags.hf_repo is not None or flags.hf_file is not None
+    if is_from_hub and flags.url:
+        parser.error("-hf starts a server and --url names a running one; give only one")
+    flags.serve_flags = None
+    if (is_from_hub or flags.model is not None) and not flags.url:
+        try:
+            flags.serve_flags = [f"--model={read_model(flags)}", *rest]
+        except StartupError as error:
+            parser.error(str(error))
+    elif rest:
+        parser.error(
+            f"unrecognized arguments: {' '.join(rest)} (the server's need -m and no --url)"
+        )
+    return flags
+
+
+def flags_to_pass_on(description: str | None) -> list[str]:
+    """The command line of a script that has no flag of its own but --help."""
+    epilog = "The flags are those of `stoker serve`."
+    parser = argparse.ArgumentParser(description=description, epilog=epilog, add_help=False)
+    parser.add_argument("--help", action="help", help="show this help message and exit")
+    return parser.parse_known_args()[1]
