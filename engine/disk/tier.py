@@ -40,10 +40,11 @@ class Disk:
 class DiskTier:
     def __init__(self, disk: Disk, pool: PagePool, tasks: Tasks, saver: Saver) -> None:
         self.index = DiskIndex(disk.max_bytes)
-        self.records = disk.folder.read_records()  # as they were at the start
         self.on_pin_damaged: Callable[[], None] = lambda: None
         self._disk, self._folder = disk, disk.folder
         self._pool, self._tasks, self._saver = pool, tasks, saver
+        # Read now: once requests come, another replica may be changing them.
+        self._records = disk.folder.read_records()
         self._writes: dict[Block, Future[None]] = {}  # of the pending blocks
         self._quiet_until = self._measured_until = 0.0
         self._failed_at: float | None = None
@@ -51,6 +52,11 @@ class DiskTier:
             self.index.add(block)
         self._set_target(self._folder.free_bytes())
         pool.on_evict = self._on_evict
+
+    def take_records(self) -> list[PinRecord]:
+        """Those that earlier processes left. They are given once, and not kept."""
+        records, self._records = self._records, []
+        return records
 
     def find(self, namespace: str, tokens: list[int], position: int) -> list[Piece]:
         """What there is of `tokens` after `position`, in order and perhaps with gaps."""
@@ -112,7 +118,7 @@ class DiskTier:
     def unpin(self, blocks: list[Block]) -> None:
         for block in reversed(blocks):
             self.index.pin(block, -1)
-        self.trim()
+        self._trim()
 
     async def record(self, record: PinRecord) -> bool:
         return await self._attempt(self._disk.writer.submit(self._folder.write_record, record))
@@ -134,7 +140,7 @@ class DiskTier:
         await wait(self._disk.writer.submit(lambda: None))  # for the deletions
         return self._failed_at is None
 
-    def trim(self) -> None:
+    def _trim(self) -> None:
         while block := self.index.surplus(time.time_ns()):
             self._delete(block)
 
@@ -151,7 +157,7 @@ class DiskTier:
 
     async def _measure_volume(self) -> None:
         self._set_target(await wait(self._disk.writer.submit(self._folder.free_bytes)))
-        self.trim()
+        self._trim()
 
     def _set_target(self, num_free_bytes: int) -> None:
         num_stored = self.index.num_bytes - sum(block.num_bytes for block in self._writes)
@@ -164,7 +170,7 @@ class DiskTier:
         if not self.index.has_room(block, to_pin):
             return False
         self.index.add(block)
-        self.trim()
+        self._trim()
         write = partial(self._folder.write, block)
         saving = self._saver.save(Save(spill.pages, block.num_tokens, self._disk.writer, write))
         self._writes[block] = self._tasks.spawn(self._finish_write(block, saving))

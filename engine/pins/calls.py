@@ -169,7 +169,7 @@ class Calls:
             num_tokens=len(record.tokens),
             num_bytes=len(record.tokens) * self.token_bytes,
             tier=pin.tier,
-            on_disk=pin.recorded and pin.stored,
+            on_disk=pin.on_disk,
             hits=pin.hits,
             created_at=record.created_at,
             expires_at=record.expires_at,

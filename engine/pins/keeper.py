@@ -1,4 +1,4 @@
-"""Brings pins into the pool and onto the disk, and back when they have had to leave."""
+"""Puts pins into their tiers, the pool and the disk."""
 
 import logging
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from ..disk.index import Piece
 from ..disk.records import PinRecord
 from ..disk.tier import DiskTier
 from ..scheduler.sequence import Computed
-from ..tasks import Tasks, wait
+from ..tasks import wait
 from .registry import PinnedPrefix, Pins
 
 log = logging.getLogger(__name__)
@@ -35,23 +35,17 @@ class DeclineError(Exception):
 
 
 class Keeper:
-    def __init__(
-        self, pool: PagePool, pins: Pins, disk: DiskTier | None, tasks: Tasks, compute: Compute
-    ) -> None:
+    def __init__(self, pool: PagePool, pins: Pins, disk: DiskTier | None, compute: Compute) -> None:
         self._pool, self._pins, self._disk = pool, pins, disk
-        self._tasks = tasks
         self._compute = compute
-        self._refilling = False
-        self._may_need_writing = False
-        if disk:
-            disk.on_pin_damaged = self._note_damage
+        self.is_preparing = False
 
     async def prepare(self, system_prompt: list[int], records: list[PinRecord]) -> None:
         """Take up the pins of earlier processes, and compute the system prompt."""
-        self._refilling = True  # which must wait, or pins would duplicate the system prompt's pages
+        self.is_preparing = True
         disk = self._disk
         found = disk.pin_found(SYSTEM, system_prompt) if disk else []
-        recorded = {record.file_name: record for record in (disk.records if disk else [])}
+        recorded = {record.file_name: record for record in (disk.take_records() if disk else [])}
         for name, record in (recorded | {each.file_name: each for each in records}).items():
             blocks = disk.pin_found(record.namespace, record.tokens) if disk else []
             is_recorded = recorded.get(name) == record
@@ -66,8 +60,8 @@ class Keeper:
         if disk:
             disk.unpin(found)
             self._fit_disk(disk)
-        self._refilling = False
-        self._note_damage()
+        self.is_preparing = False
+        self._pins.note_unwritten()
 
     async def compute(
         self, namespace: str, tokens: list[int], user: str, imported: list[Piece]
@@ -102,7 +96,7 @@ class Keeper:
         if old := pins.namesake(pin):
             self._remove(old)
         pins.add(pin)
-        await self._record(pin)
+        await self.record(pin)
         return num_cached
 
     def unpin(self, pin: PinnedPrefix) -> Future[None] | None:
@@ -119,62 +113,27 @@ class Keeper:
         for pin in pins:
             if pin.table and not pin.stored:
                 with suppress(DeclineError):
-                    await self._bring_back(pin)
-            await self._record(pin)
+                    await self.bring_back(pin)
+            await self.record(pin)
         saved = await disk.save_cache()
         return saved and all(pin.recorded for pin in self._pins.by_name.values())
 
-    def tend(self, now: float) -> None:
-        """Called between steps."""
-        while pin := self._pins.expired(now):
-            self.unpin(pin)
-        if self.has_work:
-            self._refilling = True
-            self._tasks.spawn(self._refill(self._may_need_writing))
-            self._pins.room_returned = self._may_need_writing = False
-
-    @property
-    def has_work(self) -> bool:
-        return self._pins.room_returned and not self._refilling and not self._pins.displaced
-
-    async def _refill(self, may_need_writing: bool) -> None:
-        """One pin at a time, so that requests are not crowded out."""
-        pins, disk = self._pins, self._disk
-        for pin in list(pins.by_name.values()):
-            if not (pin.table and (pin.stored or not disk)):
-                await wait(self._tasks.next_turn())
-            if pins.displaced:  # this starts afresh when the room returns
-                self._may_need_writing |= may_need_writing
-                break
-            if may_need_writing and not (pin.recorded and pin.stored):
-                await self._record(pin)
-            record = pin.record
-            unstored = (
-                may_need_writing
-                and disk is not None
-                and not pin.stored
-                and disk.has_room_to_pin(record.namespace, record.tokens)
-            )
-            if pins.namesake(pin) is pin and (unstored or (not pin.table and pins.may_fit(pin))):
-                with suppress(DeclineError):  # the context may have shrunk since it was pinned
-                    await self._bring_back(pin)
-        self._refilling = False
-
-    async def _bring_back(self, pin: PinnedPrefix) -> None:
+    async def bring_back(self, pin: PinnedPrefix) -> None:
+        """Into each tier that lacks it and has room."""
         pins, disk, record = self._pins, self._disk, pin.record
         table, _ = await self.compute(record.namespace, record.tokens, "", [])
         if disk and not pin.stored:
             blocks = await disk.pin(table, record.tokens)
-            if pins.namesake(pin) is pin:
+            if pins.is_listed(pin):
                 blocks, pin.blocks = pin.blocks, blocks
             disk.unpin(blocks)
-        if pins.namesake(pin) is pin and not pin.table:
+        if pins.is_listed(pin) and not pin.table:
             pins.hold(pin, table)
         else:
             table.release()
 
-    async def _record(self, pin: PinnedPrefix) -> None:
-        if self._disk and self._pins.namesake(pin) is pin:
+    async def record(self, pin: PinnedPrefix) -> None:
+        if self._disk and self._pins.is_listed(pin):
             pin.recorded = await self._disk.record(pin.record)
 
     def _fit_disk(self, disk: DiskTier) -> None:
@@ -186,9 +145,6 @@ class Keeper:
                 )
                 disk.unpin(pin.blocks)
                 pin.blocks = []
-
-    def _note_damage(self) -> None:
-        self._pins.room_returned = self._may_need_writing = True
 
     def _remove(self, pin: PinnedPrefix) -> None:
         self._pins.remove(pin)

@@ -9,7 +9,7 @@ from ...ipc.calls import Tier
 from ...ipc.sequences import SequenceId
 from ..cache.pool import PagePool
 from ..cache.table import Claim, PageTable
-from ..cache.tree import TOKEN_BYTES, Key, num_common_tokens, pack
+from ..cache.tree import TOKEN_BYTES, Key, Node, num_common_tokens, pack
 from ..disk.index import Block
 from ..disk.records import PinRecord
 
@@ -33,6 +33,10 @@ class PinnedPrefix:
         return bool(self.blocks) and all(block.state == "stored" for block in self.blocks)
 
     @property
+    def on_disk(self) -> bool:
+        return self.recorded and self.stored
+
+    @property
     def tier(self) -> Tier:
         return "memory" if self.table else "disk" if self.stored else "none"
 
@@ -40,7 +44,8 @@ class PinnedPrefix:
 class Pins:
     def __init__(self, pool: PagePool) -> None:
         self.by_name: dict[tuple[str, str], PinnedPrefix] = {}  # by namespace and name
-        self.room_returned = False  # since this was last cleared, so more pins may fit the pool
+        self.needs_refill = False  # a pin that is out of a tier may now have a place there
+        self.may_be_unwritten = False  # so that refill must see to the disk too
         self.num_tokens = 0  # of all pins, counting what they share each time
         self._pool = pool
         self._by_tokens: dict[str, list[PinnedPrefix]] = {}  # by namespace, sorted by key
@@ -77,6 +82,10 @@ class Pins:
         """The listed pin of that name, which may be `pin` itself."""
         return self.by_name.get((pin.record.namespace, pin.record.name))
 
+    def is_listed(self, pin: PinnedPrefix) -> bool:
+        """It may have been unpinned or replaced while a task was waiting."""
+        return self.namesake(pin) is pin
+
     def add(self, pin: PinnedPrefix) -> None:
         record = pin.record
         self.by_name[record.namespace, record.name] = pin
@@ -97,7 +106,7 @@ class Pins:
             self._expiries.remove((record.expires_at, record.namespace, record.name))
         if pin.table:
             self._release(pin)
-            self.room_returned = True
+            self.needs_refill = True
 
     def count_hits(self, namespace: str, prompt: list[int]) -> None:
         if not (pins := self._by_tokens.get(namespace)):
@@ -119,17 +128,13 @@ class Pins:
         tokens = pin.record.tokens
         claim = Claim(self._pool, pin.record.namespace, tokens, len(tokens))
         shared = {node for node in claim.found if node.num_pins}
-        old = self.namesake(pin)
-        held = old.table.held if old and old.table else []
-        num_freed = sum(node.num_pins == 1 and node not in shared for node in held)
+        num_freed = len(self._held_only_by_namesake(pin) - shared)
         return self.num_pages - num_freed + claim.num_pages - len(shared) <= self.max_pages
 
     def hold(self, pin: PinnedPrefix, table: PageTable) -> bool:
         """Keep a sealed table if the share has room, once any namesake has been removed."""
         self._pool.pin(table.held)
-        old = self.namesake(pin)
-        held = old.table.held if old and old.table else []
-        if self.num_pages - sum(node.num_pins == 1 for node in held) > self.max_pages:
+        if self.num_pages - len(self._held_only_by_namesake(pin)) > self.max_pages:
             self._pool.unpin(table.held)
             table.release()
             return False
@@ -149,7 +154,15 @@ class Pins:
     def note_end(self, sequence: SequenceId) -> None:
         if sequence in self._displacers:
             self._displacers.remove(sequence)
-            self.room_returned = True
+            self.needs_refill = True
+
+    def note_unwritten(self) -> None:
+        self.needs_refill = self.may_be_unwritten = True
+
+    def _held_only_by_namesake(self, pin: PinnedPrefix) -> set[Node]:
+        old = self.namesake(pin)
+        held = old.table.held if old and old.table else []
+        return {node for node in held if node.num_pins == 1}
 
     def _release(self, pin: PinnedPrefix) -> None:
         assert pin.table is not None

@@ -20,6 +20,7 @@ from ..disk.transfer import Transfer
 from ..pins.calls import Calls
 from ..pins.keeper import Keeper
 from ..pins.registry import Pins
+from ..pins.upkeep import Upkeep
 from ..step import Runner
 from ..tasks import Tasks
 from .compiling import Compiling
@@ -67,9 +68,10 @@ class Pipeline:
         self._scheduler = Scheduler(info, self.roster, self._ledger, saver, self._loader)
         self._shortage = Shortage(info, self._scheduler, self.roster, self._ledger, around.clock)
         self._compiling = Compiling(around.compile, around.wake, self._ledger)
-        self._keeper = Keeper(pool, pins, disk, tasks, self._compute)
+        keeper = Keeper(pool, pins, disk, self._compute)
+        self._upkeep = Upkeep(keeper, pins, disk, tasks)
         transfer = Transfer(model, saver, around.transfers) if model else None
-        self._calls = Calls(info, token_bytes, pool, pins, self._keeper, transfer, around.clock)
+        self._calls = Calls(info, token_bytes, pool, pins, keeper, transfer, around.clock)
         self._own_ids = count(-1, -1)
         self._started_at = time.monotonic()
         self._flights = Flights(runner, self._scheduler)
@@ -79,14 +81,14 @@ class Pipeline:
     def idle(self) -> bool:
         """Nothing is under way."""
         busy = self._ledger.sequences or self.tasks.num_unfinished or self._flights.latest
-        return not (busy or self._keeper.has_work)
+        return not (busy or self._upkeep.has_work)
 
     @property
     def can_sleep(self) -> bool:
         """Nothing can be done until a message comes or a pin expires."""
         if self.idle or not self._stalled:
             return self.idle
-        return not (self.tasks.has_work or self._keeper.has_work or self._compiling.has_work)
+        return not (self.tasks.has_work or self._upkeep.has_work or self._compiling.has_work)
 
     def accept(self, message: Message) -> StepOutput | None:
         """Returns what the message brings on the spot, if anything: ends, or the status."""
@@ -148,7 +150,7 @@ class Pipeline:
         is_ahead = previous is not None and not self._scheduler.waits_for(previous)
         if previous and not is_ahead:
             flights.land(output)
-        self._keeper.tend(self.around.clock())
+        self._upkeep.tend(self.around.clock())
         self.tasks.run()
         self._compiling.tend(output)
         if step := self._scheduler.plan(output, is_ahead):

@@ -1,11 +1,13 @@
 """The disk tier on the fake model. A harness that is just dropped stands for a SIGKILL."""
 
 import errno
+import gc
 import shutil
 
 import pytest
 
 from stoker.engine.disk import folder, index, saver, tier
+from stoker.engine.disk.records import PinRecord
 from stoker.ipc.calls import SaveCache, Unpin
 from stoker.ipc.errors import StartupError
 from tests.engine.scheduler.harness import Harness, text
@@ -75,6 +77,28 @@ def test_pins_and_the_system_prompt_outlive_a_kill(start, tmp_path):
     assert (pin.name, pin.tier, pin.on_disk) == ("../rules\0", "memory", True)
     assert second.runner.num_chunk_tokens == 2
     assert not list(tmp_path.rglob("*rules*"))
+
+
+def test_a_pin_of_an_earlier_run_leaves_memory_when_it_is_unpinned(start):
+    start().pin("inherited", text(20, 0))
+    second = start()
+    second.finish()
+    second.call(Unpin, name="inherited")
+    gc.collect()
+    assert "inherited" not in [each.name for each in gc.get_objects() if type(each) is PinRecord]
+
+
+def test_a_returning_pin_shares_the_system_prompts_pages_though_its_files_are_damaged(
+    start, tmp_path
+):
+    system_prompt = text(128, 0)
+    start(system_prompt=system_prompt).pin("rules", system_prompt + text(20, 1))
+    for path in blocks(tmp_path):
+        data = path.read_bytes()  # in the KV, so that it shows only when that is read
+        path.write_bytes(data[:-99] + bytes([data[-99] ^ 1]) + data[-98:])
+    second = start(system_prompt=system_prompt, num_pages=100, max_prefill_length=16)
+    second.finish()
+    assert second.pool.num_pinned == 8 + 2
 
 
 def test_many_clients_read_a_prefix_once(start, monkeypatch):
