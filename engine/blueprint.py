@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -12,6 +12,7 @@ from ..ipc.errors import StartupError
 from ..ipc.sequences import EngineInfo
 from ..ipc.settings import EngineSettings, Placement
 from . import host
+from .device import DeviceType
 from .models.config import ModelConfig
 from .models.families import ARCHITECTURES
 from .models.layers import Layers, X
@@ -23,8 +24,6 @@ from .weights.source import config_at, open_checkpoint
 
 if TYPE_CHECKING:
     import torch
-
-DeviceType = Literal["cpu", "cuda"]
 
 DEFAULT_MEMORY_RATIO = {"cpu": 0.5, "cuda": 0.9}  # a CPU's memory is shared with everything else
 DEFAULT_PREFILL_LENGTH = {"cpu": 512, "cuda": 16384}
@@ -111,34 +110,16 @@ class Blueprint:
         page_size: int,
         bytes_per_value: int,
         free: int,
-        head_dim: int | None = None,
+        head_bytes: int | None = None,
     ) -> EngineInfo:
         """Fit the KV pool into the `free` bytes that the loaded model leaves, on every rank.
 
-        `head_dim` is for a back end that pads its heads.
+        `head_bytes`, of one head's key or value, is for a back end that pads or quantises them.
         """
         settings, config = self.settings, self.config
-        values = (
-            config.num_hidden_layers * 2 * len(self.shard.kv_heads) * (head_dim or config.head_dim)
-        )
-        page_bytes = page_size * values * bytes_per_value
-        if settings.num_tokens:
-            num_pages = -(-settings.num_tokens // page_size)
-            if num_pages * page_bytes > free:
-                raise StartupError(
-                    f"--num-tokens {settings.num_tokens} needs {_size(num_pages * page_bytes)}, "
-                    f"but the model leaves {_size(free)} free; "
-                    f"ask for {max(free, 0) // page_bytes * page_size} or fewer"
-                )
-        else:
-            ratio = settings.memory_ratio or DEFAULT_MEMORY_RATIO[self.device_type]
-            num_pages = int(free * ratio) // page_bytes
-            if num_pages * page_size < SMALLEST_POOL:
-                raise StartupError(
-                    f"the model leaves {_size(free)} free, and --memory-ratio {ratio} of that "
-                    f"holds the KV of fewer than {SMALLEST_POOL} tokens; raise it or free memory"
-                )
-        num_pages = self.least_of_ranks(num_pages)
+        head_bytes = head_bytes or config.head_dim * bytes_per_value
+        token_bytes = config.num_hidden_layers * 2 * len(self.shard.kv_heads) * head_bytes
+        num_pages = self.least_of_ranks(self._count_pages(page_size, token_bytes, free))
         return EngineInfo(
             backend=backend,
             vocab_size=config.vocab_size,
@@ -154,6 +135,26 @@ class Blueprint:
             speculates=settings.speculation == "ngram"
             or (settings.speculation == "auto" and self.device_type == "cpu"),
         )
+
+    def _count_pages(self, page_size: int, token_bytes: int, free: int) -> int:
+        page_bytes = page_size * token_bytes
+        if num_tokens := self.settings.num_tokens:
+            num_pages = -(-num_tokens // page_size)
+            if num_pages * page_bytes > free:
+                raise StartupError(
+                    f"--num-tokens {num_tokens} needs {_size(num_pages * page_bytes)}, "
+                    f"but the model leaves {_size(free)} free; "
+                    f"ask for {max(free, 0) // page_bytes * page_size} or fewer"
+                )
+            return num_pages
+        ratio = self.settings.memory_ratio or DEFAULT_MEMORY_RATIO[self.device_type]
+        num_pages = int(free * ratio) // page_bytes
+        if num_pages * page_size < SMALLEST_POOL:
+            raise StartupError(
+                f"the model leaves {_size(free)} free, and --memory-ratio {ratio} of that "
+                f"holds the KV of fewer than {SMALLEST_POOL} tokens; raise it or free memory"
+            )
+        return num_pages
 
     def _check_room(self, checkpoint: Checkpoint, bytes_per_weight: int) -> None:
         is_native = self.device_type == "cpu" and self.settings.backend != "reference"
@@ -171,7 +172,7 @@ class Blueprint:
             )
         if expanded and self.placement.rank == 0:
             log.warning(
-                "dequantising the %s weights, so that the model takes %s: "
+                "WARNING: dequantising the %s weights, so that the model takes %s: "
                 "only the cpu back end keeps weights quantised, and only %s",
                 kinds,
                 _size(needed),

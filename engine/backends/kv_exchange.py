@@ -11,9 +11,8 @@ from ..weights.shard import Shard
 if TYPE_CHECKING:
     from torch import Tensor
 
-Kv = NDArray[
-    Any
-]  # [tokens, layers, keys or values, kv_heads, head_dim], as integers of equal width
+# [tokens, layers, keys or values, kv_heads, head_dim], as integers of equal width
+Kv = NDArray[Any]
 
 
 class KvExchange:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from ...ipc.errors import StartupError
 from ...ipc.settings import EngineSettings, Placement, Rendezvous
-from ..load import choose_device
+from ..device import choose_device
 
 FOR_EVER = timedelta(days=36500)  # torch.distributed has no wait without a limit
 
@@ -21,7 +21,7 @@ def join(
 
     Operations on a group must come in one order on every rank, which two threads cannot keep.
     """
-    device = "cuda" if str(choose_device(settings, placement)).startswith("cuda") else "cpu"
+    device = choose_device(settings, placement)
     _choose_interface(rendezvous.own_address)
     store = dist.TCPStore(
         rendezvous.host,

@@ -31,9 +31,9 @@ def load(blueprint: Blueprint) -> Runner:
     info = blueprint.size_pool(
         f"cpu ({instruction_set}, {threads} thread{'s' * (threads > 1)})",
         PAGE_SIZE,
-        bytes_per_value=1,
-        free=blueprint.free_memory(),
-        head_dim=program.kv_head_bytes,
+        BYTES_PER_VALUE,
+        blueprint.free_memory(),
+        head_bytes=program.kv_head_bytes,
     )
     program.allocate_pool(info.num_pages)
     return ThreadedRunner(info, model, NativeSampler(program))

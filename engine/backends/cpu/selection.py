@@ -47,7 +47,7 @@ def choose_instruction_set() -> str:
         problem = f"the {name} kernels differ from the portable ones by {error:.0%} on this CPU"
         if forced:
             raise StartupError(problem)
-        log.warning("%s, so slower ones will run", problem)
+        log.warning("WARNING: %s, so slower ones will run", problem)
     return "portable"
 
 
