@@ -8,11 +8,11 @@ from pathlib import Path
 
 from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Loading
-from ..ipc.paths import gguf_parts, typed_path
+from ..ipc.paths import gguf_parts
 from .gguf_choice import DEFAULT_TAGS, choose_gguf, gguf_models
 from .hub import Report, fetch_file, list_cached, list_files
+from .model_path import CONFIG, find_local_model
 
-CONFIG = "config.json"
 TOKENIZER = "tokenizer.json"
 SENTENCEPIECE = "tokenizer.model"
 TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -35,16 +35,8 @@ def find_model(
 
     Before anything large is downloaded, `check` is given the folder with config.json to refuse.
     """
-    path = typed_path(model)
-    if path.is_dir():
-        return _find_in_folder(path.resolve())
-    if path.is_file():
-        return path.absolute()  # a link keeps its name, by which a split model's parts are found
-    if path.exists():
-        raise StartupError(f"{path} is neither a folder nor a regular file")
-    is_file = model.lower().endswith(".gguf") and ":" not in model
-    if is_file or model.startswith(("/", ".", "~")):
-        raise StartupError(f"the {'file' if is_file else 'folder'} {model} does not exist")
+    if path := find_local_model(model):
+        return path
 
     from huggingface_hub import errors
 
@@ -67,17 +59,6 @@ def find_model(
             f"{model} is not a folder, and fetching it from the Hugging Face hub failed; "
             f"check the name and the network ({reason})"
         ) from None
-
-
-def _find_in_folder(folder: Path) -> Path:
-    if (folder / CONFIG).is_file():
-        return folder
-    models = gguf_models(path.name for path in folder.glob("*"))
-    if len(models) == 1:
-        return folder / models[0]
-    if models:
-        raise StartupError(f"{folder} holds several models; name one of {', '.join(models)}")
-    raise StartupError(f"{folder} is not a model's folder: it has no {CONFIG} and no GGUF file")
 
 
 def _find_on_hub(model: str, with_weights: bool, report: Report, check: Check) -> Path:
@@ -112,11 +93,7 @@ def _download_gguf(repo: str, tag: str, names: list[str], report: Report) -> Pat
             f"{repo} has no GGUF file for {tag or ' or '.join(DEFAULT_TAGS)}; name one as "
             f"{repo}:FILE (it has {', '.join(gguf_models(names)) or 'none'})"
         )
-    paths = []
-    for name in gguf_parts(first):
-        if (path := fetch_file(repo, name, report)) is None:
-            raise StartupError(f"{repo} cannot be served: it has no {name}")
-        paths.append(path)
+    paths = [_require(repo, name, report) for name in gguf_parts(first)]
     return paths[0]
 
 
@@ -145,11 +122,6 @@ def _weight_files(folder: Path) -> list[str]:
 def _download(model: str, with_weights: bool, report: Report, check: Check) -> Path:
     """The files that `_find_cached` looks for come last, so a broken-off download is resumed."""
     fetch = partial(fetch_file, model, report=report)
-
-    def require(name: str) -> None:
-        if fetch(name) is None:
-            raise StartupError(f"{model} cannot be served: it has no {name}")
-
     if (config := fetch(CONFIG)) is None:
         raise _no_such_model(model)
     check(config.parent)
@@ -158,14 +130,22 @@ def _download(model: str, with_weights: bool, report: Report, check: Check) -> P
     if fetch(TOKENIZER) is None:
         fetch("added_tokens.json")
         if fetch(SENTENCEPIECE) is None and with_weights:
-            raise StartupError(
-                f"{model} cannot be served: it has no {TOKENIZER} or {SENTENCEPIECE}"
-            )
+            raise _lacks(model, f"{TOKENIZER} or {SENTENCEPIECE}")
     if with_weights:
         fetch(WEIGHT_INDEX)
         for name in _weight_files(config.parent):
-            require(name)
+            _require(model, name, report)
     return config.parent
+
+
+def _require(repo: str, name: str, report: Report) -> Path:
+    if (path := fetch_file(repo, name, report)) is None:
+        raise _lacks(repo, name)
+    return path
+
+
+def _lacks(repo: str, what: str) -> StartupError:
+    return StartupError(f"{repo} cannot be served: it has no {what}")
 
 
 def _no_such_model(model: str) -> StartupError:

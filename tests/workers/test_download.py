@@ -108,6 +108,11 @@ def test_a_folder_needs_a_config(tmp_path):
     assert find(str(tmp_path)) == {"config.json": b"{}"}
 
 
+def test_a_path_that_cannot_be_looked_at_is_one_line(tmp_path):
+    with pytest.raises(StartupError, match=r"name too long|does not exist"):
+        find(str(tmp_path / ("a" * 256)))
+
+
 def test_tokenizer_model_is_fetched_only_in_place_of_tokenizer_json(hub):
     hub.files["tokenizer.model"] = b"pieces"
     assert find() == NEEDED
