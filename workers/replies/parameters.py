@@ -1,6 +1,7 @@
 """What a schema says of parameters that a model writes as bare text."""
 
 import json
+from urllib.parse import unquote
 
 import msgspec
 
@@ -34,7 +35,7 @@ def alternatives(schema: object, root: Schema) -> list[Schema]:
             todo.append(_follow(rest.pop("$ref"), root) | rest)
         elif branches := rest.pop("anyOf", None) or rest.pop("oneOf", None):
             todo += [rest | branch for branch in branches]
-        elif len(rest.get("allOf", ())) == 1:
+        elif isinstance(rest.get("allOf"), list) and len(rest["allOf"]) == 1:
             todo.append(rest.pop("allOf")[0] | rest)
         elif "const" in rest:
             todo.append({"enum": [rest.pop("const")]} | rest)
@@ -85,7 +86,10 @@ def to_json(text: str, types: list[str]) -> str:
 
 def _follow(reference: object, root: Schema) -> Schema:
     target: object = root
-    for name in str(reference).split("/")[1:]:
+    for step in unquote(str(reference)).split("/")[1:]:  # a JSON pointer, in a URI's fragment
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
+        name = step.replace("~1", "/").replace("~0", "~")
         target = target.get(name) if isinstance(target, dict) else None
     if not (isinstance(target, dict) and str(reference).startswith("#")):
         raise ValueError(f"the reference {str(reference)[:80]!r} leads nowhere")
