@@ -37,6 +37,7 @@ class Schedulers:
         self._backlog = Backlog()
         self._open: dict[Timeline, OpenSequence] = {}  # sent or in the backlog
         self._culprits = Culprits()
+        self._has_detokenizer = True
 
     def on_ready(self, engine: EngineInfo) -> None:
         self._context_length = engine.context_length
@@ -90,9 +91,18 @@ class Schedulers:
         self._replicas[replica].is_up = True
         self._dispatch()
 
-    def replay_all(self) -> None:
-        """There is a new detokenizer. What the old one had not passed on is lost."""
+    def suspend_all(self) -> bool:
+        """The detokenizer is gone, with what it had not passed on. Returns as `suspend` does."""
+        was_trial = len(self._trials) == len(self._sent) == 1
+        self._has_detokenizer = False
         self._interrupt(list(self._sent.values()), is_crash=True)
+        return was_trial
+
+    def replay_all(self) -> None:
+        """There is a new detokenizer."""
+        self.suspend_all()
+        self._has_detokenizer = True
+        self._dispatch()
         for replica in self._replicas:
             if replica.is_up:
                 replica.sender.send(Report())
@@ -148,17 +158,16 @@ class Schedulers:
     def _dispatch(self) -> None:
         """Send all that may go now."""
         backlog, trials = self._backlog, self._trials
-        for number, replica in enumerate(self._replicas):
+        up = [i for i, each in enumerate(self._replicas) if each.is_up and self._has_detokenizer]
+        for number in up:
             if number in trials and not is_suspect(trials[number]):
                 cleared = trials.pop(number)
                 if backlog.has_suspects:
                     self._take_back([cleared])
-            if backlog.has_suspects and replica.is_up and not self._loads[number]:
+            if backlog.has_suspects and not self._loads[number]:
                 trials[number] = backlog.pop_suspect()
                 self._send(trials[number], [number])
-        usable = [
-            i for i, replica in enumerate(self._replicas) if replica.is_up and i not in trials
-        ]
+        usable = [number for number in up if number not in trials]
         while usable and (sequence := backlog.pop()):
             self._send(sequence, usable)
         self._tracker.num_held = len(backlog)

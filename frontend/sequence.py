@@ -77,7 +77,8 @@ class OpenSequence:
             )
             self._add_last(ended, "length")
         else:
-            self.generation.fail(ApiError(500, f"Generation failed: {ended.error or 'aborted'}"))
+            message = f"Generation failed: {ended.error or 'aborted'}"
+            self.generation.fail(ApiError(400 if ended.is_invalid else 500, message))
 
     def _add_last(self, ended: Ended, reason: FinishReason) -> None:
         event = Event(self.choice, ended.text, None, reason)

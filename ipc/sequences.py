@@ -77,6 +77,7 @@ class Finished(Struct, array_like=True):
     id: SequenceId
     reason: FinishReason
     error: str | None = None
+    is_invalid: bool = False  # the error is the request's own, so sending it again cannot help
 
 
 class Launched(Struct, array_like=True):

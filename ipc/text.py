@@ -33,6 +33,7 @@ class Ended(Struct, array_like=True):
     error: str | None = None
     parts: list[Part] | None = None  # in place of `text`, as in `StepText`
     has_calls: bool = False  # the reply made tool calls, and finished the last of them
+    is_invalid: bool = False  # as in `Finished`
 
 
 class StepText(Struct, tag=True):

@@ -71,10 +71,9 @@ class Ledger:
             self.num_prefilled_tokens += len(chunk.tokens)
             if not sequence.finished and not sequence.outcome:
                 self._commit_chunk(sequence, chunk, result, output)
-        first = len(step.plan.decode_slots)
-        for sequence, token in zip(step.sampled[first:], result.tokens[first:], strict=False):
-            if token != NO_TOKEN:
-                self._vouch(sequence)
+        for index in range(len(step.plan.decode_slots), len(step.sampled)):
+            if result.tokens[index] != NO_TOKEN:
+                self._vouch(step.sampled[index])
 
         drafted = [(step.sampled[index], len(draft)) for index, draft in step.plan.drafts.items()]
         output.drafted += [(each.id, count) for each, count in drafted if not each.finished]
@@ -109,6 +108,7 @@ class Ledger:
 
     def fail_grammar(self, sequence: Sequence, output: StepOutput, problem: str) -> None:
         self.finish(sequence, output, "error", f"the grammar cannot be enforced: {problem}")
+        output.finished[-1].is_invalid = True
 
     def _append(
         self, sequence: Sequence, token: int, logprobs: Logprobs | None, output: StepOutput

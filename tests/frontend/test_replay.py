@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -12,6 +13,9 @@ from stoker.frontend.stats.metrics import Metrics
 from tests.engine.scheduler.harness import text
 from tests.support.crashing import System
 from tests.support.fake_model import POISON
+from tests.support.scripted import ScriptedServer
+from tests.support.scripted_scheduler import FATAL_ENDING
+from tests.support.server import wait_until
 
 
 def in_loop(test):
@@ -138,6 +142,13 @@ async def test_a_request_that_crashes_its_scheduler_is_the_only_one_to_fail(
 
 
 @in_loop
+async def test_a_grammar_that_fails_is_the_clients_error_and_bad_logits_are_ours():
+    system = System()
+    requests = [system.submit([1], 9, grammar="error 3"), system.submit([POISON], 9)]
+    assert [error.status for error in await system.finish(requests)] == [400, 500]
+
+
+@in_loop
 async def test_requests_that_progress_or_wait_outlive_any_number_of_crashes():
     system = System(num_slots=2)
     requests = [system.submit(text(9, seed), 60) for seed in range(3 * MAX_UNTRIED)]
@@ -193,6 +204,20 @@ async def test_the_detokenizer_forgets_a_dead_schedulers_streams():
 
 
 @in_loop
+async def test_nothing_is_computed_while_there_is_no_detokenizer():
+    system = System()
+    requests = [system.submit(text(40, 1), 9)]
+    system.schedulers.suspend_all()
+    requests += [system.submit(text(40, 2), 9)]
+    for _ in range(5):
+        system.turn()
+    assert not system.replicas[0].runner.plans
+    system.replace_detokenizer(num_lost=0)
+    assert [reply[0].num_choice_tokens for reply in await system.finish(requests)] == [9, 9]
+    assert [generation.num_cached_tokens for generation, _ in requests] == [0, 0]
+
+
+@in_loop
 async def test_a_status_that_died_with_the_detokenizer_is_sent_again():
     system = System()
     generation, _ = system.submit([1], 50)
@@ -203,6 +228,19 @@ async def test_a_status_that_died_with_the_detokenizer_is_sent_again():
     assert system.stats()["sequences"]["running"] == 1
     system.turn()
     assert system.stats()["sequences"]["running"] == 0
+
+
+@pytest.mark.slow
+def test_a_server_outlives_a_fatal_prompt_within_three_restarts(tmp_path):
+    with ScriptedServer(tmp_path, "--max-restarts", 3) as server, ThreadPoolExecutor() as threads:
+        server.wait_ready().say(" red blue", seconds_a_step=0.02)
+        others = [threads.submit(server.complete, "The", max_tokens=200) for _ in range(3)]
+        wait_until(lambda: len(server.received()) == 3)
+        for _ in range(3):  # as an SDK retries
+            status, body = server.request("/v1/completions", {"prompt": FATAL_ENDING})
+            assert (status, body["error"]["code"]) == (500, "worker_crashed")
+        assert [each.result()["choices"][0]["text"] for each in others] == [" red blue" * 100] * 3
+        assert server.request("/v1/stats")[1]["recovery"]["restarts_total"] == MAX_STRIKES
 
 
 def metrics(system):

@@ -1,6 +1,8 @@
 """A scheduler process that runs the real loop over a model which follows a script."""
 
 import json
+import os
+import signal
 import threading
 import time
 from pathlib import Path
@@ -21,6 +23,7 @@ from stoker.workers.child import run_child
 from tests.support.tiny_tokenizer import VOCAB_SIZE, tokens_of
 
 ALTERNATIVES = tokens_of(" red blue moon The")
+FATAL_ENDING = [6, 66, 6]  # of a prompt that kills the process
 
 
 def logprobs_for(token, count):
@@ -52,6 +55,8 @@ class ScriptedRunner:
         result = StepResult([])
         rows = list(zip(plan.decode_slots, plan.decode_positions, strict=True))
         for chunk in plan.chunks:
+            if chunk.tokens[-len(FATAL_ENDING) :] == FATAL_ENDING:
+                os.kill(os.getpid(), signal.SIGKILL)
             if chunk.samples:
                 rows.append((chunk.slot, chunk.start + len(chunk.tokens) - 1))
             if chunk.targets:

@@ -81,7 +81,8 @@ class TextStream:
         held = self._stops.held if self._stops else ""
         shows_text = self._num_tokens or self._request.text.echo  # or `_partial` is the prompt's
         text = held + (self._partial.decode(errors="replace") if shows_text else "")
-        return Ended(finished.id, finished.reason, text, error=finished.error)
+        error, is_invalid = finished.error, finished.is_invalid
+        return Ended(finished.id, finished.reason, text, error=error, is_invalid=is_invalid)
 
     def _stop_reason(self) -> FinishReason:
         """Clients take "stop" to mean that the reply matches its format, and a cut one does not."""

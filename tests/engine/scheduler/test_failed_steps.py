@@ -118,7 +118,7 @@ def test_a_real_back_end_goes_on_after_a_failed_forward_pass(backend, tmp_path, 
             torch.empty(2**50)
         return real(*arguments)
 
-    runner = load(write_checkpoint(tmp_path), backend, dtype="float32")
+    runner = load(write_checkpoint(tmp_path, torch_dtype="float32"), backend)
     expected, _ = replies()
     calls, real = count(), runner._model.forward
     monkeypatch.setattr(runner._model, "forward", forward)

@@ -152,8 +152,8 @@ def test_replicas_are_summed_and_rates_fall_to_zero_with_no_step(tracker):
     early, late = stats(tracker, 16.0), stats(tracker, 20.0)
     assert (early["kv"]["used_pages"], early["kv"]["total_pages"]) == (3, 20)
     assert (early["vram_bytes"], early["uptime_s"]) == (2000, 15)
-    assert early["throughput"] == {"prefill_tps": 12, "decode_tps": 0.2}
-    assert late["throughput"] == {"prefill_tps": 0, "decode_tps": 0}
+    assert early["throughput"] == {"prefill_tps": 12, "decode_tps": 0.2, "prefill_tokens_total": 60}
+    assert late["throughput"] == {"prefill_tps": 0, "decode_tps": 0, "prefill_tokens_total": 60}
     assert [r.histograms.iteration_tokens_total.sum for r in tracker.replicas] == [0, 61]
 
 
