@@ -14,6 +14,7 @@ from aiohttp import web
 from ..frontend.app import create_app
 from ..frontend.connections import Connection, Connections
 from ..frontend.limits import MAX_CONNECTIONS
+from ..frontend.listener import Listener
 from ..frontend.llamacpp.routes import LlamaRoutes
 from ..frontend.llamacpp.slot_files import SlotFiles
 from ..frontend.origins import Origins
@@ -22,7 +23,6 @@ from ..frontend.queueing import RequestQueue
 from ..frontend.transfers import Transfers
 from .settings import ServerSettings
 
-BACKLOG = 4096
 SECONDS_TO_FLUSH = 1.0  # for open requests to be told that the server is going
 SHARE_OF_FILES = 0.75  # the rest are for the workers' sockets, KV files, /health and refusals
 
@@ -74,9 +74,8 @@ async def listen(
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(runner.cleanup)
         stack.callback(asyncio.create_task(connections.watch()).cancel)
-        accept = partial(Connection, runner.server, connections)
-        site = await asyncio.get_running_loop().create_server(accept, sock=port, backlog=BACKLOG)
-        stack.callback(site.close)
+        make = partial(Connection, runner.server, connections)
+        stack.callback(Listener(port, connections, make).close)
         yield
 
 

@@ -25,8 +25,7 @@ def add_http_flags(add: Callable[..., object]) -> None:
         action="extend",
         default=[],
         metavar="ORIGINS",
-        help="sites whose pages may use the server, such as https://a.example,http://localhost:81;"
-        " * is all (default: none)",
+        help="sites whose pages may use the server, as in https://a.example,http://b:81; or *",
     )
     add(
         "--max-queued-requests",

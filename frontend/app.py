@@ -13,7 +13,6 @@ from .failures import errors_as_json
 from .llamacpp.routes import LlamaRoutes
 from .openai.routes import OpenAIRoutes
 from .origins import Origins
-from .pacing import Pacer
 from .page.routes import add_page
 from .pipeline import Pipeline
 from .prompts import PromptRoutes
@@ -39,7 +38,7 @@ def create_app(
     app = web.Application(middlewares=[errors_as_json])
     app[PING_INTERVAL], app[QUEUE] = settings.sse_ping_interval, queue
     add_stats(app, pipeline, model_name)  # first, so that it sees the others' refusals
-    app.middlewares.extend([tell_connection, Pacer().middleware])
+    app.middlewares.append(tell_connection)
     origins.add_to(app)  # ahead of the keys, since a preflight carries none
     require_keys(app, settings.api_keys)
     app.middlewares.append(pipeline.gate.middleware)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import socket
 import struct
+from functools import partial
 from typing import Any, NoReturn, cast
 
 from aiohttp import web
@@ -11,6 +12,7 @@ from aiohttp.typedefs import Handler
 
 from .errors import ApiError
 from .limits import MAX_IDLE_SECONDS
+from .pacing import Pacer, is_health_check
 from .tenants import HEALTH_PATHS
 from .wire import server_log
 
@@ -30,6 +32,7 @@ class Connections:
         self.timeout = timeout
         self.max_open = max_open
         self.open: set[Connection] = set()
+        self.pacer = Pacer()
 
     async def watch(self) -> NoReturn:
         while True:
@@ -44,7 +47,7 @@ class Connection(web.RequestHandler):
             server,
             loop=asyncio.get_running_loop(),
             keepalive_timeout=MAX_IDLE_SECONDS,
-            access_log=None,
+            access_log=None,  # type: ignore[arg-type]
             logger=server_log(),
         )
         self._peers = peers
@@ -67,8 +70,13 @@ class Connection(web.RequestHandler):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if data and self._is_between_requests:
+        if data and self._is_between_requests and not self._has_part_of_a_request:
             self._awaits_headers = self._has_part_of_a_request = True
+            if not (is_health_check(data) or self._peers.pacer.take_turn()):
+                self._awaits_headers = False  # the wait is not the client's fault
+                self._wire.pause_reading()
+                self._peers.pacer.postpone(partial(self._begin, data))
+                return
         super().data_received(data)
 
     def resume_writing(self) -> None:
@@ -106,6 +114,12 @@ class Connection(web.RequestHandler):
             if self._has_part_of_a_request and not self._wire.is_closing():
                 self._wire.write(_TOO_SLOW)
             self.force_close()
+
+    def _begin(self, data: bytes) -> None:
+        if not self._wire.is_closing():
+            self._awaits_headers = True
+            self._wire.resume_reading()
+            super().data_received(data)
 
     def _reset(self) -> None:
         with contextlib.suppress(OSError):

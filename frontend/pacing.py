@@ -1,41 +1,46 @@
-"""Lets a burst of requests in a few at a time, so that /health and the streams get their turns."""
+"""Lets a burst of new work in a little at a time, so that /health and the streams get turns."""
 
 import asyncio
 from collections import deque
-
-from aiohttp import web
-from aiohttp.typedefs import Handler
+from collections.abc import Callable
 
 from .tenants import HEALTH_PATHS
 
-REQUESTS_A_TURN = 4  # of the event loop
+STARTS_A_TURN = 4  # of the event loop
+
+_HEALTH_CHECKS = tuple(
+    f"{method} {path}".encode() for method in ("GET", "HEAD") for path in HEALTH_PATHS
+)
+MAX_HEALTH_CHECK_BYTES = max(map(len, _HEALTH_CHECKS))
+
+
+def is_health_check(first_bytes: bytes) -> bool:
+    """Told before any parsing, which for thousands of requests would take too long."""
+    return first_bytes.startswith(_HEALTH_CHECKS)
 
 
 class Pacer:
-    """A request that comes alone goes straight through."""
-
     def __init__(self) -> None:
-        self._waiting: deque[asyncio.Future[None]] = deque()
-        self._num_let_in = 0  # in this turn
+        self._waiting: deque[Callable[[], None]] = deque()
+        self._num_started = 0  # in this turn
 
-    @web.middleware
-    async def middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.path not in HEALTH_PATHS:
-            loop = asyncio.get_running_loop()
-            if not self._num_let_in:
-                loop.call_soon(self._next_turn)
-            if self._num_let_in < REQUESTS_A_TURN and not self._waiting:
-                self._num_let_in += 1
-            else:
-                self._waiting.append(turn := loop.create_future())
-                await turn
-        return await handler(request)
+    def take_turn(self) -> bool:
+        """Whether something may start at once, as whatever comes alone may."""
+        if self._waiting or self._num_started >= STARTS_A_TURN:
+            return False
+        if not self._num_started:
+            asyncio.get_running_loop().call_soon(self._next_turn)
+        self._num_started += 1
+        return True
+
+    def postpone(self, start: Callable[[], None]) -> None:
+        """For one that was refused its turn."""
+        self._waiting.append(start)
 
     def _next_turn(self) -> None:
-        self._num_let_in = 0
-        while self._waiting and self._num_let_in < REQUESTS_A_TURN:
-            if not (turn := self._waiting.popleft()).cancelled():
-                turn.set_result(None)
-                self._num_let_in += 1
-        if self._num_let_in:
-            asyncio.get_running_loop().call_soon(self._next_turn)
+        loop = asyncio.get_running_loop()
+        self._num_started = min(len(self._waiting), STARTS_A_TURN)
+        for _ in range(self._num_started):
+            loop.call_soon(self._waiting.popleft())
+        if self._num_started:
+            loop.call_soon(self._next_turn)

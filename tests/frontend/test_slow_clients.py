@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 import socket
-from types import SimpleNamespace
+from functools import partial
 
 import pytest
 import uvloop
@@ -16,7 +16,6 @@ from stoker.frontend.connections import Connections, tell_connection
 from stoker.frontend.failures import errors_as_json
 from stoker.frontend.limits import MIN_BYTES_A_TIMEOUT, SMALL_BODY_BYTES
 from stoker.frontend.origins import Origins
-from stoker.frontend.pacing import REQUESTS_A_TURN, Pacer
 from stoker.frontend.stats.record import RECORD, Record
 from stoker.frontend.streaming import Delivery, event_stream, frame
 from stoker.frontend.tenants import Tenant
@@ -31,7 +30,7 @@ MUCH = 2**24  # more than the kernel holds for a socket
 class Site:
     """`ends` hears how each handler ended."""
 
-    def __init__(self, handler, timeout=TIMEOUT, max_open=9, origins=None):
+    def __init__(self, handler, timeout=TIMEOUT, max_open=999, origins=None):
         async def handle(http):
             http[RECORD] = Record("", 0)
             try:
@@ -52,15 +51,15 @@ class Site:
     def run(self, client):
         async def main():
             port = socket.create_server(("127.0.0.1", 0))
-            self._address, self._stack = port.getsockname(), contextlib.AsyncExitStack()
-            self.http = ClientSession("http://{}:{}".format(*self._address))
+            self.address, self._stack = port.getsockname(), contextlib.AsyncExitStack()
+            self.http = ClientSession("http://{}:{}".format(*self.address))
             async with listen(self.app, port, self.connections), self._stack, self.http:
                 await asyncio.wait_for(client(self), 60)
 
         uvloop.run(main())
 
     async def connect(self, data):
-        reader, writer = await asyncio.open_connection(*self._address)
+        reader, writer = await asyncio.open_connection(*self.address)
         self._stack.callback(lambda: writer.transport.abort())  # a writer that is let go closes
         writer.write(data)
         return reader, writer
@@ -281,20 +280,34 @@ def test_origins_can_be_allowed_without_keys(allowed, is_loopback, host, origin,
     Site(echo, timeout=60, origins=Origins([allowed], False, is_loopback)).run(client)
 
 
-def test_health_overtakes_a_burst_whose_requests_keep_their_order():
-    order, pacer = [], Pacer()
+@pytest.mark.parametrize("num_open", [0, 119, 120])
+def test_health_overtakes_a_burst_of_which_all_is_served(num_open):
+    """Whether its own connection, and those of the burst, are new or open already."""
+    order = []
 
-    async def handle(request):
-        order.append(request.path)
+    async def note(http):
+        order.append(http.path)
+        return web.Response()
 
-    async def main():
-        paths = [*range(100), "/health"]
-        requests = [SimpleNamespace(path=path) for path in paths]
-        tasks = [asyncio.create_task(pacer.middleware(each, handle)) for each in requests]
-        await asyncio.sleep(0)
-        tasks.pop(50).cancel()
-        await asyncio.wait_for(asyncio.gather(*tasks), 60)
+    async def client(site):
+        with contextlib.ExitStack() as stack:
+            connect = partial(socket.create_connection, site.address)
+            opened = [stack.enter_context(connect()) for _ in range(num_open)]
+            await site.is_left_with(num_open)
+            for path in [b"/"] * 119 + [b"/health"]:
+                each = opened.pop() if opened else stack.enter_context(connect())
+                each.sendall(head().replace(b"/", path, 1))
+            for _ in range(120):
+                await site.ends.get()
 
-    asyncio.run(main())
-    assert order.pop(REQUESTS_A_TURN) == "/health"
-    assert order == [*range(50), *range(51, 100)]
+    Site(note, timeout=60).run(client)
+    assert order.index("/health") < 60
+
+
+def test_connections_beyond_the_spare_ones_wait_and_are_then_answered():
+    async def client(site):
+        closing = head().replace(b"Host", b"Connection: close\r\nHost")
+        pairs = await asyncio.gather(*(site.connect(closing) for _ in range(30)))
+        assert {(await reader.readline())[9:12] for reader, _ in pairs} == {b"200", b"503"}
+
+    Site(echo, timeout=60, max_open=8).run(client)

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 from jinja2 import Template, nodes
+from jinja2.exceptions import SecurityError
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 MAX_SECONDS = 5.0  # of the processor's time
 MAX_CHARACTERS = 2**26  # twice what a request can bring
