@@ -1,0 +1,35 @@
+"""The scheduler goes on after the back end has run out of memory, on the fake GPU."""
+
+from itertools import count
+
+import pytest
+import torch
+
+from tests.engine.scheduler.harness import Harness, text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", ["_prepare", "_draw", "_score"])
+def test_a_step_that_fails_half_way_changes_no_reply(gpu, blueprint, monkeypatch, stage):
+    from stoker.engine.backends.cuda import backend
+
+    def tokens():
+        harness = Harness(runner)
+        for seed in range(2):
+            harness.submit(text(9, seed), 5, temperature=0, frequency_penalty=1.0)
+        harness.finish()
+        return [each.tokens for each in harness.replies], harness.pipeline.roster.num_preemptions
+
+    def fail_once(*arguments, **options):
+        value = real(*arguments, **options)
+        if next(calls) == (0 if stage == "_draw" else 2):
+            raise torch.OutOfMemoryError
+        return value
+
+    monkeypatch.setattr(backend, "_release_memory", lambda: None)
+    monkeypatch.setattr(backend, "_free_at_peak", lambda *_: 2**30)
+    runner = backend.load(blueprint(), torch.float16)
+    expected, _ = tokens()
+    calls, real = count(), getattr(runner, stage)
+    monkeypatch.setattr(runner, stage, fail_once)
+    assert tokens() == (expected, 2)
