@@ -7,11 +7,10 @@ import statistics
 import psutil
 
 from .load.client import Client, Target, connect
+from .load.errors import LoadError
 from .load.exchange import Exchange, Request, message, now
-from .load.own_server import own_server
-from .load.server_flags import flags_to_pass_on
+from .serving import LARGER_MODEL, flags_to_pass_on, new_parser, run_script, serve
 
-DEFAULT_FLAGS = ["--model", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 NUM_STARTS = 3
 NUM_STREAMS = 4
 LONG_PROMPT_WORDS = 3000
@@ -25,8 +24,8 @@ async def main(flags: list[str]) -> None:
     for run in range(NUM_STARTS):
         start = now()
         async with (
-            own_server(flags, lambda line: None) as url,
-            connect(Target(url=f"{url}/v1", fields=FIELDS)) as client,
+            serve(*flags) as server,
+            connect(Target(url=f"{server.url}/v1", fields=FIELDS)) as client,
         ):
             first = await _ask(client, 5, 1)
             print(f"from the command to the first token: {first.first_token - start:.1f} s")
@@ -41,7 +40,7 @@ async def _ask(client: Client, num_words: int, max_tokens: int) -> Exchange:
     text = " ".join(random.choices(WORDS, k=num_words))
     exchange, _ = await client.send(Request([message("user", text)], max_tokens))
     if exchange.cause:
-        raise RuntimeError(f"a request failed: {exchange.cause}: {exchange.detail}")
+        raise LoadError(f"a request failed: {exchange.cause}: {exchange.detail}")
     return exchange
 
 
@@ -90,4 +89,4 @@ def _server_processes() -> list[psutil.Process]:
 
 
 if __name__ == "__main__":
-    asyncio.run(main(flags_to_pass_on(__doc__) or DEFAULT_FLAGS))
+    run_script(main(flags_to_pass_on(new_parser(__doc__), LARGER_MODEL)))

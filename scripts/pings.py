@@ -7,12 +7,9 @@ from typing import Any
 import aiohttp
 import psutil
 
-from ..cli.sockets import allow_many_sockets
 from .load.exchange import now
-from .load.own_server import own_server
-from .load.server_flags import flags_to_pass_on
+from .serving import LARGER_MODEL, flags_to_pass_on, new_parser, run_script, serve
 
-DEFAULT_FLAGS = ["--model", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 NUM_STREAMS = 1000
 OPENED_AT_ONCE = 50
 SECONDS = 20
@@ -47,18 +44,12 @@ class Listener:
 
 
 async def main(flags: list[str]) -> None:
-    allow_many_sockets()
-    connector = aiohttp.TCPConnector(limit=0)
-    async with (
-        own_server([*flags, "--max-running-requests", "1"], lambda line: None) as url,
-        aiohttp.ClientSession(url, connector=connector) as session,
-        asyncio.TaskGroup() as group,
-    ):
+    async with serve(*flags, "--max-running-requests", 1) as server, asyncio.TaskGroup() as group:
         tasks = []
 
         async def open_stream(**fields: Any) -> Listener:
             listener = Listener()
-            tasks.append(group.create_task(listener.listen(session, fields)))
+            tasks.append(group.create_task(listener.listen(server.session, fields)))
             await listener.opened.wait()
             return listener
 
@@ -95,4 +86,4 @@ async def _measure(prefilling: Listener, waiting: list[Listener]) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(main(flags_to_pass_on(__doc__) or DEFAULT_FLAGS))
+    run_script(main(flags_to_pass_on(new_parser(__doc__), LARGER_MODEL)))

@@ -1,16 +1,15 @@
 """Speculation on and off: `python -m stoker.scripts.speculation [--rounds N] [SERVER FLAGS]`."""
 
-import argparse
 import asyncio
 import random
 import statistics
 import time
-from contextlib import AsyncExitStack
 from typing import Any, NamedTuple
 
-from .prompt_caching.harness import Server, Setup
+from ..cli.values import whole
+from .load.errors import LoadError
+from .serving import LARGER_MODEL, Server, flags_to_pass_on, new_parser, run_script, serve
 
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CODE = '''\
 def read_orders(path):
     """Return the orders in a file, the newest first."""
@@ -104,10 +103,8 @@ def row(name: str, pairs: list[tuple[Run, Run]]) -> str:
 
 
 async def main(num_rounds: int, flags: list[str]) -> None:
-    setup = Setup(["--model", MODEL, "--num-tokens", "16384", *flags], {})
-    async with AsyncExitStack() as stack:
-        off = await stack.enter_async_context(setup.serve("--speculation", "none"))
-        on = await stack.enter_async_context(setup.serve("--speculation", "ngram"))
+    speculation = ["--num-tokens", "16384", *flags, "--speculation"]
+    async with serve(*speculation, "none") as off, serve(*speculation, "ngram") as on:
         print(f"{'tokens/s':<24}{'off':>8}{'on':>8}{'ratio':>8}  right guesses")
         for name, waves in WORKLOADS.items():
             prompts = [[body | {"max_tokens": 1} for body in wave] for wave in waves]
@@ -115,7 +112,7 @@ async def main(num_rounds: int, flags: list[str]) -> None:
                 await run(server, prompts)
             pairs = [(await run(off, waves), await run(on, waves)) for _ in range(num_rounds)]
             if any(plain.texts != guessed.texts for plain, guessed in pairs):
-                raise SystemExit(f"{name}: speculation changed the text")
+                raise LoadError(f"{name}: speculation changed the text")
             last = pairs[-1][1]
             print(f"{row(name, pairs)}  {last.num_accepted} of {last.num_drafted}", flush=True)
         print("A JSON schema off and on, without speculation")
@@ -124,7 +121,6 @@ async def main(num_rounds: int, flags: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--rounds", type=int, default=3)
-    own, flags = parser.parse_known_args()
-    asyncio.run(main(own.rounds, flags))
+    parser = new_parser(__doc__)
+    parser.add_argument("--rounds", type=whole(1), default=3)
+    run_script(main(parser.parse_known_args()[0].rounds, flags_to_pass_on(parser, LARGER_MODEL)))

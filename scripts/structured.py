@@ -5,43 +5,32 @@ Flags are passed to the server. It needs `jsonschema`, which the `dev` extra has
 
 import asyncio
 import json
-import sys
 from typing import Any
 
-import aiohttp
 from jsonschema import Draft202012Validator as Validator  # type: ignore[import-untyped]
 
-from .load.own_server import own_server
-from .load.server_flags import flags_to_pass_on
+from .load.errors import LoadError
 from .schemas import SCHEMAS
+from .serving import SMALL_MODEL, Server, flags_to_pass_on, new_parser, run_script, serve
 
-# Guesses would succeed more often in one kind of text than in the other, and blur the rates.
-DEFAULT_FLAGS = ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--speculation", "none"]
 REPLIES_A_SCHEMA = 10
 MAX_TOKENS = 128
 
 Json = dict[str, Any]
 
 
-class Client:
-    def __init__(self, session: aiohttp.ClientSession) -> None:
-        self._session = session
-
-    async def ask(self, subject: str, is_constrained: bool, **fields: Any) -> Json:
-        body = {
-            "messages": [{"role": "user", "content": f"Make up {subject}. Answer in JSON."}],
-            "max_tokens": MAX_TOKENS,
-            "temperature": 1,
-            "seed": 0,
-        }
-        if is_constrained:
-            named = {"name": "reply", "schema": SCHEMAS[subject]}
-            body["response_format"] = {"type": "json_schema", "json_schema": named}
-        async with self._session.post("/v1/chat/completions", json=body | fields) as response:
-            if not response.ok:
-                raise RuntimeError(f"{subject}: {await response.text()}")
-            reply: Json = await response.json()
-            return reply
+async def _ask(server: Server, subject: str, is_constrained: bool, **fields: Any) -> Json:
+    body: Json = {
+        "messages": [{"role": "user", "content": f"Make up {subject}. Answer in JSON."}],
+        "max_tokens": MAX_TOKENS,
+        "temperature": 1,
+        "seed": 0,
+    }
+    if is_constrained:
+        named = {"name": "reply", "schema": SCHEMAS[subject]}
+        body["response_format"] = {"type": "json_schema", "json_schema": named}
+    reply: Json = await server.post("/v1/chat/completions", **body | fields)
+    return reply
 
 
 def _problem(subject: str, text: str) -> str | None:
@@ -52,11 +41,11 @@ def _problem(subject: str, text: str) -> str | None:
         return str(error)
 
 
-async def _validate(client: Client) -> int:
+async def _validate(server: Server) -> int:
     """Returns the number of invalid replies."""
     num_whole = num_invalid = 0
     for subject in SCHEMAS:
-        for choice in (await client.ask(subject, True, n=REPLIES_A_SCHEMA))["choices"]:
+        for choice in (await _ask(server, subject, True, n=REPLIES_A_SCHEMA))["choices"]:
             if choice["finish_reason"] == "stop":
                 num_whole += 1
                 if problem := _problem(subject, text := choice["message"]["content"]):
@@ -69,19 +58,19 @@ async def _validate(client: Client) -> int:
     return num_invalid
 
 
-async def _compare_rates(client: Client, num_at_once: int) -> None:
+async def _compare_rates(server: Server, num_at_once: int) -> None:
     """Each constrained batch is followed by a plain one whose replies have the same lengths."""
     subjects = list(SCHEMAS)
     constrained: list[Json] = []
     plain: list[Json] = []
     for start in range(0, len(subjects), num_at_once):
         batch = subjects[start : start + num_at_once]
-        replies = await asyncio.gather(*(client.ask(subject, True) for subject in batch))
+        replies = await asyncio.gather(*(_ask(server, subject, True) for subject in batch))
         constrained += replies
         lengths = [reply["usage"]["completion_tokens"] for reply in replies]
         plain += await asyncio.gather(
             *(
-                client.ask(subject, False, max_tokens=length, ignore_eos=True)
+                _ask(server, subject, False, max_tokens=length, ignore_eos=True)
                 for subject, length in zip(batch, lengths, strict=True)
             )
         )
@@ -99,14 +88,15 @@ def _decode_rate(replies: list[Json]) -> float:
     return int(sum(each["predicted_n"] - 1 for each in timings)) / seconds
 
 
-async def main(flags: list[str]) -> bool:
-    async with own_server(flags, lambda line: None) as url, aiohttp.ClientSession(url) as session:
-        client = Client(session)
-        num_invalid = await _validate(client)
+async def main(flags: list[str]) -> None:
+    # Guesses would succeed more often in one kind of text than in the other, and blur the rates.
+    async with serve("--speculation", "none", *flags) as server:
+        num_invalid = await _validate(server)
         for num_at_once in (1, 10):
-            await _compare_rates(client, num_at_once)
-    return not num_invalid
+            await _compare_rates(server, num_at_once)
+    if num_invalid:
+        raise LoadError(f"{num_invalid} replies do not match their schemas")
 
 
 if __name__ == "__main__":
-    sys.exit(not asyncio.run(main(flags_to_pass_on(__doc__) or DEFAULT_FLAGS)))
+    run_script(main(flags_to_pass_on(new_parser(__doc__), SMALL_MODEL)))

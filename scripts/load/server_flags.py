@@ -49,11 +49,3 @@ def parse_flags(parser: argparse.ArgumentParser, arguments: list[str]) -> argpar
             f"unrecognized arguments: {' '.join(rest)} (the server's need -m and no --url)"
         )
     return flags
-
-
-def flags_to_pass_on(description: str | None) -> list[str]:
-    """The command line of a script that has no flag of its own but --help."""
-    epilog = "The flags are those of `stoker serve`."
-    parser = argparse.ArgumentParser(description=description, epilog=epilog, add_help=False)
-    parser.add_argument("--help", action="help", help="show this help message and exit")
-    return parser.parse_known_args()[1]

@@ -5,7 +5,8 @@ import itertools
 from argparse import Namespace
 from collections.abc import Callable, Iterable
 
-from .harness import Server, Setup, show
+from ..serving import Server, serve
+from .harness import Setup, show
 
 CHARACTERS_AT_ONCE = 20
 FLOODERS = 2  # requests that the one user keeps open
@@ -44,7 +45,7 @@ async def run(setup: Setup, flags: Namespace) -> None:
         await asyncio.gather(*(send() for _ in range(FLOODERS)))
 
     print(f"{len(prompts)} characters of {size} tokens and a flood, with no disk tier", flush=True)
-    async with setup.serve("--num-tokens", pool) as server:
+    async with serve(*setup.server_flags, "--num-tokens", pool) as server:
         show("KV pool", server.logged(r"KV pool +(\d+ tokens)")[1][1])
         show("cached at the first visit", f"{sum(await visit_all(server))} tokens")
         await flood(server, iter(range(int(flags.flood_ratio * pool / size))))

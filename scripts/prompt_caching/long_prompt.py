@@ -9,7 +9,9 @@ from pathlib import Path
 
 import psutil
 
-from .harness import Reply, Server, Setup, show
+from ..serving import Server, serve
+from .harness import Setup, show
+from .timed_chat import Reply, chat
 
 SLACK_TOKENS = 128  # for each client's template tokens and partly filled pages
 
@@ -29,26 +31,27 @@ async def run(setup: Setup, flags: Namespace) -> None:
         file, cache = Path(scratch, "system.txt"), Path(scratch, "cache")
         file.write_text(setup.fresh_text(flags.prompt_tokens))
         sizes = ["--num-tokens", num_tokens, "--max-seq-len-override", num_tokens]
-        server_flags = ["--system-prompt-file", file, "--cache-dir", cache, *sizes]
+        files = ["--system-prompt-file", file, "--cache-dir", cache]
+        server_flags = [*setup.server_flags, *files, *sizes]
 
         print(f"{flags.clients} clients at once on one system prompt", flush=True)
-        async with setup.serve(*server_flags) as server:
+        async with serve(*server_flags) as server:
             _, cold = _loading_times(server)
             show("cold: computing and storing it", f"{cold:.2f} s")
             replies = await asyncio.gather(
-                *(server.chat(each, flags.reply_tokens, user=each) for each in questions)
+                *(chat(server, each, flags.reply_tokens, user=each) for each in questions)
             )
             _show_sharing(server, replies, cold)
             # It stores nothing, so after each restart the question itself is computed again.
             question = setup.fresh_text(flags.question_tokens)
-            before = await server.chat(question, max_tokens=4, cache_prefix_tokens=0)
+            before = await chat(server, question, max_tokens=4, cache_prefix_tokens=0)
 
         for page_cache in ("warm", "dropped") if hasattr(os, "posix_fadvise") else ("warm",):
             print(f"After a restart, with the page cache {page_cache}")
             if page_cache == "dropped":
                 _drop_from_page_cache(cache)
-            async with setup.serve(*server_flags) as server:
-                reply = await server.chat(question, max_tokens=4, cache_prefix_tokens=0)
+            async with serve(*server_flags) as server:
+                reply = await chat(server, question, max_tokens=4, cache_prefix_tokens=0)
                 _show_restart(server, reply, cold)
                 show("logprobs as before the restart", str(reply.logprobs == before.logprobs))
 
