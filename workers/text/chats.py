@@ -13,9 +13,10 @@ from ...ipc.replies import ReasoningStart
 from ...ipc.settings import ReasoningParser, ToolCallParser
 from ..replies.reasoning import close_block, find_start
 from .encoder import TAIL_CHARACTERS, Encoder, common_length
+from .generic_tools import SYSTEM_ROLES
 from .sandbox import time_limit
 from .template import ChatTemplate
-from .tool_use import SYSTEM_ROLES, ToolUse
+from .tool_use import ToolUse
 
 MAX_BREAKPOINTS = 4  # the last ones are looked for, since a template may reorder messages
 

@@ -1,33 +1,16 @@
 """Puts tools, calls and their results into the form that a chat template takes."""
 
-import json
 import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import msgspec
 
 from ...ipc.prompts import Message, Tool, ToolCall
 from ...ipc.settings import ToolCallParser
 from ..replies.syntaxes import SYNTAXES, syntax_named
+from .generic_tools import Escape, Json, as_plain_turns, with_prompt
 from .sandbox import OutOfTime
 from .template import Arguments, ChatTemplate
-
-SYSTEM_ROLES = ("system", "developer")
-# Small models are touchy: without the words on plain sentences they call at every turn, and if the
-# results' tags are mentioned they write those themselves. The first sentence helps them to call
-# even after a chat's own system message.
-GENERIC_PROMPT = """\
-You are a helpful assistant. Usually you answer in plain sentences. You can also use these \
-functions:
-{tools}
-
-Only if one of them is needed, call it like this:
-{example}
-Once you have its result, tell the user the answer in plain sentences."""
-
-Json = dict[str, Any]
-Escape = Callable[[Any], Any]
 
 _TOOL = Tool("probe", "probe's purpose", b'{"type": "object", "properties": {}, "required": []}')
 _CALL = ToolCall("123456789", "probe", '{"key": "probe value"}')
@@ -61,7 +44,8 @@ class ToolUse:
         """The template's `messages` and `tools`, escaped."""
         described = [self._describe(tool) for tool in tools]
         if self._is_generic:
-            return self._with_prompt(self._as_plain_turns(messages), described), []
+            turns = as_plain_turns(messages, self._escape, self._write)
+            return with_prompt(turns, described, self.syntax, self._has_system_role), []
         if self._takes_one_call:
             messages = list(_one_call_a_turn(messages))
         if self._needs_answers:
@@ -105,6 +89,9 @@ class ToolUse:
         id = self.syntax.spell_id(self._escape(call.id))
         return {"id": id, "type": "function", "function": function}
 
+    def _write(self, call: ToolCall) -> str:
+        return self.syntax.write(self._escape(call.name), self._arguments(call))
+
     def _arguments(self, call: ToolCall) -> Arguments:
         """Those of a call that was cut short are no JSON, yet may come back as history."""
         source = call.arguments.strip() or "{}"
@@ -113,40 +100,6 @@ class ToolUse:
         except (ValueError, RecursionError):
             values = {}
         return Arguments(self._escape(values), self._escape(source))
-
-    def _as_plain_turns(self, messages: list[Message]) -> list[Json]:
-        """Results share one turn with the user's next words, since roles may have to alternate."""
-        turns: list[tuple[Json, list[str]]] = []
-        follows_result = False
-        for message in messages:
-            turn: Json = self._escape(message)
-            texts = [turn["content"]] if turn["content"] else []
-            for call in turn.pop("tool_calls", ()):
-                texts.append(self.syntax.write(self._escape(call.name), self._arguments(call)))
-            if message["role"] == "tool":
-                texts = [f"<tool_response>\n{turn['content']}\n</tool_response>"]
-                turn = {"role": "user"}
-            if follows_result and turn["role"] == "user":
-                turns[-1][1].extend(texts)
-            else:
-                turns.append((turn, texts))
-            follows_result = message["role"] == "tool"
-        return [turn | {"content": "\n".join(texts)} for turn, texts in turns]
-
-    def _with_prompt(self, messages: list[Json], tools: list[Json]) -> list[Json]:
-        if not tools:
-            return messages
-        values = {"parameter": "value"}
-        prompt = GENERIC_PROMPT.format(
-            tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
-            example=self.syntax.write("function_name", Arguments(values, json.dumps(values))),
-        )
-        first, *rest = messages
-        if first["role"] in SYSTEM_ROLES:  # its text stays ahead, to match a pinned system prompt
-            return [first | {"content": f"{first['content']}\n\n{prompt}"}, *rest]
-        if self._has_system_role:
-            return [{"role": "system", "content": prompt}, *messages]
-        return [first | {"content": f"{prompt}\n\n{first['content']}"}, *rest]
 
 
 def _with_answers(messages: list[Message]) -> Iterator[Message]:
