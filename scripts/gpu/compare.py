@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...engine.scheduler.loop import drain
 from ...engine.step import (
@@ -18,6 +19,8 @@ from ...engine.step import (
 )
 from ...ipc.sampling import Logprobs, Sampling
 from ...ipc.sequences import Generate
+
+Errors = NDArray[np.float64]  # how far apart each pair of logprobs is
 
 
 @dataclass
@@ -40,13 +43,13 @@ def generate(runner: Runner, requests: list[Generate]) -> list[Reply]:
     return [replies[request.id] for request in requests]
 
 
-def error_against(oracle: Runner, requests: list[Generate], replies: list[Reply]) -> float:
-    """The greatest difference in a logprob when the oracle reads each prompt with its reply."""
+def errors_against(oracle: Runner, requests: list[Generate], replies: list[Reply]) -> Errors:
+    """The oracle reads each prompt with its reply."""
     pairs: list[tuple[Logprobs, Logprobs]] = []
     for request, reply in zip(requests, replies, strict=True):
         text, top = request.prompt + reply.tokens, request.sampling.logprobs
         pairs += zip(reply.logprobs, _read(oracle, text, len(reply.logprobs), top), strict=True)
-    return _worst(pairs)
+    return _errors(pairs)
 
 
 def _read(oracle: Runner, text: list[int], count: int, top: int | None) -> list[Logprobs]:
@@ -62,17 +65,17 @@ def _read(oracle: Runner, text: list[int], count: int, top: int | None) -> list[
     return oracle.launch(StepPlan(chunks=[scored])).result().prompt_logprobs[0]
 
 
-def error_between(replies: list[Reply], others: list[Reply]) -> float:
-    """The same between two runs, up to where rounding first makes their tokens differ."""
+def errors_between(replies: list[Reply], others: list[Reply]) -> Errors:
+    """Between two runs, up to where rounding first makes their tokens differ."""
     pairs: list[tuple[Logprobs, Logprobs]] = []
     for a, b in zip(replies, others, strict=True):
         same = int(np.append(np.equal(a.tokens, b.tokens), False).argmin())
         end = len(a.logprobs) - len(a.tokens) + same
         pairs += zip(a.logprobs[:end], b.logprobs[:end], strict=True)
-    return _worst(pairs)
+    return _errors(pairs)
 
 
-def _worst(pairs: list[tuple[Logprobs, Logprobs]]) -> float:
+def _errors(pairs: list[tuple[Logprobs, Logprobs]]) -> Errors:
     differences = []
     for a, b in pairs:
         known = dict(zip(b.top_tokens, b.top_logprobs, strict=True))
@@ -81,7 +84,7 @@ def _worst(pairs: list[tuple[Logprobs, Logprobs]]) -> float:
         differences += [
             value - known.get(token, b.top_logprobs[-1]) for token, value in alternatives
         ]
-    return float(np.abs(differences).max())
+    return np.array(list(map(abs, differences)))
 
 
 class Recorder:

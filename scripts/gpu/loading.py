@@ -13,15 +13,17 @@ from ...engine.load import load_runner
 from ...engine.sampling.state import Logits
 from ...engine.step import Runner
 from ...ipc.sampling import Logprobs
-from ...ipc.settings import EngineSettings, Placement
+from ...ipc.settings import BackendName, EngineSettings, Placement
 from .shapes import Config, model_folder
 
 ALONE = Placement()
 
 
-def load_cuda(config: Config, placement: Placement = ALONE, **options: Any) -> Runner:
+def load_on_gpu(
+    config: Config, placement: Placement = ALONE, backend: BackendName = "cuda", **options: Any
+) -> Runner:
     with model_folder(config) as folder:
-        settings = EngineSettings(folder=folder, backend="cuda", dummy_weight=True, **options)
+        settings = EngineSettings(folder=folder, backend=backend, dummy_weight=True, **options)
         return load_runner(settings, placement, lambda *_: None)
 
 

@@ -21,6 +21,7 @@ from ...engine.sampling.state import SamplingState
 from ...engine.step import NO_TOKEN, Admission
 from ...ipc.sampling import Sampling
 from .findings import Finding, within
+from .waits import noting_waits
 
 LIMIT = 0.01  # relative; one rounding to bfloat16 is 0.002
 
@@ -70,6 +71,10 @@ def check() -> Iterator[Finding]:
         yield within(name, error, TOLERANCE)
     wrong = wrong_draws(device, 151936, steps=20)
     yield within(f"sampling, tokens of {20 * len(SAMPLINGS)} that differ", len(wrong), 0)
+    waits: set[str] = set()
+    with noting_waits(waits):
+        torch.ones(1, device=device).item()
+    yield {"name": "a planted wait for the device is noticed", "ok": bool(waits)}
 
 
 def layer_errors(

@@ -13,7 +13,7 @@ from ...engine.scheduler.loop import drain
 from ...engine.step import Runner
 from ...ipc.sequences import Generate
 from .findings import Finding, rate
-from .loading import load_cuda
+from .loading import load_on_gpu
 from .shapes import QWEN3_30B_A3B
 from .workloads import BATCH, ONE_STREAM, SAMPLING, SHARED_PREFIX
 
@@ -21,14 +21,14 @@ FILTERED = replace(SAMPLING, top_k=20, top_p=0.95)
 
 
 def one_stream() -> Iterator[Finding]:
-    runner = load_cuda(ONE_STREAM.config)
+    runner = load_on_gpu(ONE_STREAM.config)
     rates = [_measure(runner, ONE_STREAM.requests(run)) for run in range(3)]
     yield rate("one stream, engine", rates, ONE_STREAM.h100_target)
     yield rate("one stream, top-k and top-p", [_measure(runner, ONE_STREAM.requests(0, FILTERED))])
 
 
 def batch() -> Iterator[Finding]:
-    runner = load_cuda(BATCH.config)
+    runner = load_on_gpu(BATCH.config)
     rates = [_measure(runner, BATCH.requests(run)) for run in range(3)]
     yield rate("batch, engine", rates, BATCH.h100_target)
     yield rate("batch, top-k and top-p", [_measure(runner, BATCH.requests(0, FILTERED))])
@@ -38,12 +38,12 @@ def batch() -> Iterator[Finding]:
 
 
 def fp8() -> Iterator[Finding]:
-    runner = load_cuda(BATCH.config, kv_cache_dtype="fp8")
+    runner = load_on_gpu(BATCH.config, kv_cache_dtype="fp8")
     yield rate("batch, fp8 KV", [_measure(runner, BATCH.requests(run)) for run in range(3)])
 
 
 def experts() -> Iterator[Finding]:
-    runner = load_cuda(QWEN3_30B_A3B)
+    runner = load_on_gpu(QWEN3_30B_A3B)
     yield rate(
         "experts, one stream", [_measure(runner, ONE_STREAM.requests(run)) for run in range(3)]
     )

@@ -21,7 +21,7 @@ def gpu_check(section, report, **environment):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.timeout(500)
 @pytest.mark.parametrize(
-    "section", ["operations", "models", "families", "windows", "nccl", "served"]
+    "section", ["operations", "models", "families", "windows", "nccl", "fallback", "served"]
 )
 def test_on_a_gpu(section, tmp_path):
     status, report = gpu_check(section, tmp_path / "report.json")

@@ -13,7 +13,7 @@ from stoker.engine.step import NO_TOKEN, Admission, Chunk, PageUpdate, StepPlan
 from stoker.ipc.sampling import Sampling
 from stoker.ipc.sequences import Generate
 from stoker.ipc.settings import Placement
-from stoker.scripts.gpu.compare import Recorder, error_against, error_between, generate
+from stoker.scripts.gpu.compare import Recorder, errors_against, errors_between, generate
 from stoker.scripts.gpu.masks import draws_changed_by_masks
 from stoker.scripts.gpu.round_trip import round_trip_errors
 
@@ -94,7 +94,7 @@ def test_the_traffic_takes_every_path(recorded):
 
 
 def test_logprobs_match_the_reference(recorded, qwen):
-    assert error_against(reference.load(qwen), traffic(), recorded[1]) < LIMIT
+    assert errors_against(reference.load(qwen), traffic(), recorded[1]).max() < LIMIT
 
 
 def test_the_same_seeds_draw_the_references_tokens(recorded, qwen):
@@ -138,7 +138,7 @@ def test_a_family_matches_the_reference(load, blueprint, monkeypatch, family, co
     runner, replayed = load(model), set()
     for key, (graph, _) in runner._graphs.items():
         graph.calls.append(partial(replayed.add, key))
-    assert error_against(reference.load(model), requests, generate(runner, requests)) < LIMIT
+    assert errors_against(reference.load(model), requests, generate(runner, requests)).max() < LIMIT
     assert {(3, family != "mistral"), (1, False)} <= replayed  # a cascade needs a global layer
 
 
@@ -150,7 +150,7 @@ def test_fp8_halves_the_pool_and_its_pages_travel_unchanged(load, blueprint):
     error, changed = round_trip_errors(runner, oracle, torch.float16, num_pages=2)
     assert (0.01 < error < 0.04, changed) == (True, 0)
     requests = [Generate(id=0, prompt=[3] * 20, max_tokens=3, sampling=Sampling(logprobs=2))]
-    assert error_against(oracle, requests, generate(runner, requests)) < 0.3
+    assert errors_against(oracle, requests, generate(runner, requests)).max() < 0.3
 
     beyond = torch.full((16 * runner.info.kv_values,), -1000, dtype=torch.float16)
     runner.launch(StepPlan(page_loads=[3], loaded=beyond.numpy().tobytes(), page_copies=[(3, 5)]))
@@ -188,7 +188,7 @@ def test_batches_beyond_the_graph_limit_run_without_one(load, blueprint, gpu, li
         plan for plan in recorder.plans if not plan.chunks and len(plan.decode_slots) <= limit
     ]
     assert gpu.replays - before == len(fitting) >= limit
-    assert error_between(replies, generate(reference.load(llama), requests)) < LIMIT
+    assert errors_between(replies, generate(reference.load(llama), requests)).max() < LIMIT
 
 
 def test_a_sequence_whose_logits_are_not_finite_harms_no_other(load, blueprint):
@@ -225,4 +225,4 @@ def test_a_rank_computes_its_shard_with_collectives_in_its_graphs(load, blueprin
     rank = blueprint("llama", {"num_hidden_layers": 1}, placement, max_running_requests=1)
     requests = [Generate(id=0, prompt=[3, 400, 5], max_tokens=4, sampling=Sampling(logprobs=2))]
     replies = generate(load(rank, rehearse=True), requests)
-    assert error_against(reference.load(rank), requests, replies) < LIMIT
+    assert errors_against(reference.load(rank), requests, replies).max() < LIMIT
