@@ -46,7 +46,7 @@ def add_http_flags(add: Callable[..., object]) -> None:
         type=whole(-1),
         default=DEFAULT.sse_ping_interval,
         metavar="SECONDS",
-        help="ping a stream that has been silent this long; -1 and 0 are off (default: %(default)s)",
+        help="ping a stream that has been silent this long; -1 and 0 are off (default: 30)",
     )
 
 
