@@ -29,7 +29,7 @@ _POLICY = (
 _HEADERS = {
     "Cache-Control": "no-cache",  # an upgrade never mixes old modules with new ones
     "Content-Security-Policy": "; ".join(_POLICY),
-    "Referrer-Policy": "no-referrer",
+    "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
 }
 

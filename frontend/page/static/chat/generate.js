@@ -32,10 +32,17 @@ export async function generate(reply, messages, sampling, signal, onChange) {
     const leg = reply.timings.length;
     const numLeft = lastToken - numTokens(reply);
     const limit = Number.isFinite(numLeft) ? { max_tokens: numLeft } : {};
-    for await (const chunk of streamChat({ ...sampling, ...limit, ...askForRest(reply, messages) }, signal)) {
-      addChunk(reply, leg, chunk);
-      if (chunk.timings) delays = [...RECONNECT_DELAYS_S];
-      change({ notice: "" });
+    const fields = { ...sampling, ...limit, ...askForRest(reply, messages) };
+    let ending = null;
+    try {
+      for await (const chunk of streamChat(fields, signal)) {
+        addChunk(reply, leg, chunk);
+        ending ??= chunk.choices[0]?.finish_reason;
+        if (chunk.timings) delays = [...RECONNECT_DELAYS_S];
+        change({ notice: "" });
+      }
+    } finally {
+      if (ending) change({ ending }); // only now, so that no other request can start beside this one
     }
   }
 

@@ -33,7 +33,6 @@ export function addChunk(reply, leg, { choices: [choice], prompt_progress: progr
   }
   reply.content += choice?.delta.content ?? "";
   reply.reasoning += choice?.delta.reasoning_content ?? "";
-  reply.ending = choice?.finish_reason ?? reply.ending;
 }
 
 /** The fields that ask for the rest of the reply. */

@@ -61,7 +61,7 @@ const PLOTS = [
       series("cached_tokens", "cached", "teal"),
       series("free_tokens", "free", "grey"),
     ],
-    format: short,
+    format: (tokens) => (tokens < 100_000 ? count(tokens) : short(tokens)),
   },
 ];
 

@@ -5,8 +5,8 @@ import { duration, NONE } from "../format.js";
 import { WINDOW_MS } from "./history.js";
 import { area, dots, line, roundUp, runsOf, stems, xOf } from "./paths.js";
 
-// Each style is two paths for every series, by their CSS classes.
-const STYLES = { lines: { area, line }, stack: { band: area, line }, dots: { stems, dots } };
+// The paths that draw one series, by their CSS classes.
+const STYLES = { lines: { area, line }, stack: { band: area }, dots: { stems, dots } };
 
 export class Plot {
   #spec;

@@ -86,7 +86,8 @@ function table(lines, at) {
 
 function paragraph(lines, at) {
   const end = skip(lines, at + 1, (line, index) => !isBlank(line) && !startsBlock(lines, index));
-  return [{ kind: "paragraph", text: lines.slice(at, end).join("\n") }, end];
+  const text = lines.slice(at, end).map((line) => dedent(line, indentOf(lines[at]))).join("\n");
+  return [{ kind: "paragraph", text }, end];
 }
 
 function parseLines(lines, depth) {

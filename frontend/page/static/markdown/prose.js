@@ -3,6 +3,7 @@
 import { copyButton } from "../copy.js";
 import { element } from "../dom.js";
 import { parseBlocks } from "./blocks.js";
+import { highlight } from "./highlight.js";
 import { renderInline } from "./inline.js";
 
 const LEVELS_ABOVE = 2; // the page's own headings
@@ -20,7 +21,8 @@ const RENDERERS = {
 
   code({ language, text }) {
     const caption = element("figcaption", {}, element("span", {}, language), copyButton("Copy code", () => text));
-    return element("figure", {}, caption, element("pre", { tabindex: 0 }, element("code", {}, text)));
+    const code = element("code", {}, highlight(text, language));
+    return element("figure", {}, caption, element("pre", { tabindex: 0 }, code));
   },
 
   table({ head, aligns, rows }) {

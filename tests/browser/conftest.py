@@ -1,0 +1,64 @@
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser.chromium import chromium
+from tests.browser.proxy import Proxy
+from tests.browser.tab import Tab
+from tests.support.scripted import ScriptedServer
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="session")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="session")
+def locked(tmp_path_factory):
+    """It needs a key, and runs one request at a time."""
+    flags = ["--api-key", "sesame", "--max-running-requests", 1]
+    with ScriptedServer(tmp_path_factory.mktemp("locked"), *flags) as server:
+        yield server.wait_ready()
+
+
+@pytest.fixture(scope="session")
+def _page(browser):
+    """Shared, since a new one takes longer than most tests."""
+    return browser.new_page()
+
+
+@pytest.fixture
+def proxy(thinker):
+    """Each is an origin of its own, so the page finds nothing stored."""
+    with Proxy(thinker) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def blank(_page):
+    """No test may make the page throw, or break its content policy."""
+    problems = []
+
+    def note(message):
+        is_status = message.text.startswith("Failed to load resource")
+        if message.type == "error" and not is_status:
+            problems.append(message.text)
+
+    def note_error(error):
+        problems.append(error)
+
+    _page.on("console", note)
+    _page.on("pageerror", note_error)
+    yield Tab(_page)
+    _page.remove_listener("console", note)
+    _page.remove_listener("pageerror", note_error)
+    _page.goto("about:blank")
+    assert problems == []
+
+
+@pytest.fixture
+def tab(proxy, blank):
+    blank.page.goto(proxy.url)
+    return blank

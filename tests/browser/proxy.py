@@ -1,0 +1,88 @@
+"""A reverse proxy that puts a server under a prefix, and fails as a test tells it to."""
+
+import contextlib
+import json
+import threading
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+PREFIX = "/some/prefix"
+CHAT = "/v1/chat/completions"
+
+
+@dataclass
+class Answer:
+    """It is given in the server's place."""
+
+    status: int
+    body: bytes
+    headers: dict = field(default_factory=dict)
+
+
+@dataclass
+class Break:
+    """After the event that holds `after`, a stream ends with `tail`, or else awaits `resume`."""
+
+    after: str
+    tail: bytes | None = None
+    resume: threading.Event = field(default_factory=threading.Event)
+
+
+class Proxy(ThreadingHTTPServer):
+    request_queue_size = 64
+
+    def __init__(self, upstream):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.upstream = upstream
+        self.url = f"http://127.0.0.1:{self.server_port}{PREFIX}/"
+        self.faults = {}  # by path: an Answer or a Break for each of the next requests
+        self.chats = []  # the bodies that the page sent
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        if not self.path.startswith(PREFIX):
+            self.send_error(404)
+            return
+        path = self.path.removeprefix(PREFIX)
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if path == CHAT:
+            self.server.chats.append(json.loads(body))
+        faults = self.server.faults.get(path)
+        fault = faults.pop(0) if faults else None
+        with contextlib.suppress(ConnectionError):
+            if isinstance(fault, Answer):
+                self._begin(fault.status, fault.headers.items())
+                self.wfile.write(fault.body)
+            else:
+                self._relay(path, body, fault)
+
+    do_POST = do_DELETE = do_GET
+
+    def log_message(self, *_):
+        pass
+
+    def _begin(self, status, headers):
+        self.send_response_only(status)
+        for name, value in headers:
+            if name != "Transfer-Encoding":
+                self.send_header(name, value)
+        self.end_headers()
+
+    def _relay(self, path, body, fault):
+        headers = {name: value for name, value in self.headers.items() if name != "Host"}
+        with self.server.upstream.connect(path, body, self.command, headers) as connection:
+            response = connection.getresponse()
+            self._begin(response.status, response.getheaders())
+            for line in response if path == CHAT else [response.read()]:
+                self.wfile.write(line)
+                if fault and fault.after.encode() in line:
+                    self.wfile.write(b"\n" + (fault.tail or b""))
+                    if fault.tail is not None or not fault.resume.wait(60):
+                        return
+                    fault = None

@@ -1,0 +1,91 @@
+import json
+import re
+from urllib.parse import quote
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser.proxy import Answer
+
+pytestmark = pytest.mark.browser
+
+MEASURE = """async (polls) => {
+  const { History } = await import(new URL("page/dashboard/history.js", location));
+  const history = new History();
+  for (const [stats, time] of polls) history.add(stats, time);
+  return history.points;
+}"""
+
+
+def test_the_dashboard_follows_the_traffic(tab, thinker):
+    tab.page.get_by_role("link", name="Dashboard").click()
+    expect(tab.page.locator("#totals")).to_contain_text("2,048")
+    thinker.say(" cat")
+    thinker.complete([7] * 40, max_tokens=1)
+    thinker.complete([7] * 40 + [8] * 60, max_tokens=9)
+    thinker.request("/<b>no</b>")
+
+    rows = tab.page.locator("#requests tr")
+    expect(rows.first).to_contain_text("404")
+    cells = rows.nth(1).locator("td").all_inner_texts()
+    assert cells[1:6] == ["POST /v1/completions", "200", "100", "40", "9"]
+    expect(tab.page.locator("#requests")).not_to_contain_text(re.compile("GET /(page|v1/prompts)"))
+    for title in ("Prefill speed", "Decode speed", "Time to first token", "Cache hit rate"):
+        plot = tab.page.get_by_role("region", name=title)
+        expect(plot.locator("b")).to_have_text(re.compile("[1-9]"))
+        expect(plot.locator(".line, .dots")).to_have_attribute("d", re.compile(r"^M[\d.]+,[\d.]+"))
+    expect(tab.page.get_by_role("region", name="KV pool")).to_contain_text("0 running")
+
+
+def test_points_are_differences_of_counters_within_one_run_of_the_server(tab, thinker):
+    def stats(instance, n):
+        body = thinker.request("/v1/stats")[1] | {"instance_id": instance}
+        body["throughput"]["prefill_tokens_total"] = 600 * n
+        body["requests"] |= {
+            "decode_tokens_total": 50 * n,
+            "prefilled": 4 * n,
+            "prefill_seconds_total": n,
+            "prompt_tokens_total": 1000 * n,
+            "cached_prompt_tokens_total": 400 * n,
+        }
+        return body
+
+    polls = [
+        [stats("a", 5), 0],
+        [stats("a", 6), 2000],
+        [stats("b", 0), 3000],
+        [stats("b", 0), 4000],
+    ]
+    names = ("prefill", "decode", "firstToken", "hitRate")
+    points = [[point[name] for name in names] for point in tab.page.evaluate(MEASURE, polls)]
+    assert points == [[300, 25, 250, 0.4], [0, 0, None, None]]
+
+
+def test_a_prompt_is_pinned_exported_and_deleted(tab, proxy, thinker):
+    page, name = tab.page, "<b>../a?#%"
+    page.get_by_role("link", name="Dashboard").click()
+    tab.button("Pin a prompt").click()
+    page.get_by_label("Name").fill(name)
+    page.get_by_label("System prompt to pin").fill("z" * 3000)
+    tab.button("Pin").click()
+    expect(page.get_by_role("dialog")).to_contain_text("context length")
+    page.get_by_label("System prompt to pin").fill("You guard the gate.")
+    tab.button("Pin").click()
+    expect(page.locator("#pins bdi")).to_have_text([name])
+    [pin] = thinker.request("/v1/prompts")[1]["data"]
+    expect(page.locator("#pins")).to_contain_text(f"{pin['tokens']} tokens")
+
+    # The scripted model has no KV to export.
+    refusal = json.dumps({"error": {"message": "No room."}}).encode()
+    proxy.faults[f"/v1/prompts/{quote(name, '')}/kv"] = [Answer(507, refusal), Answer(200, b"KV")]
+    tab.button(f"Export {name}").click()
+    expect(page.locator("#pins-error")).to_have_text("No room.")
+    with page.expect_download() as download:
+        tab.button(f"Export {name}").click()
+    assert download.value.suggested_filename == "_b_a_.safetensors"
+    assert download.value.path().read_bytes() == b"KV"
+
+    page.once("dialog", lambda dialog: dialog.accept())
+    tab.button(f"Delete {name}").click()
+    expect(page.locator("#pins li")).to_have_count(0)
+    assert thinker.request("/v1/prompts")[1]["data"] == []
