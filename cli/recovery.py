@@ -79,6 +79,8 @@ class Recovery:
         state = next(state for state in self._states if state.team.includes(role))
         if role.epoch != state.epoch:
             return
+        if role.epoch and role.name not in how:
+            how = f"the {role.name} process could not start again: {how}"
         if not (isinstance(self._node, OtherNode) and self._node.tell(Lost(role, how))):
             self._replace(state, how)
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..frontend.gate import Gate
 from ..frontend.pipeline import Pipeline
@@ -79,5 +79,6 @@ class Shutdown:
 
     async def _within(self, seconds: int, work: Awaitable[Result]) -> Result | None:
         task = asyncio.ensure_future(work)
-        await asyncio.wait([task, self._hurry], timeout=seconds, return_when="FIRST_COMPLETED")
+        either: list[asyncio.Future[Any]] = [task, self._hurry]
+        await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         return None if task.cancel() else task.result()

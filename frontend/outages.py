@@ -37,8 +37,9 @@ class Outages:
         if (replica := self._replicas.get(inbox)) is not None:
             self._calls.suspend(replica)
             return self._schedulers.suspend(replica)
-        if inbox != DETOKENIZER:
-            self._tokenizers.suspend(self._senders[inbox])
+        if inbox == DETOKENIZER:
+            return self._schedulers.suspend_all()
+        self._tokenizers.suspend(self._senders[inbox])
         return False
 
     def drop_mail(self, inbox: str) -> None:

@@ -1,7 +1,6 @@
 """One-way message queues between processes. Each process has one inbox, known by its name."""
 
 import threading
-from functools import cached_property
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -56,7 +55,8 @@ class Sender:
 
 class Inbox(Generic[Message]):
     def __init__(self, directory: Path, name: str, decoder: msgpack.Decoder[Message]) -> None:
-        self._directory, self._name = directory, name
+        self._name = name
+        self._frontend = None if name == FRONTEND else Sender(directory, FRONTEND)
         self._socket = _open(zmq.PULL)
         self._socket.bind(f"ipc://{directory / name}")
         self._decode = decoder.decode
@@ -84,9 +84,6 @@ class Inbox(Generic[Message]):
     def _read(self) -> Message | None:
         if (data := self._socket.recv()) != _PROBE:
             return self._decode(data)
-        self._frontend.send(Alive(self._name))
+        if self._frontend is not None:
+            self._frontend.send(Alive(self._name))
         return None
-
-    @cached_property
-    def _frontend(self) -> Sender:
-        return Sender(self._directory, FRONTEND)

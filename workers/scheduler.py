@@ -78,6 +78,7 @@ def schedule(child: Child, runner: Runner, settings: EngineSettings, model: KvMo
         wake=lambda: itself.send(Wake()),
         compile=compiler.compile,
         replica=placement.replica,
+        is_only_rank=placement.tp_size == 1,
         model=model,
         disk=disk,
     )

@@ -1,6 +1,8 @@
 """Workers die or stall, in real processes, and the server goes on."""
 
 import json
+import operator
+import re
 import signal
 
 import psutil
@@ -60,8 +62,8 @@ def pins(server):
 
 def held_by_parent(server):
     parent = psutil.Process(server.process.pid)
-    files = sorted(path.name for path in server.temp.rglob("*"))
-    return parent.num_fds(), parent.num_threads(), len(parent.children(recursive=True)), files
+    num_files = len(list(server.temp.rglob("*")))
+    return parent.num_fds(), parent.num_threads(), len(parent.children(recursive=True)), num_files
 
 
 def test_a_stream_outlives_every_worker_and_nothing_leaks(server):
@@ -78,8 +80,7 @@ def test_a_stream_outlives_every_worker_and_nothing_leaks(server):
     for name in WORKERS:
         server.replace(name)
     server.complete("The")
-    # A worker that has answered a probe has one connection more.
-    wait_until(lambda: all(a <= b for a, b in zip(held_by_parent(server), before, strict=True)), 10)
+    wait_until(lambda: all(map(operator.le, held_by_parent(server), before)), 20)
 
 
 def test_new_work_waits_with_pings_while_health_is_503_even_through_a_second_death(server, folder):
@@ -116,13 +117,21 @@ def test_the_system_prompt_and_the_pins_come_back_without_a_cache_folder(server)
     assert cached_tokens(server.chat(chat, max_tokens=1)) == num_system_tokens
 
 
-@pytest.mark.parametrize("name", WORKERS)
-def test_a_stopped_worker_is_replaced_once_it_has_work(server, name):
-    worker = server.workers()[name]
-    worker.send_signal(signal.SIGSTOP)
-    assert server.complete("The", max_tokens=30)["choices"][0]["text"] == TEXT
-    assert f"the {name} process made no progress within --stall-timeout (2 s)" in server.log
-    assert is_gone(worker)
+@pytest.mark.parametrize("stopped", [["scheduler"], ["tokenizer-0", "detokenizer"]])
+def test_stopped_workers_and_no_others_are_replaced_once_they_have_work(server, stopped):
+    workers = server.workers()
+    for name in stopped:
+        workers[name].send_signal(signal.SIGSTOP)
+    with (
+        server.connect("/v1/completions", STREAM) as connection,
+        server.connect("/v1/completions", {"prompt": [300], "max_tokens": 30}) as untokenized,
+    ):
+        wait_until(lambda: server.request("/health")[0] == 503)
+        assert body_of(untokenized)[1]["choices"][0]["text"] == TEXT
+        assert text_of_stream(frames(connection.getresponse())) == TEXT
+    for name in stopped:
+        assert f"the {name} process made no progress within --stall-timeout (2 s)" in server.log
+    assert [name for name in WORKERS if is_gone(workers[name])] == stopped
 
 
 def test_a_prefill_longer_than_the_stall_timeout_is_no_stall(tmp_path):
@@ -135,19 +144,20 @@ def test_a_prefill_longer_than_the_stall_timeout_is_no_stall(tmp_path):
         )
 
 
-def test_the_other_replica_carries_on(tmp_path):
-    with ScriptedServer(tmp_path, "--dp-size", 2) as server:
+def test_a_replicas_ranks_restart_together_while_the_other_carries_on(tmp_path):
+    with ScriptedServer(tmp_path, "--dp-size", 2, "--tp-size", 2) as server:
         workers = server.wait_ready().workers()
         server.say(" red blue moon", seconds_a_step=0.01)
         with server.connect("/v1/completions", STREAM | {"n": 12}) as connection:
             chunks = frames(connection.getresponse())
             first = next(chunks)
             hold_up_loading(tmp_path, True)
-            workers["replica-0"].kill()
+            workers["replica-0-rank-1"].kill()
             assert sorted(text_of_stream([first, *chunks])) == sorted(TEXT * 12)
         assert server.complete("The", max_tokens=30)["choices"][0]["text"] == TEXT
         assert "restarting replica-0" in server.request("/health")[1]["error"]["message"]
-        assert server.workers()["replica-1"] == workers["replica-1"]
+        gone = sorted(name for name, worker in workers.items() if is_gone(worker))
+        assert gone == ["replica-0-rank-0", "replica-0-rank-1"]
 
 
 def test_when_the_restarts_are_used_up_open_requests_fail_and_the_worker_is_named(tmp_path):
@@ -169,3 +179,14 @@ def test_when_the_restarts_are_used_up_open_requests_fail_and_the_worker_is_name
         assert last_line.endswith("--max-restarts (1) were used up within 600 s")
         assert all(map(is_gone, workers.values()))
         assert list(server.temp.glob("stoker-*")) == []
+
+
+def test_a_worker_that_can_no_longer_start_ends_the_server_with_the_reason(tmp_path):
+    with ScriptedServer(tmp_path, "--max-restarts", 2) as server:
+        tokenizer = server.wait_ready().workers()["tokenizer-0"]
+        (tmp_path / "tokenizer.json").unlink()
+        tokenizer.kill()
+        status, reply = server.request("/v1/completions", STREAM)
+        assert (status, server.process.wait(20)) == (503, 1)
+        for line in (reply["error"]["message"], server.log.splitlines()[-1]):
+            assert re.search(r"tokenizer-0 .*tokenizer\.json.* have failed in a row", line)

@@ -46,7 +46,7 @@ def test_the_cache_is_saved_when_every_process_gets_sigterm(tmp_path):
 
 
 def test_a_dead_scheduler_is_not_asked_to_save(tmp_path):
-    with ScriptedServer(tmp_path, "--cache-dir", tmp_path / "kv") as server:
+    with ScriptedServer(tmp_path, "--cache-dir", tmp_path / "kv", "--max-restarts", 0) as server:
         server.wait_ready().workers()["scheduler"].kill()
         assert server.process.wait(20) == 1
         assert "saving" not in server.log
