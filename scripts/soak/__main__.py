@@ -4,9 +4,11 @@ Exits with 1 unless every check holds. Any other flag goes to `stoker serve`, su
 """
 
 import argparse
+import asyncio
 import os
 import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
@@ -25,8 +27,9 @@ from .traffic import FAILURES
 
 SERVE_FLAGS = [
     *("--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--device", "cpu"),
-    *("--num-tokens", "1536", "--max-queued-requests", "1000", "--max-restarts", "100"),
+    *("--num-tokens", "1024", "--max-queued-requests", "1000", "--max-restarts", "100"),
 ]
+SECONDS_TO_END = 5  # for processes that follow the server once their input has closed
 MAX_PROBLEMS_SHOWN = 5  # for each check
 
 
@@ -42,6 +45,9 @@ async def soak(plan: Plan, flags: list[str], terminal: Terminal) -> bool:
             except FAILURES as error:
                 terminal.note("\n".join(log[-20:]))
                 raise LoadError(f"the soak could not go on: {error!r}") from None
+        deadline = time.monotonic() + SECONDS_TO_END
+        while processes.census() and time.monotonic() < deadline:
+            await asyncio.sleep(0.1)
         found.left_behind = [*processes.census(), *(path.name for path in Path(temp).iterdir())]
     verdicts = judge(found)
     for name, figures, problems in verdicts:

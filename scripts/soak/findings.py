@@ -7,11 +7,13 @@ from typing import Literal
 from .cases import Json
 from .replies import Reply
 
+Kind = Literal["kept", "left", "bad"]
+
 
 @dataclass
 class Sent:
     id: str  # its X-Request-Id
-    kind: Literal["kept", "left", "bad"]
+    kind: Kind
     name: str
     reply: Reply | None = None
     problem: str | None = None

@@ -6,7 +6,12 @@ from contextlib import suppress
 
 import psutil
 
+from ...workers.text.lanes import NUM_THREADS
+
 FRONTEND = "frontend"
+# A tokenizer starts processes to try grammars in as it comes to need them, and keeps them.
+MAX_HELPERS = NUM_THREADS["grammar"]
+PIPES_A_HELPER = 2
 
 
 class Processes:
@@ -39,26 +44,28 @@ class Processes:
             with suppress(psutil.Error):
                 sockets = len(process.net_connections("all"))
                 counts[f"sockets of the {name}"] = sockets
-                counts[f"other descriptors of the {name}"] = process.num_fds() - sockets
+                pipes = PIPES_A_HELPER * len(_helpers(name, process))
+                counts[f"other descriptors of the {name}"] = process.num_fds() - sockets - pipes
         return counts
 
     def census(self) -> Counter[str]:
-        """Whatever was ever seen and is still there. A live worker's helpers are its own affair."""
-        counts: Counter[str] = Counter()
+        """Every process that was ever seen and is still there, but for the helpers."""
         named = {process: name for name, process in self._named().items()}
-        for process in self._seen:
+        helpers = {each for process, name in named.items() for each in _helpers(name, process)}
+        counts: Counter[str] = Counter()
+        for process in self._seen - helpers:
             with suppress(psutil.Error):
-                if not process.is_running():
-                    continue
-                is_dead, parent = process.status() == psutil.STATUS_ZOMBIE, process.parent()
-                if is_dead and parent in named:
-                    counts[f"unreaped child of the {named[parent]}"] += 1
-                elif not is_dead and not self._is_helper(process):
+                is_dead = process.status() == psutil.STATUS_ZOMBIE
+                # A dead orphan is for the system to reap, which in a container may be nobody.
+                if process.is_running() and (not is_dead or process.parent() in named):
                     counts[named.get(process, f"stray process {process.pid}")] += 1
         return counts
 
-    def _is_helper(self, process: psutil.Process) -> bool:
-        return any(worker in process.parents() for worker in self.workers().values())
-
     def _named(self) -> dict[str, psutil.Process]:
         return {FRONTEND: self._frontend} | self.workers()
+
+
+def _helpers(name: str, worker: psutil.Process) -> list[psutil.Process]:
+    with suppress(psutil.Error):
+        return worker.children()[:MAX_HELPERS] if name.startswith("tokenizer") else []
+    return []

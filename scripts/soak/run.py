@@ -21,7 +21,7 @@ from .findings import Findings, Idle, Kill
 from .processes import FRONTEND, Processes
 from .traffic import FAILURES, SECONDS_TO_ANSWER, Traffic, ask, body_of
 
-NUM_CLIENTS = 12
+NUM_CLIENTS = 16
 CALM_SHARE = 1 / 3  # of the time, at its end: a restart would hide what a worker leaks
 SECONDS_TO_SETTLE = 20
 SECONDS_BETWEEN_SAMPLES = 0.5
@@ -85,18 +85,21 @@ class Soak:
 
     async def _run_traffic(self, traffic: Traffic, plan: Plan) -> None:
         self._note(f"{plan.seconds / 60:g} minutes of traffic with {plan.kills} kills")
-        tasks = [asyncio.create_task(traffic.run_client()) for _ in range(NUM_CLIENTS)]
-        tasks.append(asyncio.create_task(self._watch(traffic)))
+        clients = (traffic.run_client() for _ in range(NUM_CLIENTS))
+        jobs = self._direct(traffic, plan), self._watch(traffic), *clients
+        tasks = [asyncio.create_task(job) for job in jobs]
         try:
-            calm = plan.seconds * (CALM_SHARE if plan.kills else 1)
-            await self._kill_workers(traffic, plan, plan.seconds - calm)
-            self._is_calm = True
-            await asyncio.sleep(calm)
-            traffic.is_over = True
-            await asyncio.gather(*tasks)
+            await asyncio.gather(*tasks)  # if the server has ended, the watch fails at once
         finally:
             for task in tasks:
                 task.cancel()
+
+    async def _direct(self, traffic: Traffic, plan: Plan) -> None:
+        calm = plan.seconds * (CALM_SHARE if plan.kills else 1)
+        await self._kill_workers(traffic, plan, plan.seconds - calm)
+        self._is_calm = True
+        await asyncio.sleep(calm)
+        traffic.is_over = True
 
     async def _kill_workers(self, traffic: Traffic, plan: Plan, seconds: float) -> None:
         """Each in turn, at even intervals unless recovering takes longer."""

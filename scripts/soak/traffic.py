@@ -9,11 +9,11 @@ from itertools import count
 import aiohttp
 
 from .cases import CHAT, COMPLETIONS, Case, Json, bad_requests
-from .findings import Sent
+from .findings import Kind, Sent
 from .replies import BadReplyError, Reply, read_reply
 
 SECONDS_TO_ANSWER = 300  # beyond which a request counts as hung
-SHARES = {"kept": 0.7, "left": 0.2, "bad": 0.1}
+SHARES: dict[Kind, float] = {"kept": 0.7, "left": 0.2, "bad": 0.1}
 COLD_SHARE = 0.3  # these get a cache of their own, so that prefill and eviction never cease
 MAX_SECONDS_TO_LEAVE = 3.0
 FAILURES = BadReplyError, aiohttp.ClientError, TimeoutError
@@ -44,32 +44,28 @@ class Traffic:
             id, case = f"soak-{next(self._numbers)}", chance.choice(self._cases)
             body = body_of(case, is_stream=chance.random() < 0.6)
             body |= {"cache_salt": id} if chance.random() < COLD_SHARE else {}
-            match chance.choices(list(SHARES), list(SHARES.values()))[0]:
-                case "kept":
-                    sent, send = Sent(id, "kept", case.name), self._keep
-                case "left":
-                    sent, send = Sent(id, "left", case.name), self._leave
-                case _:
-                    sent, send = Sent(id, "bad", "bad request"), self._err
-            self.open[id] = sent
+            (kind,) = chance.choices(list(SHARES), list(SHARES.values()))
+            self.open[id] = sent = Sent(id, kind, "bad request" if kind == "bad" else case.name)
             try:
-                await send(sent, case.path, body)
+                if kind == "kept":
+                    sent.reply = await ask(self._session, case.path, body, id)
+                elif kind == "left":
+                    await self._leave(sent, case.path, body)
+                else:
+                    await self._err(sent)
             except FAILURES as error:
                 sent.problem = str(error) or type(error).__name__
                 await asyncio.sleep(1)  # a server that is gone refuses at once
             self.sent.append(self.open.pop(id))
 
-    async def _keep(self, sent: Sent, path: str, body: Json) -> None:
-        sent.reply = await ask(self._session, path, body, sent.id)
-
     async def _leave(self, sent: Sent, path: str, body: Json) -> None:
         """In the queue, in prefill or amid the reply. One that is answered first is kept."""
         with suppress(TimeoutError):
             async with asyncio.timeout(MAX_SECONDS_TO_LEAVE * self._chance.random() ** 2):
-                await self._keep(sent, path, body)
+                sent.reply = await ask(self._session, path, body, sent.id)
                 sent.kind = "kept"
 
-    async def _err(self, sent: Sent, *_: object) -> None:
+    async def _err(self, sent: Sent) -> None:
         path, data = self._chance.choice(self._bad)
         async with self._session.post(path, data=data, headers={"X-Request-Id": sent.id}) as answer:
             content = await answer.read()

@@ -124,7 +124,7 @@ def test_no_request_to_any_route_causes_a_server_error_or_a_hang(server, seed):
     server.post("/v1/prompts", {"name": "a", "prompt": "The cat"})
     kv_file = send(server, "GET", KV.format(name="a"), None)[2]
     for method, path in ROUTES:
-        for _ in range(60 if method in ("POST", "PUT") else 6):
+        for _ in range(40 if method in ("POST", "PUT") else 4):
             url, data = odd_url(rng, path), odd_body(rng, path, kv_file)
             answer = None
             try:

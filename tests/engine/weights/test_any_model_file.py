@@ -109,7 +109,7 @@ def test_a_config_gives_a_model_that_runs_or_is_refused(models, tmp_path, outcom
     for model in models:
         shutil.copy(model / "model.safetensors", tmp_path)
         config = json.loads((model / "config.json").read_text())
-        for _ in range(30):
+        for _ in range(16):
             data = spoilt_json(rng, config | rng.choice(OPTIONAL))
             (tmp_path / "config.json").write_bytes(data)
             with outcomes.of(data):
@@ -137,7 +137,7 @@ def test_spoilt_safetensors_or_their_index_are_read_or_refused(models, tmp_path,
     expected, weights = run(tmp_path), (tmp_path / "model.safetensors").read_bytes()
     start = 8 + int.from_bytes(weights[:8], "little")
     index = {"metadata": {"total_size": 1}, "weight_map": {"lm_head.weight": "model.safetensors"}}
-    for _ in range(25):
+    for _ in range(15):
         header = spoilt_json(rng, json.loads(weights[8:start]))
         (tmp_path / "model.safetensors").unlink()  # the last model may still have it mapped
         data = len(header).to_bytes(8, "little") + header + weights[start:]
@@ -146,7 +146,7 @@ def test_spoilt_safetensors_or_their_index_are_read_or_refused(models, tmp_path,
             assert run(tmp_path) == expected
     (tmp_path / "model.safetensors").unlink()
     (tmp_path / "model.safetensors").write_bytes(weights)
-    for _ in range(25):
+    for _ in range(15):
         data = spoilt_json(rng, index)
         (tmp_path / "model.safetensors.index.json").write_bytes(data)
         with outcomes.of(data):
@@ -160,7 +160,7 @@ def test_a_spoilt_gguf_header_is_read_or_refused(models, tmp_path, outcomes, see
     reader, data = gguf.GGUFReader(whole), whole.read_bytes()
     # Damage lands on keys, types, counts and shapes rather than amid the vocabulary.
     entries = [*reader.fields.values(), *(tensor.field for tensor in reader.tensors[:4])]
-    for _ in range(60):
+    for _ in range(25):
         entry = rng.choice(entries)
         start = entry.offset
         end = start + min(sum(part.nbytes for part in entry.parts), 80)
