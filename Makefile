@@ -3,25 +3,35 @@ PORT ?= 8000
 PYTHON ?= python3
 
 BIN := $(CURDIR)/.venv/bin
-# pip would byte-compile on one core. The tests compile the little of the dev packages that they use.
+# pip would byte-compile all that it installs, of which a small part is ever imported.
 unexport PYTHONDONTWRITEBYTECODE
 PIP := PATH="$(BIN):$$PATH" "$(BIN)/python" -m pip install --quiet --no-compile --constraint requirements.lock
-EDITABLE := $(PIP) --no-build-isolation --editable
+SIDE_BY_SIDE := --jobs 2 --silent --no-print-directory
+LARGE := cmake|flashinfer|networkx|nvidia|pip|pygments|setuptools|sympy|torch|torchgen|transformers|triton
 NATIVE := $(shell find engine -name '*.cpp' -o -name '*.h')
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 
-.PHONY: serve install test pytest lint format lock
+.PHONY: serve runtime install test pytest test-browser lint format lock
 
-serve: .venv/runtime
+serve: runtime
 	exec "$(BIN)/stoker" serve --model "$(MODEL)" --port "$(PORT)" $(FLAGS)
 
-install: .venv/runtime .venv/dev
+runtime:
+	@$(MAKE) $(SIDE_BY_SIDE) .venv/libraries .venv/kernels
+
+install:
+	@$(MAKE) $(SIDE_BY_SIDE) .venv/dev .venv/kernels
 
 test: install
-	$(MAKE) --jobs 2 --output-sync --no-print-directory lint pytest
+	@$(MAKE) $(SIDE_BY_SIDE) --output-sync --old-file install pytest lint
 
+# Files go in the order of their names, which puts those that start servers first.
 pytest: install
-	"$(BIN)/pytest" -q --numprocesses 2 --dist loadfile
+	"$(BIN)/pytest" -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+test-browser: install
+	which chromium chromium-browser google-chrome | grep -q . || "$(BIN)/playwright" install --only-shell chromium
+	"$(BIN)/pytest" -q -m browser tests/browser
 
 lint: install build/source/stoker
 	"$(BIN)/ruff" check
@@ -43,17 +53,35 @@ lock:
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
 
-.venv/runtime: .venv/pyvenv.cfg pyproject.toml requirements.lock CMakeLists.txt $(NATIVE)
-	@echo "Installing into .venv and compiling the kernels; the first time takes a few minutes."
+# Installs the libraries that pyproject.toml declares, with those of an extra, but not Stoker itself.
+define libraries
+"$(BIN)/python" -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+	print(*p["dependencies"], *p["optional-dependencies"].get("$(1)", []), sep="\n")' > $@.txt
+$(PIP) --requirement $@.txt
+endef
+
+.venv/tools: .venv/pyvenv.cfg pyproject.toml requirements.lock
+	echo "Installing into .venv; the first time takes a few minutes."
 	$(PIP) cmake nanobind ninja scikit-build-core
-	$(EDITABLE) ".$(if $(HAS_GPU),[cuda])"
-	"$(BIN)/python" -m compileall -qq -j 0 .venv/lib cli engine frontend ipc workers || true # torch has files for newer Pythons
+	touch $@
+
+# The compiler has the cores that the libraries' installation leaves.
+.venv/kernels: .venv/tools CMakeLists.txt $(NATIVE)
+	echo "Compiling the kernels."
+	nice -n 5 env $(PIP) --no-deps --no-build-isolation --editable .
+	touch $@
+
+# Bytecode makes the first start quick. Of the large packages, only what torch imports gets it.
+.venv/libraries: .venv/tools
+	$(call libraries,$(if $(HAS_GPU),cuda))
+	"$(BIN)/python" -c "import torch"
+	"$(BIN)/python" -m compileall -qq -x '/($(LARGE)|tests)/' .venv/lib cli engine frontend ipc workers || true
 	touch $@
 
 # The cuda back end's tests run FlashInfer's Python half on the CPU, which needs none of the
 # gigabytes that it declares.
-.venv/dev: .venv/runtime
-	$(EDITABLE) ".[dev]"
+.venv/dev: .venv/libraries
+	$(call libraries,dev)
 ifeq ($(shell uname -s),Linux)
 	$(PIP) --no-deps flashinfer-python apache-tvm-ffi nvidia-ml-py
 	"$(BIN)/python" -c "import triton" 2>/dev/null || $(PIP) --no-deps triton==3.8.0

@@ -1,3 +1,5 @@
+import gc
+import os
 from pathlib import Path
 
 import pytest
@@ -5,6 +7,21 @@ import pytest
 from stoker.workers.download import find_model
 from tests.support.scripted import ScriptedServer
 from tests.support.templates import QWEN3
+
+# Tests and their servers share the cores, so an idle thread of torch or numpy must not spin on one.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports torch, transformers and the SDKs, which no later sweep need walk."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session")

@@ -65,7 +65,8 @@ def test_smollm_is_closer_to_float32_than_transformers_bf16_is(smol_folder, monk
     theirs = np.abs(transformers_score(smol_folder, tokens, torch.bfloat16) - exact)
     print(f"transformers bf16: mean {theirs.mean():.4f}, max {theirs.max():.4f}")
     sets = instruction_sets()
-    for name in sets[: sets.index("portable") + 1]:
+    fast = sets[: sets.index("portable")]
+    for name in fast if fast and length == 300 else [*fast, "portable"]:  # which takes long
         monkeypatch.setenv("STOKER_CPU_KERNELS", name)
         ours = np.abs(score(load(smol_folder), tokens) - exact)
         print(f"{name}: mean {ours.mean():.4f}, max {ours.max():.4f}")

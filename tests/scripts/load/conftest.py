@@ -15,7 +15,7 @@ def mock():
 
 
 @pytest.fixture
-def tool(mock, capsys):
+def tool(mock, capsys, monkeypatch):
     """Runs a load tool in this process, against the mock: its status, output and errors."""
 
     def call(name, flags="", *more):
@@ -25,9 +25,9 @@ def tool(mock, capsys):
             status = error.code
         return status, *capsys.readouterr()
 
+    monkeypatch.setattr(gc, "freeze", lambda: None)  # which would keep this test's garbage
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     yield call
-    gc.unfreeze()
     for number, handler in handlers.items():
         signal.signal(number, handler)
 
