@@ -1,0 +1,93 @@
+"""Holds the manual's lists to the code, and its links to its pages."""
+
+import argparse
+import inspect
+import re
+from unittest.mock import MagicMock
+
+import pytest
+
+from stoker.cli.flags import add_serve_flags
+from stoker.frontend.app import create_app
+from stoker.frontend.llamacpp.routes import LlamaRoutes
+from stoker.scripts.chat.flags import add_chat_flags
+from stoker.scripts.load.bench_flags import add_bench_flags
+from stoker.scripts.load.parallel_flags import add_parallel_flags
+from tests.support.markdown import PAGES, README, anchors, first_column, links
+from tests.support.server import ROOT
+
+DOCS = ROOT / "docs"
+
+
+def flags_of(*commands):
+    actions = []
+    for add_flags in commands:
+        add_flags(parser := argparse.ArgumentParser(add_help=False))
+        actions += parser._actions
+    return actions
+
+
+def listed_flags(page, head="Flag"):
+    spans = first_column(DOCS / page, head)
+    return {span.split()[0] for span in spans if span.startswith("-")}
+
+
+def spellings(actions):
+    return {name for action in actions for name in action.option_strings}
+
+
+@pytest.mark.parametrize(
+    ("page", "commands"),
+    [
+        ("flags.md", [add_serve_flags]),
+        ("chat.md", [add_chat_flags]),
+        ("load-testing.md", [add_parallel_flags, add_bench_flags]),
+    ],
+)
+def test_a_page_lists_exactly_the_flags_that_help_shows(page, commands):
+    shown = [action for action in flags_of(*commands) if action.help != argparse.SUPPRESS]
+    assert listed_flags(page) == spellings(shown)
+
+
+def test_a_flags_row_has_its_default_and_its_choices():
+    rows = re.findall(r"(?m)^\| `(-[\w-]+)`.*?\|(.*?)\|(.*)", (DOCS / "flags.md").read_text())
+    cells = {name: (default, meaning) for name, default, meaning in rows}
+    for action in flags_of(add_serve_flags):
+        if action.help != argparse.SUPPRESS:
+            [(default, meaning)] = [cells[name] for name in action.option_strings if name in cells]
+            if action.default not in (None, False, []):
+                value = action.default
+                shown = f"{value:g}" if isinstance(value, float) else value
+                assert f"`{shown}`" in default, action.option_strings
+            for choice in action.choices or []:
+                assert f"`{choice}`" in default + meaning, action.option_strings
+
+
+def test_the_flags_listed_for_llama_cpp_exist():
+    listed = listed_flags("llama-cpp.md", "Flags")
+    assert listed
+    assert listed <= spellings(flags_of(add_serve_flags))
+
+
+def test_the_api_page_lists_exactly_the_routes():
+    parts = {name: MagicMock() for name in inspect.signature(create_app).parameters}
+    app = create_app(**parts | {"llama_routes": LlamaRoutes(MagicMock(), "model", None, True)})
+    # A route for any method only explains that something is not supported.
+    routes = [each for each in app.router.routes() if each.method not in ("HEAD", "*")]
+    served = {f"{each.method} {each.resource.canonical}" for each in routes}
+    assert set(first_column(DOCS / "api.md", "Route")) == served
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for link in links(page):
+        if not re.match(r"\w+:", link):
+            name, _, anchor = link.partition("#")
+            target = page.parent / name if name else page
+            assert target.exists(), link
+            assert not anchor or anchor in anchors(target), link
+
+
+def test_the_readme_links_to_every_page():
+    linked = {ROOT / link.partition("#")[0] for link in links(README)}
+    assert [page.name for page in PAGES if page not in {README, *linked}] == []
