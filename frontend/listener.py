@@ -36,7 +36,8 @@ class Listener:
             self._resting.cancel()
         self._loop.remove_reader(self._port.fileno())
         self._loop.remove_reader(self._silent.fileno())
-        for each in (self._port, self._silent, *self._parked):
+        self._silent.close()
+        for each in (self._port, *self._parked):
             each.close()
         self._parked.clear()
 
