@@ -12,40 +12,27 @@ import random
 import time
 from statistics import median
 
+from msgspec.structs import replace
+
 from ..engine.scheduler.pipeline import Pipeline
-from ..engine.step import PendingStep, StepPlan
 from ..ipc.sampling import Sampling
-from ..ipc.sequences import EngineInfo, Generate
-from .feed.instant import Done
+from ..ipc.sequences import Generate
+from .feed.instant import LIKE_A_GPU, InstantRunner
 
 PROMPT_TOKENS = 500
-PAGE_SIZE = 16
-NUM_STREAMS = 256
+VOCAB_SIZE = 50_000
+PAGE_SIZE = LIKE_A_GPU.page_size
+NUM_STREAMS = LIKE_A_GPU.num_slots
 NUM_ROUNDS = 10
-
-
-class NoModel:
-    def __init__(self, num_prompts: int) -> None:
-        self.info = EngineInfo(
-            backend="none",
-            vocab_size=50_000,
-            context_length=8192,
-            num_pages=num_prompts * -(-PROMPT_TOKENS // PAGE_SIZE),
-            page_size=PAGE_SIZE,
-            num_slots=NUM_STREAMS,
-            max_prefill_length=8192,
-        )
-
-    def launch(self, plan: StepPlan) -> PendingStep:
-        num_samples = len(plan.decode_slots) + sum(chunk.samples for chunk in plan.chunks)
-        return Done(num_samples, seconds=1e-3)
 
 
 class Traffic:
     """A pipeline whose pool is full."""
 
     def __init__(self, num_prompts: int) -> None:
-        self.pipeline = Pipeline(NoModel(num_prompts))
+        num_pages = num_prompts * -(-PROMPT_TOKENS // PAGE_SIZE)
+        info = replace(LIKE_A_GPU, vocab_size=VOCAB_SIZE, num_pages=num_pages)
+        self.pipeline = Pipeline(InstantRunner(info, seconds=1e-3))
         self._num_prompts = num_prompts
         self._num_users = 0
         self._random = random.Random(0)
@@ -81,8 +68,8 @@ class Traffic:
         return (time.thread_time() - start) / count
 
     def _request(self, user: int, max_tokens: int) -> Generate:
-        prompt = random.Random(user).choices(range(50_000), k=PROMPT_TOKENS)
-        prompt[-1] = self._random.randrange(50_000)
+        prompt = random.Random(user).choices(range(VOCAB_SIZE), k=PROMPT_TOKENS)
+        prompt[-1] = self._random.randrange(VOCAB_SIZE)
         return Generate(
             id=user, prompt=prompt, max_tokens=max_tokens, sampling=Sampling(), user=str(user)
         )

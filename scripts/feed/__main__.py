@@ -23,7 +23,7 @@ from ...engine.scheduler.loop import drain
 from ...ipc.sampling import Sampling
 from ...ipc.sequences import Generate
 from . import NUM_STREAMS, OUTPUT_LENGTH, PROMPT_LENGTH, VOCAB_SIZE
-from .instant import TOKEN, InstantRunner
+from .instant import LIKE_A_GPU, TOKEN, InstantRunner
 from .servers import run_bare, run_stoker
 
 NUM_ROUNDS = 5
@@ -65,7 +65,7 @@ def _time_steps() -> Iterator[float]:
     ]
     gc.freeze()  # as the server does once it is loaded
     start = time.perf_counter()
-    for output in drain(InstantRunner(), requests):
+    for output in drain(InstantRunner(LIKE_A_GPU), requests):
         if len(output.tokens) == NUM_STREAMS:
             yield time.perf_counter() - start
         start = time.perf_counter()

@@ -11,6 +11,15 @@ from ...workers.scheduler import schedule
 from . import NUM_STREAMS, VOCAB_SIZE
 
 TOKEN = 1000
+LIKE_A_GPU = EngineInfo(
+    backend="instant",
+    vocab_size=VOCAB_SIZE,
+    context_length=8192,
+    num_pages=32768,
+    page_size=16,
+    num_slots=NUM_STREAMS,
+    max_prefill_length=8192,
+)
 
 
 @dataclass(slots=True)
@@ -18,7 +27,7 @@ class Done:
     """A step that draws the same token for all, whatever their masks."""
 
     num_samples: int
-    seconds: float = 1e-6  # 0 would mean "not timed"
+    seconds: float
 
     def constrain(self, masks: Masks) -> None:
         pass
@@ -27,24 +36,19 @@ class Done:
         return StepResult([TOKEN] * self.num_samples, seconds=self.seconds)
 
 
+@dataclass(frozen=True)
 class InstantRunner:
-    info = EngineInfo(  # shaped like the cuda back end's
-        backend="instant",
-        vocab_size=VOCAB_SIZE,
-        context_length=8192,
-        num_pages=32768,
-        page_size=16,
-        num_slots=NUM_STREAMS,
-        max_prefill_length=8192,
-    )
+    info: EngineInfo
+    seconds: float = 1e-6  # that each step claims to take; 0 would mean "not timed"
 
     def launch(self, plan: StepPlan) -> PendingStep:
-        return Done(len(plan.decode_slots) + sum(chunk.samples for chunk in plan.chunks))
+        num_samples = len(plan.decode_slots) + sum(chunk.samples for chunk in plan.chunks)
+        return Done(num_samples, self.seconds)
 
 
 def main(child: Child) -> NoReturn:
     no_kv = KvModel(shape=(1, 2, 1, 1), dtype="BF16", vocab_size=VOCAB_SIZE, identify=dict)
-    schedule(child, InstantRunner(), child.wait_for_settings().engine, no_kv)
+    schedule(child, InstantRunner(LIKE_A_GPU), child.wait_for_settings().engine, no_kv)
 
 
 if __name__ == "__main__":
