@@ -1,6 +1,8 @@
 import asyncio
 import contextlib
+import http.client
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -45,13 +47,19 @@ def test_ctrl_c_in_parallel_reports_what_had_finished(mock):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-def test_its_own_server_never_outlives_the_tool(smol_folder, ending):
-    flags = "-np 1 -ns 9999 -n 2 -p Brief. --num-tokens 512 --threads 1"
+def test_its_own_server_wants_the_tools_key_and_never_outlives_it(smol_folder, ending):
+    flags = "-np 1 -ns 9999 -n 2 -p Brief. --num-tokens 512 --threads 1 --api-key s3cret"
     with started("parallel", "-m", smol_folder, *flags.split()) as process:
         assert any(line.startswith("Answer:") for line in process.stdout)
         family = psutil.Process(process.pid).children(recursive=True)
+        assert not any("s3cret" in " ".join(each.cmdline()) for each in family)
+        address = re.search(r"http://(\S+)", process.stderr.readline())[1]
+        with contextlib.closing(http.client.HTTPConnection(address)) as stranger:
+            stranger.request("GET", "/v1/models")
+            assert stranger.getresponse().status == 401
         process.send_signal(ending)
-        _, errors = process.communicate()
+        errors = process.stderr.read()
+        process.communicate()
     assert "KV pool   512 tokens" in errors
     assert family
     wait_until(lambda: all(map(is_gone, family)))
