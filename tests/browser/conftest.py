@@ -62,3 +62,10 @@ def blank(_page):
 def tab(proxy, blank):
     blank.page.goto(proxy.url)
     return blank
+
+
+@pytest.fixture
+def evaluate(thinker, blank):
+    """Runs a script that imports some of the page's modules, without loading the whole page."""
+    blank.page.goto(f"http://127.0.0.1:{thinker.port}/health")
+    return blank.page.evaluate

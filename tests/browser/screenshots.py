@@ -29,8 +29,8 @@ TOPICS = ["latency", "memory", "disks", "queues", "streams", "pins", "tokens", "
 
 def take(page, path):
     page.evaluate("document.activeElement.blur()")
-    page.screenshot(path=path)
-    assert path.stat().st_size < MAX_BYTES, f"{path} has {path.stat().st_size} bytes"
+    pictures = (page.screenshot(scale=scale) for scale in ("device", "css"))  # the sharper first
+    path.write_bytes(next(picture for picture in pictures if len(picture) < MAX_BYTES))
 
 
 def chat(tab):

@@ -88,5 +88,5 @@ def test_no_text_becomes_markup_and_a_phone_needs_no_sideways_scrolling(tab, thi
     for box in ("body", "#scroller"):
         assert tab.page.locator(box).evaluate("box => box.scrollWidth") == 340
     tab.button("Settings").click()
-    expect(tab.page.get_by_label("Temperature")).to_be_visible()
+    assert tab.page.get_by_label("System prompt", exact=True).bounding_box()["height"] > 100
     tab.page.set_viewport_size(desktop)

@@ -37,7 +37,7 @@ def test_the_dashboard_follows_the_traffic(tab, thinker):
     expect(tab.page.get_by_role("region", name="KV pool")).to_contain_text("0 running")
 
 
-def test_points_are_differences_of_counters_within_one_run_of_the_server(tab, thinker):
+def test_points_are_differences_of_counters_within_one_run_of_the_server(evaluate, thinker):
     def stats(instance, n):
         body = thinker.request("/v1/stats")[1] | {"instance_id": instance}
         body["throughput"]["prefill_tokens_total"] = 600 * n
@@ -57,7 +57,7 @@ def test_points_are_differences_of_counters_within_one_run_of_the_server(tab, th
         [stats("b", 0), 4000],
     ]
     names = ("prefill", "decode", "firstToken", "hitRate")
-    points = [[point[name] for name in names] for point in tab.page.evaluate(MEASURE, polls)]
+    points = [[point[name] for name in names] for point in evaluate(MEASURE, polls)]
     assert points == [[300, 25, 250, 0.4], [0, 0, None, None]]
 
 

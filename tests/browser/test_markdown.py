@@ -50,17 +50,17 @@ PIECES = [
 ]
 
 
-def test_markdown_is_rendered(tab):
-    rendered = tab.page.evaluate(RENDER, list(CASES))
+def test_markdown_is_rendered(evaluate):
+    rendered = evaluate(RENDER, list(CASES))
     plain = [re.sub(r' (dir|class|tabindex|title|target|rel)="[^"]*"', "", r) for r in rendered]
     assert dict(zip(CASES, plain, strict=True)) == CASES
 
 
-def test_any_text_gives_only_known_tags_and_web_links(tab):
+def test_any_text_gives_only_known_tags_and_web_links(evaluate):
     rng = random.Random(0)
     texts = ["".join(rng.choices(PIECES, k=25)) for _ in range(100)]
     texts += [piece * 10_000 for piece in ("> ", "- ", "*a ", "[", "[a](", "`", "<https://a")]
-    everything = "".join(tab.page.evaluate(RENDER, texts))
+    everything = "".join(evaluate(RENDER, texts))
     assert set(re.findall(r"<(\w+)", everything)) <= {*TAGS.split(), "tr", "th", "td"}
     links = re.findall(r'<a href="([^"]*)"', everything)
     assert {html.unescape(link)[:8] for link in links} == {"https://"}

@@ -30,7 +30,9 @@ function add(turn) {
 /** A question that got no answer is left out, since many templates need the roles to alternate. */
 function history(system) {
   const earlier = turns.slice(0, -2);
-  const answered = earlier.filter((turn, index) => (turn.role === "user" ? earlier[index + 1] : turn).content);
+  const answered = earlier.filter(
+    (turn, index) => (turn.role === "user" ? earlier[index + 1] : turn).content,
+  );
   const messages = [...answered, turns.at(-2)].map(({ role, content }) => ({ role, content }));
   return system?.trim() ? [{ role: "system", content: system }, ...messages] : messages;
 }

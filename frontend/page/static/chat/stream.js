@@ -16,7 +16,10 @@ export async function* streamChat(fields, stopped) {
   const watchdog = new Watchdog(() => connection.abort());
   const signal = AbortSignal.any([stopped, connection.signal]);
   try {
-    const response = await request("v1/chat/completions", { body: { ...fields, ...DELIVERY }, signal });
+    const response = await request("v1/chat/completions", {
+      body: { ...fields, ...DELIVERY },
+      signal,
+    });
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
     let unfinished = "";
     let isDone = false;

@@ -80,7 +80,9 @@ export function startDashboard() {
     isListing = true;
     // The banner tells of a server that fails, and the next poll tries again.
     const lists = [refreshRequests(latest.instance_id), refreshPins()];
-    await Promise.all(lists.map((list) => list.catch(expectFailure))).finally(() => (isListing = false));
+    await Promise.all(lists.map((list) => list.catch(expectFailure))).finally(
+      () => (isListing = false),
+    );
   }
 
   byId("plots").append(...plots.map(({ node }) => node));

@@ -16,13 +16,17 @@ export class History {
   add(stats, time) {
     if (this.#polls.at(-1)?.stats.instance_id !== stats.instance_id) this.#polls = [];
     if (this.#polls.length) this.points.push(this.#measure(stats, time));
-    this.#polls = [...this.#polls.filter((poll) => time - poll.time < HIT_SPAN_MS), { stats, time }];
+    this.#polls = [
+      ...this.#polls.filter((poll) => time - poll.time < HIT_SPAN_MS),
+      { stats, time },
+    ];
     while (this.points[1]?.time < time - WINDOW_MS) this.points.shift();
   }
 
   #measure(stats, time) {
     const since = (spanMs) => {
-      const then = this.#polls.find((poll) => time - poll.time < spanMs * 1.1) ?? this.#polls.at(-1);
+      const then =
+        this.#polls.find((poll) => time - poll.time < spanMs * 1.1) ?? this.#polls.at(-1);
       const growth = (group, name) => stats[group][name] - then.stats[group][name];
       return { growth, seconds: (time - then.time) / 1000 };
     };
@@ -31,8 +35,14 @@ export class History {
       time,
       prefill: ratio(speed.growth("throughput", "prefill_tokens_total"), speed.seconds),
       decode: ratio(speed.growth("requests", "decode_tokens_total"), speed.seconds),
-      firstToken: ratio(1000 * last.growth("requests", "prefill_seconds_total"), last.growth("requests", "prefilled")),
-      hitRate: ratio(hits.growth("requests", "cached_prompt_tokens_total"), hits.growth("requests", "prompt_tokens_total")),
+      firstToken: ratio(
+        1000 * last.growth("requests", "prefill_seconds_total"),
+        last.growth("requests", "prefilled"),
+      ),
+      hitRate: ratio(
+        hits.growth("requests", "cached_prompt_tokens_total"),
+        hits.growth("requests", "prompt_tokens_total"),
+      ),
       running: stats.sequences.running,
       waiting: stats.sequences.waiting,
       ...stats.kv,

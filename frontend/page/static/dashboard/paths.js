@@ -7,7 +7,12 @@ export const xOf = (time, now) => 100 - (100 * (now - time)) / WINDOW_MS;
 /** A round top for the axis, whose half is round as well. */
 export function roundUp(value) {
   const power = 10 ** Math.floor(Math.log10(Math.max(value, 2)));
-  return power * [1, 2, 3, 4, 6, 8, 10].find((step) => step * power >= Math.max(value, 2) && (step * power) % 2 === 0);
+  return (
+    power *
+    [1, 2, 3, 4, 6, 8, 10].find(
+      (step) => step * power >= Math.max(value, 2) && (step * power) % 2 === 0,
+    )
+  );
 }
 
 /** Splits a series where it has no value. Each point is [x, low, high], with y pointing down. */
@@ -23,9 +28,21 @@ export function runsOf(points, now, top, key, keysBelow) {
 }
 
 const highs = (run) => run.map(([x, , high]) => `${x},${high}`).join(" ");
-const lowsBack = (run) => run.map(([x, low]) => `${x},${low}`).reverse().join(" ");
+const lowsBack = (run) =>
+  run
+    .map(([x, low]) => `${x},${low}`)
+    .reverse()
+    .join(" ");
 
 export const line = (runs) => runs.map((run) => `M${highs(run)}h0`).join("");
 export const area = (runs) => runs.map((run) => `M${highs(run)} ${lowsBack(run)}Z`).join("");
-export const dots = (runs) => runs.flat().map(([x, , high]) => `M${x},${high}h0`).join("");
-export const stems = (runs) => runs.flat().map(([x, low, high]) => `M${x},${low}V${high}`).join("");
+export const dots = (runs) =>
+  runs
+    .flat()
+    .map(([x, , high]) => `M${x},${high}h0`)
+    .join("");
+export const stems = (runs) =>
+  runs
+    .flat()
+    .map(([x, low, high]) => `M${x},${low}V${high}`)
+    .join("");

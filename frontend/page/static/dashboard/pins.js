@@ -47,14 +47,23 @@ function action(iconName, verb, name, work) {
 function newItem(name) {
   const facts = element("span", { class: "faint" });
   const text = element("div", {}, element("bdi", { title: name }, name), facts);
-  const actions = [action("export", "Export", name, download), action("delete", "Delete", name, unpin)];
+  const actions = [
+    action("export", "Export", name, download),
+    action("delete", "Delete", name, unpin),
+  ];
   return { facts, node: element("li", {}, text, actions) };
 }
 
 function describe(pin) {
-  const facts = [counted(pin.tokens, "token"), `${bytes(pin.bytes)} ${TIERS[pin.tier]}`, counted(pin.hits, "hit")];
+  const facts = [
+    counted(pin.tokens, "token"),
+    `${bytes(pin.bytes)} ${TIERS[pin.tier]}`,
+    counted(pin.hits, "hit"),
+  ];
   if (pin.expires_at) {
-    facts.push(`${duration(1000 * Math.max(Math.round(pin.expires_at - Date.now() / 1000), 1))} left`);
+    facts.push(
+      `${duration(1000 * Math.max(Math.round(pin.expires_at - Date.now() / 1000), 1))} left`,
+    );
   }
   return facts.join(" · ");
 }
@@ -81,7 +90,9 @@ export async function refreshPins() {
 
 export function startPins() {
   const dialog = new FormDialog(byId("pin-dialog"), "Computing…", async ({ pin, text }) => {
-    await request("v1/prompts", { body: { name: pin, messages: [{ role: "system", content: text }] } });
+    await request("v1/prompts", {
+      body: { name: pin, messages: [{ role: "system", content: text }] },
+    });
     await refreshPins().catch(expectFailure);
   });
   byId("new-pin").addEventListener("click", () => dialog.open());

@@ -24,7 +24,9 @@ export class Plot {
     this.#series = spec.series.map((series) => ({
       ...series,
       value: element("b", {}, NONE),
-      paths: Object.keys(STYLES[spec.style]).map((name) => shape("path", { class: `${name} ${series.color}` })),
+      paths: Object.keys(STYLES[spec.style]).map((name) =>
+        shape("path", { class: `${name} ${series.color}` }),
+      ),
     }));
     const values = this.#series.map(({ value, label, color }) =>
       element("li", { class: color }, value, " ", element("span", {}, label)),
@@ -42,7 +44,12 @@ export class Plot {
       this.#cursor,
     );
     const ticks = element("div", { class: "ticks" }, this.#ticks, element("span", {}, "0"));
-    const times = element("div", { class: "times" }, element("span", {}, `${WINDOW_MS / 1000} s ago`), element("span", {}, "now"));
+    const times = element(
+      "div",
+      { class: "times" },
+      element("span", {}, `${WINDOW_MS / 1000} s ago`),
+      element("span", {}, "now"),
+    );
     this.node = element(
       "section",
       { class: "card plot", "aria-label": spec.title },
@@ -60,7 +67,9 @@ export class Plot {
     this.#ticks.forEach((label, index) => setText(label, tick(top / (index + 1))));
     this.#series.forEach(({ key, paths }, index) => {
       const runs = runsOf(points, now, top, key, style === "stack" ? keys.slice(0, index) : []);
-      Object.values(STYLES[style]).forEach((draw, place) => paths[place].setAttribute("d", draw(runs)));
+      Object.values(STYLES[style]).forEach((draw, place) =>
+        paths[place].setAttribute("d", draw(runs)),
+      );
     });
     this.#showValues();
   }
@@ -68,7 +77,8 @@ export class Plot {
   #top(keys) {
     const { style, top, least } = this.#spec;
     const valuesOf = (point) => keys.map((key) => point[key]);
-    if (style !== "stack") return top ?? roundUp(Math.max(least, ...this.#points.flatMap(valuesOf)));
+    if (style !== "stack")
+      return top ?? roundUp(Math.max(least, ...this.#points.flatMap(valuesOf)));
     return Math.max(2, ...this.#points.map((point) => valuesOf(point).reduce((a, b) => a + b)));
   }
 
@@ -83,9 +93,13 @@ export class Plot {
     const distance = ({ time }) => Math.abs(xOf(time, this.#now) - (this.#pointerX ?? 100));
     const measured = this.#points.filter((point) => point[this.#series[0].key] !== null);
     const [point] = measured.sort((a, b) => distance(a) - distance(b));
-    for (const { key, value } of this.#series) setText(value, point ? this.#spec.format(point[key]) : NONE);
+    for (const { key, value } of this.#series)
+      setText(value, point ? this.#spec.format(point[key]) : NONE);
     const ageS = point ? Math.round((this.#now - point.time) / 1000) : 0;
     setText(this.#when, ageS ? `${duration(1000 * ageS)} ago` : "");
-    this.#cursor.setAttribute("d", point && isPointing ? `M${xOf(point.time, this.#now)},0V100` : "");
+    this.#cursor.setAttribute(
+      "d",
+      point && isPointing ? `M${xOf(point.time, this.#now)},0V100` : "",
+    );
   }
 }

@@ -18,15 +18,23 @@ function number(value, format) {
 
 function row(entry) {
   const tone = entry.status < 400 ? "good" : entry.status === CLIENT_LEFT ? "" : "bad";
-  const status = [entry.status, entry.status === CLIENT_LEFT ? "left" : entry.error].filter(Boolean).join(" ");
+  const status = [entry.status, entry.status === CLIENT_LEFT ? "left" : entry.error]
+    .filter(Boolean)
+    .join(" ");
   const route = [element("span", { class: "faint" }, entry.method), ` ${entry.path}`];
   return element(
     "tr",
     {},
-    element("td", { class: "faint" }, new Date(entry.ts).toLocaleTimeString([], { hourCycle: "h23" })),
+    element(
+      "td",
+      { class: "faint" },
+      new Date(entry.ts).toLocaleTimeString([], { hourCycle: "h23" }),
+    ),
     element("td", { class: "route", title: `${entry.path}\nid ${entry.id}` }, route),
     element("td", {}, element("span", { class: `tag ${tone}` }, status)),
-    [entry.prompt_tokens, entry.cached_tokens, entry.completion_tokens].map((value) => number(value, count)),
+    [entry.prompt_tokens, entry.cached_tokens, entry.completion_tokens].map((value) =>
+      number(value, count),
+    ),
     [entry.ttft_ms, entry.duration_ms].map((value) => number(value, duration)),
   );
 }

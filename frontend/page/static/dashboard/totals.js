@@ -9,7 +9,8 @@ const FIGURES = {
   Context: ({ model }) => count(model.ctx),
   Completed: ({ requests }) => count(requests.completed),
   Failed: ({ requests }) => count(requests.failed),
-  "Worker restarts": ({ recovery }) => recovery.restarts_total > 0 && count(recovery.restarts_total),
+  "Worker restarts": ({ recovery }) =>
+    recovery.restarts_total > 0 && count(recovery.restarts_total),
   "Prompt tokens": ({ requests }) => count(requests.prompt_tokens_total),
   "Output tokens": ({ requests }) => count(requests.completion_tokens_total),
   "Drafts accepted": ({ speculation: { draft_n, draft_n_accepted } }) =>

@@ -20,7 +20,10 @@ function skip(lines, start, test) {
 }
 
 function cellsOf(line) {
-  const cells = line.trim().replace(/^\||(?<!\\)\|$/g, "").split(/(?<!\\)\|/);
+  const cells = line
+    .trim()
+    .replace(/^\||(?<!\\)\|$/g, "")
+    .split(/(?<!\\)\|/);
   return cells.map((cell) => cell.trim().replaceAll("\\|", "|"));
 }
 
@@ -30,7 +33,10 @@ function startsTable(lines, at) {
 }
 
 function startsBlock(lines, at) {
-  return [FENCE, HEADING, RULE, QUOTE, ITEM].some((each) => each.test(lines[at])) || startsTable(lines, at);
+  return (
+    [FENCE, HEADING, RULE, QUOTE, ITEM].some((each) => each.test(lines[at])) ||
+    startsTable(lines, at)
+  );
 }
 
 // A reader gives the block that starts at a line and the line after that block, or nothing.
@@ -40,7 +46,10 @@ function code(lines, at) {
   if (!fence) return null;
   const closes = (line) => line.startsWith(fence) && /^(`+|~+)$/.test(line);
   const end = skip(lines, at + 1, (line) => !closes(line.trim()));
-  const text = lines.slice(at + 1, end).map((line) => dedent(line, indent.length)).join("\n");
+  const text = lines
+    .slice(at + 1, end)
+    .map((line) => dedent(line, indent.length))
+    .join("\n");
   return [{ kind: "code", language, text }, end + 1];
 }
 
@@ -80,18 +89,24 @@ function table(lines, at) {
   if (!startsTable(lines, at)) return null;
   const end = skip(lines, at + 2, (line) => line.includes("|"));
   const [head, dashes, ...rows] = lines.slice(at, end).map(cellsOf);
-  const aligns = dashes.map((cell) => (!cell.endsWith(":") ? "" : cell[0] === ":" ? "center" : "right"));
+  const aligns = dashes.map((cell) =>
+    !cell.endsWith(":") ? "" : cell[0] === ":" ? "center" : "right",
+  );
   return [{ kind: "table", head, aligns, rows }, end];
 }
 
 function paragraph(lines, at) {
   const end = skip(lines, at + 1, (line, index) => !isBlank(line) && !startsBlock(lines, index));
-  const text = lines.slice(at, end).map((line) => dedent(line, indentOf(lines[at]))).join("\n");
+  const text = lines
+    .slice(at, end)
+    .map((line) => dedent(line, indentOf(lines[at])))
+    .join("\n");
   return [{ kind: "paragraph", text }, end];
 }
 
 function parseLines(lines, depth) {
-  const readers = depth < MAX_DEPTH ? [code, heading, rule, quote, list, table, paragraph] : [paragraph];
+  const readers =
+    depth < MAX_DEPTH ? [code, heading, rule, quote, list, table, paragraph] : [paragraph];
   const blocks = [];
   let at = 0;
   while ((at = skip(lines, at, isBlank)) < lines.length) {

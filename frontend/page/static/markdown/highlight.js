@@ -18,7 +18,10 @@ function grammar(comment) {
 
 const GRAMMARS = [
   [/^(py|python|sh|bash|shell|ruby|toml)$/i, grammar(/(?<!\S)#.*/)],
-  [/^(js|javascript|ts|typescript|json|c|cpp|c\+\+|csharp|java|go)$/i, grammar(/\/\/.*|\/\*[^]*?(?:\*\/|$)/)],
+  [
+    /^(js|javascript|ts|typescript|json|c|cpp|c\+\+|csharp|java|go)$/i,
+    grammar(/\/\/.*|\/\*[^]*?(?:\*\/|$)/),
+  ],
 ];
 
 export function highlight(text, language) {

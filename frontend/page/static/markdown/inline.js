@@ -24,14 +24,20 @@ const TOKEN = new RegExp(
 function link(target, children, source) {
   const url = URL.canParse(target) && new URL(target);
   if (!url || !SAFE_PROTOCOLS.includes(url.protocol)) return source;
-  const attributes = { href: url.href, title: url.href, target: "_blank", rel: "noopener noreferrer" };
+  const attributes = {
+    href: url.href,
+    title: url.href,
+    target: "_blank",
+    rel: "noopener noreferrer",
+  };
   return element("a", attributes, children);
 }
 
 /** Closes what `mark` can close, and leaves the rest of it as text that may open an emphasis. */
 function addMark(nodes, open, mark, before, after) {
   const sign = mark[0];
-  const isFlanking = (inner, outer) => /\S/.test(inner) && !(sign === "_" && /[\p{L}\d]/u.test(outer));
+  const isFlanking = (inner, outer) =>
+    /\S/.test(inner) && !(sign === "_" && /[\p{L}\d]/u.test(outer));
   while (mark && isFlanking(before, after)) {
     const depth = open.findLastIndex((index) => nodes[index][0] === sign);
     if (depth < 0) break;

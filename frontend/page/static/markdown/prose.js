@@ -12,7 +12,8 @@ const RENDERERS = {
   paragraph: ({ text }) => element("p", { dir: "auto" }, renderInline(text)),
   rule: () => element("hr"),
   quote: ({ blocks }) => element("blockquote", {}, blocks.map(render)),
-  heading: ({ level, text }) => element(`h${Math.min(level + LEVELS_ABOVE, 6)}`, {}, renderInline(text)),
+  heading: ({ level, text }) =>
+    element(`h${Math.min(level + LEVELS_ABOVE, 6)}`, {}, renderInline(text)),
 
   list({ start, items }) {
     const children = items.map((blocks) => element("li", {}, blocks.map(render)));
@@ -20,15 +21,25 @@ const RENDERERS = {
   },
 
   code({ language, text }) {
-    const caption = element("figcaption", {}, element("span", {}, language), copyButton("Copy code", () => text));
+    const caption = element(
+      "figcaption",
+      {},
+      element("span", {}, language),
+      copyButton("Copy code", () => text),
+    );
     const code = element("code", {}, highlight(text, language));
     return element("figure", {}, caption, element("pre", { tabindex: 0 }, code));
   },
 
   table({ head, aligns, rows }) {
-    const cell = (tag) => (text, column) => element(tag, { class: aligns[column] ?? "" }, renderInline(text));
+    const cell = (tag) => (text, column) =>
+      element(tag, { class: aligns[column] ?? "" }, renderInline(text));
     const thead = element("thead", {}, element("tr", {}, head.map(cell("th"))));
-    const tbody = element("tbody", {}, rows.map((cells) => element("tr", {}, cells.map(cell("td")))));
+    const tbody = element(
+      "tbody",
+      {},
+      rows.map((cells) => element("tr", {}, cells.map(cell("td")))),
+    );
     return element("div", { class: "wide", tabindex: 0 }, element("table", {}, thead, tbody));
   },
 };
