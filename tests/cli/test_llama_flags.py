@@ -6,7 +6,8 @@ import pytest
 from stoker.cli.command import build_parser
 from stoker.cli.settings import read_serve_flags
 from stoker.ipc.errors import StartupError
-from stoker.scripts.load.parallel_flags import add_parallel_flags, parse_parallel_flags
+from stoker.scripts.load.parallel_flags import add_parallel_flags
+from stoker.scripts.load.server_flags import parse_flags
 
 
 def settings_for(flags):
@@ -82,5 +83,6 @@ def test_stoker_parallel_passes_them_on_and_keeps_its_own():
     parser = argparse.ArgumentParser(allow_abbrev=False)
     add_parallel_flags(parser)
     theirs = ["-c", "99", "-t", "1", "-ngl", "9", "-fa", "on", "-no-kvu", "-a", "x"]
-    flags, rest = parse_parallel_flags(parser, ["-m", "a", "-np", "2", *theirs, "-cb", "-n", "5"])
-    assert (flags.parallel, flags.n_predict, rest) == (2, 5, theirs)
+    flags = parse_flags(parser, ["-m", "a", "-np", "2", *theirs, "-cb", "-n", "5"])
+    assert (flags.parallel, flags.n_predict) == (2, 5)
+    assert flags.serve_flags == ["--model=a", *theirs]
