@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import Literal, NoReturn
 
 from msgspec.structs import replace
 
@@ -54,7 +54,7 @@ class Recovery:
         self._tasks = tasks
         self._states = [_State(team) for team in layout.teams]
         self._budget = RestartBudget(settings.max_restarts, settings.restart_window)
-        self._is_on = False  # before and after, a loss ends the server
+        self._stage: Literal["starting", "serving", "stopping"] = "starting"
 
     def configure(self, settings: WorkerSettings) -> None:
         self._worker_settings = settings
@@ -63,13 +63,13 @@ class Recovery:
 
     def begin(self) -> None:
         """Once the server is ready."""
-        self._is_on = True
+        self._stage = "serving"
         if timeout := self._settings.stall_timeout:
             first_start_seconds = time.monotonic() - self._configured_at
             self._tasks.start(self._watch(timeout, seconds_to_reload(timeout, first_start_seconds)))
 
     def end(self) -> None:
-        self._is_on = False
+        self._stage = "stopping"
         for state in self._states:
             if state.restarting:
                 state.restarting.cancel()
@@ -96,10 +96,13 @@ class Recovery:
     def _replace(self, state: _State, how: str) -> None:
         team, now = state.team, time.monotonic()
         state.epoch += 1  # what is heard of the old processes from now on is ignored
-        state.num_failed_starts += state.down_since is not None
-        if not self._is_on:
-            self._tasks.fail(StartupError(how))
+        if self._stage != "serving":
+            # Of a server that stops, only the replicas that can save their caches are needed.
+            can_save = team.replica is not None and state.down_since is None
+            if self._stage == "starting" or can_save:
+                self._tasks.fail(StartupError(how))
             return
+        state.num_failed_starts += state.down_since is not None
         # Singling out a culprit takes crashes of our own making, which prove nothing more.
         was_trial = self._pipeline.outages.begin(team.inbox, team.name)
         if not was_trial and (reason := self._budget.refusal(now, state.num_failed_starts)):

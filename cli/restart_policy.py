@@ -49,8 +49,9 @@ def seconds_to_reload(stall_timeout: float, first_start_seconds: float) -> float
 
 
 class Silence:
-    """How long one worker has had work and shown no progress.
+    """How long one worker has left a probe unanswered.
 
+    That goes on when its work is withdrawn, or clients that give up sooner would hide a stall.
     It adds up ticks and reads no clock, so a machine that was suspended sees no stall on waking.
     """
 
@@ -61,9 +62,7 @@ class Silence:
     def tick(self, seconds: float, has_work: bool, was_heard: bool) -> bool:
         """Returns whether to send a probe. One is enough until the worker is heard again."""
         if was_heard:
-            self._is_probed = False
-        if was_heard or not has_work:
-            self.seconds = 0.0
+            self.seconds, self._is_probed = 0.0, False
         elif self._is_probed:
             self.seconds += seconds
         wants_probe = has_work and not self._is_probed

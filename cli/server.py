@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 from ..frontend.llamacpp.slot_files import SlotFiles
 from ..frontend.pipeline import Pipeline
-from ..frontend.stats.log import background_log
 from ..frontend.transfers import Transfers
 from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Loading, Role, WorkerSettings
@@ -22,6 +21,7 @@ from ..workers.supervisor import Supervisor
 from .http import serve_http
 from .layout import Layout
 from .link import Leaving
+from .log import background_log
 from .nodes import FirstNode, OtherNode
 from .recovery import Recovery
 from .settings import ServerSettings

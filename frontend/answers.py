@@ -15,6 +15,11 @@ class Answers(Generic[Answer]):
 
     def __init__(self) -> None:
         self._waiting: dict[int, asyncio.Future[Answer | ApiError]] = {}
+        self._closed_because: ApiError | None = None
+
+    def check_open(self) -> None:
+        if self._closed_because is not None:
+            raise self._closed_because
 
     async def wait_for(self, id: int) -> Answer:
         self._waiting[id] = asyncio.get_running_loop().create_future()
@@ -31,6 +36,7 @@ class Answers(Generic[Answer]):
         if future is not None and not future.done():
             future.set_result(answer)
 
-    def fail_all(self, error: ApiError) -> None:
+    def close(self, error: ApiError) -> None:
+        self._closed_because = error
         for id in self._waiting:
             self.on_answer(id, error)

@@ -36,9 +36,17 @@ class Calls(Answers[CallAnswer]):
         self._open: dict[CallId, _Open] = {}
         self._down: set[int] = set()
 
+    @property
+    def readable(self) -> list[int]:
+        """The replicas to ask what they hold: those that are up, or else all."""
+        every = range(self.num_replicas)
+        return [replica for replica in every if replica not in self._down] or list(every)
+
     async def ask(self, make: Callable[[CallId], Call], replica: int = 0) -> CallAnswer:
         call = make(next(self._ids))
-        if replica in self._down and isinstance(call, SaveCache):
+        if not isinstance(call, SaveCache):
+            self.check_open()
+        elif replica in self._down:
             return Declined(call.id, "failed", "a scheduler was being restarted")
         self._open[call.id] = entry = _Open(call, replica)
         try:

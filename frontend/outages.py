@@ -39,8 +39,7 @@ class Outages:
             return self._schedulers.suspend(replica)
         if inbox == DETOKENIZER:
             return self._schedulers.suspend_all()
-        self._tokenizers.suspend(self._senders[inbox])
-        return False
+        return self._tokenizers.suspend(self._senders[inbox])
 
     def drop_mail(self, inbox: str) -> None:
         """Between the old process's end and the new one's start."""
@@ -56,7 +55,7 @@ class Outages:
             self._calls.resume(replica)
             self._schedulers.resume(replica)
         elif inbox == DETOKENIZER:
-            self._schedulers.replay_all()
+            self._schedulers.resume_all()
         else:
             self._tokenizers.resume(self._senders[inbox])
         del self.down[inbox]

@@ -149,7 +149,7 @@ class Pipeline:
         self._closed_because = reason
         self._tokenizers.close(ApiError(503, reason))
         self._schedulers.fail_all(ApiError(503, reason))
-        self.calls.fail_all(ApiError(503, reason))
+        self.calls.close(ApiError(503, reason))
 
     async def save_cache(self) -> list[str]:
         """After `close`. Returns what went wrong."""

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from ..ipc.channels import Sender
 from ..ipc.sequences import Abort, EngineInfo, Generate, Report, SequenceId
 from ..ipc.text import StepText
-from .backlog import MAX_STRIKES, Backlog, Culprits, culprit_error, is_suspect
+from .backlog import MAX_STRIKES, SUSPECT_STRIKES, Backlog, is_suspect
+from .culprits import Culprits, culprit_error
 from .errors import ApiError
 from .generation import Choice, Generation
 from .routing import Router
@@ -16,12 +17,17 @@ from .sequence import OpenSequence
 from .stats.record import Record, Timeline
 from .stats.tracker import Tracker
 
+# Enough to convict one suspect. When more trials fail with no token between, the worker is broken.
+MAX_EXCUSED_CRASHES = MAX_STRIKES - SUSPECT_STRIKES
+
 
 @dataclass(slots=True)
 class _Replica:
     sender: Sender
     is_up: bool = True
     epoch: int = 0  # how often it has gone down
+    # Only since a restart. Any other may have died with it, or has a cache to lose.
+    takes_suspects: bool = False
 
 
 class Schedulers:
@@ -38,6 +44,7 @@ class Schedulers:
         self._open: dict[Timeline, OpenSequence] = {}  # sent or in the backlog
         self._culprits = Culprits()
         self._has_detokenizer = True
+        self._num_failed_trials = 0  # since the latest token
 
     def on_ready(self, engine: EngineInfo) -> None:
         self._context_length = engine.context_length
@@ -76,31 +83,28 @@ class Schedulers:
         self._drop(list(self._open.values()))
         self._dispatch()
 
-    def suspend(self, replica: int, is_crash: bool = True) -> bool:
-        """It is gone, with its cache. Returns whether it was running a suspect and nothing else."""
-        was_trial = replica in self._trials
-        self._replicas[replica].is_up = False
-        self._replicas[replica].epoch += 1
-        self._tracker.on_down(replica)
-        self._router.forget(replica)
-        its_own = [each for each in self._sent.values() if each.timeline.replica == replica]
-        self._interrupt(its_own, is_crash)
-        return was_trial
+    def suspend(self, number: int) -> bool:
+        """The replica is gone, with its cache. Returns whether a suspect's trial excuses that."""
+        replica = self._replicas[number]
+        replica.is_up, replica.takes_suspects = False, True
+        replica.epoch += 1
+        self._tracker.on_down(number)
+        self._router.forget(number)
+        return self._interrupt([s for s in self._sent.values() if s.timeline.replica == number])
 
-    def resume(self, replica: int) -> None:
-        self._replicas[replica].is_up = True
+    def resume(self, number: int) -> None:
+        self._replicas[number].is_up = True
         self._dispatch()
 
     def suspend_all(self) -> bool:
         """The detokenizer is gone, with what it had not passed on. Returns as `suspend` does."""
-        was_trial = len(self._trials) == len(self._sent) == 1
         self._has_detokenizer = False
-        self._interrupt(list(self._sent.values()), is_crash=True)
-        return was_trial
+        for replica in self._replicas:
+            replica.takes_suspects = True
+        return self._interrupt(list(self._sent.values()))
 
-    def replay_all(self) -> None:
+    def resume_all(self) -> None:
         """There is a new detokenizer."""
-        self.suspend_all()
         self._has_detokenizer = True
         self._dispatch()
         for replica in self._replicas:
@@ -134,12 +138,17 @@ class Schedulers:
                 sequence.end(ended, self._context_length)
                 # The detokenizer ends some, of which the scheduler knows nothing.
                 self._drop([sequence], aborts=bool(ended.stop_string or ended.error))
+        if step.ids:
+            self._num_failed_trials = 0
         if self._trials or self._tracker.num_held:
             self._dispatch()
 
-    def _interrupt(self, sequences: list[OpenSequence], is_crash: bool) -> None:
+    def _interrupt(self, sequences: list[OpenSequence]) -> bool:
+        """Returns whether the crash is excused: it came of trying a suspect."""
         now = time.monotonic()
-        for sequence in sequences if is_crash else ():
+        was_trial = len(sequences) == 1 and sequences[0] in self._trials.values()
+        self._num_failed_trials += was_trial
+        for sequence in sequences:
             sequence.strike()
         self._take_back(sequences)
         if culprits := [each for each in sequences if each.num_strikes >= MAX_STRIKES]:
@@ -150,6 +159,7 @@ class Schedulers:
                 generation.fail(culprit_error())
                 self._drop(self._open_of(generation))
         self._dispatch()
+        return was_trial and self._num_failed_trials <= MAX_EXCUSED_CRASHES
 
     def _open_of(self, generation: Generation) -> list[OpenSequence]:
         timelines = (choice.timeline for choice in generation.choices)
@@ -160,11 +170,13 @@ class Schedulers:
         backlog, trials = self._backlog, self._trials
         up = [i for i, each in enumerate(self._replicas) if each.is_up and self._has_detokenizer]
         for number in up:
+            replica = self._replicas[number]
+            replica.takes_suspects &= backlog.has_suspects
             if number in trials and not is_suspect(trials[number]):
                 cleared = trials.pop(number)
-                if backlog.has_suspects:
+                if replica.takes_suspects:
                     self._take_back([cleared])
-            if backlog.has_suspects and not self._loads[number]:
+            if replica.takes_suspects and not self._loads[number]:
                 trials[number] = backlog.pop_suspect()
                 self._send(trials[number], [number])
         usable = [number for number in up if number not in trials]

@@ -34,6 +34,7 @@ MAX_TRANSCRIBED = 2**20
 class _Job:
     message: Tokenize | Transcribe
     size: int
+    is_suspect: bool = False  # a tokenizer has died while it had this job
     tokenizer: Sender | None = None  # None: it waits for one
 
 
@@ -48,7 +49,6 @@ class Tokenizers(Answers[Answer | None]):
         self._jobs: dict[int, _Job] = {}
         self._heard: set[Sender | None] = set()
         self._suspects = asyncio.Lock()
-        self._closed_because: ApiError | None = None
 
     def on_reply(self, answer: Answer) -> None:
         if job := self._jobs.get(answer.id):
@@ -62,22 +62,20 @@ class Tokenizers(Answers[Answer | None]):
     def has_work(self, tokenizer: Sender) -> bool:
         return any(job.tokenizer is tokenizer for job in self._jobs.values())
 
-    def suspend(self, tokenizer: Sender) -> None:
+    def suspend(self, tokenizer: Sender) -> bool:
+        """It is gone. Returns whether it had a suspect's job and no other."""
         del self._backlog[tokenizer]
-        for id, job in self._jobs.items():
-            if job.tokenizer is tokenizer:
-                job.tokenizer = None
-                self.on_answer(id, None)
+        jobs = [job for job in self._jobs.values() if job.tokenizer is tokenizer]
+        for job in jobs:
+            job.tokenizer = None
+            self.on_answer(job.message.id, None)
+        return len(jobs) == 1 and jobs[0].is_suspect
 
     def resume(self, tokenizer: Sender) -> None:
         self._backlog[tokenizer] = 0
         for job in self._jobs.values():
             if job.tokenizer is None:
                 self._send(job)
-
-    def close(self, error: ApiError) -> None:
-        self._closed_because = error
-        self.fail_all(error)
 
     async def encode(
         self, prompts: Prompts, namespace: str, context_length: int, rules: ReplyRules | None
@@ -132,7 +130,7 @@ class Tokenizers(Answers[Answer | None]):
         for _ in range(MAX_CRASHES - 1):
             if answer is None:
                 async with self._suspects:  # one at a time, so that only the culprit is failed
-                    answer = await self._attempt(_Job(message, size))
+                    answer = await self._attempt(_Job(message, size, is_suspect=True))
         if answer is None:
             raise ApiError(500, f"The tokenizer crashed {MAX_CRASHES} times during this request.")
         if isinstance(answer, Refused):
@@ -140,8 +138,7 @@ class Tokenizers(Answers[Answer | None]):
         return answer
 
     async def _attempt(self, job: _Job) -> Answer | None:
-        if self._closed_because:
-            raise self._closed_because
+        self.check_open()
         self._jobs[job.message.id] = job
         try:
             if self._backlog:

@@ -30,3 +30,10 @@ def test_silence_counts_from_a_probe_until_the_worker_is_heard():
     assert (probes, silence.seconds) == ([True, False, False, False], 3)
     assert silence.tick(1, has_work=True, was_heard=True)
     assert silence.seconds == 0
+
+
+def test_clients_that_give_up_before_the_timeout_do_not_hide_a_stall():
+    silence = Silence()
+    for has_work in (True, True, False, True, False):
+        silence.tick(1, has_work, was_heard=False)
+    assert silence.seconds == 4

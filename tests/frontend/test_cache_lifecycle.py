@@ -6,7 +6,7 @@ import pytest
 
 from stoker.ipc.calls import Prepare, SaveCache
 from tests.support.scripted import ScriptedServer
-from tests.support.server import wait_until
+from tests.support.server import is_gone, wait_until
 from tests.support.tiny_tokenizer import tokens_of
 
 
@@ -23,12 +23,16 @@ def test_health_is_503_until_the_system_prompt_is_computed(tmp_path):
 
 
 @pytest.mark.parametrize("dies", [False, True])
-def test_saving_the_cache_ends_at_a_second_signal_or_a_death(tmp_path, dies):
+def test_saving_the_cache_ends_at_a_second_signal_or_a_schedulers_death(tmp_path, dies):
     with ScriptedServer(tmp_path, "--cache-dir", tmp_path / "kv") as server:
-        scheduler = server.wait_ready().workers()["scheduler"]
+        workers = server.wait_ready().workers()
+        scheduler = workers.pop("scheduler")
         scheduler.send_signal(signal.SIGSTOP)
         server.press_ctrl_c()
         server.wait_for_log("saving the cache")
+        for unneeded in workers.values():
+            unneeded.kill()
+        wait_until(lambda: all(map(is_gone, workers.values())))
         assert "shutting down" in server.request("/health")[1]["error"]["message"]
         scheduler.kill() if dies else server.press_ctrl_c()
         assert server.process.wait(20) == int(dies)

@@ -8,7 +8,7 @@ from stoker.frontend.calls import Calls
 from stoker.frontend.errors import ApiError
 from stoker.frontend.pins import PinKey, Pins
 from stoker.frontend.tokenizers import Tokenizers
-from stoker.ipc.calls import Done, Pinned, SaveCache, Unpin
+from stoker.ipc.calls import Done, PinList, Pinned, SaveCache, Unpin
 from stoker.ipc.prompts import Tokenized
 from tests.frontend.test_pins import Replica, info
 
@@ -73,8 +73,35 @@ def test_a_replica_gets_back_a_pin_that_another_has_yet_to_answer_but_none_that_
             calls.on_reply(Pinned((await replicas[1].get()).id, pin, 0, name.encode()))
             await settle()
         assert (pins.records(0), pins.records(1)) == ([], [b"new"])
-        calls.fail_all(ApiError(503, "closed"))
+        calls.close(ApiError(503, "closed"))
         await asyncio.gather(*tasks, return_exceptions=True)
+
+    play(scenario)
+
+
+def test_pins_are_listed_and_exported_by_the_replica_that_is_up(tmp_path):
+    async def scenario():
+        pins = Pins(calls := Calls([Replica(), up := Replica()]))
+        calls.suspend(0)
+        listing = asyncio.create_task(pins.describe(""))
+        calls.on_reply(PinList((await up.get()).id, [info()]))
+        assert await listing == [info()]
+        export = asyncio.create_task(pins.export(PinKey("", "rules"), tmp_path, ""))
+        calls.on_reply(Done((await up.get()).id))
+        await export
+
+    play(scenario)
+
+
+def test_closing_fails_the_pin_calls_that_wait_for_their_names_turn_too():
+    async def scenario():
+        pins = Pins(calls := Calls([Replica()]))
+        calls.suspend(0)
+        tasks = [asyncio.create_task(pins.unpin(PinKey("", "rules"))) for _ in range(2)]
+        await settle()
+        calls.close(ApiError(503, "closed"))
+        errors = await asyncio.gather(*tasks, return_exceptions=True)
+        assert list(map(str, errors)) == ["closed"] * 2
 
     play(scenario)
 
@@ -96,19 +123,19 @@ def test_only_the_job_that_crashes_the_tokenizer_is_failed():
     async def scenario():
         tokenizers = Tokenizers([worker := Replica()])
         poison, *others = [encode(tokenizers, text) for text in ("poison", "a", "b")]
-        num_crashes = 0
+        excused = []
         while not all(task.done() for task in [poison, *others]):
             await settle()
             jobs = [worker.get_nowait() for _ in range(worker.qsize())]
             if any(job.prompts == ["poison"] for job in jobs):
-                num_crashes += 1
-                tokenizers.suspend(worker)
+                excused.append(tokenizers.suspend(worker))
                 await settle()
                 tokenizers.resume(worker)
             else:
                 for job in jobs:
                     tokenizers.on_reply(Tokenized(job.id, [[7]]))
-        assert (num_crashes, [task.result().prompts for task in others]) == (3, [[[7]]] * 2)
+        assert excused == [False, True, True]
+        assert [task.result().prompts for task in others] == [[[7]]] * 2
         with pytest.raises(ApiError, match="crashed 3 times"):
             await poison
 

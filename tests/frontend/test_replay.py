@@ -138,7 +138,53 @@ async def test_a_request_that_crashes_its_scheduler_is_the_only_one_to_fail(
     assert system.crashes.count(True) == 2
     assert system.crashes.count(False) <= 2 * num_replicas
     with pytest.raises(ApiError, match="refused for 10 minutes"):
-        system.submit(poison, 12)
+        system.submit(poison, 12, seed=5)
+
+
+@in_loop
+async def test_a_culprit_gets_nobody_elses_request_for_its_prompt_refused():
+    system = System()
+    system.is_fatal = lambda plan: any(each.sampling.logit_bias for each in plan.admissions)
+    requests = [system.submit([1], 9, logit_bias={7: 1.0}), system.submit([1], 9)]
+    error, reply = await system.finish(requests)
+    assert (error.code, reply[0].num_choice_tokens) == ("worker_crashed", 9)
+    system.is_fatal = lambda plan: False
+    requests = [system.submit([1], 9), system.submit([1], 9, user="other", logit_bias={7: 1.0})]
+    assert [reply[0].num_choice_tokens for reply in await system.finish(requests)] == [9, 9]
+
+
+@in_loop
+async def test_replicas_that_die_together_make_no_request_a_culprit():
+    system = System(MAX_STRIKES)
+    requests = [system.submit([1], 9)]
+    for number in range(MAX_STRIKES):  # each is sent the request before its death is known
+        system.kill(number)
+    (reply,) = await system.finish(requests)
+    assert (reply[0].num_choice_tokens, system.crashes) == (9, [False] * MAX_STRIKES)
+
+
+@in_loop
+async def test_a_scheduler_that_crashes_on_everything_is_excused_for_one_suspect_only():
+    system = System()
+    system.is_fatal = lambda plan: True
+    await system.finish([system.submit([token], 9) for token in range(1, 6)])
+    assert system.crashes == [False, False, True, True] + [False] * 8
+
+
+@pytest.mark.parametrize("arrives", ["before the crash", "after it"])
+@in_loop
+async def test_one_users_long_queue_does_not_hold_up_another_after_a_crash(arrives):
+    system = System(num_slots=2)
+    batch = [system.submit(text(9, seed), 4, user="batch") for seed in range(4 * MAX_UNTRIED)]
+    if arrives == "after it":
+        system.kill()
+    _, record = system.submit([1], 4, user="chat")
+    if arrives == "before the crash":
+        system.kill()
+    system.revive()
+    while record.outcome is None:
+        system.turn()
+    assert sum(each.outcome is not None for _, each in batch) <= 4
 
 
 @in_loop

@@ -72,10 +72,12 @@ class System:
         self.tracker.on_ready(self.info, 0.0)
         self.detokenizer, self._outputs = Detokenizer(VOCABULARY), deque()
         self.is_fatal = lambda plan: False
-        self.crashes = []  # for each, whether a suspect was being tried alone
+        self.crashes = []  # for each, whether a suspect's trial excused it
 
-    def submit(self, prompt, max_tokens, n=1, grammar=None, stop=(), echo=False, **sampling):
-        make = partial(Generate, prompt=prompt, max_tokens=max_tokens, grammar=grammar)
+    def submit(
+        self, prompt, max_tokens, n=1, grammar=None, stop=(), echo=False, user="", **sampling
+    ):
+        make = partial(Generate, prompt=prompt, max_tokens=max_tokens, grammar=grammar, user=user)
         text = TextOptions(stop=stop, echo=echo)
         sequences = [
             make(id=next(self.schedulers.ids), sampling=Sampling(choice=i, **sampling), text=text)
@@ -101,7 +103,8 @@ class System:
         for _ in range(min(num_lost, len(self._outputs))):
             self._outputs.popleft()
         self.detokenizer = Detokenizer(VOCABULARY)
-        self.schedulers.replay_all()
+        self.schedulers.suspend_all()
+        self.schedulers.resume_all()
 
     def turn(self, num_heard=1000):
         for number, replica in enumerate(self.replicas):

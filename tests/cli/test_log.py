@@ -2,7 +2,7 @@ import logging
 import os
 import re
 
-from stoker.frontend.stats.log import MAX_WAITING_LINES, BackgroundHandler
+from stoker.cli.log import MAX_WAITING_LINES, BackgroundHandler
 
 
 def test_a_full_pipe_drops_lines_instead_of_blocking_and_then_says_so():
