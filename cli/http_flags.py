@@ -66,7 +66,7 @@ def _origins(text: str) -> list[str]:
 
 def _origin(text: str) -> str:
     """Spelled as browsers send it."""
-    if text in (ANY_ORIGIN, "null"):  # the origin of a local file
+    if text in (ANY_ORIGIN, "null", "file://"):  # a local file's, in a browser or in Electron
         return text
     with contextlib.suppress(ValueError):
         url = urlsplit(text.lower())

@@ -14,9 +14,7 @@ from .openai.fields import parse_options, refuse_unless
 from .openai.formats import parse_output_format
 from .request import Options
 from .streaming import PING, Delivery, event_stream
-from .wire import json_response
-
-Json = dict[str, Any]
+from .wire import Json, json_response
 
 # Fields of chat completions that have no place in such a reply, as in `openai.fields.UNSUPPORTED`.
 CHAT_ONLY: dict[str, tuple[Any, ...]] = {

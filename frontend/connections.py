@@ -2,24 +2,37 @@
 
 import asyncio
 import contextlib
+import fcntl
+import logging
 import socket
 import struct
+import termios
 from functools import partial
 from typing import Any, NoReturn, cast
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from .errors import ApiError
 from .limits import MAX_IDLE_SECONDS
 from .pacing import Pacer, is_health_check
 from .tenants import HEALTH_PATHS
-from .wire import server_log
 
 LOOKS_A_TIMEOUT = 8
 
 _TOO_SLOW = b"HTTP/1.1 408 Request Timeout\r\nConnection: close\r\nContent-Length: 0\r\n\r\n"
 _RESET = struct.pack("ii", 1, 0)  # SO_LINGER for no time, so that the kernel frees its buffer too
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """A malformed request is not: its sender gets a 400."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
+
+
+log = logging.getLogger("aiohttp.server")
+log.addFilter(_is_our_fault)
 
 
 class Connections:
@@ -32,7 +45,18 @@ class Connections:
         self.timeout = timeout
         self.max_open = max_open
         self.open: set[Connection] = set()
+        self.idle: dict[Connection, None] = {}  # since a reply; the longest idle comes first
         self.pacer = Pacer()
+
+    def admit(self, connection: "Connection") -> bool:
+        """Whether there is room for it. An idle connection gives way."""
+        is_full = len(self.open) >= self.max_open
+        self.open.add(connection)
+        if is_full and (oldest := next(iter(self.idle), None)):
+            del self.idle[oldest]
+            oldest.force_close()
+            return True
+        return not is_full
 
     async def watch(self) -> NoReturn:
         while True:
@@ -48,7 +72,7 @@ class Connection(web.RequestHandler):
             loop=asyncio.get_running_loop(),
             keepalive_timeout=MAX_IDLE_SECONDS,
             access_log=None,  # type: ignore[arg-type]
-            logger=server_log(),
+            logger=log,
         )
         self._peers = peers
         self._is_one_too_many = False
@@ -61,16 +85,17 @@ class Connection(web.RequestHandler):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         # aiohttp lets go of a transport that it closes, which stays open until all is sent.
         self._wire = cast(asyncio.Transport, transport)
-        self._is_one_too_many = len(self._peers.open) >= self._peers.max_open
-        self._peers.open.add(self)
+        self._is_one_too_many = not self._peers.admit(self)
         super().connection_made(transport)
 
     def connection_lost(self, exc: BaseException | None) -> None:
         self._peers.open.discard(self)
+        self._peers.idle.pop(self, None)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         if data and self._is_between_requests and not self._has_part_of_a_request:
+            self._peers.idle.pop(self, None)
             self._awaits_headers = self._has_part_of_a_request = True
             if not (is_health_check(data) or self._peers.pacer.take_turn()):
                 self._awaits_headers = False  # the wait is not the client's fault
@@ -86,6 +111,7 @@ class Connection(web.RequestHandler):
     def on_request(self, request: web.Request) -> None:
         self._is_between_requests = self._awaits_headers = self._has_part_of_a_request = False
         self._looks_at_headers = 0
+        self._peers.idle.pop(self, None)  # it may have come before the last reply had ended
         if self._is_one_too_many and request.path not in HEALTH_PATHS:
             problem = f"it has {self._peers.max_open} connections, which is the most"
             raise ApiError.busy(503, problem, "too_many_connections")
@@ -100,10 +126,12 @@ class Connection(web.RequestHandler):
             self.close()  # the rest is still taken off the wire, but no longer decompressed
         outcome = await super().finish_response(request, resp, start_time)
         self._is_between_requests = resp.keep_alive is True
+        if self._is_between_requests and self.transport is not None:
+            self._peers.idle[self] = None
         return outcome
 
     def look(self) -> None:
-        num_unsent = self._wire.get_write_buffer_size()
+        num_unsent = self._count_unsent()
         is_stuck = num_unsent >= max(self._num_unsent, 1)
         self._num_unsent = num_unsent
         self._looks_at_unsent = self._looks_at_unsent + 1 if is_stuck else 0
@@ -117,9 +145,18 @@ class Connection(web.RequestHandler):
 
     def _begin(self, data: bytes) -> None:
         if not self._wire.is_closing():
-            self._awaits_headers = True
+            # Not if these bytes turned out to be the body of a request that was pipelined.
+            self._awaits_headers = self._is_between_requests
             self._wire.resume_reading()
             super().data_received(data)
+
+    def _count_unsent(self) -> int:
+        """With the kernel's bytes, since it takes more of ours only once a megabyte is read."""
+        if count := self._wire.get_write_buffer_size():
+            with contextlib.suppress(OSError):  # only Linux tells
+                wire = self._wire.get_extra_info("socket")
+                count += struct.unpack("i", fcntl.ioctl(wire, termios.TIOCOUTQ, bytes(4)))[0]
+        return count
 
     def _reset(self) -> None:
         with contextlib.suppress(OSError):

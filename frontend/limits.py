@@ -12,6 +12,7 @@ SMALL_BODY_BYTES = 2**18
 
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 1024
+MAX_TOOL_NAME_CHARACTERS = 128
 MAX_N = 128  # choices for one prompt
 MAX_CHOICES = 2048  # prompts times `n`
 MAX_STOP_STRINGS = 64
@@ -24,7 +25,9 @@ MAX_PROMPT_TOKENS = 2**24
 
 # Fewer where the process may not open that many files.
 MAX_CONNECTIONS = 16_384
-MAX_IDLE_SECONDS = 75  # between two requests; longer than proxies keep a connection
+# Between two requests. A pool that keeps a connection longer may send a POST as it closes: Go's
+# keeps one for 90 s, Caddy's for 120 s, and Google's load balancers for 600 s.
+MAX_IDLE_SECONDS = 620
 MIN_BYTES_A_TIMEOUT = 2**16  # of a body, in each --client-timeout
 
 RETRY_AFTER_SECONDS = 1

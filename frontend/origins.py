@@ -13,7 +13,7 @@ from .settings import ANY_ORIGIN
 from .tenants import is_open
 
 # Endings under which nobody can register a name in the public DNS.
-PRIVATE_DOMAINS = (".localhost", ".localdomain", ".local", ".internal", ".home.arpa")
+PRIVATE_DOMAINS = (".localhost", ".localdomain", ".local", ".internal", ".home.arpa", ".test")
 
 _EXPOSED = "Retry-After, X-Request-Id, Request-Id"
 _PREFLIGHT = {

@@ -22,13 +22,13 @@ from .calls import Calls
 from .errors import ApiError
 from .gate import Gate
 from .generation import Generation
-from .llamacpp.slots import Slots
 from .outages import Outages
 from .pins import Pins
 from .readiness import Readiness
 from .request import Options, Prompts, Request, prompt_field
 from .rules import check_rules, check_tools
 from .schedulers import Schedulers
+from .slots import Slots
 from .stats.record import Record
 from .stats.tracker import Tracker
 from .tokenizers import Answer, Tokenizers

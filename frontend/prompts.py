@@ -17,7 +17,7 @@ from .pipeline import Pipeline
 from .request import Caller
 from .tenants import tenant_of
 from .transfers import Transfers, receive_file, send_file
-from .wire import convert, json_response, read_fields, read_query
+from .wire import convert, json_response, read_fields, read_query, translate
 
 MAX_TTL = 10**9  # seconds, about 30 years
 
@@ -67,7 +67,8 @@ class PromptRoutes:
                 refuse_unless(name, fields[name], neutral)
         caller = parse_caller(fields, tenant_of(http))
         key, ttl = _key(caller, fields), convert(fields, _Lifetime).ttl
-        tokens = await self._pipeline.encode_prefix(_parse_source(fields), caller.namespace)
+        source = await translate(http, _parse_source, fields)
+        tokens = await self._pipeline.encode_prefix(source, caller.namespace)
         return _pinned(*await self._pipeline.pins().pin(key, tokens, ttl, caller.user))
 
     async def describe(self, http: web.Request) -> web.Response:

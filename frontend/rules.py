@@ -4,11 +4,11 @@ import re
 
 from ..ipc.prompts import Chat, Tool
 from .errors import ApiError
-from .limits import MAX_TOOLS
+from .limits import MAX_TOOL_NAME_CHARACTERS, MAX_TOOLS
 from .request import Request
 
 # Wider than OpenAI's, since MCP servers' names are. Every call syntax can write these unescaped.
-TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
+TOOL_NAME = re.compile(rf"[A-Za-z0-9_.:/-]{{1,{MAX_TOOL_NAME_CHARACTERS}}}")
 
 
 def check_tools(tools: list[Tool]) -> None:
@@ -17,8 +17,8 @@ def check_tools(tools: list[Tool]) -> None:
     seen = set()
     for tool in tools:
         if not TOOL_NAME.fullmatch(tool.name):
-            problem = f"the name {tool.name[:40]!r} is not 1 to 128 letters, digits and _.:/-"
-            raise ApiError.invalid("tools", problem)
+            rule = f"1 to {MAX_TOOL_NAME_CHARACTERS} letters, digits and _.:/-"
+            raise ApiError.invalid("tools", f"the name {tool.name[:40]!r} is not {rule}")
         if tool.name in seen:
             raise ApiError.invalid("tools", f"two are named {tool.name!r}")
         seen.add(tool.name)

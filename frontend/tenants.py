@@ -29,6 +29,9 @@ class Tenant:
         return _digest("user", self.id, name)[:16]
 
 
+_TENANT = web.RequestKey("tenant", Tenant)
+
+
 def require_keys(app: web.Application, keys: Iterable[str]) -> None:
     """For every route of the app, present or future. Without keys, everyone is the same tenant."""
     app[_DIGESTS] = [_key_digest(key) for key in keys]
@@ -38,6 +41,12 @@ def require_keys(app: web.Application, keys: Iterable[str]) -> None:
 def tenant_of(request: web.Request) -> Tenant:
     if not (digests := request.app[_DIGESTS]):
         return Tenant()
+    if _TENANT not in request:
+        request[_TENANT] = _identify(request, digests)
+    return request[_TENANT]
+
+
+def _identify(request: web.Request, digests: list[str]) -> Tenant:
     scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
     given = [bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
     for digest in map(_key_digest, given):

@@ -23,6 +23,7 @@ class Turns:
     def __init__(self) -> None:
         self._messages: list[Message] = []
         self._texts: list[list[str]] = []  # each message's content, in pieces
+        self._reasoning: dict[int, list[str]] = {}  # likewise, by message
         self._mark: tuple[int, int] | None = None  # a message, and how many of its pieces
         self._marks_next = False
 
@@ -35,8 +36,8 @@ class Turns:
 
     def add_reasoning(self, text: str) -> None:
         if text:
-            message = self._turn_to("assistant")
-            message["reasoning_content"] = message.get("reasoning_content", "") + text
+            self._turn_to("assistant")
+            self._reasoning.setdefault(len(self._messages) - 1, []).append(text)
 
     def add_call(self, call: ToolCall) -> None:
         self._turn_to("assistant").setdefault("tool_calls", []).append(call)
@@ -57,6 +58,8 @@ class Turns:
             self._marks_next = True
 
     def messages(self) -> list[Message]:
+        for index, texts in self._reasoning.items():
+            self._messages[index]["reasoning_content"] = "".join(texts)
         pairs = zip(self._messages, self._texts, strict=True)
         return [{**message, "content": "".join(texts)} for message, texts in pairs]
 

@@ -1,16 +1,13 @@
 """JSON over HTTP, for every API."""
 
 import asyncio
-import logging
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
 from .bodies import read_body
 from .errors import ApiError
@@ -18,6 +15,7 @@ from .errors import ApiError
 MAX_NODES_ON_THE_LOOP = 10_000  # of JSON, whose translation then takes about 10 ms
 BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
+Json = dict[str, Any]
 Body = TypeVar("Body")
 
 _PLACE = re.compile(r"(?P<problem>.*) - at (?:`key` in )?`\$\.(?P<path>.*)`", re.DOTALL)
@@ -52,19 +50,6 @@ def read_query(request: web.Request) -> dict[str, Any]:
     if not request.raw_path.isascii():  # bytes that are no UTF-8 would not pass for text later
         raise ApiError(400, "The URL has characters that must be percent-encoded.")
     return dict(request.query)
-
-
-@cache
-def server_log() -> logging.Logger:
-    """A log for aiohttp that leaves out malformed requests, whose senders get a 400."""
-
-    def is_our_fault(record: logging.LogRecord) -> bool:
-        error = record.exc_info[1] if record.exc_info else None
-        return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
-
-    log = logging.getLogger("aiohttp.server")
-    log.addFilter(is_our_fault)
-    return log
 
 
 def convert(fields: dict[str, Any], kind: type[Body], strict: bool = True) -> Body:

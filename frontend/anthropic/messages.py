@@ -8,14 +8,14 @@ from msgspec import Struct
 
 from ...ipc.prompts import Chat, Tool
 from ...ipc.replies import OutputFormat, ReplyRules
-from ..blocks import Json, parse_sampling
+from ..blocks import parse_sampling
 from ..errors import ApiError
 from ..openai.caching import parse_caching, parse_caller
 from ..openai.fields import refuse_unless
 from ..request import Count, ReasoningEffort, Request, Share, StopStrings
 from ..tenants import Tenant
 from ..turns import Turns, required
-from ..wire import convert
+from ..wire import Json, convert
 from .history import CacheControl, History
 
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {

@@ -5,9 +5,10 @@ import secrets
 from msgspec import json
 
 from ...ipc.replies import CallPart, ReasoningPart
-from ..blocks import Block, BlockReply, Json
+from ..blocks import Block, BlockReply
 from ..errors import ApiError
 from ..generation import Event, Generation
+from ..wire import Json
 from .errors import error_body
 from .signatures import sign
 

@@ -4,14 +4,15 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from ..admission import Model
 from ..errors import ApiError
 from ..openai.caching import parse_caller
 from ..openai.completions import check_num_choices, parse_text_caching
 from ..openai.fields import parse_options, refuse_unless
 from ..openai.tools import parse_text_rules
-from ..pipeline import Pipeline
-from ..request import Request
+from ..request import Prompts, Request
 from ..tenants import Tenant
+from ..tokenizers import Tokenizers
 from ..wire import convert
 from .settings import with_defaults
 
@@ -46,7 +47,8 @@ class _Lenient(Struct):
     stop: str | list[str] = []
 
 
-async def parse_completion(fields: dict[str, Any], tenant: Tenant, pipeline: Pipeline) -> Request:
+def parse_completion(fields: dict[str, Any], tenant: Tenant, model: Model) -> Request:
+    """Its prompts may still mix texts and ids, for `encode_mixed`."""
     body, lenient = convert(fields, _Body), convert(fields, _Lenient)
     refuse_unless("echo", body.echo, (False,))
     stop = [lenient.stop] if isinstance(lenient.stop, str) else lenient.stop
@@ -63,12 +65,12 @@ async def parse_completion(fields: dict[str, Any], tenant: Tenant, pipeline: Pip
     prompts = _as_list(body.prompt)
     check_num_choices(len(prompts), options.n)
     return Request(
-        options=with_defaults(options, pipeline.model()),
+        prompts=prompts,
+        options=with_defaults(options, model),
         caller=parse_caller(fields, tenant),
         caching=parse_text_caching(fields),
         rules=parse_text_rules(fields),
         logprobs=(body.logprobs if body.n_probs is None else body.n_probs) or None,
-        prompts=await _encode_mixed(prompts, pipeline),
     )
 
 
@@ -86,16 +88,15 @@ def _as_list(prompt: str | list[Any]) -> list[str | list[Any]]:
     return [prompt] if int in kinds else prompt
 
 
-async def _encode_mixed(
-    prompts: list[str | list[Any]], pipeline: Pipeline
-) -> list[str | list[int]]:
-    mixed = {
+async def encode_mixed(prompts: Prompts, tokenizers: Tokenizers) -> Prompts:
+    assert isinstance(prompts, list)
+    mixed: dict[int, list[Any]] = {
         index: each
         for index, each in enumerate(prompts)
         if isinstance(each, list) and str in set(map(type, each))
     }
     if not mixed:
         return prompts
-    tokens = await pipeline.tokenizers().encode_parts("prompt", [*mixed.values()], add_special=True)
+    tokens = await tokenizers.encode_parts("prompt", [*mixed.values()], add_special=True)
     encoded = dict(zip(mixed, tokens, strict=True))
     return [encoded.get(index, each) for index, each in enumerate(prompts)]

@@ -11,12 +11,10 @@ from ..generation import Event, Generation
 from ..pipeline import Pipeline
 from ..request import Request
 from ..streaming import Delivery, EventStream, event_stream, frame
-from ..wire import json_response
+from ..wire import Json, json_response
 from .completion import Extras
 from .errors import error_body
 from .settings import describe_settings
-
-Json = dict[str, Any]
 
 STOP_TYPES = {"end_token": "eos", "stop_string": "word", "limit": "limit", None: "none"}
 

@@ -11,8 +11,8 @@ from ..request import Options
 from ..stats.record import record_of
 from ..streaming import parse_delivery
 from ..tenants import tenant_of
-from ..wire import convert, json_response, read_fields
-from .completion import Extras, parse_completion
+from ..wire import convert, json_response, read_fields, translate
+from .completion import Extras, encode_mixed, parse_completion
 from .reply import Reply
 from .settings import describe_settings, with_defaults
 from .slot_files import SlotFiles
@@ -44,7 +44,8 @@ class LlamaRoutes:
     async def completion(self, http: web.Request) -> web.StreamResponse:
         pipeline, fields = self._pipeline, await read_fields(http)
         delivery, extras = parse_delivery(fields), convert(fields, Extras)
-        request = await parse_completion(fields, tenant_of(http), pipeline)
+        request = await translate(http, parse_completion, fields, tenant_of(http), pipeline.model())
+        request.prompts = await encode_mixed(request.prompts, pipeline.tokenizers())
         started = pipeline.generate(request, record_of(http), delivery.reports_progress)
         async with started as generation:
             reply = Reply(pipeline, self._model_name, request, generation, delivery, extras)

@@ -5,8 +5,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from ..admission import Model
+from ..openai.dialect import RANDOM_SEEDS, USUAL_LAST_N
 from ..request import Options
-from .dialect import RANDOM_SEEDS, USUAL_LAST_N
 
 # Where neither the request, the operator nor the model's makers say otherwise.
 DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}

@@ -1,7 +1,7 @@
 """The routes under /slots."""
 
 import time
-from typing import Any, Literal
+from typing import Literal
 
 from aiohttp import web
 from msgspec import Struct
@@ -10,14 +10,12 @@ from ..errors import ApiError
 from ..openai.caching import parse_caller
 from ..pipeline import Pipeline
 from ..request import Caller
+from ..slots import Slot
 from ..stats.timings import milliseconds
 from ..tenants import tenant_of
-from ..wire import convert, json_response, read_fields, read_query
+from ..wire import Json, convert, json_response, read_fields, read_query
 from .settings import describe_settings
 from .slot_files import SlotFiles
-from .slots import Slot
-
-Json = dict[str, Any]
 
 
 class _Query(Struct):

@@ -9,6 +9,7 @@ from ...ipc.prompts import Chat
 from ..admission import check_tokens
 from ..openai.chat import parse_chat
 from ..pipeline import Pipeline
+from ..rules import check_tools
 from ..tenants import tenant_of
 from ..tokenizers import MAX_TRANSCRIBED
 from ..wire import convert, json_response, read_fields, translate
@@ -56,6 +57,7 @@ class TextRoutes:
         fields = await read_fields(http)
         chat = (await translate(http, parse_chat, fields, tenant_of(http))).prompts
         assert isinstance(chat, Chat)
+        check_tools(chat.tools)
         if fields.keys().isdisjoint(("add_generation_prompt", "continue_final_message")):
             chat.continue_final_message = chat.messages[-1]["role"] == "assistant"
         return json_response({"prompt": await self._pipeline.tokenizers().render(chat)})

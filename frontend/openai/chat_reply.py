@@ -2,7 +2,8 @@
 
 from ...ipc.replies import ArgumentsPart, CallPart, Part, ReasoningPart, TextPart
 from ..generation import Event
-from .reply import Json, Reply, token_text
+from ..wire import Json
+from .reply import Reply, token_text
 
 
 class ChatReply(Reply):

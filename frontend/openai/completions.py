@@ -8,13 +8,13 @@ from ...ipc.text import TokenLogprobs
 from ..errors import ApiError
 from ..generation import Event
 from ..limits import MAX_CHOICES
-from ..llamacpp.dialect import names_a_limit
 from ..request import Caching, Request
 from ..tenants import Tenant
-from ..wire import convert
+from ..wire import Json, convert
 from .caching import parse_caching, parse_caller
+from .dialect import names_a_limit
 from .fields import NumAlternatives, parse_options
-from .reply import Json, Reply, token_text
+from .reply import Reply, token_text
 from .tools import parse_text_rules
 
 DEFAULT_MAX_TOKENS = 16

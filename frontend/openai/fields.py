@@ -5,9 +5,9 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct, json
 
 from ..errors import ApiError
-from ..llamacpp import dialect
 from ..request import Options
 from ..wire import convert
+from . import dialect
 
 NumAlternatives = Annotated[int, Meta(ge=0, le=20)]
 

@@ -3,7 +3,7 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from aiohttp import web
 from msgspec import json
@@ -11,10 +11,8 @@ from msgspec import json
 from ..generation import Event, Generation
 from ..request import Request
 from ..streaming import Delivery, EventStream, event_stream, frame
-from ..wire import json_response
+from ..wire import Json, json_response
 from .fields import StreamOptions
-
-Json = dict[str, Any]
 
 
 class Reply(ABC):

@@ -6,14 +6,14 @@ from msgspec import Struct, json
 
 from ...ipc.prompts import Chat
 from ...ipc.replies import OutputFormat, ReplyRules
-from ..blocks import Json, parse_sampling
+from ..blocks import parse_sampling
 from ..errors import ApiError
 from ..openai.caching import parse_caching, parse_caller
 from ..openai.formats import ANY_OBJECT
 from ..request import Count, ReasoningEffort, Request
 from ..tenants import Tenant
 from ..turns import Turns, required
-from ..wire import convert
+from ..wire import Json, convert
 from .history import STATELESS, History
 from .tools import Tools, full_name
 

@@ -6,10 +6,10 @@ import time
 from typing import Any
 
 from ...ipc.replies import CallPart, ReasoningPart
-from ..blocks import Block, BlockReply, Json
+from ..blocks import Block, BlockReply
 from ..errors import ApiError
 from ..generation import Event, Generation
-from ..wire import convert
+from ..wire import Json, convert
 from .tools import Tools
 
 # A response repeats these fields of its request, or else their defaults.

@@ -1,14 +1,16 @@
 """The tools of a response. The model sees one flat list, whatever namespaces they came in."""
 
 from collections.abc import Iterator
+from typing import Annotated
 
-from msgspec import Struct, json
+from msgspec import Meta, Struct, json
 
 from ...ipc.prompts import Tool
-from ..blocks import Json
 from ..errors import ApiError
+from ..limits import MAX_TOOL_NAME_CHARACTERS
 from ..openai.fields import refuse_unless
 from ..turns import required
+from ..wire import Json
 
 
 class _Function(Struct):
@@ -21,6 +23,8 @@ class _Function(Struct):
 
 
 class _Entry(_Function):
+    # Bounded before it is copied into the name of each of a namespace's tools.
+    name: Annotated[str, Meta(max_length=MAX_TOOL_NAME_CHARACTERS)] | None = None
     tools: list[_Function] = []  # of a namespace
 
 

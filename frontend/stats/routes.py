@@ -18,14 +18,14 @@ from ..errors import ApiError
 from ..page.routes import is_page_path
 from ..pipeline import Pipeline
 from ..request import Count
-from ..tenants import tenant_of
+from ..tenants import HEALTH_PATHS, tenant_of
 from ..wire import convert, json_response, read_query
 from .history import CLIENT_LEFT, History, make_entry
 from .record import RECORD, Record
 from .summary import summarize
 from .tracker import NUM_RECENT
 
-POLLED_PATHS = ("/health", "/v1/health", "/metrics", "/v1/stats", "/v1/requests", "/slots")
+POLLED_PATHS = (*HEALTH_PATHS, "/metrics", "/v1/stats", "/v1/requests", "/slots")
 
 _PLAIN_ID = re.compile(r"[A-Za-z0-9._:-]{1,64}")
 

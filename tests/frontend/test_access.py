@@ -131,6 +131,7 @@ USERS = {
     "an ssh tunnel": {"Host": "127.0.0.1:9", "Origin": "http://127.0.0.1:9"},
     "IPv6": {"Host": "[::1]:9", "Origin": "http://[::1]:9"},
     "a container": {"Host": "host.docker.internal:8000"},
+    "a developer's name": {"Host": "llm.test"},
     "nginx": {"Host": "stoker"},
     "our page behind nginx": {
         "Host": "stoker",
@@ -208,3 +209,9 @@ def test_what_no_browser_sends_as_an_origin_is_refused_as_one(text, capsys):
     with pytest.raises(SystemExit):
         parser.parse_args(["--cors-origins", text])
     assert "SCHEME://HOST[:PORT]" in capsys.readouterr().err
+
+
+def test_a_desktop_applications_origin_can_be_allowed():
+    parser, origins = argparse.ArgumentParser(), ["file://", "null", "tauri://localhost"]
+    add_http_flags(parser.add_argument)
+    assert parser.parse_args(["--cors-origins", ",".join(origins)]).cors_origins == origins

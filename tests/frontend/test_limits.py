@@ -74,6 +74,18 @@ def test_counts_of_chats(scripted, path, field, most, make):
     assert str(most) in message
 
 
+def test_tools_are_counted_where_nothing_is_generated(scripted):
+    body = {"messages": HELLO, "tools": tools(CHAT, limits.MAX_TOOLS + 1), "name": "a"}
+    for path in ("/apply-template", "/v1/prompts"):
+        status, reply = scripted.request(path, body)
+        assert (status, str(limits.MAX_TOOLS) in reply["error"]["message"]) == (400, True)
+
+
+def test_a_namespaces_name_is_refused_before_it_is_copied_for_each_tool(scripted):
+    namespace = {"type": "namespace", "name": "a" * 129, "tools": tools(RESPONSES, 2)}
+    assert "'tools[0].name'" in refusal(scripted, RESPONSES, {"tools": [namespace]})
+
+
 def test_prompts_count_with_their_choices(scripted):
     for path in (COMPLETIONS, NATIVE):
         fields = {"prompt": ["a"] * (limits.MAX_CHOICES // 2 + 1), "n": 2}

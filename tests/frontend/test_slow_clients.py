@@ -12,7 +12,7 @@ from aiohttp import ClientSession, web
 
 from stoker.cli.http import listen
 from stoker.frontend import bodies
-from stoker.frontend.connections import Connections, tell_connection
+from stoker.frontend.connections import LOOKS_A_TIMEOUT, Connections, tell_connection
 from stoker.frontend.failures import errors_as_json
 from stoker.frontend.limits import MIN_BYTES_A_TIMEOUT, SMALL_BODY_BYTES
 from stoker.frontend.origins import Origins
@@ -178,6 +178,28 @@ def test_a_steady_reader_may_take_longer_than_the_timeout():
     Site(flood, timeout=1.5 * TIMEOUT).run(client)
 
 
+def test_a_reader_is_kept_that_frees_too_little_for_the_kernel_to_ask_for_more():
+    async def flood(_):
+        return web.Response(body=bytes(MUCH))
+
+    async def client(site):
+        loop = asyncio.get_running_loop()
+        with socket.socket() as wire:
+            wire.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**12)
+            wire.connect(site.address)
+            wire.sendall(head())
+            wire.setblocking(False)
+            await site.ends.get()
+            (connection,) = site.connections.open
+            for _ in range(3 * LOOKS_A_TIMEOUT):
+                for _ in range(4):
+                    assert await loop.sock_recv(wire, 2**12)
+                connection.look()
+            assert not connection.transport.is_closing()
+
+    Site(flood, timeout=60).run(client)
+
+
 def test_hanging_up_after_a_files_last_byte_is_not_leaving(tmp_path, monkeypatch):
     async def late_thread(function, *arguments, **options):
         await asyncio.sleep(0.02)
@@ -211,6 +233,40 @@ def test_one_connection_too_many_is_told_to_come_back_but_may_ask_for_health():
         assert (await site.http.get("/")).status == 200
 
     Site(echo, timeout=60, max_open=1).run(client)
+
+
+def test_the_connection_that_is_idle_longest_gives_way_to_a_new_one():
+    async def client(site):
+        pairs = []
+        for _ in range(3):
+            pairs.append(await site.connect(head()))
+            assert b" 200 " in await pairs[-1][0].readuntil(b"{}")
+        # Otherwise it is kept for longer than any usual proxy would reuse it.
+        assert min(each.keepalive_timeout for each in site.connections.open) > 600
+        (first, _), (second, writer), _ = pairs
+        assert await first.read() == b""
+        writer.write(head())
+        assert b" 200 " in await second.readuntil(b"{}")
+
+    Site(echo, timeout=60, max_open=2).run(client)
+
+
+@pytest.mark.parametrize(
+    "header",
+    ["Expect: 100-continue", "Connection: Upgrade\r\nUpgrade: h2c"],  # curl's, and Java's
+)
+def test_a_body_may_follow_its_headers_again_and_again_on_one_connection(header):
+    async def client(site):
+        reader, writer = await site.connect(b"")
+        for _ in range(2):
+            writer.write(head("POST", 7).replace(b"Host", f"{header}\r\nHost".encode()))
+            if "Expect" in header:
+                assert b" 100 " in await reader.readuntil(b"\r\n\r\n")
+            await asyncio.sleep(0.01)
+            writer.write(b'{"a":1}')
+            assert b" 200 " in await reader.readuntil(b'{"a":1}')
+
+    Site(echo, timeout=60).run(client)
 
 
 def test_large_bodies_share_a_budget_that_small_ones_do_not_need(monkeypatch):

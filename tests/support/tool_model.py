@@ -10,9 +10,9 @@ from stoker.ipc.sampling import Sampling
 from stoker.ipc.sequences import Finished, Generate, StepOutput, TextOptions
 from stoker.workers.detokenizer import Detokenizer
 from stoker.workers.text.encoder import Encoder
+from stoker.workers.text.prompts import PromptEncoder
 from stoker.workers.text.template import ChatTemplate
 from stoker.workers.text.vocabulary import Vocabulary
-from stoker.workers.tokenizer import PromptEncoder
 from tests.support.templates import TEMPLATES
 from tests.support.tiny_tokenizer import TOKENIZER
 

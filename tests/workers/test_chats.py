@@ -9,8 +9,8 @@ from tokenizers import Tokenizer
 from stoker.ipc.errors import StartupError
 from stoker.ipc.prompts import Chat, Tokenize
 from stoker.workers.text.encoder import Encoder
+from stoker.workers.text.prompts import PromptEncoder
 from stoker.workers.text.template import ChatTemplate
-from stoker.workers.tokenizer import PromptEncoder
 
 SYSTEM = "{% set system = messages[0].content if messages[0].role == 'system' else '' %}"
 TURNS = "{% for m in (messages[1:] if system else messages) %}"

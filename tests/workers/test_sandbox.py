@@ -9,14 +9,13 @@ import pytest
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from stoker.ipc.prompts import Chat, Refused, Tokenize, Tokenized, TooLong
-from stoker.workers import tokenizer
 from stoker.workers.text import sandbox
 from stoker.workers.text.encoder import Encoder
 from stoker.workers.text.lanes import Lanes
+from stoker.workers.text.prompts import PromptEncoder
 from stoker.workers.text.sentencepiece_tokenizer import SentencePieceTokenizer
 from stoker.workers.text.template import ChatTemplate
 from stoker.workers.text.tokens import Added, Tokens
-from stoker.workers.tokenizer import PromptEncoder
 from tests.support.tiny_tokenizer import END, TOKENIZER, TURN
 
 ENDLESS = [
@@ -58,6 +57,27 @@ def test_a_slow_template_is_served_in_the_end():
     assert TOKENIZER.decode(tokens) == "ba"
 
 
+def test_only_rendering_counts_against_a_template(monkeypatch):
+    now = [0]
+
+    def work(seconds):
+        now[0] += seconds
+        return ""
+
+    def render(seconds):
+        return template.render([], {"work": work, "seconds": seconds}, True)
+
+    monkeypatch.setattr(sandbox.time, "thread_time", lambda: now[0])
+    template = ChatTemplate("{{ work(seconds) }}{% for _ in range(99) %}{% endfor %}a", {})
+    with sandbox.time_limit(1):
+        assert render(0.4) == "a"
+        work(60)  # as encoding a long history does, before its breakpoint is looked for
+        assert render(0.4) == "a"
+        with pytest.raises(sandbox.OutOfTime):
+            render(0.4)
+    assert render(4) == render(4) == "a"
+
+
 def test_a_template_that_never_ends_does_not_stop_the_start(monkeypatch):
     monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.02)
     prompts = PromptEncoder(Encoder(TOKENIZER.to_str()), ChatTemplate(ENDLESS[0], {}))
@@ -95,7 +115,7 @@ def test_loops_are_as_in_plain_jinja():
 
 @pytest.mark.parametrize("is_prefix", [False, True])
 def test_of_a_huge_text_no_more_is_encoded_than_overflows(monkeypatch, is_prefix):
-    monkeypatch.setattr(tokenizer, "MAX_COUNTED_CHARACTERS", 1000)
+    monkeypatch.setattr("stoker.workers.text.prompts.MAX_COUNTED_CHARACTERS", 1000)
     prompts = PromptEncoder(
         Encoder(TOKENIZER.to_str()), ChatTemplate("{{messages[0].content}}", {})
     )

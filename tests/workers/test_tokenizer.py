@@ -16,8 +16,8 @@ from stoker.ipc.settings import EngineSettings
 from stoker.workers.supervisor import Supervisor, Worker
 from stoker.workers.text.encoder import Encoder
 from stoker.workers.text.files import TextFiles
+from stoker.workers.text.prompts import PromptEncoder
 from stoker.workers.text.template import ChatTemplate
-from stoker.workers.tokenizer import PromptEncoder
 from tests.support.tiny_tokenizer import END, TOKENIZER, write_tokenizer
 
 PHRASES = [

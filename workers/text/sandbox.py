@@ -1,6 +1,7 @@
 """Jinja's sandbox, with bounds on the time and the memory that a template can take."""
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sized
@@ -27,13 +28,24 @@ class OutOfTime(BaseException):
 
 
 class _Clock(threading.local):
-    deadline: float | None = None
+    """It runs only while a template does."""
+
+    seconds_left: float | None = None
+    deadline = math.inf
     num_steps = 0
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with time_limit():
+            self.deadline = time.thread_time() + (self.seconds_left or 0)
+            try:
+                yield
+            finally:
+                self.seconds_left = self.deadline - time.thread_time()
 
     def step(self) -> None:
         self.num_steps += 1
-        is_due = not self.num_steps % STEPS_A_LOOK
-        if is_due and self.deadline is not None and time.thread_time() > self.deadline:
+        if not self.num_steps % STEPS_A_LOOK and time.thread_time() > self.deadline:
             raise OutOfTime
 
 
@@ -43,13 +55,14 @@ _CLOCK = _Clock()
 @contextlib.contextmanager
 def time_limit(seconds: float | None = None) -> Iterator[None]:
     """For all that this thread renders in the block, unless an outer block has set one."""
-    outer = _CLOCK.deadline
+    outer = _CLOCK.seconds_left
     if outer is None:
-        _CLOCK.deadline = time.thread_time() + min(seconds or MAX_SECONDS, MAX_SECONDS)
+        _CLOCK.seconds_left = min(seconds or MAX_SECONDS, MAX_SECONDS)
     try:
         yield
     finally:
-        _CLOCK.deadline = outer
+        if outer is None:
+            _CLOCK.seconds_left = None
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
@@ -80,7 +93,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
 def render(template: Template, variables: dict[str, Any]) -> str:
     pieces, length = [], 0
-    with time_limit():
+    with _CLOCK.running():
         for piece in template.generate(variables):
             if (length := length + len(piece)) > MAX_CHARACTERS:
                 raise SecurityError(f"the chat template writes over {MAX_CHARACTERS} characters")

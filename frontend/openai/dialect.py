@@ -51,9 +51,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 _Limit = Annotated[int, Meta(ge=-1)]
-_Bounded = Meta(
-    max_length=MAX_BIASES
-)  # more than a vocabulary; each item takes the event loop's time
+_Bounded = Meta(max_length=MAX_BIASES)  # more than a vocabulary; each item is looked at in Python
 _TOKEN_ID = re.compile(r"-?[0-9]{1,18}")
 
 

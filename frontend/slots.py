@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from ..generation import Generation
-from ..request import Caller, Options, Request
+from .generation import Generation
+from .request import Caller, Options, Request
 
 # For one tenant. Past either, the idle slot that was used longest ago is emptied.
 MAX_SLOTS = 4096

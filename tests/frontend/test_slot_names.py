@@ -1,4 +1,4 @@
-from stoker.frontend.llamacpp import slots
+from stoker.frontend import slots
 from stoker.frontend.request import Caller
 from tests.support.server import frames
 
