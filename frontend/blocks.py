@@ -19,6 +19,7 @@ from .wire import Json, json_response
 # Fields of chat completions that have no place in such a reply, as in `openai.fields.UNSUPPORTED`.
 CHAT_ONLY: dict[str, tuple[Any, ...]] = {
     "n": (1,),
+    "n_cmpl": (1,),
     "logprobs": (False,),
     "top_logprobs": (0,),
     "n_probs": (0,),
