@@ -73,7 +73,7 @@ def _kinds(chance: random.Random) -> list[tuple[str, str, Json]]:
         ("chat with penalties", CHAT, ask() | penalties),
         ("chat with a tool", CHAT, ask() | call | {"tools": [{"function": function}]}),
         ("chat with a schema", CHAT, ask() | {"response_format": schema}),
-        ("long completion", COMPLETIONS, story | {"max_tokens": 120, "ignore_eos": True, "n": 3}),
+        ("long completion", COMPLETIONS, story | {"max_tokens": 200, "ignore_eos": True, "n": 3}),
         ("completion with stop strings", COMPLETIONS, story | {"stop": STOPS}),
         ("completion with a regex", COMPLETIONS, story | {"regex": r"( [a-zé]{1,9}){12}\."}),
         ("message", MESSAGES, ask() | {"system": RULES, "stop_sequences": STOPS}),

@@ -15,6 +15,7 @@ from .replies import BadReplyError, Reply, read_reply
 SECONDS_TO_ANSWER = 300  # beyond which a request counts as hung
 SHARES: dict[Kind, float] = {"kept": 0.7, "left": 0.2, "bad": 0.1}
 COLD_SHARE = 0.3  # these get a cache of their own, so that prefill and eviction never cease
+USERS = ["a", "a", "a", "b", "c"]  # unequal, so that one is preempted for the others
 MAX_SECONDS_TO_LEAVE = 3.0
 FAILURES = BadReplyError, aiohttp.ClientError, TimeoutError
 
@@ -44,6 +45,7 @@ class Traffic:
             id, case = f"soak-{next(self._numbers)}", chance.choice(self._cases)
             body = body_of(case, is_stream=chance.random() < 0.6)
             body |= {"cache_salt": id} if chance.random() < COLD_SHARE else {}
+            body |= {"user": chance.choice(USERS)}
             (kind,) = chance.choices(list(SHARES), list(SHARES.values()))
             self.open[id] = sent = Sent(id, kind, "bad request" if kind == "bad" else case.name)
             try:

@@ -14,7 +14,7 @@ from tests.support.mutations import TEXTS, damaged, odd_value, seeds, spoilt_jso
 from tests.support.request_bodies import BODIES, declared_fields, value_of
 from tests.support.server import Server, strict_json, wait_until
 from tests.support.templates import QWEN3
-from tests.support.tiny_tokenizer import END, EOS, VOCAB_SIZE, write_tokenizer
+from tests.support.tiny_tokenizer import END, EOS, VOCAB_SIZE, tokens_of, write_tokenizer
 
 CONFIG = {
     "model_type": "llama",
@@ -101,7 +101,8 @@ def check_answer(status, kind, content):
     elif kind == "text/event-stream":
         events = re.findall(rb"^data: ({.*)$", content, re.MULTILINE)
         assert content.endswith(b"\n\n")
-        assert not any(strict_json(event).get("error") for event in events)
+        for error in filter(None, (strict_json(event).get("error") for event in events)):
+            assert error["type"] == "invalid_request_error"  # a grammar can fail amid the reply
 
 
 def test_every_route_that_takes_a_body_has_good_ones_to_start_from(server):
@@ -110,6 +111,21 @@ def test_every_route_that_takes_a_body_has_good_ones_to_start_from(server):
     for path, bodies in BODIES.items():
         for body in bodies:
             server.post(path.replace("{id}", "0?action=save"), body)
+
+
+def test_a_grammar_that_only_a_stop_token_could_continue_is_the_requests_fault(server):
+    body = {"prompt": "The", "regex": "\0", "stop_token_ids": tokens_of("\0")}
+    status, reply = server.request("/v1/completions", body)
+    assert status == 400
+    assert "stop token" in reply["error"]["message"]
+
+
+@pytest.mark.parametrize("path", ["/v1/messages", "/v1/responses"])
+@pytest.mark.parametrize("field", ["n", "n_cmpl"])
+def test_several_choices_are_refused_in_either_spelling(server, path, field):
+    status, reply = server.request(path, BODIES[path][0] | {field: 2})
+    assert status == 400
+    assert f"'{field}'" in reply["error"]["message"]
 
 
 @seeds(1, 60)
@@ -138,4 +154,4 @@ def test_no_request_to_any_route_causes_a_server_error_or_a_hang(server, seed):
     assert server.complete("The", temperature=0, max_tokens=4)["choices"] == plain
     wait_until(lambda: server.request("/v1/stats")[1]["kv"]["running_tokens"] == 0)
     assert server.workers() == workers
-    assert "Traceback" not in server.log[log_start:]
+    assert not re.findall(r"Traceback|.* 5\d\d id=.*", server.log[log_start:])
