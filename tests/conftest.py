@@ -53,3 +53,10 @@ def thinker(tmp_path_factory):
     with ScriptedServer(folder, "--max-seq-len-override", 2048) as server:
         yield server.wait_ready()
         assert "Traceback" not in server.log
+
+
+@pytest.fixture(autouse=True)
+def _thinker_forgets_its_script(request):
+    """So that no test depends on which one came before it."""
+    if "thinker" in request.fixturenames:
+        request.getfixturevalue("thinker").say(" cat</s>")
