@@ -51,7 +51,9 @@ def test_random_models_match(tmp_path, variant):
     tokens = random.Random(0).choices(range(515), k=600)
     expected = transformers_score(tmp_path, tokens, torch.float32)
     assert np.abs(score(load(tmp_path, "reference"), tokens) - expected).max() < 1e-3
-    assert rms(score(load(tmp_path, "cpu"), tokens) - expected) < 0.03
+    # Where products are in bf16, such weights are rounded as well as the activations: √2 the error.
+    limit = 0.04 if "torch_dtype" in VARIANTS[variant] else 0.03
+    assert rms(score(load(tmp_path, "cpu"), tokens) - expected) < limit
 
 
 @pytest.mark.parametrize(
