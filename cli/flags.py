@@ -22,7 +22,7 @@ from .topology import Topology
 from .values import address, gpu_list, or_automatic, positive, whole
 
 MAX_PROCESSES = 256  # so that a slip of the finger cannot start thousands
-DEFAULT_ENGINE = EngineSettings(folder="")
+DEFAULT_ENGINE = EngineSettings(model_path="")
 
 
 def add_serve_flags(parser: argparse.ArgumentParser) -> None:

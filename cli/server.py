@@ -135,10 +135,10 @@ class Server:
         on_loading = self._pipeline.readiness.on_loading
         report = partial(self._tasks.call_from_thread, on_loading)
         with_weights = not settings.engine.dummy_weight
-        folder = await self._tasks.in_thread(
+        path = await self._tasks.in_thread(
             find_model, settings.model, with_weights, report, check_config
         )
-        engine = replace(settings.engine, folder=str(folder))
+        engine = replace(settings.engine, model_path=str(path))
         rendezvous = None
         if topology.tp_size > 1:
             on_loading(Loading("joining the ranks"))

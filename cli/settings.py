@@ -35,7 +35,7 @@ class ServerSettings:
     num_slots: int
     lists_slots: bool
     slot_folder: Path | None
-    engine: EngineSettings  # its folder is filled in once the model is found
+    engine: EngineSettings  # its model_path is filled in once the model is found
 
 
 def read_serve_flags(flags: argparse.Namespace) -> ServerSettings:
@@ -81,7 +81,7 @@ def _read_engine(flags: argparse.Namespace) -> EngineSettings:
     if flags.cache_disk_gb is not None and flags.cache_dir is None:
         raise StartupError("--cache-disk-gb limits the size of --cache-dir, which is not given")
     return EngineSettings(
-        folder="",
+        model_path="",
         device="cuda" if flags.gpu else flags.device,
         backend=flags.backend,
         quantization=flags.quantization,

@@ -13,7 +13,7 @@ from .topology import Topology
 
 Terms = dict[str, str]  # by the name that an operator knows each by
 
-EACH_NODES_OWN = ("folder", "threads", "memory_ratio", "cache_dir", "cache_disk_gb")
+EACH_NODES_OWN = ("model_path", "threads", "memory_ratio", "cache_dir", "cache_disk_gb")
 NUM_SAMPLES = 64
 SAMPLE_BYTES = 4096
 
@@ -21,7 +21,7 @@ SAMPLE_BYTES = 4096
 def read_terms(engine: EngineSettings, topology: Topology) -> Terms:
     flags = {"nnodes": topology.nnodes, "tp_size": topology.tp_size, "dp_size": topology.dp_size}
     flags |= {name: value for name, value in asdict(engine).items() if name not in EACH_NODES_OWN}
-    model = Path(engine.folder)
+    model = Path(engine.model_path)
     if model.is_file():
         weights = [model.with_name(name) for name in gguf_parts(model.name)]
         config = weights[0]

@@ -45,7 +45,7 @@ class Blueprint:
     def read(
         settings: EngineSettings, placement: Placement, device: DeviceType, report: Report
     ) -> "Blueprint":
-        config = config_at(Path(settings.folder))
+        config = config_at(Path(settings.model_path))
         shard = shard_of(config, placement.rank, placement.tp_size)
         return Blueprint(settings, placement, device, config, shard, report)
 
@@ -96,9 +96,10 @@ class Blueprint:
         """Load this rank's weights into `backend`. Returns the forward pass."""
         checkpoint = open_checkpoint(self.settings, self.config)
         if checkpoint.quantized and self.settings.quantization != "none":
+            types = ", ".join(sorted(checkpoint.quantized))
             raise StartupError(
                 f"--quantization {self.settings.quantization} is for unquantised weights, but "
-                f"{self.settings.folder} is in {', '.join(sorted(checkpoint.quantized))} already"
+                f"{self.settings.model_path} is in {types} already"
             )
         self._check_room(checkpoint, bytes_per_weight)
         builder = Builder(self.config, checkpoint, backend, self.shard, self.report)

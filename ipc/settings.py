@@ -16,7 +16,7 @@ ReasoningParser = Literal["auto", "qwen3", "deepseek_r1", "none"]
 class EngineSettings(Struct, frozen=True, kw_only=True):
     """How to run the model. None means that the engine chooses."""
 
-    folder: str  # holds config.json and the weights; or is a GGUF file
+    model_path: str  # a folder with config.json and the weights, or a GGUF file
     device: Device = "auto"
     backend: BackendName = "auto"
     quantization: Quantization = "none"  # of weights that are stored unquantised

@@ -53,7 +53,7 @@ def measure(flags: argparse.Namespace) -> None:
     path = find_model(settings.model, not settings.engine.dummy_weight, lambda _: None)
     engine = replace(
         settings.engine,
-        folder=str(path),
+        model_path=str(path),
         max_seq_len_override=length + 1,
         num_tokens=2 * length,
     )

@@ -15,7 +15,7 @@ from .source import config_at, open_checkpoint, quantization_of
 
 def describe(settings: EngineSettings, info: EngineInfo) -> KvModel:
     """Maps the weights now, in case their files are replaced, but reads them only when asked."""
-    config = config_at(Path(settings.folder))
+    config = config_at(Path(settings.model_path))
     checkpoint = open_checkpoint(settings, config)
     quantization = quantization_of(settings, checkpoint)
     if settings.kv_cache_dtype != "auto":  # its rounding in one layer changes the next one's KV

@@ -20,7 +20,7 @@ def config_at(path: Path) -> ModelConfig:
 
 
 def open_checkpoint(settings: EngineSettings, config: ModelConfig) -> Checkpoint:
-    path = Path(settings.folder)
+    path = Path(settings.model_path)
     if settings.dummy_weight:
         return RandomWeights()
     if not path.is_file():

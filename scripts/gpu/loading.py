@@ -23,14 +23,14 @@ def load_on_gpu(
     config: Config, placement: Placement = ALONE, backend: BackendName = "cuda", **options: Any
 ) -> Runner:
     with model_folder(config) as folder:
-        settings = EngineSettings(folder=folder, backend=backend, dummy_weight=True, **options)
+        settings = EngineSettings(model_path=folder, backend=backend, dummy_weight=True, **options)
         return load_runner(settings, placement, lambda *_: None)
 
 
 def load_oracle(config: Config, placement: Placement = ALONE, **options: Any) -> Runner:
     """The reference back end on the GPU, with the same weights, computing in float32."""
     with model_folder(config) as folder:
-        settings = EngineSettings(folder=folder, dummy_weight=True, **options)
+        settings = EngineSettings(model_path=folder, dummy_weight=True, **options)
         blueprint = Blueprint.read(settings, placement, "cuda", lambda *_: None)
     model = ReferenceModel(blueprint, torch.float32)
     info = blueprint.size_pool("oracle", PAGE_SIZE, 4, blueprint.free_memory())

@@ -33,7 +33,7 @@ def main() -> None:
 
     try:
         path = str(find_model(flags.model, True, lambda _: None))
-        texts = Vocabulary(TextFiles(EngineSettings(folder=path)).tokenizer_json()).texts
+        texts = Vocabulary(TextFiles(EngineSettings(model_path=path)).tokenizer_json()).texts
     except StartupError as error:
         parser.error(str(error))
     words = {token: text for token, text in texts.items() if re.fullmatch(r" [a-z]{3,}", text)}

@@ -22,7 +22,7 @@ def test_defaults_are_loopback_and_the_engines_own():
     settings = settings_for("")
     assert (settings.host, settings.port) == ("127.0.0.1", 8000)
     assert settings.served_model_name == "org/name"
-    assert settings.engine == EngineSettings(folder="")
+    assert settings.engine == EngineSettings(model_path="")
 
 
 def test_every_engine_flag_reaches_the_engine():
@@ -31,7 +31,7 @@ def test_every_engine_flag_reaches_the_engine():
     values |= {"cache_dir": "/var/kv", "cache_disk_gb": 0.5}
     for pool in ({"num_tokens": 500}, {"memory_ratio": 0.25}):
         flags = " ".join(f"--{k.replace('_', '-')} {v}" for k, v in (values | pool).items())
-        expected = EngineSettings(folder="", dummy_weight=True, **values, **pool)
+        expected = EngineSettings(model_path="", dummy_weight=True, **values, **pool)
         assert settings_for(f"{flags} --dummy-weight").engine == expected
 
 

@@ -23,7 +23,7 @@ class Reply:
 
 def load(folder, backend="cpu", **settings):
     settings = {"num_tokens": 8192, "device": "cpu"} | settings
-    engine = EngineSettings(folder=str(folder), backend=backend, **settings)
+    engine = EngineSettings(model_path=str(folder), backend=backend, **settings)
     return load_runner(engine, Placement(), lambda *_: None)
 
 

@@ -43,7 +43,7 @@ def load_ranks(monkeypatch, folder, backend, size, **settings):
     monkeypatch.setattr("torch.distributed.get_world_size", lambda: size)
     monkeypatch.setattr("torch.distributed.all_reduce", lambda *_: None)  # on the pools' size
     engine = EngineSettings(
-        folder=str(folder), backend=backend, device="cpu", num_tokens=1024, **settings
+        model_path=str(folder), backend=backend, device="cpu", num_tokens=1024, **settings
     )
     runners = [
         load_runner(engine, Placement(rank=rank, tp_size=size), lambda *_: None)

@@ -44,7 +44,7 @@ class ScriptedRunner:
             num_slots=settings.max_running_requests,
             max_prefill_length=256,
         )
-        self._script = Path(settings.folder) / "script"
+        self._script = Path(settings.model_path) / "script"
         self._slots = {}
         self._seconds = 0.0
 
@@ -74,7 +74,7 @@ class ScriptedRunner:
 
 def main(child):
     settings = child.wait_for_settings().engine
-    folder = Path(settings.folder)
+    folder = Path(settings.model_path)
     child.frontend.send(Loading("loading weights", 1, 4))
     if json.loads((folder / "config.json").read_text())["loads_for_ever"]:
         threading.Event().wait()

@@ -38,7 +38,7 @@ ENDS = Sampling(stop_token_ids=frozenset([EOS]))
 class Engine:
     def __init__(self, folder):
         self.folder, self.runner = folder, load(folder)
-        settings = EngineSettings(folder=str(folder))
+        settings = EngineSettings(model_path=str(folder))
         self.compile = Compiler(settings, self.runner.info.vocab_size).compile
         self.vocabulary = Vocabulary(TextFiles(settings).tokenizer_json())
         self.token_id = TextFiles(settings).encoder().token_id
@@ -139,7 +139,7 @@ def test_the_vocabulary_is_read_before_any_grammar_and_its_fault_is_theirs(engin
 
     read = []
     monkeypatch.setattr(compiler_module, "guidance_tokenizer", panic)
-    compiler = Compiler(EngineSettings(folder=str(engine.folder)), 512)
+    compiler = Compiler(EngineSettings(model_path=str(engine.folder)), 512)
     assert read
     assert "a panic" in compiler.compile(JSON, frozenset(), []).result()
 

@@ -35,7 +35,9 @@ BYTE_LEVEL = {
 def gguf(tmp_path):
     def files(base, more=None, **keys):
         keys = base | {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | (more or {})
-        return TextFiles(EngineSettings(folder=str(write_gguf(tmp_path / "a.gguf", "llama", keys))))
+        return TextFiles(
+            EngineSettings(model_path=str(write_gguf(tmp_path / "a.gguf", "llama", keys)))
+        )
 
     return files
 
@@ -165,7 +167,7 @@ def test_a_folder_with_only_tokenizer_model_encodes_as_sentencepiece_does(tmp_pa
     )
     (tmp_path / "tokenizer.model").write_bytes(model.getvalue())
     oracle = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
-    files = TextFiles(EngineSettings(folder=str(tmp_path)))
+    files = TextFiles(EngineSettings(model_path=str(tmp_path)))
     assert files.special_tokens() == {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
     assert files.encoder().encode(f"the cat {TEXT}") == [1, *oracle.encode(f"the cat {TEXT}")]
     assert spelled(files, plain(files, f"{TEXT}</s>cat")) == f" {TEXT}</s> cat"

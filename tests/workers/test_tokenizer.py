@@ -37,7 +37,7 @@ HELLO = [{"role": "user", "content": "hi"}]
 
 
 def files_of(folder):
-    return TextFiles(EngineSettings(folder=str(folder)))
+    return TextFiles(EngineSettings(model_path=str(folder)))
 
 
 def encode(prompts, **chat):
@@ -145,7 +145,7 @@ def test_only_dummy_weights_get_a_stand_in_tokenizer(tmp_path):
 def test_a_short_prompt_overtakes_a_huge_one_and_a_grammar(smol_folder):
     with Supervisor([Worker("stoker.workers.tokenizer", Role(name="tokenizer"))]) as supervisor:
         inbox = Inbox(supervisor.directory, FRONTEND, msgpack.Decoder(Ready | Tokenized))
-        supervisor.configure(WorkerSettings(engine=EngineSettings(folder=str(smol_folder))))
+        supervisor.configure(WorkerSettings(engine=EngineSettings(model_path=str(smol_folder))))
         assert inbox.receive().defaults.end_tokens == {2}
         sender = Sender(supervisor.directory, "tokenizer")
         sender.send(Tokenize(1, ["a b " * 200_000], 8192))

@@ -33,7 +33,7 @@ class TextFiles:
     """The readers of other formats are imported late, to spare most models their libraries."""
 
     def __init__(self, settings: EngineSettings) -> None:
-        self._folder = Path(settings.folder)
+        self._folder = Path(settings.model_path)
         self._gguf: GgufText | None = None
         if self._folder.is_file():
             from . import gguf_text

@@ -22,12 +22,12 @@ def weights(tmp_path):
 
 def start(weights, backend, folder=None):
     runner = load(weights, backend, num_tokens=1024)
-    model = describe(EngineSettings(folder=str(weights)), runner.info)
+    model = describe(EngineSettings(model_path=str(weights)), runner.info)
     return Harness(runner, folder=folder, model=model, block_tokens=256)
 
 
 def fingerprint(weights):
-    return describe(EngineSettings(folder=str(weights)), engine_info()).fingerprint
+    return describe(EngineSettings(model_path=str(weights)), engine_info()).fingerprint
 
 
 @pytest.mark.parametrize("writer", ["cpu", "reference"])

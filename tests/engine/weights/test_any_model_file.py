@@ -94,7 +94,7 @@ def run(path):
 
 def read_text(path):
     """What the tokenizer and the detokenizer do as they start."""
-    files = TextFiles(EngineSettings(folder=str(path)))
+    files = TextFiles(EngineSettings(model_path=str(path)))
     encoder, special, source = files.encoder(), files.special_tokens(), files.chat_template()
     assert all(isinstance(text, str) for text in [*special.values(), source or ""])
     if source:

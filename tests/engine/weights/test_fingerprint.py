@@ -18,7 +18,7 @@ def fingerprint(tmp_path):
     def of(family, fields=(), **settings):
         config = DEFAULTS | {"model_type": family} | FAMILIES.get(family, {}) | dict(fields)
         (tmp_path / "config.json").write_text(json.dumps(config))
-        engine = EngineSettings(folder=str(tmp_path), dummy_weight=True, **settings)
+        engine = EngineSettings(model_path=str(tmp_path), dummy_weight=True, **settings)
         return describe(engine, engine_info()).fingerprint
 
     return of

@@ -35,7 +35,7 @@ def llama(tmp_path_factory):
 
 
 def checkpoint_at(path):
-    return open_checkpoint(EngineSettings(folder=str(path)), config_at(path))
+    return open_checkpoint(EngineSettings(model_path=str(path)), config_at(path))
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_quantised_matrices_stay_so_with_their_rows_in_order(llama, tmp_path):
     assert isinstance(matrix, Quantized)
     original = Safetensors(llama).tensor(name, 96, 96).astype(np.float32)
     assert np.abs(dense(matrix) - original).max() < 0.005
-    assert quantization_of(EngineSettings(folder=""), checkpoint) == "Q8_0"
+    assert quantization_of(EngineSettings(model_path=""), checkpoint) == "Q8_0"
 
 
 def test_rope_scaling_is_read_in_each_form(llama, tmp_path):
@@ -99,7 +99,7 @@ def test_a_split_model_is_whole_from_any_part_and_needs_them_all(llama, tmp_path
 def test_stored_kv_serves_the_same_file_under_any_name_and_no_other(llama, tmp_path):
     def model(name, kind="Q8_0", **changes):
         path = convert(llama, tmp_path / name, kind=kind, **changes)
-        return describe(EngineSettings(folder=str(path)), engine_info())
+        return describe(EngineSettings(model_path=str(path)), engine_info())
 
     first, stored = model("a.gguf"), tmp_path / "kv"
     with stored.open("wb") as file:

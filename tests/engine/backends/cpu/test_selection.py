@@ -43,7 +43,7 @@ def test_the_back_end_needs_no_torch_and_lets_go_of_the_checkpoint(tmp_path):
 import sys, psutil
 from stoker.engine.load import load_runner
 from stoker.ipc.settings import EngineSettings, Placement
-settings = EngineSettings(folder={str(tmp_path)!r}, device="cpu")
+settings = EngineSettings(model_path={str(tmp_path)!r}, device="cpu")
 runner = load_runner(settings, Placement(), lambda *_: None)
 assert "torch" not in sys.modules
 assert not any(m.path.endswith(".safetensors") for m in psutil.Process().memory_maps())

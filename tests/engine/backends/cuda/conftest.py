@@ -25,7 +25,7 @@ def blueprint(tmp_path_factory):
     def make(architecture="llama", config=None, placement=None, **settings):
         folder = write_checkpoint(tmp_path_factory.mktemp("model"), architecture, **config or {})
         defaults = {"num_tokens": 1024, "max_running_requests": 6, "max_prefill_length": 48}
-        engine = EngineSettings(folder=str(folder), **defaults | settings)
+        engine = EngineSettings(model_path=str(folder), **defaults | settings)
         return Blueprint.read(engine, placement or Placement(), "cpu", lambda *_: None)
 
     return make

@@ -193,7 +193,7 @@ def test_batches_beyond_the_graph_limit_run_without_one(load, blueprint, gpu, li
 
 def test_a_sequence_whose_logits_are_not_finite_harms_no_other(load, blueprint):
     llama = blueprint("llama", ONE_KV_HEAD | {"num_hidden_layers": 1}, max_running_requests=2)
-    path = f"{llama.settings.folder}/model.safetensors"
+    path = f"{llama.settings.model_path}/model.safetensors"
     weights = {name: weight.clone() for name, weight in load_file(path).items()}
     weights["model.embed_tokens.weight"][7] = torch.nan
     save_file(weights, path)
