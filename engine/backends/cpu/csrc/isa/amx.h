@@ -62,10 +62,10 @@ struct ByteMatrixTiles {
   using Dot = VnniTiles::Dot;
   static constexpr int kRows = kTileRows;
 
-  template <int kGroup, bool kZero>
+  template <int kGroup, bool kStarts>
   static void multiply(const ByteProduct& product) {
     if (kGroup < kBlockDepth || product.rows <= Dot::kRows)
-      return VnniTiles::multiply<kGroup, kZero>(product);
+      return VnniTiles::multiply<kGroup, kStarts>(product);
     configure_tiles<kBlockDepth>();
     Trickle trickle(product.upcoming, product.upcoming_bytes, product.rows);
     alignas(64) uint32_t sums[kRunBlocks][kTileRows][kStrip];

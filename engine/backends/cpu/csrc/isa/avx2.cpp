@@ -28,6 +28,7 @@ inline Halves low_halves(Words v) {
   return Halves(
       _mm256_castsi256_si128(_mm256_permute4x64_epi64(_mm256_shuffle_epi8(__m256i(v), order), 8)));
 }
+inline Halves to_bf16(Floats v) { return to_bf16_by_integers(v); }
 inline Bytes low_bytes(Ints v) {
   const __m128i shorts =
       _mm_packs_epi32(_mm256_castsi256_si128(__m256i(v)), _mm256_extracti128_si256(__m256i(v), 1));
@@ -61,21 +62,25 @@ struct FixedDot : PairDot {
 struct NarrowDot {
   static constexpr int kRows = kTileRows;
   static constexpr bool kNarrow = true;
+  static constexpr int kLargestFactor = 32767;
 
-  static uint32_t start(int first, int second) { return uint16_t(first) | uint32_t(second) << 16; }
-  static uint32_t factor(int value) { return start(value, value); }
+  static int usable_factor(int least) { return least; }
+  static uint32_t factor(int value) { return value * 0x10001; }
+  static uint32_t start(int first, int second, int) {
+    return uint16_t(first) | uint32_t(second) << 16;
+  }
 
   static Words add(Words sum, Words left, Words right) {
     return Words(
         _mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(right), __m256i(left))));
   }
-  template <bool kZero, int kVectors>
+  template <bool kStarts, int kVectors>
   static void first(Words (&sums)[kVectors], const uint32_t* start, Words left,
                     const Words (&right)[kVectors]) {
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; v++)
       asm volatile("vpmaddubsw %2, %1, %0" : "=x"(sums[v]) : "x"(right[v]), "x"(left));
-    if (!kZero) return;
+    if (!kStarts) return;
     const Words starts = repeat(start);
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; v++)

@@ -61,10 +61,11 @@ inline Ints load_bytes(const void* from) {
   return Ints(_mm512_maskz_cvtepi8_epi32(0xFFFF, load<__m128i>(from)));
 }
 inline Halves low_halves(Words v) { return __builtin_convertvector(v, Halves); }
+inline Halves to_bf16(Floats v) { return Halves(_mm512_cvtneps_pbh(v)); }
 inline Bytes low_bytes(Ints v) { return Bytes(_mm512_maskz_cvtepi32_epi8(0xFFFF, __m512i(v))); }
 #endif
 
-using VnniTiles = ByteTiles<QuadDot<8, dot_quads>>;
+using VnniTiles = ByteTiles<QuadDot<6, dot_quads>>;
 
 }  // namespace
 }  // namespace stoker

@@ -27,7 +27,7 @@ class Attention {
     });
     const Attention self(work, step, layer, qkv, out);
     work.pool.each(heads * tasks,
-                   [&](int task) { self.attend(step.tasks[task % tasks], task / tasks); });
+                   [&](int task) { self.attend(step.tasks[task / heads], task % heads); });
     work.pool.each(heads * step.split_cohorts.size(), [&](int task) {
       self.gather(step.cohorts[step.split_cohorts[task / heads]], task % heads);
     });
@@ -132,6 +132,14 @@ class Attention {
     return std::min(end, limit);
   }
 
+  // A page of the block that this thread is likely to read after the one at `start`.
+  const Line* next_page(const Token& token, int head, int start, int index) const {
+    const bool is_last = start + kBlock > token.position;
+    const int page = (is_last ? 0 : start / kPageSize + kBlockPages) + index;
+    return kv_.lines(layer_, token.pages[std::min(page, token.position / kPageSize)],
+                     (head + is_last) % kv_.heads, KvPool::kKeys);
+  }
+
   void attend_block(const Cohort& cohort, int head, int start, int first, int end,
                     const Scratch& own, float* states) const {
     alignas(64) float scores[kBatch + kSpareRows][kScoreStride];
@@ -141,8 +149,7 @@ class Attention {
     const int rows = end - first, dim = kv_.dim;
     const Token& last = token_of(cohort, end - 1);  // sees the most of this block
     const int32_t* page_ids = last.pages + start / kPageSize;
-    const int pages_ahead = (last.position - start) / kPageSize + 1;
-    const int pages = std::min(pages_ahead, kBlockPages);
+    const int pages = std::min((last.position - start) / kPageSize + 1, kBlockPages);
 
     const Line* values[kBlockPages];
     for (int page = 0; page < pages; page++) {
@@ -150,8 +157,12 @@ class Attention {
       const Line* keys =
           read_page<Format::kScaled>(kv_, stored, own.pages, units.keys + page * kPageSize);
       values[page] = stored + kv_.part_lines;
+      // The block before has prefetched the first two pages: now the others' keys, then their
+      // values.
+      const Line* upcoming = kv_.lines(layer_, page_ids[std::min(2 + page % 2, pages - 1)], head,
+                                       page < 2 ? KvPool::kKeys : KvPool::kValues);
       Multiplier::multiply({own.queries + first * dim, size_t(dim), rows, &keys, 1, dim,
-                            scores[0] + page * kPageSize, kScoreStride, values[page]});
+                            scores[0] + page * kPageSize, kScoreStride, upcoming});
     }
     for (int page = 0; page < pages; page++)
       values[page] = read_page<Format::kScaled>(kv_, values[page], own.pages + page * dim,
@@ -162,10 +173,9 @@ class Attention {
           own.query_units[first + row], kv_.format == KvPool::kBf16 ? nullptr : &units,
           weights[row], tally(states + (first + row) * state_));
     for (int column = 0; column < dim; column += kStrip) {
-      const int upcoming = std::min(kBlockPages + column / kStrip, pages_ahead - 1);
       Multiplier::multiply({weights[0], kScoreStride, rows, values, pages, kPageSize,
                             own.product + column, size_t(dim),
-                            kv_.lines(layer_, page_ids[upcoming], head, KvPool::kKeys)});
+                            next_page(last, head, start, column / kStrip)});
       for (int page = 0; page < pages; page++) values[page] += kPageSize;
     }
     for (int row = 0; row < rows; row++) {

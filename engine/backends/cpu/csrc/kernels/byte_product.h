@@ -37,8 +37,8 @@ struct ByteTiles {
   using Dot = Dot_;
   static constexpr int kRows = Dot::kRows;
 
-  // For three rows or more. `kZero` says whether the weights have one.
-  template <int kGroup, bool kZero>
+  // For three rows or more. Without `kStarts`, every sum starts at 0.
+  template <int kGroup, bool kStarts>
   static void multiply(const ByteProduct& product) {
     const int tiles = divide_up(product.rows, kRows);
     Trickle trickle(product.upcoming, product.upcoming_bytes,
@@ -46,23 +46,34 @@ struct ByteTiles {
     for (int row = 0, left = tiles; left > 0; left--) {
       const int rows = divide_up(product.rows - row, left);  // even tiles: none is left narrow
       for (int column = 0; column < kStrip; column += kColumns)
-        tile<kGroup, kZero, kRows>(product, row, rows, column, trickle);
+        tile<kGroup, kStarts, kRows>(product, row, rows, column, trickle);
       row += rows;
     }
   }
 
  private:
   static constexpr int kVectors = 2, kColumns = kVectors * kLanes;
+  // AVX-512's 32 registers hold a tile's totals as well as its sums.
+  static constexpr bool kHoldsTotals = kLanes == 16;
 
-  template <int kGroup, bool kZero, int kTileRows>
-  static void tile(const ByteProduct& product, int row, int rows, int column, Trickle& trickle) {
-    if (rows == kTileRows)
-      return exact_tile<kGroup, kZero, kTileRows>(product, row, column, trickle);
-    if constexpr (kTileRows > std::min(3, kRows / 2))
-      tile<kGroup, kZero, kTileRows - 1>(product, row, rows, column, trickle);
+  template <int kTileRows>
+  [[gnu::always_inline]] static void copy_tile(float* to, const float* from) {
+#pragma GCC unroll 8
+    for (int r = 0; r < kTileRows; r++)
+#pragma GCC unroll 4
+      for (int i = 0; i < kColumns; i += kLanes)
+        store(to + r * kStrip + i, load(from + r * kStrip + i));
   }
 
-  template <int kGroup, bool kZero, int kTileRows>
+  template <int kGroup, bool kStarts, int kTileRows>
+  static void tile(const ByteProduct& product, int row, int rows, int column, Trickle& trickle) {
+    if (rows == kTileRows)
+      return exact_tile<kGroup, kStarts, kTileRows>(product, row, column, trickle);
+    if constexpr (kTileRows > std::min(3, kRows / 2))
+      tile<kGroup, kStarts, kTileRows - 1>(product, row, rows, column, trickle);
+  }
+
+  template <int kGroup, bool kStarts, int kTileRows>
   [[gnu::noinline]] static void exact_tile(const ByteProduct& product, int row, int column,
                                            Trickle& shared_trickle) {
     constexpr int kGroups = kBlockDepth / kGroup, kSteps = kGroup / kStepDepth;
@@ -70,7 +81,10 @@ struct ByteTiles {
     const uint8_t* block = product.right + column * kStepDepth;
     const size_t block_stride = product.block_stride;
     const float* scales = product.scales[0] + column;
-    float* total = product.total[row] + column;
+    float* const kept = product.total[row] + column;
+    float held[kTileRows * kStrip];
+    float* const total = kHoldsTotals ? held : kept;
+    if (kHoldsTotals) copy_tile<kTileRows>(held, kept);
     Trickle trickle = shared_trickle;
     for (size_t group = 0, end = product.blocks * kGroups; group < end; block += block_stride) {
       trickle.turn();
@@ -90,7 +104,7 @@ struct ByteTiles {
             if (step > 0) {
               Dot::dot(sums[r], codes, right);
             } else {
-              Dot::template first<kZero>(sums[r], left[r].starts + group, codes, right);
+              Dot::template first<kStarts>(sums[r], left[r].starts + group, codes, right);
             }
           }
         }
@@ -107,33 +121,41 @@ struct ByteTiles {
       }
     }
     shared_trickle = trickle;
+    if (kHoldsTotals) copy_tile<kTileRows>(kept, held);
   }
 };
 
 // For instructions that add four products of bytes to a 32-bit sum.
+//
+// Factors are powers of two, and a sum starts at the bits of the float kRounder * factor, whose
+// last place is worth one factor. So a subtraction both converts and scales it, and leaves the
+// multipliers to the products.
 template <int kTileRows, Words (*kDotQuads)(Words sums, Words unsigned_bytes, Words signed_bytes)>
 struct QuadDot {
   static constexpr int kRows = kTileRows;
   static constexpr bool kNarrow = false;
+  static constexpr int kLargestFactor = 32768;
 
-  static uint32_t start(int first_pairs, int second_pairs) { return first_pairs + second_pairs; }
-  static uint32_t factor(int value) { return std::bit_cast<uint32_t>(float(value)); }
+  static int usable_factor(int least) { return std::bit_ceil(unsigned(least)); }
+  static uint32_t factor(int value) { return std::bit_cast<uint32_t>(kRounder * value); }
+  static uint32_t start(int first_pairs, int second_pairs, int value) {
+    return factor(value) + first_pairs + second_pairs;
+  }
 
   static Words add(Words sum, Words left, Words right) { return kDotQuads(sum, right, left); }
   // The same for a row of a tile, at a group's first step and at the others.
-  template <bool kZero, int kVectors>
+  template <bool kStarts, int kVectors>
   static void first(Words (&sums)[kVectors], const uint32_t* start, Words left,
                     const Words (&right)[kVectors]) {
 #pragma GCC unroll 4
-    for (int v = 0; v < kVectors; v++)
-      sums[v] = kDotQuads(kZero ? repeat(start) : Words{}, right[v], left);
+    for (int v = 0; v < kVectors; v++) sums[v] = kDotQuads(repeat(start), right[v], left);
   }
   template <int kVectors>
   static void dot(Words (&sums)[kVectors], Words left, const Words (&right)[kVectors]) {
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; v++) sums[v] = kDotQuads(sums[v], right[v], left);
   }
-  static Floats scale(Words sum, Words factor) { return to_floats(Ints(sum)) * Floats(factor); }
+  static Floats scale(Words sum, Words factor) { return Floats(sum) - Floats(factor); }
 };
 
 }  // namespace

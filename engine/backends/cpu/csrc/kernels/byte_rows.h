@@ -6,7 +6,7 @@
 namespace stoker {
 namespace {
 
-constexpr int kLargestCode = 127, kLargestFactor = 32767;
+constexpr int kLargestCode = 127;
 
 // The sums of the lanes that hold the first pair of a step, and the second, in lanes 0 and 2.
 template <class V>
@@ -36,6 +36,7 @@ float finest_unit(const float* x) {
 template <class Dot, int kGroup, bool kTight>
 float encode_bytes(const float* x, int depth, int zero, float* units, ByteRun* runs,
                    size_t run_stride) {
+  constexpr int kLargestFactor = Dot::kLargestFactor;
   const int groups = depth / kGroup;
   float largest = 1e-30f;
   for (int group = 0; group < groups; group++)
@@ -46,7 +47,8 @@ float encode_bytes(const float* x, int depth, int zero, float* units, ByteRun* r
   for (int group = 0; group < groups; group++, x += kGroup) {
     ByteRun& run = runs[group / (kRun / kGroup) * run_stride];
     const int index = group % (kRun / kGroup);
-    const int factor = int(std::min(float(kLargestFactor - 1), units[group] * inverse)) + 1;
+    const int factor =
+        Dot::usable_factor(int(std::min(float(kLargestFactor - 1), units[group] * inverse)) + 1);
     const Floats multiplier = splat(inverse / factor);
     Ints sums{};
     for (int i = 0; i < kGroup; i += kLanes) {
@@ -58,7 +60,7 @@ float encode_bytes(const float* x, int depth, int zero, float* units, ByteRun* r
       poison = multiply_add(v, Floats{}, poison);
     }
     sums = sum_by_pair(sums);
-    run.starts[index] = Dot::start(-zero * sums[0], -zero * sums[2]);
+    run.starts[index] = Dot::start(-zero * sums[0], -zero * sums[2], factor);
     run.factors[index] = Dot::factor(factor);
     if (kGroup == kBlockDepth) run.block_sums[index] = float(sums[0] + sums[2]) * factor;
   }

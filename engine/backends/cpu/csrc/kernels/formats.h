@@ -27,10 +27,7 @@ struct Bf16 {
     for (int i = 0; i < count; i += kLanes) put(out + i, load(x + i));
     return 1;
   }
-  static void put(Value* out, Floats v) {
-    const Words bits = Words(v);  // to nearest, ties to even
-    store(out, low_halves((bits + 0x7FFF + (bits >> 16 & 1)) >> 16));
-  }
+  static void put(Value* out, Floats v) { store(out, to_bf16(v)); }
   static float decode(Value value) { return from_bf16(value); }
 };
 

@@ -14,6 +14,7 @@ inline Ints load_shorts(const void* from) {
   return __builtin_convertvector(load<Halves>(from), Ints) << 16 >> 16;
 }
 inline Halves low_halves(Words v) { return __builtin_convertvector(v, Halves); }
+inline Halves to_bf16(Floats v) { return to_bf16_by_integers(v); }
 inline Bytes low_bytes(Ints v) { return __builtin_convertvector(v, Bytes); }
 
 inline Floats load_halves(const void* from) {

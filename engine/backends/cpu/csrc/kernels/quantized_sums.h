@@ -16,6 +16,7 @@ class QuantizedSums {
   using Dot = typename Multiplier::Dot;
   using Reader = BlockReader<kLayout>;
   static constexpr bool kTight = Dot::kNarrow && kLayout.bits == 8;
+  static constexpr bool kStarts = !Dot::kNarrow || kLayout.zero != 0;       // else sums start at 0
   static constexpr bool kOffsets = kLayout.scaling == Scaling::kSubAndMin;  // only in whole runs
   static constexpr int kGroups = kTight || kLayout.scaling == Scaling::kSubPerHalf ? 2 : 1;
   static constexpr int kGroup = kBlockDepth / kGroups, kSteps = kBlockSteps / kGroups;
@@ -81,7 +82,7 @@ class QuantizedSums {
           Words sums[kCount];
 #pragma GCC unroll 2
           for (int r = 0; r < kCount; r++)
-            sums[r] = kLayout.zero ? repeat(left[r].starts + group) : Words{};
+            sums[r] = kStarts ? repeat(left[r].starts + group) : Words{};
 #pragma GCC unroll 8
           for (int step = 0; step < kSteps; step++) {
             const Words codes = reader.codes(half * kSteps + step);
@@ -125,7 +126,7 @@ class QuantizedSums {
                         kLayout.header_bytes() + blocks * kLayout.block_bytes()};
     if (kLayout.bits == 8)
       product.right = run + kScaleBytes, product.block_stride = kLayout.block_bytes();
-    Multiplier::template multiply<kGroup, kLayout.zero != 0>(product);
+    Multiplier::template multiply<kGroup, kStarts>(product);
   }
 
   static void add_offsets(const ByteRun* left, int rows, const uint8_t* run,

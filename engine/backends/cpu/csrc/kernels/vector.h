@@ -25,7 +25,8 @@ inline Floats load_halves(const void* from);  // fp16
 inline Ints load_shorts(const void* from);
 inline Ints load_bytes(const void* from);  // signed
 inline Halves low_halves(Words v);
-inline Bytes low_bytes(Ints v);  // of values that fit
+inline Halves to_bf16(Floats v);  // to nearest, ties to even
+inline Bytes low_bytes(Ints v);   // of values that fit
 
 template <class V = Floats>
 inline V load(const void* from) {
@@ -44,6 +45,12 @@ inline Floats splat(float value) { return value - Floats{}; }
 inline Words repeat(const void* word) { return Words{} + load<uint32_t>(word); }
 inline Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
 inline Floats magnitude(Floats v) { return Floats(Words(v) & 0x7FFFFFFF); }
+
+// For sets that have no instruction for it.
+inline Halves to_bf16_by_integers(Floats v) {
+  const Words bits = Words(v);
+  return low_halves((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+}
 
 inline Ints lane_numbers() {
   static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
