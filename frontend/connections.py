@@ -15,6 +15,7 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from .errors import ApiError
+from .garbage import space_full_collections
 from .limits import MAX_IDLE_SECONDS
 from .pacing import Pacer, is_health_check
 from .tenants import HEALTH_PATHS
@@ -112,6 +113,7 @@ class Connection(web.RequestHandler):
         self._is_between_requests = self._awaits_headers = self._has_part_of_a_request = False
         self._looks_at_headers = 0
         self._peers.idle.pop(self, None)  # it may have come before the last reply had ended
+        space_full_collections(len(self._peers.open) - len(self._peers.idle))
         if self._is_one_too_many and request.path not in HEALTH_PATHS:
             problem = f"it has {self._peers.max_open} connections, which is the most"
             raise ApiError.busy(503, problem, "too_many_connections")

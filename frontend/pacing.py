@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from .tenants import HEALTH_PATHS
 
-STARTS_A_TURN = 4  # of the event loop
+STARTS_A_TURN = 2  # of the event loop
 
 _HEALTH_CHECKS = tuple(
     f"{method} {path}".encode() for method in ("GET", "HEAD") for path in HEALTH_PATHS

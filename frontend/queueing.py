@@ -18,20 +18,24 @@ class RequestQueue:
         self._tracker = tracker
         self._max_running = max_running  # over all replicas
         self._max_queued = max_queued
-        self.open: set[Record] = set()
+        self._num_open = 0
 
-    def check_room(self) -> None:
-        if len(self.open) >= self._max_running + self._max_queued or self._is_backed_up():
+    def enter(self, record: Record) -> None:
+        if self._num_open >= self._max_running + self._max_queued or self._is_backed_up():
             problem = f"its queue is full (--max-queued-requests is {self._max_queued})"
             raise ApiError.busy(429, problem, "queue_full")
+        self._num_open += 1
+        self._tracker.waiting.add(record)
+
+    def leave(self, record: Record) -> None:
+        self._num_open -= 1
+        self._tracker.waiting.discard(record)
 
     def _is_backed_up(self) -> bool:
         """Fewer than the most may be running, for want of KV or since some have many choices."""
         enough = max(self._max_queued, 1)
         num_waiting = sum(replica.status.num_waiting for replica in self._tracker.replicas)
-        if num_waiting + self._tracker.num_held < enough:
-            return False
-        return sum(map(_is_waiting, self.open)) >= enough
+        return min(num_waiting + self._tracker.num_held, len(self._tracker.waiting)) >= enough
 
 
 QUEUE = web.AppKey("queue", RequestQueue)
@@ -44,15 +48,10 @@ def queued(handler: Handler) -> Handler:
     async def take_place(request: web.Request) -> web.StreamResponse:
         queue, record = request.app[QUEUE], record_of(request)
         await read_body(request)
-        queue.check_room()
-        queue.open.add(record)
+        queue.enter(record)
         try:
             return await handler(request)
         finally:
-            queue.open.remove(record)
+            queue.leave(record)
 
     return take_place
-
-
-def _is_waiting(record: Record) -> bool:
-    return record.outcome is None and all(each.launched_at is None for each in record.timelines)

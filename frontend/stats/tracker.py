@@ -23,6 +23,7 @@ class Tracker:
         # Of the latest completed requests: seconds to the first reply, and to the last.
         self.recent: deque[tuple[float, float]] = deque(maxlen=NUM_RECENT)
         self.timelines: dict[SequenceId, Timeline] = {}  # those that have not ended
+        self.waiting: set[Record] = set()  # in the queue, until a choice of theirs is launched
         self.num_held = 0  # sequences that wait for a scheduler to be sent to
         self.restarts: Counter[str] = Counter()  # by worker
 
@@ -71,6 +72,7 @@ class Tracker:
         find = self.timelines.get
         for launched in step.launched:
             if (timeline := find(launched.id)) and not timeline.is_replayed:
+                self.waiting.discard(timeline.record)
                 timeline.launched_at = launched.time
                 timeline.num_cached_tokens = launched.num_cached_tokens
         for started in step.started:
@@ -192,6 +194,7 @@ class Tracker:
             if self.timelines.pop(timeline.id, None):
                 self.replicas[timeline.replica].endings["abort"] += 1
         record.num_open, record.outcome = 0, outcome
+        self.waiting.discard(record)
         self.totals.active -= 1
         self.totals.completed += outcome == "completed"
         self.totals.failed += outcome == "failed"
