@@ -117,5 +117,7 @@ class _Noted:
         self.pending.constrain(masks)
 
     def result(self) -> StepResult:
-        self.results.append(self.pending.result())
-        return self.results[-1]
+        result = self.pending.result()
+        result.seconds = 0  # or the machine's speed would decide how prompts are cut into steps
+        self.results.append(result)
+        return result

@@ -61,7 +61,7 @@ def traffic():
         Generate(
             id=index,
             prompt=prefix + rng.choices(range(515), k=rng.randint(3, 12)),
-            max_tokens=(14, 8, 9, 10, 7, 3, 2)[index],
+            max_tokens=(12, 8, 4, 8, 7, 9, 4)[index],
             sampling=Sampling(seed=index, logprobs=3, prompt_logprobs=3 if index == 2 else None),
         )
         for index, prefix in enumerate(prefixes)
