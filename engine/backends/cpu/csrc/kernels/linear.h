@@ -18,34 +18,29 @@ inline Floats activate(Floats x, Gate gate) {
   return x / (1 + exp2(-maximum(splat(-126), exponent)));
 }
 
-// `sums` is a strip of one row. Returns how many of them, from the first, are now outputs.
-inline int finish(const Matrix& matrix, int strip, float* sums, const float* earlier) {
-  const int count = matrix.role == Role::kGateAndUp ? kPanel : kStrip;
-  for (int i = 0; i < count; i += kLanes) {
-    Floats value = load(sums + i);
-    if (matrix.role == Role::kPlain) {
-      if (matrix.bias) value += load(matrix.bias + strip * kStrip + i);
-    } else if (matrix.role == Role::kUp) {
-      value *= load(earlier + i);
-    } else {
-      value = activate(value, matrix.gate);
-      if (matrix.role == Role::kGateAndUp) value *= load(sums + kPanel + i);
-    }
-    store(sums + i, value);
-  }
-  return count;
+// A row's outputs from `index` on in a strip. `earlier` is what they replace.
+inline Floats finish(const Matrix& matrix, int strip, int index, const float* sums,
+                     const float* earlier) {
+  const Floats value = load(sums + index);
+  if (matrix.role == Role::kPlain)
+    return matrix.bias ? value + load(matrix.bias + strip * kStrip + index) : value;
+  if (matrix.role == Role::kUp) return value * load(earlier + index);
+  const Floats gate = activate(value, matrix.gate);
+  return matrix.role == Role::kGateAndUp ? gate * load(sums + kPanel + index) : gate;
 }
 
 inline void write_strip(const Matrix& matrix, int strip, float (*sums)[kStrip], int first, int rows,
                         Rows& out) {
-  const int column =
-      matrix.first_column + strip * (matrix.role == Role::kGateAndUp ? kPanel : kStrip);
+  const int width = matrix.role == Role::kGateAndUp ? kPanel : kStrip;
+  const int column = matrix.first_column + strip * width;
+  const int count = std::min(width, out.stride - column);
   for (int row = 0; row < rows; row++) {
     float* to = out[first + row] + column;
-    const int count = std::min(finish(matrix, strip, sums[row], to), out.stride - column);
     int i = 0;
-    for (; i + kLanes <= count; i += kLanes) store(to + i, load(sums[row] + i));
-    if (i < count) std::copy_n(sums[row] + i, count - i, to + i);
+    for (; i + kLanes <= count; i += kLanes) store(to + i, finish(matrix, strip, i, sums[row], to));
+    if (i >= count) continue;
+    const Floats rest = finish(matrix, strip, i, sums[row], to);
+    std::memcpy(to + i, &rest, (count - i) * sizeof(float));
   }
 }
 
