@@ -65,7 +65,9 @@ def noise(seed: int, num_tokens: int) -> Body:
 # Each is a list of waves, whose requests are sent together.
 WORKLOADS: dict[str, list[list[Body]]] = {
     "edit code": [[chat(f"Rename `orders` to `rows` in this code:\n\n```python\n{CODE}```", 200)]],
-    "edit a letter": [[chat(f"Repeat this letter, with Monday for Tuesday:\n\n{LETTER}", 140)]],
+    "reword a letter": [
+        [chat(f"Rewrite this text, replacing 'Tuesday' with 'Monday':\n\n{LETTER}", 140)]
+    ],
     "chat, greedy": [[chat(question, 80)] for question in QUESTIONS],
     "chat, temperature 0.8": [[chat(question, 80, 0.8)] for question in QUESTIONS],
     "random prompt": [[noise(0, 128)]],
