@@ -5,6 +5,7 @@ Flags are passed to the server. It needs `jsonschema`, which the `dev` extra has
 
 import asyncio
 import json
+import statistics
 from typing import Any
 
 from jsonschema import Draft202012Validator as Validator  # type: ignore[import-untyped]
@@ -15,6 +16,7 @@ from .serving import SMALL_MODEL, Server, flags_to_pass_on, new_parser, run_scri
 
 REPLIES_A_SCHEMA = 10
 MAX_TOKENS = 128
+NUM_ROUNDS = 5
 
 Json = dict[str, Any]
 
@@ -59,6 +61,14 @@ async def _validate(server: Server) -> int:
 
 
 async def _compare_rates(server: Server, num_at_once: int) -> None:
+    shares = [100 * await _rate_over_plain(server, num_at_once) for _ in range(NUM_ROUNDS)]
+    print(
+        f"{num_at_once} at once: a constrained stream has {statistics.median(shares):.1f}% of the "
+        f"plain rate (target: at least 90%); by round: {', '.join(f'{s:.1f}' for s in shares)}"
+    )
+
+
+async def _rate_over_plain(server: Server, num_at_once: int) -> float:
     """Each constrained batch is followed by a plain one whose replies have the same lengths."""
     subjects = list(SCHEMAS)
     constrained: list[Json] = []
@@ -74,11 +84,7 @@ async def _compare_rates(server: Server, num_at_once: int) -> None:
                 for subject, length in zip(batch, lengths, strict=True)
             )
         )
-    ours, theirs = _decode_rate(constrained), _decode_rate(plain)
-    print(
-        f"{num_at_once} at once: {ours:.1f} tokens/s a stream constrained, {theirs:.1f} plain: "
-        f"{100 * ours / theirs:.1f}% (target: at least 90%)"
-    )
+    return _decode_rate(constrained) / _decode_rate(plain)
 
 
 def _decode_rate(replies: list[Json]) -> float:
