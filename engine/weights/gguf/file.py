@@ -119,12 +119,19 @@ def _open(path: Path) -> GGUFReader:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, KeyError, IndexError, OverflowError) as error:
         raise StartupError(f"cannot read {path}: {error}") from None
+    _check_layout(path, reader)
+    return reader
+
+
+def _check_layout(path: Path, reader: GGUFReader) -> None:
+    """Data begins where the header ends, so a header of the wrong length shifts every weight."""
     offset, alignment = int(reader.data_offset), int(reader.alignment)
     for tensor in reader.tensors:  # llama.cpp too wants each to follow the one before
         if tensor.data_offset != offset:
             raise StartupError(f"{path} is damaged: {tensor.name!r} is not where it should be")
         offset += tensor.n_bytes + -tensor.n_bytes % alignment
-    return reader
+    if (spare := len(reader.data) - offset) > 0:
+        raise StartupError(f"{path} is damaged: {spare} bytes at its end belong to no tensor")
 
 
 def _value(field: ReaderField) -> Any:

@@ -123,6 +123,17 @@ def test_a_tensor_out_of_place_is_refused(llama, tmp_path):
         config_at(path)
 
 
+def test_a_header_that_leaves_out_a_tensor_is_refused(tmp_path):
+    """The model would load without its head, with every other tensor read from the wrong place."""
+    folder = write_checkpoint(tmp_path, tie_word_embeddings=True, **SIZES)
+    path = convert(folder, tmp_path / "a.gguf", tensors={"output.weight": np.ones((515, 96), "f")})
+    reader = gguf.GGUFReader(path, "r+")
+    assert reader.tensors[-1].name == "output.weight"
+    reader.fields["GGUF.tensor_count"].parts[-1][0] -= 1
+    with pytest.raises(StartupError, match=r"is damaged: \d+ bytes at its end belong to no tensor"):
+        config_at(path)
+
+
 def test_a_file_cut_anywhere_is_called_truncated(llama, tmp_path):
     path = convert(llama, tmp_path / "a.gguf")
     for size in [path.stat().st_size - 1, 20_000, *range(9000, 4, -331), 4]:
