@@ -32,7 +32,6 @@ _METADATA = "set it in the model's config.json, or in its GGUF file"
 # Spellings, the values that are harmless, and what to say. A flag is refused with any other value.
 # The rarer short flags are here too, because argparse would read -mg as "-m g".
 ADVICE: list[tuple[str, tuple[str | float, ...], str]] = [
-    ("-ngl --gpu-layers --n-gpu-layers", ALWAYS, _WHOLE),
     ("-fa --flash-attn", ALWAYS, "attention always runs in fused kernels over a paged cache"),
     ("-cb --cont-batching", ALWAYS, "batching is always continuous"),
     ("-nocb --no-cont-batching", NEVER, "use --max-running-requests 1"),
@@ -100,7 +99,16 @@ class _Advice(argparse.Action):
         raise StartupError(f"{flag} is not supported{unless}: {advice}")
 
 
+class _GpuLayers(argparse.Action):
+    def __call__(self, _: Any, flags: Any, value: Any, flag: str | None = None) -> None:
+        flags.no_gpu_layers = value == "0"
+        if not flags.no_gpu_layers:
+            log.info("%s changes nothing: %s", flag, _WHOLE)
+
+
 def add_llama_advice(add: Callable[..., object]) -> None:
+    layers = {"dest": "no_gpu_layers", "default": False, "help": argparse.SUPPRESS}
+    add("-ngl", "--gpu-layers", "--n-gpu-layers", action=_GpuLayers, **layers)
     hidden = dict.fromkeys(("help", "dest", "default"), argparse.SUPPRESS)
     for spellings, harmless, advice in ADVICE:
         # `serve` has no positional arguments, so a value that follows a flag is that flag's.

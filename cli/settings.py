@@ -7,7 +7,7 @@ from pathlib import Path
 from ..frontend.settings import HttpSettings
 from ..ipc.errors import StartupError
 from ..ipc.paths import typed_path
-from ..ipc.settings import EngineSettings, ReasoningParser, ToolCallParser
+from ..ipc.settings import Device, EngineSettings, ReasoningParser, ToolCallParser
 from . import llama_flags
 from .files import read_text
 from .flags import DEFAULT_ENGINE, MAX_PROCESSES
@@ -72,8 +72,6 @@ def read_serve_flags(flags: argparse.Namespace) -> ServerSettings:
 
 
 def _read_engine(flags: argparse.Namespace) -> EngineSettings:
-    if flags.gpu and "cpu" in (flags.device, flags.backend):
-        raise StartupError("--gpu cannot be combined with --device cpu or --backend cpu")
     if flags.num_tokens is not None and flags.memory_ratio is not None:
         raise StartupError("--num-tokens and --memory-ratio both size the KV pool; give only one")
     if flags.cache_dir == "":
@@ -82,7 +80,7 @@ def _read_engine(flags: argparse.Namespace) -> EngineSettings:
         raise StartupError("--cache-disk-gb limits the size of --cache-dir, which is not given")
     return EngineSettings(
         model_path="",
-        device="cuda" if flags.gpu else flags.device,
+        device=_read_device(flags),
         backend=flags.backend,
         quantization=flags.quantization,
         kv_cache_dtype=llama_flags.read_kv_cache_dtype(flags),
@@ -98,6 +96,15 @@ def _read_engine(flags: argparse.Namespace) -> EngineSettings:
         cache_dir=flags.cache_dir and str(typed_path(flags.cache_dir).absolute()),
         cache_disk_gb=flags.cache_disk_gb or DEFAULT_ENGINE.cache_disk_gb,
     )
+
+
+def _read_device(flags: argparse.Namespace) -> Device:
+    if flags.gpu and "cpu" in (flags.device, flags.backend):
+        raise StartupError("--gpu cannot be combined with --device cpu or --backend cpu")
+    device: Device = "cuda" if flags.gpu else flags.device
+    if flags.no_gpu_layers and "cuda" in (device, flags.backend):
+        raise StartupError("-ngl 0 means the CPU, but --gpu, --device or --backend asks for a GPU")
+    return "cpu" if flags.no_gpu_layers else device
 
 
 def _read_topology(flags: argparse.Namespace) -> Topology:

@@ -31,6 +31,11 @@ def test_automatic_values_are_the_defaults():
     assert not settings_for("--no-slots").lists_slots
 
 
+def test_no_gpu_layers_means_the_cpu():
+    assert settings_for("-ngl 0") == settings_for("--gpu-layers=0") == settings_for("--device cpu")
+    assert settings_for("-ngl 0 -ngl 99") == settings_for("")
+
+
 def test_each_harmless_flag_logs_one_line_and_changes_nothing(caplog):
     flags = ["-ngl -1", "--n-gpu-layers all", "-fa", "--flash-attn on", "-cb", "--cont-batching"]
     flags += ["--metrics", "-to 60", "-tb 2", "-n -1", "--dry-multiplier 0.0", "-fa"]
@@ -52,7 +57,7 @@ def test_each_harmless_flag_logs_one_line_and_changes_nothing(caplog):
             "-n 9",
             "--mirostat 2",
         ],
-        *["-cd 4096", "-sp", "-ctk q4_0 -ctv q4_0", "--hf-file a.gguf"],
+        *["-cd 4096", "-sp", "-ctk q4_0 -ctv q4_0", "--hf-file a.gguf", "-ngl 0 --gpu 0"],
         *["--context-shift", "--ctx-size 9 --max-seq-len-override 9", "--slot-save-path /dev/null"],
     ],
 )
