@@ -46,6 +46,8 @@ def make_sequences(
     stop = (options.stop,) if isinstance(options.stop, str) else options.stop
     cache = _make_cache_options(request, encoded.breakpoint, model.engine)
     has_format = bool(request.rules.output_format) or request.rules.tool_choice == "required"
+    if not options.ignore_eos and not has_format:  # a format says itself where a reply ends
+        stop += model.defaults.stop
     text = TextOptions(stop=stop, echo=request.echo, markup=encoded.markup, has_format=has_format)
     sequences = []
     for number, prompt in enumerate(encoded.prompts):
@@ -133,9 +135,9 @@ def _make_sampling(request: Request, model: Model) -> Sampling:
         top_p=1.0 if is_greedy else top_p,
         min_p=_or_default(options.min_p, defaults.min_p),
         repetition_penalty=_or_default(options.repetition_penalty, defaults.repetition_penalty),
-        presence_penalty=options.presence_penalty,
-        frequency_penalty=options.frequency_penalty,
-        logit_bias=options.logit_bias,
+        presence_penalty=_or_default(options.presence_penalty, defaults.presence_penalty),
+        frequency_penalty=_or_default(options.frequency_penalty, defaults.frequency_penalty),
+        logit_bias=_logit_bias(options, model),
         stop_token_ids=_stop_tokens(options, model),
         min_tokens=min(options.min_tokens, model.engine.context_length),
         logprobs=logprobs,
@@ -158,6 +160,15 @@ def _with_window(sampling: Sampling, options: Options, longest: int, model: Mode
         problem = f"on a GPU the penalties cannot be kept to the last {asked} tokens"
         raise ApiError.invalid("repeat_last_n", f"{problem}; set it to -1, or leave it out")
     return sampling
+
+
+def _logit_bias(options: Options, model: Model) -> dict[int, float]:
+    own, vocab_size = options.logit_bias, model.engine.vocab_size
+    return own | {
+        token: amount + own.get(token, 0)
+        for token, amount in model.defaults.logit_bias.items()
+        if 0 <= token < vocab_size
+    }
 
 
 def _stop_tokens(options: Options, model: Model) -> frozenset[int]:

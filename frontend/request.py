@@ -31,8 +31,8 @@ class Options(Struct, kw_only=True):
     top_p: Share | None = None
     min_p: Share | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
-    presence_penalty: Penalty = 0.0
-    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
     # As in llama.cpp, the penalties count only this many last tokens; -1 is all of them.
     repeat_last_n: Annotated[int, Meta(ge=-1)] | None = None
     usual_last_n: Count = 0  # stands in for it where the back end has windows; 0 is none

@@ -20,7 +20,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     """One line on a worker's standard input, once the model is on disk."""
 
     engine: EngineSettings
-    chat_template: str | None = None  # Jinja source, in place of the model's
+    chat_template: str | None = None  # in place of the model's: Jinja source, or JSON that holds it
     system_prompt: str | None = None  # for chats that bring none
     tool_call_parser: ToolCallParser = "auto"
     reasoning_parser: ReasoningParser = "auto"
@@ -31,12 +31,16 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
 class ModelDefaults(Struct, frozen=True, kw_only=True):
     """How the model's makers, or the operator, ask for it to be sampled."""
 
-    temperature: Annotated[float, Meta(ge=0)] = 1.0
-    top_k: Annotated[int, Meta(ge=-1)] = 0
+    temperature: Annotated[float, Meta(ge=0, le=1e30)] = 1.0
+    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] = 0
     top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
     min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
-    repetition_penalty: Annotated[float, Meta(gt=0)] = 1.0
+    repetition_penalty: Annotated[float, Meta(gt=0, le=1e30)] = 1.0
+    presence_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
+    frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
     end_tokens: frozenset[int] = frozenset()
+    stop: tuple[str, ...] = ()  # these end a reply as the end tokens do
+    logit_bias: dict[int, float] = {}  # added to the request's; -inf bans a token
 
 
 class TextInfo(Struct, frozen=True, kw_only=True):

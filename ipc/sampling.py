@@ -26,7 +26,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # All three penalties count only this many last tokens, the prompt's too; 0 is no window.
     # Only where `EngineInfo.has_penalty_windows`.
     penalty_window: int = 0
-    logit_bias: dict[int, float] = {}
+    logit_bias: dict[int, float] = {}  # -inf bans a token
     stop_token_ids: frozenset[int] = frozenset()  # includes the model's end tokens unless ignored
     min_tokens: int = 0  # stop tokens cannot be drawn until the output is this long
     logprobs: int | None = None  # alternatives to report with each output token; None: no logprobs

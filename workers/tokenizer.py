@@ -8,6 +8,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from ..ipc.channels import Inbox
+from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Ready, TextInfo
 from ..ipc.prompts import Chat, Tokenize, Transcribe
 from .child import Child, run_child
@@ -16,6 +17,7 @@ from .text.files import TextFiles
 from .text.lanes import Answer, Lane, Lanes, Question
 from .text.prompts import PromptEncoder
 from .text.template import ChatTemplate
+from .text.template_files import unpack
 from .text.transcriber import Transcriber
 
 MAX_SHORT_CHARACTERS = 16_384  # about 10 ms of work
@@ -32,19 +34,28 @@ def main(child: Child) -> NoReturn:
     files = TextFiles(settings.engine)
     encoder = files.encoder()
     special_tokens = files.special_tokens()
-    source = settings.chat_template or files.chat_template()
-    template = ChatTemplate(source, special_tokens) if source else None
+    sources = unpack(settings.chat_template) if settings.chat_template else files.chat_templates()
+    template, tool_template = (ChatTemplate(s, special_tokens) if s else None for s in sources)
     parsers = settings.tool_call_parser, settings.reasoning_parser
-    prompts = PromptEncoder(encoder, template, settings.system_prompt, parsers)
-    defaults = files.defaults(encoder.token_id(special_tokens.get("eos_token", "")))
+    prompts = PromptEncoder(encoder, template, settings.system_prompt, parsers, tool_template)
+    if prompts.chats and prompts.chats.loses_text():
+        whose = "--chat-template" if settings.chat_template else "the model's chat template"
+        raise StartupError(
+            f"{whose} leaves the user's message out of the prompt (it begins "
+            f"{(sources.default or '').strip()[:40]!r}); give --chat-template a Jinja file"
+        )
+    generation = files.generation_config()
+    defaults = generation.defaults(encoder.token_id(special_tokens.get("eos_token", "")))
+    if left_out := generation.left_out():
+        log.warning("Not following the model's generation defaults for %s.", ", ".join(left_out))
     ready = Ready(
         child.role.name,
         defaults=replace(defaults, **settings.defaults),
         text=TextInfo(
-            chat_template=source or "",
+            chat_template=sources.default or "",
             bos_token=special_tokens.get("bos_token", ""),
             eos_token=special_tokens.get("eos_token", ""),
-            stated_defaults=frozenset(files.generation_config() | settings.defaults),
+            stated_defaults=frozenset(generation.sampling() | settings.defaults),
         ),
     )
     if settings.system_prompt:

@@ -19,7 +19,7 @@ def summarize(
     """Every figure is summed over the replicas."""
     statuses = [replica.status for replica in tracker.replicas]
     sampling = structs.asdict(defaults)
-    del sampling["end_tokens"]
+    del sampling["end_tokens"], sampling["stop"], sampling["logit_bias"]
     pool = {
         "running_tokens": sum(status.running_tokens for status in statuses),
         "pinned_tokens": sum(status.pinned_tokens for status in statuses),

@@ -18,7 +18,7 @@ from tests.support.gguf_files import PIECES, SENTENCEPIECE, write_gguf
 from tests.support.tiny_tokenizer import BOS, CHAT_TEMPLATE, END, EOS, TURN
 
 TEXT = "Café naïve 世界 🦙\n\n    def f(x):\treturn x**2  # I'll 12345   "
-WORDS = ["ab", "abc", "12", "34", "<|eot_id|>", "<think>", "<|begin|>", "[PAD]"]
+WORDS = ["ab", "abc", "12", "34", "<|eot_id|>", "<think>", "<|begin|>", "[PAD263]"]
 KINDS = ["NORMAL"] * 260 + ["USER_DEFINED", "USER_DEFINED", "CONTROL", "UNUSED"]
 AB, ABC, TWELVE, THIRTY_FOUR, EOT, THINK, BEGIN, PAD = range(256, 264)
 BYTE_LEVEL = {
@@ -70,8 +70,9 @@ def test_the_named_pre_tokenizer_cuts_the_words(gguf, pre, words):
 
 
 def test_every_pre_tokenizer_keeps_all_of_the_text(gguf):
+    characters = SENTENCEPIECE | {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.merges": ["▁ T"]}
     for name in {id(kind): name for name, kind in PRE_TOKENIZERS.items()}.values():
-        files = gguf(BYTE_LEVEL, pre=name)
+        files = gguf(BYTE_LEVEL if PRE_TOKENIZERS[name].byte_level else characters, pre=name)
         assert spelled(files, plain(files, TEXT)) == TEXT
 
 
@@ -94,7 +95,7 @@ def test_a_chat_gets_one_bos_whether_or_not_its_template_writes_it(gguf):
 def test_end_tokens_are_controls_however_the_file_marks_them(gguf):
     files = gguf(BYTE_LEVEL, eos_token_id=7, padding_token_id=-1)
     encoder, vocabulary = files.encoder(), Vocabulary(files.tokenizer_json())
-    assert files.defaults(None).end_tokens == {7, EOT}
+    assert files.generation_config().defaults(None).end_tokens == {7, EOT}
     assert vocabulary.control_tokens == {EOT, BEGIN}
     assert (vocabulary.texts[THINK], vocabulary.piece(PAD)) == ("<think>", b"")
     escaped = encoder.encode_parts(["<think><|eot_id|>"], add_special=False, parse_special=False)
@@ -103,9 +104,11 @@ def test_end_tokens_are_controls_however_the_file_marks_them(gguf):
 
 def test_the_template_and_the_sampling_defaults_come_from_the_file(gguf):
     files = gguf(SENTENCEPIECE, {"general.sampling.temp": 0.6, "general.sampling.top_k": 20})
-    assert files.chat_template() == CHAT_TEMPLATE
+    assert files.chat_templates().default == CHAT_TEMPLATE
     assert files.special_tokens() == {"bos_token": "<s>", "eos_token": "</s>"}
-    assert files.defaults(None) == ModelDefaults(temperature=0.6, top_k=20, end_tokens={EOS, END})
+    assert files.generation_config().defaults(None) == ModelDefaults(
+        temperature=0.6, top_k=20, end_tokens={EOS, END}
+    )
 
 
 def test_sentencepiece_puts_a_space_after_each_control_token(gguf):
@@ -172,11 +175,11 @@ def test_a_folder_with_only_tokenizer_model_encodes_as_sentencepiece_does(tmp_pa
     assert files.encoder().encode(f"the cat {TEXT}") == [1, *oracle.encode(f"the cat {TEXT}")]
     assert spelled(files, plain(files, f"{TEXT}</s>cat")) == f" {TEXT}</s> cat"
 
-    added = {"300": {"content": "<|user|>", "special": True, "rstrip": True}}
+    added = {str(len(oracle)): {"content": "<|user|>", "special": True, "rstrip": True}}
     config = {"legacy": False, "add_bos_token": False, "added_tokens_decoder": added}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     assert spelled(files, files.encoder().encode("a<|user|>\n cat")) == " a<|user|>cat"
-    assert Vocabulary(files.tokenizer_json()).control_tokens == {0, 1, 2, 300}
+    assert Vocabulary(files.tokenizer_json()).control_tokens == {0, 1, 2, len(oracle)}
 
     (tmp_path / "tokenizer.model").write_bytes(model.getvalue()[:99])
     with pytest.raises(StartupError, match=r"tokenizer\.model"):

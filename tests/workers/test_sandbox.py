@@ -13,7 +13,7 @@ from stoker.workers.text import sandbox
 from stoker.workers.text.encoder import Encoder
 from stoker.workers.text.lanes import Lanes
 from stoker.workers.text.prompts import PromptEncoder
-from stoker.workers.text.sentencepiece_tokenizer import SentencePieceTokenizer
+from stoker.workers.text.sentencepiece_tokenizer import SentencePieceTokenizer, Spacing
 from stoker.workers.text.template import ChatTemplate
 from stoker.workers.text.tokens import Added, Tokens
 from tests.support.tiny_tokenizer import END, TOKENIZER, TURN
@@ -148,8 +148,8 @@ def test_a_control_token_that_sentencepiece_has_as_a_symbol_stays_text():
     for piece, kind in zip(pieces, ["UNKNOWN", "USER_DEFINED", *["NORMAL"] * 7], strict=True):
         model.pieces.add(piece=piece, type=kind)
     model.normalizer_spec.add_dummy_prefix = False
-    tokens = Tokens(pieces, {1: Added(special=True)}, [], [])
-    encoder = Encoder(SentencePieceTokenizer(model, tokens, "tokenizer.model"))
+    tokens, spacing = Tokens(pieces, {1: Added(special=True)}, [], []), Spacing(False, False, False)
+    encoder = Encoder(SentencePieceTokenizer(model, tokens, "tokenizer.model", spacing))
     assert encoder.encode_chat(encoder.escape("<turn>") + "<turn>") == [3, 4, 5, 6, 7, 8, 1]
 
 
@@ -160,7 +160,7 @@ def test_nothing_in_the_server_can_load_a_pickle_or_a_models_code():
         r"|(?<![\w.])(eval|exec)\("
     )
     root = Path(__file__).parents[2]
-    folders = ("cli", "engine", "frontend", "ipc", "workers")
+    folders = ("cli", "engine", "frontend", "hub", "ipc", "workers")
     files = [file for folder in folders for file in (root / folder).rglob("*.py")]
     assert files
     assert [(file, found[0]) for file in files if (found := loaders.search(file.read_text()))] == []

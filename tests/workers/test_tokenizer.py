@@ -50,10 +50,10 @@ def pair(request, smol_folder, tmp_path_factory):
     is_tiny = request.param == "sentencepiece"
     folder = write_tokenizer(tmp_path_factory.mktemp("tiny")) if is_tiny else smol_folder
     files = files_of(folder)
-    template = ChatTemplate(files.chat_template(), files.special_tokens())
+    template = ChatTemplate(files.chat_templates().default, files.special_tokens())
     oracle = PreTrainedTokenizerFast(
         tokenizer_file=str(folder / "tokenizer.json"),
-        chat_template=files.chat_template(),
+        chat_template=files.chat_templates().default,
         **files.special_tokens(),
     )
     return PromptEncoder(Encoder(files.tokenizer_json()), template), oracle
@@ -128,13 +128,15 @@ def test_a_chat_that_cannot_be_rendered_is_refused_with_the_reason(source, reaso
 
 def test_defaults_come_from_generation_config_then_config(tmp_path):
     (tmp_path / "config.json").write_text('{"eos_token_id": 7}')
-    assert files_of(tmp_path).defaults(None) == ModelDefaults(end_tokens=frozenset({7}))
+    assert files_of(tmp_path).generation_config().defaults(None) == ModelDefaults(
+        end_tokens=frozenset({7})
+    )
     write_tokenizer(tmp_path, eos_token_id=[3, 4], top_p=0.9, top_k=None, do_sample=False)
     expected = ModelDefaults(end_tokens=frozenset({2, 3, 4}), top_p=0.9, temperature=0.0)
-    assert files_of(tmp_path).defaults(2) == expected
+    assert files_of(tmp_path).generation_config().defaults(2) == expected
     write_tokenizer(tmp_path, top_p=7)
     with pytest.raises(StartupError, match=r"generation_config\.json.*top_p"):
-        files_of(tmp_path).defaults(2)
+        files_of(tmp_path).generation_config().defaults(2)
 
 
 def test_only_dummy_weights_get_a_stand_in_tokenizer(tmp_path):

@@ -14,9 +14,9 @@ from ...ipc.settings import ReasoningParser, ToolCallParser
 from ..replies.reasoning import close_block, find_start
 from .encoder import TAIL_CHARACTERS, Encoder, common_length
 from .generic_tools import SYSTEM_ROLES
-from .sandbox import time_limit
+from .sandbox import OutOfTime, time_limit
 from .template import ChatTemplate
-from .tool_use import ToolUse
+from .tool_use import PROBE_TOOL, ToolUse
 
 MAX_BREAKPOINTS = 4  # the last ones are looked for, since a template may reorder messages
 
@@ -29,23 +29,30 @@ Parsers = tuple[ToolCallParser, ReasoningParser]
 
 class Chats:
     def __init__(
-        self, encoder: Encoder, template: ChatTemplate, system_prompt: str | None, parsers: Parsers
+        self,
+        encoder: Encoder,
+        template: ChatTemplate,
+        system_prompt: str | None,
+        parsers: Parsers,
+        tool_template: ChatTemplate | None = None,
     ) -> None:
+        """`tool_template` takes the place of `template` in a chat that has tools."""
         tool_call_parser, reasoning_parser = parsers
         self._encoder = encoder
-        self._template = template
         self._system_prompt = system_prompt
         with time_limit():  # for all of its tries together
-            self.tool_use = ToolUse(template, tool_call_parser, self._escape)
-        is_auto = reasoning_parser == "auto"
-        self._may_think = template.knows_thinking if is_auto else reasoning_parser != "none"
+            self._plain = self.tool_use = ToolUse(template, tool_call_parser, self._escape)
+            if tool_template:
+                self.tool_use = ToolUse(tool_template, tool_call_parser, self._escape)
+        self._reasoning_parser = reasoning_parser
         self._always_thinks = reasoning_parser == "deepseek_r1"
 
     def render(self, chat: Chat) -> str:
         messages = chat.messages
         if self._system_prompt and not any(each["role"] in SYSTEM_ROLES for each in messages):
             messages = [{"role": "system", "content": self._system_prompt}, *messages]
-        turns, tools = self.tool_use.prepare(messages, chat.tools)
+        tool_use = self._tool_use_for(chat)
+        turns, tools = tool_use.prepare(messages, chat.tools)
         variables: dict[str, Any] = {"tools": tools or None}
         if chat.thinking is not None:  # templates have two names for it
             variables |= {"enable_thinking": chat.thinking, "thinking": chat.thinking}
@@ -53,14 +60,16 @@ class Chats:
             variables["reasoning_effort"] = chat.reasoning_effort
         variables |= self._escape(json.decode(chat.variables))
         if chat.continue_final_message:
-            return self._template.render_unfinished(turns, variables)
-        text = self._template.render(turns, variables, chat.add_generation_prompt)
+            return tool_use.template.render_unfinished(turns, variables)
+        text = tool_use.template.render(turns, variables, chat.add_generation_prompt)
         if chat.add_generation_prompt and variables.get("enable_thinking") is False:
             return close_block(text, self._always_thinks)
         return text
 
     def reasoning_start(self, chat: Chat, rendered: str) -> ReasoningStart | None:
-        return find_start(chat, rendered, self._always_thinks) if self._may_think else None
+        parser, template = self._reasoning_parser, self._tool_use_for(chat).template
+        may_think = template.knows_thinking if parser == "auto" else parser != "none"
+        return find_start(chat, rendered, self._always_thinks) if may_think else None
 
     def text_to_breakpoint(self, chat: Chat, rendered: str) -> str:
         """The start of the rendered chat, up to its furthest breakpoint."""
@@ -98,6 +107,19 @@ class Chats:
         mark = f"{secrets.randbits(96)}"
         messages = [Message(role="system", content=mark), Message(role="user", content="a")]
         return mark in self.render(Chat(messages=messages))
+
+    def loses_text(self) -> bool:
+        """A template that refuses the probe loses nothing: its requests get the reason."""
+        mark = f"{secrets.randbits(96)}"
+        for tools in ([], [PROBE_TOOL]):
+            with contextlib.suppress(Exception, OutOfTime):
+                chat = Chat(messages=[Message(role="user", content=mark)], tools=tools)
+                if mark not in self.render(chat):
+                    return True
+        return False
+
+    def _tool_use_for(self, chat: Chat) -> ToolUse:
+        return self.tool_use if chat.tools else self._plain
 
     def _continue(self, chat: Chat, roles: list[str]) -> list[str]:
         sequels = [[Message(role=role, content=text) for role in roles] for text in OPENINGS]

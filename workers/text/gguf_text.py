@@ -1,6 +1,5 @@
 """Reads what a GGUF file says about text. Its tokens are meant to come out as in llama.cpp."""
 
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +10,19 @@ from ...engine.weights.gguf.config import architecture_of
 from ...engine.weights.gguf.file import Fields, GgufFile
 from ...ipc.errors import StartupError
 from .encoder import Encoder
+from .gguf_tokens import added_tokens, end_tokens
 from .json_tokenizer import JsonTokenizer
 from .pre_tokenizers import PRE_TOKENIZERS
-from .tokens import Added, Tokens
+from .tokens import Tokens
 
-# A file names only one or two of the tokens that end a reply, so the rest are known by their text.
-END_TEXTS = (
-    *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<eos>", "<EOT>"),
-    *("<|endoftext|>", "<|end_of_text|>", "<\uff5cend▁of▁sentence\uff5c>"),
-)
-END_CONTROLS = ("</s>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>")  # "</s>" can be plain HTML
 SAMPLING = {  # generation_config.json's names for the keys under general.sampling
     "temp": "temperature",
     "top_k": "top_k",
     "top_p": "top_p",
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
-}
+} | {key: key for key in ("mirostat", "xtc_probability", "penalty_last_n", "sequence")}
+TEMPLATE = "tokenizer.chat_template"
 BYTE_PIECES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 
 
@@ -43,6 +38,9 @@ class _Keys(Struct):
     eos_token_id: int | None = None
     eot_token_id: int | None = None
     eom_token_id: int | None = None
+    fim_pad_token_id: int | None = None
+    fim_rep_token_id: int | None = None
+    fim_sep_token_id: int | None = None
     unknown_token_id: int | None = None
     padding_token_id: int | None = None
     add_bos_token: bool | None = None
@@ -63,7 +61,6 @@ class GgufText:
         self._name = f"the tokenizer in {path}"
         architecture_of(self._file)  # an unknown one is the likelier cause of an unknown tokenizer
 
-    @cached_property
     def documents(self) -> dict[str, dict[str, Any]]:
         """What a folder's JSON files would say, by their names."""
         keys, tokens = self._read()
@@ -73,18 +70,21 @@ class GgufText:
             "unk_token": keys.unknown_token_id,
             "pad_token": keys.padding_token_id,
         }
-        ends = [keys.eos_token_id, keys.eot_token_id, keys.eom_token_id] + [
-            token
-            for token, how in tokens.added.items()
-            if how.special and tokens.pieces[token] in END_TEXTS + END_CONTROLS
-        ]
-        template = self._file.get("tokenizer.chat_template")
-        if not isinstance(template, str | None):
+        ends = [keys.eos_token_id, keys.eot_token_id, keys.eom_token_id, keys.fim_pad_token_id]
+        ends += [keys.fim_rep_token_id, keys.fim_sep_token_id]
+        ends += end_tokens(tokens.pieces, tokens.added)
+        default, tool_use = (self._file.get(TEMPLATE + name) for name in ("", ".tool_use"))
+        if not isinstance(default, str | None) or not isinstance(tool_use, str | None):
             raise StartupError(f"the chat template in {self._file.path} is not text")
+        if tool_use and default in (None, "", "chatml"):
+            default = tool_use
         return {
-            "tokenizer_config.json": {"chat_template": template}
+            "tokenizer_config.json": {"chat_template": {"default": default, "tool_use": tool_use}}
             | {name: keys.tokens[token] for name, token in named.items() if token is not None},
-            "generation_config.json": {"eos_token_id": ends}
+            "generation_config.json": {
+                "eos_token_id": ends,
+                "suppress_tokens": keys.suppress_tokens,
+            }
             | {name: self._file.get(f"general.sampling.{key}") for key, name in SAMPLING.items()},
         }
 
@@ -93,20 +93,21 @@ class GgufText:
         keys, tokens = self._read()
         if keys.model == "llama":
             return tokens.sentencepiece_json(keys.add_space_prefix)
-        return tokens.byte_level_json(PRE_TOKENIZERS[keys.pre], merges=[])
+        return tokens.bpe_json(PRE_TOKENIZERS[keys.pre], merges=[])
 
     def encoder(self) -> Encoder:
         keys, tokens = self._read()
         if keys.model == "gpt2":
             merges = self._section(_Merges).merges
-            source = tokens.byte_level_json(PRE_TOKENIZERS[keys.pre], merges)
+            source = tokens.bpe_json(PRE_TOKENIZERS[keys.pre], merges)
             tokenizer = JsonTokenizer(source, self._name)
             tokenizer.opening, tokenizer.closing = tokens.opening, tokens.closing
             return Encoder(tokenizer, opens_chats=True)
-        from .sentencepiece_tokenizer import SentencePieceTokenizer
+        from .sentencepiece_tokenizer import SentencePieceTokenizer, Spacing
 
         model = _to_sentencepiece(keys, tokens)
-        return Encoder(SentencePieceTokenizer(model, tokens, self._name), opens_chats=True)
+        spacing = Spacing(keys.add_space_prefix, keys.add_space_prefix, doubles=True)
+        return Encoder(SentencePieceTokenizer(model, tokens, self._name, spacing), opens_chats=True)
 
     def _section(self, kind: type[Fields]) -> Fields:
         keys = self._file.section("tokenizer.ggml.", kind)
@@ -115,20 +116,24 @@ class GgufText:
 
     def _read(self) -> tuple[_Keys, Tokens]:
         keys = self._section(_Keys)
+        if keys.model == "gemma4":
+            keys.model, keys.pre = "gpt2", "gemma4"
         if problem := _unsupported(keys):
             raise StartupError(f"{self._file.path} has {problem}")
-        if keys.model == "llama":
-            keys.bos_token_id = 1 if keys.bos_token_id is None else keys.bos_token_id
-            keys.eos_token_id = 2 if keys.eos_token_id is None else keys.eos_token_id
         for name in _Keys.__struct_fields__:
             if name.endswith("_id") and getattr(keys, name) not in range(len(keys.tokens)):
                 setattr(keys, name, None)  # some converters write -1, as 4294967295
-        return keys, _to_tokens(keys)
+        if keys.model == "llama":
+            keys.bos_token_id = 1 if keys.bos_token_id is None else keys.bos_token_id
+            keys.eos_token_id = 2 if keys.eos_token_id is None else keys.eos_token_id
+        elif keys.pre in ("gemma4", "granite-embed-multi-311m"):
+            keys.add_bos_token = True  # whatever the file says
+        return keys, _to_tokens(keys, str(self._file.get("general.name")))
 
 
 def _unsupported(keys: _Keys) -> str | None:
     if keys.model not in ("gpt2", "llama"):
-        return f"the tokenizer {keys.model!r}; Stoker has byte-level BPE and SentencePiece"
+        return f"the tokenizer {keys.model!r}; Stoker has BPE and SentencePiece"
     if keys.model == "gpt2" and not keys.pre:
         return "no name for its pre-tokenizer; convert it again with a current llama.cpp"
     if keys.model == "gpt2" and keys.pre not in PRE_TOKENIZERS:
@@ -138,28 +143,23 @@ def _unsupported(keys: _Keys) -> str | None:
     for name, values in ("types", keys.token_type), ("scores", keys.scores):
         if 0 < len(values) < len(keys.tokens):
             return f"{len(keys.tokens)} tokens, but {len(values)} {name}"
-    return "tokens to suppress, which is not supported" if keys.suppress_tokens else None
+    return None
 
 
-def _to_tokens(keys: _Keys) -> Tokens:
-    pieces, added, end_texts = list(keys.tokens), {}, set(END_TEXTS)
-    kinds = keys.token_type or [TokenType.NORMAL] * len(pieces)
-    ordinary = {TokenType.NORMAL, TokenType.BYTE}
-    for token, (piece, kind) in enumerate(zip(keys.tokens, kinds, strict=False)):
-        if piece in end_texts:
-            added[token] = Added(special=True)
-        elif kind in ordinary or not piece:
-            continue
-        elif kind == TokenType.UNUSED:
-            pieces[token] = ""
-        else:
-            added[token] = Added(special=kind != TokenType.USER_DEFINED)
+def _to_tokens(keys: _Keys, model_name: str) -> Tokens:
+    kinds = keys.token_type or [TokenType.NORMAL] * len(keys.tokens)
+    added = added_tokens(keys.tokens, kinds, model_name)
+    pieces = [
+        "" if kind == TokenType.UNUSED and token not in added else piece
+        for token, (piece, kind) in enumerate(zip(keys.tokens, kinds, strict=False))
+    ]
     adds_bos = keys.add_bos_token
     if adds_bos is None:
         adds_bos = keys.model == "llama" or PRE_TOKENIZERS[keys.pre].adds_bos
     bos, eos = keys.bos_token_id, keys.eos_token_id
     opening = [bos] if adds_bos and bos is not None else []
-    return Tokens(pieces, added, opening, [eos] if keys.add_eos_token and eos is not None else [])
+    closing = [eos] if keys.add_eos_token and eos is not None else []
+    return Tokens(pieces, added, opening, closing, verbatim=True)
 
 
 def _to_sentencepiece(keys: _Keys, tokens: Tokens) -> Any:
@@ -168,7 +168,6 @@ def _to_sentencepiece(keys: _Keys, tokens: Tokens) -> Any:
     model, kinds = ModelProto(), ModelProto.SentencePiece
     model.trainer_spec.model_type = model.trainer_spec.BPE
     model.trainer_spec.byte_fallback = True
-    model.normalizer_spec.add_dummy_prefix = keys.add_space_prefix
     model.normalizer_spec.remove_extra_whitespaces = False
     add, scores = model.pieces.add, keys.scores or [0.0] * len(tokens.pieces)
     for token, (piece, score) in enumerate(zip(tokens.pieces, scores, strict=False)):

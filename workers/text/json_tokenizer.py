@@ -18,11 +18,16 @@ class JsonTokenizer:
         added = tokenizer.get_added_tokens_decoder().values()
         controls = [token for token in added if is_control(token.content, token.special)]
         if found_late := [token for token in controls if token.normalized]:
-            tokenizer.add_special_tokens([token.content for token in found_late])
+            tokenizer.add_special_tokens(list(map(_found_early, found_late)))
         self.controls: list[str] = [token.content for token in controls]
 
-        sample = tokenizer.encode("a")
+        try:
+            sample = tokenizer.encode("a")
+        except Exception as error:
+            raise StartupError(f"{name} is not valid: {error}") from None
         own = [index for index, added in enumerate(sample.special_tokens_mask) if not added]
+        if not own:
+            raise StartupError(f"{name} is not valid: it has no token for the letter a")
         self.opening: list[int] = sample.ids[: own[0]]
         self.closing: list[int] = sample.ids[own[-1] + 1 :]
 
@@ -45,3 +50,9 @@ class JsonTokenizer:
 
     def max_token_length(self) -> int:
         return max(map(len, self._tokenizer.get_vocab()))
+
+
+def _found_early(token: tokenizers.AddedToken) -> tokenizers.AddedToken:
+    """Before the text is normalised, which deletes the mark that hides a spelling."""
+    edges = {"lstrip": token.lstrip, "rstrip": token.rstrip, "single_word": token.single_word}
+    return tokenizers.AddedToken(token.content, normalized=False, special=True, **edges)

@@ -21,9 +21,10 @@ class PromptEncoder:
         template: ChatTemplate | None,
         system_prompt: str | None = None,
         parsers: Parsers = ("auto", "auto"),
+        tool_template: ChatTemplate | None = None,
     ) -> None:
         self._encoder = encoder
-        self.chats = Chats(encoder, template, system_prompt, parsers) if template else None
+        self.chats = template and Chats(encoder, template, system_prompt, parsers, tool_template)
 
     def answer(self, request: Tokenize) -> Tokenized | TooLong | Refused:
         try:

@@ -1,89 +1,62 @@
 """Reads a folder's tokenizer.model."""
 
-from pathlib import Path
-from typing import Annotated, Any
-
-import msgspec
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from msgspec import Meta, Struct
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 from ...ipc.errors import StartupError
+from .documents import Documents
 from .encoder import Encoder
-from .sentencepiece_tokenizer import SentencePieceTokenizer
-from .tokens import Added, Tokens
-
-TokenId = Annotated[int, Meta(ge=0, lt=2**24)]
-
-
-class _AddedToken(Struct):
-    content: Annotated[str, Meta(min_length=1)]
-    special: bool = False
-    lstrip: bool = False
-    rstrip: bool = False
-
-
-class _Options(Struct):
-    """Of tokenizer_config.json, with the defaults of Llama's tokenizer."""
-
-    added_tokens_decoder: dict[TokenId, _AddedToken] = {}
-    add_bos_token: bool = True
-    add_eos_token: bool = False
-    add_prefix_space: bool | None = None
-    legacy: bool | None = None  # unless False, text after an added token begins with a space
+from .sentencepiece_tokenizer import SentencePieceTokenizer, Spacing
+from .tokenizer_config import AddedToken, TokenizerConfig
+from .tokens import Tokens
 
 
 class SentencePieceFile:
-    def __init__(
-        self, path: Path, config: dict[str, Any], more: dict[str, Any], named: dict[str, str]
-    ) -> None:
-        """`more` is added_tokens.json, and `named` has the text of `bos_token` and its like."""
-        self._path = path
+    """SentencePiece splits the text. The tokenizer's class decides where spaces are added."""
+
+    NAME = "tokenizer.model"
+
+    def __init__(self, documents: Documents, config: TokenizerConfig) -> None:
+        self._path = path = documents.where(self.NAME)
+        self._config = config
         try:
             self._model = ModelProto.FromString(path.read_bytes())
-            self._options = msgspec.convert(config, _Options, str_keys=True)
-            more = msgspec.convert(more, dict[str, TokenId])
-        except (OSError, DecodeError, msgspec.ValidationError) as error:
-            raise StartupError(f"cannot read {path} and its settings: {error}") from None
+        except (OSError, DecodeError) as error:
+            raise StartupError(f"cannot read {path} as a SentencePiece model: {error}") from None
         if not self._model.pieces:
             raise StartupError(f"{path} is not a SentencePiece model")
-        if self._options.add_prefix_space is False:
-            self._model.normalizer_spec.add_dummy_prefix = False
-        spec = self._model.trainer_spec
-        own = {
-            "bos_token": spec.bos_piece,
-            "eos_token": spec.eos_piece,
-            "unk_token": spec.unk_piece,
-        }
-        pieces = {piece.piece for piece in self._model.pieces}
-        self.special_tokens = {name: text for name, text in own.items() if text in pieces} | named
-        self._extra = {
-            token: _AddedToken(text, text in named.values()) for text, token in more.items() if text
-        } | self._options.added_tokens_decoder
+        spec, pieces = self._model.trainer_spec, {piece.piece for piece in self._model.pieces}
+        own = {"bos": spec.bos_piece, "eos": spec.eos_piece, "unk": spec.unk_piece}
+        config.name_unless_named({f"{n}_token": text for n, text in own.items() if text in pieces})
 
     def tokenizer_json(self) -> str:
-        return self._tokens().sentencepiece_json(self._model.normalizer_spec.add_dummy_prefix)
+        return self._tokens().sentencepiece_json(self._spacing().first)
 
     def encoder(self) -> Encoder:
-        spaces_each = self._options.legacy is not False
-        return Encoder(
-            SentencePieceTokenizer(self._model, self._tokens(), str(self._path), spaces_each)
-        )
+        model = ModelProto.FromString(self._model.SerializeToString())  # the tokenizer changes it
+        name = str(self._path)
+        return Encoder(SentencePieceTokenizer(model, self._tokens(), name, self._spacing()))
+
+    def _spacing(self) -> Spacing:
+        options = self._config.options
+        if self._config.kind == "Llama":
+            first = options.add_prefix_space is not False
+            return Spacing(first, later=first and bool(options.legacy), doubles=False)
+        first = self._config.kind != "Gemma" and self._model.normalizer_spec.add_dummy_prefix
+        legacy = options.legacy is not False
+        return Spacing(first, later=first and legacy, doubles=legacy)
 
     def _tokens(self) -> Tokens:
-        pieces, named = [piece.piece for piece in self._model.pieces], self.special_tokens
-        added = {
-            token: Added(special=True)
-            for token, piece in enumerate(self._model.pieces)
-            if piece.type in (piece.CONTROL, piece.UNKNOWN) or piece.piece in named.values()
-        }
-        pieces += [""] * (max(self._extra, default=0) + 1 - len(pieces))
-        for token, extra in self._extra.items():
-            pieces[token] = extra.content
-            added[token] = Added(extra.special or token in added, extra.lstrip, extra.rstrip)
-
-        def edge(name: str, is_added: bool) -> list[int]:
-            return [pieces.index(named[name])] if is_added and named.get(name) in pieces else []
-
-        bos, eos = self._options.add_bos_token, self._options.add_eos_token
-        return Tokens(pieces, added, edge("bos_token", bos), edge("eos_token", eos))
+        config, pieces = self._config, [piece.piece for piece in self._model.pieces]
+        if not config.kind:  # then the config may give a spare piece another text
+            known = set(pieces)
+            for token, listed in config.listed.items():
+                if token < len(pieces) and listed.content not in known:
+                    pieces[token] = listed.content
+        own = [
+            AddedToken(text, special=piece.type != piece.USER_DEFINED)
+            for text, piece in zip(pieces, self._model.pieces, strict=True)
+            if piece.type in (piece.CONTROL, piece.UNKNOWN)
+            or (piece.type == piece.USER_DEFINED and config.kind)
+        ]
+        return Tokens.configured(pieces, own, config, adds_bos=True)

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from sentencepiece import SentencePieceProcessor
 
@@ -13,21 +13,28 @@ from .tokens import Added, Tokens, is_control
 _PLAIN = Added(special=False)
 
 
+class Spacing(NamedTuple):
+    """Which texts are given a space ahead of them."""
+
+    first: bool  # the one that begins a prompt
+    later: bool  # those that follow an added token
+    doubles: bool  # also if they begin with one
+
+
 class SentencePieceTokenizer:
-    def __init__(self, model: Any, tokens: Tokens, name: str, spaces_each: bool = True) -> None:
-        """`model` is a ModelProto. If it puts a space ahead of a text, `spaces_each` says whether
-        the text after an added token gets one too.
-        """
+    def __init__(self, model: Any, tokens: Tokens, name: str, spacing: Spacing) -> None:
+        """`model` is a ModelProto."""
         added = ((tokens.pieces[token], how) for token, how in tokens.added.items())
         self.controls = [piece for piece, how in added if is_control(piece, how.special)]
         controls = set(self.controls)
-        for piece in model.pieces:  # SentencePiece would find those in any text
-            if piece.type in (piece.NORMAL, piece.USER_DEFINED) and piece.piece in controls:
+        for piece, text in zip(model.pieces, tokens.pieces, strict=False):
+            # SentencePiece would find a control token in any text, and a renamed one by its old.
+            is_hidden = text in controls or text != piece.piece
+            if is_hidden and piece.type in (piece.NORMAL, piece.USER_DEFINED):
                 piece.type = piece.CONTROL
-        self._first = self._later = _load(model, name)
-        if not spaces_each:
-            model.normalizer_spec.add_dummy_prefix = False
-            self._later = _load(model, name)
+        needed = {spacing.first, spacing.later, spacing.first and spacing.doubles}
+        self._processors = {adds_space: _load(model, adds_space, name) for adds_space in needed}
+        self._spacing = spacing
         self._tokens = tokens
         self._added = _longest_of(tokens.pieces[token] for token in tokens.added)
         self._mark = ""
@@ -45,8 +52,9 @@ class SentencePieceTokenizer:
             part = part.lstrip() if edges[index].rstrip else part
             part = part.rstrip() if edges[index + 1].lstrip else part
             if part:
-                processor = self._later if index else self._first
-                ids += processor.encode(part.replace(self._mark, ""))
+                adds_space = self._spacing.later if index else self._spacing.first
+                adds_space &= self._spacing.doubles or part[0] not in " ▁"
+                ids += self._processors[adds_space].encode(part.replace(self._mark, ""))
             ids += between[index : index + 1]
         return ids
 
@@ -60,7 +68,8 @@ class SentencePieceTokenizer:
         return max(map(len, self._tokens.pieces))
 
 
-def _load(model: Any, name: str) -> Any:
+def _load(model: Any, adds_space: bool, name: str) -> Any:
+    model.normalizer_spec.add_dummy_prefix = adds_space
     try:
         return SentencePieceProcessor(model_proto=model.SerializeToString())
     except (RuntimeError, ValueError) as error:

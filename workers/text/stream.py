@@ -92,7 +92,7 @@ class TextStream:
         """A control token is not shown, unless a stop string or a marker spells it."""
         piece = self._vocabulary.piece(token)
         if token in self._vocabulary.control_tokens:
-            return piece if any(piece.decode() in text for text in self._spelled) else b""
+            return piece if any(piece in text.encode() for text in self._spelled) else b""
         return piece
 
     def _decode(self, piece: bytes) -> str:

@@ -3,19 +3,45 @@
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from msgspec import json
 
+from ...ipc.errors import StartupError
 from .pre_tokenizers import PreTokenizer
+from .tokenizer_config import AddedToken, TokenizerConfig
 
-_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
 _BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # with ASCII's bars, or full-width ones
 
 
 def is_control(spelling: str, is_special: bool) -> bool:
     """Some models, such as DeepSeek's, do not mark the tokens that open a turn as special."""
     return is_special or _BARRED.fullmatch(spelling) is not None
+
+
+def byte_level_steps(patterns: list[str], to_bytes: dict[str, Any] = BYTE_LEVEL) -> dict[str, Any]:
+    """The parts of a tokenizer.json that stand around its model."""
+    steps = [*map(_split, patterns), to_bytes | {"use_regex": False}]
+    return {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}, "decoder": BYTE_LEVEL}
+
+
+def _sentencepiece_steps(adds_leading_space: bool) -> dict[str, Any]:
+    steps: list[dict[str, Any]] = [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+    ]
+    if adds_leading_space:
+        steps.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    return {
+        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+        "decoder": {"type": "Sequence", "decoders": steps},
+    }
+
+
+def _split(pattern: str) -> dict[str, Any]:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
 
 
 class Added(NamedTuple):
@@ -32,42 +58,48 @@ class Tokens:
     added: dict[int, Added]
     opening: list[int]  # around a prompt
     closing: list[int]
+    verbatim: bool = False  # whether the added tokens skip the decoder, as they do in llama.cpp
+
+    @classmethod
+    def configured(
+        cls, pieces: list[str], own: list[AddedToken], config: TokenizerConfig, adds_bos: bool
+    ) -> Self:
+        """A folder's: `own` are the added tokens among the pieces, and `config` has more."""
+        ids = {piece: token for token, piece in enumerate(pieces)}
+        if len(ids) < len(pieces):
+            raise StartupError("the tokenizer has two tokens with the same text")
+        pieces, added = list(pieces), {}
+        for token in config.added_tokens(ids, own):
+            if token.single_word:
+                problem = "is marked single_word, which needs a tokenizer.json"
+                raise StartupError(f"the added token {token.content!r} {problem}")
+            if token.id == len(pieces):
+                pieces.append(token.content)
+            added[token.id] = Added(token.special, token.lstrip, token.rstrip)
+        return cls(pieces, added, *config.edges({pieces[t]: t for t in added}, adds_bos))
 
     @cached_property
     def ids(self) -> dict[str, int]:
         return {piece: token for token, piece in enumerate(self.pieces) if piece}
 
-    def byte_level_json(self, pre: PreTokenizer, merges: list[str]) -> str:
-        splits = [
-            {"type": "Split", "pattern": {"Regex": each}, "behavior": "Isolated", "invert": False}
-            for each in pre.patterns
-        ]
-        steps = [*splits, _BYTE_LEVEL | {"use_regex": False}]
-        return self._json(
-            {"merges": merges, "ignore_merges": pre.whole_words},
-            pre_tokenizer={"type": "Sequence", "pretokenizers": steps},
-            decoder=_BYTE_LEVEL,
-        )
+    def bpe_json(self, pre: PreTokenizer, merges: list[str]) -> str:
+        model = {"merges": merges, "ignore_merges": pre.whole_words}
+        if pre.byte_level:
+            return self._json(model, **byte_level_steps(pre.patterns))
+        cuts = {"type": "Sequence", "pretokenizers": list(map(_split, pre.patterns))}
+        steps = _sentencepiece_steps(adds_leading_space=False)
+        return self._json(model | {"byte_fallback": True}, pre_tokenizer=cuts, **steps)
 
     def sentencepiece_json(self, adds_leading_space: bool) -> str:
         """It decodes. It has no merges, since SentencePiece itself does the encoding."""
-        steps: list[dict[str, Any]] = [
-            {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
-            {"type": "ByteFallback"},
-            {"type": "Fuse"},
-        ]
-        if adds_leading_space:
-            steps.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-        return self._json(
-            {"merges": [], "byte_fallback": True},
-            normalizer={"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
-            decoder={"type": "Sequence", "decoders": steps},
-        )
+        steps = _sentencepiece_steps(adds_leading_space)
+        return self._json({"merges": [], "byte_fallback": True}, **steps)
 
     def _json(self, model: dict[str, Any], **steps: Any) -> str:
         added = [
             {"id": token, "content": self.pieces[token], "single_word": False, "normalized": False}
             | how._asdict()
+            | {"verbatim": self.verbatim}
             for token, how in self.added.items()
         ]
         model = {"type": "BPE", "vocab": self.ids} | model

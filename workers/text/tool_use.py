@@ -12,7 +12,8 @@ from .generic_tools import Escape, Json, as_plain_turns, with_prompt
 from .sandbox import OutOfTime
 from .template import Arguments, ChatTemplate
 
-_TOOL = Tool("probe", "probe's purpose", b'{"type": "object", "properties": {}, "required": []}')
+_SCHEMA = b'{"type": "object", "properties": {}, "required": []}'
+PROBE_TOOL = Tool("probe", "probe's purpose", _SCHEMA)
 _CALL = ToolCall("123456789", "probe", '{"key": "probe value"}')
 
 
@@ -20,7 +21,7 @@ class ToolUse:
     """What the template can do is found by trying. What it cannot, a generic prompt does."""
 
     def __init__(self, template: ChatTemplate, parser: ToolCallParser, escape: Escape) -> None:
-        self._template, self._escape = template, escape
+        self.template, self._escape = template, escape
         self.syntax = syntax_named("hermes" if parser == "auto" else parser)
         self._takes_text = False  # arguments as a string, where most take an object
         written = self._try_calls(1)
@@ -56,12 +57,12 @@ class ToolUse:
         result = Message(role="tool", content="done", tool_call_id=_CALL.id)
         asking = Message(role="assistant", content="", tool_calls=[_CALL] * count)
         messages = [Message(role="user", content="a"), asking, *[result] * count, *later]
-        return self._try(messages, [_TOOL])
+        return self._try(messages, [PROBE_TOOL])
 
     def _try(self, messages: list[Message], tools: list[Tool]) -> str:
         variables = {"tools": [self._describe(tool) for tool in tools] or None}
         try:
-            return self._template.render(list(map(self._for_template, messages)), variables, True)
+            return self.template.render(list(map(self._for_template, messages)), variables, True)
         except (Exception, OutOfTime):  # a template is a program, and may raise anything
             return ""
 

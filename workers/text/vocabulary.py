@@ -19,12 +19,20 @@ def _byte_characters() -> list[str]:
 BYTE_CHARACTERS = _byte_characters()
 _BYTE_OF_CHARACTER = {character: byte for byte, character in enumerate(BYTE_CHARACTERS)}
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_SENTENCEPIECE_STEPS: dict[str, dict[str, Any]] = {
+    "Metaspace": {"replacement": "▁"},
+    "Replace": {"pattern": {"String": "▁"}, "content": " "},
+    "ByteFallback": {},
+    "Fuse": {},
+    "Strip": {"content": " ", "start": 1, "stop": 0},
+}
 
 
 class _AddedToken(Struct):
     id: int
     content: str
     special: bool = False
+    verbatim: bool = False  # our own field: it skips the decoder
 
 
 class _Model(Struct):
@@ -48,10 +56,14 @@ class Vocabulary:
             vocab = {piece: token for token, (piece, _) in enumerate(vocab)}
         decoder = file.decoder or {"type": "none"}
         steps = {step["type"]: step for step in decoder.get("decoders", [decoder])}
-        to_bytes = _choose_decoding(set(steps))
+        to_bytes = _choose_decoding(steps)
 
         self._pieces = {token: to_bytes(piece) for piece, token in vocab.items()}
-        self._pieces |= {added.id: added.content.encode() for added in file.added_tokens}
+        for added in file.added_tokens:
+            piece = to_bytes(added.content)
+            # An added "café" is text, though a byte-level decoder takes its "é" for one byte.
+            is_text = added.content not in vocab and "\ufffd" in piece.decode(errors="replace")
+            self._pieces[added.id] = added.content.encode() if added.verbatim or is_text else piece
         self.control_tokens = {added.id for added in file.added_tokens if added.special}
         # SentencePiece puts a space ahead of the first word, which decoding takes off again.
         self.adds_leading_space = "Strip" in steps or (
@@ -70,15 +82,20 @@ class Vocabulary:
         return self._pieces.get(token, b"")
 
 
-def _choose_decoding(steps: set[str]) -> Callable[[str], bytes]:
-    if "ByteLevel" in steps:
+def _choose_decoding(steps: dict[str, dict[str, Any]]) -> Callable[[str], bytes]:
+    if steps.keys() == {"ByteLevel"}:
         return _from_byte_level
-    if steps <= {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}:
-        return _from_sentencepiece
+    if steps.keys() & {"Metaspace", "Replace"} and all(map(_is_usual, steps.values())):
+        return _from_sentencepiece if "ByteFallback" in steps else _with_spaces
     raise StartupError(
         f"tokenizer.json has an unsupported decoder ({', '.join(sorted(steps))}); "
         "byte-level and SentencePiece ones are supported"
     )
+
+
+def _is_usual(step: dict[str, Any]) -> bool:
+    usual = _SENTENCEPIECE_STEPS.get(step["type"])
+    return usual is not None and usual.items() <= step.items()
 
 
 def _from_byte_level(piece: str) -> bytes:
@@ -91,4 +108,8 @@ def _from_byte_level(piece: str) -> bytes:
 def _from_sentencepiece(piece: str) -> bytes:
     if match := _BYTE_PIECE.fullmatch(piece):
         return bytes.fromhex(match[1])
+    return _with_spaces(piece)
+
+
+def _with_spaces(piece: str) -> bytes:
     return piece.replace("▁", " ").encode()

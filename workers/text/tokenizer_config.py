@@ -1,0 +1,168 @@
+"""Reads tokenizer_config.json and the two files that came before it, as transformers does."""
+
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from ...ipc.errors import StartupError
+from .documents import Documents
+
+CONFIG, SPECIAL_TOKENS, ADDED_TOKENS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
+NAMES = tuple(f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
+
+# The classes of transformers that have rules of their own, with the tokens that they name.
+_END = "<|endoftext|>"
+CLASSES = {
+    "Llama": {"bos": "<s>", "eos": "</s>", "unk": "<unk>"},
+    "Gemma": {"bos": "<bos>", "eos": "<eos>", "unk": "<unk>", "pad": "<pad>", "mask": "<mask>"},
+    "Qwen2": {"eos": _END, "unk": _END, "pad": _END},
+    "GPT2": {"bos": _END, "eos": _END, "unk": _END},
+}
+_USUAL_CLASSES = {"qwen3": "Qwen2", "qwen3_moe": "Qwen2", "gemma3": "Gemma", "gemma3_text": "Gemma"}
+_IMPOSED_CLASSES = {"qwen2": "Qwen2", "mistral": ""}  # whatever the files say
+
+TokenId = Annotated[int, Meta(ge=0, lt=2**24)]
+
+
+class AddedToken(Struct):
+    """As in tokenizer.json."""
+
+    content: str
+    id: TokenId = 0
+    special: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    single_word: bool = False
+    normalized: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.normalized is None:
+            self.normalized = not self.special
+
+
+_Token = str | AddedToken
+
+
+class _Options(Struct):
+    added_tokens_decoder: dict[TokenId, AddedToken] | None = None
+    additional_special_tokens: list[_Token] | None = None
+    extra_special_tokens: list[_Token] | dict[str, _Token] | None = None
+    tokenizer_class: str | None = None
+    add_bos_token: bool | None = None
+    add_eos_token: bool | None = None
+    add_prefix_space: bool | None = None
+    legacy: bool | None = None
+    split_special_tokens: bool | None = None
+
+
+class _Model(Struct):
+    model_type: str = ""
+    tokenizer_class: str | None = None
+
+
+class TokenizerConfig:
+    def __init__(self, documents: Documents) -> None:
+        self._documents = documents
+        fields = documents.object(CONFIG)
+        self.options: _Options = documents.convert(CONFIG, fields, _Options)
+        if self.options.split_special_tokens:
+            problem = "sets split_special_tokens, which is not supported"
+            raise StartupError(f"{documents.where(CONFIG)} {problem}")
+        self.kind = self._class()  # a key of CLASSES, or else empty
+        self._named = self._read_names(CONFIG, fields, self.options)
+        self._unnamed = _unnamed(self.options)
+        self.listed = self.options.added_tokens_decoder or {}
+        if self.options.added_tokens_decoder is None:
+            self._read_forerunners()
+
+    def special_tokens(self) -> dict[str, str]:
+        """The text of `bos_token` and its like, by name."""
+        usual = {f"{name}_token": text for name, text in CLASSES.get(self.kind, {}).items()}
+        stated = {name: token and token.content for name, token in self._named.items()}
+        return {name: text for name, text in (usual | stated).items() if text}
+
+    def added_tokens(self, vocab: Mapping[str, int], own: Iterable[AddedToken]) -> list[AddedToken]:
+        """With those of the tokenizer's `own` file. Each new one gets the next free id."""
+        added = {token.content: token for token in own}
+        is_newer = self.options.added_tokens_decoder is not None
+        for _, token in sorted(self.listed.items()):
+            if is_newer or token.content not in added:
+                added[token.content] = token
+        for token in (*filter(None, self._named.values()), *self._unnamed):
+            added.setdefault(token.content, token)
+        for text in self.special_tokens().values():
+            if text in added:
+                added[text] = replace(added[text], special=True)
+            elif text in vocab:
+                added[text] = AddedToken(text, special=True)
+        added.pop("", None)
+        new = (text for text in added if text not in vocab)
+        ids = {text: token for token, text in enumerate(new, len(vocab))}
+        return [replace(token, id=vocab.get(t, ids.get(t))) for t, token in added.items()]
+
+    def edges(self, ids: Mapping[str, int], adds_bos: bool) -> tuple[list[int], list[int]]:
+        """What stands before and after a prompt, if no tokenizer.json says so."""
+        named, options = self.special_tokens(), self.options
+
+        def edge(name: str, is_added: bool | None) -> list[int]:
+            return [ids[named[name]]] if is_added and named.get(name) in ids else []
+
+        adds_bos = adds_bos if options.add_bos_token is None else options.add_bos_token
+        return edge("bos_token", adds_bos), edge("eos_token", options.add_eos_token)
+
+    def name_unless_named(self, texts: dict[str, str]) -> None:
+        """For the tokens that a tokenizer's own file names."""
+        for name in texts.keys() - self._named.keys() - self.special_tokens().keys():
+            self._named[name] = AddedToken(texts[name], special=True)
+
+    def _class(self) -> str:
+        documents = self._documents
+        model = documents.convert("config.json", documents.object("config.json"), _Model)
+        stated = self.options.tokenizer_class or model.tokenizer_class or ""
+        name = stated.removesuffix("Fast").removesuffix("Tokenizer")
+        name = _IMPOSED_CLASSES.get(model.model_type, name or _USUAL_CLASSES.get(model.model_type))
+        return name if name in CLASSES else ""
+
+    def _read_forerunners(self) -> None:
+        documents = self._documents
+        fields = documents.object(SPECIAL_TOKENS)
+        options = documents.convert(SPECIAL_TOKENS, fields, _Options)
+        self._named |= self._read_names(SPECIAL_TOKENS, fields, options)
+        self._unnamed += _unnamed(options)
+        special = {*self.special_tokens().values(), *(token.content for token in self._unnamed)}
+        ids = documents.convert(ADDED_TOKENS, documents.object(ADDED_TOKENS), dict[str, TokenId])
+        self.listed = {id: AddedToken(text, special=text in special) for text, id in ids.items()}
+
+    def _read_names(
+        self, file: str, fields: dict[str, Any], options: _Options
+    ) -> dict[str, AddedToken | None]:
+        """None takes away a token that the class names."""
+        stated = {
+            name: value
+            for name, value in fields.items()
+            if name in NAMES or (name.endswith("_token") and isinstance(value, str | dict))
+        }
+        named = {
+            name: self._documents.convert(file, value, _Token | None, name)
+            for name, value in stated.items()
+        }
+        if isinstance(options.extra_special_tokens, dict):
+            named |= options.extra_special_tokens
+        return {name: _special(token) if token else None for name, token in named.items()}
+
+
+def _unnamed(options: _Options) -> list[AddedToken]:
+    extra = options.extra_special_tokens or options.additional_special_tokens
+    return list(map(_special, extra)) if isinstance(extra, list) else []
+
+
+def _special(token: _Token) -> AddedToken:
+    if isinstance(token, str):
+        return AddedToken(token, special=True)
+    return replace(token, special=True)
