@@ -42,6 +42,7 @@ def _add_model_flags(add: Callable[..., object]) -> None:
     add(
         "-m", "--model", help="a folder, a GGUF file, or REPO or REPO:QUANT on the Hugging Face hub"
     )
+    add("--revision", metavar="REV", help="a branch, tag or commit on the hub (default: main)")
     add(
         "--served-model-name",
         metavar="NAME",

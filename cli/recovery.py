@@ -9,6 +9,7 @@ from typing import Literal, NoReturn
 from msgspec.structs import replace
 
 from ..frontend.pipeline import Pipeline
+from ..hub.held import find_change
 from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Role, WorkerSettings
 from ..workers.supervisor import Supervisor
@@ -55,6 +56,7 @@ class Recovery:
         self._states = [_State(team) for team in layout.teams]
         self._budget = RestartBudget(settings.max_restarts, settings.restart_window)
         self._stage: Literal["starting", "serving", "stopping"] = "starting"
+        self._worker_settings: WorkerSettings | None = None
 
     def configure(self, settings: WorkerSettings) -> None:
         self._worker_settings = settings
@@ -79,6 +81,14 @@ class Recovery:
         state = next(state for state in self._states if state.team.includes(role))
         if role.epoch != state.epoch:
             return
+        if self._stage != "stopping" and (change := self._find_change(state.team)):
+            self._tasks.fail(
+                StartupError(
+                    f"{change}, so the {role.name} process cannot load the same model; "
+                    "start the server again to serve the new one"
+                )
+            )
+            return
         if role.epoch and role.name not in how:
             how = f"the {role.name} process could not start again: {how}"
         if not (isinstance(self._node, OtherNode) and self._node.tell(Lost(role, how))):
@@ -92,6 +102,10 @@ class Recovery:
         if state.restarting:
             state.restarting.cancel()
         state.restarting = self._tasks.start(self._obey(state))
+
+    def _find_change(self, team: Team) -> str | None:
+        settings = self._worker_settings
+        return settings and find_change(settings.engine, reads_weights=team.replica is not None)
 
     def _replace(self, state: _State, how: str) -> None:
         team, now = state.team, time.monotonic()
@@ -122,6 +136,7 @@ class Recovery:
         pipeline.outages.drop_mail(team.inbox)
         await asyncio.sleep(seconds_before_restart(state.num_failed_starts))
         settings = self._worker_settings
+        assert settings is not None
         if (num_tokens := pipeline.readiness.pools.get(team.inbox)) and not state.num_failed_starts:
             # The memory that is free has changed, but what was admitted must still fit.
             settings = replace(settings, engine=replace(settings.engine, num_tokens=num_tokens))
@@ -139,6 +154,7 @@ class Recovery:
 
     async def _obey(self, state: _State) -> None:
         await self._end_processes(state.team)
+        assert self._worker_settings is not None
         self._supervisor.restart(state.team.names, state.epoch, self._worker_settings)
 
     async def _end_processes(self, team: Team) -> None:

@@ -13,9 +13,10 @@ from msgspec.structs import replace
 from ..frontend.llamacpp.slot_files import SlotFiles
 from ..frontend.pipeline import Pipeline
 from ..frontend.transfers import Transfers
+from ..hub.find import find_model
+from ..hub.held import hold
 from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Loading, Role, WorkerSettings
-from ..workers.download import find_model
 from ..workers.precheck import check_config
 from ..workers.supervisor import Supervisor
 from .http import serve_http
@@ -136,9 +137,10 @@ class Server:
         report = partial(self._tasks.call_from_thread, on_loading)
         with_weights = not settings.engine.dummy_weight
         path = await self._tasks.in_thread(
-            find_model, settings.model, with_weights, report, check_config
+            find_model, settings.model, with_weights, report, check_config, settings.revision
         )
         engine = replace(settings.engine, model_path=str(path))
+        engine = await self._tasks.in_thread(hold, engine, self._supervisor.directory)
         rendezvous = None
         if topology.tp_size > 1:
             on_loading(Loading("joining the ranks"))

@@ -19,6 +19,7 @@ from .topology import Topology
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
     model: str
+    revision: str | None
     served_model_name: str
     host: str
     port: int
@@ -49,6 +50,7 @@ def read_serve_flags(flags: argparse.Namespace) -> ServerSettings:
     system_prompt = read("--system-prompt-file", flags.system_prompt_file)
     return ServerSettings(
         model=model,
+        revision=flags.revision or None,
         served_model_name=flags.served_model_name or name,
         host=flags.host,
         port=flags.port,

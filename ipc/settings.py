@@ -13,10 +13,23 @@ ToolCallParser = Literal["auto", "hermes", "qwen3_coder", "llama3_json", "mistra
 ReasoningParser = Literal["auto", "qwen3", "deepseek_r1", "none"]
 
 
+class Stamp(Struct, frozen=True, kw_only=True):
+    """How one of the model's files looked when the server started."""
+
+    path: str  # by which the workers open it
+    origin: str  # by which the operator knows it
+    is_weights: bool
+    size: int
+    modified_ns: int
+    changed_ns: int
+    samples: str  # a digest of parts of it
+
+
 class EngineSettings(Struct, frozen=True, kw_only=True):
     """How to run the model. None means that the engine chooses."""
 
     model_path: str  # a folder with config.json and the weights, or a GGUF file
+    stamps: tuple[Stamp, ...] = ()  # of its files, once a server holds them
     device: Device = "auto"
     backend: BackendName = "auto"
     quantization: Quantization = "none"  # of weights that are stored unquantised

@@ -20,11 +20,11 @@ from ..cli.values import whole
 from ..engine.load import load_runner
 from ..engine.scheduler.loop import drain
 from ..engine.step import Runner
+from ..hub.find import find_model
 from ..ipc.errors import StartupError
 from ..ipc.sampling import Sampling
 from ..ipc.sequences import Generate
 from ..ipc.settings import Placement
-from ..workers.download import find_model
 from ..workers.text.files import TextFiles
 
 DEFAULT_CHUNK_LENGTH = 512
@@ -50,7 +50,7 @@ def measure(flags: argparse.Namespace) -> None:
     if settings.topology.local_count > 1 or settings.topology.nnodes > 1 or settings.gpus:
         raise StartupError("perplexity is measured in one process, on the first device")
     length = settings.engine.max_seq_len_override or DEFAULT_CHUNK_LENGTH
-    path = find_model(settings.model, not settings.engine.dummy_weight, lambda _: None)
+    path = find_model(settings.model, not settings.engine.dummy_weight, revision=settings.revision)
     engine = replace(
         settings.engine,
         model_path=str(path),

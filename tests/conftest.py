@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from stoker.workers.download import find_model
+from stoker.hub.find import find_model
 from tests.support.scripted import ScriptedServer
 from tests.support.templates import QWEN3
 
@@ -26,7 +26,7 @@ def pytest_collection():
 
 @pytest.fixture(scope="session")
 def smol_folder() -> Path:
-    return find_model("HuggingFaceTB/SmolLM2-135M-Instruct", True, lambda loading: None)
+    return find_model("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 @pytest.fixture(scope="session")

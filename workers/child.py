@@ -14,6 +14,7 @@ from typing import NoReturn
 
 from msgspec import json
 
+from ..hub.held import find_change, with_original_paths
 from ..ipc.channels import FRONTEND, Sender
 from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Failed, Ready, Role, WorkerSettings
@@ -30,9 +31,13 @@ class Child:
         threading.Thread(target=self._follow_parent, daemon=True).start()
 
     def wait_for_settings(self) -> WorkerSettings:
-        return json.decode(self._lines.get(), type=WorkerSettings)
+        self._settings = json.decode(self._lines.get(), type=WorkerSettings)
+        return self._settings
 
     def announce(self, ready: Ready) -> None:
+        """Refuses if the files were written to before they had all been read."""
+        if change := find_change(self._settings.engine, reads_weights=ready.engine is not None):
+            raise StartupError(change)
         gc.freeze()  # what is loaded stays, and walking it would pause the streams
         ready.epoch = self.role.epoch
         self.frontend.send(ready)
@@ -54,7 +59,7 @@ def run_child(main: Callable[[Child], NoReturn]) -> NoReturn:
     try:
         main(child)
     except StartupError as error:
-        child.frontend.send(Failed(child.role, str(error)))
+        child.frontend.send(Failed(child.role, with_original_paths(str(error), child.directory)))
         threading.Event().wait()  # an exit could overtake the message
     except BaseException:
         traceback.print_exc()

@@ -10,12 +10,14 @@ from typing import NoReturn
 
 from msgspec import msgpack
 
+from ..engine.device import use_expandable_segments
 from ..engine.disk.folder import CacheFolder, lock
 from ..engine.disk.model import KvModel
 from ..engine.disk.tier import Disk
 from ..engine.scheduler.loop import run
 from ..engine.scheduler.pipeline import Message, Pipeline, Surroundings
 from ..engine.step import Runner
+from ..hub.held import guarded
 from ..ipc.calls import Wake
 from ..ipc.channels import DETOKENIZER, Inbox, Sender
 from ..ipc.lifecycle import Loading, Ready
@@ -32,6 +34,8 @@ def main(child: Child) -> NoReturn:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+
+    use_expandable_segments()
 
     # The engine's imports take time, in which the parent finds the model.
     from ..engine.load import load_runner
@@ -67,6 +71,8 @@ def schedule(child: Child, runner: Runner, settings: EngineSettings, model: KvMo
     name, placement = child.role.name, child.role.placement
     inbox: Inbox[Message] = Inbox(child.directory, name, msgpack.Decoder(Message))
     itself = Sender(child.directory, name)
+    # Without a disk tier, the weights are hashed at the first export or import.
+    model.identify = guarded(model.identify, settings, reads_weights=True)
     disk = None
     if settings.cache_dir:
         num_replicas = max(placement.local_count // placement.tp_size, 1)  # on this machine

@@ -13,6 +13,7 @@ import numpy as np
 from ml_dtypes import bfloat16
 from safetensors import SafetensorError, safe_open
 
+from ...hub.files import files_at
 from ...ipc.errors import StartupError
 from ..models.layers import Matrix, Weight
 
@@ -32,6 +33,10 @@ class Checkpoint(Protocol):
 
     def __contains__(self, name: str) -> bool: ...
 
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the stored tensors, unless the format's reader refuses those that it does not know."""
+        ...
+
     def tensor(self, name: str, *shape: int) -> Weight: ...
 
     def matrix(self, name: str, rows: int, depth: int) -> Matrix:
@@ -43,10 +48,6 @@ class Checkpoint(Protocol):
         ...
 
 
-class _Index(msgspec.Struct):
-    weight_map: dict[str, str]
-
-
 class _Entry(msgspec.Struct):
     dtype: str
     shape: tuple[int, ...]
@@ -56,11 +57,11 @@ class _Entry(msgspec.Struct):
 class Safetensors:
     """Tensors are views of the mapped files, so a rank reads only the parts that it slices out."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, files: list[str] | None = None) -> None:
         self.quantized: dict[str, Tally] = {}
         self._folder = folder
         self._entries: dict[str, tuple[_Entry, memoryview]] = {}
-        for path in _weight_files(folder):
+        for path in (folder / name for name in files or files_at(folder).weights):
             try:
                 self._map(path)
             except (OSError, ValueError, SafetensorError, msgspec.MsgspecError) as error:
@@ -68,6 +69,9 @@ class Safetensors:
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: entry.shape for name, (entry, _) in self._entries.items()}
 
     def tensor(self, name: str, *shape: int) -> Weight:
         if name not in self._entries:
@@ -111,19 +115,6 @@ def digest_of(names: Iterable[str], describe: Callable[[str], str]) -> str:
     return sha256("".join(lines).encode()).hexdigest()
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    if index.exists():
-        try:
-            names = msgspec.json.decode(index.read_text("utf-8-sig"), type=_Index).weight_map
-        except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
-            raise StartupError(f"cannot read {index}: {error}") from None
-        return [folder / name for name in sorted(set(names.values()))]
-    if files := sorted(folder.glob("*.safetensors")):
-        return files
-    raise StartupError(f"{folder} holds no .safetensors file; other weight formats are not loaded")
-
-
 class RandomWeights:
     """Seeded by name, so that every rank, device and run sees the same model."""
 
@@ -133,7 +124,10 @@ class RandomWeights:
         self.quantized: dict[str, Tally] = {}
 
     def __contains__(self, name: str) -> bool:
-        return True
+        return False  # none is stored: each is made when it is asked for
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {}
 
     def matrix(self, name: str, rows: int, depth: int) -> Matrix:
         return self.tensor(name, rows, depth)

@@ -4,9 +4,9 @@ import argparse
 import re
 import shlex
 
+from ...hub.find import find_model
 from ...ipc.errors import StartupError
 from ...ipc.settings import EngineSettings
-from ...workers.download import find_model
 from ...workers.text.files import TextFiles
 from ...workers.text.vocabulary import Vocabulary
 from ..serving import SMALL_MODEL, run_script
@@ -32,7 +32,7 @@ def main() -> None:
     flags = parser.parse_args()
 
     try:
-        path = str(find_model(flags.model, True, lambda _: None))
+        path = str(find_model(flags.model))
         texts = Vocabulary(TextFiles(EngineSettings(model_path=path)).tokenizer_json()).texts
     except StartupError as error:
         parser.error(str(error))

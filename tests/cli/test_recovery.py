@@ -38,7 +38,7 @@ def server(shared):
 
 
 def hold_up_loading(folder, for_ever):
-    (folder / "config.json").write_text(json.dumps({"loads_for_ever": for_ever}))
+    (folder / "loads_for_ever").write_text(json.dumps(for_ever))
 
 
 def text_of_stream(chunks):
@@ -183,10 +183,10 @@ def test_when_the_restarts_are_used_up_open_requests_fail_and_the_worker_is_name
 
 def test_a_worker_that_can_no_longer_start_ends_the_server_with_the_reason(tmp_path):
     with ScriptedServer(tmp_path, "--max-restarts", 2) as server:
-        tokenizer = server.wait_ready().workers()["tokenizer-0"]
-        (tmp_path / "tokenizer.json").unlink()
-        tokenizer.kill()
-        status, reply = server.request("/v1/completions", STREAM)
+        scheduler = server.wait_ready().workers()["scheduler"]
+        (tmp_path / "script").unlink()
+        scheduler.kill()
+        status, reply = server.request("/v1/completions", STREAM | {"stream": False})
         assert (status, server.process.wait(20)) == (503, 1)
         for line in (reply["error"]["message"], server.log.splitlines()[-1]):
-            assert re.search(r"tokenizer-0 .*tokenizer\.json.* have failed in a row", line)
+            assert re.search(r"scheduler .*has no script.* have failed in a row", line)

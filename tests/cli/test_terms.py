@@ -1,5 +1,6 @@
 from stoker.cli.terms import disagreement, read_terms
 from stoker.cli.topology import Topology
+from stoker.hub.held import hold
 from stoker.ipc.settings import EngineSettings
 
 
@@ -7,7 +8,7 @@ def test_nodes_compare_every_part_of_a_gguf_model_whatever_its_name(tmp_path):
     def terms(name, *parts):
         for number, data in enumerate(parts, 1):
             (path := tmp_path / f"{name}-{number:05}-of-00002.gguf").write_bytes(data)
-        return read_terms(EngineSettings(model_path=str(path)), Topology())
+        return read_terms(hold(EngineSettings(model_path=str(path)), tmp_path / "held"), Topology())
 
     ours = terms("a", b"one", b"two")
     assert disagreement(ours, terms("b", b"one", b"two"), 1) is None

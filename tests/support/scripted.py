@@ -12,15 +12,17 @@ from tests.support.tiny_tokenizer import END, EOS, tokens_of, write_tokenizer
 
 
 class ScriptedServer(Server):
-    """It talks to its model through files in the model's folder."""
+    """It talks to its model through files beside the model's."""
 
     def __init__(self, folder, *flags, loads_for_ever=False):
         self._folder = write_tokenizer(folder, eos_token_id=[EOS, END], temperature=0.6, top_k=20)
-        (folder / "config.json").write_text(json.dumps({"loads_for_ever": loads_for_ever}))
+        (folder / "config.json").write_text("{}")
+        (folder / "model.safetensors").touch()
+        (folder / "loads_for_ever").write_text(json.dumps(loads_for_ever))
         (folder / "received").write_text("")
         self.say(" cat</s>")
         command = [sys.executable, "-m", "tests.support.scripted_launch"]
-        environment = {"PYTHONPATH": str(ROOT)}
+        environment = {"PYTHONPATH": str(ROOT), "SCRIPT_FOLDER": str(folder)}
         super().__init__("-m", folder, *flags, command=command, environment=environment)
 
     def say(self, output, seconds_a_step=0.0):

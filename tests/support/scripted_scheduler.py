@@ -16,6 +16,7 @@ from stoker.engine.scheduler.pipeline import Message, Pipeline, Surroundings
 from stoker.engine.step import StepResult
 from stoker.ipc.calls import Wake
 from stoker.ipc.channels import DETOKENIZER, Inbox, Sender
+from stoker.ipc.errors import StartupError
 from stoker.ipc.lifecycle import Loading, Ready
 from stoker.ipc.sampling import Logprobs
 from stoker.ipc.sequences import EngineInfo, Generate
@@ -44,7 +45,7 @@ class ScriptedRunner:
             num_slots=settings.max_running_requests,
             max_prefill_length=256,
         )
-        self._script = Path(settings.model_path) / "script"
+        self._script = Path(os.environ["SCRIPT_FOLDER"]) / "script"
         self._slots = {}
         self._seconds = 0.0
 
@@ -74,9 +75,11 @@ class ScriptedRunner:
 
 def main(child):
     settings = child.wait_for_settings().engine
-    folder = Path(settings.model_path)
+    folder = Path(os.environ["SCRIPT_FOLDER"])
     child.frontend.send(Loading("loading weights", 1, 4))
-    if json.loads((folder / "config.json").read_text())["loads_for_ever"]:
+    if not (folder / "script").exists():
+        raise StartupError("the model has no script")
+    if json.loads((folder / "loads_for_ever").read_text()):
         threading.Event().wait()
     inbox = Inbox(child.directory, child.role.name, msgspec.msgpack.Decoder(Message))
     record = (folder / "received").open("ab", buffering=0)

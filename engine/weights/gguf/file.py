@@ -11,8 +11,8 @@ import numpy as np
 from gguf import GGUFReader, GGUFValueType, ReaderField, ReaderTensor
 from numpy.typing import NDArray
 
+from ....hub.gguf_names import gguf_parts
 from ....ipc.errors import StartupError
-from ....ipc.paths import gguf_parts
 
 Fields = TypeVar("Fields", bound=msgspec.Struct)
 

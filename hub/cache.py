@@ -1,0 +1,97 @@
+"""What the Hugging Face cache can tell about a repository, with no network call."""
+
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+from msgspec import DecodeError, Struct, json
+
+from .files import CONFIG, OLDER_DOCUMENTS
+
+
+class NotCachedError(Exception):
+    """The repository has, or may have, a file that the cache lacks."""
+
+
+class Contents(Struct):
+    """What the hub said of a commit, which the library forgets of a mirror's bare 404s."""
+
+    listed: list[str] = []  # all its files, or none
+    absent: list[str] = []
+
+    @staticmethod
+    def load(repo: str, commit: str) -> "Contents":
+        with suppress(OSError, DecodeError):
+            return json.decode(_record(repo, commit).read_bytes(), type=Contents)
+        with suppress(errors.CachedRepoTreeNotFoundError):  # which `hf download` leaves
+            return Contents([file.path for file in hub.get_cached_repo_tree(repo, revision=commit)])
+        return Contents()
+
+    def save(self, repo: str, commit: str) -> None:
+        with suppress(OSError):  # then the next start asks again
+            _record(repo, commit).write_bytes(json.encode(self))
+
+
+class Cached:
+    """A `Source` that raises `NotCachedError` where only the hub knows the answer."""
+
+    def __init__(self, repo: str, revision: str | None) -> None:
+        self._repo = repo
+        self._folder = _snapshot(repo, revision)
+        self._contents = Contents.load(repo, self._folder.name)
+
+    def __str__(self) -> str:
+        return self._repo
+
+    @cached_property
+    def names(self) -> list[str]:
+        return self._contents.listed or self._on_disk()
+
+    def get(self, name: str) -> Path | None:
+        found = hub.try_to_load_from_cache(self._repo, name, revision=self._folder.name)
+        if isinstance(found, str):
+            return Path(found)
+        listed = self._contents.listed
+        if found is not None or name in self._contents.absent or (listed and name not in listed):
+            return None
+        raise NotCachedError(name)
+
+    def _on_disk(self) -> list[str]:
+        paths = filter(Path.is_file, self._folder.rglob("*"))
+        return [str(path.relative_to(self._folder)) for path in paths]
+
+
+class Offline(Cached):
+    """For when the hub cannot be asked. Like transformers, it takes unknown files to be absent."""
+
+    @cached_property
+    def names(self) -> list[str]:
+        return self._on_disk()
+
+    def get(self, name: str) -> Path | None:
+        try:
+            return super().get(name)
+        except NotCachedError:
+            if name in self._contents.listed and name not in OLDER_DOCUMENTS:
+                raise
+            return None
+
+
+def _snapshot(repo: str, revision: str | None) -> Path:
+    # This way is the quicker to import.
+    if isinstance(config := hub.try_to_load_from_cache(repo, CONFIG, revision=revision), str):
+        return Path(config).parent
+    try:
+        return Path(
+            hub.snapshot_download(
+                repo, revision=revision, ignore_patterns="*", local_files_only=True
+            )
+        )
+    except errors.LocalEntryNotFoundError:
+        raise NotCachedError(repo) from None
+
+
+def _record(repo: str, commit: str) -> Path:
+    return hub.cached_assets_path("stoker", repo, "contents") / f"{commit}.json"

@@ -1,0 +1,134 @@
+"""Turns a name on the hub into a folder or a GGUF file, fetching what is not yet on disk."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import errors
+
+from ..ipc.errors import StartupError
+from ..ipc.lifecycle import Loading
+from .cache import Cached, NotCachedError, Offline
+from .files import (
+    CONFIG,
+    Source,
+    choose_documents,
+    choose_weights,
+    lacks,
+    refuse_adapter,
+    require_tokenizer,
+)
+from .gguf_names import DEFAULT_TAGS, choose_gguf, gguf_models, gguf_parts
+from .remote import Remote
+
+CACHE_FAILURES = (NotCachedError, StartupError, OSError, errors.HFValidationError)
+
+log = logging.getLogger(__name__)
+logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # we report its failures
+
+
+@dataclass(frozen=True)
+class HubModel:
+    repo: str
+    tag: str  # picks a GGUF file
+    revision: str | None
+    with_weights: bool
+    check: Callable[[Path], None]
+
+    def __str__(self) -> str:
+        return f"{self.repo} at --revision {self.revision}" if self.revision else self.repo
+
+    def find(self, report: Callable[[Loading], None]) -> Path:
+        with suppress(*CACHE_FAILURES):
+            return self._gather(Cached(self.repo, self.revision))
+        report(Loading(f"looking up {self}"))
+        remote = Remote(self.repo, self.revision, report)
+        try:
+            try:
+                return self._gather(remote)
+            finally:
+                remote.remember()
+        except StartupError:
+            raise
+        except Exception as error:  # the kinds of network error differ between the hub's versions
+            if not remote.absent and (path := self._settle_for_cache(error)):  # it never answered
+                return path
+            raise self._explain(error) from None
+
+    def _settle_for_cache(self, error: Exception) -> Path | None:
+        try:
+            path = self._gather(Offline(self.repo, self.revision))
+        except CACHE_FAILURES:
+            return None
+        log.warning(
+            "WARNING: using the cached files of %s; the hub cannot say whether it has more (%s)",
+            self,
+            _reason(error),
+        )
+        return path
+
+    def _gather(self, source: Source) -> Path:
+        names = source.names
+        if not self.tag:
+            try:
+                return self._gather_folder(source)
+            except StartupError:  # beside GGUF files, there may be a stub of a config.json
+                if not gguf_models(names) or any(name.endswith(".safetensors") for name in names):
+                    raise
+        return self._gather_gguf(source)
+
+    def _gather_folder(self, source: Source) -> Path:
+        if self.with_weights:
+            refuse_adapter(source)
+        if (config := source.get(CONFIG)) is None:
+            raise self._no_such_model()
+        if isinstance(source, Remote) or (gguf_models(source.names) and not self.with_weights):
+            self.check(config.parent)
+        documents = choose_documents(source)
+        if self.with_weights:
+            require_tokenizer(source, documents)
+            choose_weights(source)
+        return config.parent
+
+    def _gather_gguf(self, source: Source) -> Path:
+        first = choose_gguf(source.names, self.tag)
+        if first is None and not source.names:
+            raise self._no_such_model()
+        if first is None:
+            choices = ", ".join(gguf_models(source.names)) or "none"
+            raise StartupError(
+                f"{self} has no GGUF file for {self.tag or ' or '.join(DEFAULT_TAGS)}; "
+                f"name one as {self.repo}:FILE (it has {choices})"
+            )
+        paths = []
+        for name in gguf_parts(first):
+            if (path := source.get(name)) is None:
+                raise lacks(source, name)
+            paths.append(path)
+        return paths[0]
+
+    def _explain(self, error: Exception) -> StartupError:
+        if isinstance(error, errors.GatedRepoError):
+            return StartupError(
+                f"{self.repo} is gated: accept its terms on the Hugging Face hub, then set HF_TOKEN"
+            )
+        if isinstance(error, errors.RevisionNotFoundError):
+            return StartupError(f"{self.repo} has no branch, tag or commit {self.revision}")
+        if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+            return self._no_such_model()
+        return StartupError(
+            f"{self} is not a folder, and fetching it from the Hugging Face hub failed; "
+            f"check the name and the network ({_reason(error)})"
+        )
+
+    def _no_such_model(self) -> StartupError:
+        return StartupError(
+            f"{self} is neither a folder nor a model on the Hugging Face hub with a {CONFIG} or "
+            "GGUF files; check the name, or set HF_TOKEN if the model is private"
+        )
+
+
+def _reason(error: Exception) -> str:
+    return str(error.__cause__ or error).strip().partition("\n")[0]

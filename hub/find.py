@@ -1,0 +1,64 @@
+"""Turns `--model` into a folder or a GGUF file on this machine."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from ..ipc.errors import StartupError
+from ..ipc.lifecycle import Loading
+from ..ipc.paths import typed_path
+from .files import CONFIG, Folder, refuse_adapter
+from .gguf_names import gguf_models
+
+
+def find_model(
+    model: str,
+    with_weights: bool = True,
+    report: Callable[[Loading], None] = lambda loading: None,
+    check: Callable[[Path], None] = lambda folder: None,
+    revision: str | None = None,
+) -> Path:
+    """A model that is whole in the hub's cache is found without a network call.
+
+    Before anything large is downloaded, `check` is given the folder with config.json to refuse.
+    """
+    if path := _find_locally(model):
+        if revision:
+            raise StartupError(f"--revision is for a name on the hub, but {model} is a local path")
+        return path
+
+    from .download import HubModel  # the hub's library is slow to import
+
+    repo, _, tag = model.partition(":")
+    return HubModel(repo, tag, revision, with_weights, check).find(report)
+
+
+def _find_locally(model: str) -> Path | None:
+    """None if `model` can only be a name on the hub."""
+    path = typed_path(model)
+    try:
+        if path.is_dir():
+            return _find_in_folder(path.resolve())
+        if path.is_file():
+            # A link keeps its name, by which the other parts are found.
+            return path.parent.resolve() / path.name
+        if path.exists():
+            raise StartupError(f"{path} is neither a folder nor a regular file")
+    except OSError as error:
+        raise StartupError(f"cannot read --model {path}: {error.strerror}") from None
+    is_file = model.lower().endswith(".gguf") and ":" not in model
+    if is_file or model.startswith(("/", ".", "~")):
+        raise StartupError(f"the {'file' if is_file else 'folder'} {model} does not exist")
+    return None
+
+
+def _find_in_folder(path: Path) -> Path:
+    folder = Folder(path)
+    if folder.get(CONFIG):
+        return path
+    models = gguf_models(folder.names)
+    if len(models) == 1:
+        return path / models[0]
+    if models:
+        raise StartupError(f"{path} holds several models; name one of {', '.join(models)}")
+    refuse_adapter(folder)
+    raise StartupError(f"{path} is not a model's folder: it has no {CONFIG} and no GGUF file")

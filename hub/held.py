@@ -1,0 +1,133 @@
+"""Holds on to the files that a server started with, whatever becomes of their names.
+
+Workers read the model from a private folder. It has copies of the small files, and links to the
+parent's open descriptors of the weights, which outlast a rename or a deletion. Writing into a file
+of weights cannot be prevented, but its stamp shows it.
+"""
+
+import fcntl
+import hashlib
+import logging
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from ..ipc.errors import StartupError
+from ..ipc.settings import EngineSettings, Stamp
+from .files import files_at
+
+NUM_SAMPLES = 64
+SAMPLE_BYTES = 4096
+
+Result = TypeVar("Result")
+
+log = logging.getLogger(__name__)
+
+
+def hold(settings: EngineSettings, directory: Path) -> EngineSettings:
+    """Returns settings that name the private folder. The files stay open until the process ends."""
+    path = Path(settings.model_path)
+    files = files_at(path, with_weights=not settings.dummy_weight)
+    stamps = []
+    for name in [*files.documents, *files.weights]:
+        origin = files.folder / name
+        own = _held_path(directory, origin)
+        try:
+            own.parent.mkdir(parents=True, exist_ok=True)
+            if name in files.weights:
+                own.symlink_to(_lasting_path(origin))
+            else:
+                shutil.copyfile(origin, own)
+            stamps.append(_stamp(own, str(origin), name in files.weights))
+        except OSError as error:
+            what = f"read {origin}" if error.filename == str(origin) else f"keep {origin} in {own}"
+            raise StartupError(f"cannot {what}: {error.strerror}") from None
+    with suppress(OSError):  # systemd spares a locked folder when it clears out old files
+        fcntl.flock(os.open(_held_path(directory, Path("/")), os.O_RDONLY), fcntl.LOCK_SH)
+    return replace(settings, model_path=str(_held_path(directory, path)), stamps=tuple(stamps))
+
+
+def find_change(settings: EngineSettings, reads_weights: bool) -> str | None:
+    """Says how the files that a worker reads differ from those that the server started with."""
+    reads_weights |= not Path(settings.model_path).is_dir()  # a GGUF file holds the tokenizer too
+    for stamp in settings.stamps:
+        if stamp.is_weights and not reads_weights:
+            continue
+        path = Path(stamp.path)
+        what = stamp.origin if stamp.is_weights else f"{path}, the copy of {stamp.origin},"
+        try:
+            # Any write moves this time, but so does a rename, which does no harm.
+            if path.stat().st_ctime_ns == stamp.changed_ns:
+                continue
+            now = _stamp(path, stamp.origin, stamp.is_weights)
+        except OSError as error:
+            return f"{what} can no longer be read ({error.strerror})"
+        if replace(now, changed_ns=stamp.changed_ns) != stamp:
+            return f"{what} was overwritten after the server started"
+    return None
+
+
+def guarded(
+    read: Callable[[], Result], settings: EngineSettings, reads_weights: bool
+) -> Callable[[], Result]:
+    """For what a worker reads only once a client asks. It raises `OSError` after a change."""
+
+    def check() -> None:
+        if change := find_change(settings, reads_weights):
+            log.warning("WARNING: %s, so a request that needs it is refused", change)
+            raise OSError("the model's files have changed since the server started; restart it")
+
+    def read_unchanged() -> Result:
+        check()  # reading a mapped file beyond its new end would kill the process
+        result = read()
+        check()
+        return result
+
+    return read_unchanged
+
+
+def with_original_paths(message: str, directory: Path) -> str:
+    """An operator knows the files by where they came from."""
+    return message.replace(str(_held_path(directory, Path("/"))), "")
+
+
+def _held_path(directory: Path, origin: Path) -> Path:
+    return directory / "model" / origin.relative_to("/")
+
+
+def _lasting_path(origin: Path) -> Path:
+    """Where there is no /proc to open it by, a replaced file counts as overwritten."""
+    lasting = Path(f"/proc/{os.getpid()}/fd/{os.open(origin, os.O_RDONLY)}")
+    with suppress(OSError):
+        # Of a process with capabilities, the folder is root's, and closed to the workers.
+        if lasting.parent.stat().st_uid == os.geteuid() and lasting.samefile(origin):
+            return lasting
+    return origin
+
+
+def _stamp(path: Path, origin: str, is_weights: bool) -> Stamp:
+    status = path.stat()
+    return Stamp(
+        path=str(path),
+        origin=origin,
+        is_weights=is_weights,
+        size=status.st_size,
+        modified_ns=status.st_mtime_ns,
+        changed_ns=status.st_ctime_ns,
+        samples=_sample(path),
+    )
+
+
+def _sample(path: Path) -> str:
+    """A digest that tells a model from its fine-tunes without reading gigabytes."""
+    digest = hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        size = file.seek(0, os.SEEK_END)
+        for offset in range(0, size, max(size // NUM_SAMPLES, SAMPLE_BYTES)):
+            digest.update(os.pread(file.fileno(), SAMPLE_BYTES, offset))
+    return digest.hexdigest()

@@ -1,0 +1,93 @@
+"""A repository on the Hugging Face hub, whose library downloads each file into its cache."""
+
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path, PurePath
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+
+from ..ipc.lifecycle import Loading
+from .cache import Contents
+
+SECONDS_TO_LIST = 10
+NO_LIST = (401, 403, 404, 405, 501)  # as mirrors answer that serve files only by name
+
+
+class Remote:
+    """A `Source`."""
+
+    def __init__(self, repo: str, revision: str | None, report: Callable[[Loading], None]) -> None:
+        self._repo = repo
+        self._revision = revision
+        self._report = report
+        self._listed: dict[str | None, list[str]] = {}  # by commit
+        self._commit: str | None = None
+        self.absent: list[str] = []
+
+    def __str__(self) -> str:
+        return self._repo
+
+    @cached_property
+    def names(self) -> list[str]:
+        try:
+            info = hub.HfApi().model_info(
+                self._repo, revision=self._revision, timeout=SECONDS_TO_LIST
+            )
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code in NO_LIST:
+                return []
+            raise
+        self._listed[info.sha] = [file.rfilename for file in info.siblings or []]
+        return self._listed[info.sha]
+
+    def get(self, name: str) -> Path | None:
+        if name in self.absent or (path := self._download(name)) is None:
+            self.absent.append(name)
+            return None
+        commit = path.parents[len(PurePath(name).parts) - 1].name
+        if self._commit not in (None, commit):
+            raise OSError("it got a new commit during the download")
+        self._commit = commit
+        return path
+
+    def remember(self) -> None:
+        """So that `Cached` can give the same answers."""
+        if self._commit:
+            listed = self._listed.get(self._commit, [])
+            Contents(listed, self.absent).save(self._repo, self._commit)
+
+    def _download(self, name: str) -> Path | None:
+        bar = _progress_bar(name, self._report)
+        try:
+            return Path(
+                hub.hf_hub_download(self._repo, name, revision=self._revision, tqdm_class=bar)
+            )
+        except errors.RevisionNotFoundError:
+            raise
+        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+            # A mirror's 404 does not say what is missing, so the library takes it for a fault.
+            for cause in (error, error.__cause__):
+                if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
+                    return None
+            raise
+
+
+def _progress_bar(name: str, report: Callable[[Loading], None]) -> Any:
+    """A class for the hub to draw its progress with, which reports it instead."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    done = 0  # the hub may draw several bars for a file; the one that is furthest counts
+
+    class Bar(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
+
+        def update(self, n: float | None = 1) -> None:
+            nonlocal done
+            self.n += n or 0
+            done = max(done, int(self.n))
+            report(Loading(f"downloading {name}", done, max(done, int(self.total or 0))))
+
+    return Bar
