@@ -1,5 +1,6 @@
 """Finds the family that a config.json names, and reads the file as that family means it."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ from .mistral import Mistral
 from .qwen2 import Qwen2
 from .qwen3 import Qwen3
 from .qwen3_moe import Qwen3Moe
-from .rope import Rope, read_rope
+from .rope import Rope
+from .unsupported import unsupported_field, unsupported_shape
 
 ARCHITECTURES: dict[str, type[Llama[Any] | Gemma3[Any]]] = {
     "llama": Llama,
@@ -24,27 +26,24 @@ ARCHITECTURES: dict[str, type[Llama[Any] | Gemma3[Any]]] = {
     "qwen3_moe": Qwen3Moe,
     "gemma3_text": Gemma3,
 }
-REFUSED = {  # fields that change the maths when set, in ways that no back end follows
-    "mlp_bias": "biases in the MLP",
-    "attn_logit_softcapping": "a soft cap on attention scores",
-    "final_logit_softcapping": "a soft cap on logits",
-    "use_bidirectional_attention": "bidirectional attention",
-}
 
 
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
-    try:
-        fields = msgspec.json.decode(path.read_text("utf-8-sig"), type=Fields)
+    return config_from(read_fields(path), str(path))
+
+
+def read_fields(path: Path) -> Fields:
+    try:  # Python's own JSON has Infinity and NaN, which transformers writes
+        return msgspec.convert(json.loads(path.read_text("utf-8-sig")), Fields)
     except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
         raise StartupError(f"cannot read {path}: {error}") from None
-    return config_from(fields, str(path))
 
 
 def config_from(fields: Fields, source: str) -> ModelConfig:
     """`fields` are spelled as transformers 4 or 5 does. `source` names them in errors."""
     try:
-        fields = _text_part(fields)
+        fields = text_part(fields)
         family = ARCHITECTURES.get(str(fields.get("model_type")))
         if family is None:
             raise StartupError(
@@ -52,8 +51,10 @@ def config_from(fields: Fields, source: str) -> ModelConfig:
                 f"Stoker runs {', '.join(ARCHITECTURES)}"
             )
         fields = family.defaults | fields
-        config = _with_yarn_context(family.configure(_shared_part(fields), fields))
-        problem = _unsupported_field(fields, *family.activation) or _unsupported_shape(config)
+        shared = _shared_part(fields, family.rope(fields))
+        config = _with_yarn_context(family.configure(shared, fields))
+        problem = unsupported_field(fields, family.activations, family.activation_field)
+        problem = problem or unsupported_shape(config)
     except (ValueError, TypeError, ArithmeticError, RecursionError, msgspec.MsgspecError) as error:
         raise StartupError(f"cannot read {source}: {error}") from None
     if problem:
@@ -61,54 +62,24 @@ def config_from(fields: Fields, source: str) -> ModelConfig:
     return config
 
 
-def _text_part(fields: Fields) -> Fields:
+def text_part(fields: Fields) -> Fields:
     """A multimodal Gemma 3 nests its text model's fields, except those about the whole file."""
     if fields.get("model_type") != "gemma3":
         return fields
-    whole = ("quantization_config", "tie_word_embeddings")
+    whole = ("quantization_config", "tie_word_embeddings", "is_causal", "configuration_files")
     outer = {name: fields[name] for name in whole if fields.get(name) is not None}
-    return dict(fields.get("text_config") or {}) | outer | {"model_type": "gemma3_text"}
+    implied = {"model_type": "gemma3_text", "tie_word_embeddings": True}
+    return dict(fields.get("text_config") or {}) | implied | outer
 
 
-def _shared_part(fields: Fields) -> ModelConfig:
+def _shared_part(fields: Fields, rope: Rope) -> ModelConfig:
     """What all families spell alike, with the values that are implied."""
     fields = {name: value for name, value in fields.items() if value is not None}
     heads, hidden = fields.get("num_attention_heads"), fields.get("hidden_size")
     if isinstance(heads, int) and isinstance(hidden, int) and heads > 0:
         fields.setdefault("num_key_value_heads", heads)
         fields.setdefault("head_dim", hidden // heads)
-    rope = read_rope(_global_rope(fields), fields, fields.get("rope_theta", 1e4))
     return ModelConfig(**asdict(msgspec.convert(fields | {"rope": rope}, Shared)))
-
-
-def _global_rope(fields: Fields) -> Fields:
-    old, new = (dict(fields.get(name) or {}) for name in ("rope_scaling", "rope_parameters"))
-    if not new.keys() & {"full_attention", "sliding_attention"}:
-        return old or new
-    if fields["model_type"] != "gemma3_text":
-        raise ValueError("rope_parameters differ by type of layer, but this family has one rope")
-    return dict(new.get("full_attention") or {}) | old
-
-
-def _unsupported_field(fields: Fields, activation_field: str, activation: str) -> str | None:
-    if quantization := fields.get("quantization_config"):
-        return f"{dict(quantization).get('quant_method')!r} quantisation"
-    if fields.get(activation_field) not in (None, activation):
-        return f"the activation {fields[activation_field]!r}"
-    return next((what for name, what in REFUSED.items() if fields.get(name)), None)
-
-
-def _unsupported_shape(config: ModelConfig) -> str | None:
-    for rope in filter(None, (config.rope, config.local_rope)):
-        if rope.rope_type not in Rope.TYPES:
-            return f"{rope.rope_type!r} rope scaling"
-        if rope.partial_rotary_factor != 1:
-            return "a rope that turns only part of each head"
-        if rope.rope_type == "factors" and 2 * len(rope.factors) != config.head_dim:
-            return f"{len(rope.factors)} rope factors for heads of size {config.head_dim}"
-    if config.num_attention_heads % config.num_key_value_heads:
-        return f"{config.num_attention_heads} heads over {config.num_key_value_heads} KV heads"
-    return None
 
 
 def _with_yarn_context(config: ModelConfig) -> ModelConfig:

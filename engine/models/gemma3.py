@@ -7,24 +7,17 @@ from msgspec import convert
 from msgspec.structs import replace
 
 from ..weights.builder import Builder
+from ..weights.head import root_of
 from .config import Count, Fields, ModelConfig
+from .gemma3_ropes import global_rope, local_rope
 from .layers import X
-from .rope import Positive, read_rope
+from .rope import Positive
 from .windows import Windows
-
-# Where the text model lies: on its own, and in the two spellings of a multimodal checkpoint.
-HEADS = {
-    "model": "lm_head",
-    "language_model.model": "language_model.lm_head",
-    "model.language_model": "lm_head",
-}
 
 
 class LocalLayers(Windows, kw_only=True):
     sliding_window_pattern: Count = 6  # the last layer of every so many is global
     query_pre_attn_scalar: Positive = 256
-    rope_local_base_freq: Positive = 1e4
-    rope_parameters: dict[str, Fields | None] | None = None  # by the type of layer
 
 
 class Gemma3Block(Generic[X]):
@@ -50,31 +43,32 @@ class Gemma3(Generic[X]):
         "head_dim": 256,
         "max_position_embeddings": 131072,
         "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4,
         "tie_word_embeddings": True,
     }
-    activation = ("hidden_activation", "gelu_pytorch_tanh")
+    activation_field = "hidden_activation"
+    activations = ("gelu_pytorch_tanh", "gelu_new")
+    rope = staticmethod(global_rope)
 
     @staticmethod
     def configure(config: ModelConfig, fields: Fields) -> ModelConfig:
         local = convert(fields, LocalLayers)
-        sliding = (local.rope_parameters or {}).get("sliding_attention") or {}
         return replace(
             config,
             windows=local.of_layers(lambda layer: (layer + 1) % local.sliding_window_pattern > 0),
-            local_rope=read_rope(sliding, fields, local.rope_local_base_freq),
+            local_rope=local_rope(fields),
             score_divisor=local.query_pre_attn_scalar,
             gate="gelu_tanh",
         )
 
     def __init__(self, build: Builder[X]) -> None:
         build = dataclasses.replace(build, norm_offset=1.0)
-        root = next((r for r in HEADS if f"{r}.norm.weight" in build.checkpoint), "model")
-        self.embed, self.unembed = build.vocabulary(
-            f"{root}.embed_tokens", HEADS[root], scale=build.config.hidden_size**0.5
-        )
+        root = root_of(build.checkpoint)
+        self.embed, self.unembed = build.vocabulary(scale=build.config.hidden_size**0.5)
         self.blocks = [Gemma3Block(build, f"{root}.layers.{n}", n) for n in build.layers()]
         self.norm = build.norm(f"{root}.norm")
         self.keep_outputs = build.keep_outputs
+        build.finish()
 
     def __call__(self) -> X:
         """The logits of the step's output rows, [outputs, vocabulary]."""

@@ -6,6 +6,7 @@ from typing import ClassVar, Generic
 from ..weights.builder import Builder
 from .config import Fields, ModelConfig
 from .layers import X
+from .rope import only_rope
 
 
 class LlamaBlock(Generic[X]):
@@ -21,20 +22,25 @@ class LlamaBlock(Generic[X]):
 
 class Llama(Generic[X]):
     defaults: ClassVar[Fields] = {}  # of fields that config.json leaves out
-    activation = ("hidden_act", "silu")  # its field in config.json, and the one value that runs
+    activation_field = "hidden_act"
+    activations = ("silu", "swish")  # the names of the one that runs
+    rope = staticmethod(only_rope)
     qkv_bias = False  # whether q, k and v have biases even without `attention_bias`
     qk_norm = False
 
     @staticmethod
     def configure(config: ModelConfig, fields: Fields) -> ModelConfig:
         """Add what only this family's `fields` say. Raises ValueError if they make no sense."""
+        if fields.get("mlp_bias"):
+            raise ValueError("biases in the MLP (mlp_bias) are not supported")
         return config
 
     def __init__(self, build: Builder[X]) -> None:
-        self.embed, self.unembed = build.vocabulary("model.embed_tokens", "lm_head")
+        self.embed, self.unembed = build.vocabulary()
         self.blocks = [LlamaBlock(self, build, layer) for layer in build.layers()]
         self.norm = build.norm("model.norm")
         self.keep_outputs = build.keep_outputs
+        build.finish()
 
     def mlp(self, build: Builder[X], name: str, layer: int) -> Callable[[X], X]:
         return build.mlp(name)

@@ -16,4 +16,5 @@ class Mistral(Llama[X]):
 
     @staticmethod
     def configure(config: ModelConfig, fields: Fields) -> ModelConfig:
-        return replace(config, windows=convert(fields, Windows).of_layers_from(0))
+        windows = convert(fields, Windows).of_layers_from(0)
+        return replace(config, windows=windows, attention_bias=False)  # whatever the field says

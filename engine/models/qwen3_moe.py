@@ -37,13 +37,19 @@ class Routing(Struct):
 
 
 class Qwen3Moe(Qwen3[X]):
-    defaults: ClassVar[Fields] = {"intermediate_size": 6144, "max_position_embeddings": 32768}
+    defaults: ClassVar[Fields] = {
+        "intermediate_size": 6144,
+        "num_key_value_heads": 4,
+        "max_position_embeddings": 32768,
+    }
 
     @staticmethod
     def configure(config: ModelConfig, fields: Fields) -> ModelConfig:
+        # All layers have the window or none has: transformers does not look at their types.
+        windows = replace(convert(fields, QwenWindows), layer_types=None)
         return replace(
             config,
-            windows=convert(fields, QwenWindows).of_layers_from(0),
+            windows=windows.of_layers_from(0),
             mixture=convert(fields, Routing).mixture(config.num_hidden_layers),
         )
 

@@ -12,6 +12,10 @@ from numpy.typing import NDArray
 Positive = Annotated[float, Meta(ge=1e-6, le=1e12)]
 Gain = Annotated[float, Meta(ge=0, le=1000)]
 ORIGINAL = "original_max_position_embeddings"
+DEFAULT_THETA = 1e4
+LAYER_TYPES = ("full_attention", "sliding_attention")
+# Found in published ropes, and of no effect on text in transformers.
+REMARKS = ("type", "attn_factor", "finetuned", "mrope_section", "mrope_interleaved")
 
 
 class Rope(Struct, frozen=True, kw_only=True):
@@ -79,6 +83,18 @@ class Rope(Struct, frozen=True, kw_only=True):
         return first, max(min(last, head_dim - 1), first + 0.001)
 
 
+def only_rope(fields: dict[str, Any]) -> Rope:
+    """Of a family whose layers all have the same."""
+    old, new = (dict(fields.get(name) or {}) for name in ("rope_scaling", "rope_parameters"))
+    if new.keys() & LAYER_TYPES:
+        raise ValueError("rope_parameters differ by type of layer, but this family has one rope")
+    # Model cards have users add rope_scaling, which takes the place of rope_parameters. Unlike
+    # transformers, we keep the theta that was in there: without it the model is another.
+    kept = {name: new[name] for name in ("rope_theta", "partial_rotary_factor") if new.get(name)}
+    fields = kept | {name: value for name, value in fields.items() if value is not None}
+    return read_rope(old or new, fields, fields.get("rope_theta", DEFAULT_THETA))
+
+
 def read_rope(own: dict[str, Any], fields: dict[str, Any], theta: float) -> Rope:
     """From a rope's `own` object in config.json, and the `fields` around it that fill its gaps."""
     own = {name: value for name, value in own.items() if value is not None}
@@ -92,7 +108,12 @@ def read_rope(own: dict[str, Any], fields: dict[str, Any], theta: float) -> Rope
     own = implied | own
     if fields.get(ORIGINAL):  # here the outer one prevails, as it does in transformers
         own[ORIGINAL] = fields[ORIGINAL]
+    context = fields.get("max_position_embeddings") or 2048
+    if own["rope_type"] in ("llama3", "yarn"):
+        own.setdefault(ORIGINAL, context)
     if own["rope_type"] == "yarn":
-        context = fields.get("max_position_embeddings") or 2048
-        own.setdefault("factor", context / (own.setdefault(ORIGINAL, context) or context))
+        own.setdefault("factor", context / (own[ORIGINAL] or context))
+    unknown = own.keys() - {*Rope.__struct_fields__, *REMARKS}
+    if unknown and own["rope_type"] in Rope.TYPES:  # another type is refused by its name
+        raise ValueError(f"the rope has the field {min(unknown)!r}, which is not supported")
     return msgspec.convert(own, Rope)

@@ -1,7 +1,7 @@
 """Turns a checkpoint's named weights into a back end's layers, cut to this rank's shard."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic
 
 import numpy as np
@@ -9,7 +9,9 @@ import numpy as np
 from ..models.config import Mixture, ModelConfig
 from ..models.layers import Attention, Experts, Layers, Matrix, Norm, Weight, X
 from .checkpoint import Checkpoint
+from .head import vocabulary_names
 from .shard import Shard
+from .unread import refuse_unread
 
 Report = Callable[[str, int, int], None]  # (phase, done, total)
 MlpWeights = tuple[Matrix, Matrix, Matrix]  # gate, up, down
@@ -23,6 +25,7 @@ class Builder(Generic[X]):
     shard: Shard
     report: Report
     norm_offset: float = 0.0  # added to the stored weights of every norm
+    read: set[str] = field(default_factory=set)  # the names of the tensors taken so far
 
     def layers(self) -> Iterator[int]:
         count = self.config.num_hidden_layers
@@ -30,13 +33,15 @@ class Builder(Generic[X]):
             yield layer
             self.report("loading weights", layer + 1, count)
 
-    def vocabulary(
-        self, embedding: str, head: str, scale: float = 1.0
-    ) -> tuple[Callable[[], X], Callable[[X], X]]:
+    def finish(self) -> None:
+        refuse_unread(self.checkpoint, self.read, self.config.model_type)
+
+    def vocabulary(self, scale: float = 1.0) -> tuple[Callable[[], X], Callable[[X], X]]:
         config, part = self.config, self.shard.vocabulary
+        embedding, head = vocabulary_names(config, self.checkpoint)
         embed, unembed = self.backend.vocabulary(
             self._rows(embedding, config.vocab_size, part),
-            None if config.tie_word_embeddings else self._rows(head, config.vocab_size, part),
+            self._rows(head, config.vocab_size, part) if head else None,
             part.start,
             scale,
         )
@@ -62,9 +67,9 @@ class Builder(Generic[X]):
             ("v", config.num_key_value_heads, shard.kv_heads),
         ):
             width, part = count * config.head_dim, self._channels(heads)
-            weights.append(self._rows(f"{name}.{letter}_proj", width, part))
+            weights.append(self._rows(f"{name}.{letter}_proj.weight", width, part))
             if bias or config.attention_bias:
-                whole = self.checkpoint.tensor(f"{name}.{letter}_proj.bias", width)
+                whole = self._tensor(f"{name}.{letter}_proj.bias", width)
                 biases.append(whole[part.start : part.stop])
         return self.backend.linear(weights, np.hstack(biases) if biases else None)
 
@@ -87,11 +92,12 @@ class Builder(Generic[X]):
         return self.backend.attention(spec)
 
     def attention_out(self, name: str) -> Callable[[X], X]:
-        config, bias = self.config, None
-        if config.attention_bias and self.shard.heads.start == 0:  # one rank adds it to the sum
-            bias = self.checkpoint.tensor(f"{name}.bias", config.hidden_size)
+        config = self.config
+        bias = self._tensor(f"{name}.bias", config.hidden_size) if config.attention_bias else None
+        if self.shard.heads.start:  # one rank adds it to the sum
+            bias = None
         width = config.num_attention_heads * config.head_dim
-        weight = self._columns(name, width, self._channels(self.shard.heads))
+        weight = self._columns(f"{name}.weight", width, self._channels(self.shard.heads))
         return self._summed(self.backend.linear([weight], bias))
 
     def mlp(self, name: str) -> Callable[[X], X]:
@@ -103,7 +109,7 @@ class Builder(Generic[X]):
     def experts(self, name: str, mixture: Mixture) -> Callable[[X], X]:
         gates, ups, downs = zip(*self._expert_weights(f"{name}.experts", mixture), strict=True)
         hidden = self.config.hidden_size
-        router = self.checkpoint.tensor(f"{name}.gate.weight", mixture.count, hidden)
+        router = self._tensor(f"{name}.gate.weight", mixture.count, hidden)
         spec = Experts(router, gates, ups, downs, mixture.top_k, mixture.normalize)
         return self._summed(self.backend.experts(spec))
 
@@ -115,26 +121,32 @@ class Builder(Generic[X]):
     def _sharded(self) -> bool:
         return len(self.shard.heads) < self.config.num_attention_heads
 
+    def _tensor(self, name: str, *shape: int) -> Weight:
+        self.read.add(name)
+        return self.checkpoint.tensor(name, *shape)
+
+    def _matrix(self, name: str, rows: int, depth: int) -> Matrix:
+        self.read.add(name)
+        return self.checkpoint.matrix(name, rows, depth)
+
     def _gains(self, name: str, width: int) -> Weight:
-        stored = self.checkpoint.tensor(f"{name}.weight", width)
+        stored = self._tensor(f"{name}.weight", width)
         return stored.astype(np.float32) + self.norm_offset if self.norm_offset else stored
 
     def _channels(self, heads: range) -> range:
         return range(heads.start * self.config.head_dim, heads.stop * self.config.head_dim)
 
     def _rows(self, name: str, count: int, part: range) -> Matrix:
-        weight = self.checkpoint.matrix(f"{name}.weight", count, self.config.hidden_size)
-        return weight[part.start : part.stop]
+        return self._matrix(name, count, self.config.hidden_size)[part.start : part.stop]
 
     def _columns(self, name: str, count: int, part: range) -> Matrix:
-        weight = self.checkpoint.matrix(f"{name}.weight", self.config.hidden_size, count)
-        return weight[:, part.start : part.stop]
+        return self._matrix(name, self.config.hidden_size, count)[:, part.start : part.stop]
 
     def _mlp_weights(self, name: str, width: int, part: range) -> MlpWeights:
         return (
-            self._rows(f"{name}.gate_proj", width, part),
-            self._rows(f"{name}.up_proj", width, part),
-            self._columns(f"{name}.down_proj", width, part),
+            self._rows(f"{name}.gate_proj.weight", width, part),
+            self._rows(f"{name}.up_proj.weight", width, part),
+            self._columns(f"{name}.down_proj.weight", width, part),
         )
 
     def _expert_weights(self, name: str, mixture: Mixture) -> list[MlpWeights]:
@@ -143,8 +155,8 @@ class Builder(Generic[X]):
         if f"{name}.0.up_proj.weight" in checkpoint or f"{name}.gate_up_proj" not in checkpoint:
             return [self._mlp_weights(f"{name}.{expert}", width, part) for expert in range(count)]
         # As transformers 5 holds them in memory: all experts in two tensors, gates above ups.
-        fused = checkpoint.tensor(f"{name}.gate_up_proj", count, 2 * width, hidden)
-        downs = checkpoint.tensor(f"{name}.down_proj", count, hidden, width)
+        fused = self._tensor(f"{name}.gate_up_proj", count, 2 * width, hidden)
+        downs = self._tensor(f"{name}.down_proj", count, hidden, width)
         own = slice(part.start, part.stop)
         gates, ups = fused[:, :width], fused[:, width:]
         return list(zip(gates[:, own], ups[:, own], downs[:, :, own], strict=True))

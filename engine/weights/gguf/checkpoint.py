@@ -33,6 +33,9 @@ class GgufCheckpoint:
     def __contains__(self, name: str) -> bool:
         return names.stored_name(self._architecture, name)[0] in self._file.tensors
 
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {}
+
     def tensor(self, name: str, *shape: int) -> Weight:
         self._file.release()  # every layer has norms, so the file is never resident as a whole
         values = dense(self._rows(name, shape)).reshape(shape)

@@ -12,8 +12,18 @@ Count = Annotated[int, Meta(gt=0, le=2**24)]
 
 MODEL_TYPES = {"qwen3moe": "qwen3_moe", "gemma3": "gemma3_text"}  # where the two differ
 GEMMA_27B_LAYERS = 62  # the one size whose scores are not scaled by its heads' width
-# These describe the model without changing what it computes.
-REMARKS = ("vocab_size", "tensor_data_layout", "rope.scaling.finetuned", "use_parallel_residual")
+# In these architectures, llama.cpp computes the same with them and without.
+REMARKS = (
+    "vocab_size",
+    "tensor_data_layout",
+    "use_parallel_residual",
+    "attention.layer_norm_epsilon",
+    "rope.scaling.finetuned",
+    "rope.scaling.yarn_attn_factor",
+    "rope.scaling.yarn_beta_fast",
+    "rope.scaling.yarn_beta_slow",
+    "rope.scaling.yarn_ext_factor",
+)
 
 
 class _Shape(Struct, kw_only=True):
@@ -29,6 +39,7 @@ class _Shape(Struct, kw_only=True):
     value_length: Count | None = field(name="attention.value_length", default=None)
     eps: float = field(name="attention.layer_norm_rms_epsilon")
     causal: bool = field(name="attention.causal", default=True)
+    # llama.cpp has windows in Gemma alone, and passes these over in the others.
     window: int = field(name="attention.sliding_window", default=0)
     pattern: Count | list[bool] = field(name="attention.sliding_window_pattern", default=6)
     expert_count: int = 0
@@ -41,9 +52,6 @@ class _Shape(Struct, kw_only=True):
     factor: float = field(name="rope.scaling.factor", default=0.0)
     old_factor: float = field(name="rope.scale_linear", default=0.0)
     original_length: int = field(name="rope.scaling.original_context_length", default=0)
-    yarn_factor: float | None = field(name="rope.scaling.yarn_attn_factor", default=None)
-    beta_fast: float | None = field(name="rope.scaling.yarn_beta_fast", default=None)
-    beta_slow: float | None = field(name="rope.scaling.yarn_beta_slow", default=None)
 
     @property
     def head_dim(self) -> int:
@@ -84,8 +92,6 @@ def config_fields(file: GgufFile) -> dict[str, Any]:
     }
     if architecture != "qwen2":  # which always has them
         fields["attention_bias"] = any(name.endswith(".bias") for name in file.tensors)
-    if architecture == "llama" and shape.window:
-        fields |= {"model_type": "mistral", "sliding_window": shape.window}
     if architecture == "qwen3moe":
         width = shape.feed_forward_length // max(shape.expert_used_count, 1)
         fields |= {
@@ -120,15 +126,11 @@ def _rope_scaling(file: GgufFile, shape: _Shape) -> dict[str, Any] | None:
         return {"rope_type": "factors", "factor": factor, "factors": divisors.data.tolist()}
     if shape.scaling != "yarn":
         return None if factor == 1 else {"rope_type": "linear", "factor": factor}
-    yarn = {
+    return {
         "rope_type": "yarn",
         "factor": factor,
         "original_max_position_embeddings": shape.original_length or shape.context_length,
-        "attention_factor": shape.yarn_factor,
-        "beta_fast": shape.beta_fast,
-        "beta_slow": shape.beta_slow,
     }
-    return {name: value for name, value in yarn.items() if value is not None}
 
 
 def _unsupported(file: GgufFile, architecture: str, shape: _Shape) -> str | None:
@@ -140,10 +142,6 @@ def _unsupported(file: GgufFile, architecture: str, shape: _Shape) -> str | None
             return f"{architecture}.{key} = {value!r:.40}"
     if shape.expert_count and architecture != "qwen3moe":
         return f"experts in the architecture {architecture!r}"
-    if shape.window and architecture not in ("llama", "gemma3"):
-        return f"a sliding window in the architecture {architecture!r}"
-    if architecture != "gemma3" and file.get(f"{architecture}.attention.sliding_window_pattern"):
-        return f"a pattern of sliding windows in the architecture {architecture!r}"
     if not shape.causal:
         return "attention that is not causal"
     if shape.value_length not in (None, shape.head_dim):

@@ -57,6 +57,8 @@ def test_the_fingerprint_tells_a_model_from_one_with_a_single_weight_changed(wei
     names = list(tensors)
     for number, part in enumerate([names[5:], names[:5]]):
         save_file({name: tensors[name] for name in part}, weights / f"{number}.safetensors")
+    places = {name: f"{name in names[:5]:d}.safetensors" for name in names}
+    (weights / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
     assert fingerprint(weights) == before, "the same weights in other files"
     tensors[names[0]].view(torch.int16).view(-1)[777] ^= 1
     save_file({name: tensors[name] for name in names[:5]}, weights / "1.safetensors")
@@ -66,6 +68,7 @@ def test_the_fingerprint_tells_a_model_from_one_with_a_single_weight_changed(wei
 def test_the_fingerprint_is_spelled_as_in_stored_files(tmp_path):
     config = json.loads((write_checkpoint(tmp_path) / "config.json").read_text())
     config["rope_scaling"] = {"rope_type": "llama3", "factor": 8}
+    config["rope_scaling"]["original_max_position_embeddings"] = 8192
     (tmp_path / "config.json").write_text(json.dumps(config))
     save_file({"w": torch.ones(2, 3)}, tmp_path / "model.safetensors")
     assert fingerprint(tmp_path) == {

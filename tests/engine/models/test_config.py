@@ -4,6 +4,7 @@ from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from stoker.engine.models.families import ARCHITECTURES, config_from
+from stoker.engine.models.rope import ORIGINAL
 from stoker.ipc.errors import StartupError
 from tests.support.checkpoints import DEFAULTS
 
@@ -24,8 +25,6 @@ def read(model_type, **fields):
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
 def test_omitted_fields_take_the_defaults_of_transformers(model_type):
     given = {} if model_type == "gemma3_text" else SIZES
-    if model_type == "qwen3_moe":
-        given = given | {"num_key_value_heads": 4}
     whole = AutoConfig.for_model(model_type, **given).to_dict()
     assert config_from(given | {"model_type": model_type}, "") == config_from(whole, "")
 
@@ -76,6 +75,12 @@ def test_factors_can_state_the_scaling_of_llama_3():
         ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}, (None, 4096)),
         ("qwen2", {"sliding_window": 9, "max_window_layers": 0}, ()),
         ("qwen2", {"sliding_window": 9, "use_sliding_window": True}, ()),
+        ("qwen3_moe", {"layer_types": ["sliding_attention"] * 2}, ()),
+        (
+            "qwen3_moe",
+            {"use_sliding_window": True, "layer_types": ["full_attention"] * 2},
+            (4096, 4096),
+        ),
         ("gemma3_text", {"sliding_window": 9}, (9, 9)),
         ("gemma3_text", {"layer_types": ["full_attention", "sliding_attention"]}, (None, 4096)),
     ],
@@ -98,6 +103,19 @@ def test_windows_lie_where_the_family_puts_them(model_type, fields, windows):
         ("gemma3_text", {"sliding_window_pattern": 0}, "sliding_window_pattern"),
         ("gemma3_text", {"sliding_window": None}, "no sliding_window"),
         ("gemma3_text", {"rope_parameters": {"sliding_attention": {"type": "odd"}}}, "'odd' rope"),
+        ("gemma3_text", {"rope_scaling": {"type": "linear", "factor": 8}}, "given as rope_type"),
+        ("gemma3_text", {"rope_scaling": YARN | {"truncate": False}}, "truncate"),
+        ("gemma3_text", {"rope_scaling": YARN, ORIGINAL: 64}, "among the rope's own fields"),
+        ("gemma3", {"is_causal": False}, "not causal"),
+        ("qwen3", {"is_causal": False}, "not causal"),
+        ("llama", {"mlp_bias": True}, "mlp_bias"),
+        ("llama", {"per_layer_config": {"0": {"head_dim": 8}}}, "per_layer_config"),
+        ("llama", {"logit_scale": 0.0625}, "logit_scale = 0.0625"),
+        ("llama", {"embedding_multiplier": 12}, "embedding_multiplier = 12"),
+        ("llama", {"rope_interleaved": True}, "rope_interleaved = True"),
+        ("llama", {"rope_scaling": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
+        ("llama", {"rope_scaling": YARN | {"beta_slow": 64}}, "beta_slow above"),
+        ("llama", {"rope_scaling": {"type": "llama3", "low_freq_factor": 5}}, "low_freq_factor"),
         ("llama", {"rope_parameters": {"full_attention": {}}}, "this family has one rope"),
         ("llama", {"rope_scaling": {"factor": 4.0}}, "no rope_type"),
         ("llama", {"partial_rotary_factor": 0.5}, "only part of each head"),

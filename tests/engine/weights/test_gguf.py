@@ -42,7 +42,7 @@ def checkpoint_at(path):
     ("family", "fields"),
     [
         ("llama", {"attention_bias": True, "tie_word_embeddings": True}),
-        ("mistral", {}),
+        ("mistral", {"sliding_window": None}),
         ("qwen2", {}),
         ("qwen3", {}),
         ("qwen3_moe", {}),
@@ -77,9 +77,18 @@ def test_rope_scaling_is_read_in_each_form(llama, tmp_path):
     assert rope({"scaling.factor": 4.0}) == rope({"scale_linear": 4.0}) == linear
     yarn = {"scaling.type": "yarn", "scaling.factor": 4.0, "scaling.original_context_length": 64}
     assert rope(yarn) == replace(linear, rope_type="yarn", original_max_position_embeddings=64)
+    unused = {"attn_factor": 0.878, "beta_fast": 16.0, "beta_slow": 2.0, "ext_factor": 0.5}
+    stated = rope(yarn | {f"scaling.yarn_{key}": value for key, value in unused.items()})
+    assert (stated, stated.magnitude) == (rope(yarn), pytest.approx(1.1386, abs=1e-4))
     divisors = np.linspace(1, 8, 16, dtype=np.float32)
     stretched = rope({}, {"rope_freqs.weight": divisors})
     assert stretched.frequencies(32) == pytest.approx(plain.frequencies(32) / divisors)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen3_moe"])
+def test_as_in_llama_cpp_only_gemma_has_windows(tmp_path, family):
+    folder = write_checkpoint(tmp_path, family, sliding_window=9, **SIZES)
+    assert config_at(convert(folder, tmp_path / "a.gguf")).windows == ()
 
 
 def test_a_split_model_is_whole_from_any_part_and_needs_them_all(llama, tmp_path):
