@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 _BLOCK = re.compile(r"[0-9a-f]{64}\.safetensors")
 _RECORD = re.compile(r"[0-9a-f]{64}\.json")
 _UNFINISHED = re.compile(r"[0-9a-f]{64}\.(safetensors|json)\.part")
+_MODEL = re.compile(r"[0-9a-f]{16}")
 _REPLICA = re.compile(r"replica-([0-9]+)")
 
 
@@ -55,6 +56,7 @@ class CacheFolder:
         self.model = model
         self.path = top / model.folder_name / f"replica-{replica}"
         self._pins = self.path.with_name("pins")
+        self._carried_over = self.path.with_name("pins-carried-over")
         self._is_first = replica == 0
         if self._is_first:
             self._inherit(top, num_replicas)
@@ -117,20 +119,14 @@ class CacheFolder:
         _delete(self.path / block.file_name)
 
     def read_records(self) -> list[PinRecord]:
-        found = []
-        for path in _named(self._pins, _RECORD):
-            try:
-                record = records.decode(path.read_bytes())
-                if record.file_name != path.name:
-                    raise UnusableError("it records another pin than its name says")
-                if not record.tokens or not all(
-                    0 <= token < self.model.vocab_size for token in record.tokens
-                ):
-                    raise UnusableError("its tokens are not this model's")
-                found.append(record)
-            except (OSError, UnusableError) as error:
-                log.warning("WARNING: ignoring the pin in %s: %s", path, reason_of(error))
-        return sorted(found, key=lambda record: record.created_at)
+        """The first time, also those of the model that an earlier release ran in its place."""
+        former = self._former_pins()  # before our own, which replica 0 may be adding to
+        found = self._records_in(self._pins)
+        if former:
+            found = self._records_in(former) | found
+            if self._is_first:
+                self._carry_over(former, list(found.values()))
+        return sorted(found.values(), key=lambda record: record.created_at)
 
     def write_record(self, record: PinRecord) -> None:
         if not self._is_first:
@@ -157,6 +153,46 @@ class CacheFolder:
             (self._pins / record.file_name).unlink(missing_ok=True)
             with suppress(OSError):
                 _sync(self._pins)
+
+    def _records_in(self, folder: Path) -> dict[str, PinRecord]:
+        found = {}
+        for path in _named(folder, _RECORD):
+            try:
+                record = records.decode(path.read_bytes())
+                if record.file_name != path.name:
+                    raise UnusableError("it records another pin than its name says")
+                if not record.tokens or not all(
+                    0 <= token < self.model.vocab_size for token in record.tokens
+                ):
+                    raise UnusableError("its tokens are not this model's")
+                found[path.name] = record
+            except (OSError, UnusableError) as error:
+                log.warning("WARNING: ignoring the pin in %s: %s", path, reason_of(error))
+        return found
+
+    def _former_pins(self) -> Path | None:
+        top = self.path.parents[1]
+        others = {folder / "pins" for folder in _named(top, _MODEL)} - {self._pins}
+        others = {pins for pins in others if _named(pins, _RECORD)}
+        if not others or os.access(self._carried_over, os.F_OK):
+            return None
+        former = self.model.former  # asked last, since it may mean reading weights
+        return pins if former and (pins := top / former.folder_name / "pins") in others else None
+
+    def _carry_over(self, former: Path, pins: list[PinRecord]) -> None:
+        """Copies, since that folder is right for a config that does describe the former model."""
+        log.warning(
+            "WARNING: an earlier release misread this model, so the KV in %s is not used; "
+            "its pins are computed again",
+            former.parent,
+        )
+        try:
+            for record in pins:
+                self.write_record(record)
+            self._carried_over.touch()  # or a pin that is deleted would come back
+            _sync(self._carried_over.parent)
+        except OSError as error:
+            log.warning("WARNING: cannot copy the pins in %s: %s", former, reason_of(error))
 
     def _inherit(self, top: Path, num_replicas: int) -> None:
         """Take over the blocks of replicas that an earlier run had and this one has not."""

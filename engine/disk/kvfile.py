@@ -35,6 +35,10 @@ class LaterVersionError(UnusableError):
     pass
 
 
+class OtherModelError(UnusableError):
+    pass
+
+
 class _Tensor(Struct):
     dtype: str
     shape: tuple[_Size, ...]
@@ -197,7 +201,7 @@ def _check_layout(header: _Header, num_data_bytes: int) -> None:
 def _check_model(header: _Header, model: KvModel) -> None:
     for name, ours in model.fingerprint.items():
         if (theirs := header.metadata.get(name, "")) != ours:
-            raise UnusableError(
+            raise OtherModelError(
                 f"it is from another model: its fingerprint has the {name} {theirs[:200]!r}, "
                 f"and this model's has {ours!r}"
             )

@@ -1,7 +1,7 @@
 """What a KV file must have in common with the running model."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import sha256
 from math import prod
@@ -18,6 +18,8 @@ class KvModel:
     dtype: str  # of the pool; a file may have another
     vocab_size: int
     identify: Callable[[], dict[str, str]]
+    # The parts of the fingerprint as an earlier release stated them for the same files.
+    identify_former: Callable[[], dict[str, str]] = dict
 
     @property
     def token_bytes(self) -> int:
@@ -29,6 +31,14 @@ class KvModel:
         fingerprint = self.identify()
         self.identify = fingerprint.copy  # which lets go of the mapped weights
         return fingerprint
+
+    @cached_property
+    def former(self) -> "KvModel | None":
+        """The model that an earlier release ran in this one's place. Only its tokens are of use."""
+        fingerprint = self.fingerprint | self.identify_former()
+        if fingerprint == self.fingerprint:
+            return None
+        return replace(self, identify=fingerprint.copy, identify_former=dict)
 
     @property
     def folder_name(self) -> str:

@@ -1,6 +1,7 @@
 """Moves a whole prefix between the pool and one KV file, for export and import."""
 
 from concurrent.futures import Executor, Future
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from ..cache.table import PageTable
 from ..cache.tree import TOKEN_BYTES, pack
 from ..tasks import wait
 from .index import Block, Piece
-from .kvfile import SPAN_TOKENS, KvFile, KvWriter, UnusableError
+from .kvfile import SPAN_TOKENS, KvFile, KvWriter, OtherModelError, UnusableError
 from .model import KvModel
 from .saver import Save, Saver
 
@@ -36,10 +37,15 @@ class Transfer:
         await wait(closing)
 
     async def open(self, path: Path) -> tuple[list[int], list[Piece]]:
-        """Check a whole file. Returns its tokens, and the pieces from which to load their KV."""
-        file = await wait(self._thread.submit(KvFile, path, self._model))
+        """Check a whole file. Returns its tokens, and the pieces from which to load their KV.
+
+        There are no pieces if an earlier release wrote the file while it misread this model.
+        """
+        file, has_right_kv = await wait(self._thread.submit(self._open, path))
         if file.start:
             raise UnusableError(f"it is not a whole prefix: it starts at token {file.start}")
+        if not has_right_kv:
+            return file.tokens, []
         await wait(self._thread.submit(file.verify))
         pieces = []
         for start in range(0, file.num_tokens, SPAN_TOKENS):
@@ -47,6 +53,15 @@ class Transfer:
             block = Block("", start, key, state="stored")
             pieces.append(Piece(block, start + block.num_tokens, partial(self._read, file, block)))
         return file.tokens, pieces
+
+    def _open(self, path: Path) -> tuple[KvFile, bool]:
+        try:
+            return KvFile(path, self._model), True
+        except OtherModelError:
+            if former := self._model.former:
+                with suppress(OtherModelError):
+                    return KvFile(path, former), False
+            raise
 
     async def _read(self, file: KvFile, block: Block) -> bytes:
         try:

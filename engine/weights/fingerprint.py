@@ -5,11 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
+from ...ipc.errors import StartupError
 from ...ipc.sequences import EngineInfo
 from ...ipc.settings import EngineSettings
 from ..disk.model import KvModel
 from ..models.config import ModelConfig
 from ..models.rope import Rope
+from .misread import misread_config, misread_weights
 from .source import config_at, open_checkpoint, quantization_of
 
 
@@ -20,9 +22,6 @@ def describe(settings: EngineSettings, info: EngineInfo) -> KvModel:
     quantization = quantization_of(settings, checkpoint)
     if settings.kv_cache_dtype != "auto":  # its rounding in one layer changes the next one's KV
         quantization += f" kv={settings.kv_cache_dtype}"
-    rope = _rope(config.rope)
-    if config.local_rope:
-        rope += f"; local {_rope(config.local_rope)}"
     return KvModel(
         shape=(config.num_hidden_layers, 2, config.num_key_value_heads, config.head_dim),
         dtype="F32" if info.kv_dtype == "float32" else "BF16",
@@ -30,10 +29,22 @@ def describe(settings: EngineSettings, info: EngineInfo) -> KvModel:
         identify=lambda: {  # an error names the first that differs, and a digest says the least
             "architecture": _architecture(config),
             "quantization": quantization,
-            "rope": rope,
+            "rope": _ropes(config),
             "weights": checkpoint.digest(),
         },
+        identify_former=lambda: _former_parts(settings, config),
     )
+
+
+def _former_parts(settings: EngineSettings, config: ModelConfig) -> dict[str, str]:
+    try:
+        config = misread_config(Path(settings.model_path), config)
+        parts = {"architecture": _architecture(config), "rope": _ropes(config)}
+        if weights := misread_weights(settings):
+            parts["weights"] = weights.digest()
+    except (StartupError, OSError, ValueError, TypeError, LookupError, AttributeError):
+        return {}  # that release could not load these files, so it stored nothing for them
+    return parts
 
 
 def _architecture(config: ModelConfig) -> str:
@@ -55,6 +66,10 @@ def _architecture(config: ModelConfig) -> str:
             f" normalize={mixture.normalize:d} routed={routed}"
         )
     return text
+
+
+def _ropes(config: ModelConfig) -> str:
+    return "; local ".join(map(_rope, filter(None, (config.rope, config.local_rope))))
 
 
 def _rope(rope: Rope) -> str:
