@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 import huggingface_hub as hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 from msgspec import DecodeError, Struct, json
 
 from .files import CONFIG, OLDER_DOCUMENTS
@@ -40,7 +40,8 @@ class Cached:
     def __init__(self, repo: str, revision: str | None) -> None:
         self._repo = repo
         self._folder = _snapshot(repo, revision)
-        self._contents = Contents.load(repo, self._folder.name)
+        self.commit = self._folder.name
+        self._contents = Contents.load(repo, self.commit)
 
     def __str__(self) -> str:
         return self._repo
@@ -50,7 +51,7 @@ class Cached:
         return self._contents.listed or self._on_disk()
 
     def get(self, name: str) -> Path | None:
-        found = hub.try_to_load_from_cache(self._repo, name, revision=self._folder.name)
+        found = hub.try_to_load_from_cache(self._repo, name, revision=self.commit)
         if isinstance(found, str):
             return Path(found)
         listed = self._contents.listed
@@ -94,4 +95,5 @@ def _snapshot(repo: str, revision: str | None) -> Path:
 
 
 def _record(repo: str, commit: str) -> Path:
-    return hub.cached_assets_path("stoker", repo, "contents") / f"{commit}.json"
+    assets = constants.HF_ASSETS_CACHE
+    return hub.cached_assets_path("stoker", repo, "contents", assets_dir=assets) / f"{commit}.json"

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from huggingface_hub import errors
 
@@ -20,13 +21,18 @@ from .files import (
     refuse_adapter,
     require_tokenizer,
 )
-from .gguf_names import DEFAULT_TAGS, choose_gguf, gguf_models, gguf_parts
+from .gguf_names import DEFAULT_TAGS, choose_gguf, gguf_models, split_parts
 from .remote import Remote
 
 CACHE_FAILURES = (NotCachedError, StartupError, OSError, errors.HFValidationError)
 
 log = logging.getLogger(__name__)
 logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # we report its failures
+
+
+class _Found(NamedTuple):
+    path: Path
+    commit: str
 
 
 @dataclass(frozen=True)
@@ -44,8 +50,12 @@ class HubModel:
         with suppress(*CACHE_FAILURES):
             return self._gather(Cached(self.repo, self.revision))
         report(Loading(f"looking up {self}"))
-        remote = Remote(self.repo, self.revision, report)
+        cached = self._gather_offline()
+        # A cached model is completed at its own commit, so that it does not change by itself.
+        remote = Remote(self.repo, cached.commit if cached else self.revision, report)
         try:
+            if cached and not remote.names:  # a mirror may serve branches only
+                remote = Remote(self.repo, self.revision, report)
             try:
                 return self._gather(remote)
             finally:
@@ -53,21 +63,22 @@ class HubModel:
         except StartupError:
             raise
         except Exception as error:  # the kinds of network error differ between the hub's versions
-            if not remote.absent and (path := self._settle_for_cache(error)):  # it never answered
-                return path
-            raise self._explain(error) from None
+            # Gathered again, since the hub may have listed its files before it refused them.
+            if remote.absent or (cached := self._gather_offline()) is None:
+                raise self._explain(error) from None
+            log.warning(
+                "WARNING: using the cache of %s; the hub cannot say whether it has more (%s)",
+                self,
+                _reason(error),
+            )
+            return cached.path
 
-    def _settle_for_cache(self, error: Exception) -> Path | None:
+    def _gather_offline(self) -> _Found | None:
         try:
-            path = self._gather(Offline(self.repo, self.revision))
+            source = Offline(self.repo, self.revision)
+            return _Found(self._gather(source), source.commit)
         except CACHE_FAILURES:
             return None
-        log.warning(
-            "WARNING: using the cached files of %s; the hub cannot say whether it has more (%s)",
-            self,
-            _reason(error),
-        )
-        return path
 
     def _gather(self, source: Source) -> Path:
         names = source.names
@@ -103,7 +114,7 @@ class HubModel:
                 f"name one as {self.repo}:FILE (it has {choices})"
             )
         paths = []
-        for name in gguf_parts(first):
+        for name in split_parts(first):
             if (path := source.get(name)) is None:
                 raise lacks(source, name)
             paths.append(path)

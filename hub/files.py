@@ -5,36 +5,26 @@ from pathlib import Path, PurePath
 from typing import Any, NamedTuple, Protocol
 
 from ..ipc.errors import StartupError
-from .gguf_names import gguf_parts
+from .gguf_names import split_parts
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-TEMPLATES = "additional_chat_templates"
-TOKENIZERS = (
-    ("tokenizer.json",),
-    ("tokenizer.model",),
-    ("vocab.json", "merges.txt"),
-    ("tekken.json",),
-)
-# Each of these is read only where a newer kind of file does not say the same.
-OLDER_DOCUMENTS = (
-    *(name for names in TOKENIZERS[1:] for name in names),
-    "added_tokens.json",
-    "chat_template.json",
-)
+TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json")  # best first
+MERGES = "merges.txt"  # goes with vocab.json
+OLDER_DOCUMENTS = ("added_tokens.json", "chat_template.json")  # newer files usually say the same
 DOCUMENTS = (
     CONFIG,
     "generation_config.json",
-    "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    f"{TEMPLATES}/tool_use.jinja",
+    "additional_chat_templates/tool_use.jinja",
     *OLDER_DOCUMENTS,
 )
+LFS_POINTER = b"version https://git-lfs"
 
 
 class Source(Protocol):
@@ -60,23 +50,30 @@ def files_at(path: Path, with_weights: bool = True) -> ModelFiles:
     """Of a folder or a GGUF file. The latter holds its config, so it is needed in any case."""
     try:
         if path.is_file():
-            parts = [name for name in gguf_parts(path.name) if path.with_name(name).is_file()]
-            return ModelFiles(path.parent, [], parts)
-        folder = Folder(path)
-        index, weights = choose_weights(folder) if with_weights else ([], [])
-        return ModelFiles(path, choose_documents(folder) + index, weights)
+            parts = [name for name in split_parts(path.name) if path.with_name(name).is_file()]
+            files = ModelFiles(path.parent, [], parts)
+        else:
+            folder = Folder(path)
+            index, weights = choose_weights(folder) if with_weights else ([], [])
+            files = ModelFiles(path, choose_documents(folder) + index, weights)
+        for name in [*files.documents, *files.weights]:
+            _refuse_pointer(files.folder / name)
     except OSError as error:
         raise StartupError(f"cannot read {error.filename}: {error.strerror}") from None
+    return files
 
 
 def choose_documents(source: Source) -> list[str]:
-    templates = [name for name in source.names if PurePath(name).match(f"{TEMPLATES}/*.jinja")]
-    return [name for name in dict.fromkeys([*DOCUMENTS, *templates]) if source.get(name)]
+    tokenizer = next((name for name in TOKENIZERS if source.get(name)), None)
+    own = [tokenizer, MERGES] if tokenizer == "vocab.json" else [tokenizer]
+    return [name for name in [*DOCUMENTS, *own] if name and source.get(name)]
 
 
 def require_tokenizer(source: Source, documents: list[str]) -> None:
-    if not any(set(names) <= set(documents) for names in TOKENIZERS):
-        raise lacks(source, " or ".join(" with ".join(names) for names in TOKENIZERS))
+    if not set(TOKENIZERS) & set(documents):
+        raise lacks(source, " or ".join(TOKENIZERS))
+    if "vocab.json" in documents and MERGES not in documents:
+        raise lacks(source, f"{MERGES} beside its vocab.json")
 
 
 def choose_weights(source: Source) -> tuple[list[str], list[str]]:
@@ -93,9 +90,12 @@ def choose_weights(source: Source) -> tuple[list[str], list[str]]:
             return [name], _shards(source, path)
         if path:
             return [], [name]
+    others = [name for name in source.names if name.endswith(".safetensors")]
+    if named is None and isinstance(source, Folder) and _is_only_model(others, source.names):
+        return [], others
     hint = "weights in other formats are not loaded"
-    if others := [name for name in source.names if name.endswith(".safetensors")]:
-        hint = f"{others[0]} is loaded only under that name, or if the index names it"
+    if others:
+        hint = f"without one it is not certain that {others[0]} is the model"
     raise lacks(source, f"{' or '.join(choices)}; {hint}")
 
 
@@ -115,14 +115,28 @@ def lacks(source: Source, what: str) -> StartupError:
 class Folder:
     def __init__(self, path: Path) -> None:
         self._path = path
-        paths = [*path.glob("*"), *path.glob(f"{TEMPLATES}/*")]
-        self.names = sorted(str(each.relative_to(path)) for each in paths)
+        self.names = sorted(each.name for each in path.glob("[!.]*"))
 
     def __str__(self) -> str:
         return str(self._path)
 
     def get(self, name: str) -> Path | None:
-        return path if (path := self._path / name).is_file() else None
+        path = self._path / name
+        if path.is_symlink() and not path.exists():  # as in a snapshot copied without its blobs
+            raise StartupError(f"{path} is a link to {path.readlink()}, which does not exist")
+        return path if path.is_file() else None
+
+
+def _is_only_model(safetensors: list[str], names: list[str]) -> bool:
+    """One file or one whole set of shards, with nothing that transformers would load instead."""
+    has_pickles = any(name.startswith("pytorch_model") for name in names)
+    return bool(safetensors) and safetensors == split_parts(safetensors[0]) and not has_pickles
+
+
+def _refuse_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise StartupError(f"{path} is only a Git LFS pointer; fetch it with `git lfs pull`")
 
 
 def _shards(source: Source, index: Path) -> list[str]:

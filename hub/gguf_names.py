@@ -10,26 +10,26 @@ DEFAULT_TAGS = ("Q4_K_M", "Q8_0")  # in llama.cpp's order of preference
 _COMPANION = re.compile(r"mmproj|(^|[._])imatrix\.gguf|(^|[._-])(mtp|eagle3|dflash|dspark)-")
 
 
-def gguf_parts(name: str) -> list[str]:
-    """The names of all the files of a split GGUF model, from any one of them; else just `name`."""
-    match = re.fullmatch(r"(.*)-\d{5}-of-(?!0{5})(\d{5})\.gguf", name)
+def split_parts(name: str) -> list[str]:
+    """The names of all the files of a split model, from any one of them; else just `name`."""
+    match = re.fullmatch(r"(.*)-\d{5}-of-(?!0{5})(\d{5})(\.\w+)", name)
     if match is None:
         return [name]
-    stem, count = match.groups()
-    return [f"{stem}-{part:05}-of-{count}.gguf" for part in range(1, int(count) + 1)]
+    stem, count, suffix = match.groups()
+    return [f"{stem}-{part:05}-of-{count}{suffix}" for part in range(1, int(count) + 1)]
 
 
 def gguf_models(names: Iterable[str]) -> list[str]:
     """The first file of each."""
     files = (name for name in names if name.lower().endswith(".gguf"))
     models = (name for name in files if not _COMPANION.search(PurePath(name).name))
-    return sorted({gguf_parts(name)[0] for name in models})
+    return sorted({split_parts(name)[0] for name in models})
 
 
 def choose_gguf(names: Iterable[str], tag: str) -> str | None:
     """`tag` is a file's name, or a word in it such as Q4_K_M. Without one, a default is taken."""
     if tag.lower().endswith(".gguf"):
-        return gguf_parts(tag)[0]
+        return split_parts(tag)[0]
     models = gguf_models(names)
     for word in [tag] if tag else DEFAULT_TAGS:
         pattern = re.compile(rf"(?<![a-z\d]){re.escape(word)}(?!\w)", re.IGNORECASE)

@@ -72,14 +72,12 @@ def find_change(settings: EngineSettings, reads_weights: bool) -> str | None:
     return None
 
 
-def guarded(
-    read: Callable[[], Result], settings: EngineSettings, reads_weights: bool
-) -> Callable[[], Result]:
-    """For what a worker reads only once a client asks. It raises `OSError` after a change."""
+def guarded(read: Callable[[], Result], settings: EngineSettings) -> Callable[[], Result]:
+    """For what reads the weights long after they were loaded. It raises `OSError` if changed."""
 
     def check() -> None:
-        if change := find_change(settings, reads_weights):
-            log.warning("WARNING: %s, so a request that needs it is refused", change)
+        if change := find_change(settings, reads_weights=True):
+            log.warning("WARNING: %s, so KV cannot be exported or imported", change)
             raise OSError("the model's files have changed since the server started; restart it")
 
     def read_unchanged() -> Result:

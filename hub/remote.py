@@ -54,9 +54,8 @@ class Remote:
 
     def remember(self) -> None:
         """So that `Cached` can give the same answers."""
-        if self._commit:
-            listed = self._listed.get(self._commit, [])
-            Contents(listed, self.absent).save(self._repo, self._commit)
+        if commit := self._commit or next(iter(self._listed), None):
+            Contents(self._listed.get(commit, []), self.absent).save(self._repo, commit)
 
     def _download(self, name: str) -> Path | None:
         bar = _progress_bar(name, self._report)

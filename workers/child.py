@@ -35,7 +35,7 @@ class Child:
         return self._settings
 
     def announce(self, ready: Ready) -> None:
-        """Refuses if the files were written to before they had all been read."""
+        """Once all is read that is needed of the model's files. Refuses if they have changed."""
         if change := find_change(self._settings.engine, reads_weights=ready.engine is not None):
             raise StartupError(change)
         gc.freeze()  # what is loaded stays, and walking it would pause the streams

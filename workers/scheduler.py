@@ -72,7 +72,7 @@ def schedule(child: Child, runner: Runner, settings: EngineSettings, model: KvMo
     inbox: Inbox[Message] = Inbox(child.directory, name, msgpack.Decoder(Message))
     itself = Sender(child.directory, name)
     # Without a disk tier, the weights are hashed at the first export or import.
-    model.identify = guarded(model.identify, settings, reads_weights=True)
+    model.identify = guarded(model.identify, settings)
     disk = None
     if settings.cache_dir:
         num_replicas = max(placement.local_count // placement.tp_size, 1)  # on this machine

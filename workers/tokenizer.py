@@ -65,8 +65,9 @@ def main(child: Child) -> NoReturn:
                 "WARNING: the chat template writes the date, so chats may stop matching the pinned "
                 "system prompt when it changes. To fix the date, edit a copy for --chat-template."
             )
+    transcriber = Transcriber(encoder, prompts.chats, files.tokenizer_json())
     child.announce(ready)
-    _serve(child, inbox, prompts, Transcriber(encoder, prompts.chats, files.tokenizer_json))
+    _serve(child, inbox, prompts, transcriber)
 
 
 def _serve(

@@ -165,7 +165,7 @@ def test_an_index_is_fetched_only_in_place_of_a_single_file(hub):
 def test_any_kind_of_tokenizer_will_do_but_half_of_one_fetches_no_weights(hub, names):
     del hub.files["tokenizer.json"]
     hub.files |= dict.fromkeys(names[1:], b"tokens")
-    with pytest.raises(StartupError, match=r"has no tokenizer\.json or"):
+    with pytest.raises(StartupError, match=r"has no (tokenizer\.json or|merges)"):
         find()
     assert not any(path.endswith("a.safetensors") for path in hub.requests)
     hub.files[names[0]] = b"tokens"
@@ -201,10 +201,27 @@ def test_offline_a_cache_is_taken_as_it_is_if_no_shard_is_missing(hub, monkeypat
 
 
 def test_a_cached_gated_model_needs_no_token(hub):
-    hub.files["tokenizer.model"] = b"pieces"
+    hub.files |= {"tokenizer.model": b"pieces", "added_tokens.json": b"{}"}
     cache(NEEDED)
     hub.refused[""] = 401
     assert find() == NEEDED
+
+
+@needs_a_list
+def test_a_gated_model_whose_template_is_not_cached_needs_its_token(hub):
+    hub.files |= TEMPLATES
+    cache(NEEDED)
+    hub.refused[""] = 401
+    with pytest.raises(StartupError, match="401"):
+        find()
+
+
+@needs_a_list
+def test_a_cache_is_completed_at_its_own_commit(hub):
+    hub.branches["old"] = hub.files = old = NEEDED | TEMPLATES
+    cache(NEEDED)
+    hub.files = old | dict.fromkeys(SHARDS, b"newer")
+    assert find() == find() == old
 
 
 def test_a_template_that_cannot_be_fetched_stops_the_start(hub):

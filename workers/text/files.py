@@ -4,6 +4,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
+from ...hub.files import TOKENIZERS
 from ...ipc.errors import StartupError
 from ...ipc.settings import EngineSettings
 from . import stand_in
@@ -17,8 +18,6 @@ from .tokenizer_config import TokenizerConfig
 
 if TYPE_CHECKING:
     from .gguf_text import GgufText
-
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json")  # best first
 
 
 class _Reader(Protocol):
@@ -37,7 +36,7 @@ class TextFiles:
             from . import gguf_text
 
             self._gguf = gguf_text.GgufText(self._path)
-        self._name = next((name for name in TOKENIZER_FILES if (self._path / name).exists()), None)
+        self._name = next((name for name in TOKENIZERS if (self._path / name).exists()), None)
         self._stands_in = settings.dummy_weight and not (self._gguf or self._name)
 
     def encoder(self) -> Encoder:
@@ -82,7 +81,7 @@ class TextFiles:
             case VocabAndMerges.NAME:
                 return VocabAndMerges(self._documents, config)
             case None:
-                raise StartupError(f"{self._path} has no {', no '.join(TOKENIZER_FILES)}")
+                raise StartupError(f"{self._path} has no {', no '.join(TOKENIZERS)}")
         from .sentencepiece_file import SentencePieceFile
 
         return SentencePieceFile(self._documents, config)

@@ -1,6 +1,5 @@
 """Converts between text and tokens for clients that want to see the result."""
 
-from collections.abc import Callable
 from functools import cached_property
 
 from ...ipc.prompts import Decode, Encode, Render, Tokenize, Transcribe, Transcribed
@@ -12,12 +11,10 @@ NO_TEMPLATE = "this model has no chat template"
 
 
 class Transcriber:
-    def __init__(
-        self, encoder: Encoder, chats: Chats | None, read_tokenizer_json: Callable[[], str]
-    ) -> None:
+    def __init__(self, encoder: Encoder, chats: Chats | None, tokenizer_json: str) -> None:
         self._encoder = encoder
         self._chats = chats
-        self._read_tokenizer_json = read_tokenizer_json
+        self._tokenizer_json = tokenizer_json
 
     def must_load_for(self, request: Tokenize | Transcribe) -> bool:
         """The vocabulary is slow to build and few servers need it, so it waits for its use."""
@@ -42,4 +39,4 @@ class Transcriber:
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
-        return Vocabulary(self._read_tokenizer_json())
+        return Vocabulary(self._tokenizer_json)

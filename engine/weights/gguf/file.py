@@ -11,7 +11,7 @@ import numpy as np
 from gguf import GGUFReader, GGUFValueType, ReaderField, ReaderTensor
 from numpy.typing import NDArray
 
-from ....hub.gguf_names import gguf_parts
+from ....hub.gguf_names import split_parts
 from ....ipc.errors import StartupError
 
 Fields = TypeVar("Fields", bound=msgspec.Struct)
@@ -21,7 +21,7 @@ _LENGTH = struct.Struct("<Q")  # ahead of each string
 
 class GgufFile:
     def __init__(self, path: Path) -> None:
-        paths = [path.with_name(name) for name in gguf_parts(path.name)]
+        paths = [path.with_name(name) for name in split_parts(path.name)]
         if len(paths) > 1 and (missing := [part for part in paths if not part.exists()]):
             raise StartupError(f"{missing[0]} is missing: the model is split in {len(paths)} files")
         self.path = paths[0]
