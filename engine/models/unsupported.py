@@ -28,7 +28,8 @@ _UNDERSTOOD = ("rope_scaling", "scale_attn_weights")  # the second is what every
 def unsupported_field(fields: Fields, activations: tuple[str, ...], name: str) -> str | None:
     """`name` is that of the family's field for its `activations`."""
     if quantization := fields.get("quantization_config"):
-        return f"{dict(quantization).get('quant_method')!r} quantisation"
+        method = dict(quantization).get("quant_method")
+        return f"{method!r} quantisation" if method else "quantisation (quantization_config)"
     if fields.get(name) not in (None, *activations):
         return f"the activation {fields[name]!r}"
     if not fields.get("is_causal", True):

@@ -36,6 +36,6 @@ def _differ(config: ModelConfig, checkpoint: Checkpoint, *names: str) -> bool:
     one, other = (checkpoint.matrix(name, config.vocab_size, config.hidden_size) for name in names)
     for start in range(0, config.vocab_size, ROWS_AT_ONCE):
         rows = slice(start, start + ROWS_AT_ONCE)
-        if not np.array_equal(*(dense(each[rows]).astype(np.float32) for each in (one, other))):
+        if (dense(one[rows]).astype(np.float32) != dense(other[rows]).astype(np.float32)).any():
             return True
     return False

@@ -52,6 +52,7 @@ class _Shape(Struct, kw_only=True):
     factor: float = field(name="rope.scaling.factor", default=0.0)
     old_factor: float = field(name="rope.scale_linear", default=0.0)
     original_length: int = field(name="rope.scaling.original_context_length", default=0)
+    gain: float = field(name="rope.scaling.attn_factor", default=1.0)
 
     @property
     def head_dim(self) -> int:
@@ -150,6 +151,8 @@ def _unsupported(file: GgufFile, architecture: str, shape: _Shape) -> str | None
         return f"a rotary embedding on {shape.rotated} of a head's {shape.head_dim} channels"
     if shape.scaling not in ("none", "linear", "yarn"):
         return f"{shape.scaling!r} rope scaling"
+    if shape.gain != 1:
+        return f"{architecture}.rope.scaling.attn_factor = {shape.gain:g}"
     if shape.scaling == "yarn" and names.ROPE_FACTORS in file.tensors:
         return f"YaRN on top of {names.ROPE_FACTORS}"
     if unknown := file.tensors.keys() - names.known_names(architecture, shape.block_count):

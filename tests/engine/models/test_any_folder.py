@@ -87,7 +87,8 @@ def vary_windows(rng, folder):
     has_window = family == "gemma3_text" or rng.random() < 0.7
     folder.stating(sliding_window=9 if has_window or "qwen" in family else None)
     folder.stating(use_sliding_window=has_window, max_window_layers=rng.randrange(3))
-    if rng.random() < 0.6:
+    # transformers fails on a Mistral that lists its layers' types and has no window.
+    if rng.random() < 0.6 and (has_window or family != "mistral"):
         types = ["full_attention", "sliding_attention"][: 1 + has_window]
         folder.stating(layer_types=rng.choices(types, k=2))
 

@@ -106,6 +106,7 @@ def test_windows_lie_where_the_family_puts_them(model_type, fields, windows):
         ("gemma3_text", {"rope_scaling": {"type": "linear", "factor": 8}}, "given as rope_type"),
         ("gemma3_text", {"rope_scaling": YARN | {"truncate": False}}, "truncate"),
         ("gemma3_text", {"rope_scaling": YARN, ORIGINAL: 64}, "among the rope's own fields"),
+        ("llama", {"quantization_config": {"bits": 4}}, "quantisation (quantization_config)"),
         ("gemma3", {"is_causal": False}, "not causal"),
         ("qwen3", {"is_causal": False}, "not causal"),
         ("llama", {"mlp_bias": True}, "mlp_bias"),

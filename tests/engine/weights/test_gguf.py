@@ -163,6 +163,7 @@ def test_a_file_cut_anywhere_is_called_truncated(llama, tmp_path):
         ({"llama.attention.causal": False}, {}, "not causal"),
         ({"llama.rope.dimension_count": 16}, {}, "on 16 of a head's 32 channels"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "'longrope' rope scaling"),
+        ({"llama.rope.scaling.attn_factor": 0.0}, {}, "attn_factor = 0"),
         ({"llama.attention.head_count_kv": [3, 1]}, {}, "attention.head_count_kv"),
         ({"llama.block_count": None}, {}, "block_count"),
         ({"llama.block_count": 1}, {}, "the tensor 'blk.1."),
