@@ -104,8 +104,9 @@ class Recovery:
         state.restarting = self._tasks.start(self._obey(state))
 
     def _find_change(self, team: Team) -> str | None:
-        settings = self._worker_settings
-        return settings and find_change(settings.engine, reads_weights=team.replica is not None)
+        if self._worker_settings is None:
+            return None
+        return find_change(self._worker_settings.engine, reads_weights=team.replica is not None)
 
     def _replace(self, state: _State, how: str) -> None:
         team, now = state.team, time.monotonic()
