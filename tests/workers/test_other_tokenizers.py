@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 
 import pytest
 import sentencepiece
@@ -50,23 +51,43 @@ def spelled(files, ids):
     return b"".join(map(Vocabulary(files.tokenizer_json()).piece, ids)).decode()
 
 
-@pytest.mark.parametrize(
-    ("pre", "words"),
-    [
-        ("llama-bpe", "I|'LL| go|Home|  | |123|4|.\n\n|\u00c3\u00a9"),
-        ("qwen2", "I|'LL| go|Home|  | |1|2|3|4|.\n\n|\u00c3\u00a9"),
-        ("tekken", "I|'LL| go|Home|  | |1|2|3|4|.\n\n|\u00c3\u00a9"),
-        ("gpt-4o", "I'LL| go|Home|  | |123|4|.\n\n|\u00c3\u00a9"),
-        ("gpt-2", "I|'|LL| go|Home|  | 1234|.|\n|\n|\u00c3\u00a9"),
-        ("smollm", "I|'|LL| go|Home|   |1|2|3|4|.|\n|\n|\u00c3\u00a9"),
-    ],
-)
+CUTS = {  # as llama.cpp's own tokenizer makes them
+    "llama3": "I|'LL| goHome| e|\u0301世界| (|x|)+|123|45|.\n|/|    | a|  \n\n",
+    "jais-2": "I|'LL| goHome| e|\u0301世界| (|x|)+|123|45|.\n|/|    | a|  \n\n",
+    "minicpm5": "I|'LL| goHome| e|\u0301世界| (|x|)+|123|45|.\n|/|    | a|  \n\n",
+    "qwen2": "I|'LL| goHome| e|\u0301世界| (|x|)+|1|2|3|4|5|.\n|/|    | a|  \n\n",
+    "qwen35": "I|'LL| goHome| e\u0301世界| (|x|)+|1|2|3|4|5|.\n|/|    | a|  \n\n",
+    "laguna": "I|'LL| goHome| e|\u0301世界| (|x|)+|1|2|3|4|5|.|\n|/|    | a|  |\n\n",
+    "ufakzeka": "I|'LL| goHome| e|\u0301世界| (|x|)+|1|2|3|4|5|.\n|/|    | a|  \n\n",
+    "seed-coder": "I|'LL| goHome| e|\u0301世界| (|x|)+|1|2|3|4|5|.|\n|/|    | a|  \n\n",
+    "exaone-moe": "I|'LL| goHome e\u0301世界| (|x|)+|1|2|3|4|5|.\n|/|    | a|  \n\n",
+    "kimi-k2": "I'LL| goHome| e|\u0301|世界| (|x|)+|123|45|.\n|/|    | a|  \n\n",
+    "tekken": "I|'LL| go|Home| e|\u0301世界| (|x|)+|1|2|3|4|5|.\n/|    | a|  \n\n",
+    "gpt-4o": "I'LL| go|Home| e|\u0301世界| (|x|)+|123|45|.\n/|    | a|  \n\n",
+    "granite-embed-multi-97m": "I'LL| go|Home| e\u0301世界| (|x|)+|123|45|.\n/|    | a|  \n\n",
+    "tiny_aya": "I'LL| goHome| e\u0301世界| (|x|)+|12|345|.\n/|    | a|  \n\n",
+    "youtu": "I'LL| goHome| e\u0301|世界| (|x|)+|1|2|3|4|5|.\n/|    | a|  \n\n",
+    "gpt-2": "I|'|LL| goHome| e|\u0301|世界| (|x|)+|12345|.|\n|/|    | a|  \n\n",
+    "smollm": "I|'|LL| goHome| e|\u0301|世界| (|x|)+|1|2|3|4|5|.|\n|/|    | a|  \n\n",
+    "falcon": "I|'|LL| goHome| e|\u0301|世界| |(|x|)+|123|45|.|\n|/|    | a|  \n\n",
+    "default": "I|'|LL| goHome| e|\u0301|世界| |(|x|)+|123|45|.|\n|/|    | a|  \n\n",
+    "chameleon": "I|'|LL| goHome| e|\u0301|世界| |(|x|)|+|1|2|3|4|5|.|\n|/|    | a|  |\n|\n",
+    "bloom": "I'LL| goHome| e\u0301世界| (|x|)|+12345|.\n|/|    | a|  \n\n",
+    "viking": "I'LL| goHome| e\u0301世界| (|x|)|+|1|2|3|4|5|.\n|/|    | a|  \n\n",
+    "superbpe": "I'LL goHome e\u0301世界 (x)+|12|345|.\n/     a  \n\n",
+    "deepseek-coder": "I|'|LL| goHome| e|\u0301|世界| (|x|)|+|1|2|3|4|5|.|\n|/|    | a|  |\n|\n",
+    "deepseek-llm": "I|'|LL| goHome| e|\u0301|世界| (|x|)+|12345|.|\n|/|    | a|  |\n|\n",
+    "deepseek-v3": "I|'LL| goHome| e\u0301|世界| (|x|)+|123|45|.\n|/|    | a|  \n\n",
+    "spark2_5": "I|'LL| goHome| e\u0301|世界| (|x|)+|1|2|3|4|5|.|\n|/|    | a|  \n\n",
+    "afmoe": "I|'LL| goHome| e\u0301|世界| (|x|)+|12|345|.\n|/|    | a|  \n\n",
+}
+
+
+@pytest.mark.parametrize(("pre", "words"), CUTS.items(), ids=CUTS)
 def test_the_named_pre_tokenizer_cuts_the_words(gguf, pre, words):
-    if pre not in ("tekken", "gpt-4o"):  # only they cut before a capital
-        words = words.replace("go|Home", "goHome")
-    cut = Tokenizer.from_str(gguf(BYTE_LEVEL, pre=pre).tokenizer_json()).pre_tokenizer
-    found = [word for word, _ in cut.pre_tokenize_str("I'LL goHome   1234.\n\né")]
-    assert "|".join(found).replace("Ġ", " ").replace("Ċ", "\n") == words
+    tokenizer = Tokenizer.from_str(gguf(BYTE_LEVEL, pre=pre).tokenizer_json())
+    found = tokenizer.pre_tokenizer.pre_tokenize_str(words.replace("|", ""))
+    assert "|".join(tokenizer.decoder.decode([word]) for word, _ in found) == words
 
 
 def test_every_pre_tokenizer_keeps_all_of_the_text(gguf):
@@ -109,6 +130,20 @@ def test_the_template_and_the_sampling_defaults_come_from_the_file(gguf):
     assert files.generation_config().defaults(None) == ModelDefaults(
         temperature=0.6, top_k=20, end_tokens={EOS, END}
     )
+
+
+def test_a_template_for_tools_and_suppressed_tokens_come_from_the_file(gguf):
+    for_tools = {"tokenizer.chat_template.tool_use": "tools"}
+    files = gguf(SENTENCEPIECE, for_tools, suppress_tokens=[9])
+    assert files.chat_templates() == (CHAT_TEMPLATE, "tools")
+    assert files.generation_config().defaults(None).logit_bias == {9: -math.inf}
+    files = gguf(SENTENCEPIECE, for_tools | {"tokenizer.chat_template": "chatml"})
+    assert files.chat_templates() == ("tools", "tools")
+
+
+def test_phi_3s_control_tokens_take_the_ascii_spaces_after_them(gguf):
+    files = gguf(SENTENCEPIECE, {"general.name": "Phi-3-mini"})
+    assert spelled(files, plain(files, "<|turn|>\n \xa0cat")) == "<|turn|> \xa0cat"
 
 
 def test_sentencepiece_puts_a_space_after_each_control_token(gguf):
@@ -172,7 +207,7 @@ def test_a_folder_with_only_tokenizer_model_encodes_as_sentencepiece_does(tmp_pa
     oracle = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
     files = TextFiles(EngineSettings(model_path=str(tmp_path)))
     assert files.special_tokens() == {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
-    assert files.encoder().encode(f"the cat {TEXT}") == [1, *oracle.encode(f"the cat {TEXT}")]
+    assert files.encoder().encode(f"the cat {TEXT}") == oracle.encode(f"the cat {TEXT}")
     assert spelled(files, plain(files, f"{TEXT}</s>cat")) == f" {TEXT}</s> cat"
 
     added = {str(len(oracle)): {"content": "<|user|>", "special": True, "rstrip": True}}

@@ -13,8 +13,9 @@ from stoker.workers.text import sandbox
 from stoker.workers.text.encoder import Encoder
 from stoker.workers.text.lanes import Lanes
 from stoker.workers.text.prompts import PromptEncoder
-from stoker.workers.text.sentencepiece_tokenizer import SentencePieceTokenizer, Spacing
+from stoker.workers.text.sentencepiece_tokenizer import SentencePieceTokenizer
 from stoker.workers.text.template import ChatTemplate
+from stoker.workers.text.tokenizer_config import Spacing
 from stoker.workers.text.tokens import Added, Tokens
 from tests.support.tiny_tokenizer import END, TOKENIZER, TURN
 

@@ -1,5 +1,6 @@
 import json
 import random
+import re
 import tempfile
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 from stoker.ipc.channels import FRONTEND, Inbox, Sender
 from stoker.ipc.errors import StartupError
-from stoker.ipc.lifecycle import ModelDefaults, Ready, Role, WorkerSettings
+from stoker.ipc.lifecycle import Failed, Ready, Role, WorkerSettings
 from stoker.ipc.prompts import Chat, Refused, Tokenize, Tokenized
 from stoker.ipc.replies import OutputFormat, ReplyRules
 from stoker.ipc.settings import EngineSettings
@@ -18,7 +19,8 @@ from stoker.workers.text.encoder import Encoder
 from stoker.workers.text.files import TextFiles
 from stoker.workers.text.prompts import PromptEncoder
 from stoker.workers.text.template import ChatTemplate
-from tests.support.tiny_tokenizer import END, TOKENIZER, write_tokenizer
+from stoker.workers.text.template_files import unpack
+from tests.support.tiny_tokenizer import CHAT_TEMPLATE, END, TOKENIZER, write_tokenizer
 
 PHRASES = [
     "The cat",
@@ -126,17 +128,38 @@ def test_a_chat_that_cannot_be_rendered_is_refused_with_the_reason(source, reaso
     assert reason in answer.message
 
 
-def test_defaults_come_from_generation_config_then_config(tmp_path):
-    (tmp_path / "config.json").write_text('{"eos_token_id": 7}')
-    assert files_of(tmp_path).generation_config().defaults(None) == ModelDefaults(
-        end_tokens=frozenset({7})
-    )
-    write_tokenizer(tmp_path, eos_token_id=[3, 4], top_p=0.9, top_k=None, do_sample=False)
-    expected = ModelDefaults(end_tokens=frozenset({2, 3, 4}), top_p=0.9, temperature=0.0)
-    assert files_of(tmp_path).generation_config().defaults(2) == expected
-    write_tokenizer(tmp_path, top_p=7)
-    with pytest.raises(StartupError, match=r"generation_config\.json.*top_p"):
-        files_of(tmp_path).generation_config().defaults(2)
+@pytest.mark.parametrize(
+    "holder", [CHAT_TEMPLATE, [{"name": "default", "template": CHAT_TEMPLATE}]]
+)
+def test_a_template_may_come_inside_json(tmp_path, holder):
+    source = json.dumps({"chat_template": holder})
+    (tmp_path / "chat_template.json").write_text(source)
+    assert unpack(source) == files_of(tmp_path).chat_templates() == (CHAT_TEMPLATE, None)
+
+
+@pytest.mark.parametrize(
+    ("plain", "for_tools", "loses"),
+    [
+        (CHAT_TEMPLATE, None, False),
+        ("{{ raise_exception('begin with a system message') }}", None, False),
+        ("mistral-v7-tekken", None, True),
+        ('{"bos_token": "<s>"}', None, True),
+        ("{% for m in messages %}{{ m.value }}{% endfor %}", None, True),
+        (CHAT_TEMPLATE, "chatml", True),
+    ],
+)
+def test_a_probe_finds_the_templates_that_lose_a_message(plain, for_tools, loses):
+    plain, for_tools = (source and ChatTemplate(source, {}) for source in (plain, for_tools))
+    prompts = PromptEncoder(Encoder(TOKENIZER.to_str()), plain, tool_template=for_tools)
+    assert prompts.chats.loses_text() == loses
+
+
+def test_a_template_that_is_only_a_name_stops_the_start(tmp_path):
+    engine = EngineSettings(model_path=str(write_tokenizer(tmp_path)))
+    with Supervisor([Worker("stoker.workers.tokenizer", Role(name="tokenizer"))]) as supervisor:
+        inbox = Inbox(supervisor.directory, FRONTEND, msgpack.Decoder(Ready | Failed))
+        supervisor.configure(WorkerSettings(engine=engine, chat_template="chatml\n"))
+        assert re.fullmatch("--chat-template leaves .* 'chatml'.*", inbox.receive().message)
 
 
 def test_only_dummy_weights_get_a_stand_in_tokenizer(tmp_path):

@@ -58,5 +58,5 @@ class Documents:
         except msgspec.ValidationError as error:
             raise self.invalid(name, f"{field}: {error}" if field else error) from None
 
-    def invalid(self, name: str, problem: object) -> StartupError:
+    def invalid(self, name: str, problem: Exception | str) -> StartupError:
         return StartupError(f"{self.where(name)} is not valid: {problem}")

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -48,9 +48,9 @@ class Encoder:
         self._mark = f"{secrets.randbits(96)}"  # digits come through any template's filters
         tokenizer.delete_mark(self._mark)
         self._control_start = _first_character_of(text for text in tokenizer.controls if text[1:])
-        self._control_heads = {c[:n] for c in tokenizer.controls for n in range(1, len(c))}
-        self._longest_head = max(map(len, self._control_heads), default=0)
-        self._control_firsts = {head[0] for head in self._control_heads}
+        self._controls = sorted(tokenizer.controls)
+        self._longest_head = max(map(len, self._controls), default=1) - 1
+        self._control_firsts = {text[0] for text in self._controls if text[1:]}
         self._opening, self._closing = tokenizer.opening, tokenizer.closing
         self._chat_opening = tokenizer.opening if opens_chats else []
         self._encode_afresh = tokenizer.encode
@@ -74,7 +74,7 @@ class Encoder:
         if self._control_firsts.isdisjoint(text[earliest:end]):
             return text
         for start in reversed(range(earliest, end)):
-            if text[start:end] in self._control_heads:
+            if text[start] in self._control_firsts and self._begins_control(text[start:end]):
                 return text[: start + 1] + self._mark + text[start + 1 :]
         return text
 
@@ -118,6 +118,10 @@ class Encoder:
         room = sum(map(self._piece_length, head_ids[count:]))
         ends = accumulate(map(self._piece_length, ids[count:]))
         return count + len(list(takewhile(lambda end: end <= room, ends)))
+
+    def _begins_control(self, head: str) -> bool:
+        after = bisect_right(self._controls, head)
+        return after < len(self._controls) and self._controls[after].startswith(head)
 
     def _piece_length(self, token: int) -> int:
         return len(self._tokenizer.piece(token))

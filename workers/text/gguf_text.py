@@ -13,6 +13,7 @@ from .encoder import Encoder
 from .gguf_tokens import added_tokens, end_tokens
 from .json_tokenizer import JsonTokenizer
 from .pre_tokenizers import PRE_TOKENIZERS
+from .tokenizer_config import Spacing
 from .tokens import Tokens
 
 SAMPLING = {  # generation_config.json's names for the keys under general.sampling
@@ -103,7 +104,7 @@ class GgufText:
             tokenizer = JsonTokenizer(source, self._name)
             tokenizer.opening, tokenizer.closing = tokens.opening, tokens.closing
             return Encoder(tokenizer, opens_chats=True)
-        from .sentencepiece_tokenizer import SentencePieceTokenizer, Spacing
+        from .sentencepiece_tokenizer import SentencePieceTokenizer
 
         model = _to_sentencepiece(keys, tokens)
         spacing = Spacing(keys.add_space_prefix, keys.add_space_prefix, doubles=True)
@@ -137,7 +138,7 @@ def _unsupported(keys: _Keys) -> str | None:
     if keys.model == "gpt2" and not keys.pre:
         return "no name for its pre-tokenizer; convert it again with a current llama.cpp"
     if keys.model == "gpt2" and keys.pre not in PRE_TOKENIZERS:
-        return f"the pre-tokenizer {keys.pre!r}; Stoker knows {', '.join(sorted(PRE_TOKENIZERS))}"
+        return f"the pre-tokenizer {keys.pre!r}, which Stoker does not know"
     if keys.model == "llama" and not BYTE_PIECES.issubset(keys.tokens):
         return "a SentencePiece tokenizer without a token for each byte"
     for name, values in ("types", keys.token_type), ("scores", keys.scores):
@@ -159,7 +160,7 @@ def _to_tokens(keys: _Keys, model_name: str) -> Tokens:
     bos, eos = keys.bos_token_id, keys.eos_token_id
     opening = [bos] if adds_bos and bos is not None else []
     closing = [eos] if keys.add_eos_token and eos is not None else []
-    return Tokens(pieces, added, opening, closing, verbatim=True)
+    return Tokens(pieces, added, opening, closing, from_gguf=True)
 
 
 def _to_sentencepiece(keys: _Keys, tokens: Tokens) -> Any:

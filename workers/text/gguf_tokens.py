@@ -33,8 +33,8 @@ def added_tokens(pieces: list[str], kinds: list[int], model_name: str) -> dict[i
     texts, shown = set(pieces), _HARMONY_TEXTS
     if texts & {"<|call|>", "<|calls|>"} and texts & {"<|return|>", "<|flush|>"}:
         shown |= {"<|end|>"}  # which then ends only a part of the reply
-    controls = END_TEXTS | _INFILL_TEXTS
     is_phi3 = "phi-3" in model_name.lower() or "phi3" in model_name.lower()
+    controls = END_TEXTS | _INFILL_TEXTS | ({"</s>"} if is_phi3 else set())
     control_kinds = {TokenType.CONTROL, TokenType.UNKNOWN}
     added = {}
     for token, (piece, kind) in enumerate(zip(pieces, kinds, strict=False)):

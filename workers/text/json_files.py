@@ -9,8 +9,8 @@ from .documents import Documents
 from .encoder import Encoder
 from .json_tokenizer import JsonTokenizer
 from .pre_tokenizers import PRE_TOKENIZERS
-from .tokenizer_config import AddedToken, TokenId, TokenizerConfig
-from .tokens import BYTE_LEVEL, byte_level_steps
+from .tokenizer_config import AddedToken, Spacing, TokenId, TokenizerConfig
+from .tokens import BYTE_LEVEL, byte_level_steps, sentencepiece_steps
 
 
 class _Model(Struct):
@@ -22,13 +22,21 @@ class _Tokens(Struct):
     added_tokens: list[AddedToken] = []
 
 
+class _Decoder(Struct):
+    decoder: Raw = Raw()
+
+
 class TokenizerJsonFile:
-    """The file's own steps encode and decode. The config only adds tokens."""
+    """The file's own steps encode and decode, but for the spaces that Llama's class adds."""
 
     NAME = "tokenizer.json"
 
     def __init__(self, documents: Documents, config: TokenizerConfig) -> None:
         self._documents, self._config = documents, config
+        if config.kind == "Llama":
+            decoder = documents.decode(self.NAME, _Decoder).decoder
+            if b"ByteLevel" in bytes(decoder):  # as DeepSeek's, which name the wrong class
+                config.kind = ""
 
     def tokenizer_json(self) -> str:
         file = self._documents.decode(self.NAME, _Tokens)
@@ -37,6 +45,8 @@ class TokenizerJsonFile:
             vocab = {piece: token for token, (piece, _) in enumerate(vocab)}
         added = self._config.added_tokens(vocab, file.added_tokens)
         parts = self._documents.decode(self.NAME, dict[str, Raw])
+        if self._config.kind == "Llama":
+            parts |= _llama_steps(self._config.llama_spacing())
         return json.encode(parts | {"added_tokens": added}).decode()
 
     def encoder(self) -> Encoder:
@@ -65,7 +75,7 @@ class VocabAndMerges:
         name = f"{self._documents.where(self.NAME)} with merges.txt"
         tokenizer = JsonTokenizer(json.encode(source).decode(), name)
         ids = {token.content: token.id for token in source["added_tokens"]}
-        tokenizer.opening, tokenizer.closing = self._config.edges(ids, adds_bos=False)
+        tokenizer.opening, tokenizer.closing = self._config.edges(ids)
         return Encoder(tokenizer)
 
     def _describe(self, merges: list[str]) -> dict[str, Any]:
@@ -77,3 +87,9 @@ class VocabAndMerges:
             steps["normalizer"] = {"type": "NFC"}
         model = {"type": "BPE", "vocab": vocab, "merges": merges}
         return steps | {"model": model, "added_tokens": self._config.added_tokens(vocab, [])}
+
+
+def _llama_steps(spacing: Spacing) -> dict[str, Any]:
+    scheme = "always" if spacing.later else "first" if spacing.first else "never"
+    spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+    return sentencepiece_steps(spacing.first) | {"normalizer": None, "pre_tokenizer": spaces}

@@ -9,10 +9,7 @@ from .tokens import is_control
 
 class JsonTokenizer:
     def __init__(self, source: str, name: str = "tokenizer.json") -> None:
-        try:
-            self._tokenizer = tokenizer = tokenizers.Tokenizer.from_str(source)
-        except Exception as error:  # the library raises nothing narrower
-            raise StartupError(f"{name} is not valid: {error}") from None
+        self._tokenizer = tokenizer = load_json(source, name)
         tokenizer.no_truncation()
         tokenizer.no_padding()
         added = tokenizer.get_added_tokens_decoder().values()
@@ -50,6 +47,13 @@ class JsonTokenizer:
 
     def max_token_length(self) -> int:
         return max(map(len, self._tokenizer.get_vocab()))
+
+
+def load_json(source: str, name: str) -> tokenizers.Tokenizer:
+    try:
+        return tokenizers.Tokenizer.from_str(source)
+    except Exception as error:  # the library raises nothing narrower
+        raise StartupError(f"{name} is not valid: {error}") from None
 
 
 def _found_early(token: tokenizers.AddedToken) -> tokenizers.AddedToken:

@@ -24,7 +24,9 @@ class PromptEncoder:
         tool_template: ChatTemplate | None = None,
     ) -> None:
         self._encoder = encoder
-        self.chats = template and Chats(encoder, template, system_prompt, parsers, tool_template)
+        self.chats = (
+            Chats(encoder, template, system_prompt, parsers, tool_template) if template else None
+        )
 
     def answer(self, request: Tokenize) -> Tokenized | TooLong | Refused:
         try:

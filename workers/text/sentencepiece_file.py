@@ -6,8 +6,8 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[att
 from ...ipc.errors import StartupError
 from .documents import Documents
 from .encoder import Encoder
-from .sentencepiece_tokenizer import SentencePieceTokenizer, Spacing
-from .tokenizer_config import AddedToken, TokenizerConfig
+from .sentencepiece_tokenizer import SentencePieceTokenizer
+from .tokenizer_config import AddedToken, Spacing, TokenizerConfig
 from .tokens import Tokens
 
 
@@ -38,12 +38,10 @@ class SentencePieceFile:
         return Encoder(SentencePieceTokenizer(model, self._tokens(), name, self._spacing()))
 
     def _spacing(self) -> Spacing:
-        options = self._config.options
         if self._config.kind == "Llama":
-            first = options.add_prefix_space is not False
-            return Spacing(first, later=first and bool(options.legacy), doubles=False)
+            return self._config.llama_spacing()
         first = self._config.kind != "Gemma" and self._model.normalizer_spec.add_dummy_prefix
-        legacy = options.legacy is not False
+        legacy = self._config.options.legacy is not False
         return Spacing(first, later=first and legacy, doubles=legacy)
 
     def _tokens(self) -> Tokens:
@@ -53,10 +51,11 @@ class SentencePieceFile:
             for token, listed in config.listed.items():
                 if token < len(pieces) and listed.content not in known:
                     pieces[token] = listed.content
+        listed = {token.content for token in config.listed.values()}
         own = [
             AddedToken(text, special=piece.type != piece.USER_DEFINED)
             for text, piece in zip(pieces, self._model.pieces, strict=True)
             if piece.type in (piece.CONTROL, piece.UNKNOWN)
             or (piece.type == piece.USER_DEFINED and config.kind)
         ]
-        return Tokens.configured(pieces, own, config, adds_bos=True)
+        return Tokens.configured(pieces, [t for t in own if t.content not in listed], config)

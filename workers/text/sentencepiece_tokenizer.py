@@ -1,24 +1,18 @@
 """A tokenizer that SentencePiece runs, between the added tokens."""
 
 import re
+import string
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from sentencepiece import SentencePieceProcessor
 
 from ...ipc.errors import StartupError
+from .tokenizer_config import Spacing
 from .tokens import Added, Tokens, is_control
 
 _PLAIN = Added(special=False)
-
-
-class Spacing(NamedTuple):
-    """Which texts are given a space ahead of them."""
-
-    first: bool  # the one that begins a prompt
-    later: bool  # those that follow an added token
-    doubles: bool  # also if they begin with one
 
 
 class SentencePieceTokenizer:
@@ -47,10 +41,11 @@ class SentencePieceTokenizer:
         parts = self._added.split(text)  # texts, with an added token between each two
         between = [self._tokens.ids[piece] for piece in parts[1::2]]
         edges = [_PLAIN, *(self._tokens.added[token] for token in between), _PLAIN]
+        spaces = string.whitespace if self._tokens.from_gguf else None
         ids: list[int] = []
         for index, part in enumerate(parts[::2]):
-            part = part.lstrip() if edges[index].rstrip else part
-            part = part.rstrip() if edges[index + 1].lstrip else part
+            part = part.lstrip(spaces) if edges[index].rstrip else part
+            part = part.rstrip(spaces) if edges[index + 1].lstrip else part
             if part:
                 adds_space = self._spacing.later if index else self._spacing.first
                 adds_space &= self._spacing.doubles or part[0] not in " ▁"

@@ -46,7 +46,9 @@ class TekkenFile:
 
     def __init__(self, documents: Documents, config: TokenizerConfig) -> None:
         self._documents, self._config = documents, config
-        config.name_unless_named({"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"})
+        config.name_unless_named({"bos_token": "<s>", "eos_token": "</s>"})
+        if config.options.add_bos_token is None:  # as Mistral's own library does
+            config.options.add_bos_token = True
 
     def tokenizer_json(self) -> str:
         tokens, _, pre = self._read()
@@ -79,5 +81,5 @@ class TekkenFile:
             for word in file.vocab[: size - num_controls]
         ]
         own = [AddedToken(text, special=True) for text in controls]
-        tokens = Tokens.configured(controls + words, own, self._config, adds_bos=True)
+        tokens = Tokens.configured(controls + words, own, self._config)
         return tokens, words, PreTokenizer([file.config.pattern], whole_words=True)

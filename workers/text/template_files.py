@@ -34,7 +34,7 @@ class _Holder(Struct):
 
 
 def read_templates(documents: Documents) -> TemplateSources:
-    """Jinja files come first, and take the place of all the templates in a JSON file."""
+    """A default template in a Jinja file takes the place of all the templates in a JSON file."""
     names = "chat_template.jinja", "additional_chat_templates/tool_use.jinja"
     default, tool_use = (documents.text(name) if documents.has(name) else None for name in names)
     found = unpack(default) if default else TemplateSources()

@@ -1,7 +1,7 @@
 """Reads tokenizer_config.json and the two files that came before it, as transformers does."""
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -46,6 +46,14 @@ class AddedToken(Struct):
             self.normalized = not self.special
 
 
+class Spacing(NamedTuple):
+    """Which texts are given a space ahead of them."""
+
+    first: bool  # the one that begins a prompt
+    later: bool  # those that follow an added token
+    doubles: bool  # also if they begin with one
+
+
 _Token = str | AddedToken
 
 
@@ -58,7 +66,6 @@ class _Options(Struct):
     add_eos_token: bool | None = None
     add_prefix_space: bool | None = None
     legacy: bool | None = None
-    split_special_tokens: bool | None = None
 
 
 class _Model(Struct):
@@ -71,9 +78,8 @@ class TokenizerConfig:
         self._documents = documents
         fields = documents.object(CONFIG)
         self.options: _Options = documents.convert(CONFIG, fields, _Options)
-        if self.options.split_special_tokens:
-            problem = "sets split_special_tokens, which is not supported"
-            raise StartupError(f"{documents.where(CONFIG)} {problem}")
+        for name in filter(fields.get, ("split_special_tokens", "fast_tokenizer_files")):
+            raise StartupError(f"{documents.where(CONFIG)} sets {name}, which is not supported")
         self.kind = self._class()  # a key of CLASSES, or else empty
         self._named = self._read_names(CONFIG, fields, self.options)
         self._unnamed = _unnamed(self.options)
@@ -94,8 +100,11 @@ class TokenizerConfig:
         for _, token in sorted(self.listed.items()):
             if is_newer or token.content not in added:
                 added[token.content] = token
-        for token in (*filter(None, self._named.values()), *self._unnamed):
+        named = dict.fromkeys(NAMES) | self._named  # in the order in which they get their ids
+        for token in (*filter(None, named.values()), *self._unnamed):
             added.setdefault(token.content, token)
+            if self.kind == "Qwen2":  # which adds each again, by its text alone
+                added[token.content] = AddedToken(token.content, special=True)
         for text in self.special_tokens().values():
             if text in added:
                 added[text] = replace(added[text], special=True)
@@ -106,15 +115,18 @@ class TokenizerConfig:
         ids = {text: token for token, text in enumerate(new, len(vocab))}
         return [replace(token, id=vocab.get(t, ids.get(t))) for t, token in added.items()]
 
-    def edges(self, ids: Mapping[str, int], adds_bos: bool) -> tuple[list[int], list[int]]:
+    def edges(self, ids: Mapping[str, int]) -> tuple[list[int], list[int]]:
         """What stands before and after a prompt, if no tokenizer.json says so."""
         named, options = self.special_tokens(), self.options
 
         def edge(name: str, is_added: bool | None) -> list[int]:
             return [ids[named[name]]] if is_added and named.get(name) in ids else []
 
-        adds_bos = adds_bos if options.add_bos_token is None else options.add_bos_token
-        return edge("bos_token", adds_bos), edge("eos_token", options.add_eos_token)
+        return edge("bos_token", options.add_bos_token), edge("eos_token", options.add_eos_token)
+
+    def llama_spacing(self) -> Spacing:
+        first = self.options.add_prefix_space is not False
+        return Spacing(first, later=first and bool(self.options.legacy), doubles=False)
 
     def name_unless_named(self, texts: dict[str, str]) -> None:
         """For the tokens that a tokenizer's own file names."""

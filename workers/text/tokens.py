@@ -26,7 +26,7 @@ def byte_level_steps(patterns: list[str], to_bytes: dict[str, Any] = BYTE_LEVEL)
     return {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}, "decoder": BYTE_LEVEL}
 
 
-def _sentencepiece_steps(adds_leading_space: bool) -> dict[str, Any]:
+def sentencepiece_steps(adds_leading_space: bool) -> dict[str, Any]:
     steps: list[dict[str, Any]] = [
         {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
         {"type": "ByteFallback"},
@@ -58,25 +58,28 @@ class Tokens:
     added: dict[int, Added]
     opening: list[int]  # around a prompt
     closing: list[int]
-    verbatim: bool = False  # whether the added tokens skip the decoder, as they do in llama.cpp
+    num_appended: int = 0  # of the last pieces, which are only added tokens
+    from_gguf: bool = False  # then added tokens skip the decoder, and strip only ASCII's spaces
 
     @classmethod
-    def configured(
-        cls, pieces: list[str], own: list[AddedToken], config: TokenizerConfig, adds_bos: bool
-    ) -> Self:
+    def configured(cls, pieces: list[str], own: list[AddedToken], config: TokenizerConfig) -> Self:
         """A folder's: `own` are the added tokens among the pieces, and `config` has more."""
         ids = {piece: token for token, piece in enumerate(pieces)}
         if len(ids) < len(pieces):
             raise StartupError("the tokenizer has two tokens with the same text")
         pieces, added = list(pieces), {}
         for token in config.added_tokens(ids, own):
-            if token.single_word:
-                problem = "is marked single_word, which needs a tokenizer.json"
+            # Gemma's class would strip only after it has respelled the spaces.
+            strips = config.kind == "Gemma" and token.normalized and (token.lstrip or token.rstrip)
+            if token.single_word or strips:
+                marks = "single_word" if token.single_word else "normalized and lstrip or rstrip"
+                problem = f"is marked {marks}, which needs a tokenizer.json"
                 raise StartupError(f"the added token {token.content!r} {problem}")
             if token.id == len(pieces):
                 pieces.append(token.content)
             added[token.id] = Added(token.special, token.lstrip, token.rstrip)
-        return cls(pieces, added, *config.edges({pieces[t]: t for t in added}, adds_bos))
+        opening, closing = config.edges({pieces[token]: token for token in added})
+        return cls(pieces, added, opening, closing, num_appended=len(pieces) - len(ids))
 
     @cached_property
     def ids(self) -> dict[str, int]:
@@ -87,20 +90,23 @@ class Tokens:
         if pre.byte_level:
             return self._json(model, **byte_level_steps(pre.patterns))
         cuts = {"type": "Sequence", "pretokenizers": list(map(_split, pre.patterns))}
-        steps = _sentencepiece_steps(adds_leading_space=False)
+        steps = sentencepiece_steps(adds_leading_space=False)
         return self._json(model | {"byte_fallback": True}, pre_tokenizer=cuts, **steps)
 
     def sentencepiece_json(self, adds_leading_space: bool) -> str:
         """It decodes. It has no merges, since SentencePiece itself does the encoding."""
-        steps = _sentencepiece_steps(adds_leading_space)
+        steps = sentencepiece_steps(adds_leading_space)
         return self._json({"merges": [], "byte_fallback": True}, **steps)
 
     def _json(self, model: dict[str, Any], **steps: Any) -> str:
         added = [
             {"id": token, "content": self.pieces[token], "single_word": False, "normalized": False}
             | how._asdict()
-            | {"verbatim": self.verbatim}
+            | {"verbatim": self.from_gguf}
             for token, how in self.added.items()
         ]
-        model = {"type": "BPE", "vocab": self.ids} | model
+        vocab = dict(self.ids)
+        for piece in self.pieces[len(self.pieces) - self.num_appended :]:
+            del vocab[piece]
+        model = {"type": "BPE", "vocab": vocab} | model
         return json.encode({"added_tokens": added, "model": model} | steps).decode()

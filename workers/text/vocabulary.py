@@ -8,6 +8,8 @@ import msgspec
 from msgspec import Struct
 
 from ...ipc.errors import StartupError
+from .json_tokenizer import load_json
+from .tokens import is_control
 
 
 def _byte_characters() -> list[str]:
@@ -32,6 +34,7 @@ class _AddedToken(Struct):
     id: int
     content: str
     special: bool = False
+    normalized: bool = False
     verbatim: bool = False  # our own field: it skips the decoder
 
 
@@ -41,6 +44,7 @@ class _Model(Struct):
 
 class _TokenizerFile(Struct):
     model: _Model
+    normalizer: dict[str, Any] | None = None
     decoder: dict[str, Any] | None = None
     added_tokens: list[_AddedToken] = []
 
@@ -59,8 +63,11 @@ class Vocabulary:
         to_bytes = _choose_decoding(steps)
 
         self._pieces = {token: to_bytes(piece) for piece, token in vocab.items()}
+        normalize = _normalizer(file.normalizer)
         for added in file.added_tokens:
-            piece = to_bytes(added.content)
+            # Some are found in the normalised text, and so stand for the space that is added there.
+            is_late = added.normalized and not is_control(added.content, added.special)
+            piece = to_bytes(normalize(added.content) if is_late else added.content)
             # An added "café" is text, though a byte-level decoder takes its "é" for one byte.
             is_text = added.content not in vocab and "\ufffd" in piece.decode(errors="replace")
             self._pieces[added.id] = added.content.encode() if added.verbatim or is_text else piece
@@ -80,6 +87,12 @@ class Vocabulary:
     def piece(self, token: int) -> bytes:
         """Empty for the ids that only pad a model's vocabulary."""
         return self._pieces.get(token, b"")
+
+
+def _normalizer(steps: dict[str, Any] | None) -> Callable[[str], str]:
+    source = {"normalizer": steps, "model": {"type": "BPE", "vocab": {}, "merges": []}}
+    normalizer = load_json(msgspec.json.encode(source).decode(), "tokenizer.json").normalizer
+    return str if normalizer is None else normalizer.normalize_str
 
 
 def _choose_decoding(steps: dict[str, dict[str, Any]]) -> Callable[[str], bytes]:
