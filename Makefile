@@ -45,10 +45,10 @@ format: install
 	"$(BIN)/ruff" format
 	"$(BIN)/clang-format" -i $(NATIVE)
 
-# Records the versions in .venv. Torch pins its own CUDA libraries and Triton.
+# Records the versions in .venv, and keeps the pins of the cuda extra's packages that it lacks.
 lock:
-	"$(BIN)/python" -m pip freeze --exclude-editable --exclude triton | sed 's/+.*//' \
-		| grep -v -P '^(cuda-|nvidia-(?!ml-py))' > requirements.lock
+	"$(BIN)/python" -m pip freeze --exclude-editable | sed 's/+.*//' | cat - requirements.lock \
+		| awk -F == '!seen[tolower($$1)]++' | LC_ALL=C sort --ignore-case -t = -k 1,1 -o requirements.lock
 
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
@@ -83,8 +83,7 @@ endef
 .venv/dev: .venv/libraries
 	$(call libraries,dev)
 ifeq ($(shell uname -s),Linux)
-	$(PIP) --no-deps flashinfer-python apache-tvm-ffi nvidia-ml-py
-	"$(BIN)/python" -c "import triton" 2>/dev/null || $(PIP) --no-deps triton==3.8.0
+	$(PIP) --no-deps flashinfer-python apache-tvm-ffi nvidia-ml-py triton
 endif
 	touch $@
 

@@ -8,6 +8,7 @@ import sys
 from ..ipc.errors import StartupError
 from .flags import add_serve_flags
 from .layout import plan_workers
+from .plan import add_plan_flags, plan
 from .serve import serve
 from .settings import read_serve_flags
 
@@ -27,6 +28,10 @@ def build_parser() -> argparse.ArgumentParser:
     add_serve_flags(
         commands.add_parser("serve", help=summary, description=summary, allow_abbrev=False)
     )
+    summary = "say how a model would fit a card, from its config alone"
+    add_plan_flags(
+        commands.add_parser("plan", help=summary, description=summary, allow_abbrev=False)
+    )
     for name, (_, summary) in TOOLS.items():
         commands.add_parser(name, help=summary)
     return parser
@@ -45,8 +50,12 @@ def run(arguments: list[str]) -> int:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("stoker").setLevel(logging.INFO)
     try:
-        settings = read_serve_flags(build_parser().parse_args(arguments))
-        serve(settings, plan_workers(settings))
+        flags = build_parser().parse_args(arguments)
+        if flags.command == "plan":
+            print(plan(flags))
+        else:
+            settings = read_serve_flags(flags)
+            serve(settings, plan_workers(settings))
     except StartupError as error:
         print("stoker: error:", " ".join(str(error).splitlines()), file=sys.stderr)
         return 1

@@ -15,23 +15,34 @@ COMPLETION = {"prompt": "Once upon a time", "max_tokens": 64}
 
 def summarize(settings: ServerSettings, engine: EngineInfo, url: str | None, can_chat: bool) -> str:
     """Scripts wait for "ready on URL", and `own_server` reads on to the blank line."""
-    topology = settings.topology
-    name = settings.served_model_name
-    ranks = f", split over {topology.tp_size} ranks" if topology.tp_size > 1 else ""
-    replicas = f" in each of {topology.dp_size} replicas" if topology.dp_size > 1 else ""
-    facts = [
-        f"  model     {name if name.isprintable() else ascii(name)}",
-        f"  back end  {engine.backend}{ranks}",
-        f"  context   {engine.context_length} tokens",
-        f"  KV pool   {engine.num_pages * engine.page_size} tokens{replicas}",
-    ]
+    facts = fact_lines(settings, engine)
     if url is None:
-        return "\n".join([f"ready on node {topology.node_rank} (HTTP is on node 0)", *facts])
+        node = settings.topology.node_rank
+        return "\n".join([f"ready on node {node} (HTTP is on node 0)", *facts])
     url = _reachable(url)
     needs_key = bool(settings.http.api_keys)
     advice = f"Open {url} in a browser, or {'set API_KEY to a key and ' if needs_key else ''}paste:"
     curl = _curl_line(url, needs_key, can_chat)
     return "\n".join([f"ready on {url}", *facts, "", advice, f"  {curl}", ""])
+
+
+def fact_lines(settings: ServerSettings, engine: EngineInfo) -> list[str]:
+    """`stoker plan` prints them too."""
+    topology, name, memory = settings.topology, settings.served_model_name, engine.memory
+    ranks = f", split over {topology.tp_size} ranks" if topology.tp_size > 1 else ""
+    replicas = f" in each of {topology.dp_size} replicas" if topology.dp_size > 1 else ""
+    longest = memory.max_context if memory else 0
+    cut = f" of {longest}: the KV pool holds no more" if engine.context_length < longest else ""
+    facts = {
+        "model": name if name.isprintable() else ascii(name),
+        "back end": f"{engine.backend}{ranks}",
+        "context": f"{engine.context_length} tokens{cut}",
+        "KV pool": f"{engine.num_pages * engine.page_size} tokens{replicas}",
+        "prefill": f"up to {engine.max_prefill_length} tokens a step",
+        "memory": memory and f"{memory}{' for each rank' if ranks or replicas else ''}",
+        "WARNING": engine.slowdown,
+    }
+    return [f"  {label:<10}{text}" for label, text in facts.items() if text]
 
 
 def _reachable(url: str) -> str:

@@ -17,6 +17,12 @@ PageId = int
 
 MAX_SCORED_TOKENS = 128  # prompt logprobs per step: each costs a row of logits
 NO_TOKEN = -1  # sampled in place of a token when the logits are not finite
+OUT_OF_MEMORY = (
+    "DefaultCPUAllocator",
+    "out of memory",  # from CUDA's runtime and driver, through torch, Triton or FlashInfer
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "CUBLAS_STATUS_NOT_INITIALIZED",  # it found no room for a handle
+)
 
 
 class Admission(Struct, array_like=True):
@@ -116,3 +122,12 @@ class Runner(Protocol):
     def launch(self, plan: StepPlan) -> PendingStep:
         """Queue a step, which may only move KV. At most two are pending at a time."""
         ...
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Of a runner's error, or of one in whose wake it came. Few have a class of their own."""
+    if error is None:
+        return False
+    has_class = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    says_so = isinstance(error, RuntimeError) and any(w in str(error) for w in OUT_OF_MEMORY)
+    return has_class or says_so or is_out_of_memory(error.__context__)

@@ -5,6 +5,8 @@ import logging
 import time
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from ..ipc.lifecycle import Loading, ModelDefaults, Ready, TextInfo
 from ..ipc.sequences import EngineInfo
 from .admission import Model
@@ -23,6 +25,7 @@ class Readiness:
         self._ready = {worker: asyncio.Event() for worker in workers}
         self._epochs = dict.fromkeys(self._ready, 0)
         self._engine: EngineInfo | None = None
+        self._slowdown = ""
         self._defaults = ModelDefaults()
         self._text = TextInfo()
         self._logged_at = 0.0
@@ -44,6 +47,7 @@ class Readiness:
             self.pools[ready.worker] = engine.num_pages * engine.page_size
             if not self._engine or engine.num_pages < self._engine.num_pages:
                 self._engine = engine  # what fits the smallest pool fits every replica
+            self._slowdown = self._slowdown or engine.slowdown  # of any replica
         self._defaults = ready.defaults or self._defaults
         self._text = ready.text or self._text
         self._system_prompt = ready.system_prompt or self._system_prompt
@@ -65,4 +69,5 @@ class Readiness:
 
     def model(self) -> Model:
         assert self._engine is not None
-        return Model(self._engine, self._defaults, self._text, self._system_prompt)
+        engine = replace(self._engine, slowdown=self._slowdown)
+        return Model(engine, self._defaults, self._text, self._system_prompt)

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from .memory import MemoryUse
 from .replies import Markup
 from .sampling import Grammar, Logprobs, Sampling
 
@@ -146,6 +147,8 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     speculates: bool = False  # whether plans may carry drafts
     has_penalty_windows: bool = True
     has_experts: bool = False
+    memory: MemoryUse | None = None
+    slowdown: str = ""  # why a GPU that is present is not used at full speed, with the cure
 
     @property
     def is_on_gpu(self) -> bool:

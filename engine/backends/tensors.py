@@ -1,6 +1,7 @@
 """Hands weights over to the back ends that compute in torch."""
 
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -10,8 +11,19 @@ from ..models.layers import Matrix
 from ..weights.quantized import dense
 
 
-def to_tensor(matrix: Matrix, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-    """A contiguous copy, which holds no reference to the checkpoint."""
+def to_tensor(parts: Sequence[Matrix], device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    """A contiguous copy of `parts`, one above the other, with no reference to the checkpoint.
+
+    It is allocated once: copies that were joined on the device would leave holes there.
+    """
+    heights = [len(part) for part in parts]
+    whole = torch.empty((sum(heights), *parts[0].shape[1:]), dtype=dtype, device=device)
+    for rows, part in zip(whole.split(heights), parts, strict=True):
+        rows.copy_(_view(part, device))
+    return whole
+
+
+def _view(matrix: Matrix, device: torch.device) -> torch.Tensor:
     weight = dense(matrix)
     is_bf16 = weight.dtype == bfloat16  # torch does not know numpy's kind
     with warnings.catch_warnings(action="ignore"):  # that the view is read-only
@@ -21,4 +33,4 @@ def to_tensor(matrix: Matrix, device: torch.device, dtype: torch.dtype) -> torch
         # Random weights' rows overlap, so the device can spread out a small part of the bytes.
         run = source.as_strided([span], [1]).to(device)
         source = run.as_strided(source.shape, source.stride())
-    return source.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+    return source

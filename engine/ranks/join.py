@@ -21,7 +21,7 @@ def join(
 
     Operations on a group must come in one order on every rank, which two threads cannot keep.
     """
-    device = choose_device(settings, placement)
+    device = choose_device(settings, placement).type
     _choose_interface(rendezvous.own_address)
     store = dist.TCPStore(
         rendezvous.host,

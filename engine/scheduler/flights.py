@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from time import monotonic
 
 from ...ipc.sequences import StepOutput
-from ..step import Masks, PendingStep, Runner
+from ..step import Masks, PendingStep, Runner, is_out_of_memory
 from .constraint import make_masks
 from .ledger import Step
 from .scheduler import Scheduler
-from .shortage import is_out_of_memory
 
 
 @dataclass(slots=True)

@@ -21,7 +21,7 @@ from ..pins.calls import Calls
 from ..pins.keeper import Keeper
 from ..pins.registry import Pins
 from ..pins.upkeep import Upkeep
-from ..step import Runner
+from ..step import Runner, is_out_of_memory
 from ..tasks import Tasks
 from .compiling import Compiling
 from .constraint import Compile
@@ -30,7 +30,7 @@ from .ledger import Ledger
 from .roster import Roster
 from .scheduler import Scheduler
 from .sequence import Computed, Sequence
-from .shortage import Shortage, is_out_of_memory
+from .shortage import Shortage
 
 Message = Generate | Abort | Report | Call | Wake
 

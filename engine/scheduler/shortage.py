@@ -14,12 +14,6 @@ log = logging.getLogger(__name__)
 SECONDS_IN_SMALL_STEPS = 30.0
 
 
-def is_out_of_memory(error: Exception) -> bool:
-    """Torch's errors are told without importing it. On a CPU it has no class for this one."""
-    is_torchs = type(error).__name__ == "OutOfMemoryError" or "DefaultCPUAllocator" in str(error)
-    return is_torchs or isinstance(error, MemoryError)
-
-
 class Shortage:
     """Steps only grow again when a sequence ends, so each one ends, at worst with an error."""
 

@@ -1,6 +1,5 @@
 """A matrix in one of GGUF's block formats, which can be cut without being decoded."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -44,11 +43,3 @@ class Quantized:
 
 def dense(matrix: NDArray[Any] | Quantized) -> NDArray[Any]:
     return matrix.dequantize() if isinstance(matrix, Quantized) else matrix
-
-
-def stack(parts: Sequence[NDArray[Any] | Quantized]) -> NDArray[Any]:
-    """One above the other, dense."""
-    arrays = [dense(part) for part in parts]
-    if len({array.dtype for array in arrays}) > 1:
-        arrays = [array.astype(np.float32, copy=False) for array in arrays]
-    return arrays[0] if len(arrays) == 1 else np.vstack(arrays)

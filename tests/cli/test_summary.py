@@ -5,8 +5,10 @@ import socket
 import subprocess
 
 import pytest
+from msgspec.structs import replace
 
 from stoker.cli.summary import summarize
+from stoker.ipc.memory import MemoryUse
 from stoker.ipc.sequences import EngineInfo
 from tests.cli.test_flags import settings_for
 from tests.support.scripted import ScriptedServer
@@ -45,12 +47,18 @@ def test_the_curl_line_works_when_pasted_and_has_no_key(tmp_path, host, reached)
 
 def test_it_says_what_is_served():
     settings = settings_for("--tp-size 2 --dp-size 3 --served-model-name a\x1b[2J")
-    facts = re.findall(r"(?m)^  (\S.*?)  +(.*)", summarize(settings, ENGINE, "http://h:1", True))
+    sizes = {"free_bytes": 24e9, "weight_bytes": 16e9, "work_bytes": 2e8, "pool_bytes": 7e9}
+    engine = replace(ENGINE, memory=MemoryUse(**sizes, max_context=99), slowdown="no driver")
+    facts = re.findall(r"(?m)^  (\S.*?)  +(.*)", summarize(settings, engine, "http://h:1", True))
     assert dict(facts) == {
         "model": r"'a\x1b[2J'",
         "back end": "cpu (avx2, 2 threads), split over 2 ranks",
-        "context": "64 tokens",
+        "context": "64 tokens of 99: the KV pool holds no more",
         "KV pool": "128 tokens in each of 3 replicas",
+        "prefill": "up to 1 tokens a step",
+        "memory": "16.0 GB weights + 200 MB working memory + 7.0 GB KV pool, of 24.0 GB free "
+        "for each rank",
+        "WARNING": "no driver",
     }
 
 

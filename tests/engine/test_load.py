@@ -37,14 +37,14 @@ def test_a_sharded_checkpoint_loads_as_a_single_one_does(folder):
     places = {name: f"part-{number % 2}.safetensors" for number, name in enumerate(weights)}
     for part in set(places.values()):
         save_file({name: weights[name] for name in places if places[name] == part}, folder / part)
-    (folder / "model.safetensors").write_text("not in the index, so never read")
+    (folder / "model.safetensors").unlink()
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
     assert score(load(folder), [1, 2, 3, 4]) == expected
 
 
 def test_dummy_weights_need_only_a_config_and_are_the_same_on_every_back_end(folder):
     (folder / "model.safetensors").unlink()
-    assert "no .safetensors file" in refusal(folder)
+    assert "has no model.safetensors" in refusal(folder)
     cpu, reference = (
         score(load(folder, backend, dummy_weight=True), list(range(20)))
         for backend in ("cpu", "reference")
@@ -94,12 +94,19 @@ def test_a_back_end_on_the_wrong_device_is_refused(folder):
 
 def test_the_pool_takes_its_share_of_free_memory(folder, monkeypatch):
     monkeypatch.setenv("STOKER_CPU_KERNELS", "portable")  # whose KV is plain bf16
-    monkeypatch.setattr(host, "free_memory", lambda: 6400 * BYTES_PER_TOKEN)
+    free = load(folder).info.memory.weight_bytes + 6400 * BYTES_PER_TOKEN
+    monkeypatch.setattr(host, "free_memory", lambda: free)
     assert load(folder, num_tokens=None).info.num_pages == 100
     info = load(folder, num_tokens=None, memory_ratio=0.1).info
     assert (info.num_pages, info.context_length) == (20, 640)
     assert "--memory-ratio 0.01" in refusal(folder, num_tokens=None, memory_ratio=0.01)
     assert "ask for 6400 or fewer" in refusal(folder, num_tokens=6401)
+
+
+def test_memory_that_goes_missing_while_loading_comes_out_of_the_pool(folder, monkeypatch):
+    monkeypatch.setenv("STOKER_CPU_KERNELS", "portable")
+    monkeypatch.setattr(host, "free_memory", iter([10**10, 6400 * BYTES_PER_TOKEN]).__next__)
+    assert load(folder, num_tokens=None).info.num_pages == 100
 
 
 def test_weights_that_do_not_fit_are_refused_before_loading(folder, monkeypatch):

@@ -15,8 +15,14 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import triton.language as tl
+from ml_dtypes import bfloat16
 from torch.utils._python_dispatch import TorchDispatchMode
-from triton.runtime.interpreter import InterpretedFunction, _patch_lang, interpreter_builder
+from triton.runtime.interpreter import (
+    InterpretedFunction,
+    TensorHandle,
+    _patch_lang,
+    interpreter_builder,
+)
 from triton.runtime.jit import JITFunction
 
 NUM_SMS = 6  # so that batches of over four rows, at three KV heads, fill the device
@@ -119,7 +125,7 @@ def _interpreted(function):
 
 
 def _interpret(kernel, *arguments, grid, warmup, num_warps=4, launch_pdl=False, **options):
-    def run():
+    def run(kernel):
         # Triton would patch its library at each nested call, which is slow and never undone.
         library = _patch_lang(tl.sum.fn)
         try:
@@ -128,7 +134,39 @@ def _interpret(kernel, *arguments, grid, warmup, num_warps=4, launch_pdl=False, 
         finally:
             library.restore()
 
-    STREAM.kernel(run)()
+    STREAM.kernel(run)(kernel)
+
+
+def _teach_bfloat16(patch):
+    """The interpreter truncates where a card rounds, and its `dot` takes the bits for integers."""
+    cast, dot = interpreter_builder.cast_impl, interpreter_builder.create_dot
+
+    def widened(x):
+        is_bf16 = x.dtype.scalar == tl.bfloat16
+        return TensorHandle(x.data.view(bfloat16).astype(np.float32), tl.float32) if is_bf16 else x
+
+    def rounding_cast(x, kind):
+        if kind.scalar != tl.bfloat16:
+            return cast(widened(x), kind)
+        return TensorHandle(widened(x).data.astype(bfloat16).view(np.uint16), tl.bfloat16)
+
+    patch.setattr(interpreter_builder, "cast_impl", rounding_cast)
+    patch.setattr(
+        interpreter_builder, "create_dot", lambda a, b, *rest: dot(widened(a), widened(b), *rest)
+    )
+
+
+def at_tiny_sizes(patch):
+    """Thresholds that tiny steps reach, and few programs, by which the interpreter's time goes."""
+    for name, value in {
+        "kernels.rotary.rows_per_program": lambda _: 32,
+        "kernels.experts.ROUTE_ROWS": 32,
+        "sharing.MIN_SHARED_PAGES": 1,
+        "sharing.MIN_SAVED_TOKENS": 32,
+        "sharing.SMALL_BATCH": 2,
+        "sharing.MIN_LONG_TOKENS": 64,
+    }.items():
+        patch.setattr(f"stoker.engine.backends.cuda.{name}", value)
 
 
 @contextlib.contextmanager
@@ -151,6 +189,8 @@ def fake_gpu(patch, cache):
     # These checks take a fifth of the time, and only a debug build would act on them.
     unchecked = replace(interpreter_builder.options, sanitize_overflow=False)
     patch.setattr(interpreter_builder, "options", unchecked)
+    _teach_bfloat16(patch)
+    patch.setattr("stoker.engine.backends.cuda.toolchain._pip_toolkit", lambda: cache)
     patch.setattr(torch, "empty", _poisoned_empty(torch.empty))
     card = SimpleNamespace(multi_processor_count=NUM_SMS, major=9, minor=0)
     for name, value in {

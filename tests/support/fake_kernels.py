@@ -21,7 +21,7 @@ def module_named(name):
         run = STREAM.kernel(partial(_paged_run, name))
         return SimpleNamespace(plan=_plan, paged_run=run, ragged_run=None)
     kernels = {
-        "norm": [rmsnorm, fused_add_rmsnorm],
+        "norm": [rmsnorm, fused_add_rmsnorm, gemma_rmsnorm, gemma_fused_add_rmsnorm],
         "silu_and_mul": [silu_and_mul],
         "gelu_tanh_and_mul": [gelu_tanh_and_mul],
         "cascade": [merge_state_in_place],
@@ -46,7 +46,7 @@ def _plan(workspace, schedule, pinned, qo_indptr, kv_indptr, kv_lens, max_rows, 
 
     tiles = 2 * NUM_SMS // kv_heads
     if for_graph:
-        tiles = max(tiles, math.ceil(max_rows * heads / kv_heads / 128) + min(runs, 8) - 1)
+        tiles = max(tiles, math.ceil(max_rows * heads / kv_heads / 128) + min(runs, 16) - 1)
     assert heads * tiles * 128 * (dim + 1) * 4 <= len(workspace)
     # A split schedule holds for these lengths only.
     _schedules[schedule.data_ptr()] = qo_indptr.tolist(), None if unsplit else kv_indptr.tolist()
@@ -106,16 +106,24 @@ def merge_state_in_place(v, s, other_v, other_s, mask):
     v[mask] = (share * v + (1 - share) * other_v).to(v.dtype)[mask]
 
 
-def rmsnorm(out, x, weight, eps, enable_pdl):
+def rmsnorm(out, x, weight, eps, enable_pdl, offset=0):
     assert out.dtype == x.dtype == weight.dtype in HALVES
     assert len(x) > 0
-    out.copy_(torch.rms_norm(x.float(), weight.shape, weight.float(), eps))
+    out.copy_(torch.rms_norm(x.float(), weight.shape, weight.float() + offset, eps))
 
 
-def fused_add_rmsnorm(x, residual, weight, eps, enable_pdl):
+def fused_add_rmsnorm(x, residual, weight, eps, enable_pdl, offset=0):
     assert x.shape == residual.shape
     assert x.data_ptr() != residual.data_ptr()
-    rmsnorm(x, residual.add_(x), weight, eps, enable_pdl)
+    rmsnorm(x, residual.add_(x), weight, eps, enable_pdl, offset)
+
+
+def gemma_rmsnorm(*arguments):
+    rmsnorm(*arguments, offset=1)
+
+
+def gemma_fused_add_rmsnorm(*arguments):
+    fused_add_rmsnorm(*arguments, offset=1)
 
 
 def silu_and_mul(out, x, enable_pdl):

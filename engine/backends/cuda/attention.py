@@ -9,13 +9,10 @@ from flashinfer import BatchDecodeWithPagedKVCacheWrapper as Decode
 from flashinfer import BatchPrefillWithPagedKVCacheWrapper as Prefill
 from torch import Tensor
 
-from .heads import PAGE_SIZE, Heads
+from .heads import Heads
 from .inputs import Inputs
 from .layout import Layout
-from .sharing import MAX_GROUPS
-
-QUERY_TILE = 128  # FlashInfer's largest
-BLOCKS_PER_SM = 2  # it splits long contexts only while a launch has fewer blocks than this
+from .sizes import PAGE_SIZE, most_split_rows, workspace_bytes
 
 # Takes q [rows, heads, head_dim], and a layer's cache and window.
 Attend = Callable[[Tensor, Tensor, int | None], Tensor]
@@ -79,12 +76,10 @@ class PagedAttention:
     def __init__(self, heads: Heads, inputs: Inputs, num_slots: int) -> None:
         self._heads, self._inputs = heads, inputs
         device = inputs.pages.device
-        blocks = BLOCKS_PER_SM * torch.cuda.get_device_properties(device).multi_processor_count
-        self._most_split_rows = blocks // heads.num_kv_heads
-        # Room for the partial results of the largest split, so that no plan can run out of it.
-        shared_tiles = num_slots * heads.num_heads // heads.num_kv_heads // QUERY_TILE + MAX_GROUPS
-        tiles = max(self._most_split_rows, shared_tiles) + 1
-        size = heads.num_heads * tiles * QUERY_TILE * (heads.head_dim + 1) * 4
+        num_sms = torch.cuda.get_device_properties(device).multi_processor_count
+        self._most_split_rows = most_split_rows(num_sms, heads.num_kv_heads)
+        shape = heads.num_heads, heads.num_kv_heads, heads.head_dim
+        size = workspace_bytes(*shape, num_slots, num_sms)
         self._workspace = torch.zeros(size, dtype=torch.uint8, device=device)
         self._wrappers: dict[_Key, _Wrapper] = {}
 
@@ -98,8 +93,10 @@ class PagedAttention:
         self, layout: Layout, window: int | None, size: int | None
     ) -> Callable[[Tensor, Tensor], Tensor]:
         def planned(level: str) -> _Wrapper | None:
-            reads = getattr(layout, level)
-            return reads and self._planned(_Key(level, window, size), len(reads.num_rows))
+            if not (reads := getattr(layout, level)):
+                return None
+            runs = len(reads.num_rows) if size else int((reads.num_rows > 0).sum())
+            return self._planned(_Key(level, window, size), runs)
 
         # A window ends at another place in a shared prefix for each row, so it gets no cascade.
         decodes = planned("recent" if window else "decodes")

@@ -1,6 +1,7 @@
-"""Loads a model onto the GPU and gives the KV pool the memory that is measured to be left."""
+"""Loads a model onto the GPU, rehearses its largest step, and sizes the KV pool."""
 
 import gc
+import logging
 
 import flashinfer
 import torch
@@ -10,64 +11,74 @@ from ....ipc.errors import StartupError
 from ....ipc.sampling import Sampling
 from ....ipc.sequences import EngineInfo
 from ...blueprint import Blueprint
-from ...step import MAX_SCORED_TOKENS, Admission, Chunk, Runner, StepPlan
+from ...memory import MemoryPlan
+from ...step import MAX_SCORED_TOKENS, Admission, Chunk, Runner, StepPlan, is_out_of_memory
 from ..kv_exchange import KvExchange
-from .heads import PAGE_SIZE, Heads
+from ..weights import load_weights
+from .heads import Heads
 from .layers import CudaLayers
-from .pages import PAGES_AT_ONCE
 from .runner import CudaRunner, Model
+from .sizes import PAGE_SIZE, PAGES_AT_ONCE, graph_sizes, needs
 
-DEFAULT_GRAPH_MAX_BS = 256
+GRAPH_TOLERANCE = 0.03  # the kernels are the same, but cuBLAS may sum in another order
+
+log = logging.getLogger(__name__)
 
 
 def load(blueprint: Blueprint, dtype: torch.dtype = torch.bfloat16) -> Runner:
     """`readiness.obstacle` must have found none."""
-    settings, config, shard = blueprint.settings, blueprint.config, blueprint.shard
-    if settings.speculation == "ngram":
-        raise StartupError(
-            "--speculation ngram: the cuda back end cannot check guessed tokens; use auto or none"
-        )
-    heads = Heads.of(blueprint, dtype)
-    limit = settings.cuda_graph_max_bs
-    limit = min(DEFAULT_GRAPH_MAX_BS if limit is None else limit, settings.max_running_requests)
-    sizes = graph_sizes(limit)
     card = torch.cuda.get_device_name(blueprint.device)
-    graphs = f"graphs up to {limit}" if sizes else "no graphs"
-    name = f"cuda ({card}, FlashInfer {flashinfer.__version__}, {graphs})"
     try:
-        max_outputs = settings.max_running_requests + MAX_SCORED_TOKENS
-        sharded = blueprint.placement.tp_size > 1
-        layers = CudaLayers(blueprint.device, dtype, max_outputs, sharded=sharded)
-        forward = blueprint.build(layers, dtype.itemsize)
-        exchange = KvExchange(config, shard, dtype.itemsize)
-        model = Model(layers, forward, heads, config.num_hidden_layers, blueprint.device, exchange)
-        free = _free_at_peak(blueprint, model, sizes)
+        model, plan = _load_model(blueprint, dtype)
+        info = _rehearsed(plan, model).info(backend="")
         _release_memory()
-        info = blueprint.size_pool(name, PAGE_SIZE, heads.kv_dtype.itemsize, free)
         runner = CudaRunner(replace(info, speculates=False, has_penalty_windows=False), model)
-        runner.capture(sizes, blueprint.report)
-    except torch.OutOfMemoryError:
+        slowdown = _capture_and_check(runner, blueprint)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
         raise StartupError(
             f"the {card} ran out of memory while starting; lower --max-prefill-length, "
             "--max-running-requests, --cuda-graph-max-bs or --memory-ratio"
         ) from None
-    runner.info = blueprint.with_device_bytes(runner.info)
+    graphs = "no graphs" if slowdown else f"graphs up to {graph_sizes(blueprint)[-1]}"
+    name = f"cuda ({card}, FlashInfer {flashinfer.__version__}, {graphs})"
+    runner.info = blueprint.with_device_bytes(replace(runner.info, backend=name, slowdown=slowdown))
     return runner
 
 
-def graph_sizes(limit: int) -> list[int]:
-    """A batch is padded to the next of these. Padding rows cost little: they attend to one key."""
-    sizes = [1, 2, 4, 8, 16, 24, 32, 48, *range(64, limit, 32)]
-    return [*(size for size in sizes if size < limit), limit] if limit else []
+def _load_model(blueprint: Blueprint, dtype: torch.dtype) -> tuple[Model, MemoryPlan]:
+    config, device, heads = blueprint.config, blueprint.device, Heads.of(blueprint, dtype)
+    max_outputs = blueprint.settings.max_running_requests + MAX_SCORED_TOKENS
+    layers = CudaLayers(device, dtype, max_outputs, sharded=blueprint.placement.tp_size > 1)
+    forward, plan = load_weights(blueprint, layers, needs)
+    exchange = KvExchange(config, blueprint.shard, dtype.itemsize)
+    return Model(layers, forward, heads, config.num_hidden_layers, device, exchange), plan
 
 
-def _free_at_peak(blueprint: Blueprint, model: Model, sizes: list[int]) -> int:
+def _rehearsed(plan: MemoryPlan, model: Model) -> MemoryPlan:
+    """The plan, corrected by a measurement. Steps are halved for as long as they do not fit."""
+    is_alone = plan.blueprint.placement.tp_size == 1  # the others would wait in a collective
+    while shorter := is_alone and plan.with_shorter_prefill():
+        try:
+            if not (measured := plan.measured(_free_at_peak(plan, model))).shortfall():
+                return measured
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        log.warning("steps of %d prompt tokens do not fit; trying half", plan.max_prefill_length)
+        plan = shorter
+    return plan.measured(_free_at_peak(plan, model))
+
+
+def _free_at_peak(plan: MemoryPlan, model: Model) -> int:
     """Rehearse on a pool of one page, with every graph and the largest step that can come.
 
     It also compiles every Triton kernel, so that no request waits for one.
     """
     _release_memory()
-    slots, length = blueprint.settings.max_running_requests, blueprint.max_prefill_length
+    blueprint, length = plan.blueprint, plan.max_prefill_length
+    slots = blueprint.settings.max_running_requests
     info = EngineInfo(
         backend="rehearsal",
         vocab_size=blueprint.config.vocab_size,
@@ -78,7 +89,9 @@ def _free_at_peak(blueprint: Blueprint, model: Model, sizes: list[int]) -> int:
         max_prefill_length=length,
     )
     runner = CudaRunner(info, model)
-    runner.capture(sizes, lambda _, done, total: blueprint.report("measuring memory", done, total))
+    runner.capture(
+        graph_sizes(blueprint), lambda _, *progress: blueprint.report("measuring memory", *progress)
+    )
     sampling = Sampling(logprobs=1, prompt_logprobs=1)
     saving = StepPlan(page_saves=[0] * PAGES_AT_ONCE)
     largest = StepPlan(
@@ -90,9 +103,24 @@ def _free_at_peak(blueprint: Blueprint, model: Model, sizes: list[int]) -> int:
         decode_positions=[0] * (slots - 1),
         chunks=[Chunk(0, 0, [0] * length, True, [0] * min(length, MAX_SCORED_TOKENS))],
     )
-    for plan in (StepPlan(chunks=[Chunk(0, 0, [0], True)]), largest):
-        runner.launch(plan).result()
+    for step in (StepPlan(chunks=[Chunk(0, 0, [0], True)]), largest):
+        runner.launch(step).result()
     return blueprint.free_memory()  # torch's allocator still holds all that the peak took
+
+
+def _capture_and_check(runner: CudaRunner, blueprint: Blueprint) -> str:
+    """Returns why the runner is left without graphs, if it is."""
+    slower = "steps are slower without CUDA graphs"
+    if not (sizes := graph_sizes(blueprint)):
+        return f"{slower}; leave out --cuda-graph-max-bs 0"
+    runner.capture(sizes, blueprint.report)
+    if blueprint.least_of_ranks(int(runner.graph_error() <= GRAPH_TOLERANCE)):
+        return ""
+    runner.drop_graphs()
+    return (
+        f"{slower}, which are off because a replay differed from the same step without a graph; "
+        "install the versions in requirements.lock"
+    )
 
 
 def _release_memory() -> None:

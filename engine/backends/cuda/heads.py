@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ...blueprint import Blueprint
 from .layout import Windows
+from .sizes import PAGE_SIZE
 
-PAGE_SIZE = 16
 FP8 = torch.float8_e4m3fn
 
 

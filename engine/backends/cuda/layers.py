@@ -10,7 +10,6 @@ from torch.nn import functional
 
 from ... import collectives
 from ...models.layers import Attention, Experts, Gate, Matrix, Norm, Weight
-from ...weights.quantized import stack
 from ..tensors import to_tensor
 from .attention import Attend
 from .kernels.experts import mix
@@ -64,18 +63,23 @@ class CudaLayers:
         return look_up if scale == 1 else lambda: look_up() * scale, unembed
 
     def norm(self, weight: Weight, eps: float) -> Norm[Tensor]:
-        gain = self._own(weight)
+        # FlashInfer takes gains in the activations' type, or as offsets from 1. Gemma stores such
+        # offsets, which would be rounded if 1 were added first.
+        gains = self._exact(weight)
+        is_offset = self._rounding(gains - 1) < self._rounding(gains)
+        gain, kind = (gains - is_offset * 1.0).to(self._dtype), "gemma_" * is_offset
+        norm, fused = (getattr(flashinfer, kind + n) for n in ("rmsnorm", "fused_add_rmsnorm"))
 
         def add_norm(x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
             if residual is None:
-                return flashinfer.rmsnorm(x, gain, eps), x
-            flashinfer.fused_add_rmsnorm(x, residual, gain, eps)
+                return norm(x, gain, eps), x
+            fused(x, residual, gain, eps)
             return x, residual
 
         return add_norm
 
     def linear(self, parts: Sequence[Matrix], bias: Weight | None) -> Callable[[Tensor], Tensor]:
-        matrix, offset = self._own(stack(parts)), None if bias is None else self._own(bias)
+        matrix, offset = self._own(*parts), None if bias is None else self._own(bias)
 
         def project(x: Tensor) -> Tensor:
             if offset is None and _is_matvec(x, matrix):
@@ -85,7 +89,7 @@ class CudaLayers:
         return project
 
     def gated_linear(self, gate: Matrix, up: Matrix, function: Gate) -> Callable[[Tensor], Tensor]:
-        weight = torch.cat([self._own(gate), self._own(up)])
+        weight = self._own(gate, up)
         activate = getattr(flashinfer, f"{function}_and_mul")
 
         def project(x: Tensor) -> Tensor:
@@ -97,15 +101,16 @@ class CudaLayers:
         return project
 
     def experts(self, spec: Experts) -> Callable[[Tensor], Tensor]:
-        router, down = self._own(spec.router), torch.stack(list(map(self._own, spec.downs)))
-        halves = [self._own(m) for pair in zip(spec.gates, spec.ups, strict=True) for m in pair]
-        gate_up = torch.cat(halves).unflatten(0, (len(router), -1))
+        halves = [half for pair in zip(spec.gates, spec.ups, strict=True) for half in pair]
+        router, by_expert = self._own(spec.router), (len(spec.router), -1)
+        gate_up = self._own(*halves).unflatten(0, by_expert)
+        down = self._own(*spec.downs).unflatten(0, by_expert)
         top_k, normalize = spec.top_k, spec.normalize  # `spec` would keep the checkpoint mapped
         return lambda x: mix(x, x @ router.T, gate_up, down, top_k, normalize=normalize)
 
     def attention(self, spec: Attention) -> Callable[[Tensor], Tensor]:
-        norms = spec.qk_norm and (self._own(spec.qk_norm[0]), self._own(spec.qk_norm[1]))
-        frequencies = to_tensor(spec.frequencies, self._device, torch.float32)
+        norms = spec.qk_norm and (self._exact(spec.qk_norm[0]), self._exact(spec.qk_norm[1]))
+        frequencies = self._exact(spec.frequencies)
         # FlashInfer scales scores by head_dim ** -0.5; the queries carry what differs from that.
         rotary = Rotary(frequencies, norms, spec.eps, spec.scale / spec.head_dim**-0.5)
         layer, heads, dim, window = spec.layer, spec.num_heads, spec.head_dim, spec.window
@@ -130,8 +135,14 @@ class CudaLayers:
         gathered = collectives.all_gather(logits, vocab_size)
         return self._logits_buffer(len(logits), vocab_size).copy_(gathered)
 
-    def _own(self, weight: Matrix) -> Tensor:
-        return to_tensor(weight, self._device, self._dtype)
+    def _own(self, *parts: Matrix) -> Tensor:
+        return to_tensor(parts, self._device, self._dtype)
+
+    def _exact(self, weight: Weight) -> Tensor:
+        return to_tensor([weight], self._device, torch.float32)
+
+    def _rounding(self, values: Tensor) -> float:
+        return float((values - values.to(self._dtype)).norm())
 
     def _logits_buffer(self, rows: int, width: int) -> Tensor:
         """All graphs write their logits to one place; each would otherwise keep its own."""

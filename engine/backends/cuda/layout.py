@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ...step import StepPlan
 from ..batch import Batch, Ints, PageTable
-from .sharing import MAX_GROUPS, Group, find_groups
+from .sharing import MAX_GROUPS, Group, find_groups, most_groups
 
 Windows = frozenset[int | None]  # those of a model's layers; None: a layer sees every key
 
@@ -38,7 +38,7 @@ class Layout:
     order: NDArray[np.intp]  # row i holds the plan's decode `order[i]`
     places: NDArray[np.int64]  # [rows] where each row's KV goes
     decodes: Reads | None  # without what `shared` covers
-    shared: Reads | None  # always MAX_GROUPS runs; they cover the first rows
+    shared: Reads | None  # covers the first rows; empty runs fill it up to `most_groups`
     recent: Reads | None  # the decodes again, for layers with a window; nothing is shared
     chunks: Reads | None
 
@@ -80,7 +80,7 @@ class Layout:
             order[: len(plan.decode_slots)],
             table.locate(batch.row_slots, batch.positions),
             decodes,
-            _shared_reads(plan, table, groups) if groups else None,
+            _shared_reads(plan, table, groups, most_groups(count)) if groups else None,
             recent,
             chunks,
         )
@@ -91,8 +91,8 @@ def widest_of(windows: Windows) -> int:
     return max(window or 0 for window in windows)
 
 
-def _shared_reads(plan: StepPlan, table: PageTable, groups: list[Group]) -> Reads:
-    slots, rows, pages = np.zeros((3, MAX_GROUPS), np.int32)
+def _shared_reads(plan: StepPlan, table: PageTable, groups: list[Group], runs: int) -> Reads:
+    slots, rows, pages = np.zeros((3, runs), np.int32)
     for index, group in enumerate(groups):
         slots[index] = plan.decode_slots[group.members[0]]
         rows[index], pages[index] = len(group.members), group.num_pages

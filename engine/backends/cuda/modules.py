@@ -1,65 +1,68 @@
 """Builds the FlashInfer modules that the back end uses. FlashInfer caches them on disk."""
 
 import os
-import re
-import shutil
-import subprocess
-import sysconfig
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from pathlib import Path
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 
 import torch
 
+from ... import host
 from ...models.layers import Gate
 from ...weights.builder import Report
 from .heads import Heads
 
 PHASE = "building FlashInfer modules"
+BYTES_PER_JOB = 2 * 2**30
+JOBS_PER_MODULE = 4  # one with many files should not wait its turn behind those with few
+USERS_JOBS = os.environ.get("MAX_JOBS", "")
 
 
-def build_modules(heads: Heads, gate: Gate, report: Report) -> None:
-    """All at once, since on first use they would compile one after another, mid-request."""
-    _find_toolchain()
-    os.environ.setdefault("FLASHINFER_USE_CUDA_NORM", "1")  # the other kind compiles per shape
+def build_modules(kinds: Iterable[Heads], gates: Iterable[Gate], report: Report) -> None:
+    """Ahead of use, at which they would compile mid-request. The toolchain must be prepared."""
     from flashinfer import activation, cascade, norm, prefill
 
-    def build_attention(windowed: bool) -> None:
-        dtypes = (heads.dtype, heads.kv_dtype, heads.dtype, torch.int32)  # q, KV, output, indices
-        features = (0, windowed, False, False)  # no rotation, soft cap or fp16 sums
-        prefill.get_batch_prefill_module("fa2", *dtypes, heads.head_dim, heads.head_dim, *features)
+    def build_attention(dtype: torch.dtype, kv_dtype: torch.dtype, dim: int, window: bool) -> None:
+        dtypes = (dtype, kv_dtype, dtype, torch.int32)  # q, KV, output, indices
+        features = (0, window, False, False)  # no rotation, soft cap or fp16 sums
+        prefill.get_batch_prefill_module("fa2", *dtypes, dim, dim, *features)
 
-    with ThreadPoolExecutor() as pool:
-        builds = [
-            *(pool.submit(build_attention, kind) for kind in set(map(bool, heads.windows))),
-            pool.submit(norm.get_norm_module),
-            pool.submit(activation.get_act_and_mul_module, gate),
-            pool.submit(cascade.get_cascade_module),
-        ]
-        report(PHASE, 0, len(builds))
-        for done, build in enumerate(as_completed(builds), 1):
-            build.result()
-            report(PHASE, done, len(builds))
-
-
-def _find_toolchain() -> None:
-    """FlashInfer's own guesses fail in a venv that is not activated and on a slim toolkit."""
-    if not shutil.which("ninja"):
-        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
-    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or _toolkit_of_nvcc()
-    if home is None:
-        return
-    os.environ["CUDA_HOME"] = home
-    if not Path(home, "include", "cublasLt.h").exists():  # torch's own wheels bring the headers
-        wheels = Path(torch.__file__).parents[1] / "nvidia"
-        for header in wheels.glob("*/include/cublasLt.h"):
-            os.environ.setdefault("FLASHINFER_EXTRA_CUDAFLAGS", f"-isystem {header.parent}")
+    variants = {(h.dtype, h.kv_dtype, h.head_dim, bool(w)) for h in kinds for w in h.windows}
+    builders: list[Callable[[], object]] = [
+        *(partial(build_attention, *variant) for variant in variants),
+        norm.get_norm_module,
+        *(partial(activation.get_act_and_mul_module, gate) for gate in gates),
+        cascade.get_cascade_module,
+    ]
+    jobs = count_jobs()
+    at_once = min(max(jobs // JOBS_PER_MODULE, 1), len(builders))
+    os.environ["MAX_JOBS"] = str(jobs // at_once)  # of each module's ninja
+    pool = ThreadPoolExecutor(at_once)
+    try:
+        left = set(map(pool.submit, builders))
+        while left:
+            done = len(builders) - len(left) + _parts_built()
+            report(PHASE, int(100 * min(done, len(builders))), 100 * len(builders))
+            ended, left = wait(left, timeout=1)
+            for build in ended:
+                build.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
-def _toolkit_of_nvcc() -> str | None:
-    """Asks nvcc, since the one on the PATH may be a script far from its toolkit."""
-    if not shutil.which("nvcc"):
-        return None
-    command = ["nvcc", "--dryrun", "-E", "-x", "cu", os.devnull]
-    steps = subprocess.run(command, capture_output=True, text=True, check=False).stderr
-    top = re.search(r"^#\$ TOP=(.+)$", steps, re.MULTILINE)
-    return str(Path(top[1]).resolve()) if top and Path(top[1], "bin", "nvcc").exists() else None
+def count_jobs() -> int:
+    """Compilers that may run at once."""
+    if USERS_JOBS.isdecimal():
+        return max(int(USERS_JOBS), 1)
+    return max(min(host.usable_cores(), host.free_memory() // BYTES_PER_JOB), 1)
+
+
+def _parts_built() -> float:
+    """The shares of their files that the unfinished modules have compiled, added up."""
+    from flashinfer.jit.core import jit_spec_registry
+
+    return sum(
+        len(list(spec.get_library_path().parent.glob("*.o"))) / len(spec.sources)
+        for spec in jit_spec_registry.get_all_specs().values()
+        if not spec.is_compiled
+    )

@@ -8,10 +8,8 @@ from torch import Tensor
 
 from ...step import PageId, StepPlan
 from ..kv_exchange import KvExchange
-from .heads import PAGE_SIZE
+from .sizes import PAGE_SIZE, PAGES_AT_ONCE
 from .transfer import download, upload
-
-PAGES_AT_ONCE = 16  # they pass through temporaries, which start-up has left room for
 
 
 def move_pages(

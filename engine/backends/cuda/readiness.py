@@ -2,31 +2,31 @@
 
 import torch
 
+from ....ipc.errors import StartupError
 from ...blueprint import Blueprint
 from .heads import Heads
 from .modules import build_modules
-
-HEAD_DIMS = (64, 128, 256)
-VECTOR = 8  # values that FlashInfer's activation loads at once
+from .sizes import shape_obstacle
+from .toolchain import INSTALL_EXTRA, prepare_toolchain
 
 
 def obstacle(blueprint: Blueprint, dtype: torch.dtype = torch.bfloat16) -> str | None:
     """Why the back end cannot be used, or None. Builds FlashInfer's modules on the way."""
-    config, shard = blueprint.config, blueprint.shard
     if (capability := torch.cuda.get_device_capability(blueprint.device)) < (8, 0):
         return f"it needs compute capability 8.0, and this GPU has {capability[0]}.{capability[1]}"
-    if config.head_dim not in HEAD_DIMS:
-        return f"FlashInfer takes head sizes {HEAD_DIMS}, and this model's is {config.head_dim}"
-    if len(shard.mlp) % VECTOR:
-        return f"the MLP's width, {config.intermediate_size}, is not a multiple of {VECTOR}"
+    if problem := shape_obstacle(blueprint):
+        return problem
     try:
         heads = Heads.of(blueprint, dtype)
-        build_modules(heads, config.gate, blueprint.report)
+        prepare_toolchain(capability)
+        build_modules([heads], [blueprint.config.gate], blueprint.report)
         from .selfcheck import TOLERANCE, attention_error
 
         error = attention_error(heads, blueprint.device, qk_norm=True)
+    except StartupError as refusal:
+        return str(refusal)
     except ImportError as missing:
-        return f"{missing}; install Stoker with its `cuda` extra"
+        return f"{missing}; {INSTALL_EXTRA}"
     except Exception as failure:  # compilers and FlashInfer raise all kinds
         return f"its kernels failed to build or run: {_gist(failure)}"
     if not error <= TOLERANCE:

@@ -28,6 +28,9 @@ from .sampler import DeviceSampler, Scores
 from .sharing import Group
 from .transfer import download, upload
 
+CHECKED_TOKENS = 1024
+CHECKED_LOGITS = 4096  # of each row
+
 
 @dataclass(frozen=True, slots=True)
 class Model:
@@ -121,6 +124,39 @@ class CudaRunner:
                 with torch.cuda.graph(graph, memory, capture_error_mode="thread_local"):
                     self._graphs[size, bool(groups)] = graph, self._compute(layout, attend)
             report("capturing CUDA graphs", done, len(sizes))
+
+    @torch.inference_mode()
+    def graph_error(self) -> float:
+        """The worst row's relative difference between any replay and the same step without a graph.
+
+        Contexts are long enough to be split, unlike at capture. It overwrites the first pages.
+        """
+        page_size, device = self.info.page_size, self._model.device
+        num_pages = min(CHECKED_TOKENS // page_size, self._table.pages.shape[1])
+        self._table.pages[: self.info.num_slots, :num_pages] = np.arange(num_pages)
+        generator = torch.Generator().manual_seed(0)
+        noise = torch.randn(self._pool[0, :, :num_pages].shape, generator=generator)
+        self._pool[:, :, :num_pages] = noise.to(device, self._pool.dtype)
+        length, errors = num_pages * page_size, []
+        for (size, is_cascade), (graph, logits) in self._graphs.items():
+            # Rows at one position have the same token, and so write the same KV to its place.
+            positions = length - 1 - np.arange(size, dtype=np.int32) % (length // 4)
+            tokens = upload(positions % self.info.vocab_size, device)
+            groups = [Group(np.arange(size), num_pages // 2)] if is_cascade else []
+            plan = StepPlan(decode_slots=list(range(size)), decode_positions=positions.tolist())
+            layout = Layout.grouped(plan, self._table, [], self._model.heads.windows, groups)
+            attend = self._prepare(layout, for_graph=True)
+            self._sampler.last_tokens[:size] = tokens
+            logits.zero_()
+            graph.replay()
+            replayed = logits[:, :CHECKED_LOGITS].float().nan_to_num()
+            self._sampler.last_tokens[:size] = tokens
+            eager = self._compute(layout, attend)[:, :CHECKED_LOGITS].float().nan_to_num()
+            errors.append((replayed - eager).norm(dim=1) / eager.norm(dim=1).clamp(min=1e-6))
+        return float(torch.cat(errors).max())
+
+    def drop_graphs(self) -> None:
+        self._graph_sizes, self._graphs = [], {}
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> PendingStep:

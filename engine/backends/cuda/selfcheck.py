@@ -1,5 +1,6 @@
-"""Compares attention with the reference on a small batch, since a wrong build fails silently."""
+"""Compares attention with the reference on a few steps, since a wrong build fails silently."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -10,16 +11,19 @@ from ....ipc.sequences import EngineInfo
 from ...models.layers import Attention
 from ...step import Chunk, PageUpdate, StepPlan
 from ..batch import PageTable
-from ..reference.backend import causal_attention, rms_norm, rotate
+from ..reference.attention import causal_attention
+from ..reference.backend import rms_norm, rotate
 from .attention import PagedAttention
-from .heads import PAGE_SIZE, Heads
+from .heads import Heads
 from .inputs import Inputs
 from .layers import CudaLayers, Step
 from .layout import Layout
 from .sharing import Group
+from .sizes import PAGE_SIZE, most_split_rows
 
 TOLERANCE = 0.03  # bfloat16 rounding comes to under 0.01, and a misplaced key to over 0.1
 WINDOW = 3  # in place of the model's, which these few tokens would not fill
+LONG_PAGES = 32  # FlashInfer splits a context into parts of 8 pages or more
 
 _PAGES = [[5, 2], [5, 0], [3, 1], [4]]  # the first two slots share a page
 _PREFILL = StepPlan(
@@ -29,12 +33,32 @@ _PREFILL = StepPlan(
 _MIXED = StepPlan(
     decode_slots=[2, 1, 0], decode_positions=[15, 17, 18], chunks=[Chunk(3, 0, [0] * 3, True)]
 )
-_STEPS = [(_PREFILL, []), (_MIXED, [Group(np.array([1, 2]), 1)])]
+_FIRST_LONG_PAGE = 6
+
+
+def _steps(num_slots: int) -> Iterator[tuple[StepPlan, list[Group]]]:
+    """Plain decodes are planned as for a graph: first short, as at capture, and then long."""
+    yield _PREFILL, []
+    yield _MIXED, [Group(np.array([1, 2]), 1)]
+    first_own = _FIRST_LONG_PAGE + LONG_PAGES
+    between = range(_FIRST_LONG_PAGE + 1, first_own)
+    # A slot writes only to the page at both ends of its table.
+    updates = [PageUpdate(s, 0, [first_own + s, *between, first_own + s]) for s in range(num_slots)]
+    long = LONG_PAGES * PAGE_SIZE + 5
+    for size, position, groups in (
+        (2, 1, []),
+        (2, long, []),  # split
+        (num_slots, 1, []),
+        (num_slots, long, []),  # under the frozen plan
+        (3, long, [Group(np.array([1]), LONG_PAGES)]),
+    ):
+        slots, positions = list(range(size)), [position] * size
+        yield StepPlan(page_updates=updates, decode_slots=slots, decode_positions=positions), groups
 
 
 @torch.inference_mode()
 def attention_error(heads: Heads, device: torch.device, *, qk_norm: bool) -> float:
-    """The worst row's relative error, over prefill, decode and cascade attention."""
+    """The worst row's relative error, over prefill, decode, split and cascade attention."""
     heads = replace(heads, windows=frozenset(window and WINDOW for window in heads.windows))
     generator = torch.Generator().manual_seed(0)
     dim, width = heads.head_dim, (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
@@ -46,22 +70,26 @@ def attention_error(heads: Heads, device: torch.device, *, qk_norm: bool) -> flo
         Attention(0, *shape, frequencies, norms, 1e-6, 0.8 * dim**-0.5, window)
         for window in heads.windows
     ]
+    num_sms = torch.cuda.get_device_properties(device).multi_processor_count
+    num_slots = max(most_split_rows(num_sms, heads.num_kv_heads) + 1, len(_PAGES))
     info = EngineInfo(
         backend="",
         vocab_size=1,
-        context_length=2 * PAGE_SIZE,
-        num_pages=6,
+        context_length=(LONG_PAGES + 1) * PAGE_SIZE,
+        num_pages=_FIRST_LONG_PAGE + LONG_PAGES + num_slots,
         page_size=PAGE_SIZE,
-        num_slots=len(_PAGES),
+        num_slots=num_slots,
         max_prefill_length=3 * PAGE_SIZE,
     )
     table, inputs = PageTable(info), Inputs(info, heads.windows, device)
-    attention, pool = PagedAttention(heads, inputs, info.num_slots), heads.new_pool(1, 6, device)
-    layers = CudaLayers(device, heads.dtype, 0)
-    kv = torch.zeros(2, info.num_pages * PAGE_SIZE, heads.num_kv_heads, dim)  # the reference's
+    attention, layers = PagedAttention(heads, inputs, num_slots), CudaLayers(device, heads.dtype, 0)
+    pool = heads.new_pool(1, info.num_pages, device)
+    noise = torch.randn(pool.shape, generator=generator).to(heads.kv_dtype)
+    pool.copy_(noise)
+    kv = noise[0].float().transpose(2, 3).flatten(1, 2)  # the reference's
 
     errors = []
-    for plan, groups in _STEPS:
+    for plan, groups in _steps(num_slots):
         table.update(plan)
         layout = Layout.grouped(
             plan, table, [], heads.windows, groups if None in heads.windows else []
@@ -71,7 +99,7 @@ def attention_error(heads: Heads, device: torch.device, *, qk_norm: bool) -> flo
         tokens, positions, places = (
             inputs.field(n, rows) for n in ("tokens", "positions", "places")
         )
-        attend = attention.plan(layout, for_graph=False)
+        attend = attention.plan(layout, for_graph=not (plan.chunks or groups))
         layers.step = Step(tokens, positions, places, None, pool, attend)
         qkv = torch.randn(rows, width, generator=generator).to(heads.dtype)
         for spec in specs:
@@ -101,6 +129,6 @@ def _reference(
     outputs = []
     queries = torch.split(rotate(q, angles), batch.counts.tolist())
     for rows, slot, end in zip(queries, batch.slots, batch.starts + batch.counts, strict=True):
-        keys, values = pool[:, torch.from_numpy(table.locate(slot, np.arange(end, dtype=np.int32)))]
-        outputs.append(causal_attention(rows, keys, values, spec.scale, spec.window))
+        places = torch.from_numpy(table.locate(slot, np.arange(end, dtype=np.int32)))
+        outputs.append(causal_attention(rows, pool, places, spec.scale, spec.window))
     return torch.cat(outputs).flatten(1)

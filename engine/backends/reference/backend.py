@@ -10,38 +10,68 @@ from torch.nn import functional
 
 from ... import collectives
 from ...blueprint import Blueprint
+from ...memory import Needs
 from ...models.layers import Attention, Experts, Gate, Matrix, Norm, Weight
 from ...sampling.state import Logits
-from ...step import PageId, Runner
-from ...weights.quantized import stack
+from ...step import MAX_SCORED_TOKENS, PageId, Runner
 from ..batch import Batch, PageTable
 from ..kv_exchange import KvExchange
 from ..tensors import to_tensor
 from ..threaded import ThreadedRunner
+from ..weights import load_weights
+from .attention import MOST_KEYS, MOST_SCORES, causal_attention
 from .sampler import ReferenceSampler
 
 PAGE_SIZE = 16
-QUERY_BLOCK = 512  # rows that attend at once, which bounds the score matrix
 GATES: dict[Gate, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
 
 
-def load(blueprint: Blueprint, dtype: torch.dtype | None = None) -> Runner:
-    """Computes in float32 on a CPU and in bfloat16 on a GPU, unless `dtype` says otherwise."""
-    on_cpu = blueprint.device.type == "cpu"
-    dtype = dtype or (torch.float32 if on_cpu else torch.bfloat16)
-    if on_cpu:
+def load(
+    blueprint: Blueprint, dtype: torch.dtype | None = None, sampler: ReferenceSampler | None = None
+) -> Runner:
+    dtype = dtype or _usual_dtype(blueprint)
+    if blueprint.device_type == "cpu":
         torch.set_num_threads(blueprint.threads)
     model = ReferenceModel(blueprint, dtype)
-    name = f"reference ({blueprint.device.type}, {str(dtype).removeprefix('torch.')})"
-    info = blueprint.size_pool(name, PAGE_SIZE, dtype.itemsize, blueprint.free_memory())
+    model.compute, plan = load_weights(blueprint, model, partial(needs, dtype=dtype))
+    name = f"reference ({blueprint.device_type}, {str(dtype).removeprefix('torch.')})"
+    info = plan.measured(blueprint.free_memory() - plan.work_bytes).info(name)
     model.allocate_pool(info.num_pages)
-    return ThreadedRunner(blueprint.with_device_bytes(info), model, ReferenceSampler())
+    return ThreadedRunner(blueprint.with_device_bytes(info), model, sampler or ReferenceSampler())
+
+
+def needs(blueprint: Blueprint, dtype: torch.dtype | None = None) -> Needs:
+    """Temporaries are counted as float32, and generously."""
+    config, shard, slots = (
+        blueprint.config,
+        blueprint.shard,
+        blueprint.settings.max_running_requests,
+    )
+    size, dim = (dtype or _usual_dtype(blueprint)).itemsize, config.head_dim
+    heads, kv_heads = len(shard.heads), len(shard.kv_heads)
+    per_token = 16 * max(len(shard.mlp), (heads + kv_heads) * dim) + 24 * config.hidden_size
+    attention = 12 * heads * MOST_SCORES + 24 * MOST_KEYS * kv_heads * dim
+    logits = 8 * (slots + MAX_SCORED_TOKENS) * config.vocab_size
+    places = 8 * slots * blueprint.max_context
+    return Needs(
+        page_size=PAGE_SIZE,
+        head_bytes=dim * size,
+        value_bytes=size,
+        bytes_per_weight=size,
+        work_bytes=attention + logits + places + slots * per_token,
+        work_bytes_per_token=per_token,
+    )
+
+
+def _usual_dtype(blueprint: Blueprint) -> torch.dtype:
+    return torch.float32 if blueprint.device_type == "cpu" else torch.bfloat16
 
 
 class ReferenceModel:
+    compute: Callable[[], Tensor]  # the forward pass, built from the layers below
     _batch: Batch
     _places: list[Tensor]  # for each sequence, where the KV of all its tokens lies in the pool
     _pool: Tensor  # [layers, keys or values, pages * page_size, kv_heads, head_dim]
@@ -51,7 +81,6 @@ class ReferenceModel:
         self._device = blueprint.device
         self._dtype = dtype
         self._exchange = KvExchange(blueprint.config, blueprint.shard, dtype.itemsize)
-        self._forward = blueprint.build(self, dtype.itemsize)
 
     def allocate_pool(self, num_pages: int) -> None:
         config, kv_heads = self._blueprint.config, len(self._blueprint.shard.kv_heads)
@@ -77,7 +106,7 @@ class ReferenceModel:
             self._indices(table.locate(slot, np.arange(end, dtype=np.int32)))
             for slot, end in zip(batch.slots, batch.starts + batch.counts, strict=True)
         ]
-        return self._forward().float().cpu().numpy()
+        return self.compute().float().cpu().numpy()
 
     def vocabulary(
         self, embedding: Matrix, head: Matrix | None, first_token: int, scale: float
@@ -93,7 +122,7 @@ class ReferenceModel:
         return embed, lambda x: functional.linear(x, projection)
 
     def norm(self, weight: Weight, eps: float) -> Norm[Tensor]:
-        gain = self._own(weight)
+        gain = self._exact(weight)
 
         def add_norm(x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
             total = x if residual is None else x + residual
@@ -102,7 +131,7 @@ class ReferenceModel:
         return add_norm
 
     def linear(self, parts: Sequence[Matrix], bias: Weight | None) -> Callable[[Tensor], Tensor]:
-        matrix, offset = self._own(stack(parts)), None if bias is None else self._own(bias)
+        matrix, offset = self._own(*parts), None if bias is None else self._own(bias)
         return lambda x: functional.linear(x, matrix, offset)
 
     def gated_linear(self, gate: Matrix, up: Matrix, function: Gate) -> Callable[[Tensor], Tensor]:
@@ -133,8 +162,8 @@ class ReferenceModel:
         layer, eps, dim = spec.layer, spec.eps, spec.head_dim
         scale, window = spec.scale, spec.window
         heads = [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
-        frequencies = to_tensor(spec.frequencies, self._device, torch.float32)
-        norms = spec.qk_norm and [self._own(weight) for weight in spec.qk_norm]
+        frequencies = self._exact(spec.frequencies)
+        norms = spec.qk_norm and [self._exact(weight) for weight in spec.qk_norm]
 
         def attend(qkv: Tensor) -> Tensor:
             q, k, v = qkv.unflatten(1, (-1, dim)).split(heads, dim=1)  # [tokens, heads, head_dim]
@@ -142,13 +171,12 @@ class ReferenceModel:
                 q, k = rms_norm(q, norms[0], eps), rms_norm(k, norms[1], eps)
             angles = self._indices(self._batch.positions)[:, None, None] * frequencies
             q, k = rotate(q, angles), rotate(k, angles)
-            keys, values = self._pool[layer]
-            counts = self._batch.counts.tolist()
+            cache, counts = self._pool[layer], self._batch.counts.tolist()
             new = torch.cat([p[-n:] for p, n in zip(self._places, counts, strict=True)])
-            keys[new], values[new] = k, v
+            cache[0, new], cache[1, new] = k, v
             sequences = zip(q.split(counts), self._places, strict=True)
             return torch.cat(
-                [causal_attention(q, keys[p], values[p], scale, window) for q, p in sequences]
+                [causal_attention(q, cache, p, scale, window) for q, p in sequences]
             ).flatten(1)
 
         return attend
@@ -162,8 +190,11 @@ class ReferenceModel:
     def all_gather(self, logits: Tensor, vocab_size: int) -> Tensor:
         return collectives.all_gather(logits, vocab_size)
 
-    def _own(self, weight: Matrix) -> Tensor:
-        return to_tensor(weight, self._device, self._dtype)
+    def _own(self, *parts: Matrix) -> Tensor:
+        return to_tensor(parts, self._device, self._dtype)
+
+    def _exact(self, weight: Weight) -> Tensor:
+        return to_tensor([weight], self._device, torch.float32)
 
     def _indices(self, values: object) -> Tensor:
         return torch.as_tensor(values, dtype=torch.int64, device=self._device)
@@ -178,21 +209,3 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
     a, b = x.float().chunk(2, dim=-1)
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
-
-
-def causal_attention(
-    q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, window: int | None = None
-) -> Tensor:
-    """One sequence's attention. The queries stand at the end of the keys."""
-    positions = torch.arange(len(k), device=k.device)
-    k, v = k.transpose(0, 1)[None], v.transpose(0, 1)[None]
-    blocks = zip(q.split(QUERY_BLOCK), positions[-len(q) :].split(QUERY_BLOCK), strict=True)
-    outputs = []
-    for block, own in blocks:
-        distance = own[:, None] - positions
-        seen = (distance >= 0) & (distance < (window or len(positions)))
-        output = functional.scaled_dot_product_attention(
-            block.transpose(0, 1)[None], k, v, seen, scale=scale, enable_gqa=True
-        )
-        outputs.append(output[0].transpose(0, 1))
-    return torch.cat(outputs)

@@ -29,3 +29,22 @@ def blueprint(tmp_path_factory):
         return Blueprint.read(engine, placement or Placement(), "cpu", lambda *_: None)
 
     return make
+
+
+@pytest.fixture(scope="module")
+def load(gpu):
+    """The back end in float16. Only with `rehearse` does it measure memory and check its graphs."""
+    from stoker.engine.backends.cuda import backend
+    from tests.support.fake_gpu import at_tiny_sizes
+
+    def load(blueprint, rehearse=False):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(backend, "_release_memory", lambda: None)
+            if not rehearse:
+                patch.setattr(backend, "_free_at_peak", lambda *_: 2**30)
+                patch.setattr(backend.CudaRunner, "graph_error", lambda _: 0)
+            return backend.load(blueprint, torch.float16)
+
+    with pytest.MonkeyPatch.context() as patch:
+        at_tiny_sizes(patch)
+        yield load

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from stoker.engine.models.layers import Experts
 from stoker.engine.step import NO_TOKEN, Admission
 from stoker.ipc.sampling import Sampling
 from stoker.scripts.gpu.operations import experts_error, layer_errors, wrong_draws
@@ -23,6 +24,30 @@ def test_layers_match_the_reference(monkeypatch, rows):
     monkeypatch.setattr(matvec, "TILE_COLUMNS", 32)
     errors = layer_errors(CPU, torch.float16, rows, hidden=72, mlp=40)
     assert all(error < 2e-3 for error in errors.values()), errors
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_gains_are_not_rounded_whether_or_not_one_is_added(offset):
+    from stoker.engine.backends.cuda.layers import CudaLayers
+
+    generator = torch.Generator().manual_seed(0)
+    gains = (torch.randn(64, generator=generator) / 9).bfloat16().float() + offset
+    x, residual = torch.randint(-9, 9, (2, 3, 64), generator=generator).float()
+    norm = CudaLayers(CPU, torch.bfloat16, 1).norm(gains.numpy(), 1e-6)
+    for addend, total in ((None, x), (residual.bfloat16(), x + residual)):
+        expected = torch.rms_norm(total, [64], gains, 1e-6).bfloat16()
+        assert norm(x.bfloat16(), addend)[0].equal(expected)
+
+
+def test_fused_weights_are_allocated_once():
+    from stoker.engine.backends.cuda.layers import CudaLayers
+
+    layers, matrix = CudaLayers(CPU, torch.float16, 1), np.ones((64, 64), np.float32)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        layers.gated_linear(matrix, matrix, "silu")
+        layers.experts(Experts(matrix[:2], *[[matrix] * 2] * 3, 1, True))
+    allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+    assert allocated == 2 * (8 * matrix.size + matrix[:2].size)
 
 
 @pytest.mark.parametrize(("rows", "normalize"), [(1, True), (23, False), (90, True)])

@@ -58,9 +58,29 @@ def test_long_documents_win_over_the_system_prompt_before_them():
     assert groups(tables) == [([0, 2], 620), ([1, 3], 620)]
 
 
+def crowd(count, pages=32):
+    return [run(100_000 + pages * user, pages) for user in range(count)]
+
+
+def test_a_long_sequence_in_a_large_batch_is_a_group_of_its_own():
+    assert groups([*crowd(40), run(1, 4000)]) == [([40], 3999)]
+    assert groups([*crowd(8), run(1, 4000)]) == []  # FlashInfer splits it
+
+
+def test_sequences_that_fill_the_card_together_are_not_split():
+    assert groups(crowd(20, pages=4000)) == []
+
+
+def test_a_long_sequence_leaves_the_group_whose_prefix_it_shares():
+    tables = [run(1, 100) + own for own in [*crowd(20), run(1000, 3000)]]
+    assert groups(tables) == [(list(range(20)), 100), ([20], 3099)]
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_every_row_reads_exactly_its_own_tokens(seed, monkeypatch):
     monkeypatch.setattr(sharing, "MIN_SAVED_TOKENS", 1)
+    monkeypatch.setattr(sharing, "MIN_LONG_TOKENS", 16)
+    monkeypatch.setattr(sharing, "UNSPLIT_SHARE", 1 / 30)
     rng, page_lists = random.Random(seed), []
     for user in range(1, rng.randint(2, 60)):
         parent = rng.choice([[]] * 9 + page_lists[:12])[:-1]

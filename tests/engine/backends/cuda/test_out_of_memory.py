@@ -10,9 +10,7 @@ from tests.engine.scheduler.harness import Harness, text
 
 @pytest.mark.slow
 @pytest.mark.parametrize("stage", ["_prepare", "_draw", "_score"])
-def test_a_step_that_fails_half_way_changes_no_reply(gpu, blueprint, monkeypatch, stage):
-    from stoker.engine.backends.cuda import backend
-
+def test_a_step_that_fails_half_way_changes_no_reply(load, blueprint, monkeypatch, stage):
     def tokens():
         harness = Harness(runner)
         for seed in range(2):
@@ -26,9 +24,7 @@ def test_a_step_that_fails_half_way_changes_no_reply(gpu, blueprint, monkeypatch
             raise torch.OutOfMemoryError
         return value
 
-    monkeypatch.setattr(backend, "_release_memory", lambda: None)
-    monkeypatch.setattr(backend, "_free_at_peak", lambda *_: 2**30)
-    runner = backend.load(blueprint(), torch.float16)
+    runner = load(blueprint())
     expected, _ = tokens()
     calls, real = count(), getattr(runner, stage)
     monkeypatch.setattr(runner, stage, fail_once)

@@ -7,7 +7,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from stoker.engine.backends.cuda import sharing
 from stoker.engine.backends.reference import backend as reference
 from stoker.engine.step import NO_TOKEN, Admission, Chunk, PageUpdate, StepPlan
 from stoker.ipc.sampling import Sampling
@@ -19,27 +18,6 @@ from stoker.scripts.gpu.round_trip import round_trip_errors
 
 LIMIT = 0.03  # on a logprob, in float16
 ONE_KV_HEAD = {"num_attention_heads": 3, "num_key_value_heads": 1}
-
-
-@pytest.fixture(scope="module")
-def load(gpu):
-    from stoker.engine.backends.cuda import backend
-    from stoker.engine.backends.cuda.kernels import experts, rotary
-
-    def load(blueprint, rehearse=False):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(backend, "_release_memory", lambda: None)
-            if not rehearse:
-                patch.setattr(backend, "_free_at_peak", lambda *_: 2**30)
-            return backend.load(blueprint, torch.float16)
-
-    with pytest.MonkeyPatch.context() as patch:
-        # The interpreter's time goes by the program.
-        patch.setattr(rotary, "rows_per_program", lambda _: 32)
-        patch.setattr(experts, "ROUTE_ROWS", 32)
-        patch.setattr(sharing, "MIN_SHARED_PAGES", 1)
-        patch.setattr(sharing, "MIN_SAVED_TOKENS", 32)
-        yield load
 
 
 @pytest.fixture(scope="module")
@@ -140,6 +118,18 @@ def test_a_family_matches_the_reference(load, blueprint, monkeypatch, family, co
         graph.calls.append(partial(replayed.add, key))
     assert errors_against(reference.load(model), requests, generate(runner, requests)).max() < LIMIT
     assert {(3, family != "mistral"), (1, False)} <= replayed  # a cascade needs a global layer
+
+
+def test_a_long_sequence_among_short_ones_is_read_in_a_launch_of_its_own(load, blueprint):
+    model = blueprint("llama", ONE_KV_HEAD | {"num_hidden_layers": 1}, max_running_requests=3)
+    requests = [
+        Generate(id=i, prompt=[i] * length, max_tokens=4, sampling=Sampling(logprobs=2))
+        for i, length in enumerate((90, 2, 3))
+    ]
+    runner, cascades = load(model), []
+    runner._graphs[3, True][0].calls.append(partial(cascades.append, True))
+    assert errors_against(reference.load(model), requests, generate(runner, requests)).max() < LIMIT
+    assert cascades
 
 
 def test_fp8_halves_the_pool_and_its_pages_travel_unchanged(load, blueprint):

@@ -6,20 +6,21 @@ from dataclasses import replace
 import pytest
 import torch
 
-from stoker.engine import load
 from stoker.engine.backends.cuda import readiness
+from stoker.engine.backends.cuda.sizes import graph_sizes
 from stoker.engine.backends.reference import backend as reference
+from stoker.engine.blueprint import Blueprint
+from stoker.engine.device import DeviceChoice
+from stoker.engine.load import load_runner
 from stoker.ipc.errors import StartupError
+from stoker.ipc.sampling import Sampling
+from stoker.ipc.sequences import Generate
 from stoker.ipc.settings import Placement
+from stoker.scripts.gpu.compare import generate
 
-pytestmark = pytest.mark.usefixtures("gpu")
+pytestmark = pytest.mark.usefixtures("load")
 
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
-
-
-@pytest.fixture(autouse=True)
-def _few_programs(gpu, monkeypatch):
-    monkeypatch.setattr("stoker.engine.backends.cuda.kernels.rotary.MANY_ROWS", 2)
 
 
 def obstacle(blueprint):
@@ -30,7 +31,8 @@ def test_a_sound_installation_passes_and_reports_its_builds(blueprint):
     reports = []
     model = replace(blueprint(config=SMALL), report=lambda *report: reports.append(report))
     assert obstacle(model) is None
-    assert reports == [("building FlashInfer modules", done, 4) for done in range(5)]
+    assert reports == sorted(reports)
+    assert {(phase, total) for phase, _, total in reports} == {("building FlashInfer modules", 400)}
 
 
 def test_windows_and_fp8_get_their_modules_built_and_checked(blueprint):
@@ -38,12 +40,24 @@ def test_windows_and_fp8_get_their_modules_built_and_checked(blueprint):
     reports = []
     model = blueprint("gemma3_text", config, kv_cache_dtype="fp8")
     assert obstacle(replace(model, report=lambda *report: reports.append(report))) is None
-    assert reports[-1][1:] == (5, 5)
+    assert reports[-1][2] == 500
 
 
 @pytest.mark.parametrize("merge", [lambda *_: None, lambda v, *_: v.fill_(torch.nan)])
 def test_wrong_attention_is_an_obstacle(blueprint, monkeypatch, merge):
     monkeypatch.setattr("flashinfer.merge_state_in_place", merge)
+    assert "differs from the reference" in obstacle(blueprint(config=SMALL))
+
+
+def test_a_frozen_plan_that_keeps_its_first_lengths_is_an_obstacle(blueprint, monkeypatch):
+    from stoker.engine.backends.cuda.inputs import Inputs
+
+    def copied(*arguments, **options):
+        lists = real(*arguments, **options)
+        return lists._make(map(torch.clone, lists)) if options == {"on_host": False} else lists
+
+    real = Inputs.page_lists
+    monkeypatch.setattr(Inputs, "page_lists", copied)
     assert "differs from the reference" in obstacle(blueprint(config=SMALL))
 
 
@@ -74,64 +88,125 @@ def test_an_old_card_is_an_obstacle(blueprint, monkeypatch):
 
 @pytest.fixture
 def choose(blueprint, monkeypatch):
-    """Which back end `load_runner` picks on a GPU."""
-    monkeypatch.setattr(load, "choose_device", lambda *_: "cuda")
-    monkeypatch.setattr("stoker.engine.backends.cuda.backend.load", lambda _: "cuda")
-    monkeypatch.setattr(reference, "load", lambda _: "reference")
+    """Which back end `load_runner` picks on a GPU, and the slowdown that it names."""
+    monkeypatch.setattr("stoker.engine.load.choose_device", lambda *_: DeviceChoice("cuda"))
+    monkeypatch.setattr("stoker.engine.backends.cuda.backend.load", lambda b: ("cuda", b.slowdown))
+    monkeypatch.setattr(reference, "load", lambda b: ("reference", b.slowdown))
 
-    def choose(backend, reason):
+    def choose(backend, reason=None, **settings):
         monkeypatch.setattr(readiness, "obstacle", lambda _: reason)
-        return load.load_runner(blueprint(backend=backend).settings, Placement(), print)
+        return load_runner(blueprint(backend=backend, **settings).settings, Placement(), print)
 
     return choose
 
 
-@pytest.mark.parametrize("backend", ["auto", "cuda", "reference"])
-def test_a_gpu_gets_the_cuda_back_end_unless_told_otherwise(choose, backend, caplog):
-    assert choose(backend, None) == backend.replace("auto", "cuda")
+@pytest.mark.parametrize("backend", ["auto", "cuda"])
+def test_a_gpu_gets_the_cuda_back_end(choose, backend, caplog):
+    assert choose(backend) == ("cuda", "")
     assert not caplog.text
 
 
-def test_auto_falls_back_loudly(choose, caplog):
-    assert choose("auto", "no nvcc") == "reference"
-    assert [record.levelname for record in caplog.records] == ["WARNING"]
-    assert "no nvcc" in caplog.text
+@pytest.mark.parametrize(
+    ("asked", "words"), [("auto", "no nvcc"), ("reference", "leave out --backend reference")]
+)
+def test_the_reference_back_end_comes_with_its_reason(choose, caplog, asked, words):
+    backend, slowdown = choose(asked, "no nvcc")
+    assert backend == "reference"
+    assert words in slowdown
+    assert caplog.messages == [f"WARNING: {slowdown}"]
 
 
-def test_asking_for_cuda_stops_with_the_reason(choose):
+@pytest.mark.parametrize(
+    "asked", [{"backend": "cuda"}, {"backend": "auto", "kv_cache_dtype": "fp8"}]
+)
+def test_needing_cuda_stops_with_the_reason(choose, asked):
     with pytest.raises(StartupError, match="no nvcc"):
-        choose("cuda", "no nvcc")
+        choose(reason="no nvcc", **asked)
 
 
 def test_an_obstacle_on_another_rank_counts(choose, monkeypatch):
-    monkeypatch.setattr(load.Blueprint, "least_of_ranks", lambda *_: 0)
+    monkeypatch.setattr(Blueprint, "least_of_ranks", lambda *_: 0)
     with pytest.raises(StartupError, match="another rank"):
-        choose("cuda", None)
+        choose("cuda")
 
 
-def test_speculation_is_refused(blueprint):
-    from stoker.engine.backends.cuda import backend
-
+def test_speculation_is_refused(choose):
     with pytest.raises(StartupError, match="--speculation ngram"):
-        backend.load(blueprint(config=SMALL, speculation="ngram"))
+        choose("auto", speculation="ngram")
 
 
-def test_running_out_of_memory_names_the_flags_to_lower(blueprint, monkeypatch):
+@pytest.fixture
+def start(blueprint, monkeypatch):
+    """Starts on a card that has room for rehearsed steps of up to `room` tokens."""
     from stoker.engine.backends.cuda import backend
 
-    def launch(*_):
-        raise torch.OutOfMemoryError
+    def start(room, failure, **settings):
+        def free_at_peak(plan, model):
+            if plan.max_prefill_length > room and failure:
+                raise failure
+            return 2**30 * (plan.max_prefill_length <= room)
 
-    monkeypatch.setattr(backend.CudaRunner, "launch", launch)
+        monkeypatch.setattr(backend, "_release_memory", lambda: None)
+        monkeypatch.setattr(backend, "_free_at_peak", free_at_peak)
+        monkeypatch.setattr("stoker.engine.memory.LONGEST_PREFILL", {"cpu": 16384})
+        settings = {"max_prefill_length": None, "cuda_graph_max_bs": 0} | settings
+        return backend.load(blueprint(config=SMALL, **settings)).info
+
+    return start
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        torch.OutOfMemoryError(),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("Triton Error [CUDA]: out of memory"),
+        None,  # it fits, and leaves nothing for the pool
+    ],
+    ids=repr,
+)
+def test_a_rehearsal_that_does_not_fit_is_tried_smaller(start, failure):
+    assert start(3000, failure).max_prefill_length == 2048
+
+
+@pytest.mark.parametrize(("room", "asked"), [(100, None), (3000, 4096)])
+def test_running_out_of_memory_names_the_flags_to_lower(start, room, asked):
     with pytest.raises(StartupError, match="lower --max-prefill-length"):
-        backend.load(blueprint(config=SMALL, cuda_graph_max_bs=0))
+        start(room, torch.OutOfMemoryError(), max_prefill_length=asked)
+
+
+def test_another_failure_is_not_taken_for_a_lack_of_memory(start):
+    with pytest.raises(RuntimeError, match="illegal"):
+        start(3000, RuntimeError("CUDA error: an illegal memory access was encountered"))
+
+
+def test_turning_graphs_off_is_named_as_a_slowdown(start):
+    assert "--cuda-graph-max-bs 0" in start(10**6, None).slowdown
+
+
+@pytest.mark.parametrize("lost", [None, "_paged_run", "_multiply_pairs"])
+def test_graphs_that_lose_a_kernel_are_dropped(load, blueprint, gpu, monkeypatch, lost):
+    from stoker.engine.backends.cuda import backend
+
+    def forgetful(graph):
+        gpu.replays += 1
+        for call in graph.calls:
+            if not lost or lost not in repr(call):
+                call()
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", forgetful)
+    monkeypatch.setattr(backend, "_free_at_peak", lambda *_: 2**30)
+    config = SMALL | {"hidden_size": 64, "moe_intermediate_size": 24}
+    runner = load(blueprint("qwen3_moe", config, max_running_requests=1), rehearse=True)
+    before = gpu.replays
+    generate(runner, [Generate(id=0, prompt=[1], max_tokens=2, sampling=Sampling())])
+    told = "a replay differed" in runner.info.slowdown, "no graphs" in runner.info.backend
+    assert (*told, gpu.replays == before) == (bool(lost),) * 3
 
 
 @pytest.mark.parametrize(
     ("limit", "sizes"),
     [(0, []), (1, [1]), (5, [1, 2, 4, 5]), (100, [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 100])],
 )
-def test_graphs_reach_exactly_to_the_limit(limit, sizes):
-    from stoker.engine.backends.cuda.backend import graph_sizes
-
-    assert graph_sizes(limit) == sizes
+def test_graphs_reach_exactly_to_the_limit(blueprint, limit, sizes):
+    assert graph_sizes(blueprint(cuda_graph_max_bs=limit, max_running_requests=256)) == sizes

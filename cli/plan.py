@@ -1,0 +1,66 @@
+"""`stoker plan`: how a model would divide a device's memory."""
+
+import argparse
+import os
+
+from msgspec.structs import replace
+
+from ..ipc.errors import StartupError
+from .flags import add_serve_flags
+from .layout import plan_workers
+from .settings import read_serve_flags
+from .summary import fact_lines
+
+# In MiB, as nvidia-smi reports them.
+CARDS = {"h100": 81559, "h200": 143771, "a100-80": 81920, "rtx4090": 24564, "rtx5090": 32607}
+CONTEXT_BYTES = 2**30  # an allowance for what the driver and CUDA's context take first
+LARGEST_CARD = 2**14  # in GiB
+
+
+def add_plan_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", nargs="?", metavar="MODEL", help="the same as --model")
+    parser.add_argument(
+        "--card",
+        type=_free_bytes,
+        metavar="CARD",
+        help=f"{', '.join(CARDS)}, or a card's size in GB (default: this machine)",
+    )
+    add_serve_flags(parser)
+
+
+def plan(flags: argparse.Namespace) -> str:
+    """Raises `StartupError`, as `stoker serve` would, if the model does not fit."""
+    from ..engine.load import plan_memory  # here, so that a server's start pays nothing
+    from ..hub.find import find_model
+
+    if flags.name and flags.model:
+        raise StartupError(f"both {flags.name} and --model name the model; give only one")
+    flags.model = flags.name or flags.model
+    flags.slot_save_path = None  # or the folder would be made
+    settings = read_serve_flags(flags)
+    scheduler = plan_workers(settings).schedulers[0]
+    os.environ.update(scheduler.environment)  # which has --gpu
+    path = find_model(settings.model, with_weights=False, revision=settings.revision)
+    engine = replace(settings.engine, model_path=str(path))
+    backend, memory = plan_memory(engine, scheduler.role.placement, flags.card)
+    memory.check()
+
+    lines = fact_lines(settings, memory.info_with(backend, memory.num_pages))
+    if not memory.holds_the_context:
+        remedies = memory.remedies(lambda plan: plan.holds_the_context)
+        lines += [f"The whole context fits with {remedies}."] if remedies else []
+    return "\n".join(["The model fits.", *lines])
+
+
+def _free_bytes(card: str) -> int:
+    """Cards are sold in GB of 2**30 bytes."""
+    name = card.lower().replace(" ", "")
+    try:
+        gib = CARDS[name] / 1024 if name in CARDS else float(name.rstrip("gib"))
+    except ValueError:
+        gib = 0
+    if not 1 < gib <= LARGEST_CARD:
+        raise argparse.ArgumentTypeError(
+            f"{card!r} is not one of {', '.join(CARDS)}, or a size in GB from 2 to {LARGEST_CARD}"
+        )
+    return int(gib * 2**30) - CONTEXT_BYTES

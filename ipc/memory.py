@@ -1,0 +1,24 @@
+"""How an engine divides a device's memory."""
+
+from msgspec import Struct
+
+
+class MemoryUse(Struct, frozen=True, kw_only=True):
+    """On one rank."""
+
+    free_bytes: int  # before the weights were loaded
+    weight_bytes: int
+    work_bytes: int  # buffers, CUDA graphs and the temporaries of the largest step
+    pool_bytes: int
+    max_context: int  # in tokens, if the pool were large enough
+
+    def __str__(self) -> str:
+        work = f" + {size(self.work_bytes)} working memory" if self.work_bytes else ""
+        return (
+            f"{size(self.weight_bytes)} weights{work} + {size(self.pool_bytes)} KV pool, "
+            f"of {size(self.free_bytes)} free"
+        )
+
+
+def size(num_bytes: int) -> str:
+    return f"{num_bytes / 1e9:.1f} GB" if num_bytes >= 1e9 else f"{num_bytes / 1e6:.0f} MB"

@@ -1,0 +1,118 @@
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+
+from stoker.cli.command import build_parser
+from stoker.cli.plan import plan
+from stoker.cli.summary import fact_lines
+from stoker.engine import host
+from stoker.ipc.errors import StartupError
+from stoker.scripts.gpu.shapes import GEMMA3_1B, LLAMA_8B, QWEN3_30B_A3B, QWEN3_32B
+from tests.cli.test_flags import settings_for
+from tests.support.checkpoints import write_checkpoint
+from tests.support.engine import load
+
+QWEN3_14B = QWEN3_32B | {
+    "intermediate_size": 17408,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 40,
+}
+
+
+@pytest.fixture
+def planned(tmp_path):
+    def planned(config, flags):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return plan(build_parser().parse_args(["plan", str(tmp_path), *flags.split()]))
+
+    return planned
+
+
+def number(text, label):
+    return int(re.search(rf"  {label} +\D*(\d+)", text)[1])
+
+
+@pytest.mark.parametrize(
+    "config", [LLAMA_8B, QWEN3_30B_A3B, GEMMA3_1B], ids=lambda c: c["model_type"]
+)
+def test_the_weights_come_to_what_transformers_counts(planned, config):
+    with torch.device("meta"):
+        shape = transformers.AutoConfig.for_model(**config)
+        count = transformers.AutoModelForCausalLM.from_config(shape).num_parameters()
+    assert f" {2 * count / 1e9:.1f} GB weights" in planned(config, "--card h100")
+
+
+def test_the_pool_is_its_tokens_kv(planned):
+    plain, narrow = (planned(LLAMA_8B, f"--card 24 --kv-cache-dtype {t}") for t in ("auto", "fp8"))
+    assert f" {number(plain, 'KV pool') * 2**17 / 1e9:.1f} GB KV pool" in plain
+    assert number(narrow, "KV pool") // 32 == number(plain, "KV pool") // 16
+
+
+def test_steps_are_shorter_on_a_card_that_the_weights_nearly_fill(planned):
+    roomy, tight = (planned(QWEN3_14B, f"--card {card}") for card in ("h100", "rtx5090"))
+    assert (number(roomy, "prefill"), number(tight, "prefill")) == (16384, 1024)
+    assert number(tight, "context") > 8000
+
+
+@pytest.mark.parametrize(
+    ("config", "flags"),
+    [
+        (QWEN3_32B, "--card rtx4090"),
+        (QWEN3_14B, "--card 30"),
+        (QWEN3_14B, "--card rtx5090 --max-prefill-length 16384"),
+        (LLAMA_8B, "--card 24GB --num-tokens 70000"),
+    ],
+)
+def test_each_remedy_makes_the_model_fit(planned, config, flags):
+    with pytest.raises(StartupError, match="it fits with") as refusal:
+        planned(config, flags)
+    for remedy in str(refusal.value).partition("it fits with ")[2].split(", or with "):
+        assert planned(config, f"{flags} {remedy}").startswith("The model fits.")
+
+
+def test_each_remedy_for_a_short_context_gives_the_whole(planned):
+    short = planned(LLAMA_8B, "--card rtx5090")
+    assert "of 131072: the KV pool holds no more" in short
+    for remedy in re.search(r"context fits with (.*)\.", short)[1].split(", or with "):
+        assert number(planned(LLAMA_8B, f"--card rtx5090 {remedy}"), "context") == 131072
+
+
+def test_a_shape_that_needs_the_fallback_is_planned_for_it(planned):
+    text = planned(LLAMA_8B | {"head_dim": 96}, "--card rtx4090")
+    assert re.search(r"back end +reference\n(.*\n)+ +WARNING .* is 96", text)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_a_server_gives_the_figures_of_its_plan(tmp_path, monkeypatch, backend):
+    monkeypatch.setattr(host, "free_memory", lambda: 10**9)
+    folder = write_checkpoint(tmp_path)
+    flags = f"--device cpu --backend {backend} --max-running-requests 8"
+    lines = plan(build_parser().parse_args(["plan", str(folder), *flags.split()])).splitlines()
+    info = load(folder, backend, num_tokens=None, max_running_requests=8).info
+    assert lines[3:] == fact_lines(settings_for(""), info)[2:]
+
+
+def test_a_cards_plan_imports_no_torch_and_makes_no_folder(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    code = (
+        "import sys; from stoker.cli.command import run; run(sys.argv[1:]); "
+        "assert 'torch' not in sys.modules"
+    )
+    flags = ["--card", "H100", "--slot-save-path", "slots", "--cache-dir", "cache"]
+    output = subprocess.check_output(
+        [sys.executable, "-c", code, "plan", ".", *flags], cwd=tmp_path
+    )
+    assert output.startswith(b"The model fits.")
+    assert [path.name for path in tmp_path.iterdir()] == ["config.json"]
+
+
+@pytest.mark.parametrize("card", ["h1000", "0", "nan", "1e9"])
+def test_an_unknown_card_is_refused_with_the_known_ones(planned, capsys, card):
+    with pytest.raises(SystemExit):
+        planned(LLAMA_8B, f"--card {card}")
+    assert f"{card!r} is not one of h100, " in capsys.readouterr().err
