@@ -9,7 +9,8 @@ import torch
 
 from ...ipc.sequences import Generate
 from .findings import Finding, rate
-from .shapes import Config
+from .scale import DEVICE
+from .shapes import Config, at_scale
 from .workloads import BATCH, ONE_STREAM
 
 # It pads a batch to the longest prompt and output, and all 256 would take minutes and 60 GB.
@@ -22,7 +23,7 @@ def check() -> Iterator[Finding]:
         return
     for name, workload in (("one stream", ONE_STREAM), ("batch", BATCH)):
         requests = workload.requests(0)[:MAX_REQUESTS]
-        finding = rate(f"{name}, transformers", [measure(workload.config, requests, "cuda")])
+        finding = rate(f"{name}, transformers", [measure(workload.config, requests, DEVICE)])
         yield finding | {"requests": len(requests)}
 
 
@@ -32,7 +33,9 @@ def measure(config: Config, requests: list[Generate], device: str) -> float:
 
     auto: Any = transformers.AutoModelForCausalLM
     with torch.device(device):
-        model = auto.from_config(transformers.AutoConfig.for_model(**config), dtype=torch.bfloat16)
+        model = auto.from_config(
+            transformers.AutoConfig.for_model(**at_scale(config)), dtype=torch.bfloat16
+        )
     width = max(len(request.prompt) for request in requests)
     padded = [[-1] * (width - len(request.prompt)) + request.prompt for request in requests]
     prompts = torch.tensor(padded, device=device)

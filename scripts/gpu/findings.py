@@ -9,8 +9,8 @@ def within(name: str, error: float, limit: float) -> Finding:
     return {"name": name, "ok": error <= limit, "error": float(f"{error:.3g}"), "limit": limit}
 
 
-def rate(name: str, rates: list[float], target: int | None = None) -> Finding:
-    """A speed is reported and never fails: the targets hold for one kind of card."""
+def rate(name: str, rates: list[float], targets: dict[str, int] | None = None) -> Finding:
+    """A speed is reported and never fails: each target holds for one card."""
     runs = [round(value, 1) for value in rates]
     finding = {"name": name, "tokens_per_second": sorted(runs)[(len(runs) - 1) // 2], "runs": runs}
-    return finding | ({"h100_target": target} if target else {})
+    return finding | ({"targets": targets} if targets else {})

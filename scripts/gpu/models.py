@@ -19,6 +19,7 @@ from .findings import Finding, within
 from .loading import ALONE, load_on_gpu, load_oracle
 from .masks import draws_changed_by_masks
 from .round_trip import round_trip_errors
+from .scale import scaled
 from .shapes import GEMMA3_1B, LLAMA_8B, MISTRAL_7B, QWEN2_05B, QWEN3_06B, QWEN3_30B_A3B, Config
 from .waits import Watched
 
@@ -34,7 +35,8 @@ class Limits(NamedTuple):
 ROUNDED = Limits(0.03, 0.25, 0.03)  # to bfloat16
 COARSE = Limits(0.1, 0.75, 0.09)  # fp8 has 3 bits
 ROUTED = Limits(0.1, 3.0, 0.15)  # rounding sends a token to another expert at a near tie
-SIZES = {"num_tokens": 65536, "max_running_requests": 64}
+# Sections share the card, and so take no more of it than they need.
+SIZES = scaled({"num_tokens": 65536, "max_running_requests": 64, "max_prefill_length": 4096}, {})
 
 
 def check() -> Iterator[Finding]:
@@ -68,7 +70,7 @@ def one_rank() -> Iterator[Finding]:
     """
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     store = dist.HashStore()
-    dist.init_process_group("cpu:gloo,cuda:nccl", store=store, rank=0, world_size=1)
+    dist.init_process_group(scaled("cpu:gloo,cuda:nccl", "gloo"), store=store, rank=0, world_size=1)
     config = QWEN3_06B | {"num_hidden_layers": 4}
     yield from _check("half of Qwen3-0.6B", config, ROUNDED, Placement(tp_size=2))
     gc.collect()  # NCCL waits for the graphs that hold its calls
@@ -79,12 +81,19 @@ def fallback() -> Iterator[Finding]:
     """FlashInfer does not take this head size."""
     config = QWEN3_06B | {"num_hidden_layers": 4, "head_dim": 96}
     runner = load_on_gpu(config, ALONE, "auto", **SIZES)
-    backend = runner.info.backend
-    yield {"name": "fallback", "ok": backend.startswith("reference (cuda"), "backend": backend}
+    backend, why = runner.info.backend, runner.info.slowdown
+    yield {
+        "name": "fallback",
+        "ok": backend.startswith("reference (cuda") and "96" in why,
+        "why": why,
+    }
     requests = _traffic(config["vocab_size"])[:6]
     replies = generate(runner, requests)
     errors = errors_against(load_oracle(config, ALONE, **SIZES), requests, replies)
     yield _close("fallback: logprobs", errors, ROUNDED)
+    prompt = [7] * (runner.info.context_length - 1)
+    generate(runner, [Generate(id=0, prompt=prompt, max_tokens=1, sampling=Sampling())])
+    yield {"name": "fallback: a prompt that fills the context", "tokens": len(prompt)}
 
 
 def _check(
@@ -107,6 +116,7 @@ def _compare(
     config: Config, limits: Limits, placement: Placement, options: dict[str, Any]
 ) -> Iterator[Finding]:
     runner = Watched(load_on_gpu(config, placement, **options))
+    yield {"name": "self-check", "ok": not runner.info.slowdown, "backend": runner.info.backend}
     oracle = load_oracle(config, placement, **SIZES)
     requests, recorder = _traffic(config["vocab_size"]), Recorder(runner)
     replies = generate(recorder, requests)
@@ -117,7 +127,7 @@ def _compare(
     whole = [Generate(id=0, prompt=[5, 6, 7], max_tokens=2, sampling=sampling)]
     yield _close("all logits", errors_against(oracle, whole, generate(runner, whole)), limits)
 
-    error, changed = round_trip_errors(runner, oracle, torch.bfloat16, num_pages=40)
+    error, changed = round_trip_errors(runner, oracle, torch.bfloat16, num_pages=scaled(40, 1))
     yield within("saved KV", error, limits.kv)
     yield within("results changed by saving and loading KV", changed, 0)
     yield within("draws changed by masks", draws_changed_by_masks(runner), 0)
@@ -136,14 +146,16 @@ def _close(name: str, errors: Errors, limits: Limits) -> Finding:
 
 def _traffic(vocab_size: int) -> list[Generate]:
     """Two long shared prefixes and some loners, which thin out through every size of graph."""
-    rng = random.Random(0)
-    prefixes = [rng.choices(range(vocab_size), k=length) for length in (1500, 1100, 0)]
+    rng, lengths = random.Random(0), scaled((1500, 1100, 0), (37, 0, 0))
+    longest_own = scaled(90, 5)
+    prefixes = [rng.choices(range(vocab_size), k=length) for length in lengths]
     return [
         Generate(
             id=index,
-            prompt=prefixes[index % 3] + rng.choices(range(vocab_size), k=rng.randint(1, 90)),
-            max_tokens=4 + index,
+            prompt=prefixes[index % 3]
+            + rng.choices(range(vocab_size), k=rng.randint(1, longest_own)),
+            max_tokens=scaled(4, 2) + index,
             sampling=Sampling(seed=index, logprobs=5, prompt_logprobs=5 if index == 2 else None),
         )
-        for index in range(50)
+        for index in range(scaled(50, 4))
     ]

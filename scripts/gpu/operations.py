@@ -2,10 +2,8 @@
 
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from itertools import cycle
 from typing import Any
 
 import torch
@@ -14,6 +12,7 @@ from torch.nn import functional
 
 from ...engine.backends.cuda.heads import FP8, Heads
 from ...engine.backends.cuda.modules import build_modules
+from ...engine.backends.cuda.toolchain import prepare_toolchain
 from ...engine.backends.reference.backend import GATES, rms_norm
 from ...engine.backends.reference.sampler import ReferenceSampler
 from ...engine.models.layers import Experts
@@ -21,6 +20,7 @@ from ...engine.sampling.state import SamplingState
 from ...engine.step import NO_TOKEN, Admission
 from ...ipc.sampling import Sampling
 from .findings import Finding, within
+from .scale import DEVICE, IS_REHEARSAL, scaled
 from .waits import noting_waits
 
 LIMIT = 0.01  # relative; one rounding to bfloat16 is 0.002
@@ -51,30 +51,35 @@ SAMPLINGS: list[dict[str, Any]] = [
 
 
 def check() -> Iterator[Finding]:
-    device, dtype, start = torch.device("cuda", 0), torch.bfloat16, time.perf_counter()
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(partial(build_modules, report=lambda *_: None), MODULES, cycle(GATES)))
+    device, dtype, start = torch.device(DEVICE), torch.bfloat16, time.perf_counter()
+    prepare_toolchain(torch.cuda.get_device_capability(device))
+    build_modules(MODULES, GATES, lambda *_: None)
     yield {"name": "FlashInfer modules", "seconds": round(time.perf_counter() - start, 1)}
     from ...engine.backends.cuda.selfcheck import TOLERANCE, attention_error
 
     for rows in (1, 37):
-        for name, error in layer_errors(device, dtype, rows, 4096, 14336).items():
+        for name, error in layer_errors(
+            device, dtype, rows, *scaled((4096, 14336), (72, 40))
+        ).items():
             yield within(f"{name}, {rows} rows", error, LIMIT)
-    for rows, width, normalize in ((1, 768, True), (37, 200, False), (1500, 768, True)):
-        error = experts_error(device, dtype, rows, (60, width, 2048), 8, normalize=normalize)
+    for rows, width, normalize in ((1, 768, True), (37, 200, False), (scaled(1500, 50), 768, True)):
+        shape = scaled((60, width, 2048), (10, 40, 72))
+        error = experts_error(device, dtype, rows, shape, 8, normalize=normalize)
         yield within(f"experts, {rows} rows", error, LIMIT)
     groupings = ((16, 8), (14, 2), (5, 1))
     for heads in MODULES + [replace(MODULES[0], num_heads=q, num_kv_heads=k) for q, k in groupings]:
         error = attention_error(heads, device, qk_norm=heads.num_heads % 3 == 2)
-        shape = f"{heads.num_heads}/{heads.num_kv_heads} heads of {heads.head_dim}"
-        name = f"attention, {shape}, {heads.kv_dtype}, windows {set(heads.windows)}"
+        kind = f"{heads.num_heads}/{heads.num_kv_heads} heads of {heads.head_dim}"
+        name = f"attention, {kind}, {heads.kv_dtype}, windows {set(heads.windows)}"
         yield within(name, error, TOLERANCE)
-    wrong = wrong_draws(device, 151936, steps=20)
-    yield within(f"sampling, tokens of {20 * len(SAMPLINGS)} that differ", len(wrong), 0)
+    vocab_size, steps = scaled((151936, 20), (700, 1))
+    wrong = wrong_draws(device, vocab_size, steps)
+    yield within(f"sampling, tokens of {steps * len(SAMPLINGS)} that differ", len(wrong), 0)
     waits: set[str] = set()
     with noting_waits(waits):
         torch.ones(1, device=device).item()
-    yield {"name": "a planted wait for the device is noticed", "ok": bool(waits)}
+    if not IS_REHEARSAL:  # which has no device to wait for
+        yield {"name": "a planted wait for the device is noticed", "ok": bool(waits)}
 
 
 def layer_errors(
@@ -90,7 +95,11 @@ def layer_errors(
     gains, biases, gates, ups = (tensor.cpu().numpy() for tensor in (weight, bias, gate, up))
     norm, unembed = layers.norm(gains, 1e-5), layers.vocabulary(gates, ups, 0, 1.0)[1]
     normed, total = norm(x.to(dtype), residual.to(dtype))
+    offset_norm = layers.norm(1 + gains / 64, 1e-5)  # as Gemma's are
+    offset_normed = offset_norm(x.to(dtype), residual.to(dtype))[0]
     pairs = {
+        "offset norm": (offset_norm(x.to(dtype), None)[0], rms_norm(x, 1 + weight / 64, 1e-5)),
+        "offset norm of a sum": (offset_normed, rms_norm(x + residual, 1 + weight / 64, 1e-5)),
         "norm": (norm(x.to(dtype), None)[0], rms_norm(x, weight, 1e-5)),
         "norm of a sum": (normed, rms_norm(x + residual, weight, 1e-5)),
         "residual": (total, x + residual),

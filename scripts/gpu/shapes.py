@@ -7,11 +7,28 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from .scale import scaled
+
 Config = dict[str, Any]
+
+LARGEST: Config = scaled(  # a rehearsal cuts the shapes down to this, and keeps their head sizes
+    {},
+    {
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "moe_intermediate_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "num_experts": 10,
+        "max_position_embeddings": 512,
+        "sliding_window": 21,
+    },
+)
 
 LLAMA_8B: Config = {  # Llama-3.1-8B
     "model_type": "llama",
-    "vocab_size": 128256,
+    "vocab_size": scaled(128256, 320),
     "hidden_size": 4096,
     "intermediate_size": 14336,
     "num_hidden_layers": 32,
@@ -31,7 +48,7 @@ LLAMA_8B: Config = {  # Llama-3.1-8B
 
 QWEN3_06B: Config = {
     "model_type": "qwen3",
-    "vocab_size": 151936,
+    "vocab_size": scaled(151936, 320),
     "hidden_size": 1024,
     "intermediate_size": 3072,
     "num_hidden_layers": 28,
@@ -44,9 +61,17 @@ QWEN3_06B: Config = {
     "tie_word_embeddings": True,
 }
 
+QWEN3_32B: Config = QWEN3_06B | {
+    "hidden_size": 5120,
+    "intermediate_size": 25600,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 64,
+    "tie_word_embeddings": False,
+}
+
 QWEN2_05B: Config = {  # Qwen2.5-0.5B
     "model_type": "qwen2",
-    "vocab_size": 151936,
+    "vocab_size": scaled(151936, 320),
     "hidden_size": 896,
     "intermediate_size": 4864,
     "num_hidden_layers": 24,
@@ -59,7 +84,7 @@ QWEN2_05B: Config = {  # Qwen2.5-0.5B
 
 MISTRAL_7B: Config = LLAMA_8B | {
     "model_type": "mistral",
-    "vocab_size": 32000,
+    "vocab_size": scaled(32000, 320),
     "max_position_embeddings": 32768,
     "rope_theta": 10000.0,
     "rope_scaling": None,
@@ -82,7 +107,7 @@ QWEN3_30B_A3B: Config = QWEN3_06B | {
 
 GEMMA3_1B: Config = {
     "model_type": "gemma3_text",
-    "vocab_size": 262144,
+    "vocab_size": scaled(262144, 320),
     "hidden_size": 1152,
     "intermediate_size": 6912,
     "num_hidden_layers": 26,
@@ -98,8 +123,13 @@ GEMMA3_1B: Config = {
 }
 
 
+def at_scale(config: Config) -> Config:
+    head_dim = {"head_dim": config["hidden_size"] // config["num_attention_heads"]}
+    return head_dim | config | {k: min(config[k], n) for k, n in LARGEST.items() if k in config}
+
+
 @contextmanager
 def model_folder(config: Config) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
+        Path(folder, "config.json").write_text(json.dumps(at_scale(config)))
         yield folder

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from ...ipc.sampling import Sampling
 from ...ipc.sequences import Generate
+from .scale import scaled
 from .shapes import LLAMA_8B, QWEN3_06B, Config
 
 SAMPLING = Sampling(temperature=0.6)
@@ -19,7 +20,7 @@ class Workload:
     prompt_lengths: tuple[int, int]  # uniform between the two
     output_lengths: tuple[int, int]
     shared_length: int = 0  # tokens before each prompt that all have in common
-    h100_target: int | None = None  # output tokens a second
+    targets: dict[str, int] | None = None  # output tokens a second over HTTP, by card
 
     def requests(self, run: int, sampling: Sampling = SAMPLING) -> list[Generate]:
         """Every run has the same lengths, and tokens of its own so that none is cached."""
@@ -37,6 +38,15 @@ class Workload:
         ]
 
 
-ONE_STREAM = Workload(LLAMA_8B, 1, (128, 128), (512, 512), h100_target=165)
-BATCH = Workload(QWEN3_06B, 256, (100, 1024), (100, 1024), h100_target=20000)
-SHARED_PREFIX = Workload(QWEN3_06B, 64, (32, 64), (128, 128), shared_length=8192)
+ONE_STREAM = scaled(
+    Workload(LLAMA_8B, 1, (128, 128), (512, 512), targets={"H100": 175, "H200": 240}),
+    Workload(LLAMA_8B, 1, (4, 4), (3, 3)),
+)
+BATCH = scaled(
+    Workload(QWEN3_06B, 256, (100, 1024), (100, 1024), targets={"H100": 21000, "H200": 28000}),
+    Workload(QWEN3_06B, 4, (2, 9), (2, 3)),
+)
+SHARED_PREFIX = scaled(
+    Workload(QWEN3_06B, 64, (32, 64), (128, 128), shared_length=8192),
+    Workload(QWEN3_06B, 3, (1, 3), (3, 3), shared_length=40),
+)

@@ -1,0 +1,41 @@
+"""`scripts/gpu_check --rehearse` puts this folder on the path of every process that it starts.
+
+Those that would use the card then get the fake GPU.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+ON_THE_CARD = {"stoker.scripts.gpu.section", "stoker.workers.scheduler"}
+CARD_BYTES = 2 * 10**9
+
+
+def enter_fake_gpu():
+    import pytest
+    import torch
+
+    from tests.support.fake_gpu import at_tiny_sizes, fake_gpu
+
+    torch.set_num_threads(1)
+    patch = pytest.MonkeyPatch()
+    entered = fake_gpu(patch, Path(os.environ["STOKER_REHEARSAL"]))
+    entered.__enter__()
+    at_tiny_sizes(patch)
+    patch.setattr("stoker.engine.device.gpu_obstacle", lambda _: None)
+    patch.setattr("stoker.engine.blueprint.Blueprint.device", torch.device("cpu"))
+    for name, value in {
+        "device_count": 1,
+        "set_device": None,
+        "mem_get_info": (CARD_BYTES, CARD_BYTES),
+        "memory_reserved": 1,
+        "memory_allocated": 1,
+        "memory_stats": {"num_alloc_retries": 0},
+        "set_sync_debug_mode": None,
+    }.items():
+        patch.setattr(torch.cuda, name, lambda *_, value=value: value)
+    return entered
+
+
+if ON_THE_CARD.intersection(sys.orig_argv):
+    GPU = enter_fake_gpu()  # for the life of the process
