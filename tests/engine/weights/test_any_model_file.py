@@ -95,12 +95,13 @@ def run(path):
 def read_text(path):
     """What the tokenizer and the detokenizer do as they start."""
     files = TextFiles(EngineSettings(model_path=str(path)))
-    encoder, special, source = files.encoder(), files.special_tokens(), files.chat_template()
+    encoder, special = files.encoder(), files.special_tokens()
+    source = files.chat_templates().default
     assert all(isinstance(text, str) for text in [*special.values(), source or ""])
     if source:
         ChatTemplate(source, special)
     Vocabulary(files.tokenizer_json())
-    return files.defaults(encoder.token_id(special.get("eos_token", "")))
+    return files.generation_config().defaults(encoder.token_id(special.get("eos_token", "")))
 
 
 @seeds(1, 60)
