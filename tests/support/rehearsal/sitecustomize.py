@@ -24,6 +24,8 @@ def enter_fake_gpu():
     at_tiny_sizes(patch)
     patch.setattr("stoker.engine.device.gpu_obstacle", lambda _: None)
     patch.setattr("stoker.engine.blueprint.Blueprint.device", torch.device("cpu"))
+    # The fake graphs cannot hold gloo's calls, and a group of one only copies.
+    patch.setattr("torch.distributed.all_gather", lambda parts, mine: parts[0].copy_(mine))
     for name, value in {
         "device_count": 1,
         "set_device": None,

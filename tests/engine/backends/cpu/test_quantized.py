@@ -7,7 +7,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from stoker.engine.backends.cpu._native import Program
 from stoker.engine.backends.cpu.recorder import Activation, Recorder
 from stoker.engine.weights.footprint import CPU_KINDS
-from stoker.engine.weights.quantized import Quantized, dense, stack
+from stoker.engine.weights.quantized import Quantized, dense
 
 KINDS = sorted(CPU_KINDS)
 FP16_FIELDS = {"Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208], "Q4_1": [0, 2]}  # else just [0]
@@ -94,7 +94,7 @@ def test_the_parts_of_one_projection_may_differ_in_type(instruction_set):
     parts = [random_matrix(kind, rows) for kind, rows in kinds.items()]
     x, bias = inputs(9, 512), inputs(1, 128)[0]
     actual = apply(instruction_set, lambda layers: layers.linear(parts, bias), x)
-    assert relative_error(actual, x @ stack(parts).T + bias) < 0.02
+    assert relative_error(actual, x @ np.vstack(list(map(dense, parts)), dtype=np.float32).T + bias) < 0.02
 
 
 @pytest.mark.parametrize("up_kind", ["Q4_K", "Q6_K"])
