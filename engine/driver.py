@@ -4,6 +4,7 @@ import ctypes
 import os
 import shutil
 import subprocess
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -15,11 +16,12 @@ NO_DEVICE = 100  # a status of cuInit
 
 def has_card() -> bool:
     """Whether or not it can be used. Under WSL only nvidia-smi sees it."""
-    return any(
-        (device / "vendor").read_text().startswith(NVIDIA)
-        and (device / "class").read_text().startswith(DISPLAY_CLASS)
-        for device in PCI_DEVICES.glob("*")
-    ) or bool(_driver_version())
+    for device in PCI_DEVICES.glob("*"):
+        with suppress(OSError):  # a sandbox may hide these files
+            vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))
+            if vendor.startswith(NVIDIA) and kind.startswith(DISPLAY_CLASS):
+                return True
+    return bool(_driver_version())
 
 
 def gpu_obstacle(index: int) -> str | None:

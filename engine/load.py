@@ -105,7 +105,10 @@ def _obstacle(blueprint: Blueprint) -> str | None:
     """The ranks answer alike, since their steps' collectives have to match."""
     from .backends.cuda.readiness import obstacle
 
-    reason = obstacle(blueprint)
-    return (
-        None if blueprint.least_of_ranks(int(not reason)) else reason or "it fails on another rank"
-    )
+    reason, placement = obstacle(blueprint), blueprint.placement
+    first = blueprint.least_of_ranks(placement.rank if reason else placement.tp_size)
+    if first == placement.tp_size:
+        return None
+    if first == placement.rank != 0:  # rank 0 speaks for the rest, but does not know this
+        log.warning("WARNING: the cuda back end cannot run on rank %d: %s", first, reason)
+    return reason or f"it fails on another rank; the log of rank {first} says why"

@@ -92,6 +92,12 @@ class MemoryPlan:
         return self.num_pages * self.needs.page_size >= self.blueprint.max_context
 
     @property
+    def has_neighbours(self) -> bool:
+        """Other replicas may hold memory already, of which `free_bytes` then counts too little."""
+        placement = self.blueprint.placement
+        return self.blueprint.device_type == "cpu" and placement.local_count > placement.tp_size
+
+    @property
     def expanded_formats(self) -> str:
         return ", ".join(sorted(self.stored.keys() - self.needs.kept_formats))
 
@@ -104,7 +110,10 @@ class MemoryPlan:
 
     def measured(self, left_bytes: int) -> "MemoryPlan":
         """Where less was really left for the pool than planned, the measurement counts."""
-        return replace(self, unplanned_bytes=max(self.left_bytes - left_bytes, 0))
+        missing = self.left_bytes - left_bytes
+        if missing < 0 and self.has_neighbours:
+            return replace(self, free_bytes=self.free_bytes - missing)
+        return replace(self, unplanned_bytes=max(missing, 0))
 
     def shortfall(self) -> str | None:
         """Why the model does not fit, if it does not."""

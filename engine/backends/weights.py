@@ -22,7 +22,8 @@ def load_weights(
     checkpoint = blueprint.open_checkpoint()
     plan = MemoryPlan.of(blueprint, needs_of, checkpoint.quantized, blueprint.free_memory())
     plan = replace(plan, max_prefill_length=blueprint.least_of_ranks(plan.max_prefill_length))
-    plan.check()
+    if plan.weight_bytes > plan.free_bytes or not plan.has_neighbours:  # else once it is measured
+        plan.check()
     if plan.expanded_formats and blueprint.placement.rank == 0:
         log.warning(
             "WARNING: dequantising the %s weights, so that the model takes %s: "

@@ -80,6 +80,12 @@ def test_an_unusable_card_is_named_with_its_cure(machine, monkeypatch, fault, wo
     assert choose() == ("cpu", f"the GPU is not used: {reason}")
 
 
+def test_a_device_that_cannot_be_read_does_not_stop_the_start(machine, tmp_path):
+    machine(driver_cuda=0, vendor="0x8086")
+    (tmp_path / "0000:02:00.0").mkdir()
+    assert choose() == ("cpu", "")
+
+
 def test_a_card_that_a_flag_leaves_idle_is_named(machine):
     machine()
     assert "-ngl 0" in choose(device="cpu").slowdown

@@ -6,8 +6,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from stoker.engine import host
+from stoker.engine.load import load_runner
 from stoker.ipc.errors import StartupError
 from stoker.ipc.sampling import Sampling
+from stoker.ipc.settings import EngineSettings, Placement
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engine import generate, load, score
 
@@ -107,6 +109,15 @@ def test_memory_that_goes_missing_while_loading_comes_out_of_the_pool(folder, mo
     monkeypatch.setenv("STOKER_CPU_KERNELS", "portable")
     monkeypatch.setattr(host, "free_memory", iter([10**10, 6400 * BYTES_PER_TOKEN]).__next__)
     assert load(folder, num_tokens=None).info.num_pages == 100
+
+
+def test_a_replica_gets_its_pool_again_beside_those_that_hold_memory(folder, monkeypatch):
+    monkeypatch.setenv("STOKER_CPU_KERNELS", "portable")
+    weights = load(folder).info.memory.weight_bytes
+    free = 4 * 6400 * BYTES_PER_TOKEN  # once all four have loaded
+    monkeypatch.setattr(host, "free_memory", iter([free + weights, free]).__next__)
+    settings = EngineSettings(model_path=str(folder), backend="cpu", num_tokens=6400)
+    assert load_runner(settings, Placement(local_count=4), lambda *_: None).info.num_pages == 200
 
 
 def test_weights_that_do_not_fit_are_refused_before_loading(folder, monkeypatch):

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from stoker.engine.backends.cuda.sizes import graph_sizes
 from stoker.engine.backends.reference import backend as reference
 from stoker.engine.blueprint import Blueprint
 from stoker.engine.device import DeviceChoice
-from stoker.engine.load import load_runner
+from stoker.engine.load import _obstacle, load_runner
 from stoker.ipc.errors import StartupError
 from stoker.ipc.sampling import Sampling
 from stoker.ipc.sequences import Generate
@@ -128,6 +129,13 @@ def test_an_obstacle_on_another_rank_counts(choose, monkeypatch):
     monkeypatch.setattr(Blueprint, "least_of_ranks", lambda *_: 0)
     with pytest.raises(StartupError, match="another rank"):
         choose("cuda")
+
+
+def test_the_first_rank_with_an_obstacle_logs_it(monkeypatch, caplog):
+    monkeypatch.setattr(readiness, "obstacle", lambda _: "no nvcc")
+    second = SimpleNamespace(placement=Placement(rank=1, tp_size=2), least_of_ranks=lambda own: own)
+    assert _obstacle(second) == "no nvcc"
+    assert "on rank 1: no nvcc" in caplog.text
 
 
 def test_speculation_is_refused(choose):
