@@ -14,6 +14,7 @@ from ..ipc.lifecycle import Loading
 from .cache import Cached, NotCachedError, Offline
 from .files import (
     CONFIG,
+    OLDER_DOCUMENTS,
     Source,
     choose_documents,
     choose_weights,
@@ -63,8 +64,10 @@ class HubModel:
         except StartupError:
             raise
         except Exception as error:  # the kinds of network error differ between the hub's versions
+            # A hub that has been answering may have that file, which a read-only cache never gets.
+            is_incomplete = remote.absent and remote.last_asked not in OLDER_DOCUMENTS
             # Gathered again, since the hub may have listed its files before it refused them.
-            if remote.absent or (cached := self._gather_offline()) is None:
+            if is_incomplete or (cached := self._gather_offline()) is None:
                 raise self._explain(error) from None
             log.warning(
                 "WARNING: using the cache of %s; the hub cannot say whether it has more (%s)",

@@ -31,7 +31,8 @@ log = logging.getLogger(__name__)
 
 def hold(settings: EngineSettings, directory: Path) -> EngineSettings:
     """Returns settings that name the private folder. The files stay open until the process ends."""
-    path = Path(settings.model_path)
+    path = Path(settings.model_path)  # relative if HF_HOME is
+    path = path.parent.resolve() / path.name
     files = files_at(path, with_weights=not settings.dummy_weight)
     stamps = []
     for name in [*files.documents, *files.weights]:

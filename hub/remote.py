@@ -25,6 +25,7 @@ class Remote:
         self._listed: dict[str | None, list[str]] = {}  # by commit
         self._commit: str | None = None
         self.absent: list[str] = []
+        self.last_asked = ""
 
     def __str__(self) -> str:
         return self._repo
@@ -43,6 +44,7 @@ class Remote:
         return self._listed[info.sha]
 
     def get(self, name: str) -> Path | None:
+        self.last_asked = name
         if name in self.absent or (path := self._download(name)) is None:
             self.absent.append(name)
             return None

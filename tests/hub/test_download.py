@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -230,6 +231,19 @@ def test_a_template_that_cannot_be_fetched_stops_the_start(hub):
     hub.refused["chat_template.jinja"] = 403
     with pytest.raises(StartupError, match=r"fetching it .* failed.*403"):
         find()
+
+
+def test_a_cache_that_cannot_be_written_may_lack_older_documents_but_no_template(hub, tmp_path):
+    hub.files |= {"added_tokens.json": b"{}", "chat_template.json": b"{}"}
+    hub.branches["v1"] = hub.files | TEMPLATES
+    for name in NEEDED:
+        for revision in ("main", "v1"):
+            hf_hub_download("org/model", name, revision=revision)
+    shutil.rmtree(locks := tmp_path / "hub" / ".locks")
+    locks.touch()  # which stops root's downloads too
+    assert find() == NEEDED
+    with pytest.raises(StartupError, match=r"fetching it .* failed"):
+        find(revision="v1")
 
 
 def test_a_revision_is_fetched_and_cached_beside_the_main_branch(hub):

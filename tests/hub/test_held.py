@@ -162,3 +162,11 @@ def test_the_held_files_are_all_that_is_read_of_a_tokenizer(tmp_path, layout):
         write_folder(folder, layout, random.Random(seed))
         settings = EngineSettings(model_path=str(folder), dummy_weight=True)
         assert read(hold(settings, tmp_path / "held")) == read(settings)
+
+
+def test_a_model_under_a_relative_path_is_held(tmp_path, monkeypatch):
+    """As the hub's cache is, if HF_HOME is relative."""
+    folder = write_model(tmp_path / "cache" / "model")
+    monkeypatch.chdir(tmp_path)
+    settings = hold(EngineSettings(model_path="cache/model"), tmp_path / "own")
+    assert settings.stamps[0].origin == str(folder / "config.json")
