@@ -1,5 +1,6 @@
 """Checks a request against the loaded model, and makes the sequences that the engine can trust."""
 
+import math
 import secrets
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from .limits import MAX_BIASES, MAX_PROMPT_TOKENS
 from .request import Options, Request, prompt_field
 
 MIN_TEMPERATURE = 1e-5  # anything lower is greedy, and dividing by it could overflow
+LAST_RESORT_BIAS = -1e9  # in place of a ban, where a format may allow no other token
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ def make_sequences(
     sampling = _make_sampling(request, model)
     stop = (options.stop,) if isinstance(options.stop, str) else options.stop
     cache = _make_cache_options(request, encoded.breakpoint, model.engine)
-    has_format = bool(request.rules.output_format) or request.rules.tool_choice == "required"
+    has_format = _has_format(request)
     if not options.ignore_eos and not has_format:  # a format says itself where a reply ends
         stop += model.defaults.stop
     text = TextOptions(stop=stop, echo=request.echo, markup=encoded.markup, has_format=has_format)
@@ -137,7 +139,7 @@ def _make_sampling(request: Request, model: Model) -> Sampling:
         repetition_penalty=_or_default(options.repetition_penalty, defaults.repetition_penalty),
         presence_penalty=_or_default(options.presence_penalty, defaults.presence_penalty),
         frequency_penalty=_or_default(options.frequency_penalty, defaults.frequency_penalty),
-        logit_bias=_logit_bias(options, model),
+        logit_bias=_logit_bias(request, model),
         stop_token_ids=_stop_tokens(options, model),
         min_tokens=min(options.min_tokens, model.engine.context_length),
         logprobs=logprobs,
@@ -162,10 +164,15 @@ def _with_window(sampling: Sampling, options: Options, longest: int, model: Mode
     return sampling
 
 
-def _logit_bias(options: Options, model: Model) -> dict[int, float]:
-    own, vocab_size = options.logit_bias, model.engine.vocab_size
+def _has_format(request: Request) -> bool:
+    return bool(request.rules.output_format) or request.rules.tool_choice == "required"
+
+
+def _logit_bias(request: Request, model: Model) -> dict[int, float]:
+    own, vocab_size = request.options.logit_bias, model.engine.vocab_size
+    least = LAST_RESORT_BIAS if _has_format(request) else -math.inf
     return own | {
-        token: amount + own.get(token, 0)
+        token: max(amount, least) + own.get(token, 0)
         for token, amount in model.defaults.logit_bias.items()
         if 0 <= token < vocab_size
     }

@@ -112,6 +112,11 @@ def test_a_field_that_cannot_be_followed_is_refused_by_name(read, fields):
         read(fields).defaults(None)
 
 
+def test_a_format_that_allows_only_banned_tokens_can_still_be_followed(read):
+    defaults = read({"suppress_tokens": [3]}).defaults(None)
+    assert -np.inf < sequence_for(defaults, grammar='root ::= "a"').sampling.logit_bias[3] < -1e6
+
+
 def test_a_hint_is_named_unless_it_asks_for_nothing(read):
     generation = read({"num_beams": 4, "typical_p": 1.0, "no_repeat_ngram_size": 0})
     assert (generation.left_out(), generation.defaults(None)) == (["num_beams"], ModelDefaults())
