@@ -6,10 +6,10 @@ import logging
 import sys
 
 from ..ipc.errors import StartupError
+from ..launcher.layout import plan_workers
+from ..launcher.serve import serve
 from .flags import add_serve_flags
-from .layout import plan_workers
 from .plan import add_plan_flags, plan
-from .serve import serve
 from .settings import read_serve_flags
 
 # Each is a module of scripts/, imported only to be run, so that a server's start pays nothing.

@@ -14,11 +14,11 @@ from ..ipc.settings import (
     Speculation,
     ToolCallParser,
 )
+from ..launcher.nodes.topology import Topology
 from . import llama_flags
 from .http_flags import add_http_flags
 from .llama_advice import add_llama_advice
 from .recovery_flags import add_recovery_flags
-from .topology import Topology
 from .values import address, gpu_list, or_automatic, positive, whole
 
 MAX_PROCESSES = 256  # so that a slip of the finger cannot start thousands

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
-from ..frontend.settings import ANY_ORIGIN, HttpSettings
+from ..frontend.http.settings import ANY_ORIGIN, HttpSettings
 from .files import read_api_keys
 from .values import positive, whole
 

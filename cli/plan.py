@@ -6,10 +6,10 @@ import os
 from msgspec.structs import replace
 
 from ..ipc.errors import StartupError
+from ..launcher.layout import plan_workers
+from ..launcher.summary import fact_lines
 from .flags import add_serve_flags
-from .layout import plan_workers
 from .settings import read_serve_flags
-from .summary import fact_lines
 
 # In MiB, as nvidia-smi reports them.
 CARDS = {"h100": 81559, "h200": 143771, "a100-80": 81920, "rtx4090": 24564, "rtx5090": 32607}

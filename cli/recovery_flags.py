@@ -2,19 +2,9 @@
 
 import argparse
 from collections.abc import Callable
-from dataclasses import dataclass
 
+from ..launcher.settings import RecoverySettings
 from .values import whole
-
-
-@dataclass(frozen=True, kw_only=True)
-class RecoverySettings:
-    """All but `max_restarts` are in seconds."""
-
-    stall_timeout: int = 120
-    max_restarts: int = 10
-    restart_window: int = 600
-    drain_timeout: int = 25  # Kubernetes kills after 30
 
 
 def add_recovery_flags(add: Callable[..., object]) -> None:

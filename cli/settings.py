@@ -1,42 +1,18 @@
 """Turns the flags of `stoker serve` into settings, refusing those that do not go together."""
 
 import argparse
-from dataclasses import dataclass
 from pathlib import Path
 
-from ..frontend.settings import HttpSettings
 from ..ipc.errors import StartupError
 from ..ipc.paths import typed_path
-from ..ipc.settings import Device, EngineSettings, ReasoningParser, ToolCallParser
+from ..ipc.settings import Device, EngineSettings
+from ..launcher.nodes.topology import Topology
+from ..launcher.settings import ServerSettings
 from . import llama_flags
 from .files import read_text
 from .flags import DEFAULT_ENGINE, MAX_PROCESSES
 from .http_flags import read_http_flags
-from .recovery_flags import RecoverySettings, read_recovery_flags
-from .topology import Topology
-
-
-@dataclass(frozen=True, kw_only=True)
-class ServerSettings:
-    model: str
-    revision: str | None
-    served_model_name: str
-    host: str
-    port: int
-    http: HttpSettings
-    recovery: RecoverySettings
-    num_tokenizer: int
-    gpus: list[int] | None
-    topology: Topology
-    chat_template: str | None  # Jinja source
-    system_prompt: str | None
-    tool_call_parser: ToolCallParser
-    reasoning_parser: ReasoningParser
-    sampling_defaults: dict[str, float]
-    num_slots: int
-    lists_slots: bool
-    slot_folder: Path | None
-    engine: EngineSettings  # its model_path is filled in once the model is found
+from .recovery_flags import read_recovery_flags
 
 
 def read_serve_flags(flags: argparse.Namespace) -> ServerSettings:

@@ -5,25 +5,25 @@ from functools import partial
 from aiohttp import web
 from msgspec.structs import asdict
 
-from .anthropic.routes import AnthropicRoutes
-from .bodies import limit_bodies
-from .connections import tell_connection
+from .api.anthropic.routes import AnthropicRoutes
+from .api.common.queueing import QUEUE, RequestQueue
+from .api.failures import errors_as_json
+from .api.llamacpp.routes import LlamaRoutes
+from .api.openai.routes import OpenAIRoutes
+from .api.prompts.routes import PromptRoutes
+from .api.responses.routes import ResponsesRoutes
+from .client.client import Pipeline
 from .errors import ApiError
-from .failures import errors_as_json
-from .llamacpp.routes import LlamaRoutes
-from .openai.routes import OpenAIRoutes
-from .origins import Origins
+from .http.bodies import limit_bodies
+from .http.connections import tell_connection
+from .http.origins import Origins
+from .http.settings import HttpSettings
+from .http.streaming import PING_INTERVAL
+from .http.tenants import HEALTH_PATHS, require_keys
+from .http.transfers import Transfers
+from .http.wire import json_response
 from .page.routes import add_page
-from .pipeline import Pipeline
-from .prompts import PromptRoutes
-from .queueing import QUEUE, RequestQueue
-from .responses.routes import ResponsesRoutes
-from .settings import HttpSettings
 from .stats.routes import add_stats
-from .streaming import PING_INTERVAL
-from .tenants import HEALTH_PATHS, require_keys
-from .transfers import Transfers
-from .wire import json_response
 
 
 def create_app(

@@ -14,12 +14,12 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from msgspec import Meta, Struct
 
+from ..client.client import Pipeline
+from ..client.request import Count
 from ..errors import ApiError
+from ..http.tenants import HEALTH_PATHS, tenant_of
+from ..http.wire import convert, json_response, read_query
 from ..page.routes import is_page_path
-from ..pipeline import Pipeline
-from ..request import Count
-from ..tenants import HEALTH_PATHS, tenant_of
-from ..wire import convert, json_response, read_query
 from .history import CLIENT_LEFT, History, make_entry
 from .record import RECORD, Record
 from .summary import summarize

@@ -7,9 +7,9 @@ import uvloop
 from aiohttp import web
 
 from ...cli.command import build_parser
-from ...cli.layout import plan_workers
-from ...cli.serve import serve
 from ...cli.settings import read_serve_flags
+from ...launcher.layout import plan_workers
+from ...launcher.serve import serve
 from . import OUTPUT_LENGTH, instant
 
 

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 
 import uvloop
 
-from ...cli.sockets import allow_many_sockets
+from ...launcher.sockets import allow_many_sockets
 from .errors import LoadError
 from .terminal import Terminal
 

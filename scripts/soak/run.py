@@ -14,7 +14,7 @@ import aiohttp
 import psutil
 from yarl import URL
 
-from ...frontend.backlog import MAX_STRIKES
+from ...frontend.recovery.backlog import MAX_STRIKES
 from .burst import run_burst
 from .cases import COMPLETIONS, PIN, TINY, Json, good_cases
 from .findings import Findings, Idle, Kill

@@ -5,10 +5,10 @@ import sys
 import pytest
 
 from stoker.cli.command import build_parser
-from stoker.cli.layout import plan_workers
 from stoker.cli.settings import read_serve_flags
 from stoker.ipc.errors import StartupError
 from stoker.ipc.settings import EngineSettings
+from stoker.launcher.layout import plan_workers
 from tests.support.scripted import ScriptedServer
 from tests.support.server import ROOT, STOKER, Server
 from tests.support.tiny_tokenizer import tokens_of

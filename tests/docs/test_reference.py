@@ -8,8 +8,8 @@ from unittest.mock import MagicMock
 import pytest
 
 from stoker.cli.flags import add_serve_flags
+from stoker.frontend.api.llamacpp.routes import LlamaRoutes
 from stoker.frontend.app import create_app
-from stoker.frontend.llamacpp.routes import LlamaRoutes
 from stoker.scripts.chat.flags import add_chat_flags
 from stoker.scripts.load.bench_flags import add_bench_flags
 from stoker.scripts.load.parallel_flags import add_parallel_flags

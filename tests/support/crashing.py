@@ -6,8 +6,8 @@ from functools import partial
 from msgspec import msgpack
 
 from stoker.engine.scheduler.pipeline import Message, Pipeline, Surroundings
+from stoker.frontend.client.schedulers import Schedulers
 from stoker.frontend.errors import ApiError
-from stoker.frontend.schedulers import Schedulers
 from stoker.frontend.stats.record import Record
 from stoker.frontend.stats.summary import summarize
 from stoker.frontend.stats.tracker import Tracker

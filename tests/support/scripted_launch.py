@@ -3,7 +3,8 @@
 import sys
 from dataclasses import replace
 
-from stoker.cli import command, layout, main
+from stoker.cli import command, main
+from stoker.launcher import layout
 
 
 def plan_workers(settings):

@@ -10,9 +10,9 @@ import transformers
 
 from stoker.engine.sampling.state import SamplingState
 from stoker.engine.step import Admission
-from stoker.frontend.admission import Model, make_sequences
-from stoker.frontend.openai.completions import parse_completion
-from stoker.frontend.tenants import Tenant
+from stoker.frontend.api.openai.completions import parse_completion
+from stoker.frontend.client.admission import Model, make_sequences
+from stoker.frontend.http.tenants import Tenant
 from stoker.ipc.errors import StartupError
 from stoker.ipc.lifecycle import ModelDefaults, TextInfo
 from stoker.ipc.prompts import Tokenized

@@ -14,7 +14,7 @@ from stoker.ipc.lifecycle import Failed, Ready, Role, WorkerSettings
 from stoker.ipc.prompts import Chat, Refused, Tokenize, Tokenized
 from stoker.ipc.replies import OutputFormat, ReplyRules
 from stoker.ipc.settings import EngineSettings
-from stoker.workers.supervisor import Supervisor, Worker
+from stoker.launcher.supervisor import Supervisor, Worker
 from stoker.workers.text.encoder import Encoder
 from stoker.workers.text.files import TextFiles
 from stoker.workers.text.prompts import PromptEncoder

@@ -1,0 +1,1 @@
+"""Translates each API to the client's requests and from its events."""

@@ -1,0 +1,134 @@
+"""What Anthropic's and the Responses API share: one reply, made of blocks that open and close."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from aiohttp import web
+from msgspec import json
+
+from ....ipc.replies import ArgumentsPart, CallPart, Part
+from ...client.generation import Event, Generation
+from ...client.request import Options
+from ...errors import ApiError
+from ...http.streaming import PING, Delivery, event_stream
+from ...http.wire import Json, json_response
+from .fields import parse_options, refuse_unless
+from .formats import parse_output_format
+
+# Fields of chat completions that have no place in such a reply, as in `openai.fields.UNSUPPORTED`.
+CHAT_ONLY: dict[str, tuple[Any, ...]] = {
+    "n": (1,),
+    "n_cmpl": (1,),
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+    "n_probs": (0,),
+    "echo": (False,),
+    "chat_template_kwargs": ({},),
+    "reasoning_effort": (),
+    "return_progress": (False,),
+    "timings_per_token": (False,),
+}
+
+
+def parse_sampling(fields: Json, unsupported: dict[str, tuple[Any, ...]]) -> Options:
+    """As for chat completions, once what the API at hand cannot honour is refused."""
+    for name, neutral in (CHAT_ONLY | unsupported).items():
+        if name in fields:
+            refuse_unless(name, fields[name], neutral)
+    if format := parse_output_format(fields):
+        raise ApiError.invalid(format.field, "it belongs to /v1/chat/completions")
+    return parse_options(fields)
+
+
+@dataclass(slots=True)
+class Block:
+    """A run of reasoning, a run of text, or one call."""
+
+    index: int
+    first: Part
+    pieces: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class BlockReply(ABC):
+    """Each hook gives the events to stream. A buffered reply goes through the same hooks."""
+
+    ping: ClassVar[bytes] = PING
+
+    def __init__(self, generation: Generation) -> None:
+        self._generation = generation
+        self._block: Block | None = None
+        self._has_begun = False
+
+    def on_accepted(self) -> list[Json]:
+        return []
+
+    def on_prompt_computed(self) -> list[Json]:
+        return []
+
+    @abstractmethod
+    def on_open(self, block: Block) -> list[Json]: ...
+
+    @abstractmethod
+    def on_piece(self, block: Block, text: str) -> list[Json]: ...
+
+    @abstractmethod
+    def on_close(self, block: Block, is_cut_short: bool) -> list[Json]: ...
+
+    @abstractmethod
+    def on_end(self, last: Event) -> list[Json]: ...
+
+    @abstractmethod
+    def on_error(self, error: ApiError) -> list[Json]: ...
+
+    @abstractmethod
+    def whole(self, last: Event) -> Json:
+        """The buffered reply, once the hooks have seen every block."""
+
+    async def send(self, http: web.Request, delivery: Delivery) -> web.StreamResponse:
+        if not delivery.stream:
+            (event,) = await self._generation.collect()
+            self._translate(event)
+            return json_response(self.whole(event))
+        async with event_stream(http, delivery, self._last_words, self.ping) as stream:
+            await stream.write(_frames(self.on_accepted()))
+            async for events in self._generation:
+                await stream.write(b"".join(_frames(self._translate(e)) for e in events))
+            await stream.finish(b"")
+        return stream.response
+
+    def _last_words(self, error: ApiError) -> bytes:
+        return _frames(self.on_error(error))
+
+    def _translate(self, event: Event) -> list[Json]:
+        events = [] if self._has_begun else self.on_prompt_computed()
+        self._has_begun = True
+        for part in event.all_parts:
+            block = self._block
+            if block is None or not _continues(block, part):
+                events += self.on_close(block, False) if block else []
+                self._block = block = Block(block.index + 1 if block else 0, part)
+                events += self.on_open(block)
+            if text := part.arguments if isinstance(part, CallPart) else part.text:
+                block.pieces.append(text)
+                events += self.on_piece(block, text)
+        if event.finish_reason:
+            if self._block:
+                events += self.on_close(self._block, event.finish_reason == "length")
+            events += self.on_end(event)
+        return events
+
+
+def _continues(block: Block, part: Part) -> bool:
+    if isinstance(part, CallPart):
+        return False
+    return isinstance(part, ArgumentsPart) or type(part) is type(block.first)
+
+
+def _frames(events: list[Json]) -> bytes:
+    named = (b"event: %b\ndata: %b\n\n" % (e["type"].encode(), json.encode(e)) for e in events)
+    return b"".join(named)

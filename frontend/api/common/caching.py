@@ -1,0 +1,63 @@
+"""The request fields that say whose request it is, and what it keeps in the cache."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from ...client.request import Caching, Caller, Count
+from ...errors import ApiError
+from ...http.tenants import Tenant
+from ...http.wire import convert
+from .fields import refuse_unless
+
+SlotId = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
+
+
+class _Identity(Struct):
+    cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
+    prompt_cache_key: str = ""
+    user: str = ""
+    id_slot: SlotId | None = None
+    slot_id: SlotId = -1  # its older name
+    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
+
+
+class _Mode(Struct):
+    mode: Literal["implicit", "explicit"] | None = None
+    ttl: Any = None
+
+
+class _Keeping(Struct):
+    cache_prompt: bool = True
+    cache_prefix_tokens: Count | None = None
+    prompt_cache_options: _Mode | None = None
+
+
+def parse_caller(fields: dict[str, Any], tenant: Tenant) -> Caller:
+    identity = convert(fields, _Identity)
+    slot = identity.slot_id if identity.id_slot is None else identity.id_slot
+    slot_name = f"slot {slot}" if slot >= 0 else None
+    return Caller(
+        namespace=tenant.namespace(identity.cache_salt),
+        user=tenant.user(identity.prompt_cache_key or identity.user or slot_name),
+        tenant=tenant.id,
+        slot=slot if slot >= 0 else None,
+        priority=identity.priority,
+    )
+
+
+def parse_caching(fields: dict[str, Any], has_breakpoint: bool = False) -> Caching:
+    keeping = convert(fields, _Keeping)
+    options = keeping.prompt_cache_options or _Mode()
+    if options.ttl is not None:  # it promises a lifetime, which only a pin has
+        refuse_unless("prompt_cache_options.ttl", options.ttl, ())
+    is_explicit = options.mode == "explicit"
+    if is_explicit and keeping.cache_prefix_tokens is not None:
+        problem = "prompt_cache_options.mode is 'explicit', which leaves that to the breakpoints"
+        raise ApiError.invalid("cache_prefix_tokens", problem)
+    if keeping.cache_prompt:
+        return Caching(max_stored_tokens=keeping.cache_prefix_tokens, to_breakpoint=is_explicit)
+    if keeping.cache_prefix_tokens or has_breakpoint:
+        other = "a prompt_cache_breakpoint" if has_breakpoint else "cache_prefix_tokens"
+        raise ApiError.invalid("cache_prompt", f"false stores nothing, but {other} asks to store")
+    return Caching(read=False, max_stored_tokens=0)

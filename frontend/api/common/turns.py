@@ -1,0 +1,85 @@
+"""Gathers the blocks of Anthropic's and the Responses API's histories into chat messages."""
+
+from typing import TypeVar
+
+from ....ipc.prompts import Message, ToolCall
+from ...errors import ApiError
+
+PARAGRAPH = "\n\n"
+
+Value = TypeVar("Value")
+
+
+def required(value: Value | None, field: str) -> Value:
+    """For a field that only some types of block need."""
+    if value is None:
+        raise ApiError.invalid(field, "it is required")
+    return value
+
+
+class Turns:
+    """Neighbours of one role become one message, since many templates want roles to alternate."""
+
+    def __init__(self) -> None:
+        self._messages: list[Message] = []
+        self._texts: list[list[str]] = []  # each message's content, in pieces
+        self._reasoning: dict[int, list[str]] = {}  # likewise, by message
+        self._mark: tuple[int, int] | None = None  # a message, and how many of its pieces
+        self._marks_next = False
+
+    def add_text(self, role: str, text: str, separator: str = PARAGRAPH) -> None:
+        self._turn_to(role)
+        if text:
+            # An assistant's pieces are put back as the model wrote them.
+            is_apart = self._texts[-1] and role != "assistant"
+            self._texts[-1].append(separator + text if is_apart else text)
+
+    def add_reasoning(self, text: str) -> None:
+        if text:
+            self._turn_to("assistant")
+            self._reasoning.setdefault(len(self._messages) - 1, []).append(text)
+
+    def add_call(self, call: ToolCall) -> None:
+        self._turn_to("assistant").setdefault("tool_calls", []).append(call)
+
+    def begin_result(self, call_id: str) -> None:
+        """Its text is what is added next with the role "tool"."""
+        self._begin(Message(role="tool", content="", tool_call_id=call_id))
+
+    def mark(self) -> None:
+        """Sets the breakpoint after all that was added.
+
+        Only the template knows where tools and calls end, so one that follows them moves on to
+        the start of the next text that is neither theirs nor the system's.
+        """
+        if self._messages and self._messages[-1]["role"] != "assistant":
+            self._mark = len(self._messages) - 1, len(self._texts[-1])
+        else:
+            self._marks_next = True
+
+    def messages(self) -> list[Message]:
+        for index, texts in self._reasoning.items():
+            self._messages[index]["reasoning_content"] = "".join(texts)
+        pairs = zip(self._messages, self._texts, strict=True)
+        return [{**message, "content": "".join(texts)} for message, texts in pairs]
+
+    def breakpoints(self) -> list[tuple[int, int]]:
+        """Just the furthest, as in `Chat`."""
+        if self._marks_next and self._texts:
+            self._mark = len(self._texts) - 1, len(self._texts[-1])
+        if self._mark is None:
+            return []
+        index, count = self._mark
+        return [(index, sum(map(len, self._texts[index][:count])))]
+
+    def _turn_to(self, role: str) -> Message:
+        if not self._messages or self._messages[-1]["role"] != role:
+            self._begin(Message(role=role, content=""))
+        return self._messages[-1]
+
+    def _begin(self, message: Message) -> None:
+        self._messages.append(message)
+        self._texts.append([])
+        if self._marks_next and message["role"] in ("user", "tool"):
+            self._marks_next = False
+            self.mark()

@@ -1,0 +1,102 @@
+"""Reads the body of /completion."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from ...client.admission import Model
+from ...client.request import Prompts, Request
+from ...client.tokenizers import Tokenizers
+from ...errors import ApiError
+from ...http.tenants import Tenant
+from ...http.wire import convert
+from ..common.caching import parse_caller
+from ..common.fields import parse_options, refuse_unless
+from ..common.tools import parse_text_rules
+from ..openai.completions import check_num_choices, parse_text_caching
+from .settings import with_defaults
+
+MAX_TEMPERATURE = 100.0
+MAX_PROBS = 100
+
+Part = str | Annotated[int, Meta(ge=0, le=2**31 - 1)]
+_NumProbs = Annotated[int, Meta(ge=0, le=MAX_PROBS)]
+
+
+class Extras(Struct):
+    """What the reply is to hold."""
+
+    return_tokens: bool = False
+    response_fields: Annotated[list[str], Meta(max_length=256)] = []
+
+
+class _Body(Struct):
+    prompt: str | Annotated[list[Part | list[Part]], Meta(min_length=1)]
+    n_probs: _NumProbs | None = None
+    logprobs: _NumProbs | None = None
+    echo: bool = False
+
+
+class _Lenient(Struct):
+    """Fields that llama.cpp brings into range, where the other routes refuse them."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    stop: str | list[str] = []
+
+
+def parse_completion(fields: dict[str, Any], tenant: Tenant, model: Model) -> Request:
+    """Its prompts may still mix texts and ids, for `encode_mixed`."""
+    body, lenient = convert(fields, _Body), convert(fields, _Lenient)
+    refuse_unless("echo", body.echo, (False,))
+    stop = [lenient.stop] if isinstance(lenient.stop, str) else lenient.stop
+    in_range = {
+        "temperature": None,  # which may pass OpenAI's limit, so it is set below
+        "top_k": _clamp(lenient.top_k, 2**31 - 1),
+        "top_p": _clamp(lenient.top_p, 1),
+        "min_p": _clamp(lenient.min_p, 1),
+        "stop": [each for each in stop if each],
+    }
+    options = parse_options(fields | in_range)
+    if options.temperature is None:  # or else `samplers` has turned it off
+        options.temperature = _clamp(lenient.temperature, MAX_TEMPERATURE)
+    prompts = _as_list(body.prompt)
+    check_num_choices(len(prompts), options.n)
+    return Request(
+        prompts=prompts,
+        options=with_defaults(options, model),
+        caller=parse_caller(fields, tenant),
+        caching=parse_text_caching(fields),
+        rules=parse_text_rules(fields),
+        logprobs=(body.logprobs if body.n_probs is None else body.n_probs) or None,
+    )
+
+
+def _clamp(value: float | None, highest: float) -> float | None:
+    return None if value is None else min(max(value, 0), highest)
+
+
+def _as_list(prompt: str | list[Any]) -> list[str | list[Any]]:
+    """A list with a bare id in it is one prompt; any other is several."""
+    if isinstance(prompt, str):
+        return [prompt]
+    kinds = set(map(type, prompt))
+    if {int, list} <= kinds:
+        raise ApiError.invalid("prompt", "token ids cannot be mixed with lists")
+    return [prompt] if int in kinds else prompt
+
+
+async def encode_mixed(prompts: Prompts, tokenizers: Tokenizers) -> Prompts:
+    assert isinstance(prompts, list)
+    mixed: dict[int, list[Any]] = {
+        index: each
+        for index, each in enumerate(prompts)
+        if isinstance(each, list) and str in set(map(type, each))
+    }
+    if not mixed:
+        return prompts
+    tokens = await tokenizers.encode_parts("prompt", [*mixed.values()], add_special=True)
+    encoded = dict(zip(mixed, tokens, strict=True))
+    return [encoded.get(index, each) for index, each in enumerate(prompts)]

@@ -1,0 +1,102 @@
+"""Keeps slots in KV files under --slot-save-path, each namespace's in a folder of its own."""
+
+import asyncio
+import os
+import stat
+import unicodedata
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from ....ipc.calls import Done, Restore, Restored, Store
+from ...client.calls import Calls, expect, see_through
+from ...client.request import Caller
+from ...errors import ApiError
+from ...http.tenants import Tenant
+from ...http.transfers import Transfers
+
+MAX_NAME_BYTES = 255
+FORBIDDEN = frozenset('/\\:*?"<>|')
+LLAMA_CPP_MAGICS = (b"qsgg", b"nsgg")
+
+
+class SlotFiles:
+    """An empty slot is an empty file. Our own folders begin with a dot, which no name may."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.unfinished = Transfers(folder / ".unfinished")
+        self._locks: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
+
+    def path_of(self, caller: Caller, name: str) -> Path:
+        _check_name(name)
+        return self._folder / (f".{caller.namespace[:32]}" if caller.namespace else "") / name
+
+    async def save(
+        self, calls: Calls, caller: Caller, path: Path, tokens: list[int], replica: int
+    ) -> int:
+        """Returns the file's size. An older file of that name stays until the new one is whole."""
+
+        def store(id: int) -> Store:
+            where = {"namespace": caller.namespace, "user": caller.user}
+            return Store(id=id, tokens=tokens, path=str(part), **where)
+
+        async def write() -> int:
+            if tokens:
+                expect(await calls.ask(store, replica), Done)
+            return await asyncio.to_thread(_publish, part, path)
+
+        async with self._lock(path), self.unfinished.file(Tenant(caller.tenant)) as part:
+            return await see_through(write())
+
+    async def restore(self, calls: Calls, caller: Caller, path: Path) -> tuple[list[int], int]:
+        """Returns its tokens and its size. Every replica reads it, so any can go on from it."""
+
+        def restore(id: int) -> Restore:
+            return Restore(id=id, namespace=caller.namespace, path=str(path), user=caller.user)
+
+        async with self._lock(path):
+            if not (size := await asyncio.to_thread(_inspect, path)):
+                return [], 0
+            answers = await see_through(calls.ask_all(restore))
+        restored = [expect(answer, Restored) for answer in answers]
+        return restored[0].tokens, size
+
+    def _lock(self, path: Path) -> asyncio.Lock:
+        return self._locks.setdefault(path, asyncio.Lock())
+
+
+def _check_name(name: str) -> None:
+    if not 0 < len(name.encode()) <= MAX_NAME_BYTES:
+        raise ApiError.invalid("filename", f"it must have 1 to {MAX_NAME_BYTES} bytes")
+    if name[0] in ". " or name[-1] in ". ":
+        raise ApiError.invalid("filename", "it cannot begin or end with a dot or a space")
+    for character in name:
+        if character in FORBIDDEN or unicodedata.category(character) in ("Cc", "Cf", "Zl", "Zp"):
+            raise ApiError.invalid("filename", f"it cannot hold {character!a}")
+
+
+def _publish(part: Path, path: Path) -> int:
+    with part.open("ab") as file:
+        os.fsync(file.fileno())
+        size = file.tell()
+    path.parent.mkdir(0o700, exist_ok=True)
+    part.replace(path)
+    return size
+
+
+def _inspect(path: Path) -> int:
+    """The size of a file that may be ours."""
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise ApiError.invalid("filename", f"{path.name!r} is not a file")
+        with path.open("rb") as file:
+            magic = file.read(4)
+    except FileNotFoundError:
+        raise ApiError.invalid("filename", f"no slot was saved as {path.name!r}") from None
+    except OSError as error:
+        raise ApiError(500, f"The server cannot read the file: {error.strerror}.") from None
+    if magic in LLAMA_CPP_MAGICS:
+        problem = "llama.cpp saved it, in a format of its own; send the prompt and save it again"
+        raise ApiError.invalid("filename", problem)
+    return status.st_size

@@ -1,0 +1,74 @@
+"""The routes that convert between text, tokens and chats without running the model."""
+
+from typing import Annotated
+
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from ....ipc.prompts import Chat
+from ...client.admission import check_tokens
+from ...client.client import Pipeline
+from ...client.rules import check_tools
+from ...client.tokenizers import MAX_TRANSCRIBED
+from ...http.tenants import tenant_of
+from ...http.wire import convert, json_response, read_fields, translate
+from ..openai.chat import parse_chat
+from .completion import Part
+
+
+class _Tokenize(Struct):
+    content: str | Annotated[list[Part], Meta(max_length=MAX_TRANSCRIBED)] = []
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class _Detokenize(Struct):
+    tokens: list[int] = []
+
+
+class TextRoutes:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+
+    def add_to(self, router: web.UrlDispatcher) -> None:
+        router.add_post("/tokenize", self.tokenize)
+        router.add_post("/detokenize", self.detokenize)
+        router.add_post("/apply-template", self.apply_template)
+
+    async def tokenize(self, http: web.Request) -> web.Response:
+        body = convert(await read_fields(http), _Tokenize)
+        parts: list[Part] = [body.content] if isinstance(body.content, str) else body.content
+        (tokens,) = await self._pipeline.tokenizers().encode_parts(
+            "content", [parts], body.add_special, body.parse_special
+        )
+        if not body.with_pieces:
+            return json_response({"tokens": tokens})
+        distinct = list(set(tokens))
+        pieces = zip(distinct, await self._decode("content", distinct), strict=True)
+        entries = {token: {"id": token, "piece": _shown(piece)} for token, piece in pieces}
+        return json_response({"tokens": [entries[token] for token in tokens]})
+
+    async def detokenize(self, http: web.Request) -> web.Response:
+        pieces = await self._decode("tokens", convert(await read_fields(http), _Detokenize).tokens)
+        return json_response({"content": b"".join(pieces).decode(errors="replace")})
+
+    async def apply_template(self, http: web.Request) -> web.Response:
+        fields = await read_fields(http)
+        chat = (await translate(http, parse_chat, fields, tenant_of(http))).prompts
+        assert isinstance(chat, Chat)
+        check_tools(chat.tools)
+        if fields.keys().isdisjoint(("add_generation_prompt", "continue_final_message")):
+            chat.continue_final_message = chat.messages[-1]["role"] == "assistant"
+        return json_response({"prompt": await self._pipeline.tokenizers().render(chat)})
+
+    async def _decode(self, field: str, tokens: list[int]) -> list[bytes]:
+        check_tokens(tokens, field, self._pipeline.model().engine.vocab_size)
+        return await self._pipeline.tokenizers().decode(field, tokens)
+
+
+def _shown(piece: bytes) -> str | list[int]:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return list(piece)

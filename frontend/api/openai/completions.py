@@ -1,0 +1,106 @@
+"""The wire format of /v1/completions."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from ....ipc.text import TokenLogprobs
+from ...client.generation import Event
+from ...client.request import Caching, Request
+from ...errors import ApiError
+from ...http.tenants import Tenant
+from ...http.wire import Json, convert
+from ...limits import MAX_CHOICES
+from ..common.caching import parse_caching, parse_caller
+from ..common.dialect import names_a_limit
+from ..common.fields import NumAlternatives, parse_options
+from ..common.tools import parse_text_rules
+from .reply import Reply, token_text
+
+DEFAULT_MAX_TOKENS = 16
+
+
+class _Body(Struct):
+    prompt: str | Annotated[list[int | str | list[int]], Meta(min_length=1)]
+    logprobs: NumAlternatives | None = None
+    n_probs: NumAlternatives = 0
+    echo: bool = False
+
+
+def parse_completion(fields: dict[str, Any], tenant: Tenant) -> Request:
+    body = convert(fields, _Body)
+    options = parse_options(fields)
+    if not names_a_limit(fields):
+        options.max_tokens = max(DEFAULT_MAX_TOKENS, options.min_tokens)
+    prompts = _as_list(body.prompt)
+    check_num_choices(len(prompts), options.n)
+    return Request(
+        prompts=prompts,
+        options=options,
+        caller=parse_caller(fields, tenant),
+        caching=parse_text_caching(fields),
+        rules=parse_text_rules(fields),
+        logprobs=body.n_probs or body.logprobs,
+        echo=body.echo,
+    )
+
+
+def check_num_choices(num_prompts: int, n: int) -> None:
+    if num_prompts * n > MAX_CHOICES:
+        problem = f"{num_prompts} prompts with n = {n} make over {MAX_CHOICES} choices"
+        raise ApiError.invalid("prompt", problem)
+
+
+def parse_text_caching(fields: dict[str, Any]) -> Caching:
+    caching = parse_caching(fields)
+    if caching.to_breakpoint:
+        problem = "only a chat has breakpoints; use cache_prefix_tokens"
+        raise ApiError.invalid("prompt_cache_options.mode", problem)
+    return caching
+
+
+def _as_list(prompt: str | list[Any]) -> list[str | list[int]]:
+    if isinstance(prompt, str):
+        return [prompt]
+    kinds = set(map(type, prompt))
+    if int in kinds and len(kinds) > 1:
+        raise ApiError.invalid("prompt", "token ids cannot be mixed with texts or lists")
+    return [prompt] if int in kinds else prompt
+
+
+class CompletionReply(Reply):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def whole_choice(self, event: Event) -> Json:
+        return {
+            "index": event.choice,
+            "text": event.text,
+            "logprobs": None if self._request.logprobs is None else _logprobs(event.logprobs or []),
+            "finish_reason": event.finish_reason,
+        }
+
+    def chunk_choices(self, event: Event) -> list[Json]:
+        return [self.whole_choice(event)]
+
+    def progress_choices(self, event: Event) -> list[Json]:
+        return [self.whole_choice(event)]
+
+
+def _logprobs(entries: list[TokenLogprobs]) -> Json:
+    return {
+        "tokens": [token_text(entry.piece) for entry in entries],
+        "token_logprobs": [entry.logprob for entry in entries],
+        "top_logprobs": [_top_logprobs(entry) for entry in entries],
+        "text_offset": [entry.offset for entry in entries],
+    }
+
+
+def _top_logprobs(entry: TokenLogprobs) -> dict[str, float] | None:
+    """The alternatives and the token itself. Of two tokens that read alike, the likelier stays."""
+    if entry.logprob is None:
+        return None
+    top: dict[str, float] = {}
+    for _, piece, logprob in [*entry.top, (entry.token, entry.piece, entry.logprob)]:
+        top.setdefault(token_text(piece), logprob)
+    return top

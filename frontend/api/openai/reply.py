@@ -1,0 +1,132 @@
+"""Sends a generation in the envelope that chat and text completions share."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from aiohttp import web
+from msgspec import json
+
+from ...client.generation import Event, Generation
+from ...client.request import Request
+from ...http.streaming import Delivery, EventStream, event_stream, frame
+from ...http.wire import Json, json_response
+from ..common.fields import StreamOptions
+
+
+class Reply(ABC):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, model_name: str, request: Request, generation: Generation) -> None:
+        self._request = request
+        self._generation = generation
+        self._head = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "object": self.chunk_object,
+            "created": int(time.time()),
+            "model": model_name,
+        }
+
+    @abstractmethod
+    def whole_choice(self, event: Event) -> Json:
+        """A choice of a buffered reply."""
+
+    @abstractmethod
+    def chunk_choices(self, event: Event) -> list[Json]:
+        """What to stream for an event, a chunk for each item."""
+
+    def opening_choices(self) -> list[Json]:
+        """What to stream ahead of the first event."""
+        return []
+
+    def progress_choices(self, event: Event) -> list[Json]:
+        """The choices of the one chunk that carries an event's progress."""
+        return []
+
+    async def send(
+        self, http: web.Request, delivery: Delivery, options: StreamOptions
+    ) -> web.StreamResponse:
+        if not delivery.stream:
+            choices = [self.whole_choice(event) for event in await self._generation.collect()]
+            rest = {"object": self.whole_object, "choices": choices}
+            return json_response(self._head | rest | self._totals())
+        async with event_stream(http, delivery, lambda error: frame(error.body())) as stream:
+            await self._stream(stream, delivery, options)
+        return stream.response
+
+    async def _stream(
+        self, stream: EventStream, delivery: Delivery, options: StreamOptions
+    ) -> None:
+        generation = self._generation
+        running_usage = options.include_usage and options.continuous_usage_stats
+        is_plain = not (running_usage or delivery.timings_per_token)
+
+        def chunk(choices: list[Json], event: Event) -> Json:
+            body = self._head | {"choices": choices}
+            if options.include_usage:
+                body["usage"] = self._usage(event.num_completion_tokens) if running_usage else None
+            if event.progress:
+                body["prompt_progress"] = event.progress
+            elif delivery.timings_per_token and event.time:
+                body["timings"] = generation.timings(event)
+            return body
+
+        def frames(choices: list[Json], event: Event, is_last: bool = False) -> bytes:
+            chunks = [chunk([each], event) for each in choices]
+            if is_last and not options.include_usage:
+                chunks[-1]["timings"] = generation.timings()
+            return b"".join(map(frame, chunks))
+
+        # Most chunks differ only in their text, so what stands around it is rendered once.
+        samples = [Event(choice, "\0") for choice in range(generation.num_choices)]
+        around_text = [
+            frames(self.chunk_choices(each), each).rsplit(json.encode("\0"), 1) for each in samples
+        ]
+        opening = frames(self.opening_choices(), samples[0])
+        async for events in generation:
+            data = []
+            for event in events:
+                if event.progress:
+                    data.append(frame(chunk(self.progress_choices(event), event)))
+                    continue
+                if opening:  # it waits for a token, because clients time that by the first choice
+                    data.append(opening)
+                    opening = b""
+                is_special = event.logprobs or event.finish_reason or event.parts
+                if is_special or (event.text and not is_plain):
+                    is_last = event is events[-1] and generation.is_exhausted
+                    data.append(frames(self.chunk_choices(event), event, is_last))
+                elif event.text:
+                    data.append(json.encode(event.text).join(around_text[event.choice]))
+            await stream.write(b"".join(data))
+        last = (
+            frame(self._head | {"choices": []} | self._totals()) if options.include_usage else b""
+        )
+        await stream.finish(last + b"data: [DONE]\n\n")
+
+    def _totals(self) -> Json:
+        return {"usage": self._usage(), "timings": self._generation.timings()}
+
+    def _usage(self, num_completion_tokens: int | None = None) -> Json:
+        generation = self._generation
+        if num_completion_tokens is None:
+            num_completion_tokens = generation.num_completion_tokens
+        num_reasoning_tokens = min(generation.num_reasoning_tokens, num_completion_tokens)
+        return {
+            "prompt_tokens": generation.num_prompt_tokens,
+            "completion_tokens": num_completion_tokens,
+            "total_tokens": generation.num_prompt_tokens + num_completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": generation.num_cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": num_reasoning_tokens},
+        }
+
+
+def token_text(piece: bytes) -> str:
+    """A token in logprobs. Parts of characters are spelled out, so that they stay distinct."""
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)

@@ -1,0 +1,143 @@
+"""The routes under /v1/prompts, which pin prefixes and move their KV between servers."""
+
+from typing import Annotated, Any
+
+from aiohttp import web
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from ....ipc.calls import PinInfo
+from ....ipc.prompts import Chat
+from ...client.client import Pipeline
+from ...client.pins import PinKey
+from ...client.request import Caller
+from ...errors import ApiError
+from ...http.tenants import tenant_of
+from ...http.transfers import Transfers, receive_file, send_file
+from ...http.wire import convert, json_response, read_fields, read_query, translate
+from ..common.caching import parse_caller
+from ..common.fields import refuse_unless
+from ..openai.chat import parse_conversation
+
+MAX_TTL = 10**9  # seconds, about 30 years
+
+# A pin keeps all of its prompt, at its user's turn.
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "cache_prompt": (True,),
+    "cache_prefix_tokens": (),
+    "prompt_cache_options": ({}, {"mode": "implicit"}),
+    "prompt_cache_retention": ("in_memory", "in-memory"),
+    "priority": (0,),
+    "continue_final_message": (False,),
+}
+
+
+class _Named(Struct):
+    name: Annotated[str, Meta(min_length=1, max_length=256)]
+
+
+class _Lifetime(Struct):
+    ttl: Annotated[float, Meta(gt=0, le=MAX_TTL)] | None = None
+
+
+class _Source(Struct):
+    prompt: str | list[int] | None = None
+
+
+class PromptRoutes:
+    def __init__(self, pipeline: Pipeline, transfers: Transfers) -> None:
+        self._pipeline = pipeline
+        self._transfers = transfers
+
+    def add_to(self, router: web.UrlDispatcher) -> None:
+        one = "/v1/prompts/{name:[^/]+}"  # the default pattern would leave out braces
+        router.add_post("/v1/prompts", self.create)
+        router.add_get("/v1/prompts", self.describe)
+        router.add_delete(one, self.delete)
+        router.add_get(f"{one}/kv", self.download, allow_head=False)
+        router.add_put(f"{one}/kv", self.upload)
+
+    async def create(self, http: web.Request) -> web.Response:
+        fields, query = await read_fields(http), read_query(http)
+        for name in ("cache_salt", "ttl"):  # where the other routes take them
+            if name in query:
+                raise ApiError.invalid(name, "this route takes it in the body, not in the URL")
+        for name, neutral in UNSUPPORTED.items():
+            if name in fields:
+                refuse_unless(name, fields[name], neutral)
+        caller = parse_caller(fields, tenant_of(http))
+        key, ttl = _key(caller, fields), convert(fields, _Lifetime).ttl
+        source = await translate(http, _parse_source, fields)
+        tokens = await self._pipeline.encode_prefix(source, caller.namespace)
+        return _pinned(*await self._pipeline.pins().pin(key, tokens, ttl, caller.user))
+
+    async def describe(self, http: web.Request) -> web.Response:
+        caller = parse_caller(read_query(http), tenant_of(http))
+        pins = await self._pipeline.pins().describe(caller.namespace)
+        return json_response({"object": "list", "data": [_describe(pin) for pin in pins]})
+
+    async def delete(self, http: web.Request) -> web.Response:
+        _, key = _address(http)
+        await self._pipeline.pins().unpin(key)
+        return json_response({"object": "prompt", "name": key.name, "deleted": True})
+
+    async def download(self, http: web.Request) -> web.StreamResponse:
+        caller, key = _address(http)
+        self._pipeline.model()  # until then the folder may be another server's
+        async with self._transfers.file(tenant_of(http)) as path:
+            await self._pipeline.pins().export(key, path, caller.user)
+            return await send_file(http, path)
+
+    async def upload(self, http: web.Request) -> web.Response:
+        caller, key = _address(http)
+        ttl = convert(read_query(http), _Lifetime, strict=False).ttl
+        max_bytes = self._pipeline.model().max_kv_file_bytes
+        async with self._transfers.file(tenant_of(http)) as path:
+            await receive_file(http, path, max_bytes)
+            return _pinned(*await self._pipeline.pins().pin(key, path, ttl, caller.user))
+
+
+def _address(http: web.Request) -> tuple[Caller, PinKey]:
+    caller = parse_caller(read_query(http), tenant_of(http))
+    return caller, _key(caller, http.match_info)
+
+
+def _key(caller: Caller, fields: dict[str, Any]) -> PinKey:
+    name = convert(fields, _Named).name
+    if name in (".", ".."):
+        raise ApiError.invalid("name", "clients drop it from a URL, so it could not be deleted")
+    return PinKey(caller.namespace, name)
+
+
+def _parse_source(fields: dict[str, Any]) -> Chat | str | list[int]:
+    source = convert(fields, _Source)
+    if (source.prompt is None) == ("messages" not in fields):
+        raise ApiError.invalid("messages", "give either 'messages' or 'prompt'")
+    if source.prompt is None:
+        chat = parse_conversation(fields)
+        if chat.breakpoints:
+            problem = "a pin keeps all of its messages; leave out what follows the breakpoint"
+            raise ApiError.invalid("prompt_cache_breakpoint", problem)
+        return replace(chat, is_prefix=True)
+    for name in ("tools", "chat_template_kwargs", "reasoning_effort"):
+        if fields.get(name):
+            raise ApiError.invalid(name, "it needs 'messages', since a 'prompt' has no template")
+    return source.prompt
+
+
+def _pinned(pin: PinInfo, num_cached_tokens: int) -> web.Response:
+    return json_response(_describe(pin) | {"cached_tokens": num_cached_tokens})
+
+
+def _describe(pin: PinInfo) -> dict[str, Any]:
+    return {
+        "object": "prompt",
+        "name": pin.name,
+        "tokens": pin.num_tokens,
+        "bytes": pin.num_bytes,
+        "tier": pin.tier,
+        "on_disk": pin.on_disk,
+        "hits": pin.hits,
+        "created_at": int(pin.created_at),
+        "expires_at": None if pin.expires_at is None else int(pin.expires_at),
+    }

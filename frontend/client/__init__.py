@@ -1,0 +1,1 @@
+"""The engine as seen without HTTP: requests in, events out."""

@@ -1,0 +1,189 @@
+"""Checks a request against the loaded model, and makes the sequences that the engine can trust."""
+
+import math
+import secrets
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from itertools import takewhile
+
+from msgspec.structs import replace
+
+from ...ipc.lifecycle import ModelDefaults, TextInfo
+from ...ipc.prompts import Chat, Tokenized
+from ...ipc.sampling import Sampling
+from ...ipc.sequences import CacheOptions, EngineInfo, Generate, SequenceId, TextOptions
+from ..errors import ApiError
+from ..limits import MAX_BIASES, MAX_PROMPT_TOKENS
+from .request import Options, Request, prompt_field
+
+MIN_TEMPERATURE = 1e-5  # anything lower is greedy, and dividing by it could overflow
+LAST_RESORT_BIAS = -1e9  # in place of a ban, where a format may allow no other token
+
+
+@dataclass(frozen=True)
+class Model:
+    engine: EngineInfo
+    defaults: ModelDefaults
+    text: TextInfo
+    system_prompt: list[int]  # the tokens of --system-prompt-file, which never leave the pool
+
+    @property
+    def max_kv_file_bytes(self) -> int:
+        """A header, then for each token its id, its checksum, and KV in float32."""
+        return 2**20 + self.engine.context_length * (16 + 4 * self.engine.kv_values)
+
+
+def make_sequences(
+    request: Request, encoded: Tokenized, model: Model, ids: Iterator[SequenceId]
+) -> list[Generate]:
+    """One for each choice, in the order of their indices: `n` for the first prompt, and so on."""
+    options = request.options
+    if (count := len(options.logit_bias) * options.n * len(encoded.prompts)) > MAX_BIASES:
+        problem = f"its entries times the choices make {count}, and the most is {MAX_BIASES}"
+        raise ApiError.invalid("logit_bias", problem)
+    if options.n > 1 and (count := sum(map(len, encoded.prompts)) * options.n) > MAX_PROMPT_TOKENS:
+        problem = f"the prompts' tokens times n make {count}, and the most is {MAX_PROMPT_TOKENS}"
+        raise ApiError.invalid("n", problem)
+    sampling = _make_sampling(request, model)
+    stop = (options.stop,) if isinstance(options.stop, str) else options.stop
+    cache = _make_cache_options(request, encoded.breakpoint, model.engine)
+    has_format = _has_format(request)
+    if not options.ignore_eos and not has_format:  # a format says itself where a reply ends
+        stop += model.defaults.stop
+    text = TextOptions(stop=stop, echo=request.echo, markup=encoded.markup, has_format=has_format)
+    sequences = []
+    for number, prompt in enumerate(encoded.prompts):
+        check_prompt(prompt, prompt_field(request.prompts), model.engine)
+        reads_cache = cache.read and sampling.prompt_logprobs is None
+        _check_room(prompt, reads_cache, prompt_field(request.prompts), model)
+        room = model.engine.context_length - len(prompt)
+        max_tokens = room if options.max_tokens is None else min(options.max_tokens, room)
+        text = replace(text, prompt_text=_echo_text(request, number))
+        windowed = _with_window(sampling, options, len(prompt) + max_tokens - 1, model)
+        sequences += [
+            Generate(
+                id=next(ids),
+                prompt=prompt,
+                max_tokens=max_tokens,
+                sampling=replace(windowed, choice=choice),
+                grammar=encoded.grammar,
+                text=text,
+                cache=cache,
+                user=request.caller.user,
+                priority=request.caller.priority,
+            )
+            for choice in range(options.n)
+        ]
+    return sequences
+
+
+def _make_cache_options(request: Request, marked: int | None, engine: EngineInfo) -> CacheOptions:
+    caching = request.caching
+    limit = (marked or 0) if caching.to_breakpoint else caching.max_stored_tokens
+    return CacheOptions(
+        namespace=request.caller.namespace,
+        read=caching.read,
+        max_stored_tokens=None if limit is None else min(limit, engine.context_length),
+    )
+
+
+def _echo_text(request: Request, number: int) -> str | None:
+    if not request.echo or isinstance(request.prompts, Chat):
+        return None
+    prompt = request.prompts[number]
+    return prompt if isinstance(prompt, str) else None
+
+
+def check_prompt(prompt: list[int], field: str, engine: EngineInfo) -> None:
+    if not prompt:
+        raise ApiError.invalid(field, "it has no tokens")
+    if len(prompt) >= engine.context_length:
+        raise ApiError.too_long(field, len(prompt), engine.context_length)
+    check_tokens(prompt, field, engine.vocab_size)
+
+
+def _check_room(prompt: list[int], reads_cache: bool, field: str, model: Model) -> None:
+    """The system prompt's pages are of use only to a prompt that begins with them."""
+    system, size = model.system_prompt, model.engine.page_size
+    room = model.engine.num_pages * size - len(system) - -len(system) % size
+    if len(prompt) > room:
+        pairs = zip(system, prompt[:-1] if reads_cache else (), strict=False)
+        room += sum(takewhile(bool, (a == b for a, b in pairs))) // size * size
+    if len(prompt) > room:
+        raise ApiError.too_long(field, len(prompt), room)
+
+
+def check_tokens(tokens: Collection[int], field: str, vocab_size: int) -> None:
+    for token in (min(tokens, default=0), max(tokens, default=0)):
+        if not 0 <= token < vocab_size:
+            raise ApiError.invalid(field, f"token id {token} is outside 0 to {vocab_size - 1}")
+
+
+def _make_sampling(request: Request, model: Model) -> Sampling:
+    options, defaults, vocab_size = request.options, model.defaults, model.engine.vocab_size
+    check_tokens(options.logit_bias, "logit_bias", vocab_size)
+    if options.max_tokens is not None and options.min_tokens > options.max_tokens:
+        problem = f"{options.min_tokens} is more than max_tokens ({options.max_tokens})"
+        raise ApiError.invalid("min_tokens", problem)
+    temperature = _or_default(options.temperature, defaults.temperature)
+    top_p = _or_default(options.top_p, defaults.top_p)
+    top_k = defaults.top_k if options.top_k is None else options.top_k
+    is_greedy = temperature < MIN_TEMPERATURE or top_p * vocab_size <= 1
+    logprobs = None if request.logprobs is None else min(request.logprobs, vocab_size)
+    return Sampling(
+        seed=secrets.randbits(64) if options.seed is None else options.seed % 2**64,
+        temperature=0.0 if is_greedy else temperature,
+        top_k=top_k if 0 < top_k < vocab_size else 0,
+        top_p=1.0 if is_greedy else top_p,
+        min_p=_or_default(options.min_p, defaults.min_p),
+        repetition_penalty=_or_default(options.repetition_penalty, defaults.repetition_penalty),
+        presence_penalty=_or_default(options.presence_penalty, defaults.presence_penalty),
+        frequency_penalty=_or_default(options.frequency_penalty, defaults.frequency_penalty),
+        logit_bias=_logit_bias(request, model),
+        stop_token_ids=_stop_tokens(options, model),
+        min_tokens=min(options.min_tokens, model.engine.context_length),
+        logprobs=logprobs,
+        prompt_logprobs=logprobs if request.echo else None,
+    )
+
+
+def _with_window(sampling: Sampling, options: Options, longest: int, model: Model) -> Sampling:
+    """`longest` is the most tokens that can stand ahead of one that is drawn."""
+    asked = options.repeat_last_n
+    penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
+    if penalties == (1, 0, 0):
+        return sampling
+    if asked == 0:
+        return replace(sampling, repetition_penalty=1, presence_penalty=0, frequency_penalty=0)
+    size = options.usual_last_n if asked is None else longest if asked < 0 else asked
+    if model.engine.has_penalty_windows:
+        return replace(sampling, penalty_window=min(size, longest))
+    if asked is not None and size < longest:
+        problem = f"on a GPU the penalties cannot be kept to the last {asked} tokens"
+        raise ApiError.invalid("repeat_last_n", f"{problem}; set it to -1, or leave it out")
+    return sampling
+
+
+def _has_format(request: Request) -> bool:
+    return bool(request.rules.output_format) or request.rules.tool_choice == "required"
+
+
+def _logit_bias(request: Request, model: Model) -> dict[int, float]:
+    own, vocab_size = request.options.logit_bias, model.engine.vocab_size
+    least = LAST_RESORT_BIAS if _has_format(request) else -math.inf
+    return own | {
+        token: max(amount, least) + own.get(token, 0)
+        for token, amount in model.defaults.logit_bias.items()
+        if 0 <= token < vocab_size
+    }
+
+
+def _stop_tokens(options: Options, model: Model) -> frozenset[int]:
+    vocab_size = model.engine.vocab_size
+    check_tokens(options.stop_token_ids, "stop_token_ids", vocab_size)
+    ends = () if options.ignore_eos else model.defaults.end_tokens
+    return frozenset(token for token in (*options.stop_token_ids, *ends) if 0 <= token < vocab_size)
+
+
+def _or_default(value: float | None, default: float) -> float:
+    return default if value is None else value

@@ -1,0 +1,106 @@
+"""Makes calls to the schedulers about their caches, and hands each its answer."""
+
+import asyncio
+import itertools
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from ...ipc.calls import Call, CallAnswer, CallId, Declined, Prepare, SaveCache
+from ...ipc.channels import Sender
+from ..errors import ApiError
+from .answers import MAX_CRASHES, Answers
+
+Expected = TypeVar("Expected", bound=CallAnswer)
+Result = TypeVar("Result")
+
+STATUS = {"invalid": 400, "not_found": 404, "no_room": 409, "failed": 500}
+
+
+@dataclass(slots=True)
+class _Open:
+    call: Call
+    replica: int
+    is_sent: bool = False  # to the replica's present process
+    num_crashes: int = 0
+
+
+class Calls(Answers[CallAnswer]):
+    """While a replica is down, its calls wait. Only `Prepare` goes ahead."""
+
+    def __init__(self, replicas: list[Sender]) -> None:
+        super().__init__()
+        self.num_replicas = len(replicas)
+        self._replicas = replicas
+        self._ids = itertools.count()
+        self._open: dict[CallId, _Open] = {}
+        self._down: set[int] = set()
+
+    @property
+    def readable(self) -> list[int]:
+        """The replicas to ask what they hold: those that are up, or else all."""
+        every = range(self.num_replicas)
+        return [replica for replica in every if replica not in self._down] or list(every)
+
+    async def ask(self, make: Callable[[CallId], Call], replica: int = 0) -> CallAnswer:
+        call = make(next(self._ids))
+        if not isinstance(call, SaveCache):
+            self.check_open()
+        elif replica in self._down:
+            return Declined(call.id, "failed", "a scheduler was being restarted")
+        self._open[call.id] = entry = _Open(call, replica)
+        try:
+            if replica not in self._down or isinstance(call, Prepare):
+                self._send(entry)
+            return await self.wait_for(call.id)
+        finally:
+            del self._open[call.id]
+
+    def on_reply(self, answer: CallAnswer) -> None:
+        """A dead process's last answers do not count, since what it did has died with it."""
+        if (entry := self._open.get(answer.id)) and entry.is_sent:
+            entry.is_sent = False
+            self.on_answer(answer.id, answer)
+
+    def has_work(self, replica: int) -> bool:
+        return any(entry.is_sent and entry.replica == replica for entry in self._open.values())
+
+    def suspend(self, replica: int) -> None:
+        self._down.add(replica)
+        for id, entry in self._open.items():
+            if entry.replica == replica and entry.is_sent:
+                entry.is_sent = False
+                entry.num_crashes += 1
+                if entry.num_crashes == MAX_CRASHES:
+                    problem = f"the scheduler crashed {MAX_CRASHES} times during this request"
+                    self.on_answer(id, Declined(id, "failed", problem))
+
+    def resume(self, replica: int) -> None:
+        self._down.discard(replica)
+        for entry in self._open.values():
+            if entry.replica == replica and not entry.is_sent:
+                self._send(entry)
+
+    async def ask_all(self, make: Callable[[CallId], Call]) -> list[CallAnswer]:
+        return await asyncio.gather(*(self.ask(make, i) for i in range(self.num_replicas)))
+
+    def _send(self, entry: _Open) -> None:
+        self._replicas[entry.replica].send(entry.call)
+        entry.is_sent = True
+
+
+async def see_through(work: Awaitable[Result]) -> Result:
+    """A scheduler cannot abort a call, so a caller that is cancelled leaves only at its end."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    finally:
+        await asyncio.gather(task, return_exceptions=True)
+
+
+def expect(answer: CallAnswer, kind: type[Expected]) -> Expected:
+    """The answer that was hoped for, or the client's error."""
+    if isinstance(answer, Declined):
+        raise ApiError(STATUS[answer.reason], answer.message, code=answer.reason)
+    assert isinstance(answer, kind)
+    return answer

@@ -1,0 +1,73 @@
+"""Follows the workers from each start until they are ready."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from ...ipc.lifecycle import Loading, ModelDefaults, Ready, TextInfo
+from ...ipc.sequences import EngineInfo
+from .admission import Model
+
+SECONDS_BETWEEN_LINES = 2.0
+
+log = logging.getLogger(__name__)
+
+
+class Readiness:
+    def __init__(self, workers: Iterable[str]) -> None:
+        self.loading = Loading("starting")
+        self._system_prompt: list[int] = []
+        self.joining: set[str] = set()  # the ranks that have come to the rendezvous
+        self.pools: dict[str, int] = {}  # the tokens that each rank's KV pool holds
+        self._ready = {worker: asyncio.Event() for worker in workers}
+        self._epochs = dict.fromkeys(self._ready, 0)
+        self._engine: EngineInfo | None = None
+        self._slowdown = ""
+        self._defaults = ModelDefaults()
+        self._text = TextInfo()
+        self._logged_at = 0.0
+
+    def on_loading(self, loading: Loading) -> None:
+        now = time.monotonic()
+        if loading.phase != self.loading.phase:
+            log.info("%s", loading.phase)
+            self._logged_at = now
+        elif loading.total and now - self._logged_at >= SECONDS_BETWEEN_LINES:
+            log.info("%s: %d%%", loading.phase, 100 * loading.done // loading.total)
+            self._logged_at = now
+        self.loading = loading
+
+    def on_ready(self, ready: Ready) -> None:
+        if ready.epoch != self._epochs[ready.worker]:
+            return
+        if engine := ready.engine:
+            self.pools[ready.worker] = engine.num_pages * engine.page_size
+            if not self._engine or engine.num_pages < self._engine.num_pages:
+                self._engine = engine  # what fits the smallest pool fits every replica
+            self._slowdown = self._slowdown or engine.slowdown  # of any replica
+        self._defaults = ready.defaults or self._defaults
+        self._text = ready.text or self._text
+        self._system_prompt = ready.system_prompt or self._system_prompt
+        self._ready[ready.worker].set()
+
+    def expect(self, workers: list[str], epoch: int) -> None:
+        """They are being restarted."""
+        for worker in workers:
+            self._epochs[worker] = epoch
+            self._ready[worker].clear()
+
+    async def wait_for(self, workers: Iterable[str]) -> None:
+        for worker in workers:
+            await self._ready[worker].wait()
+
+    async def wait(self) -> Model:
+        await self.wait_for(self._ready)
+        return self.model()
+
+    def model(self) -> Model:
+        assert self._engine is not None
+        engine = replace(self._engine, slowdown=self._slowdown)
+        return Model(engine, self._defaults, self._text, self._system_prompt)

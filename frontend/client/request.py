@@ -1,0 +1,76 @@
+"""The one kind of request that every API is translated to."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from ...ipc.prompts import Chat
+from ...ipc.replies import ReplyRules
+from ..limits import MAX_N, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS, MAX_STOP_TOKENS
+
+Count = Annotated[int, Meta(ge=0)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
+StopString = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARACTERS)]
+StopStrings = Annotated[tuple[StopString, ...], Meta(max_length=MAX_STOP_STRINGS)]
+NumChoices = Annotated[int, Meta(ge=1, le=MAX_N)]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Prompts = Chat | list[str | list[int]]
+
+
+class Options(Struct, kw_only=True):
+    """How to generate, with the range of each value. None leaves it to the model."""
+
+    max_tokens: Count | None = None
+    min_tokens: Count = 0
+    n: NumChoices = 1
+    seed: int | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    top_p: Share | None = None
+    min_p: Share | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    # As in llama.cpp, the penalties count only this many last tokens; -1 is all of them.
+    repeat_last_n: Annotated[int, Meta(ge=-1)] | None = None
+    usual_last_n: Count = 0  # stands in for it where the back end has windows; 0 is none
+    logit_bias: dict[int, Bias] = {}
+    text_bias: dict[str, Bias] = {}  # for every token of each text
+    stop: StopString | StopStrings = ()
+    stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOP_TOKENS)] = []
+    ignore_eos: bool = False
+
+
+class Caller(Struct, frozen=True, kw_only=True):
+    """Whose request it is, mostly in the terms of `Generate`."""
+
+    namespace: str
+    user: str
+    tenant: str = ""
+    slot: int | None = None  # the conversation's name; None leaves it to the server
+    priority: int = 0
+
+
+class Caching(Struct, frozen=True, kw_only=True):
+    """What a request takes from the cache and leaves in it, in the terms of `CacheOptions`."""
+
+    read: bool = True
+    max_stored_tokens: int | None = None
+    to_breakpoint: bool = False  # store up to the chat's furthest breakpoint; without one, nothing
+
+
+class Request(Struct, kw_only=True):
+    prompts: Prompts
+    options: Options
+    caller: Caller
+    caching: Caching = Caching()
+    rules: ReplyRules = ReplyRules()
+    logprobs: int | None = None  # alternatives to report with each token; None: no logprobs
+    echo: bool = False
+
+
+def prompt_field(prompts: Prompts | list[str]) -> str:
+    """What the client calls the prompt, for errors."""
+    return "messages" if isinstance(prompts, Chat) else "prompt"

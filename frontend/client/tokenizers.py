@@ -1,0 +1,155 @@
+"""Has the tokenizer processes convert between text and tokens."""
+
+import asyncio
+import itertools
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from ...ipc.channels import Sender
+from ...ipc.prompts import (
+    Chat,
+    Decode,
+    Encode,
+    Refused,
+    Render,
+    Tokenize,
+    Tokenized,
+    TooLong,
+    Transcribe,
+    Transcribed,
+)
+from ...ipc.replies import ReplyRules
+from ..errors import ApiError
+from .answers import MAX_CRASHES, Answers
+from .request import Prompts, prompt_field
+
+Answer = Tokenized | Transcribed | TooLong | Refused
+
+# In characters or tokens. No context bounds these, and encoding takes over 100 bytes a character.
+MAX_TRANSCRIBED = 2**20
+
+
+@dataclass(slots=True)
+class _Job:
+    message: Tokenize | Transcribe
+    size: int
+    is_suspect: bool = False  # a tokenizer has died while it had this job
+    tokenizer: Sender | None = None  # None: it waits for one
+
+
+class Tokenizers(Answers[Answer | None]):
+    """None answers a job whose tokenizer has died."""
+
+    def __init__(self, senders: list[Sender]) -> None:
+        super().__init__()
+        # Of those that are up: the characters that each has yet to answer for.
+        self._backlog = dict.fromkeys(senders, 0)
+        self._ids = itertools.count()
+        self._jobs: dict[int, _Job] = {}
+        self._heard: set[Sender | None] = set()
+        self._suspects = asyncio.Lock()
+
+    def on_reply(self, answer: Answer) -> None:
+        if job := self._jobs.get(answer.id):
+            self._heard.add(job.tokenizer)
+            self.on_answer(answer.id, answer)
+
+    def take_heard(self) -> set[Sender | None]:
+        heard, self._heard = self._heard, set()
+        return heard
+
+    def has_work(self, tokenizer: Sender) -> bool:
+        return any(job.tokenizer is tokenizer for job in self._jobs.values())
+
+    def suspend(self, tokenizer: Sender) -> bool:
+        """It is gone. Returns whether it had a suspect's job and no other."""
+        del self._backlog[tokenizer]
+        jobs = [job for job in self._jobs.values() if job.tokenizer is tokenizer]
+        for job in jobs:
+            job.tokenizer = None
+            self.on_answer(job.message.id, None)
+        return len(jobs) == 1 and jobs[0].is_suspect
+
+    def resume(self, tokenizer: Sender) -> None:
+        self._backlog[tokenizer] = 0
+        for job in self._jobs.values():
+            if job.tokenizer is None:
+                self._send(job)
+
+    async def encode(
+        self, prompts: Prompts, namespace: str, context_length: int, rules: ReplyRules | None
+    ) -> Tokenized:
+        if isinstance(prompts, Chat):
+            return await self._tokenize(
+                Tokenize(next(self._ids), prompts, context_length, namespace, rules)
+            )
+        texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+        message = Tokenize(next(self._ids), texts, context_length, namespace, rules)
+        has_work = texts or (rules and rules.output_format)
+        answer = await self._tokenize(message) if has_work else Tokenized(message.id, [])
+        encoded = iter(answer.prompts)
+        ids = [next(encoded) if isinstance(prompt, str) else prompt for prompt in prompts]
+        return replace(answer, prompts=ids)
+
+    async def encode_parts(
+        self,
+        field: str,
+        contents: list[list[str | int]],
+        add_special: bool = False,
+        parse_special: bool = True,
+    ) -> list[list[int]]:
+        message = Encode(next(self._ids), contents, add_special, parse_special)
+        return (await self._transcribe(field, message)).tokens
+
+    async def decode(self, field: str, tokens: list[int]) -> list[bytes]:
+        return (await self._transcribe(field, Decode(next(self._ids), tokens))).pieces
+
+    async def render(self, chat: Chat) -> str:
+        return (await self._transcribe("messages", Render(next(self._ids), chat))).text
+
+    async def _tokenize(self, message: Tokenize) -> Tokenized:
+        field = prompt_field(message.prompts)
+        answer = await self._ask(field, message, message.num_characters)
+        if isinstance(answer, TooLong):
+            count, limit = answer.min_num_tokens, message.context_length
+            raise ApiError.too_long(field, count, limit, is_exact=False)
+        assert isinstance(answer, Tokenized)
+        return answer
+
+    async def _transcribe(self, field: str, message: Transcribe) -> Transcribed:
+        if (size := message.num_characters) > MAX_TRANSCRIBED:
+            problem = f"it has over {MAX_TRANSCRIBED} characters or tokens; send it in parts"
+            raise ApiError.invalid(field, problem)
+        answer = await self._ask(field, message, size)
+        assert isinstance(answer, Transcribed)
+        return answer
+
+    async def _ask(self, field: str, message: Tokenize | Transcribe, size: int) -> Answer:
+        answer = await self._attempt(_Job(message, size))
+        for _ in range(MAX_CRASHES - 1):
+            if answer is None:
+                async with self._suspects:  # one at a time, so that only the culprit is failed
+                    answer = await self._attempt(_Job(message, size, is_suspect=True))
+        if answer is None:
+            raise ApiError(500, f"The tokenizer crashed {MAX_CRASHES} times during this request.")
+        if isinstance(answer, Refused):
+            raise ApiError.invalid(answer.field or field, answer.message)
+        return answer
+
+    async def _attempt(self, job: _Job) -> Answer | None:
+        self.check_open()
+        self._jobs[job.message.id] = job
+        try:
+            if self._backlog:
+                self._send(job)
+            return await self.wait_for(job.message.id)
+        finally:
+            del self._jobs[job.message.id]
+            if job.tokenizer is not None:
+                self._backlog[job.tokenizer] -= job.size
+
+    def _send(self, job: _Job) -> None:
+        job.tokenizer = min(self._backlog, key=self._backlog.__getitem__)
+        self._backlog[job.tokenizer] += job.size
+        job.tokenizer.send(job.message)

@@ -1,0 +1,139 @@
+"""Server-sent events that never go silent, for every API."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from aiohttp import web
+from msgspec import Struct, json
+
+from ..errors import ApiError
+from ..stats.record import record_of
+from .wire import convert
+
+PING = b":\n\n"
+MAX_PING_INTERVAL = 2**31 - 1
+PING_TICK = 0.1  # seconds between two looks at the streams
+PING_INTERVAL = web.AppKey("ping interval", int)
+
+_HEADERS = {
+    "Content-Type": "text/event-stream",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
+
+
+class Delivery(Struct):
+    """The fields that say how a reply is sent. All but `stream` mean nothing to a buffered one."""
+
+    stream: bool = False
+    sse_ping_interval: int | None = None  # None leaves it to the server
+    return_progress: bool = False
+    timings_per_token: bool = False
+
+    @property
+    def reports_progress(self) -> bool:
+        return self.stream and self.return_progress
+
+
+def parse_delivery(fields: dict[str, Any]) -> Delivery:
+    interval = fields.get("sse_ping_interval", 0)
+    if type(interval) is not int or not -1 <= interval <= MAX_PING_INTERVAL:
+        problem = f"it must be an integer from -1 to {MAX_PING_INTERVAL}; -1 and 0 are off"
+        raise ApiError.invalid("sse_ping_interval", problem)
+    return convert(fields, Delivery)
+
+
+def frame(data: object) -> bytes:
+    return b"data: %b\n\n" % json.encode(data)
+
+
+class EventStream:
+    """A write only notes its time, so tokens touch no timer."""
+
+    def __init__(self, request: web.Request, ping_interval: int, ping: bytes = PING) -> None:
+        self.response = web.StreamResponse(headers=_HEADERS)
+        self.ping_due = time.monotonic() + ping_interval
+        self._request = request
+        self._ping_interval = ping_interval
+        self._ping = ping
+
+    async def write(self, data: bytes) -> None:
+        """Whole events only, since a ping may come between any two writes."""
+        if data:
+            self.ping_due = time.monotonic() + self._ping_interval
+            await self.response.write(data)
+
+    async def finish(self, data: bytes) -> None:
+        _PINGER.remove(self)
+        await self.response.write_eof(data)
+
+    async def ping(self) -> None:
+        """It never waits: a client that has yet to read what it was sent needs no ping."""
+        transport = self._request.transport
+        if transport and not transport.is_closing() and not transport.get_write_buffer_size():
+            await self.write(self._ping)
+
+
+class Pinger:
+    """One task for all streams costs far less than a timer for each. It ends with the last."""
+
+    def __init__(self) -> None:
+        self._streams: set[EventStream] = set()
+        self._task: asyncio.Task[None] | None = None
+
+    def add(self, stream: EventStream) -> None:
+        self._streams.add(stream)
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._run())
+
+    def remove(self, stream: EventStream) -> None:
+        self._streams.discard(stream)
+
+    async def _run(self) -> None:
+        while self._streams:
+            await asyncio.sleep(PING_TICK)
+            now = time.monotonic()
+            for stream in [each for each in self._streams if each.ping_due <= now]:
+                try:
+                    await stream.ping()
+                except ConnectionError:
+                    self.remove(stream)
+
+
+_PINGER = Pinger()
+
+
+@contextlib.asynccontextmanager
+async def event_stream(
+    request: web.Request,
+    delivery: Delivery,
+    last_words: Callable[[ApiError], bytes],
+    ping: bytes = PING,
+) -> AsyncIterator[EventStream]:
+    """Sends the headers, then pings. Writing to a client that has left ends the block quietly.
+
+    Any other error ends the stream with the events that `last_words` makes of it.
+    """
+    record_of(request).stream = True
+    interval = delivery.sse_ping_interval
+    if interval is None:
+        interval = request.app[PING_INTERVAL]
+    stream = EventStream(request, interval, ping)
+    with contextlib.suppress(ConnectionError):
+        await stream.response.prepare(request)
+    if interval > 0:
+        _PINGER.add(stream)
+    try:
+        yield stream
+    except ConnectionError:
+        pass
+    except Exception as cause:
+        error = cause if isinstance(cause, ApiError) else ApiError.unexpected(cause)
+        record_of(request).error = error
+        with contextlib.suppress(ConnectionError):
+            await stream.finish(last_words(error))
+    finally:
+        _PINGER.remove(stream)

@@ -1,0 +1,76 @@
+"""Streams KV files between clients and the folder in which the schedulers read and write them."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from aiohttp import web
+
+from ..errors import ApiError
+from .bodies import read_pieces
+from .tenants import Tenant
+
+CHUNK_BYTES = 2**20
+MAX_FILES_PER_TENANT = 2  # at once, which bounds the space that they take
+
+
+class Transfers:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._turns: defaultdict[Tenant, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(MAX_FILES_PER_TENANT)
+        )
+
+    def clear(self) -> None:
+        """Delete what a server that was killed has left."""
+        for path in self._folder.glob("stoker-*.part*"):
+            _delete(path)
+
+    @contextlib.asynccontextmanager
+    async def file(self, tenant: Tenant) -> AsyncIterator[Path]:
+        """The path for a new file, which is deleted when the block ends."""
+        async with self._turns[tenant]:
+            path = self._folder / f"stoker-{secrets.token_hex(16)}.part"
+            try:
+                await asyncio.to_thread(self._folder.mkdir, 0o700, parents=True, exist_ok=True)
+                yield path
+            except OSError as error:
+                message = f"The server cannot hold the file: {error.strerror}."
+                raise ApiError(507, message, code="no_room") from None
+            finally:
+                if os.path.lexists(path):
+                    await asyncio.shield(asyncio.to_thread(_delete, path))
+
+
+async def receive_file(http: web.Request, path: Path, max_bytes: int) -> None:
+    # Not on a thread, where a client that left could have the file appear after its deletion.
+    with path.open("xb") as file:
+        async for piece in read_pieces(http, max_bytes, ", which no prompt that fits needs"):
+            await asyncio.to_thread(file.write, piece)
+
+
+async def send_file(http: web.Request, path: Path) -> web.StreamResponse:
+    """And deletes it. No wait follows the last byte, in which the client could seem to give up."""
+    file = path.open("rb")
+    response = web.StreamResponse(headers={"Content-Type": "application/octet-stream"})
+    try:
+        path.unlink()  # at once, while it is open; closing is what takes time
+        response.content_length = size = os.fstat(file.fileno()).st_size
+        await response.prepare(http)
+        for _ in range(0, size, CHUNK_BYTES):
+            await response.write(await asyncio.to_thread(file.read, CHUNK_BYTES))
+    except OSError:  # too late for a status: the client sees that bytes are missing
+        if http.transport is not None:
+            http.transport.abort()
+    finally:
+        asyncio.get_running_loop().run_in_executor(None, file.close)
+    return response
+
+
+def _delete(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()

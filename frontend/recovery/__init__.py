@@ -1,0 +1,1 @@
+"""Carries requests over the loss of a worker."""

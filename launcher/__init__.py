@@ -1,0 +1,1 @@
+"""Starts, supervises, restarts and stops a server's processes."""

@@ -1,0 +1,97 @@
+"""Which worker processes a server has."""
+
+import os
+from collections import defaultdict
+from dataclasses import dataclass
+
+from ..ipc.channels import DETOKENIZER
+from ..ipc.errors import StartupError
+from ..ipc.lifecycle import Role
+from .settings import ServerSettings
+from .supervisor import Worker
+
+
+@dataclass(frozen=True)
+class Team:
+    """Workers that restart together: a replica's ranks on this machine, or any other one alone."""
+
+    name: str
+    names: list[str]  # of its processes
+    replica: int | None = None
+
+    @property
+    def inbox(self) -> str:
+        return self.names[0]
+
+    @property
+    def description(self) -> str:
+        is_alone = self.names == [self.name]
+        return f"the {self.name} process" if is_alone else f"{self.name} ({', '.join(self.names)})"
+
+    def includes(self, role: Role) -> bool:
+        """Also the ranks on other machines."""
+        is_rank = role.placement.tp_size > 1
+        return role.placement.replica == self.replica if is_rank else role.name in self.names
+
+
+@dataclass(frozen=True)
+class Layout:
+    schedulers: list[Worker]
+    tokenizers: list[Worker]
+    detokenizers: list[Worker]  # one, on node 0
+
+    @property
+    def workers(self) -> list[Worker]:
+        """Those that take longest to start come first."""
+        return [*self.schedulers, *self.tokenizers, *self.detokenizers]
+
+    @property
+    def leaders(self) -> list[Worker]:
+        """Each replica's rank 0, which takes its requests."""
+        return [worker for worker in self.schedulers if worker.role.placement.rank == 0]
+
+    @property
+    def teams(self) -> list[Team]:
+        """The replicas come first, in order."""
+        ranks = defaultdict(list)
+        for worker in self.schedulers:
+            ranks[worker.role.placement.replica].append(worker.role.name)
+        others = [worker.role.name for worker in [*self.tokenizers, *self.detokenizers]]
+        return [
+            *(
+                Team("scheduler" if len(ranks) == 1 else f"replica-{replica}", names, replica)
+                for replica, names in ranks.items()
+            ),
+            *(Team(name, [name]) for name in others),
+        ]
+
+
+def plan_workers(settings: ServerSettings) -> Layout:
+    devices = {"CUDA_VISIBLE_DEVICES": _visible_devices(settings.gpus)} if settings.gpus else {}
+    roles = settings.topology.roles(settings.topology.node_rank)
+    schedulers = [Worker("stoker.workers.scheduler", role, devices) for role in roles]
+    if settings.topology.node_rank:
+        return Layout(schedulers, tokenizers=[], detokenizers=[])
+    no_thread_pool = {"TOKENIZERS_PARALLELISM": "false"}  # the cores are the model's
+    return Layout(
+        schedulers,
+        tokenizers=[
+            Worker("stoker.workers.tokenizer", Role(name=f"tokenizer-{number}"), no_thread_pool)
+            for number in range(settings.num_tokenizer)
+        ],
+        detokenizers=[Worker("stoker.workers.detokenizer", Role(name=DETOKENIZER))],
+    )
+
+
+def _visible_devices(gpus: list[int]) -> str:
+    """`--gpu` counts among the cards that this process may use."""
+    allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if allowed is None:
+        return ",".join(map(str, gpus))
+    cards = [card.strip() for card in allowed.split(",") if card.strip()]
+    if max(gpus) >= len(cards):
+        raise StartupError(
+            f"there is no --gpu {max(gpus)}: CUDA_VISIBLE_DEVICES={allowed} leaves {len(cards)}, "
+            "counted from 0"
+        )
+    return ",".join(cards[gpu] for gpu in gpus)

@@ -1,0 +1,166 @@
+"""The launchers of one server meet before their ranks do, and all stop when one of them stops."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from ...ipc.errors import StartupError
+from ...ipc.lifecycle import Role
+from ...ipc.settings import Rendezvous
+from ..shutdown import Shutdown
+from ..sockets import Sockets
+from .link import Hello, Leaving, Link, Lost, Restart, Start, Stop
+from .terms import Terms, disagreement
+from .topology import Topology
+
+SECONDS_BETWEEN_ATTEMPTS = 0.25
+SECONDS_TO_SAY_HELLO = 10
+
+log = logging.getLogger(__name__)
+
+
+class FirstNode:
+    """Node 0, which on a single machine has nobody to wait for."""
+
+    def __init__(
+        self,
+        topology: Topology,
+        sockets: Sockets,
+        shutdown: Shutdown,
+        on_loss: Callable[[Role, str], None],
+    ) -> None:
+        self._topology = topology
+        self._sockets = sockets
+        self._shutdown = shutdown
+        self._on_loss = on_loss
+        self._links: dict[int, Link] = {}
+        self._all_came = asyncio.Event()
+
+    async def meet(self, terms: Terms) -> Rendezvous:
+        topology, stores = self._topology, self._sockets.stores
+        if self._sockets.nodes is not None:
+            self._terms = terms
+            where = "{} port {}".format(*self._sockets.nodes.getsockname())
+            log.info("waiting for the other nodes on %s", where)
+            self._server = await asyncio.start_server(self._attend, sock=self._sockets.nodes)
+            try:
+                await asyncio.wait_for(self._all_came.wait(), topology.seconds_to_join)
+            except TimeoutError:
+                absent = [node for node in range(1, topology.nnodes) if node not in self._links]
+                raise StartupError(
+                    f"{' and '.join(map(topology.describe, absent))} did not join at {where} "
+                    f"within --dist-timeout ({topology.seconds_to_join} s)"
+                ) from None
+        host, ports = stores[0].getsockname()[0], [store.getsockname()[1] for store in stores]
+        for link in self._links.values():
+            link.send(Start(ports))
+        listeners = [store.fileno() for store in stores]
+        return Rendezvous(host, ports, host, topology.seconds_to_join, listeners)
+
+    def restart(self, replica: int, epoch: int) -> None:
+        for link in self._links.values():
+            link.send(Restart(replica, epoch))
+
+    def leave(self, failure: BaseException | None) -> None:
+        for link in self._links.values():
+            link.send(Stop(None if failure is None else str(failure)))
+            link.close()
+
+    async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        link = Link(reader, writer)
+        impatience = asyncio.get_running_loop().call_later(SECONDS_TO_SAY_HELLO, link.close)
+        hello = await link.receive()
+        impatience.cancel()
+        if isinstance(hello, Hello) and self._admit(hello, link):
+            await self._listen(link, hello.node)
+        link.close()
+
+    async def _listen(self, link: Link, node: int) -> None:
+        name = self._topology.describe(node)
+        while isinstance(message := await link.receive(), Lost | Leaving):
+            if isinstance(message, Lost):
+                self._on_loss(message.role, f"on node {node}, {message.how}")
+            else:
+                self._shutdown.on_leaving(StartupError(f"{name} was stopped"))
+        if not isinstance(message, Stop):
+            message = Stop(f"the connection to {name} was lost")
+        self._shutdown.stop(StartupError(message.failure or f"{name} was stopped"))
+
+    def _admit(self, hello: Hello, link: Link) -> bool:
+        if self._all_came.is_set() or hello.node in self._links:
+            link.send(Stop(f"node 0 is not waiting for a --node-rank {hello.node}; is it taken?"))
+        elif reason := disagreement(self._terms, hello.terms, hello.node):
+            link.send(Stop(reason))
+            self._shutdown.stop(StartupError(reason))
+        elif 0 < hello.node < self._topology.nnodes:
+            self._links[hello.node] = link
+            if len(self._links) == self._topology.nnodes - 1:
+                self._all_came.set()
+            return True
+        return False
+
+
+class OtherNode:
+    def __init__(
+        self, topology: Topology, shutdown: Shutdown, on_order: Callable[[int, int], None]
+    ) -> None:
+        self._topology = topology
+        self._shutdown = shutdown
+        self._on_order = on_order
+        self._is_started = False
+        self._link: Link | None = None
+        self._problem = "it did not answer"
+
+    async def meet(self, terms: Terms) -> Rendezvous:
+        topology = self._topology
+        assert topology.address is not None
+        where = "{} port {}".format(*topology.address)
+        log.info("joining node 0 at %s", where)
+        self._started: asyncio.Future[Rendezvous] = asyncio.get_running_loop().create_future()
+        self._following = asyncio.create_task(self._follow(terms, *topology.address))
+        try:
+            return await asyncio.wait_for(asyncio.shield(self._started), topology.seconds_to_join)
+        except TimeoutError:
+            raise StartupError(
+                f"{topology.describe(0)} at {where} did not start the server within "
+                f"--dist-timeout ({topology.seconds_to_join} s): {self._problem}"
+            ) from None
+
+    def tell(self, message: Lost | Leaving) -> bool:
+        """False until node 0 has started the server."""
+        if self._link is not None and self._is_started:
+            self._link.send(message)
+        return self._is_started
+
+    def leave(self, failure: BaseException | None) -> None:
+        if self._link is not None:
+            cause = None if failure is None else f"on node {self._topology.node_rank}, {failure}"
+            self._link.send(Stop(cause))
+            self._link.close()
+
+    async def _follow(self, terms: Terms, host: str, port: int) -> None:
+        link = self._link = await self._connect(host, port)
+        self._problem = "it is still fetching the model, or waiting for another node"
+        own, first = link.address("sockname"), link.address("peername")
+        link.send(Hello(self._topology.node_rank, terms))
+        message = await link.receive()
+        if isinstance(message, Start):
+            seconds = self._topology.seconds_to_join
+            self._started.set_result(Rendezvous(first, message.store_ports, own, seconds))
+            self._is_started = True
+            while isinstance(message := await link.receive(), Restart):
+                self._on_order(message.replica, message.epoch)
+        if not isinstance(message, Stop):
+            message = Stop(f"the connection to {self._topology.describe(0)} was lost")
+        if message.failure is None:
+            log.info("node 0 was stopped")
+        self._shutdown.stop(None if message.failure is None else StartupError(message.failure))
+
+    async def _connect(self, host: str, port: int) -> Link:
+        """Launchers may start in any order, and a host's name may appear only with its machine."""
+        while True:
+            try:
+                return Link(*await asyncio.open_connection(host, port))
+            except (OSError, UnicodeError) as error:
+                self._problem = str(error)
+                await asyncio.sleep(SECONDS_BETWEEN_ATTEMPTS)

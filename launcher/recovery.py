@@ -1,0 +1,182 @@
+"""Replaces the workers that die or stall, until the restarts are used up."""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass, field
+from typing import Literal, NoReturn
+
+from msgspec.structs import replace
+
+from ..frontend.client.client import Pipeline
+from ..hub.held import find_change
+from ..ipc.errors import StartupError
+from ..ipc.lifecycle import Role, WorkerSettings
+from .layout import Layout, Team
+from .nodes.link import Lost
+from .nodes.meeting import FirstNode, OtherNode
+from .restart_policy import RestartBudget, Silence, seconds_before_restart, seconds_to_reload
+from .settings import RecoverySettings
+from .supervisor import Supervisor
+from .tasks import Tasks
+
+SECONDS_A_TICK = 0.25
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _State:
+    team: Team
+    epoch: int = 0
+    num_failed_starts: int = 0  # in a row
+    down_since: float | None = None
+    restarting: asyncio.Future[None] | None = None
+    is_loading: bool = False
+    silence: Silence = field(default_factory=Silence)
+
+
+class Recovery:
+    """Node 0 decides. Any other reports its losses there, and restarts what it is told to."""
+
+    def __init__(
+        self,
+        settings: RecoverySettings,
+        layout: Layout,
+        supervisor: Supervisor,
+        pipeline: Pipeline,
+        node: FirstNode | OtherNode,
+        tasks: Tasks,
+    ) -> None:
+        self._settings = settings
+        self._supervisor = supervisor
+        self._pipeline = pipeline
+        self._node = node
+        self._tasks = tasks
+        self._states = [_State(team) for team in layout.teams]
+        self._budget = RestartBudget(settings.max_restarts, settings.restart_window)
+        self._stage: Literal["starting", "serving", "stopping"] = "starting"
+        self._worker_settings: WorkerSettings | None = None
+
+    def configure(self, settings: WorkerSettings) -> None:
+        self._worker_settings = settings
+        self._configured_at = time.monotonic()
+        self._supervisor.configure(settings)
+
+    def begin(self) -> None:
+        """Once the server is ready."""
+        self._stage = "serving"
+        if timeout := self._settings.stall_timeout:
+            first_start_seconds = time.monotonic() - self._configured_at
+            self._tasks.start(self._watch(timeout, seconds_to_reload(timeout, first_start_seconds)))
+
+    def end(self) -> None:
+        self._stage = "stopping"
+        for state in self._states:
+            if state.restarting:
+                state.restarting.cancel()
+
+    def on_loss(self, role: Role, how: str) -> None:
+        """A worker has died, or cannot start."""
+        state = next(state for state in self._states if state.team.includes(role))
+        if role.epoch != state.epoch:
+            return
+        if self._stage != "stopping" and (change := self._find_change(state.team)):
+            self._tasks.fail(
+                StartupError(
+                    f"{change}, so the {role.name} process cannot load the same model; "
+                    "start the server again to serve the new one"
+                )
+            )
+            return
+        if role.epoch and role.name not in how:
+            how = f"the {role.name} process could not start again: {how}"
+        if not (isinstance(self._node, OtherNode) and self._node.tell(Lost(role, how))):
+            self._replace(state, how)
+
+    def on_order(self, replica: int, epoch: int) -> None:
+        """From node 0."""
+        state = self._states[replica]
+        log.warning("WARNING: restarting %s, as node 0 asks", state.team.name)
+        state.epoch = epoch
+        if state.restarting:
+            state.restarting.cancel()
+        state.restarting = self._tasks.start(self._obey(state))
+
+    def _find_change(self, team: Team) -> str | None:
+        if self._worker_settings is None:
+            return None
+        return find_change(self._worker_settings.engine, reads_weights=team.replica is not None)
+
+    def _replace(self, state: _State, how: str) -> None:
+        team, now = state.team, time.monotonic()
+        state.epoch += 1  # what is heard of the old processes from now on is ignored
+        if self._stage != "serving":
+            # Of a server that stops, only the replicas that can save their caches are needed.
+            can_save = team.replica is not None and state.down_since is None
+            if self._stage == "starting" or can_save:
+                self._tasks.fail(StartupError(how))
+            return
+        state.num_failed_starts += state.down_since is not None
+        # Singling out a culprit takes crashes of our own making, which prove nothing more.
+        was_trial = self._pipeline.outages.begin(team.inbox, team.name)
+        if not was_trial and (reason := self._budget.refusal(now, state.num_failed_starts)):
+            self._tasks.fail(StartupError(f"{how}; giving up, since {reason}"))
+        else:
+            log.warning("WARNING: %s; restarting %s", how, team.name)
+            self._pipeline.tracker.on_restart(team.name)
+            state.down_since = state.down_since or now
+            state.is_loading, state.silence = True, Silence()
+            if state.restarting:
+                state.restarting.cancel()
+            state.restarting = self._tasks.start(self._restart(state, state.down_since))
+
+    async def _restart(self, state: _State, down_since: float) -> None:
+        team, pipeline = state.team, self._pipeline
+        await self._end_processes(team)
+        pipeline.outages.drop_mail(team.inbox)
+        await asyncio.sleep(seconds_before_restart(state.num_failed_starts))
+        settings = self._worker_settings
+        assert settings is not None
+        if (num_tokens := pipeline.readiness.pools.get(team.inbox)) and not state.num_failed_starts:
+            # The memory that is free has changed, but what was admitted must still fit.
+            settings = replace(settings, engine=replace(settings.engine, num_tokens=num_tokens))
+        pipeline.readiness.expect(team.names, state.epoch)
+        self._supervisor.restart(team.names, state.epoch, settings)
+        if team.replica is not None and isinstance(self._node, FirstNode):
+            self._node.restart(team.replica, state.epoch)
+        await pipeline.readiness.wait_for(team.names)
+        state.is_loading, state.silence = False, Silence()
+        if problem := await pipeline.resume(team.inbox):
+            self._replace(state, f"{team.name} could not take up its work again: {problem}")
+            return
+        log.info("recovered %s in %.1f s", team.name, time.monotonic() - down_since)
+        state.down_since, state.num_failed_starts = None, 0
+
+    async def _obey(self, state: _State) -> None:
+        await self._end_processes(state.team)
+        assert self._worker_settings is not None
+        self._supervisor.restart(state.team.names, state.epoch, self._worker_settings)
+
+    async def _end_processes(self, team: Team) -> None:
+        """Their locks and their GPUs' memory are free only once they are gone."""
+        await self._tasks.in_thread(self._supervisor.kill(team.names))
+
+    async def _watch(self, timeout: float, reload_timeout: float) -> NoReturn:
+        outages = self._pipeline.outages
+        while True:
+            await asyncio.sleep(SECONDS_A_TICK)
+            heard = outages.take_heard()
+            for state in self._states:
+                team, silence = state.team, state.silence
+                if state.is_loading:
+                    silence.tick(SECONDS_A_TICK, has_work=True, was_heard=False)
+                    if silence.seconds >= reload_timeout:
+                        how = f"was not ready {reload_timeout:.0f} s after its restart"
+                        self._replace(state, f"{team.description} {how}")
+                    continue
+                if silence.tick(SECONDS_A_TICK, outages.has_work(team.inbox), team.inbox in heard):
+                    outages.probe(team.inbox)
+                if silence.seconds >= timeout:
+                    how = f"made no progress within --stall-timeout ({timeout} s)"
+                    self._replace(state, f"{team.description} {how}")

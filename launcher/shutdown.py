@@ -1,0 +1,84 @@
+"""The stages of a server's end, each of which a second signal or a failure cuts short."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable
+from typing import Any, TypeVar
+
+from ..frontend.client.client import Pipeline
+from ..frontend.client.gate import Gate
+
+SECONDS_TO_SAVE = 600  # the cache, after which a scheduler is taken to be stuck
+
+Result = TypeVar("Result")
+
+log = logging.getLogger(__name__)
+
+
+class Shutdown:
+    def __init__(self) -> None:
+        self.failure: BaseException | None = None
+        self.begun = asyncio.Event()
+        self._drains = False
+        self._is_signalled = False
+        self._left: BaseException | None = None  # another node's operator has stopped it
+        self._hurry: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    @property
+    def cause(self) -> BaseException | None:
+        """None if this node's operator asked for the end, and nothing failed."""
+        return self.failure or (None if self._is_signalled else self._left)
+
+    def on_signal(self, drains: bool) -> None:
+        if self._is_signalled:
+            self.stop()
+        self._is_signalled = True
+        self._begin(drains)
+
+    def on_leaving(self, cause: BaseException) -> None:
+        """Another node got SIGTERM, as this one may at any moment."""
+        self._left = self._left or cause
+        self._begin(drains=True)
+
+    def stop(self, failure: BaseException | None = None) -> None:
+        """At once."""
+        if not self._hurry.done():
+            self.failure = failure
+            self._hurry.set_result(None)
+        self._begin(drains=False)
+
+    async def drain(self, gate: Gate, seconds: int) -> None:
+        if not (self._drains and seconds and gate.num_open) or self._hurry.done():
+            return
+        log.info(
+            "draining: %d open requests have up to %d s; signal again to stop at once",
+            gate.num_open,
+            seconds,
+        )
+        await self._within(seconds, gate.drain())
+        if gate.num_open:
+            log.warning("WARNING: %d requests were still open, and are failed", gate.num_open)
+
+    async def save_cache(self, pipeline: Pipeline, folder: str) -> None:
+        if self._hurry.done():
+            return
+        log.info("saving the cache to %s; press Ctrl-C again to stop at once", folder)
+        problems = await self._within(SECONDS_TO_SAVE, pipeline.save_cache())
+        if problems is None:
+            late = f"it took over {SECONDS_TO_SAVE} s"
+            problems = ["it was interrupted" if self._hurry.done() else late]
+        if problems:
+            log.warning("WARNING: not all of the cache was saved: %s", problems[0])
+        else:
+            log.info("saved the cache")
+
+    def _begin(self, drains: bool) -> None:
+        if not self.begun.is_set():
+            self._drains = drains
+            self.begun.set()
+
+    async def _within(self, seconds: int, work: Awaitable[Result]) -> Result | None:
+        task = asyncio.ensure_future(work)
+        either: list[asyncio.Future[Any]] = [task, self._hurry]
+        await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        return None if task.cancel() else task.result()

@@ -1,0 +1,15 @@
+from stoker.hub.held import hold
+from stoker.ipc.settings import EngineSettings
+from stoker.launcher.nodes.terms import disagreement, read_terms
+from stoker.launcher.nodes.topology import Topology
+
+
+def test_nodes_compare_every_part_of_a_gguf_model_whatever_its_name(tmp_path):
+    def terms(name, *parts):
+        for number, data in enumerate(parts, 1):
+            (path := tmp_path / f"{name}-{number:05}-of-00002.gguf").write_bytes(data)
+        return read_terms(hold(EngineSettings(model_path=str(path)), tmp_path / "held"), Topology())
+
+    ours = terms("a", b"one", b"two")
+    assert disagreement(ours, terms("b", b"one", b"two"), 1) is None
+    assert "the model's weights" in disagreement(ours, terms("c", b"one", b"other"), 1)

@@ -1,0 +1,39 @@
+from stoker.launcher.restart_policy import RestartBudget, Silence, seconds_before_restart
+
+
+def test_only_the_restarts_within_the_window_count():
+    budget = RestartBudget(2, window=60)
+    assert [budget.refusal(now, 0) for now in (0, 30, 60)] == [None] * 3
+    assert budget.refusal(89, 0) == "--max-restarts (2) were used up within 60 s"
+
+
+def test_starts_that_fail_in_a_row_count_however_slow_they_are():
+    budget = RestartBudget(2, window=60)
+    reasons = [budget.refusal(1000 * count, count) for count in range(3)]
+    assert reasons == [None, None, "--max-restarts (2) have failed in a row"]
+
+
+def test_the_first_restart_is_at_once_and_later_ones_wait_ever_longer():
+    delays = [seconds_before_restart(count) for count in (0, 1, 2, 3, 6, 5000)]
+    assert delays == [0, 0.5, 1, 2, 10, 10]
+
+
+def test_idleness_is_no_silence_and_sends_no_probe():
+    silence = Silence()
+    assert not any(silence.tick(1, has_work=False, was_heard=False) for _ in range(5))
+    assert silence.seconds == 0
+
+
+def test_silence_counts_from_a_probe_until_the_worker_is_heard():
+    silence = Silence()
+    probes = [silence.tick(1, has_work=True, was_heard=False) for _ in range(4)]
+    assert (probes, silence.seconds) == ([True, False, False, False], 3)
+    assert silence.tick(1, has_work=True, was_heard=True)
+    assert silence.seconds == 0
+
+
+def test_clients_that_give_up_before_the_timeout_do_not_hide_a_stall():
+    silence = Silence()
+    for has_work in (True, True, False, True, False):
+        silence.tick(1, has_work, was_heard=False)
+    assert silence.seconds == 4
