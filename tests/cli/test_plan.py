@@ -12,7 +12,7 @@ from stoker.cli.plan import plan
 from stoker.engine import host
 from stoker.ipc.errors import StartupError
 from stoker.launcher.summary import fact_lines
-from stoker.scripts.gpu.shapes import GEMMA3_1B, LLAMA_8B, QWEN3_30B_A3B, QWEN3_32B
+from stoker.scripts.dev.gpu.shapes import GEMMA3_1B, LLAMA_8B, QWEN3_30B_A3B, QWEN3_32B
 from tests.cli.test_flags import settings_for
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engine import load

@@ -40,5 +40,5 @@ def test_a_model_that_is_named_badly_is_refused(parse, flags):
 def test_help_runs_nothing(script, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", [script, "--help"])
     with pytest.raises(SystemExit, match="0"):
-        runpy.run_module(f"stoker.scripts.{script}", run_name="__main__")
+        runpy.run_module(f"stoker.scripts.dev.{script}", run_name="__main__")
     assert capsys.readouterr().out.startswith("usage:")

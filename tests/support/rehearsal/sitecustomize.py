@@ -7,7 +7,7 @@ import os
 import sys
 from pathlib import Path
 
-ON_THE_CARD = {"stoker.scripts.gpu.section", "stoker.workers.scheduler"}
+ON_THE_CARD = {"stoker.scripts.dev.gpu.section", "stoker.workers.scheduler"}
 CARD_BYTES = 2 * 10**9
 
 

@@ -7,7 +7,7 @@ import torch
 from stoker.engine.models.layers import Experts
 from stoker.engine.step import NO_TOKEN, Admission
 from stoker.ipc.sampling import Sampling
-from stoker.scripts.gpu.operations import experts_error, layer_errors, wrong_draws
+from stoker.scripts.dev.gpu.operations import experts_error, layer_errors, wrong_draws
 
 CPU = torch.device("cpu")
 

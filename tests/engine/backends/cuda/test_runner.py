@@ -12,9 +12,9 @@ from stoker.engine.step import NO_TOKEN, Admission, Chunk, PageUpdate, StepPlan
 from stoker.ipc.sampling import Sampling
 from stoker.ipc.sequences import Generate
 from stoker.ipc.settings import Placement
-from stoker.scripts.gpu.compare import Recorder, errors_against, errors_between, generate
-from stoker.scripts.gpu.masks import draws_changed_by_masks
-from stoker.scripts.gpu.round_trip import round_trip_errors
+from stoker.scripts.dev.gpu.compare import Recorder, errors_against, errors_between, generate
+from stoker.scripts.dev.gpu.masks import draws_changed_by_masks
+from stoker.scripts.dev.gpu.round_trip import round_trip_errors
 
 LIMIT = 0.03  # on a logprob, in float16
 ONE_KV_HEAD = {"num_attention_heads": 3, "num_key_value_heads": 1}

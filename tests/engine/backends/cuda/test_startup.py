@@ -17,7 +17,7 @@ from stoker.ipc.errors import StartupError
 from stoker.ipc.sampling import Sampling
 from stoker.ipc.sequences import Generate
 from stoker.ipc.settings import Placement
-from stoker.scripts.gpu.compare import generate
+from stoker.scripts.dev.gpu.compare import generate
 
 pytestmark = pytest.mark.usefixtures("load")
 

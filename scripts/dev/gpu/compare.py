@@ -1,0 +1,123 @@
+"""Compares what two runners make of the same requests, under the real scheduler."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ....engine.scheduler.loop import drain
+from ....engine.step import (
+    Admission,
+    Chunk,
+    Masks,
+    PageUpdate,
+    PendingStep,
+    Runner,
+    StepPlan,
+    StepResult,
+)
+from ....ipc.sampling import Logprobs, Sampling
+from ....ipc.sequences import Generate
+
+Errors = NDArray[np.float64]  # how far apart each pair of logprobs is
+
+
+@dataclass
+class Reply:
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[Logprobs] = field(default_factory=list)  # the prompt's if asked, the output's
+
+
+def generate(runner: Runner, requests: list[Generate]) -> list[Reply]:
+    replies: defaultdict[int, Reply] = defaultdict(Reply)
+    for output in drain(runner, requests):
+        for prefilled in output.prefilled:
+            replies[prefilled.id].logprobs += prefilled.prompt_logprobs or []
+        for id, token in zip(output.ids, output.tokens, strict=True):
+            replies[id].tokens.append(token)
+        for index, logprobs in output.logprobs.items():
+            replies[output.ids[index]].logprobs.append(logprobs)
+        if errors := [finished.error for finished in output.finished if finished.error]:
+            raise RuntimeError(errors[0])
+    return [replies[request.id] for request in requests]
+
+
+def errors_against(oracle: Runner, requests: list[Generate], replies: list[Reply]) -> Errors:
+    """The oracle reads each prompt with its reply."""
+    pairs: list[tuple[Logprobs, Logprobs]] = []
+    for request, reply in zip(requests, replies, strict=True):
+        text, top = request.prompt + reply.tokens, request.sampling.logprobs
+        pairs += zip(reply.logprobs, _read(oracle, text, len(reply.logprobs), top), strict=True)
+    return _errors(pairs)
+
+
+def _read(oracle: Runner, text: list[int], count: int, top: int | None) -> list[Logprobs]:
+    """The logprobs of the last `count` tokens only, since each costs a row of logits."""
+    start = len(text) - count - 1
+    plan = StepPlan(
+        admissions=[Admission(0, Sampling(prompt_logprobs=top), text, len(text))],
+        page_updates=[PageUpdate(0, 0, list(range(-(-len(text) // oracle.info.page_size))))],
+        chunks=[Chunk(0, 0, text[:start], False)] if start else [],
+    )
+    oracle.launch(plan).result()
+    scored = Chunk(0, start, text[start:-1], False, text[start + 1 :])
+    return oracle.launch(StepPlan(chunks=[scored])).result().prompt_logprobs[0]
+
+
+def errors_between(replies: list[Reply], others: list[Reply]) -> Errors:
+    """Between two runs, up to where rounding first makes their tokens differ."""
+    pairs: list[tuple[Logprobs, Logprobs]] = []
+    for a, b in zip(replies, others, strict=True):
+        same = int(np.append(np.equal(a.tokens, b.tokens), False).argmin())
+        end = len(a.logprobs) - len(a.tokens) + same
+        pairs += zip(a.logprobs[:end], b.logprobs[:end], strict=True)
+    return _errors(pairs)
+
+
+def _errors(pairs: list[tuple[Logprobs, Logprobs]]) -> Errors:
+    differences = []
+    for a, b in pairs:
+        known = dict(zip(b.top_tokens, b.top_logprobs, strict=True))
+        alternatives = zip(a.top_tokens, a.top_logprobs, strict=True)
+        differences.append(a.logprob - b.logprob)
+        differences += [
+            value - known.get(token, b.top_logprobs[-1]) for token, value in alternatives
+        ]
+    return np.array(list(map(abs, differences)))
+
+
+class Recorder:
+    """A runner that notes its steps, so that they can be run again without overlap."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.info, self._runner = runner.info, runner
+        self.plans: list[StepPlan] = []
+        self._results: list[StepResult] = []
+
+    def launch(self, plan: StepPlan) -> PendingStep:
+        self.plans.append(plan)
+        return _Noted(self._runner.launch(plan), self._results)
+
+    def steps_that_differ_alone(self) -> int:
+        differing = 0
+        for plan, overlapped in zip(self.plans, self._results, strict=True):
+            alone = self._runner.launch(plan).result()
+            alone.seconds = overlapped.seconds
+            differing += alone != overlapped
+        return differing
+
+
+@dataclass
+class _Noted:
+    pending: PendingStep
+    results: list[StepResult]
+
+    def constrain(self, masks: Masks) -> None:
+        self.pending.constrain(masks)
+
+    def result(self) -> StepResult:
+        result = self.pending.result()
+        result.seconds = 0  # or the machine's speed would decide how prompts are cut into steps
+        self.results.append(result)
+        return result

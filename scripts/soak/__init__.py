@@ -1,1 +1,0 @@
-"""The soak test: `python -m stoker.scripts.soak`."""
