@@ -10,12 +10,11 @@ from typing import NoReturn
 
 from msgspec import msgpack
 
+from ..engine.cache.tiers.disk.folder import CacheFolder, lock
+from ..engine.cache.tiers.disk.model import KvModel
+from ..engine.cache.tiers.disk.tier import Disk
 from ..engine.device import use_expandable_segments
-from ..engine.disk.folder import CacheFolder, lock
-from ..engine.disk.model import KvModel
-from ..engine.disk.tier import Disk
-from ..engine.scheduler.loop import run
-from ..engine.scheduler.pipeline import Message, Pipeline, Surroundings
+from ..engine.engine import Engine, EngineContext, Message, run
 from ..engine.step import Runner
 from ..hub.held import guarded
 from ..ipc.calls import Wake
@@ -79,7 +78,7 @@ def schedule(child: Child, runner: Runner, settings: EngineSettings, model: KvMo
         folder = CacheFolder(Path(settings.cache_dir), model, placement.replica, num_replicas)
         disk = Disk(folder, int(settings.cache_disk_gb * 1e9) // num_replicas)
     compiler = Compiler(settings, runner.info.vocab_size)
-    around = Surroundings(
+    context = EngineContext(
         answer=child.frontend.send,
         wake=lambda: itself.send(Wake()),
         compile=compiler.compile,
@@ -88,10 +87,10 @@ def schedule(child: Child, runner: Runner, settings: EngineSettings, model: KvMo
         model=model,
         disk=disk,
     )
-    pipeline = Pipeline(runner, around)
+    engine = Engine(runner, context)
     detokenizer = Sender(child.directory, DETOKENIZER)
     child.announce(Ready(name, engine=runner.info))
-    run(pipeline, inbox.receive_all, detokenizer.send)
+    run(engine, inbox.receive_all, detokenizer.send)
 
 
 if __name__ == "__main__":

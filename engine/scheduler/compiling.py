@@ -5,8 +5,8 @@ from concurrent.futures import Future
 
 from ...ipc.sampling import Grammar
 from ...ipc.sequences import StepOutput
-from .constraint import Compile, Matcher
-from .ledger import Ledger
+from .grammar import Compile, Matcher
+from .outputs import Ledger
 from .sequence import Sequence
 
 

@@ -2,8 +2,8 @@
 
 from operator import itemgetter
 
+from .admission import Roster
 from .cost import CostModel, Terms
-from .roster import Roster
 from .sequence import Running
 
 MIN_CHANCE = 0.2  # pays for what the cost model is too coarse to see

@@ -1,16 +1,16 @@
 """Decides what each step computes."""
 
 from ...ipc.sequences import EngineInfo, StepOutput
-from ..cache.table import Start
-from ..disk.loader import Loader
-from ..disk.saver import Saver
+from ..cache.lease import Start
+from ..cache.tiers.loader import Loader
+from ..cache.tiers.saver import Saver
 from ..step import Admission, Chunk, PageUpdate, StepResult
+from .admission import Roster
 from .budget import StepBudget
 from .cost import CostModel, measure
 from .drafts import Drafter
-from .ledger import Ledger, Step
-from .policy import PrefillOrder
-from .roster import Roster
+from .outputs import Ledger, Step
+from .prefill_order import PrefillOrder
 from .sequence import Running
 
 

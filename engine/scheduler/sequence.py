@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from ...ipc.sampling import Logprobs, Sampling
 from ...ipc.sequences import Generate, SequenceId
-from ..cache.table import PageTable
+from ..cache.lease import PageTable
+from ..cache.tiers.disk.index import Piece
 from ..cache.tree import Root
-from ..disk.index import Piece
+from ..speculation.ngram import Guess, Lookup
 from ..step import Slot
-from .constraint import Matcher
-from .lookup import Guess, Lookup
+from .grammar import Matcher
 
 
 class Computed(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 from ...ipc.errors import StartupError
 from ...ipc.sequences import EngineInfo
 from ...ipc.settings import EngineSettings
-from ..disk.model import KvModel
+from ..cache.tiers.disk.model import KvModel
 from ..models.config import ModelConfig
 from ..models.rope import Rope
 from .misread import misread_config, misread_weights

@@ -14,7 +14,7 @@ from statistics import median
 
 from msgspec.structs import replace
 
-from ...engine.scheduler.pipeline import Pipeline
+from ...engine.engine import Engine
 from ...ipc.sampling import Sampling
 from ...ipc.sequences import Generate
 from .feed.instant import LIKE_A_GPU, InstantRunner
@@ -27,12 +27,12 @@ NUM_ROUNDS = 10
 
 
 class Traffic:
-    """A pipeline whose pool is full."""
+    """An engine whose pool is full."""
 
     def __init__(self, num_prompts: int) -> None:
         num_pages = num_prompts * -(-PROMPT_TOKENS // PAGE_SIZE)
         info = replace(LIKE_A_GPU, vocab_size=VOCAB_SIZE, num_pages=num_pages)
-        self.pipeline = Pipeline(InstantRunner(info, seconds=1e-3))
+        self.engine = Engine(InstantRunner(info, seconds=1e-3))
         self._num_prompts = num_prompts
         self._num_users = 0
         self._random = random.Random(0)
@@ -55,16 +55,16 @@ class Traffic:
 
     def seconds_per_step(self, num_steps: int = 200) -> float:
         for _ in range(NUM_STREAMS):
-            self.pipeline.accept(self.fresh(2 * num_steps))
+            self.engine.accept(self.fresh(2 * num_steps))
         for _ in range(num_steps // 2):
-            self.pipeline.advance()
+            self.engine.advance()
         return median(self._time_steps(PAGE_SIZE) for _ in range(num_steps // PAGE_SIZE))
 
     def _time_steps(self, count: int) -> float:
         start = time.thread_time()
         for _ in range(count):
-            self.pipeline.advance()
-            self.pipeline.status()
+            self.engine.advance()
+            self.engine.status()
         return (time.thread_time() - start) / count
 
     def _request(self, user: int, max_tokens: int) -> Generate:
@@ -75,9 +75,9 @@ class Traffic:
         )
 
     def _serve(self, request: Generate) -> None:
-        self.pipeline.accept(request)
-        while not self.pipeline.idle:
-            self.pipeline.advance()
+        self.engine.accept(request)
+        while not self.engine.idle:
+            self.engine.advance()
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ from functools import partial
 
 from msgspec import msgpack
 
-from stoker.engine.scheduler.pipeline import Message, Pipeline, Surroundings
+from stoker.engine.engine import Engine, EngineContext, Message
 from stoker.frontend.client.schedulers import Schedulers
 from stoker.frontend.errors import ApiError
 from stoker.frontend.stats.record import Record
@@ -16,8 +16,8 @@ from stoker.ipc.sampling import Sampling
 from stoker.ipc.sequences import Generate, Report, TextOptions
 from stoker.workers.detokenizer import Detokenizer
 from stoker.workers.text.vocabulary import Vocabulary
-from tests.engine.scheduler.harness import Threads
 from tests.support.fake_model import FakeRunner, engine_info, make_matcher
+from tests.support.harness import Threads
 from tests.support.tiny_tokenizer import TOKENIZER
 
 VOCABULARY = Vocabulary(TOKENIZER.to_str())
@@ -37,27 +37,27 @@ class Replica:
     def start(self):
         self.inbox, self.runner, self._reported = deque(), FakeRunner(self._info), None
         compile = partial(self._threads.submit, make_matcher)
-        self.pipeline = Pipeline(self.runner, Surroundings(replica=self._number, compile=compile))
+        self.engine = Engine(self.runner, EngineContext(replica=self._number, compile=compile))
 
     def send(self, message):
-        assert self.pipeline, "a message for a replica that is down"
+        assert self.engine, "a message for a replica that is down"
         self.inbox.append(msgpack.decode(msgpack.encode(message), type=Message))
 
     def turn(self, send, is_fatal):
         while self.inbox:
             if isinstance(message := self.inbox.popleft(), Generate):
                 send(message)
-            if output := self.pipeline.accept(message):
+            if output := self.engine.accept(message):
                 send(output)
         self._threads.work(100)
-        output = self.pipeline.advance()
+        output = self.engine.advance()
         if any(map(is_fatal, self.runner.plans[-1:])):
             raise CrashError
         if output:
             send(output)
-        if (status := self.pipeline.status()) != self._reported:
+        if (status := self.engine.status()) != self._reported:
             self._reported = status
-            send(self.pipeline.accept(Report()))
+            send(self.engine.accept(Report()))
 
 
 class System:
@@ -90,12 +90,12 @@ class System:
 
     def kill(self, number=0):
         """What it has already sent may still arrive."""
-        self.replicas[number].pipeline = None
+        self.replicas[number].engine = None
         self.crashes.append(self.schedulers.suspend(number))
 
     def revive(self):
         for number, replica in enumerate(self.replicas):
-            if replica.pipeline is None:
+            if replica.engine is None:
                 replica.start()
                 self.schedulers.resume(number)
 
@@ -109,7 +109,7 @@ class System:
     def turn(self, num_heard=1000):
         for number, replica in enumerate(self.replicas):
             try:
-                if replica.pipeline:
+                if replica.engine:
                     replica.turn(self._outputs.append, self.is_fatal)
             except CrashError:
                 self.kill(number)
@@ -125,7 +125,7 @@ class System:
         for _ in range(5000):
             self.revive()
             self.turn()
-            is_busy = [not r.pipeline or r.inbox or not r.pipeline.idle for r in self.replicas]
+            is_busy = [not r.engine or r.inbox or not r.engine.idle for r in self.replicas]
             if not any(is_busy):
                 break
         assert all(record.outcome or record.error for _, record in requests), "one would hang"

@@ -7,7 +7,7 @@ So a wrong page, a missed copy or a wrong order changes the output.
 from collections import deque
 from dataclasses import dataclass, field
 
-from stoker.engine.disk.model import KvModel
+from stoker.engine.cache.tiers.disk.model import KvModel
 from stoker.engine.step import MAX_SCORED_TOKENS, NO_TOKEN, StepResult, mask_bytes
 from stoker.ipc.sampling import Logprobs, Sampling
 from stoker.ipc.sequences import EngineInfo

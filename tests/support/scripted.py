@@ -5,7 +5,7 @@ import sys
 
 import msgspec
 
-from stoker.engine.scheduler.pipeline import Message
+from stoker.engine.engine import Message
 from stoker.ipc.sequences import Generate
 from tests.support.server import ROOT, Server
 from tests.support.tiny_tokenizer import END, EOS, tokens_of, write_tokenizer

@@ -11,8 +11,7 @@ from types import SimpleNamespace
 import msgspec
 from msgspec.structs import replace
 
-from stoker.engine.scheduler.loop import run
-from stoker.engine.scheduler.pipeline import Message, Pipeline, Surroundings
+from stoker.engine.engine import Engine, EngineContext, Message, run
 from stoker.engine.step import StepResult
 from stoker.ipc.calls import Wake
 from stoker.ipc.channels import DETOKENIZER, Inbox, Sender
@@ -92,9 +91,9 @@ def main(child):
 
     runner = ScriptedRunner(settings)
     itself = Sender(child.directory, child.role.name)
-    around = Surroundings(answer=child.frontend.send, wake=lambda: itself.send(Wake()))
+    context = EngineContext(answer=child.frontend.send, wake=lambda: itself.send(Wake()))
     child.announce(Ready(child.role.name, engine=runner.info))
-    run(Pipeline(runner, around), receive, Sender(child.directory, DETOKENIZER).send)
+    run(Engine(runner, context), receive, Sender(child.directory, DETOKENIZER).send)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from stoker.engine.scheduler.loop import drain
+from stoker.engine.engine import drain
 from stoker.ipc.replies import CallPart
 from stoker.ipc.sampling import Logprobs, Sampling
 from stoker.ipc.sequences import Finished, Generate, Prefilled, StepOutput, TextOptions

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits
 
-from ...engine.scheduler.constraint import Matcher
+from ...engine.scheduler.grammar import Matcher
 from ...ipc.sampling import Grammar
 from ...ipc.settings import EngineSettings
 from .files import TextFiles

@@ -19,7 +19,7 @@ from typing import Any
 import aiohttp
 import uvloop
 
-from ....engine.scheduler.loop import drain
+from ....engine.engine import drain
 from ....ipc.sampling import Sampling
 from ....ipc.sequences import Generate
 from . import NUM_STREAMS, OUTPUT_LENGTH, PROMPT_LENGTH, VOCAB_SIZE

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NoReturn
 
-from ....engine.disk.model import KvModel
+from ....engine.cache.tiers.disk.model import KvModel
 from ....engine.step import Masks, PendingStep, StepPlan, StepResult
 from ....ipc.sequences import EngineInfo
 from ....workers.child import Child, run_child

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from ....engine.scheduler.loop import drain
+from ....engine.engine import drain
 from ....engine.step import (
     Admission,
     Chunk,

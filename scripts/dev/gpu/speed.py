@@ -11,7 +11,7 @@ from unittest import mock
 from msgspec.structs import replace
 
 from ....engine.backends.cuda import sharing
-from ....engine.scheduler.loop import drain
+from ....engine.engine import drain
 from ....engine.step import PageUpdate, Runner, StepPlan
 from ....ipc.sequences import Generate
 from .findings import Finding, rate

@@ -2,9 +2,9 @@ import sys
 
 import pytest
 
+from stoker.engine.cache.lease import Claim, PageTable
 from stoker.engine.cache.pool import PagePool
-from stoker.engine.cache.table import Claim, PageTable
-from tests.engine.scheduler.harness import Harness, text
+from tests.support.harness import Harness, text
 
 
 def count_lines(function):

@@ -1,8 +1,8 @@
 import pytest
 
 from stoker.engine.cache.shares import IDLE_SECONDS
-from tests.engine.scheduler.harness import Harness
 from tests.support.fake_model import TimedRunner
+from tests.support.harness import Harness
 
 
 def prompt(number, length=500):

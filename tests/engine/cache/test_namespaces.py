@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engine.scheduler.harness import Harness, text
+from tests.support.harness import Harness, text
 
 pytestmark = pytest.mark.parametrize("page_size", [1, 16])
 

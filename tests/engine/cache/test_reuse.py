@@ -4,8 +4,8 @@ from operator import eq
 
 import pytest
 
-from tests.engine.scheduler.harness import Harness, text
 from tests.support.fake_model import POISON, SLOW_CPU
+from tests.support.harness import Harness, text
 
 pytestmark = pytest.mark.parametrize("page_size", [1, 16, 32])
 

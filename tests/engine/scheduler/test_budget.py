@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.engine.scheduler.harness import Harness, text
 from tests.support.fake_model import FAST_CPU, GPU, SLOW_CPU, Device, TimedRunner
+from tests.support.harness import Harness, text
 
 cpus = pytest.mark.parametrize("device", [SLOW_CPU, FAST_CPU], ids=["slow", "fast"])
 

@@ -1,5 +1,5 @@
-from tests.engine.scheduler.harness import Harness, text
 from tests.support.fake_model import FAST_CPU, Device
+from tests.support.harness import Harness, text
 
 
 def drafted(plans):

@@ -9,11 +9,11 @@ import torch
 from stoker.engine.step import NO_TOKEN
 from stoker.ipc.calls import Pin
 from stoker.ipc.sampling import Logprobs
-from tests.engine.scheduler.harness import Harness, text
 from tests.support import fake_model
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engine import load
 from tests.support.fake_model import POISON, FakeRunner, solo
+from tests.support.harness import Harness, text
 
 GARBAGE = 12345
 
@@ -111,7 +111,7 @@ def test_a_real_back_end_goes_on_after_a_failed_forward_pass(backend, tmp_path, 
         for seed in range(3):
             harness.submit(text(20, 1) + text(9, seed), 10, seed=seed, frequency_penalty=1.0)
         harness.finish()
-        return harness.replies, harness.pipeline.roster.num_preemptions
+        return harness.replies, harness.engine.roster.num_preemptions
 
     def forward(*arguments):
         if next(calls) in (0, 6):

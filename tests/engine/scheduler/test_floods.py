@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engine.scheduler.harness import Harness, text
+from tests.support.harness import Harness, text
 
 
 def flood(harness, count, max_tokens, user="flood", **options):
@@ -59,7 +59,7 @@ def test_long_replies_have_all_that_modest_users_leave():
     harness.ask(text(40, 50), 0, user="modest")
     flood(harness, 10, 42)
     harness.finish()
-    assert harness.pipeline.status().num_preemptions == 0
+    assert harness.engine.status().num_preemptions == 0
 
 
 def test_a_users_only_reply_may_take_the_whole_pool():
@@ -76,7 +76,7 @@ def test_a_newcomer_neither_waits_for_a_flood_nor_is_preempted_for_it(short_of, 
     harness = Harness(page_size=4, **short_of)
     flood(harness, 12, 60, priority=priority)
     harness.step(25)
-    assert harness.pipeline.status().num_waiting
+    assert harness.engine.status().num_waiting
     assert longest_gap(harness, harness.submit(text(30, 50), 30, user="modest")) <= 3
     harness.finish()
     harness.check_replies()
@@ -89,7 +89,7 @@ def test_a_newcomer_preempts_no_better_priority_and_nobodys_only_sequence():
     flood(harness, 1, 20, "third", priority=1)
     harness.step(3)
     harness.ask(text(10, 50), user="late")
-    assert harness.pipeline.status().num_preemptions == 0
+    assert harness.engine.status().num_preemptions == 0
 
 
 def test_nobody_is_preempted_for_a_newcomer_who_would_still_not_fit():
@@ -97,7 +97,7 @@ def test_nobody_is_preempted_for_a_newcomer_who_would_still_not_fit():
     flood(harness, 4, 20)
     harness.step(3)
     harness.ask(text(156, 50), user="late")
-    assert harness.pipeline.status().num_preemptions == 0
+    assert harness.engine.status().num_preemptions == 0
 
 
 def test_the_worst_priority_is_preempted_first_and_waits_behind_a_better():
@@ -114,7 +114,7 @@ def test_a_users_only_sequence_returns_before_those_that_have_not_begun():
     harness = Harness(page_size=4, num_pages=24, num_slots=2)
     first, _, third = (flood(harness, 1, 60, user)[0] for user in "abc")
     harness.step_until(lambda: first.reason)
-    assert harness.pipeline.status().num_preemptions == 1
+    assert harness.engine.status().num_preemptions == 1
     assert not third.tokens
 
 
@@ -125,7 +125,7 @@ def test_a_sequence_that_is_always_the_first_to_be_preempted_still_ends():
     last = harness.submit(text(50, 50), 30, user="last", priority=10)
     while not last.reason:
         assert len(harness.requests) < 40
-        if harness.pipeline.status().num_waiting < 3:
+        if harness.engine.status().num_waiting < 3:
             flood(harness, 1, 30)
         harness.step()
     harness.finish()

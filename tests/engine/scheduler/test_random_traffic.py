@@ -2,10 +2,10 @@ import random
 
 import pytest
 
-from stoker.engine.disk import loader, saver
+from stoker.engine.cache.tiers import loader, saver
 from stoker.ipc.calls import Export, Pin, Pinned, Unpin
-from tests.engine.scheduler.harness import Harness
 from tests.support.fake_model import GPU, POISON, SLOW_CPU, VOCAB_SIZE, Device
+from tests.support.harness import Harness
 
 CRAWLING = Device(step=0.3, token=0.05, context=1e-4)
 NAMESPACES = ["", "", "other"]
@@ -127,7 +127,7 @@ def run_one_server(harness, rng, num_requests, folder):
     harness.check_replies()
     for answer in harness.answers.values():
         assert not isinstance(answer, Pinned) or answer.num_cached_tokens < answer.pin.num_tokens
-    if disk := harness.pipeline.disk:
+    if disk := harness.engine.disk:
         on_disk = sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
         assert on_disk <= disk.index.num_bytes <= disk.index.max_bytes
 

@@ -4,9 +4,9 @@ import time
 
 from stoker.ipc.calls import Pin, Unpin
 from stoker.ipc.sequences import StepOutput
-from tests.engine.scheduler.harness import Harness, text
-from tests.engine.scheduler.test_loop import request, serve
+from tests.engine.test_engine import request, serve
 from tests.support.fake_model import FakeRunner
+from tests.support.harness import Harness, text
 
 
 def last_status(batches):
@@ -32,7 +32,7 @@ def test_a_preempted_sequence_is_launched_once_and_counted():
         harness.submit(text(8, seed), 70)
     num_admissions = sum(len(plan.admissions) for plan in harness.finish())
     assert [entry.id for output in harness.outputs for entry in output.launched] == [0, 1, 2, 3]
-    assert harness.pipeline.status().num_preemptions == num_admissions - 4 > 0
+    assert harness.engine.status().num_preemptions == num_admissions - 4 > 0
 
 
 def test_the_status_tells_running_from_waiting():
@@ -40,7 +40,7 @@ def test_the_status_tells_running_from_waiting():
     for seed in range(5):
         harness.submit(text(20, seed), 10)
     harness.step(2)
-    status = harness.pipeline.status()
+    status = harness.engine.status()
     assert (status.num_running, status.num_waiting, status.running_tokens) == (2, 3, 64)
 
 

@@ -3,8 +3,8 @@
 import pytest
 
 from stoker.engine.step import MAX_SCORED_TOKENS
-from tests.engine.scheduler.harness import Harness, text
 from tests.support.fake_model import POISON
+from tests.support.harness import Harness, text
 
 
 def test_a_newcomer_joins_the_running_batch_in_chunks():

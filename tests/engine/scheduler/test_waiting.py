@@ -1,6 +1,6 @@
 from stoker.engine.scheduler.waiting import MAX_OVERTAKES
-from tests.engine.scheduler.harness import Harness
 from tests.support.fake_model import TimedRunner
+from tests.support.harness import Harness
 
 
 def order_of_service(arrivals):

@@ -12,7 +12,7 @@ import pytest
 from msgspec.structs import replace
 
 from stoker.engine import host
-from stoker.engine.disk.kvfile import KvFile, KvWriter, UnusableError
+from stoker.engine.cache.tiers.disk.kvfile import KvFile, KvWriter, UnusableError
 from stoker.engine.models.families import read_config
 from stoker.engine.weights.checkpoint import Safetensors
 from stoker.engine.weights.fingerprint import describe

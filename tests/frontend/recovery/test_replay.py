@@ -10,9 +10,9 @@ import pytest
 from stoker.frontend.errors import ApiError
 from stoker.frontend.recovery.backlog import MAX_STRIKES, MAX_UNTRIED
 from stoker.frontend.stats.metrics import Metrics
-from tests.engine.scheduler.harness import text
 from tests.support.crashing import System
 from tests.support.fake_model import POISON
+from tests.support.harness import text
 from tests.support.scripted import ScriptedServer
 from tests.support.scripted_scheduler import FATAL_ENDING
 from tests.support.server import wait_until
@@ -75,7 +75,7 @@ async def test_random_deaths_change_no_reply_and_no_count(seed):
             number = rng.randrange(len(system.replicas))
             if rng.random() < 0.4:
                 system.replace_detokenizer(num_lost=rng.randrange(9))
-            elif system.replicas[number].pipeline:
+            elif system.replicas[number].engine:
                 system.kill(number)
         requests += [system.submit(**request) for request in waiting]
         replies += await system.finish(requests[first:])

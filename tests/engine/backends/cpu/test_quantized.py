@@ -94,7 +94,10 @@ def test_the_parts_of_one_projection_may_differ_in_type(instruction_set):
     parts = [random_matrix(kind, rows) for kind, rows in kinds.items()]
     x, bias = inputs(9, 512), inputs(1, 128)[0]
     actual = apply(instruction_set, lambda layers: layers.linear(parts, bias), x)
-    assert relative_error(actual, x @ np.vstack(list(map(dense, parts)), dtype=np.float32).T + bias) < 0.02
+    assert (
+        relative_error(actual, x @ np.vstack(list(map(dense, parts)), dtype=np.float32).T + bias)
+        < 0.02
+    )
 
 
 @pytest.mark.parametrize("up_kind", ["Q4_K", "Q6_K"])

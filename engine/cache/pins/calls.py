@@ -1,0 +1,176 @@
+"""Answers the calls of `ipc/calls.py`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec import msgpack
+
+from ....ipc.calls import (
+    Call,
+    CallAnswer,
+    Declined,
+    Done,
+    Export,
+    ListPins,
+    Pin,
+    PinInfo,
+    PinList,
+    Pinned,
+    Prepare,
+    Restore,
+    Restored,
+    SaveCache,
+    Store,
+    Unpin,
+)
+from ....ipc.sequences import EngineInfo
+from ...tasks import wait
+from ..lease import Claim
+from ..pool import PagePool
+from ..tiers.disk.folder import reason_of
+from ..tiers.disk.index import Piece
+from ..tiers.disk.kvfile import UnusableError
+from ..tiers.disk.records import PinRecord
+from ..tiers.disk.transfer import Transfer
+from ..tree import SYSTEM, digest
+from .registry import PinnedPrefix, Pins
+from .store import DeclineError, Keeper
+
+
+@dataclass
+class Calls:
+    info: EngineInfo
+    token_bytes: int
+    pool: PagePool
+    pins: Pins
+    keeper: Keeper
+    transfer: Transfer | None  # None: the runner has no KV to move
+    clock: Callable[[], float]
+
+    async def answer(self, call: Call) -> CallAnswer:
+        try:
+            match call:
+                case Prepare():
+                    if call.system_prompt:
+                        self._check_length(SYSTEM, call.system_prompt, "the system prompt")
+                    records = [msgpack.decode(pin, type=PinRecord) for pin in call.pins]
+                    await self.keeper.prepare(call.system_prompt, records)
+                case Pin():
+                    return await self._pin(call)
+                case Unpin():
+                    await self._unpin(call)
+                case ListPins():
+                    pins = map(self._describe, self.pins.in_namespace(digest(call.namespace)))
+                    return PinList(call.id, sorted(pins, key=lambda pin: pin.name))
+                case Export():
+                    record = self._find(call).record
+                    await self._export(record.namespace, record.tokens, call)
+                case Store():
+                    await self._export(digest(call.namespace), call.tokens, call)
+                case Restore():
+                    return await self._restore(call)
+                case SaveCache():
+                    if not await self.keeper.save_cache():
+                        raise DeclineError("failed", "the cache folder could not be written")
+        except DeclineError as error:
+            return Declined(call.id, error.reason, str(error))
+        return Done(call.id)
+
+    async def _pin(self, call: Pin) -> Pinned:
+        now, namespace = self.clock(), digest(call.namespace)
+        if isinstance(call.source, str):
+            tokens, imported = await self._open(Path(call.source))
+        else:
+            tokens, imported = call.source, []
+        self._check_length(namespace, tokens, "the prompt")
+        record = PinRecord(
+            namespace=namespace,
+            name=call.name,
+            tokens=tokens,
+            created_at=now,
+            expires_at=None if call.ttl is None else now + call.ttl,
+        )
+        pin = PinnedPrefix(record)
+        num_cached = await self.keeper.pin(pin, call.user, imported)
+        return Pinned(call.id, self._describe(pin), num_cached, msgpack.encode(record))
+
+    async def _restore(self, call: Restore) -> Restored:
+        namespace = digest(call.namespace)
+        tokens, imported = await self._open(Path(call.path))
+        self._check_length(namespace, tokens, "the file")
+        table, _ = await self.keeper.compute(namespace, tokens, call.user, imported)
+        table.release()
+        return Restored(call.id, tokens)
+
+    async def _unpin(self, call: Unpin) -> None:
+        try:
+            if erasing := self.keeper.unpin(self._find(call)):
+                await wait(erasing)
+        except OSError as error:
+            raise DeclineError(
+                "failed",
+                "the prompt is unpinned, but will return at the next start, since its record "
+                f"cannot be deleted: {reason_of(error)}",
+            ) from None
+
+    async def _open(self, path: Path) -> tuple[list[int], list[Piece]]:
+        try:
+            return await self._need_transfer().open(path)
+        except UnusableError as error:
+            raise DeclineError("invalid", f"the KV file cannot be used: {error}") from None
+        except OSError as error:
+            raise DeclineError("failed", f"cannot read the KV file: {reason_of(error)}") from None
+
+    async def _export(self, namespace: str, tokens: list[int], call: Export | Store) -> None:
+        transfer = self._need_transfer()
+        self._check_length(namespace, tokens, "the prompt")
+        table, _ = await self.keeper.compute(namespace, tokens, call.user, [])
+        try:
+            await transfer.export(table, tokens, Path(call.path))
+        except (OSError, UnusableError) as error:
+            raise DeclineError("failed", f"cannot write the KV file: {reason_of(error)}") from None
+        finally:
+            table.release()
+
+    def _need_transfer(self) -> Transfer:
+        if self.transfer is None:
+            raise DeclineError("failed", "this back end cannot export or import KV")
+        return self.transfer
+
+    def _find(self, call: Unpin | Export) -> PinnedPrefix:
+        if pin := self.pins.by_name.get((digest(call.namespace), call.name)):
+            return pin
+        raise DeclineError("not_found", f"no prompt is pinned as {call.name!r}")
+
+    def _check_length(self, namespace: str, tokens: list[int], what: str) -> None:
+        if not tokens:
+            raise DeclineError("invalid", f"{what} is empty")
+        if len(tokens) >= self.info.context_length:
+            raise DeclineError(
+                "invalid",
+                f"{what} has {len(tokens)} tokens, and must be shorter than the context of "
+                f"{self.info.context_length}",
+            )
+        pool = self.pool
+        # The system prompt must leave a page for requests to run in.
+        room = pool.num_pages - len(pool.system) - (namespace == SYSTEM)
+        if Claim(pool, namespace, tokens, len(tokens) - 1).num_pages > room:
+            raise DeclineError(
+                "no_room",
+                f"{what} has {len(tokens)} tokens, and the KV pool has room for "
+                f"{room * pool.page_size}; raise --num-tokens",
+            )
+
+    def _describe(self, pin: PinnedPrefix) -> PinInfo:
+        record = pin.record
+        return PinInfo(
+            name=record.name,
+            num_tokens=len(record.tokens),
+            num_bytes=len(record.tokens) * self.token_bytes,
+            tier=pin.tier,
+            on_disk=pin.on_disk,
+            hits=pin.hits,
+            created_at=record.created_at,
+            expires_at=record.expires_at,
+        )

@@ -1,0 +1,172 @@
+"""The pins' accounts: their names, their hits, their expiry and their share of the pool."""
+
+from bisect import bisect_left, bisect_right, insort
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from ....ipc.calls import Tier
+from ....ipc.sequences import SequenceId
+from ..lease import Claim, PageTable
+from ..pool import PagePool
+from ..tiers.disk.index import Block
+from ..tiers.disk.records import PinRecord
+from ..tree import TOKEN_BYTES, Key, Node, num_common_tokens, pack
+
+_key_of = attrgetter("key")
+
+
+@dataclass(slots=True, eq=False)
+class PinnedPrefix:
+    record: PinRecord
+    key: Key = field(init=False)  # its tokens, packed
+    table: PageTable | None = None  # while it is held in the pool
+    blocks: list[Block] = field(default_factory=list)  # pinned on disk: for all its tokens, or none
+    recorded: bool = False
+    hits: int = 0
+
+    def __post_init__(self) -> None:
+        self.key = pack(self.record.tokens)
+
+    @property
+    def stored(self) -> bool:
+        return bool(self.blocks) and all(block.state == "stored" for block in self.blocks)
+
+    @property
+    def on_disk(self) -> bool:
+        return self.recorded and self.stored
+
+    @property
+    def tier(self) -> Tier:
+        return "memory" if self.table else "disk" if self.stored else "none"
+
+
+class Pins:
+    def __init__(self, pool: PagePool) -> None:
+        self.by_name: dict[tuple[str, str], PinnedPrefix] = {}  # by namespace and name
+        self.needs_refill = False  # a pin that is out of a tier may now have a place there
+        self.may_be_unwritten = False  # so that refill must see to the disk too
+        self.num_tokens = 0  # of all pins, counting what they share each time
+        self._pool = pool
+        self._by_tokens: dict[str, list[PinnedPrefix]] = {}  # by namespace, sorted by key
+        self._resident: OrderedDict[PinnedPrefix, None] = OrderedDict()  # least recently hit first
+        self._expiries: list[tuple[float, str, str]] = []  # sorted
+        self._displacers: set[SequenceId] = set()
+
+    @property
+    def max_pages(self) -> int:
+        """Half of what the system prompt leaves."""
+        return (self._pool.num_pages - len(self._pool.system)) // 2
+
+    @property
+    def num_pages(self) -> int:
+        return self._pool.num_pinned - len(self._pool.system)
+
+    @property
+    def displaced(self) -> bool:
+        return bool(self._displacers)
+
+    @property
+    def next_expiry(self) -> float | None:
+        return self._expiries[0][0] if self._expiries else None
+
+    def expired(self, now: float) -> PinnedPrefix | None:
+        if self._expiries and self._expiries[0][0] <= now:
+            return self.by_name[self._expiries[0][1:]]
+        return None
+
+    def in_namespace(self, namespace: str) -> list[PinnedPrefix]:
+        return self._by_tokens.get(namespace, [])
+
+    def namesake(self, pin: PinnedPrefix) -> PinnedPrefix | None:
+        """The listed pin of that name, which may be `pin` itself."""
+        return self.by_name.get((pin.record.namespace, pin.record.name))
+
+    def is_listed(self, pin: PinnedPrefix) -> bool:
+        """It may have been unpinned or replaced while a task was waiting."""
+        return self.namesake(pin) is pin
+
+    def add(self, pin: PinnedPrefix) -> None:
+        record = pin.record
+        self.by_name[record.namespace, record.name] = pin
+        self.num_tokens += len(record.tokens)
+        insort(self._by_tokens.setdefault(record.namespace, []), pin, key=_key_of)
+        if record.expires_at is not None:
+            insort(self._expiries, (record.expires_at, record.namespace, record.name))
+
+    def remove(self, pin: PinnedPrefix) -> None:
+        record = pin.record
+        del self.by_name[record.namespace, record.name]
+        self.num_tokens -= len(record.tokens)
+        pins = self._by_tokens[record.namespace]
+        del pins[pins.index(pin, bisect_left(pins, pin.key, key=_key_of))]
+        if not pins:
+            del self._by_tokens[record.namespace]
+        if record.expires_at is not None:
+            self._expiries.remove((record.expires_at, record.namespace, record.name))
+        if pin.table:
+            self._release(pin)
+            self.needs_refill = True
+
+    def count_hits(self, namespace: str, prompt: list[int]) -> None:
+        if not (pins := self._by_tokens.get(namespace)):
+            return
+        key, end = pack(prompt), len(pins)
+        # A pin that begins the prompt sorts before it, and begins every pin between the two.
+        while end := bisect_right(pins, key, hi=end, key=_key_of):
+            end -= 1
+            pin = pins[end]
+            if key.startswith(pin.key):
+                pin.hits += 1
+                if pin.table:
+                    self._resident.move_to_end(pin)
+            else:
+                key = key[: num_common_tokens(key, pin.key) * TOKEN_BYTES]
+
+    def may_fit(self, pin: PinnedPrefix) -> bool:
+        """Whether the share has room for a pin, in place of its namesake."""
+        tokens = pin.record.tokens
+        claim = Claim(self._pool, pin.record.namespace, tokens, len(tokens))
+        shared = {node for node in claim.found if node.num_pins}
+        num_freed = len(self._held_only_by_namesake(pin) - shared)
+        return self.num_pages - num_freed + claim.num_pages - len(shared) <= self.max_pages
+
+    def hold(self, pin: PinnedPrefix, table: PageTable) -> bool:
+        """Keep a sealed table if the share has room, once any namesake has been removed."""
+        self._pool.pin(table.held)
+        if self.num_pages - len(self._held_only_by_namesake(pin)) > self.max_pages:
+            self._pool.unpin(table.held)
+            table.release()
+            return False
+        pin.table = table
+        self._resident[pin] = None
+        self._pool.num_releases += 1  # whoever waits for these pages can now make them give way
+        return True
+
+    def give_way(self, sequence: SequenceId) -> bool:
+        """Release a pin's pages until a sequence has ended. False if no pin holds any."""
+        if not self._resident:
+            return False
+        self._release(next(iter(self._resident)))
+        self._displacers.add(sequence)
+        return True
+
+    def note_end(self, sequence: SequenceId) -> None:
+        if sequence in self._displacers:
+            self._displacers.remove(sequence)
+            self.needs_refill = True
+
+    def note_unwritten(self) -> None:
+        self.needs_refill = self.may_be_unwritten = True
+
+    def _held_only_by_namesake(self, pin: PinnedPrefix) -> set[Node]:
+        old = self.namesake(pin)
+        held = old.table.held if old and old.table else []
+        return {node for node in held if node.num_pins == 1}
+
+    def _release(self, pin: PinnedPrefix) -> None:
+        assert pin.table is not None
+        self._pool.unpin(pin.table.held)
+        pin.table.release()
+        pin.table = None
+        del self._resident[pin]

@@ -1,0 +1,249 @@
+"""One replica's files in the cache folder. Once the server has started, only threads call this."""
+
+import fcntl
+import logging
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from .....ipc.errors import StartupError
+from . import records
+from .index import Block
+from .kvfile import KvFile, KvWriter, LaterVersionError, UnusableError
+from .model import KvModel
+from .records import PinRecord
+
+log = logging.getLogger(__name__)
+
+# Nothing with any other name is ever read, moved or deleted.
+_BLOCK = re.compile(r"[0-9a-f]{64}\.safetensors")
+_RECORD = re.compile(r"[0-9a-f]{64}\.json")
+_UNFINISHED = re.compile(r"[0-9a-f]{64}\.(safetensors|json)\.part")
+_MODEL = re.compile(r"[0-9a-f]{16}")
+_REPLICA = re.compile(r"replica-([0-9]+)")
+
+
+def lock(top: Path, replica: int) -> BinaryIO:
+    """Claim a replica's part of the folder until the file is closed or the process ends."""
+    try:
+        top.mkdir(0o700, parents=True, exist_ok=True)
+        file = (top / f"replica-{replica}.lock").open("ab")
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            file.close()
+            raise
+    except BlockingIOError:
+        raise StartupError(
+            f"--cache-dir {top} is in use by another server; give each server a folder of its own"
+        ) from None
+    except OSError as error:
+        raise StartupError(f"cannot use --cache-dir {top}: {reason_of(error)}") from None
+    return file
+
+
+def reason_of(error: Exception) -> str:
+    """Without the path that an `OSError` would name."""
+    return (error.strerror if isinstance(error, OSError) else None) or str(error)
+
+
+class CacheFolder:
+    def __init__(self, top: Path, model: KvModel, replica: int = 0, num_replicas: int = 1) -> None:
+        self.model = model
+        self.path = top / model.folder_name / f"replica-{replica}"
+        self._pins = self.path.with_name("pins")
+        self._carried_over = self.path.with_name("pins-carried-over")
+        self._is_first = replica == 0
+        if self._is_first:
+            self._inherit(top, num_replicas)
+        for folder in [self.path, self._pins] if self._is_first else [self.path]:
+            for path in _named(folder, _UNFINISHED):
+                _delete(path)
+
+    def scan(self) -> list[Block]:
+        """The usable blocks, least recently used first."""
+        found = []
+        for path in _named(self.path, _BLOCK):
+            try:
+                file = KvFile(path, self.model)
+                block = Block(file.prefix, file.start, file.key, file.num_bytes, "stored")
+                block.used_at = path.stat().st_mtime_ns
+                if block.file_name != path.name:
+                    raise UnusableError("it holds other tokens than its name says")
+                found.append(block)
+            except (OSError, UnusableError) as error:
+                warn_unusable(path, error)
+                if not isinstance(error, LaterVersionError | OSError):
+                    _delete(path)
+        return sorted(found, key=lambda block: block.used_at)
+
+    def free_bytes(self) -> int:
+        """Of the volume, on which the folder may not have been made yet."""
+        for folder in (self.path, *self.path.parents):
+            with suppress(OSError):
+                return shutil.disk_usage(folder).free
+        return 0
+
+    def missing(self, blocks: list[Block]) -> list[Block]:
+        return [block for block in blocks if not os.access(self.path / block.file_name, os.R_OK)]
+
+    def write(self, block: Block, kv: memoryview) -> None:
+        path = self.path / block.file_name
+        with _replacing(path) as file:
+            KvWriter(file, self.model, block.key, block.start, block.prefix).append(kv)
+        os.utime(path, ns=(block.used_at, block.used_at))
+
+    def read(self, block: Block) -> bytes:
+        file = KvFile(self.path / block.file_name, self.model)
+        if (file.prefix, file.key) != (block.prefix, block.key):
+            raise UnusableError("it holds other tokens than its name says")
+        return file.read(0)
+
+    def touch(self, blocks: list[Block]) -> None:
+        """Carry the order of use over to the next start."""
+        for block in blocks:
+            with suppress(OSError):
+                os.utime(self.path / block.file_name, ns=(block.used_at, block.used_at))
+
+    def sync(self, blocks: list[Block]) -> None:
+        for block in blocks:
+            _sync(self.path / block.file_name)
+        for folder in (self.path, *self.path.parents[:2]):
+            _sync(folder)
+
+    def delete(self, block: Block) -> None:
+        _delete(self.path / block.file_name)
+
+    def read_records(self) -> list[PinRecord]:
+        """The first time, also those of the model that an earlier release ran in its place."""
+        former = self._former_pins()  # before our own, which replica 0 may be adding to
+        found = self._records_in(self._pins)
+        if former:
+            found = self._records_in(former) | found
+            if self._is_first:
+                self._carry_over(former, list(found.values()))
+        return sorted(found.values(), key=lambda record: record.created_at)
+
+    def write_record(self, record: PinRecord) -> None:
+        if not self._is_first:
+            return
+        path, old = self._pins / record.file_name, None
+        with suppress(OSError, UnusableError):
+            old = records.decode(path.read_bytes())
+        if old == record:
+            return
+        try:
+            with _replacing(path) as file:
+                file.write(records.encode(record))
+                file.flush()
+                os.fsync(file.fileno())
+            for folder in (self._pins, *self._pins.parents[:2]):
+                _sync(folder)
+        except OSError:
+            if old and old.tokens != record.tokens:  # or that prompt would come back in its place
+                _delete(path)
+            raise
+
+    def delete_record(self, record: PinRecord) -> None:
+        if self._is_first:
+            (self._pins / record.file_name).unlink(missing_ok=True)
+            with suppress(OSError):
+                _sync(self._pins)
+
+    def _records_in(self, folder: Path) -> dict[str, PinRecord]:
+        found = {}
+        for path in _named(folder, _RECORD):
+            try:
+                record = records.decode(path.read_bytes())
+                if record.file_name != path.name:
+                    raise UnusableError("it records another pin than its name says")
+                if not record.tokens or not all(
+                    0 <= token < self.model.vocab_size for token in record.tokens
+                ):
+                    raise UnusableError("its tokens are not this model's")
+                found[path.name] = record
+            except (OSError, UnusableError) as error:
+                log.warning("WARNING: ignoring the pin in %s: %s", path, reason_of(error))
+        return found
+
+    def _former_pins(self) -> Path | None:
+        top = self.path.parents[1]
+        others = {folder / "pins" for folder in _named(top, _MODEL)} - {self._pins}
+        others = {pins for pins in others if _named(pins, _RECORD)}
+        if not others or os.access(self._carried_over, os.F_OK):
+            return None
+        former = self.model.former  # asked last, since it may mean reading weights
+        return pins if former and (pins := top / former.folder_name / "pins") in others else None
+
+    def _carry_over(self, former: Path, pins: list[PinRecord]) -> None:
+        """Copies, since that folder is right for a config that does describe the former model."""
+        log.warning(
+            "WARNING: an earlier release misread this model, so the KV in %s is not used; "
+            "its pins are computed again",
+            former.parent,
+        )
+        try:
+            for record in pins:
+                self.write_record(record)
+            self._carried_over.touch()  # or a pin that is deleted would come back
+            _sync(self._carried_over.parent)
+        except OSError as error:
+            log.warning("WARNING: cannot copy the pins in %s: %s", former, reason_of(error))
+
+    def _inherit(self, top: Path, num_replicas: int) -> None:
+        """Take over the blocks of replicas that an earlier run had and this one has not."""
+        for folder in _named(self.path.parent, _REPLICA):
+            if (replica := int(folder.name.removeprefix("replica-"))) >= num_replicas:
+                # One that is locked belongs to a replica on another machine.
+                with suppress(StartupError, OSError), lock(top, replica):
+                    self.path.mkdir(0o700, exist_ok=True)
+                    for path in _named(folder, _BLOCK) + _named(folder, _UNFINISHED):
+                        path.replace(self.path / path.name)
+                    folder.rmdir()
+
+
+def warn_unusable(path: Path, error: Exception) -> None:
+    log.warning(
+        "WARNING: cannot use the cache file %s: %s. Its tokens will be computed again.",
+        path,
+        reason_of(error),
+    )
+
+
+def _named(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
+    try:
+        return [path for path in folder.iterdir() if pattern.fullmatch(path.name)]
+    except OSError:
+        return []
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """Nobody sees the file until it is whole."""
+    unfinished = path.with_name(path.name + ".part")
+    try:
+        path.parent.parent.mkdir(0o700, parents=True, exist_ok=True)
+        path.parent.mkdir(0o700, exist_ok=True)
+        with unfinished.open("wb") as file:
+            yield file
+        unfinished.replace(path)
+    except BaseException:
+        _delete(unfinished)
+        raise
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _delete(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()

@@ -1,0 +1,238 @@
+"""The disk tier: keeps the index and the cache folder in step, from the scheduler's thread."""
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+
+from ....tasks import Tasks, wait
+from ...lease import PageTable
+from ...pool import PagePool
+from ...tree import TOKEN_BYTES, Node, pack
+from ..saver import DroppedError, Save, Saver
+from .folder import CacheFolder, reason_of, warn_unusable
+from .index import Block, DiskIndex, Piece, split
+from .kvfile import SPAN_TOKENS, UnusableError
+from .records import PinRecord
+from .spill import Spill, all_spills, spill_of
+
+log = logging.getLogger(__name__)
+
+HEADER_BYTES = 1024  # more than a block's file has beside its tokens and KV
+SECONDS_BETWEEN_WARNINGS = 60.0
+SECONDS_BEFORE_RETRY = 10.0  # from a failed write to the successful one that has pins tried again
+SECONDS_BETWEEN_MEASURES = 5.0
+VOLUME_SHARE = 0.8  # of the space within reach; the rest is left for pins, exports and others
+
+
+@dataclass(frozen=True)
+class Disk:
+    folder: CacheFolder
+    max_bytes: int
+    block_tokens: int = SPAN_TOKENS  # a multiple of the page size
+    # One writer, so that what is done to a file is done in order.
+    writer: Executor = field(default_factory=lambda: ThreadPoolExecutor(1, "disk-write"))
+    readers: Executor = field(default_factory=lambda: ThreadPoolExecutor(2, "disk-read"))
+
+
+class DiskTier:
+    def __init__(self, disk: Disk, pool: PagePool, tasks: Tasks, saver: Saver) -> None:
+        self.index = DiskIndex(disk.max_bytes)
+        self.on_pin_damaged: Callable[[], None] = lambda: None
+        self._disk, self._folder = disk, disk.folder
+        self._pool, self._tasks, self._saver = pool, tasks, saver
+        # Read now: once requests come, another replica may be changing them.
+        self._records = disk.folder.read_records()
+        self._writes: dict[Block, Future[None]] = {}  # of the pending blocks
+        self._quiet_until = self._measured_until = 0.0
+        self._failed_at: float | None = None
+        for block in self._folder.scan():
+            self.index.add(block)
+        self._set_target(self._folder.free_bytes())
+        pool.on_evict = self._on_evict
+
+    def take_records(self) -> list[PinRecord]:
+        """Those that earlier processes left. They are given once, and not kept."""
+        records, self._records = self._records, []
+        return records
+
+    def find(self, namespace: str, tokens: list[int], position: int) -> list[Piece]:
+        """What there is of `tokens` after `position`, in order and perhaps with gaps."""
+        pieces = []
+        for wanted in split(namespace, pack(tokens), self._disk.block_tokens, position):
+            block, count = self.index.closest(wanted)
+            if block and block.start + count > position:
+                pieces.append(Piece(block, block.start + count, partial(self._read, block)))
+        self._touch([piece.block for piece in reversed(pieces)])  # a prefix loses its end first
+        return pieces
+
+    def has_room_to_pin(self, namespace: str, tokens: list[int]) -> bool:
+        num_bytes = self.index.num_pinned_bytes
+        for wanted in split(namespace, pack(tokens), self._disk.block_tokens):
+            block = self.index.covering(wanted)
+            if not (block and block.num_pins):
+                num_bytes += block.num_bytes if block else self._size_of(wanted)
+        return num_bytes <= self.index.max_bytes
+
+    def pin_found(self, namespace: str, tokens: list[int]) -> list[Block]:
+        """Pin the blocks that there are for `tokens`. Those that there are not come back gone."""
+        blocks = []
+        for wanted in split(namespace, pack(tokens), self._disk.block_tokens):
+            wanted.state = "gone"
+            blocks.append(self.index.covering(wanted) or wanted)
+            self.index.pin(blocks[-1], 1)
+        return blocks
+
+    async def pin(self, table: PageTable, tokens: list[int]) -> list[Block]:
+        """Put the table's KV on disk for good. Returns the pinned blocks, or none if it cannot."""
+        namespace, size = table.root.namespace, self._pool.page_size
+        if not self.has_room_to_pin(namespace, tokens):
+            return []
+        await self._flush()  # evicted blocks may yet be dropped, and take up room until then
+        await self._measure_volume()
+        blocks = self.pin_found(namespace, tokens)
+        await self.check(blocks)
+        for number, wanted in enumerate(split(namespace, pack(tokens), self._disk.block_tokens)):
+            if blocks[number].state == "gone":
+                nodes = table.nodes[wanted.start // size :][: -(-wanted.num_tokens // size)]
+                spill = Spill(wanted, [node.page for node in nodes])
+                twin = self.index.covering(wanted)  # another pin may have come meanwhile
+                if twin or self._write(spill, time.time_ns(), to_pin=True):
+                    blocks[number] = twin or wanted
+                    self.index.pin(blocks[number], 1)
+        await self._flush()
+        stored = all(block.state == "stored" for block in blocks)
+        if stored and await self._attempt(self._disk.writer.submit(self._folder.sync, blocks)):
+            return blocks
+        self.unpin(blocks)
+        return []
+
+    async def check(self, blocks: list[Block]) -> None:
+        """Mark as gone those whose files have been deleted behind our back."""
+        stored = [block for block in blocks if block.state == "stored"]
+        for block in await wait(self._disk.writer.submit(self._folder.missing, stored)):
+            self._lose(block)
+
+    def unpin(self, blocks: list[Block]) -> None:
+        for block in reversed(blocks):
+            self.index.pin(block, -1)
+        self._trim()
+
+    async def record(self, record: PinRecord) -> bool:
+        return await self._attempt(self._disk.writer.submit(self._folder.write_record, record))
+
+    def erase(self, record: PinRecord) -> Future[None]:
+        return self._disk.writer.submit(self._folder.delete_record, record)
+
+    async def save_cache(self) -> bool:
+        """The most valuable go first, since time or room may run out. False if a write failed."""
+        self._failed_at = None
+        await self._measure_volume()
+        spills = list(all_spills(self._pool, self._disk.block_tokens))
+        self._touch([block for spill in spills if (block := self.index.covering(spill.block))])
+        now = time.time_ns()
+        for age, spill in enumerate(reversed(spills)):
+            if not self.index.covering(spill.block):
+                self._write(spill, now - age)
+        await self._flush()
+        await wait(self._disk.writer.submit(lambda: None))  # for the deletions
+        return self._failed_at is None
+
+    def _trim(self) -> None:
+        while block := self.index.surplus(time.time_ns()):
+            self._delete(block)
+
+    def _on_evict(self, node: Node) -> None:
+        if spill := spill_of(self._pool, node, self._disk.block_tokens):
+            if block := self.index.covering(spill.block):
+                self._touch([block])
+            else:
+                self._write(spill, time.time_ns())
+        self._saver.note_eviction(node.page)
+        if time.monotonic() >= self._measured_until:
+            self._measured_until = time.monotonic() + SECONDS_BETWEEN_MEASURES
+            self._tasks.spawn(self._measure_volume())
+
+    async def _measure_volume(self) -> None:
+        self._set_target(await wait(self._disk.writer.submit(self._folder.free_bytes)))
+        self._trim()
+
+    def _set_target(self, num_free_bytes: int) -> None:
+        num_stored = self.index.num_bytes - sum(block.num_bytes for block in self._writes)
+        within_reach = int(VOLUME_SHARE * (num_stored + num_free_bytes))
+        self.index.target_bytes = min(self.index.max_bytes, within_reach)
+
+    def _write(self, spill: Spill, used_at: int, to_pin: bool = False) -> bool:
+        block = spill.block
+        block.num_bytes, block.used_at = self._size_of(block), used_at
+        if not self.index.has_room(block, to_pin):
+            return False
+        self.index.add(block)
+        self._trim()
+        write = partial(self._folder.write, block)
+        saving = self._saver.save(Save(spill.pages, block.num_tokens, self._disk.writer, write))
+        self._writes[block] = self._tasks.spawn(self._finish_write(block, saving))
+        return True
+
+    async def _finish_write(self, block: Block, saving: Future[None]) -> None:
+        if await self._attempt(saving):
+            self.index.mark_stored(block)
+            if shorter := self.index.outgrown(block):
+                self._delete(shorter)
+            if self._failed_at and time.monotonic() - self._failed_at >= SECONDS_BEFORE_RETRY:
+                self._failed_at = None
+                self.on_pin_damaged()
+        else:
+            self.index.remove(block)
+        del self._writes[block]
+
+    async def _attempt(self, writing: Future[None]) -> bool:
+        try:
+            await wait(writing)
+        except (DroppedError, UnusableError):
+            return False
+        except OSError as error:
+            self._failed_at = time.monotonic()
+            if time.monotonic() >= self._quiet_until:
+                self._quiet_until = time.monotonic() + SECONDS_BETWEEN_WARNINGS
+                log.warning(
+                    "WARNING: cannot write to the cache folder %s: %s. Requests are still served.",
+                    self._folder.path,
+                    reason_of(error),
+                )
+            return False
+        return True
+
+    async def _flush(self) -> None:
+        for write in list(self._writes.values()):
+            await wait(write)
+
+    async def _read(self, block: Block) -> bytes:
+        try:
+            return await wait(self._disk.readers.submit(self._folder.read, block))
+        except (OSError, UnusableError) as error:
+            if block.state != "gone":  # or it was we who deleted it
+                warn_unusable(self._folder.path / block.file_name, error)
+                self._lose(block)
+            return b""
+
+    def _lose(self, block: Block) -> None:
+        if block.state != "gone":
+            self._delete(block)
+            if block.num_pins:
+                self.on_pin_damaged()
+
+    def _touch(self, blocks: list[Block]) -> None:
+        for moment, block in enumerate(blocks, time.time_ns()):
+            self.index.touch(block, moment)
+        if blocks:
+            self._disk.writer.submit(self._folder.touch, blocks)
+
+    def _delete(self, block: Block) -> None:
+        self.index.remove(block)
+        self._disk.writer.submit(self._folder.delete, block)
+
+    def _size_of(self, block: Block) -> int:
+        return HEADER_BYTES + block.num_tokens * (TOKEN_BYTES + self._folder.model.token_bytes)

@@ -1,0 +1,80 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from stoker.engine.weights.fingerprint import describe
+from stoker.ipc.calls import Export
+from stoker.ipc.settings import EngineSettings
+from tests.support.checkpoints import write_checkpoint
+from tests.support.engine import load
+from tests.support.fake_model import engine_info
+from tests.support.harness import Harness, text
+
+PROMPT = text(300, 0)
+
+
+@pytest.fixture
+def weights(tmp_path):
+    return write_checkpoint(tmp_path / "model")
+
+
+def start(weights, backend, folder=None):
+    runner = load(weights, backend, num_tokens=1024)
+    model = describe(EngineSettings(model_path=str(weights)), runner.info)
+    return Harness(runner, folder=folder, model=model, block_tokens=256)
+
+
+def fingerprint(weights):
+    return describe(EngineSettings(model_path=str(weights)), engine_info()).fingerprint
+
+
+@pytest.mark.parametrize("writer", ["cpu", "reference"])
+@pytest.mark.parametrize("reader", ["cpu", "reference"])
+def test_restored_and_imported_kv_give_the_same_logprobs(weights, tmp_path, writer, reader):
+    first, path = start(weights, writer, tmp_path / "cache"), str(tmp_path / "kv")
+    first.pin("rules", PROMPT[:280])
+    first.call(Export, name="rules", path=path)
+    first.ask(PROMPT, 0)
+    first.shut_down()
+    options = {"temperature": 0.0, "logprobs": 3}
+    expected = start(weights, reader).ask(PROMPT, 1, **options)
+    restored, imported = start(weights, reader, tmp_path / "cache"), start(weights, reader)
+    imported.pin("rules", path)
+    for harness, num_cached in [(restored, 299), (imported, 280)]:
+        reply = harness.ask(PROMPT, 1, **options)
+        assert reply.num_cached_tokens == num_cached
+        assert reply.logprobs[0].top_logprobs == pytest.approx(
+            expected.logprobs[0].top_logprobs, rel=0, abs=0 if writer == reader == "cpu" else 0.05
+        )
+
+
+def test_the_fingerprint_tells_a_model_from_one_with_a_single_weight_changed(weights):
+    before, tensors = fingerprint(weights), load_file(weights / "model.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+    (weights / "model.safetensors").unlink()
+    names = list(tensors)
+    for number, part in enumerate([names[5:], names[:5]]):
+        save_file({name: tensors[name] for name in part}, weights / f"{number}.safetensors")
+    places = {name: f"{name in names[:5]:d}.safetensors" for name in names}
+    (weights / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    assert fingerprint(weights) == before, "the same weights in other files"
+    tensors[names[0]].view(torch.int16).view(-1)[777] ^= 1
+    save_file({name: tensors[name] for name in names[:5]}, weights / "1.safetensors")
+    assert fingerprint(weights)["weights"] != before["weights"]
+
+
+def test_the_fingerprint_is_spelled_as_in_stored_files(tmp_path):
+    config = json.loads((write_checkpoint(tmp_path) / "config.json").read_text())
+    config["rope_scaling"] = {"rope_type": "llama3", "factor": 8}
+    config["rope_scaling"]["original_max_position_embeddings"] = 8192
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    save_file({"w": torch.ones(2, 3)}, tmp_path / "model.safetensors")
+    assert fingerprint(tmp_path) == {
+        "architecture": "llama layers=2 hidden=160 mlp=296 heads=6 kv_heads=3 head_dim=64 "
+        "bias=0 eps=1e-05",
+        "weights": "bfb32b287a4de6324cb927f80ba91b32494319b6387bf11be5b5f0e9d77cd060",
+        "quantization": "none",
+        "rope": "llama3 theta=10000 factor=8 low=1 high=4 original=8192",
+    }
