@@ -6,8 +6,8 @@ import logging
 import sys
 
 from ..ipc.errors import StartupError
-from ..launcher.layout import plan_workers
 from ..launcher.serve import serve
+from ..launcher.workers import plan_workers
 from .flags import add_serve_flags
 from .plan import add_plan_flags, plan
 from .settings import read_serve_flags

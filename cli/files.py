@@ -1,10 +1,9 @@
 """Reads the text files that flags name."""
 
-import codecs
 import re
 
 from ..ipc.errors import StartupError
-from ..ipc.paths import typed_path
+from ..ipc.files import decode_text, user_path
 
 MAX_BYTES = 32 * 2**20
 
@@ -14,14 +13,12 @@ _KEY_RULE = "a key is ASCII text without spaces, quotes, commas or semicolons"
 
 
 def read_text(flag: str, name: str) -> str:
-    """UTF-8, or UTF-16 with a byte order mark. Lines end in "\\n", however they were saved."""
     try:
-        with typed_path(name).open("rb") as file:
+        with user_path(name).open("rb") as file:
             data = file.read(MAX_BYTES + 1)
-        is_utf_16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         if len(data) > MAX_BYTES:
             raise StartupError(f"{flag} {name} is larger than {MAX_BYTES} bytes")
-        text = re.sub(r"\r\n?", "\n", data.decode("utf-16" if is_utf_16 else "utf-8-sig"))
+        text = decode_text(data)
     except OSError as error:
         raise StartupError(f"cannot read {flag} {name}: {error.strerror}") from None
     except UnicodeError:

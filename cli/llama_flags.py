@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..ipc.errors import StartupError
-from ..ipc.paths import typed_path
+from ..ipc.files import user_path
 from ..ipc.settings import KvCacheDtype, ReasoningParser
 from .values import between, one_of, or_automatic, whole
 
@@ -101,7 +101,7 @@ def make_slot_folder(name: str | None) -> Path | None:
         return None
     if not name:
         raise StartupError("--slot-save-path is empty; name a folder")
-    folder = typed_path(name).absolute()
+    folder = user_path(name).absolute()
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:

@@ -6,8 +6,8 @@ import os
 from msgspec.structs import replace
 
 from ..ipc.errors import StartupError
-from ..launcher.layout import plan_workers
 from ..launcher.summary import fact_lines
+from ..launcher.workers import plan_workers
 from .flags import add_serve_flags
 from .settings import read_serve_flags
 

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from ..ipc.errors import StartupError
-from ..ipc.paths import typed_path
+from ..ipc.files import user_path
 from ..ipc.settings import Device, EngineSettings
 from ..launcher.nodes.topology import Topology
 from ..launcher.settings import ServerSettings
@@ -71,7 +71,7 @@ def _read_engine(flags: argparse.Namespace) -> EngineSettings:
         max_prefill_length=flags.max_prefill_length,
         dummy_weight=flags.dummy_weight,
         cuda_graph_max_bs=flags.cuda_graph_max_bs,
-        cache_dir=flags.cache_dir and str(typed_path(flags.cache_dir).absolute()),
+        cache_dir=flags.cache_dir and str(user_path(flags.cache_dir).absolute()),
         cache_disk_gb=flags.cache_disk_gb or DEFAULT_ENGINE.cache_disk_gb,
     )
 

@@ -35,7 +35,7 @@ class Contents(Struct):
 
 
 class Cached:
-    """A `Source` that raises `NotCachedError` where only the hub knows the answer."""
+    """A `ModelSource` that raises `NotCachedError` where only the hub knows the answer."""
 
     def __init__(self, repo: str, revision: str | None) -> None:
         self._repo = repo

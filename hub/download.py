@@ -15,7 +15,7 @@ from .cache import Cached, NotCachedError, Offline
 from .files import (
     CONFIG,
     OLDER_DOCUMENTS,
-    Source,
+    ModelSource,
     choose_documents,
     choose_weights,
     lacks,
@@ -83,7 +83,7 @@ class HubModel:
         except CACHE_FAILURES:
             return None
 
-    def _gather(self, source: Source) -> Path:
+    def _gather(self, source: ModelSource) -> Path:
         names = source.names
         if not self.tag:
             try:
@@ -93,7 +93,7 @@ class HubModel:
                     raise
         return self._gather_gguf(source)
 
-    def _gather_folder(self, source: Source) -> Path:
+    def _gather_folder(self, source: ModelSource) -> Path:
         if self.with_weights:
             refuse_adapter(source)
         if (config := source.get(CONFIG)) is None:
@@ -106,7 +106,7 @@ class HubModel:
             choose_weights(source)
         return config.parent
 
-    def _gather_gguf(self, source: Source) -> Path:
+    def _gather_gguf(self, source: ModelSource) -> Path:
         first = choose_gguf(source.names, self.tag)
         if first is None and not source.names:
             raise self._no_such_model()

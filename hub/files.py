@@ -27,7 +27,7 @@ DOCUMENTS = (
 LFS_POINTER = b"version https://git-lfs"
 
 
-class Source(Protocol):
+class ModelSource(Protocol):
     """A folder, or a repository on the hub. In messages it is its `str`."""
 
     @property
@@ -63,20 +63,20 @@ def files_at(path: Path, with_weights: bool = True) -> ModelFiles:
     return files
 
 
-def choose_documents(source: Source) -> list[str]:
+def choose_documents(source: ModelSource) -> list[str]:
     tokenizer = next((name for name in TOKENIZERS if source.get(name)), None)
     own = [tokenizer, MERGES] if tokenizer == "vocab.json" else [tokenizer]
     return [name for name in [*DOCUMENTS, *own] if name and source.get(name)]
 
 
-def require_tokenizer(source: Source, documents: list[str]) -> None:
+def require_tokenizer(source: ModelSource, documents: list[str]) -> None:
     if not set(TOKENIZERS) & set(documents):
         raise lacks(source, " or ".join(TOKENIZERS))
     if "vocab.json" in documents and MERGES not in documents:
         raise lacks(source, f"{MERGES} beside its vocab.json")
 
 
-def choose_weights(source: Source) -> tuple[list[str], list[str]]:
+def choose_weights(source: ModelSource) -> tuple[list[str], list[str]]:
     """The index, if one is used, and the safetensors. Whatever else lies there is not the model."""
     refuse_adapter(source)
     config = source.get(CONFIG)
@@ -99,7 +99,7 @@ def choose_weights(source: Source) -> tuple[list[str], list[str]]:
     raise lacks(source, f"{' or '.join(choices)}; {hint}")
 
 
-def refuse_adapter(source: Source) -> None:
+def refuse_adapter(source: ModelSource) -> None:
     """transformers would apply it, so the weights beside it are not the model."""
     if source.get(ADAPTER_CONFIG) and any(map(source.get, ADAPTER_WEIGHTS)):
         raise StartupError(
@@ -108,7 +108,7 @@ def refuse_adapter(source: Source) -> None:
         )
 
 
-def lacks(source: Source, what: str) -> StartupError:
+def lacks(source: ModelSource, what: str) -> StartupError:
     return StartupError(f"{source} cannot be served: it has no {what}")
 
 
@@ -139,7 +139,7 @@ def _refuse_pointer(path: Path) -> None:
             raise StartupError(f"{path} is only a Git LFS pointer; fetch it with `git lfs pull`")
 
 
-def _shards(source: Source, index: Path) -> list[str]:
+def _shards(source: ModelSource, index: Path) -> list[str]:
     places = _field(index, "weight_map")
     if not places or not isinstance(places, dict):
         raise StartupError(f"cannot read {index}: it has no weight_map")

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..ipc.errors import StartupError
+from ..ipc.files import user_path
 from ..ipc.lifecycle import Loading
-from ..ipc.paths import typed_path
 from .files import CONFIG, Folder, refuse_adapter
 from .gguf_names import gguf_models
 
@@ -34,7 +34,7 @@ def find_model(
 
 def _find_locally(model: str) -> Path | None:
     """None if `model` can only be a name on the hub."""
-    path = typed_path(model)
+    path = user_path(model)
     try:
         if path.is_dir():
             return _find_in_folder(path.resolve())

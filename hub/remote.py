@@ -16,7 +16,7 @@ NO_LIST = (401, 403, 404, 405, 501)  # as mirrors answer that serve files only b
 
 
 class Remote:
-    """A `Source`."""
+    """A `ModelSource`."""
 
     def __init__(self, repo: str, revision: str | None, report: Callable[[Loading], None]) -> None:
         self._repo = repo

@@ -12,13 +12,13 @@ from ..frontend.client.client import Pipeline
 from ..hub.held import find_change
 from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Role, WorkerSettings
-from .layout import Layout, Team
+from .background import BackgroundTasks
 from .nodes.link import Lost
-from .nodes.meeting import FirstNode, OtherNode
+from .nodes.membership import FollowerNode, HeadNode
 from .restart_policy import RestartBudget, Silence, seconds_before_restart, seconds_to_reload
 from .settings import RecoverySettings
 from .supervisor import Supervisor
-from .tasks import Tasks
+from .workers import RestartGroup, WorkerPlan
 
 SECONDS_A_TICK = 0.25
 
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class _State:
-    team: Team
+    group: RestartGroup
     epoch: int = 0
     num_failed_starts: int = 0  # in a row
     down_since: float | None = None
@@ -42,18 +42,18 @@ class Recovery:
     def __init__(
         self,
         settings: RecoverySettings,
-        layout: Layout,
+        plan: WorkerPlan,
         supervisor: Supervisor,
         pipeline: Pipeline,
-        node: FirstNode | OtherNode,
-        tasks: Tasks,
+        node: HeadNode | FollowerNode,
+        tasks: BackgroundTasks,
     ) -> None:
         self._settings = settings
         self._supervisor = supervisor
         self._pipeline = pipeline
         self._node = node
         self._tasks = tasks
-        self._states = [_State(team) for team in layout.teams]
+        self._states = [_State(group) for group in plan.restart_groups]
         self._budget = RestartBudget(settings.max_restarts, settings.restart_window)
         self._stage: Literal["starting", "serving", "stopping"] = "starting"
         self._worker_settings: WorkerSettings | None = None
@@ -78,10 +78,10 @@ class Recovery:
 
     def on_loss(self, role: Role, how: str) -> None:
         """A worker has died, or cannot start."""
-        state = next(state for state in self._states if state.team.includes(role))
+        state = next(state for state in self._states if state.group.includes(role))
         if role.epoch != state.epoch:
             return
-        if self._stage != "stopping" and (change := self._find_change(state.team)):
+        if self._stage != "stopping" and (change := self._find_change(state.group)):
             self._tasks.fail(
                 StartupError(
                     f"{change}, so the {role.name} process cannot load the same model; "
@@ -91,40 +91,40 @@ class Recovery:
             return
         if role.epoch and role.name not in how:
             how = f"the {role.name} process could not start again: {how}"
-        if not (isinstance(self._node, OtherNode) and self._node.tell(Lost(role, how))):
+        if not (isinstance(self._node, FollowerNode) and self._node.tell(Lost(role, how))):
             self._replace(state, how)
 
     def on_order(self, replica: int, epoch: int) -> None:
         """From node 0."""
         state = self._states[replica]
-        log.warning("WARNING: restarting %s, as node 0 asks", state.team.name)
+        log.warning("WARNING: restarting %s, as node 0 asks", state.group.name)
         state.epoch = epoch
         if state.restarting:
             state.restarting.cancel()
         state.restarting = self._tasks.start(self._obey(state))
 
-    def _find_change(self, team: Team) -> str | None:
+    def _find_change(self, group: RestartGroup) -> str | None:
         if self._worker_settings is None:
             return None
-        return find_change(self._worker_settings.engine, reads_weights=team.replica is not None)
+        return find_change(self._worker_settings.engine, reads_weights=group.replica is not None)
 
     def _replace(self, state: _State, how: str) -> None:
-        team, now = state.team, time.monotonic()
+        group, now = state.group, time.monotonic()
         state.epoch += 1  # what is heard of the old processes from now on is ignored
         if self._stage != "serving":
             # Of a server that stops, only the replicas that can save their caches are needed.
-            can_save = team.replica is not None and state.down_since is None
+            can_save = group.replica is not None and state.down_since is None
             if self._stage == "starting" or can_save:
                 self._tasks.fail(StartupError(how))
             return
         state.num_failed_starts += state.down_since is not None
         # Singling out a culprit takes crashes of our own making, which prove nothing more.
-        was_trial = self._pipeline.outages.begin(team.inbox, team.name)
+        was_trial = self._pipeline.outages.begin(group.inbox, group.name)
         if not was_trial and (reason := self._budget.refusal(now, state.num_failed_starts)):
             self._tasks.fail(StartupError(f"{how}; giving up, since {reason}"))
         else:
-            log.warning("WARNING: %s; restarting %s", how, team.name)
-            self._pipeline.tracker.on_restart(team.name)
+            log.warning("WARNING: %s; restarting %s", how, group.name)
+            self._pipeline.tracker.on_restart(group.name)
             state.down_since = state.down_since or now
             state.is_loading, state.silence = True, Silence()
             if state.restarting:
@@ -132,35 +132,37 @@ class Recovery:
             state.restarting = self._tasks.start(self._restart(state, state.down_since))
 
     async def _restart(self, state: _State, down_since: float) -> None:
-        team, pipeline = state.team, self._pipeline
-        await self._end_processes(team)
-        pipeline.outages.drop_mail(team.inbox)
+        group, pipeline = state.group, self._pipeline
+        await self._end_processes(group)
+        pipeline.outages.drop_mail(group.inbox)
         await asyncio.sleep(seconds_before_restart(state.num_failed_starts))
         settings = self._worker_settings
         assert settings is not None
-        if (num_tokens := pipeline.readiness.pools.get(team.inbox)) and not state.num_failed_starts:
+        if (
+            num_tokens := pipeline.readiness.pools.get(group.inbox)
+        ) and not state.num_failed_starts:
             # The memory that is free has changed, but what was admitted must still fit.
             settings = replace(settings, engine=replace(settings.engine, num_tokens=num_tokens))
-        pipeline.readiness.expect(team.names, state.epoch)
-        self._supervisor.restart(team.names, state.epoch, settings)
-        if team.replica is not None and isinstance(self._node, FirstNode):
-            self._node.restart(team.replica, state.epoch)
-        await pipeline.readiness.wait_for(team.names)
+        pipeline.readiness.expect(group.names, state.epoch)
+        self._supervisor.restart(group.names, state.epoch, settings)
+        if group.replica is not None and isinstance(self._node, HeadNode):
+            self._node.restart(group.replica, state.epoch)
+        await pipeline.readiness.wait_for(group.names)
         state.is_loading, state.silence = False, Silence()
-        if problem := await pipeline.resume(team.inbox):
-            self._replace(state, f"{team.name} could not take up its work again: {problem}")
+        if problem := await pipeline.resume(group.inbox):
+            self._replace(state, f"{group.name} could not take up its work again: {problem}")
             return
-        log.info("recovered %s in %.1f s", team.name, time.monotonic() - down_since)
+        log.info("recovered %s in %.1f s", group.name, time.monotonic() - down_since)
         state.down_since, state.num_failed_starts = None, 0
 
     async def _obey(self, state: _State) -> None:
-        await self._end_processes(state.team)
+        await self._end_processes(state.group)
         assert self._worker_settings is not None
-        self._supervisor.restart(state.team.names, state.epoch, self._worker_settings)
+        self._supervisor.restart(state.group.names, state.epoch, self._worker_settings)
 
-    async def _end_processes(self, team: Team) -> None:
+    async def _end_processes(self, group: RestartGroup) -> None:
         """Their locks and their GPUs' memory are free only once they are gone."""
-        await self._tasks.in_thread(self._supervisor.kill(team.names))
+        await self._tasks.in_thread(self._supervisor.kill(group.names))
 
     async def _watch(self, timeout: float, reload_timeout: float) -> NoReturn:
         outages = self._pipeline.outages
@@ -168,15 +170,17 @@ class Recovery:
             await asyncio.sleep(SECONDS_A_TICK)
             heard = outages.take_heard()
             for state in self._states:
-                team, silence = state.team, state.silence
+                group, silence = state.group, state.silence
                 if state.is_loading:
                     silence.tick(SECONDS_A_TICK, has_work=True, was_heard=False)
                     if silence.seconds >= reload_timeout:
                         how = f"was not ready {reload_timeout:.0f} s after its restart"
-                        self._replace(state, f"{team.description} {how}")
+                        self._replace(state, f"{group.description} {how}")
                     continue
-                if silence.tick(SECONDS_A_TICK, outages.has_work(team.inbox), team.inbox in heard):
-                    outages.probe(team.inbox)
+                if silence.tick(
+                    SECONDS_A_TICK, outages.has_work(group.inbox), group.inbox in heard
+                ):
+                    outages.probe(group.inbox)
                 if silence.seconds >= timeout:
                     how = f"made no progress within --stall-timeout ({timeout} s)"
-                    self._replace(state, f"{team.description} {how}")
+                    self._replace(state, f"{group.description} {how}")

@@ -2,26 +2,26 @@
 
 import signal
 
-from .layout import Layout
 from .settings import ServerSettings
 from .sockets import open_sockets
 from .supervisor import Supervisor
+from .workers import WorkerPlan
 
 
-def serve(settings: ServerSettings, layout: Layout) -> None:
+def serve(settings: ServerSettings, plan: WorkerPlan) -> None:
     """Returns after Ctrl-C or SIGTERM; raises `StartupError` if the server has to give up."""
     with open_sockets(settings) as sockets:
         early_signals: list[int] = []  # until the event loop takes them over
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda number, _: early_signals.append(number))
-        with Supervisor(layout.workers, sockets.stores) as supervisor:
+        with Supervisor(plan.workers, sockets.stores) as supervisor:
             try:
                 # Imported only now, while the scheduler is busy with its own imports.
                 import uvloop
 
-                from .server import run_server
+                from .launcher import run_server
 
-                uvloop.run(run_server(settings, layout, supervisor, sockets, early_signals))
+                uvloop.run(run_server(settings, plan, supervisor, sockets, early_signals))
             finally:
                 for number in (signal.SIGINT, signal.SIGTERM):
                     signal.signal(number, signal.SIG_IGN)  # so that none cuts the tidying short

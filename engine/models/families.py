@@ -35,7 +35,7 @@ def read_config(folder: Path) -> ModelConfig:
 
 def read_fields(path: Path) -> Fields:
     try:  # Python's own JSON has Infinity and NaN, which transformers writes
-        return msgspec.convert(json.loads(path.read_text("utf-8-sig")), Fields)
+        return msgspec.convert(json.loads(path.read_bytes()), Fields)
     except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
         raise StartupError(f"cannot read {path}: {error}") from None
 

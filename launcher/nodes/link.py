@@ -6,7 +6,7 @@ import socket
 from msgspec import DecodeError, Struct, json
 
 from ...ipc.lifecycle import Role
-from .terms import Terms
+from .agreement import SharedSettings
 
 # A machine that loses power closes nothing, so the kernel probes it: silent for 20 s is gone.
 KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 20_000}
@@ -14,10 +14,10 @@ KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 5, "TCP_USER_
 
 class Hello(Struct, tag=True):
     node: int
-    terms: Terms
+    shared: SharedSettings
 
 
-class Start(Struct, tag=True):
+class AllJoined(Struct, tag=True):
     """Every node has come, and they agree."""
 
     store_ports: list[int]
@@ -45,7 +45,7 @@ class Stop(Struct, tag=True):
     failure: str | None  # None: the operator asked for it
 
 
-Message = Hello | Start | Lost | Restart | Leaving | Stop
+Message = Hello | AllJoined | Lost | Restart | Leaving | Stop
 
 
 class Link:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import get_args
 
 from ...cli.values import between, text, whole
-from ...ipc.paths import typed_path
+from ...ipc.files import user_path
 from .client import Target
 from .errors import LoadError
 from .files import check_outputs
@@ -66,15 +66,15 @@ def add_bench_flags(parser: argparse.ArgumentParser) -> None:
         help="a good request's most milliseconds of ttft, gap, tpot or latency "
         "(default: %(default)s)",
     )
-    add("--json", type=typed_path, metavar="FILE", help="write all figures as JSON")
-    add("--html", type=typed_path, metavar="FILE", help="write a report with plots")
+    add("--json", type=user_path, metavar="FILE", help="write all figures as JSON")
+    add("--html", type=user_path, metavar="FILE", help="write a report with plots")
 
 
 def _add_workload_flags(add: Callable[..., object]) -> None:
     add("--scenario", choices=get_args(ScenarioName), help="(default: random)")
     add(
         "--trace",
-        type=typed_path,
+        type=user_path,
         metavar="FILE",
         help="JSON Lines requests, in place of a scenario",
     )

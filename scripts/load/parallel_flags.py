@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...cli.values import between, text, whole
-from ...ipc.paths import typed_path
+from ...ipc.files import user_path
 from .client import Target
 from .errors import LoadError
 from .files import read_lines
@@ -44,7 +44,7 @@ def _add_workload_flags(add: Callable[..., object]) -> None:
     count("-ns", "--sequences", highest=MAX_COUNT, default=16, help="requests in all")
     limit = "the most tokens in a reply; -1 is no limit"
     count("-n", "--n-predict", lowest=-1, highest=MAX_COUNT, default=128, help=limit)
-    add("-f", "--file", type=typed_path, help="questions, one on each line (default: built in)")
+    add("-f", "--file", type=user_path, help="questions, one on each line (default: built in)")
     add("-p", "--prompt", type=text, help="the shared system prompt (default: built in)")
     junk = "put 0 to N-1 earlier exchanges before each question"
     count("--junk", highest=10_000, default=1, help=junk)

@@ -8,7 +8,7 @@ from stoker.cli.command import build_parser
 from stoker.cli.settings import read_serve_flags
 from stoker.ipc.errors import StartupError
 from stoker.ipc.settings import EngineSettings
-from stoker.launcher.layout import plan_workers
+from stoker.launcher.workers import plan_workers
 from tests.support.scripted import ScriptedServer
 from tests.support.server import ROOT, STOKER, Server
 from tests.support.tiny_tokenizer import tokens_of
@@ -85,7 +85,7 @@ def test_flags_that_cannot_be_honoured_are_refused(flags):
         settings_for(flags)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_files_read_the_same_however_they_were_saved(tmp_path, encoding, newline):
     def saved(text):
@@ -109,9 +109,9 @@ def test_a_line_that_is_no_key_is_refused_without_being_repeated(tmp_path, line)
     assert "secret" not in str(refusal.value).replace(str(tmp_path), "")
 
 
-@pytest.mark.parametrize("encoding", ["latin-1", "utf-16-le"])
-def test_an_encoding_is_not_guessed(tmp_path, encoding):
-    (tmp_path / "file").write_text("Sei höflich." if encoding == "latin-1" else "Hi", encoding)
+@pytest.mark.parametrize(("encoding", "text"), [("latin-1", "höflich"), ("utf-16-le", "猫 is cat")])
+def test_an_encoding_is_not_guessed(tmp_path, encoding, text):
+    (tmp_path / "file").write_text(text, encoding)
     with pytest.raises(StartupError, match="save it as UTF-8"):
         settings_for(f"--system-prompt-file {tmp_path / 'file'}")
 

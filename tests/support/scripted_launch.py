@@ -4,11 +4,11 @@ import sys
 from dataclasses import replace
 
 from stoker.cli import command, main
-from stoker.launcher import layout
+from stoker.launcher import workers
 
 
 def plan_workers(settings):
-    real = layout.plan_workers(settings)
+    real = workers.plan_workers(settings)
     module = "tests.support.scripted_scheduler"
     return replace(real, schedulers=[replace(each, module=module) for each in real.schedulers])
 

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from ...ipc.errors import StartupError
+from ...ipc.files import decode_text
 
 Json = dict[str, Any]
 
@@ -25,7 +26,7 @@ class Documents:
 
     def text(self, name: str) -> str:
         try:
-            return (self.path / name).read_text(encoding="utf-8-sig")
+            return decode_text((self.path / name).read_bytes())
         except FileNotFoundError:
             raise StartupError(f"{self.path} has no {name}") from None
         except (OSError, UnicodeError) as error:

@@ -8,8 +8,8 @@ from aiohttp import web
 
 from ....cli.command import build_parser
 from ....cli.settings import read_serve_flags
-from ....launcher.layout import plan_workers
 from ....launcher.serve import serve
+from ....launcher.workers import plan_workers
 from . import OUTPUT_LENGTH, instant
 
 

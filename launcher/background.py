@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 Result = TypeVar("Result")
 
 
-class Tasks:
+class BackgroundTasks:
     def __init__(self, fail: Callable[[BaseException], None]) -> None:
         self.fail = fail
         self._loop = asyncio.get_running_loop()

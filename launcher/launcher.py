@@ -17,12 +17,12 @@ from ..hub.find import find_model
 from ..hub.held import hold
 from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Loading, Role, WorkerSettings
+from .background import BackgroundTasks
 from .http import serve_http
-from .layout import Layout
 from .log import background_log
+from .nodes.agreement import shared_settings
 from .nodes.link import Leaving
-from .nodes.meeting import FirstNode, OtherNode
-from .nodes.terms import read_terms
+from .nodes.membership import FollowerNode, HeadNode
 from .precheck import check_config
 from .recovery import Recovery
 from .settings import ServerSettings
@@ -30,51 +30,51 @@ from .shutdown import Shutdown
 from .sockets import Sockets
 from .summary import summarize
 from .supervisor import Supervisor
-from .tasks import Tasks
+from .workers import WorkerPlan
 
 log = logging.getLogger(__name__)
 
 
 async def run_server(
     settings: ServerSettings,
-    layout: Layout,
+    plan: WorkerPlan,
     supervisor: Supervisor,
     sockets: Sockets,
     early_signals: list[int],
 ) -> None:
-    server = Server(settings, layout, supervisor, sockets)
+    server = Launcher(settings, plan, supervisor, sockets)
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, server.on_signal, number)
     if not early_signals:
         await server.run()
 
 
-class Server:
+class Launcher:
     """On a node other than 0 it serves no HTTP, and only looks after its ranks."""
 
     def __init__(
-        self, settings: ServerSettings, layout: Layout, supervisor: Supervisor, sockets: Sockets
+        self, settings: ServerSettings, plan: WorkerPlan, supervisor: Supervisor, sockets: Sockets
     ) -> None:
         self._settings = settings
-        self._layout = layout
+        self._plan = plan
         self._supervisor = supervisor
         self._http = sockets.http
         self._pipeline = Pipeline(
             supervisor.directory,
-            workers=[worker.role.name for worker in layout.workers],
-            tokenizers=[worker.role.name for worker in layout.tokenizers],
-            replicas=[worker.role.name for worker in layout.leaders],
+            workers=[worker.role.name for worker in plan.workers],
+            tokenizers=[worker.role.name for worker in plan.tokenizers],
+            replicas=[worker.role.name for worker in plan.leaders],
             num_slots=settings.num_slots,
         )
         self._shutdown = shutdown = Shutdown()
-        self._tasks = Tasks(shutdown.stop)
+        self._tasks = BackgroundTasks(shutdown.stop)
         self._node = (
-            OtherNode(settings.topology, shutdown, self._on_order)
+            FollowerNode(settings.topology, shutdown, self._on_order)
             if settings.topology.node_rank
-            else FirstNode(settings.topology, sockets, shutdown, self._on_loss)
+            else HeadNode(settings.topology, sockets, shutdown, self._on_loss)
         )
         self._recovery = Recovery(
-            settings.recovery, layout, supervisor, self._pipeline, self._node, self._tasks
+            settings.recovery, plan, supervisor, self._pipeline, self._node, self._tasks
         )
         # The cache folder is on a disk, whereas the temporary one may be held in memory.
         self._transfers = Transfers(
@@ -119,7 +119,7 @@ class Server:
     def on_signal(self, number: int) -> None:
         drains = number == signal.SIGTERM
         may_wait = drains and not self._is_leaving
-        if may_wait and isinstance(self._node, OtherNode) and self._node.tell(Leaving()):
+        if may_wait and isinstance(self._node, FollowerNode) and self._node.tell(Leaving()):
             log.info("waiting for node 0 to drain; signal again to stop at once")
             self._is_leaving = True
         else:
@@ -144,8 +144,8 @@ class Server:
         rendezvous = None
         if topology.tp_size > 1:
             on_loading(Loading("joining the ranks"))
-            terms = await self._tasks.in_thread(read_terms, engine, topology)
-            rendezvous = await self._node.meet(terms)
+            shared = await self._tasks.in_thread(shared_settings, engine, topology)
+            rendezvous = await self._node.meet(shared)
         on_loading(Loading("starting the engine"))
         self._recovery.configure(
             WorkerSettings(
@@ -163,7 +163,7 @@ class Server:
 
     async def _call_roll(self, seconds: int) -> None:
         await asyncio.sleep(seconds)
-        names = [worker.role.name for worker in self._layout.schedulers]
+        names = [worker.role.name for worker in self._plan.schedulers]
         if absent := [name for name in names if name not in self._pipeline.readiness.joining]:
             raise StartupError(
                 f"{' and '.join(absent)} did not join within --dist-timeout ({seconds} s)"

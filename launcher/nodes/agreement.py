@@ -10,12 +10,12 @@ from ...hub.files import CONFIG
 from ...ipc.settings import EngineSettings, Stamp
 from .topology import Topology
 
-Terms = dict[str, str]  # by the name that an operator knows each by
+SharedSettings = dict[str, str]  # by the name that an operator knows each by
 
 EACH_NODES_OWN = ("model_path", "stamps", "threads", "memory_ratio", "cache_dir", "cache_disk_gb")
 
 
-def read_terms(engine: EngineSettings, topology: Topology) -> Terms:
+def shared_settings(engine: EngineSettings, topology: Topology) -> SharedSettings:
     """Once the model's files are held."""
     flags = {"nnodes": topology.nnodes, "tp_size": topology.tp_size, "dp_size": topology.dp_size}
     flags |= {name: value for name, value in asdict(engine).items() if name not in EACH_NODES_OWN}
@@ -34,8 +34,8 @@ def read_terms(engine: EngineSettings, topology: Topology) -> Terms:
     }
 
 
-def disagreement(ours: Terms, theirs: Terms, node: int) -> str | None:
-    """Between node 0, whose terms are `ours`, and another."""
+def disagreement(ours: SharedSettings, theirs: SharedSettings, node: int) -> str | None:
+    """Between node 0, whose shared are `ours`, and another."""
     for name, value in ours.items():
         if (other := theirs.get(name)) != value:
             return f"the nodes disagree on {name}: {value} on node 0, {other} on node {node}"

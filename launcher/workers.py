@@ -12,7 +12,7 @@ from .supervisor import Worker
 
 
 @dataclass(frozen=True)
-class Team:
+class RestartGroup:
     """Workers that restart together: a replica's ranks on this machine, or any other one alone."""
 
     name: str
@@ -35,7 +35,7 @@ class Team:
 
 
 @dataclass(frozen=True)
-class Layout:
+class WorkerPlan:
     schedulers: list[Worker]
     tokenizers: list[Worker]
     detokenizers: list[Worker]  # one, on node 0
@@ -51,7 +51,7 @@ class Layout:
         return [worker for worker in self.schedulers if worker.role.placement.rank == 0]
 
     @property
-    def teams(self) -> list[Team]:
+    def restart_groups(self) -> list[RestartGroup]:
         """The replicas come first, in order."""
         ranks = defaultdict(list)
         for worker in self.schedulers:
@@ -59,21 +59,23 @@ class Layout:
         others = [worker.role.name for worker in [*self.tokenizers, *self.detokenizers]]
         return [
             *(
-                Team("scheduler" if len(ranks) == 1 else f"replica-{replica}", names, replica)
+                RestartGroup(
+                    "scheduler" if len(ranks) == 1 else f"replica-{replica}", names, replica
+                )
                 for replica, names in ranks.items()
             ),
-            *(Team(name, [name]) for name in others),
+            *(RestartGroup(name, [name]) for name in others),
         ]
 
 
-def plan_workers(settings: ServerSettings) -> Layout:
+def plan_workers(settings: ServerSettings) -> WorkerPlan:
     devices = {"CUDA_VISIBLE_DEVICES": _visible_devices(settings.gpus)} if settings.gpus else {}
     roles = settings.topology.roles(settings.topology.node_rank)
     schedulers = [Worker("stoker.workers.scheduler", role, devices) for role in roles]
     if settings.topology.node_rank:
-        return Layout(schedulers, tokenizers=[], detokenizers=[])
+        return WorkerPlan(schedulers, tokenizers=[], detokenizers=[])
     no_thread_pool = {"TOKENIZERS_PARALLELISM": "false"}  # the cores are the model's
-    return Layout(
+    return WorkerPlan(
         schedulers,
         tokenizers=[
             Worker("stoker.workers.tokenizer", Role(name=f"tokenizer-{number}"), no_thread_pool)

@@ -9,8 +9,8 @@ from ...ipc.lifecycle import Role
 from ...ipc.settings import Rendezvous
 from ..shutdown import Shutdown
 from ..sockets import Sockets
-from .link import Hello, Leaving, Link, Lost, Restart, Start, Stop
-from .terms import Terms, disagreement
+from .agreement import SharedSettings, disagreement
+from .link import AllJoined, Hello, Leaving, Link, Lost, Restart, Stop
 from .topology import Topology
 
 SECONDS_BETWEEN_ATTEMPTS = 0.25
@@ -19,7 +19,7 @@ SECONDS_TO_SAY_HELLO = 10
 log = logging.getLogger(__name__)
 
 
-class FirstNode:
+class HeadNode:
     """Node 0, which on a single machine has nobody to wait for."""
 
     def __init__(
@@ -36,10 +36,10 @@ class FirstNode:
         self._links: dict[int, Link] = {}
         self._all_came = asyncio.Event()
 
-    async def meet(self, terms: Terms) -> Rendezvous:
+    async def meet(self, shared: SharedSettings) -> Rendezvous:
         topology, stores = self._topology, self._sockets.stores
         if self._sockets.nodes is not None:
-            self._terms = terms
+            self._shared = shared
             where = "{} port {}".format(*self._sockets.nodes.getsockname())
             log.info("waiting for the other nodes on %s", where)
             self._server = await asyncio.start_server(self._attend, sock=self._sockets.nodes)
@@ -53,7 +53,7 @@ class FirstNode:
                 ) from None
         host, ports = stores[0].getsockname()[0], [store.getsockname()[1] for store in stores]
         for link in self._links.values():
-            link.send(Start(ports))
+            link.send(AllJoined(ports))
         listeners = [store.fileno() for store in stores]
         return Rendezvous(host, ports, host, topology.seconds_to_join, listeners)
 
@@ -89,7 +89,7 @@ class FirstNode:
     def _admit(self, hello: Hello, link: Link) -> bool:
         if self._all_came.is_set() or hello.node in self._links:
             link.send(Stop(f"node 0 is not waiting for a --node-rank {hello.node}; is it taken?"))
-        elif reason := disagreement(self._terms, hello.terms, hello.node):
+        elif reason := disagreement(self._shared, hello.shared, hello.node):
             link.send(Stop(reason))
             self._shutdown.stop(StartupError(reason))
         elif 0 < hello.node < self._topology.nnodes:
@@ -100,7 +100,7 @@ class FirstNode:
         return False
 
 
-class OtherNode:
+class FollowerNode:
     def __init__(
         self, topology: Topology, shutdown: Shutdown, on_order: Callable[[int, int], None]
     ) -> None:
@@ -111,13 +111,13 @@ class OtherNode:
         self._link: Link | None = None
         self._problem = "it did not answer"
 
-    async def meet(self, terms: Terms) -> Rendezvous:
+    async def meet(self, shared: SharedSettings) -> Rendezvous:
         topology = self._topology
         assert topology.address is not None
         where = "{} port {}".format(*topology.address)
         log.info("joining node 0 at %s", where)
         self._started: asyncio.Future[Rendezvous] = asyncio.get_running_loop().create_future()
-        self._following = asyncio.create_task(self._follow(terms, *topology.address))
+        self._following = asyncio.create_task(self._follow(shared, *topology.address))
         try:
             return await asyncio.wait_for(asyncio.shield(self._started), topology.seconds_to_join)
         except TimeoutError:
@@ -138,13 +138,13 @@ class OtherNode:
             self._link.send(Stop(cause))
             self._link.close()
 
-    async def _follow(self, terms: Terms, host: str, port: int) -> None:
+    async def _follow(self, shared: SharedSettings, host: str, port: int) -> None:
         link = self._link = await self._connect(host, port)
         self._problem = "it is still fetching the model, or waiting for another node"
         own, first = link.address("sockname"), link.address("peername")
-        link.send(Hello(self._topology.node_rank, terms))
+        link.send(Hello(self._topology.node_rank, shared))
         message = await link.receive()
-        if isinstance(message, Start):
+        if isinstance(message, AllJoined):
             seconds = self._topology.seconds_to_join
             self._started.set_result(Rendezvous(first, message.store_ports, own, seconds))
             self._is_started = True
