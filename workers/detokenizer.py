@@ -11,10 +11,10 @@ from ..ipc.lifecycle import Ready
 from ..ipc.sequences import Finished, Generate, SequenceId, StepOutput
 from ..ipc.text import Ended, StepText
 from .child import Child, run_child
-from .replies.stream import ParsedStream
-from .text.files import TextFiles
-from .text.stream import TextStream
-from .text.vocabulary import Vocabulary
+from .detokenize.parsed_stream import ParsedStream
+from .detokenize.text_stream import TextStream
+from .text_files.files import TextFiles
+from .tokens.vocabulary import Vocabulary
 
 
 class Detokenizer:

@@ -22,7 +22,7 @@ from ..ipc.channels import DETOKENIZER, Inbox, Sender
 from ..ipc.lifecycle import Loading, Ready
 from ..ipc.settings import EngineSettings
 from .child import Child, run_child
-from .text.compiler import Compiler
+from .grammar.compiler import Compiler
 
 PR_SET_PDEATHSIG = 1
 

@@ -11,14 +11,14 @@ from ..ipc.channels import Inbox
 from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Ready, TextInfo
 from ..ipc.prompts import Chat, Tokenize, Transcribe
+from .chat.template import ChatTemplate
 from .child import Child, run_child
-from .replies.grammar import needs_grammar
-from .text.files import TextFiles
-from .text.lanes import Answer, Lane, Lanes, Question
-from .text.prompts import PromptEncoder
-from .text.template import ChatTemplate
-from .text.template_files import unpack
-from .text.transcriber import Transcriber
+from .grammar.build import needs_grammar
+from .prompts.converter import Transcriber
+from .prompts.prompt_encoder import PromptEncoder
+from .prompts.thread_pools import Answer, Lane, Lanes, Question
+from .text_files.files import TextFiles
+from .text_files.template_files import unpack
 
 MAX_SHORT_CHARACTERS = 16_384  # about 10 ms of work
 SECONDS_A_TURN = 0.0005  # at the GIL, for which a short prompt waits several times

@@ -25,7 +25,7 @@ from ...ipc.errors import StartupError
 from ...ipc.sampling import Sampling
 from ...ipc.sequences import Generate
 from ...ipc.settings import Placement
-from ...workers.text.files import TextFiles
+from ...workers.text_files.files import TextFiles
 
 DEFAULT_CHUNK_LENGTH = 512
 

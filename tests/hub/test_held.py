@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from stoker.hub.held import find_change, hold
 from stoker.ipc.settings import EngineSettings
-from stoker.workers.text.files import TextFiles
+from stoker.workers.text_files.files import TextFiles
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engine import load, score
 from tests.support.gguf_files import convert

@@ -8,11 +8,11 @@ from stoker.ipc.prompts import Chat, Tokenize, Tool
 from stoker.ipc.replies import ReplyRules, TextPart, join_parts
 from stoker.ipc.sampling import Sampling
 from stoker.ipc.sequences import Finished, Generate, StepOutput, TextOptions
+from stoker.workers.chat.template import ChatTemplate
 from stoker.workers.detokenizer import Detokenizer
-from stoker.workers.text.encoder import Encoder
-from stoker.workers.text.prompts import PromptEncoder
-from stoker.workers.text.template import ChatTemplate
-from stoker.workers.text.vocabulary import Vocabulary
+from stoker.workers.prompts.prompt_encoder import PromptEncoder
+from stoker.workers.tokens.encoder import Encoder
+from stoker.workers.tokens.vocabulary import Vocabulary
 from tests.support.templates import TEMPLATES
 from tests.support.tiny_tokenizer import TOKENIZER
 

@@ -15,11 +15,11 @@ from stoker.ipc.prompts import Chat, Refused, Tokenize, Tokenized
 from stoker.ipc.replies import OutputFormat, ReplyRules
 from stoker.ipc.settings import EngineSettings
 from stoker.launcher.supervisor import Supervisor, Worker
-from stoker.workers.text.encoder import Encoder
-from stoker.workers.text.files import TextFiles
-from stoker.workers.text.prompts import PromptEncoder
-from stoker.workers.text.template import ChatTemplate
-from stoker.workers.text.template_files import unpack
+from stoker.workers.chat.template import ChatTemplate
+from stoker.workers.prompts.prompt_encoder import PromptEncoder
+from stoker.workers.text_files.files import TextFiles
+from stoker.workers.text_files.template_files import unpack
+from stoker.workers.tokens.encoder import Encoder
 from tests.support.tiny_tokenizer import CHAT_TEMPLATE, END, TOKENIZER, write_tokenizer
 
 PHRASES = [

@@ -7,8 +7,8 @@ import shlex
 from ....hub.find import find_model
 from ....ipc.errors import StartupError
 from ....ipc.settings import EngineSettings
-from ....workers.text.files import TextFiles
-from ....workers.text.vocabulary import Vocabulary
+from ....workers.text_files.files import TextFiles
+from ....workers.tokens.vocabulary import Vocabulary
 from ..serving import SMALL_MODEL, run_script
 from . import characters, long_prompt
 from .harness import Setup

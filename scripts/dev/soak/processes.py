@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import psutil
 
-from ....workers.text.lanes import NUM_THREADS
+from ....workers.prompts.thread_pools import NUM_THREADS
 
 FRONTEND = "frontend"
 # A tokenizer starts processes to try grammars in as it comes to need them, and keeps them.

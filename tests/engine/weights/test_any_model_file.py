@@ -13,9 +13,9 @@ import pytest
 from stoker.engine.models.families import ARCHITECTURES
 from stoker.ipc.errors import MAX_CHARACTERS, StartupError
 from stoker.ipc.settings import EngineSettings
-from stoker.workers.text.files import TextFiles
-from stoker.workers.text.template import ChatTemplate
-from stoker.workers.text.vocabulary import Vocabulary
+from stoker.workers.chat.template import ChatTemplate
+from stoker.workers.text_files.files import TextFiles
+from stoker.workers.tokens.vocabulary import Vocabulary
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engine import load, score
 from tests.support.gguf_files import convert

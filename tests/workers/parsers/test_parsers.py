@@ -1,0 +1,164 @@
+"""What is read from a reply, wherever its text is cut."""
+
+import json
+import random
+
+import pytest
+
+from stoker.ipc.replies import CallPart, Markup, ReasoningPart, TextPart, join_parts
+from stoker.workers.detokenize.parsed_stream import ReplyParser
+from stoker.workers.parsers.parameters import parameter_types
+
+SCHEMA = {
+    "properties": {
+        "x": {"type": "integer"},
+        "text": {"type": "string"},
+        "flag": {"type": "boolean"},
+        "maybe": {"anyOf": [{"$ref": "#/$defs/name"}, {"type": "null"}]},
+        "list": {"type": "array"},
+        "day": {"type": "string", "format": "date"},
+    },
+    "$defs": {"name": {"type": "string"}},
+}
+TOOLS = {"f": parameter_types(SCHEMA), "g": {}}
+F, G = ("f", '{"x":7}'), ("g", "{}")
+TRICKY = r'{"text": "} \" \\", "list": [{"a": "</tool_call>é"}]}'
+
+
+def hermes(name, arguments):
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
+
+
+def xml(name, **parameters):
+    inner = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in parameters.items())
+    return f"<tool_call>\n<function={name}>\n{inner}</function>\n</tool_call>"
+
+
+def thought(text):
+    return ReasoningPart(text)
+
+
+# A text stands for itself, a pair for a call, and None for the whole output as text.
+CALLS = [
+    ("hermes", hermes(*F), [F]),
+    ("hermes", f"Let me see.\n{hermes(*F)}\n{hermes(*G)}\n", ["Let me see.", F, G]),
+    ("hermes", f"{hermes(*G)} Done. ", [G, " Done. "]),
+    ("hermes", hermes("f", TRICKY), [("f", TRICKY)]),
+    ("hermes", '<tool_call>{"arguments": {"x":7}, "name": "f"}</tool_call>', [F]),
+    ("hermes", r'<tool_call>{"name": "f", "arguments": "{\"x\":7}"}</tool_call>', [F]),
+    ("hermes", '<tool_call>{"name": "g"}</tool_call>' + hermes("g", "null"), [G, G]),
+    ("hermes", '<tool_call>{"name": "f", "arguments": {"x":7}\n</tool_call>', [F]),
+    ("hermes", '<tool_call>{"name": "f", "arguments": {"x":7}, "y": 1}', [F, ', "y": 1}']),
+    ("hermes", f"Write <tool_call> so: {hermes(*G)}", ["Write <tool_call> so:", G]),
+    ("hermes", r'<tool_call>{"name": "\ud800"}', None),
+    ("hermes", ' a < b \n<tool_call>\n{"name": "f", "argu', None),
+    ("hermes", '<tool_call>\n{"name": "f", "arguments": {"text": "ab', [("f", '{"text": "ab')]),
+    ("llama3_json", '{"name": "f", "parameters": {"x":7}}', [F]),
+    ("llama3_json", '<|python_tag|>{"type": "function", "name": "g", "parameters": {}}', [G]),
+    ("llama3_json", '{"name": "g", "parameters": {}}; {"name": "f", "arguments": {"x":7}}', [G, F]),
+    ("llama3_json", ' {"name": "Bob", "parameters": {}}', None),
+    ("llama3_json", '{"name": "f", "age": 3}', None),
+    ("llama3_json", 'Such as {"name": "g", "parameters": {}}', None),
+    (
+        "mistral",
+        '[TOOL_CALLS] [{"name": "f", "arguments": {"x":7}, "id": "abcdefghi"}, {"name": "g"}]',
+        [F, G],
+    ),
+    (
+        "mistral",
+        'So[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"x":7}[TOOL_CALLS]g[ARGS]{}',
+        ["So", F, G],
+    ),
+    ("mistral", "[1] [TOOL_CALLS] are made so", None),
+    ("qwen3_coder", f"Well\n\n{xml('f', x=7)}\n{xml('g')}", ["Well", ("f", '{"x": 7}'), G]),
+    (
+        "qwen3_coder",
+        xml("f", text="7", flag="True", maybe="None", list="[1,2]", other="1.50"),
+        [("f", '{"text": "7", "flag": true, "maybe": null, "list": [1,2], "other": 1.50}')],
+    ),
+    (
+        "qwen3_coder",
+        xml("f", text='\n "a" </b>\n', maybe="7", x="NaN", day='"2026-01-02"'),
+        [("f", r'{"text": "\n \"a\" </b>\n", "maybe": "7", "x": "NaN", "day": "2026-01-02"}')],
+    ),
+    ("qwen3_coder", "<function=g></function>", [G]),
+    ("qwen3_coder", "<tool_call>\n<function=f>\n<parameter=text>\nab", [("f", '{"text": "ab')]),
+    ("qwen3_coder", "<tool_call>\n<function=f>\n<parameter=te", [("f", "{"), "\n<parameter=te"]),
+    ("qwen3_coder", "<tool_call>\n<function=f", None),
+]
+THOUGHTS = [
+    ("possible", "<think>\nHm.\n\nSo.\n</think>\n\nYes\n", [thought("Hm.\n\nSo."), "Yes\n"]),
+    ("possible", "\n<think>\n\n</think>\n\n Yes", [" Yes"]),
+    ("possible", "\n No <think>a</think>", None),
+    ("possible", "<thin", None),
+    ("possible", "<think>Hm </thi", [thought("Hm </thi")]),
+    ("opened", "Hm</think>Yes</think>", [thought("Hm"), "Yes</think>"]),
+    ("opened", "<think>\nHm", [thought("Hm")]),
+    ("continued", "\nand\n</think>Yes", [thought("\nand"), "Yes"]),
+    ("opened", f"{hermes(*G)}\n</think>\n\n{hermes(*F)}", [thought(hermes(*G)), F]),
+]
+CASES = [(Markup(calls=calls, tools=TOOLS), *rest) for calls, *rest in CALLS] + [
+    (Markup(reasoning=start, calls="hermes"), *rest) for start, *rest in THOUGHTS
+]
+
+
+def parse(markup, pieces, stop=()):
+    parser = ReplyParser(markup, stop)
+    parts = [part for piece in pieces for part in parser.feed(piece)] + parser.finish()
+    assert all(isinstance(part, CallPart) or part.text for part in parts)
+    plain = {TextPart: lambda p: p.text, CallPart: lambda p: (p.name, p.arguments)}
+    return [plain.get(type(p), lambda p: p)(p) for p in join_parts(parts)], parser.has_calls
+
+
+def is_json(text):
+    try:
+        json.loads(text)
+    except ValueError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize(("markup", "output", "expected"), CASES)
+def test_a_reply_reads_the_same_wherever_it_is_cut(markup, output, expected):
+    expected = expected or [output]
+    calls = [part for part in expected if isinstance(part, tuple)]
+    result = expected, bool(calls) and is_json(calls[-1][1])
+    for cut in range(len(output) + 1):
+        assert parse(markup, [output[:cut], output[cut:]]) == result
+    assert parse(markup, output) == result
+
+
+@pytest.mark.parametrize(("markup", "output", "expected"), CASES)
+def test_a_reply_that_ends_anywhere_reads_the_same_streamed_and_buffered(markup, output, expected):
+    for end in range(0, len(output), 3):
+        assert parse(markup, output[:end]) == parse(markup, [output[:end]])
+
+
+def test_jumbled_markup_reads_the_same_streamed_and_buffered_and_loses_no_words():
+    rng = random.Random(0)
+    for _ in range(600):
+        markup, output, _ = rng.choice(CASES)
+        for _ in range(rng.randint(1, 3)):
+            other, start = rng.choice(CASES)[1], rng.randrange(len(output) + 1)
+            offset = rng.randrange(len(other))
+            piece = other[offset : offset + rng.randint(0, 20)]
+            output = output[:start] + piece + output[start + rng.randint(0, 4) :]
+        output += " word"
+        stop = rng.choice([(), ('x":', "Yes")])
+        parts, has_calls = parse(markup, [output], stop)
+        assert parse(markup, output, stop) == (parts, has_calls), output
+        assert stop or "word" in str(parts), output
+
+
+@pytest.mark.parametrize(
+    ("calls", "output"),
+    [
+        ("hermes", '<tool_call>\n{"name": "f", "arguments": {"text": "ab'),
+        ("llama3_json", '{"name": "f", "parameters": {"text": "ab'),
+        ("mistral", '[TOOL_CALLS]f[ARGS]{"text": "ab'),
+        ("qwen3_coder", "<tool_call>\n<function=f>\n<parameter=text>\nab"),
+    ],
+)
+def test_arguments_are_given_as_they_come(calls, output):
+    (call,) = join_parts(ReplyParser(Markup(calls=calls, tools=TOOLS)).feed(output))
+    assert call.arguments == '{"text": "ab'

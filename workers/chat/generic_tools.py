@@ -1,0 +1,64 @@
+"""Tool use in plain turns, for a chat template that has none of its own."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from ...ipc.prompts import Message, ToolCall
+from ..parsers.calls import CallSyntax
+from .template import Arguments
+
+SYSTEM_ROLES = ("system", "developer")
+# Small models are touchy: without the words on plain sentences they call at every turn, and if the
+# results' tags are mentioned they write those themselves. The first sentence helps them to call
+# even after a chat's own system message.
+GENERIC_PROMPT = """\
+You are a helpful assistant. Usually you answer in plain sentences. You can also use these \
+functions:
+{tools}
+
+Only if one of them is needed, call it like this:
+{example}
+Once you have its result, tell the user the answer in plain sentences."""
+
+Json = dict[str, Any]
+Escape = Callable[[Any], Any]
+
+
+def as_plain_turns(
+    messages: list[Message], escape: Escape, write: Callable[[ToolCall], str]
+) -> list[Json]:
+    """Results share one turn with the user's next words, since roles may have to alternate."""
+    turns: list[tuple[Json, list[str]]] = []
+    follows_result = False
+    for message in messages:
+        turn: Json = escape(message)
+        texts = [turn["content"]] if turn["content"] else []
+        texts += map(write, turn.pop("tool_calls", ()))
+        if message["role"] == "tool":
+            texts = [f"<tool_response>\n{turn['content']}\n</tool_response>"]
+            turn = {"role": "user"}
+        if follows_result and turn["role"] == "user":
+            turns[-1][1].extend(texts)
+        else:
+            turns.append((turn, texts))
+        follows_result = message["role"] == "tool"
+    return [turn | {"content": "\n".join(texts)} for turn, texts in turns]
+
+
+def with_prompt(
+    messages: list[Json], tools: list[Json], syntax: CallSyntax, has_system_role: bool
+) -> list[Json]:
+    if not tools:
+        return messages
+    values = {"parameter": "value"}
+    prompt = GENERIC_PROMPT.format(
+        tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
+        example=syntax.write("function_name", Arguments(values, json.dumps(values))),
+    )
+    first, *rest = messages
+    if first["role"] in SYSTEM_ROLES:  # its text stays ahead, to match a pinned system prompt
+        return [first | {"content": f"{first['content']}\n\n{prompt}"}, *rest]
+    if has_system_role:
+        return [{"role": "system", "content": prompt}, *messages]
+    return [first | {"content": f"{prompt}\n\n{first['content']}"}, *rest]

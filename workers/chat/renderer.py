@@ -1,0 +1,140 @@
+"""Turns conversations into text, and finds the places in that text which the cache needs."""
+
+import contextlib
+import secrets
+import string
+from typing import Any
+
+from msgspec import json
+from msgspec.structs import replace
+
+from ...ipc.prompts import Chat, Message
+from ...ipc.replies import ReasoningStart
+from ...ipc.settings import ReasoningParser, ToolCallParser
+from ..parsers.reasoning import close_block, find_start
+from ..tokens.encoder import TAIL_CHARACTERS, Encoder, common_length
+from .generic_tools import SYSTEM_ROLES
+from .sandbox import OutOfTime, time_limit
+from .template import ChatTemplate
+from .tool_use import PROBE_TOOL, ToolUse
+
+MAX_BREAKPOINTS = 4  # the last ones are looked for, since a template may reorder messages
+
+# How a later message may begin. Whitespace goes through the template, which may trim it.
+OPENINGS = ("a", "Z", " a", "  a", "\na", "\n\na", "\ta", "\r\na")
+FIRST_CHARACTERS = string.ascii_letters + string.digits + string.punctuation + "é“猫🦊"
+
+Parsers = tuple[ToolCallParser, ReasoningParser]
+
+
+class Chats:
+    def __init__(
+        self,
+        encoder: Encoder,
+        template: ChatTemplate,
+        system_prompt: str | None,
+        parsers: Parsers,
+        tool_template: ChatTemplate | None = None,
+    ) -> None:
+        """`tool_template` takes the place of `template` in a chat that has tools."""
+        tool_call_parser, reasoning_parser = parsers
+        self._encoder = encoder
+        self._system_prompt = system_prompt
+        with time_limit():  # for all of its tries together
+            self._plain = self.tool_use = ToolUse(template, tool_call_parser, self._escape)
+            if tool_template:
+                self.tool_use = ToolUse(tool_template, tool_call_parser, self._escape)
+        self._reasoning_parser = reasoning_parser
+        self._always_thinks = reasoning_parser == "deepseek_r1"
+
+    def render(self, chat: Chat) -> str:
+        messages = chat.messages
+        if self._system_prompt and not any(each["role"] in SYSTEM_ROLES for each in messages):
+            messages = [{"role": "system", "content": self._system_prompt}, *messages]
+        tool_use = self._tool_use_for(chat)
+        turns, tools = tool_use.prepare(messages, chat.tools)
+        variables: dict[str, Any] = {"tools": tools or None}
+        if chat.thinking is not None:  # templates have two names for it
+            variables |= {"enable_thinking": chat.thinking, "thinking": chat.thinking}
+        if chat.reasoning_effort is not None:
+            variables["reasoning_effort"] = chat.reasoning_effort
+        variables |= self._escape(json.decode(chat.variables))
+        if chat.continue_final_message:
+            return tool_use.template.render_unfinished(turns, variables)
+        text = tool_use.template.render(turns, variables, chat.add_generation_prompt)
+        if chat.add_generation_prompt and variables.get("enable_thinking") is False:
+            return close_block(text, self._always_thinks)
+        return text
+
+    def reasoning_start(self, chat: Chat, rendered: str) -> ReasoningStart | None:
+        parser, template = self._reasoning_parser, self._tool_use_for(chat).template
+        may_think = template.knows_thinking if parser == "auto" else parser != "none"
+        return find_start(chat, rendered, self._always_thinks) if may_think else None
+
+    def text_to_breakpoint(self, chat: Chat, rendered: str) -> str:
+        """The start of the rendered chat, up to its furthest breakpoint."""
+        mark, lengths = f"{secrets.randbits(96)}", []
+        for index, offset in chat.breakpoints[-MAX_BREAKPOINTS:]:
+            messages, content = list(chat.messages), chat.messages[index]["content"]
+            messages[index] = messages[index].copy()
+            messages[index]["content"] = content[:offset] + mark + content[offset:]
+            head, found, _ = self.render(replace(chat, messages=messages)).partition(mark)
+            if found:  # `head` may end in whitespace that is trimmed when no mark follows it
+                lengths.append(common_length(head, rendered))
+        if not lengths:
+            raise ValueError("the chat template drops the text that has a prompt_cache_breakpoint")
+        return rendered[: max(lengths)]
+
+    def encode_prefix(self, chat: Chat, namespace: str | None) -> list[int]:
+        """The tokens that every conversation which continues the chat begins with."""
+        awaits_reply = chat.messages[-1]["role"] in ("user", "tool")
+        next_roles = [] if awaits_reply else ["user"]
+        texts = self._continue(chat, next_roles)
+        length = _shared_length(texts)
+        for roles in (["user"], ["assistant", "user"], ["user", "assistant", "user"]):
+            with contextlib.suppress(Exception):  # the template allows no such conversation
+                others = self._continue(chat, roles)
+                # Some templates move the system message to the latest turn. Then later turns
+                # share next to nothing, and the prefix is of use to the next one only.
+                if 2 * (shared := _shared_length([texts[0][:length], *others])) >= length:
+                    texts, length = texts + others, shared
+        sequels = {text[length : length + TAIL_CHARACTERS] for text in texts}
+        if {"a", "Z"} <= {sequel[:1] for sequel in sequels}:  # a message's own text comes next
+            sequels.update(FIRST_CHARACTERS)
+        return self._encoder.encode_settled(texts[0][:length], sequels, namespace)
+
+    def has_system_role(self) -> bool:
+        mark = f"{secrets.randbits(96)}"
+        messages = [Message(role="system", content=mark), Message(role="user", content="a")]
+        return mark in self.render(Chat(messages=messages))
+
+    def loses_text(self) -> bool:
+        """A template that refuses the probe loses nothing: its requests get the reason."""
+        mark = f"{secrets.randbits(96)}"
+        for tools in ([], [PROBE_TOOL]):
+            with contextlib.suppress(Exception, OutOfTime):
+                chat = Chat(messages=[Message(role="user", content=mark)], tools=tools)
+                if mark not in self.render(chat):
+                    return True
+        return False
+
+    def _tool_use_for(self, chat: Chat) -> ToolUse:
+        return self.tool_use if chat.tools else self._plain
+
+    def _continue(self, chat: Chat, roles: list[str]) -> list[str]:
+        sequels = [[Message(role=role, content=text) for role in roles] for text in OPENINGS]
+        return [self.render(replace(chat, messages=chat.messages + more)) for more in sequels]
+
+    def _escape(self, value: Any) -> Any:
+        """Only the template may write control tokens, so no string from the client can."""
+        if isinstance(value, str):
+            return self._encoder.escape(value)
+        if isinstance(value, list):
+            return [self._escape(item) for item in value]
+        if isinstance(value, dict):
+            return {self._escape(key): self._escape(item) for key, item in value.items()}
+        return value
+
+
+def _shared_length(texts: list[str]) -> int:
+    return common_length(min(texts), max(texts))

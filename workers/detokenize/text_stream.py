@@ -1,0 +1,121 @@
+"""Turns one sequence's tokens into text as they come."""
+
+from codecs import utf_8_decode
+
+from ...ipc.sampling import Logprobs
+from ...ipc.sequences import Finished, FinishReason, Generate, Prefilled
+from ...ipc.text import Ended, Started, TokenLogprobs
+from ..parsers.stops import StopFinder
+from ..tokens.vocabulary import Vocabulary
+
+LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class TextStream:
+    def __init__(self, vocabulary: Vocabulary, request: Generate) -> None:
+        self.stop_string: str | None = None  # once set, the sequence is over
+        self.replica = request.replica
+        self._vocabulary = vocabulary
+        self._texts = vocabulary.texts
+        self._request = request
+        self._stop_tokens = request.sampling.stop_token_ids
+        self._stops = StopFinder(request.text.stop) if request.text.stop else None
+        self._spelled = request.text.stop  # the control tokens in these have to be seen
+        self._num_tokens = 0
+        self._offset = 0  # characters so far, shown or held back
+
+        # The output carries on from the prompt, which may end inside a character or have no text.
+        self._partial = b""
+        for token in request.prompt[-3:]:
+            self._decode(vocabulary.piece(token))
+        self._drops_space = vocabulary.adds_leading_space and vocabulary.control_tokens.issuperset(
+            request.prompt
+        )
+
+    def start(self, prefilled: Prefilled) -> Started:
+        started = Started(prefilled.id, prefilled.num_cached_tokens)
+        if self._request.text.echo:
+            self._echo(started, prefilled.prompt_logprobs)
+        return started
+
+    def catch_up(self) -> None:
+        """In place of `start`: come to where the stream was that showed the request's output."""
+        if self._request.text.echo:
+            self._echo(Started(self._request.id, 0), None)
+        for token in self._request.output:
+            self.push(token)
+
+    def describe(self, token: int, logprobs: Logprobs | None) -> TokenLogprobs:
+        """The entry for the token that comes next."""
+        piece = self._vocabulary.piece
+        if logprobs is None:
+            return TokenLogprobs(token, piece(token), self._offset, None, [])
+        top = [
+            (other, piece(other), max(LOWEST_LOGPROB, logprob))
+            for other, logprob in zip(logprobs.top_tokens, logprobs.top_logprobs, strict=True)
+        ]
+        logprob = max(LOWEST_LOGPROB, logprobs.logprob)
+        return TokenLogprobs(token, piece(token), self._offset, logprob, top)
+
+    def push(self, token: int) -> str:
+        """The text that this token lets us show."""
+        self._num_tokens += 1
+        if token in self._stop_tokens:
+            return ""
+        text = self._texts.get(token)
+        if text is None or self._partial:
+            text = self._decode(self._shown_bytes(token))
+        if self._drops_space and text:
+            text, self._drops_space = text.removeprefix(" "), False
+        self._offset += len(text)
+        if self._stops and self._num_tokens > self._request.sampling.min_tokens:
+            text = self._stops.feed(text)
+            self.stop_string = self._stops.found
+        return text
+
+    def stop(self) -> Ended:
+        """Once there is a `stop_string`."""
+        return Ended(self._request.id, self._stop_reason(), stop_string=self.stop_string)
+
+    def end(self, finished: Finished) -> Ended:
+        held = self._stops.held if self._stops else ""
+        shows_text = self._num_tokens or self._request.text.echo  # or `_partial` is the prompt's
+        text = held + (self._partial.decode(errors="replace") if shows_text else "")
+        error, is_invalid = finished.error, finished.is_invalid
+        return Ended(finished.id, finished.reason, text, error=error, is_invalid=is_invalid)
+
+    def _stop_reason(self) -> FinishReason:
+        """Clients take "stop" to mean that the reply matches its format, and a cut one does not."""
+        return "length" if self._request.text.has_format else "stop"
+
+    def _shown_bytes(self, token: int) -> bytes:
+        """A control token is not shown, unless a stop string or a marker spells it."""
+        piece = self._vocabulary.piece(token)
+        if token in self._vocabulary.control_tokens:
+            return piece if any(piece in text.encode() for text in self._spelled) else b""
+        return piece
+
+    def _decode(self, piece: bytes) -> str:
+        data = self._partial + piece
+        text, used = utf_8_decode(data, "replace", False)
+        self._partial = data[used:]
+        return text
+
+    def _echo(self, started: Started, logprobs: list[Logprobs] | None) -> None:
+        prompt = self._request.prompt
+        self._partial = b""
+        texts = [self._decode(self._vocabulary.piece(token)) for token in prompt]
+        echo = self._request.text.prompt_text
+        if echo is None:
+            echo = "".join(texts).removeprefix(" " if self._vocabulary.adds_leading_space else "")
+        started.echo = echo
+        if logprobs is not None:
+            started.logprobs = []
+            for token, text, scores in zip(prompt, texts, [None, *logprobs], strict=True):
+                started.logprobs.append(self.describe(token, scores))
+                # What the tokenizer added (BOS, a first space) takes no room in the client's text.
+                for written in (text, text.removeprefix(" ")):
+                    if echo.startswith(written, self._offset):
+                        self._offset += len(written)
+                        break
+        self._offset = len(echo)

@@ -1,0 +1,193 @@
+"""Translates what a client asks of a reply into one grammar."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from ...ipc.prompts import Tool
+from ...ipc.replies import OutputFormat, ReasoningStart, ReplyRules
+from ...ipc.sampling import Grammar
+from ..parsers.calls import CallSyntax, Tools
+from ..parsers.families import SYNTAXES
+from ..parsers.lark import ANY_TEXT, Lark, Schema, literal
+from ..parsers.reasoning import CLOSE, OPEN
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+MAX_SOURCE_BYTES = 2**18  # of an output format, and of the tools' schemas together
+MAX_REASON_LENGTH = 300
+NOT_AN_OBJECT = r"/[ \t\r\n]*([^{ \t\r\n](?s:.*))?/"
+# With none of these beside `properties`, a tool's schema lists all that the tool takes.
+OPEN_ENDED = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
+
+
+class Order(msgspec.Struct):
+    rules: ReplyRules
+    tools: list[Tool]
+    syntax: int | None  # an index into `SYNTAXES`; None if no tool may be called
+    reasoning: ReasoningStart | None
+    token_ids: dict[str, int | None]  # of the markers
+
+
+class GrammarError(ValueError):
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+def needs_grammar(rules: ReplyRules, tools: list[Tool]) -> bool:
+    if rules.output_format or rules.tool_choice == "required":
+        return True
+    is_limited = not rules.parallel_tool_calls or any(tool.strict for tool in tools)
+    return bool(tools) and rules.tool_choice == "auto" and is_limited
+
+
+@dataclass(frozen=True)
+class _Reply:
+    """All that a grammar is written from."""
+
+    format: OutputFormat | None = None
+    syntax: CallSyntax | None = None
+    tools: Tools | None = None
+    must_call: bool = False
+    is_parallel: bool = False
+    reasoning: ReasoningStart | None = None
+
+    def write(self, token_id: Callable[[str], int | None]) -> str:
+        lark = Lark(token_id)
+        answers = [_format(lark, self.format)] if self.format else []
+        if self.syntax and self.tools:
+            answers += self._calls(lark, self.syntax, self.tools)
+        thought = ""
+        if self.reasoning:
+            thought = lark.rule(lark.until(CLOSE), r"/\n{1,2}/?")
+        if self.reasoning == "possible":
+            opening = lark.until(OPEN, '""') if token_id(OPEN) is None else lark.marker(OPEN)
+            thought = f"({opening} {thought})?"
+        return lark.finish(thought, lark.either(answers))
+
+    def _calls(self, lark: Lark, syntax: CallSyntax, tools: Tools) -> list[str]:
+        rules = syntax.rules(lark, tools, self.is_parallel)
+        opener = syntax.openers[0]
+        bare = [rules[opener]] if syntax.may_start_bare else []
+        if self.must_call or self.format:
+            return [f"{lark.marker(opener)} {rules[opener]}", *bare]
+        text = NOT_AN_OBJECT if bare else ANY_TEXT
+        calls = lark.either(f"{lark.until(each, text)} {rule}" for each, rule in rules.items())
+        if self.is_parallel and not bare:  # or a newline after a call would force another call
+            return [f"{calls}* {text}"]
+        return [text, *bare, calls]
+
+    def problem(self) -> str | None:
+        """Compiles it. Over bytes, it needs none of the model's vocabulary."""
+        from llguidance import LLMatcher, LLParserLimits
+
+        try:
+            text = self.write(lambda marker: None)
+        except Exception as error:  # the GBNF reader raises nothing narrower
+            return _reason(str(error) or type(error).__name__)
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(_bytes_tokenizer(), text, log_level=0, limits=limits)
+        matcher.compute_bitmask()
+        return _reason(matcher.get_error()) if matcher.is_error() else None
+
+
+def make_grammar(order: Order) -> Grammar:
+    """Raises `GrammarError`."""
+    rules, tools, reasoning = order.rules, order.tools, order.reasoning
+    syntax = None if order.syntax is None else SYNTAXES[order.syntax]
+    if format := rules.output_format:
+        _check_size(format.field, len(format.source.encode()))
+        if problem := _Reply(format).problem():
+            raise GrammarError(format.field, problem)
+    must_call = rules.tool_choice == "required"
+    reply = _Reply(None if must_call else format, reasoning=reasoning)
+    if syntax:
+        is_parallel = rules.parallel_tool_calls and rules.tool_name is None
+        tools = [tool for tool in tools if rules.tool_name in (None, tool.name)]
+        schemas = _enforced_schemas(tools, syntax, must_call)
+        reply = replace(
+            reply, syntax=syntax, tools=schemas, must_call=must_call, is_parallel=is_parallel
+        )
+    return reply.write(order.token_ids.get)
+
+
+def _enforced_schemas(tools: list[Tool], syntax: CallSyntax, must_call: bool) -> Tools:
+    """A tool that is not strict has its schema enforced in a forced call, where that can be."""
+
+    def problem(schemas: Tools) -> str | None:
+        return _Reply(syntax=syntax, tools=schemas, must_call=True).problem()
+
+    enforced = [tool for tool in tools if tool.strict or must_call]
+    _check_size("tools", sum(len(tool.parameters or b"") for tool in enforced))
+    schemas: Tools = dict.fromkeys(tool.name for tool in tools)
+    schemas |= {tool.name: _arguments_schema(tool) for tool in enforced}
+    if problem(schemas):
+        for tool in enforced:
+            if reason := problem({tool.name: schemas[tool.name]}):
+                if tool.strict:
+                    raise GrammarError("tools", f"the parameters of {tool.name!r}: {reason}")
+                schemas[tool.name] = None
+        if reason := problem(schemas):
+            raise GrammarError("tools", reason)
+    return schemas
+
+
+def _arguments_schema(tool: Tool) -> Schema:
+    schema: Schema = msgspec.json.decode(tool.parameters or b'{"properties": {}}')
+    types = schema.get("type", "object")
+    if tool.strict and "object" not in (types if isinstance(types, list) else [types]):
+        raise GrammarError("tools", f"the parameters of {tool.name!r}: they must be an object")
+    is_closed = "properties" in schema and OPEN_ENDED.isdisjoint(schema)
+    return schema | {"type": "object"} | ({"additionalProperties": False} if is_closed else {})
+
+
+def _format(lark: Lark, format: OutputFormat) -> str:
+    from llguidance import regex_to_lark
+    from llguidance.gbnf_to_lark import gbnf_to_lark
+
+    match format.kind:
+        case "json_schema":
+            return lark.json(msgspec.json.decode(format.source, type=Schema))
+        case "regex":
+            return f"/{regex_to_lark(format.source, 'dw')}/"
+        case "choice":  # as one lexeme, since a rule may have only so many alternatives
+            choices = " | ".join(map(literal, json.loads(format.source)))
+            return lark.grammar(f"start: CHOICE\nCHOICE: {choices}")
+        case "gbnf":
+            return lark.grammar(_as_one_lexeme(gbnf_to_lark(format.source)))
+
+
+def _as_one_lexeme(source: str) -> str:
+    """If it has no recursion. A lexeme never backs off, so `[a-z]+` would starve a next "s"."""
+    is_regular = re.findall(r"(?m)^[a-z]\w*:|\bstart\b", source) == ["start:"]
+    return source.replace("\nstart:", "\nstart: START_\nSTART_:") if is_regular else source
+
+
+def _reason(error: str) -> str:
+    """Without the places in our own grammar, which would mean nothing to the client."""
+    if error.startswith("NoExtension"):
+        return "no text matches it"
+    if error.startswith("panic"):
+        return "it is too large to compile; simplify it"
+    error = re.sub(r"^at \d+\(\d+\): |\n +\d+ \| .*|\n *\^+|<non-verbose/>", "", error)
+    text, half = " ".join(error.split()), MAX_REASON_LENGTH // 2
+    return text if len(text) <= MAX_REASON_LENGTH else f"{text[:half]} ... {text[-half:]}"
+
+
+def _check_size(field: str, size: int) -> None:
+    if size > MAX_SOURCE_BYTES:
+        raise GrammarError(field, f"it has {size} bytes to enforce; the most is {MAX_SOURCE_BYTES}")
+
+
+@cache
+def _bytes_tokenizer() -> "LLTokenizer":
+    from llguidance import LLTokenizer
+
+    return LLTokenizer("byte")

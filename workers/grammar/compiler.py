@@ -1,0 +1,55 @@
+"""Compiles grammars on threads of their own, so that steps go on meanwhile."""
+
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import lru_cache
+
+from llguidance import LLMatcher, LLParserLimits
+
+from ...engine.scheduler.grammar import Matcher
+from ...ipc.sampling import Grammar
+from ...ipc.settings import EngineSettings
+from ..text_files.files import TextFiles
+from .llguidance_tokenizer import guidance_tokenizer
+from .matcher import GuidanceMatcher
+
+NUM_THREADS = 2  # one slow grammar does not hold up the others
+NUM_REMEMBERED = 16
+
+
+class Compiler:
+    """Made before the first step, since llguidance holds the GIL while it reads a vocabulary."""
+
+    def __init__(self, settings: EngineSettings, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+        self._threads = ThreadPoolExecutor(NUM_THREADS, "grammar")
+        # A vocabulary that it cannot read fails the requests that have grammars, and no others.
+        self._tokenizer = self._threads.submit(guidance_tokenizer, TextFiles(settings), vocab_size)
+        wait([self._tokenizer])
+        self._compiled: Callable[[Grammar], LLMatcher] = lru_cache(NUM_REMEMBERED)(self._compile)
+
+    def compile(
+        self, grammar: Grammar, stop_tokens: frozenset[int], output: list[int]
+    ) -> Future[Matcher | str]:
+        """The engine's `Compile`."""
+        return self._threads.submit(self._start, grammar, stop_tokens, output)
+
+    def _start(
+        self, grammar: Grammar, stop_tokens: frozenset[int], output: list[int]
+    ) -> Matcher | str:
+        try:
+            own = self._compiled(grammar).deep_copy()
+            if output:
+                own.consume_tokens(output)
+            matcher = GuidanceMatcher(own, stop_tokens, self._vocab_size)
+        except BaseException as error:  # as Rust's panics are; none may reach other sequences
+            traceback.print_exception(error)
+            return repr(error)
+        return matcher.error or matcher
+
+    def _compile(self, grammar: Grammar) -> LLMatcher:
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._tokenizer.result(), grammar, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # the first builds much that copies keep
+        return matcher

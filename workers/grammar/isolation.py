@@ -1,0 +1,80 @@
+"""Makes grammars in processes of their own, since llguidance can crash on one or never return.
+
+A grammar that was compiled here, in little time and on a small stack, is safe for the engine.
+"""
+
+import contextlib
+import resource
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from queue import Empty, LifoQueue
+
+from msgspec import DecodeError, json
+
+from ...ipc.sampling import Grammar
+from .build import GrammarError, Order, make_grammar
+
+MAX_CPU_SECONDS = 3.0
+STACK_BYTES = 2**20  # the engine's threads have several times this
+
+_Answer = Grammar | tuple[str, str]  # or else a `GrammarError`'s field and message
+_idle: LifoQueue[subprocess.Popen[bytes]] = LifoQueue()
+
+
+def make_grammar_apart(order: Order) -> Grammar:
+    """Safe to use from several threads, each of which takes a process. Raises `GrammarError`."""
+    process = _take_process()
+    assert process.stdin is not None
+    assert process.stdout is not None
+    try:
+        process.stdin.write(json.encode(order) + b"\n")
+        process.stdin.flush()
+        answer: _Answer = json.decode(process.stdout.readline(), type=_Answer)
+    except (BrokenPipeError, DecodeError):
+        process.communicate()
+        format = order.rules.output_format
+        raise GrammarError(format.field if format else "tools", _fate(process.returncode)) from None
+    _idle.put(process)
+    if isinstance(answer, tuple):
+        raise GrammarError(*answer)
+    return answer
+
+
+def _take_process() -> subprocess.Popen[bytes]:
+    with contextlib.suppress(Empty):
+        while (process := _idle.get_nowait()).poll() is not None:
+            process.communicate()
+        return process
+    command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
+
+
+def _fate(status: int) -> str:
+    if status == -signal.SIGPROF:
+        return f"it takes over {MAX_CPU_SECONDS:g} s to compile; simplify it"
+    if status in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
+        return "it is too large or nested too deeply to compile; simplify it"
+    return f"its compiler ended with status {status}"
+
+
+def _serve() -> None:
+    """Until the tokenizer closes the pipe, or dies."""
+    for line in sys.stdin.buffer:
+        signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)  # whose signal ends the process
+        answer: _Answer
+        try:
+            answer = make_grammar(json.decode(line, type=Order))
+        except GrammarError as error:
+            answer = error.field, str(error)
+        sys.stdout.buffer.write(json.encode(answer) + b"\n")
+        sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    threading.stack_size(STACK_BYTES)
+    ThreadPoolExecutor(1).submit(_serve).result()

@@ -1,0 +1,42 @@
+"""Converts between text and tokens for clients that want to see the result."""
+
+from functools import cached_property
+
+from ...ipc.prompts import Decode, Encode, Render, Tokenize, Transcribe, Transcribed
+from ..chat.renderer import Chats
+from ..tokens.encoder import Encoder
+from ..tokens.vocabulary import Vocabulary
+
+NO_TEMPLATE = "this model has no chat template"
+
+
+class Transcriber:
+    def __init__(self, encoder: Encoder, chats: Chats | None, tokenizer_json: str) -> None:
+        self._encoder = encoder
+        self._chats = chats
+        self._tokenizer_json = tokenizer_json
+
+    def must_load_for(self, request: Tokenize | Transcribe) -> bool:
+        """The vocabulary is slow to build and few servers need it, so it waits for its use."""
+        return isinstance(request, Decode) and "_vocabulary" not in vars(self)
+
+    def answer(self, request: Transcribe) -> Transcribed:
+        match request:
+            case Encode():
+                tokens = [
+                    self._encoder.encode_parts(parts, request.add_special, request.parse_special)
+                    for parts in request.contents
+                ]
+                return Transcribed(request.id, tokens=tokens)
+            case Decode():
+                pieces = list(map(self._vocabulary.piece, request.tokens))
+                return Transcribed(request.id, pieces=pieces)
+            case Render():
+                if self._chats is None:
+                    raise ValueError(f"{NO_TEMPLATE}; start the server with --chat-template")
+                text = self._encoder.unescape(self._chats.render(request.chat))
+                return Transcribed(request.id, text=text)
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._tokenizer_json)

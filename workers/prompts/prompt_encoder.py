@@ -1,0 +1,105 @@
+"""Turns a request's texts or chat into the prompts that the engine takes."""
+
+from ...ipc.errors import StartupError
+from ...ipc.prompts import Chat, Refused, Tokenize, Tokenized, TooLong
+from ..chat.renderer import Chats, Parsers
+from ..chat.sandbox import OutOfTime
+from ..chat.template import ChatTemplate
+from ..grammar.build import GrammarError
+from ..tokens.encoder import TAIL_CHARACTERS, Encoder
+from .converter import NO_TEMPLATE
+from .reply_plan import plan_reply
+
+# Encoding takes over 100 bytes of memory a character: too much to spend on a refusal's count.
+MAX_COUNTED_CHARACTERS = 2**20
+
+
+class PromptEncoder:
+    def __init__(
+        self,
+        encoder: Encoder,
+        template: ChatTemplate | None,
+        system_prompt: str | None = None,
+        parsers: Parsers = ("auto", "auto"),
+        tool_template: ChatTemplate | None = None,
+    ) -> None:
+        self._encoder = encoder
+        self.chats = (
+            Chats(encoder, template, system_prompt, parsers, tool_template) if template else None
+        )
+
+    def answer(self, request: Tokenize) -> Tokenized | TooLong | Refused:
+        try:
+            if isinstance(request.prompts, Chat):
+                return self._tokenize_chat(request, request.prompts)
+            return self._tokenize_texts(request, request.prompts)
+        except GrammarError as error:
+            return Refused(request.id, str(error), error.field)
+        except Exception as error:  # a template is a program, and may raise anything
+            return Refused(request.id, str(error) or type(error).__name__)
+
+    def encode_system_prompt(self, text: str) -> list[int]:
+        problem = "--system-prompt-file cannot be used"
+        if self.chats is None:
+            raise StartupError(f"{problem}: {NO_TEMPLATE}; give one with --chat-template")
+        try:
+            if self.chats.has_system_role():
+                chat = Chat(messages=[{"role": "system", "content": text}])
+                return self.chats.encode_prefix(chat, namespace=None)
+            reason = "it drops the message"
+        except (Exception, OutOfTime) as error:
+            reason = str(error)
+        raise StartupError(f"{problem}: the chat template has no system role ({reason})")
+
+    def _tokenize_texts(self, request: Tokenize, texts: list[str]) -> Tokenized | TooLong:
+        if too_long := self._too_long(request, max(texts, key=len, default="")):
+            return too_long
+        answer = Tokenized(request.id, [self._encoder.encode(t, request.namespace) for t in texts])
+        if request.rules:
+            _, answer.grammar = plan_reply(request.rules, [], None, None, self._encoder.token_id)
+        return answer
+
+    def _tokenize_chat(self, request: Tokenize, chat: Chat) -> Tokenized | TooLong:
+        if self.chats is None:
+            raise ValueError(
+                f"{NO_TEMPLATE}; use /v1/completions, or start the server with --chat-template"
+            )
+        if chat.is_prefix:
+            return self._too_long(request, _all_text(chat)) or Tokenized(
+                request.id, [self.chats.encode_prefix(chat, request.namespace)]
+            )
+        text = self.chats.render(chat)
+        if too_long := self._too_long(request, text):
+            return too_long
+        ids = self._encoder.encode_chat(text, request.namespace)
+        answer = Tokenized(request.id, [ids])
+        if chat.breakpoints:
+            head = self.chats.text_to_breakpoint(chat, text)
+            answer.breakpoint = self._encoder.count_within(head, ids, request.namespace)
+        if request.rules:
+            syntax, reasoning = self.chats.tool_use.syntax, self.chats.reasoning_start(chat, text)
+            answer.markup, answer.grammar = plan_reply(
+                request.rules, chat.tools, syntax, reasoning, self._encoder.token_id
+            )
+        return answer
+
+    def _too_long(self, request: Tokenize, text: str) -> TooLong | None:
+        """Of a huge text, no more is encoded than it takes to overflow the context."""
+        length = MAX_COUNTED_CHARACTERS
+        while length < len(text):
+            count = len(text) // self._encoder.max_token_length
+            if count < request.context_length:
+                head = self._encoder.encode(text[:length], request.namespace)
+                count = len(head) - TAIL_CHARACTERS  # its last tokens may not be the whole text's
+            if count >= request.context_length:
+                return TooLong(request.id, count)
+            length *= 2
+        return None
+
+
+def _all_text(chat: Chat) -> str:
+    """Stands in for the rendering of a prefix, which a template may refuse by itself."""
+    texts = [message["content"] for message in chat.messages]
+    texts += [call.arguments for each in chat.messages for call in each.get("tool_calls", ())]
+    texts += [f"{tool.description or ''}{(tool.parameters or b'').decode()}" for tool in chat.tools]
+    return "".join(texts)

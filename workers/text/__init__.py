@@ -1,1 +1,0 @@
-"""Internal: the work on text, either side of the model."""

@@ -1,0 +1,142 @@
+"""Turns text into token ids."""
+
+import re
+import secrets
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import accumulate, takewhile
+from typing import Protocol
+
+from .json_tokenizer import JsonTokenizer
+from .prefix_memo import PrefixMemory
+
+TAIL_CHARACTERS = 64  # of a text, whose tokens could depend on what follows
+
+
+class Tokenizer(Protocol):
+    controls: list[str]  # the spellings of control tokens
+    opening: list[int]  # BOS, if a prompt begins with one
+    closing: list[int]
+
+    def delete_mark(self, mark: str) -> None:
+        """From now on `encode` deletes it, but only after it has found the added tokens."""
+        ...
+
+    def encode(self, text: str) -> list[int]:
+        """Without `opening` and `closing`."""
+        ...
+
+    def token_id(self, piece: str) -> int | None: ...
+
+    def piece(self, token: int) -> str: ...
+
+    def max_token_length(self) -> int: ...
+
+
+class Encoder:
+    """Safe to use from several threads; it lets go of the GIL while it encodes."""
+
+    def __init__(self, tokenizer: Tokenizer | str, opens_chats: bool = False) -> None:
+        """A string is a tokenizer.json. With `opens_chats`, a chat that lacks BOS is given one."""
+        if isinstance(tokenizer, str):
+            tokenizer = JsonTokenizer(tokenizer)
+        self._tokenizer = tokenizer
+        # A mark inside a control token's spelling hides it, and is then deleted, which leaves the
+        # spelling to be encoded as text.
+        self._mark = f"{secrets.randbits(96)}"  # digits come through any template's filters
+        tokenizer.delete_mark(self._mark)
+        self._control_start = _first_character_of(text for text in tokenizer.controls if text[1:])
+        self._controls = sorted(tokenizer.controls)
+        self._longest_head = max(map(len, self._controls), default=1) - 1
+        self._control_firsts = {text[0] for text in self._controls if text[1:]}
+        self._opening, self._closing = tokenizer.opening, tokenizer.closing
+        self._chat_opening = tokenizer.opening if opens_chats else []
+        self._encode_afresh = tokenizer.encode
+        self._memory = PrefixMemory(tokenizer.encode)
+
+    @cached_property
+    def max_token_length(self) -> int:
+        return self._tokenizer.max_token_length()
+
+    def token_id(self, text: str) -> int | None:
+        return self._tokenizer.token_id(text)
+
+    def escape(self, text: str) -> str:
+        """Text that encodes as itself, even where it spells a control token.
+
+        So does the start of one at its end, which a template may join to the client's next text.
+        """
+        text = self._control_start.sub(rf"\g<0>{self._mark}", text)
+        end = len(text.rstrip())
+        earliest = max(end - self._longest_head, 0)
+        if self._control_firsts.isdisjoint(text[earliest:end]):
+            return text
+        for start in reversed(range(earliest, end)):
+            if text[start] in self._control_firsts and self._begins_control(text[start:end]):
+                return text[: start + 1] + self._mark + text[start + 1 :]
+        return text
+
+    def unescape(self, text: str) -> str:
+        return text.replace(self._mark, "")
+
+    def encode_parts(
+        self, parts: list[str | int], add_special: bool, parse_special: bool
+    ) -> list[int]:
+        """Each text by itself. None is remembered, which would push out the prompts."""
+        ids: list[int] = []
+        for index, part in enumerate(parts):
+            if isinstance(part, int):
+                ids.append(part)
+                continue
+            own = self._encode_afresh(part if parse_special else self.escape(part))
+            ids += self._opening + own + self._closing if add_special and not index else own
+        return ids
+
+    def encode(self, text: str, namespace: str = "") -> list[int]:
+        return self._opening + self._memory.encode(text, namespace) + self._closing
+
+    def encode_chat(self, rendered: str, namespace: str | None = "") -> list[int]:
+        """BOS is the template's to write, unless `opens_chats`. `namespace` is `PrefixMemory`'s."""
+        ids, opening = self._memory.encode(rendered, namespace), self._chat_opening
+        return ids if ids[: len(opening)] == opening else opening + ids
+
+    def encode_settled(self, text: str, sequels: Iterable[str], namespace: str | None) -> list[int]:
+        """As `encode_chat`, less the last tokens that any of the sequels would change."""
+        tail = text[-TAIL_CHARACTERS:]
+        alone = self._encode_afresh(tail)
+        num_kept = min(common_length(alone, self._encode_afresh(tail + each)) for each in sequels)
+        ids = self.encode_chat(text, namespace)
+        return ids[: max(len(ids) - len(alone) + num_kept, 0)]
+
+    def count_within(self, head: str, ids: list[int], namespace: str) -> int:
+        """How many of `ids`, which encode a chat that begins with `head`, lie wholly in `head`."""
+        head_ids = self.encode_chat(head, namespace)
+        count = common_length(head_ids, ids)
+        # What follows can split the end of the head in another way: "\n\n" becomes "\n", "\n".
+        room = sum(map(self._piece_length, head_ids[count:]))
+        ends = accumulate(map(self._piece_length, ids[count:]))
+        return count + len(list(takewhile(lambda end: end <= room, ends)))
+
+    def _begins_control(self, head: str) -> bool:
+        after = bisect_right(self._controls, head)
+        return after < len(self._controls) and self._controls[after].startswith(head)
+
+    def _piece_length(self, token: int) -> int:
+        return len(self._tokenizer.piece(token))
+
+
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Of the prefix that two texts, or two lists of tokens, have in common."""
+    lengths = range(1, min(len(first), len(second)) + 1)
+    return bisect_left(lengths, True, key=lambda length: first[:length] != second[:length])
+
+
+def _first_character_of(words: Iterable[str]) -> re.Pattern[str]:
+    """Matches just the first character, wherever one of the words stands."""
+    rests = defaultdict(list)
+    for word in words:
+        rests[re.escape(word[0])].append(re.escape(word[1:]))
+    choices = [f"{first}(?={'|'.join(rest)})" for first, rest in rests.items()]
+    return re.compile("|".join(choices) or "(?!)")

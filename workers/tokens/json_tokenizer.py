@@ -1,0 +1,62 @@
+"""A tokenizer that a tokenizer.json describes."""
+
+import tokenizers
+from tokenizers import normalizers
+
+from ...ipc.errors import StartupError
+from .table import is_control
+
+
+class JsonTokenizer:
+    def __init__(self, source: str, name: str = "tokenizer.json") -> None:
+        self._tokenizer = tokenizer = load_json(source, name)
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        added = tokenizer.get_added_tokens_decoder().values()
+        controls = [token for token in added if is_control(token.content, token.special)]
+        if found_late := [token for token in controls if token.normalized]:
+            tokenizer.add_special_tokens(list(map(_found_early, found_late)))
+        self.controls: list[str] = [token.content for token in controls]
+
+        try:
+            sample = tokenizer.encode("a")
+        except Exception as error:
+            raise StartupError(f"{name} is not valid: {error}") from None
+        own = [index for index, added in enumerate(sample.special_tokens_mask) if not added]
+        if not own:
+            raise StartupError(f"{name} is not valid: it has no token for the letter a")
+        self.opening: list[int] = sample.ids[: own[0]]
+        self.closing: list[int] = sample.ids[own[-1] + 1 :]
+
+    def delete_mark(self, mark: str) -> None:
+        tokenizer = self._tokenizer
+        others = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Replace(mark, ""), *others])
+
+    def encode(self, text: str) -> list[int]:
+        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        ids: list[int] = encoding.ids
+        return ids
+
+    def token_id(self, piece: str) -> int | None:
+        token: int | None = self._tokenizer.token_to_id(piece)
+        return token
+
+    def piece(self, token: int) -> str:
+        return self._tokenizer.id_to_token(token) or ""
+
+    def max_token_length(self) -> int:
+        return max(map(len, self._tokenizer.get_vocab()))
+
+
+def load_json(source: str, name: str) -> tokenizers.Tokenizer:
+    try:
+        return tokenizers.Tokenizer.from_str(source)
+    except Exception as error:  # the library raises nothing narrower
+        raise StartupError(f"{name} is not valid: {error}") from None
+
+
+def _found_early(token: tokenizers.AddedToken) -> tokenizers.AddedToken:
+    """Before the text is normalised, which deletes the mark that hides a spelling."""
+    edges = {"lstrip": token.lstrip, "rstrip": token.rstrip, "single_word": token.single_word}
+    return tokenizers.AddedToken(token.content, normalized=False, special=True, **edges)

@@ -1,0 +1,112 @@
+"""The tokens of a model that brings no tokenizer.json."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+from msgspec import json
+
+from ...ipc.errors import StartupError
+from ..text_files.tokenizer_config import AddedToken, TokenizerConfig
+from .pre_tokenizers import PreTokenizer
+
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+_BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # with ASCII's bars, or full-width ones
+
+
+def is_control(spelling: str, is_special: bool) -> bool:
+    """Some models, such as DeepSeek's, do not mark the tokens that open a turn as special."""
+    return is_special or _BARRED.fullmatch(spelling) is not None
+
+
+def byte_level_steps(patterns: list[str], to_bytes: dict[str, Any] = BYTE_LEVEL) -> dict[str, Any]:
+    """The parts of a tokenizer.json that stand around its model."""
+    steps = [*map(_split, patterns), to_bytes | {"use_regex": False}]
+    return {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}, "decoder": BYTE_LEVEL}
+
+
+def sentencepiece_steps(adds_leading_space: bool) -> dict[str, Any]:
+    steps: list[dict[str, Any]] = [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+    ]
+    if adds_leading_space:
+        steps.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    return {
+        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+        "decoder": {"type": "Sequence", "decoders": steps},
+    }
+
+
+def _split(pattern: str) -> dict[str, Any]:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+class Added(NamedTuple):
+    """A token that is found whole, before the text around it is split."""
+
+    special: bool  # a control token, which users' text cannot spell
+    lstrip: bool = False  # whether it takes the whitespace before it
+    rstrip: bool = False
+
+
+@dataclass(frozen=True)
+class Tokens:
+    pieces: list[str]  # by id; empty where an id only pads the vocabulary
+    added: dict[int, Added]
+    opening: list[int]  # around a prompt
+    closing: list[int]
+    num_appended: int = 0  # of the last pieces, which are only added tokens
+    from_gguf: bool = False  # then added tokens skip the decoder, and strip only ASCII's spaces
+
+    @classmethod
+    def configured(cls, pieces: list[str], own: list[AddedToken], config: TokenizerConfig) -> Self:
+        """A folder's: `own` are the added tokens among the pieces, and `config` has more."""
+        ids = {piece: token for token, piece in enumerate(pieces)}
+        if len(ids) < len(pieces):
+            raise StartupError("the tokenizer has two tokens with the same text")
+        pieces, added = list(pieces), {}
+        for token in config.added_tokens(ids, own):
+            # Gemma's class would strip only after it has respelled the spaces.
+            strips = config.kind == "Gemma" and token.normalized and (token.lstrip or token.rstrip)
+            if token.single_word or strips:
+                marks = "single_word" if token.single_word else "normalized and lstrip or rstrip"
+                problem = f"is marked {marks}, which needs a tokenizer.json"
+                raise StartupError(f"the added token {token.content!r} {problem}")
+            if token.id == len(pieces):
+                pieces.append(token.content)
+            added[token.id] = Added(token.special, token.lstrip, token.rstrip)
+        opening, closing = config.edges({pieces[token]: token for token in added})
+        return cls(pieces, added, opening, closing, num_appended=len(pieces) - len(ids))
+
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        return {piece: token for token, piece in enumerate(self.pieces) if piece}
+
+    def bpe_json(self, pre: PreTokenizer, merges: list[str]) -> str:
+        model = {"merges": merges, "ignore_merges": pre.whole_words}
+        if pre.byte_level:
+            return self._json(model, **byte_level_steps(pre.patterns))
+        cuts = {"type": "Sequence", "pretokenizers": list(map(_split, pre.patterns))}
+        steps = sentencepiece_steps(adds_leading_space=False)
+        return self._json(model | {"byte_fallback": True}, pre_tokenizer=cuts, **steps)
+
+    def sentencepiece_json(self, adds_leading_space: bool) -> str:
+        """It decodes. It has no merges, since SentencePiece itself does the encoding."""
+        steps = sentencepiece_steps(adds_leading_space)
+        return self._json({"merges": [], "byte_fallback": True}, **steps)
+
+    def _json(self, model: dict[str, Any], **steps: Any) -> str:
+        added = [
+            {"id": token, "content": self.pieces[token], "single_word": False, "normalized": False}
+            | how._asdict()
+            | {"verbatim": self.from_gguf}
+            for token, how in self.added.items()
+        ]
+        vocab = dict(self.ids)
+        for piece in self.pieces[len(self.pieces) - self.num_appended :]:
+            del vocab[piece]
+        model = {"type": "BPE", "vocab": vocab} | model
+        return json.encode({"added_tokens": added, "model": model} | steps).decode()
