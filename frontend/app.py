@@ -12,7 +12,7 @@ from .api.llamacpp.routes import LlamaRoutes
 from .api.openai.routes import OpenAIRoutes
 from .api.prompts.routes import PromptRoutes
 from .api.responses.routes import ResponsesRoutes
-from .client.client import Pipeline
+from .client.client import EngineClient
 from .errors import ApiError
 from .http.bodies import limit_bodies
 from .http.connections import tell_connection
@@ -27,7 +27,7 @@ from .stats.routes import add_stats
 
 
 def create_app(
-    pipeline: Pipeline,
+    client: EngineClient,
     transfers: Transfers,
     model_name: str,
     settings: HttpSettings,
@@ -37,29 +37,29 @@ def create_app(
 ) -> web.Application:
     app = web.Application(middlewares=[errors_as_json])
     app[PING_INTERVAL], app[QUEUE] = settings.sse_ping_interval, queue
-    add_stats(app, pipeline, model_name)  # first, so that it sees the others' refusals
+    add_stats(app, client, model_name)  # first, so that it sees the others' refusals
     app.middlewares.append(tell_connection)
     origins.add_to(app)  # ahead of the keys, since a preflight carries none
     require_keys(app, settings.api_keys)
-    app.middlewares.append(pipeline.gate.middleware)
+    app.middlewares.append(client.gate.middleware)
     limit_bodies(app, settings.client_timeout)
     for path in HEALTH_PATHS:
-        app.router.add_get(path, partial(_health, pipeline))
+        app.router.add_get(path, partial(_health, client))
     llama_routes.add_to(app.router)
-    OpenAIRoutes(pipeline, model_name).add_to(app.router)
-    ResponsesRoutes(pipeline, model_name).add_to(app.router)
-    AnthropicRoutes(pipeline, model_name).add_to(app)
-    PromptRoutes(pipeline, transfers).add_to(app.router)
+    OpenAIRoutes(client, model_name).add_to(app.router)
+    ResponsesRoutes(client, model_name).add_to(app.router)
+    AnthropicRoutes(client, model_name).add_to(app)
+    PromptRoutes(client, transfers).add_to(app.router)
     add_page(app)
     return app
 
 
-async def _health(pipeline: Pipeline, _: web.Request) -> web.Response:
+async def _health(client: EngineClient, _: web.Request) -> web.Response:
     try:
-        pipeline.check_health()
+        client.check_health()
     except ApiError as error:
         if error.code != "loading":
             raise
-        progress = asdict(pipeline.readiness.loading)
+        progress = asdict(client.readiness.loading)
         return json_response({"status": "loading"} | progress | error.body(), error.status)
     return json_response({"status": "ok"})

@@ -14,7 +14,7 @@ class TokenLogprobs(Struct, array_like=True):
     top: list[tuple[int, bytes, float]]  # token, piece and logprob, likeliest first
 
 
-class Started(Struct, array_like=True):
+class PrefilledText(Struct, array_like=True):
     """A sequence's prompt is computed."""
 
     id: SequenceId
@@ -23,7 +23,7 @@ class Started(Struct, array_like=True):
     logprobs: list[TokenLogprobs] | None = None
 
 
-class Ended(Struct, array_like=True):
+class FinishedText(Struct, array_like=True):
     """The last word on a sequence. After a stop string the scheduler is still running it."""
 
     id: SequenceId
@@ -41,7 +41,7 @@ class StepText(Struct, tag=True):
 
     launched: list[Launched] = []
     progress: list[tuple[SequenceId, int]] = []  # tokens computed of prompts that are not yet whole
-    started: list[Started] = []
+    prefilled: list[PrefilledText] = []
     ids: list[SequenceId] = []  # one for each token, even if it has no text to show
     tokens: list[int] = []
     texts: list[str] = []
@@ -49,5 +49,5 @@ class StepText(Struct, tag=True):
     parts: dict[int, list[Part]] = {}  # likewise; in place of the text, where there is more to it
     reasoned: dict[SequenceId, int] = {}  # tokens of reasoning so far, if there are any
     drafted: list[tuple[SequenceId, int]] = []  # as in `StepOutput`
-    ended: list[Ended] = []
+    finished: list[FinishedText] = []
     status: ReplicaStatus | None = None

@@ -15,7 +15,7 @@ from ..frontend.api.common.queueing import RequestQueue
 from ..frontend.api.llamacpp.routes import LlamaRoutes
 from ..frontend.api.llamacpp.slot_files import SlotFiles
 from ..frontend.app import create_app
-from ..frontend.client.client import Pipeline
+from ..frontend.client.client import EngineClient
 from ..frontend.http.connections import Connection, Connections
 from ..frontend.http.listener import Listener
 from ..frontend.http.origins import Origins
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 async def serve_http(
     port: socket.socket,
     settings: ServerSettings,
-    pipeline: Pipeline,
+    client: EngineClient,
     transfers: Transfers,
     slot_files: SlotFiles | None,
 ) -> AsyncIterator[str]:
@@ -41,15 +41,15 @@ async def serve_http(
     name, http = settings.served_model_name, settings.http
     host, number = port.getsockname()[:2]
     is_loopback = ipaddress.ip_address(host).is_loopback
-    max_running = settings.engine.max_running_requests * len(pipeline.tracker.replicas)
+    max_running = settings.engine.max_running_requests * len(client.tracker.replicas)
     app = create_app(
-        pipeline,
+        client,
         transfers,
         name,
         http,
         Origins(http.cors_origins, bool(http.api_keys), is_loopback),
-        RequestQueue(pipeline.tracker, max_running, http.max_queued_requests),
-        LlamaRoutes(pipeline, name, slot_files, settings.lists_slots),
+        RequestQueue(client.tracker, max_running, http.max_queued_requests),
+        LlamaRoutes(client, name, slot_files, settings.lists_slots),
     )
     url = f"http://[{host}]:{number}" if ":" in host else f"http://{host}:{number}"
     async with listen(app, port, Connections(http.client_timeout, _max_connections())):

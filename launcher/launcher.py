@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ..frontend.api.llamacpp.slot_files import SlotFiles
-from ..frontend.client.client import Pipeline
+from ..frontend.client.client import EngineClient
 from ..frontend.http.transfers import Transfers
 from ..hub.find import find_model
 from ..hub.held import hold
@@ -59,7 +59,7 @@ class Launcher:
         self._plan = plan
         self._supervisor = supervisor
         self._http = sockets.http
-        self._pipeline = Pipeline(
+        self._client = EngineClient(
             supervisor.directory,
             workers=[worker.role.name for worker in plan.workers],
             tokenizers=[worker.role.name for worker in plan.tokenizers],
@@ -74,7 +74,7 @@ class Launcher:
             else HeadNode(settings.topology, sockets, shutdown, self._on_loss)
         )
         self._recovery = Recovery(
-            settings.recovery, plan, supervisor, self._pipeline, self._node, self._tasks
+            settings.recovery, plan, supervisor, self._client, self._node, self._tasks
         )
         # The cache folder is on a disk, whereas the temporary one may be held in memory.
         self._transfers = Transfers(
@@ -85,9 +85,9 @@ class Launcher:
         self._is_leaving = False  # and waits for node 0 to drain
 
     async def run(self) -> None:
-        settings, pipeline, shutdown, tasks = (
+        settings, client, shutdown, tasks = (
             self._settings,
-            self._pipeline,
+            self._client,
             self._shutdown,
             self._tasks,
         )
@@ -95,22 +95,22 @@ class Launcher:
         starting = [tasks.start(self._load())]
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(background_log())
-            stack.callback(tasks.start(pipeline.listen(self._on_loss)).cancel)
+            stack.callback(tasks.start(client.listen(self._on_loss)).cancel)
             url = None
             if self._http is not None:
-                parts = settings, pipeline, self._transfers, self._slot_files
+                parts = settings, client, self._transfers, self._slot_files
                 url = await stack.enter_async_context(serve_http(self._http, *parts))
             starting.append(tasks.start(self._prepare(url)))
 
             await shutdown.begun.wait()
             for task in starting:
                 task.cancel()
-            await shutdown.drain(pipeline.gate, settings.recovery.drain_timeout)
+            await shutdown.drain(client.gate, settings.recovery.drain_timeout)
             self._recovery.end()
             cause = f": {shutdown.cause}" if shutdown.cause else ""
-            pipeline.close(f"The server is shutting down{cause}.")
+            client.close(f"The server is shutting down{cause}.")
             if self._is_serving and settings.engine.cache_dir:
-                await shutdown.save_cache(pipeline, settings.engine.cache_dir)
+                await shutdown.save_cache(client, settings.engine.cache_dir)
             failure = shutdown.cause  # what dies from here on is no failure
             self._node.leave(failure)
         if failure and not self._is_leaving:
@@ -133,7 +133,7 @@ class Launcher:
 
     async def _load(self) -> None:
         settings, topology = self._settings, self._settings.topology
-        on_loading = self._pipeline.readiness.on_loading
+        on_loading = self._client.readiness.on_loading
         report = partial(self._tasks.call_from_thread, on_loading)
         with_weights = not settings.engine.dummy_weight
         path = await self._tasks.in_thread(
@@ -164,13 +164,13 @@ class Launcher:
     async def _call_roll(self, seconds: int) -> None:
         await asyncio.sleep(seconds)
         names = [worker.role.name for worker in self._plan.schedulers]
-        if absent := [name for name in names if name not in self._pipeline.readiness.joining]:
+        if absent := [name for name in names if name not in self._client.readiness.joining]:
             raise StartupError(
                 f"{' and '.join(absent)} did not join within --dist-timeout ({seconds} s)"
             )
 
     async def _prepare(self, url: str | None) -> None:
-        model = await self._pipeline.prepare()
+        model = await self._client.prepare()
         if url is not None:
             self._transfers.clear()  # only now is the cache folder known to be this server's
             if self._slot_files:

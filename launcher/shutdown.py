@@ -5,7 +5,7 @@ import logging
 from collections.abc import Awaitable
 from typing import Any, TypeVar
 
-from ..frontend.client.client import Pipeline
+from ..frontend.client.client import EngineClient
 from ..frontend.client.gate import Gate
 
 SECONDS_TO_SAVE = 600  # the cache, after which a scheduler is taken to be stuck
@@ -59,11 +59,11 @@ class Shutdown:
         if gate.num_open:
             log.warning("WARNING: %d requests were still open, and are failed", gate.num_open)
 
-    async def save_cache(self, pipeline: Pipeline, folder: str) -> None:
+    async def save_cache(self, client: EngineClient, folder: str) -> None:
         if self._hurry.done():
             return
         log.info("saving the cache to %s; press Ctrl-C again to stop at once", folder)
-        problems = await self._within(SECONDS_TO_SAVE, pipeline.save_cache())
+        problems = await self._within(SECONDS_TO_SAVE, client.save_cache())
         if problems is None:
             late = f"it took over {SECONDS_TO_SAVE} s"
             problems = ["it was interrupted" if self._hurry.done() else late]

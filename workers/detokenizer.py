@@ -9,7 +9,7 @@ from msgspec import msgpack
 from ..ipc.channels import Inbox
 from ..ipc.lifecycle import Ready
 from ..ipc.sequences import Finished, Generate, SequenceId, StepOutput
-from ..ipc.text import Ended, StepText
+from ..ipc.text import FinishedText, StepText
 from .child import Child, run_child
 from .detokenize.parsed_stream import ParsedStream
 from .detokenize.text_stream import TextStream
@@ -43,7 +43,7 @@ class Detokenizer:
                 self._end(request.id, None, reply)
         except Exception as error:
             self._fail(request.id, error, reply)
-        return reply if reply.ended else None
+        return reply if reply.finished else None
 
     def step(self, output: StepOutput) -> StepText:
         reply = StepText(launched=output.launched, progress=output.progress, status=output.status)
@@ -52,7 +52,7 @@ class Detokenizer:
         for prefilled in output.prefilled:
             try:
                 if prefilled.id in streams:
-                    reply.started.append(streams[prefilled.id].start(prefilled))
+                    reply.prefilled.append(streams[prefilled.id].start(prefilled))
             except Exception as error:
                 self._fail(prefilled.id, error, reply)
         for index, (id, token) in enumerate(zip(output.ids, output.tokens, strict=True)):
@@ -92,7 +92,7 @@ class Detokenizer:
     def _end(self, id: SequenceId, finished: Finished | None, reply: StepText) -> None:
         stream = self._streams.pop(id)
         try:
-            reply.ended.append(stream.end(finished) if finished else stream.stop())
+            reply.finished.append(stream.end(finished) if finished else stream.stop())
         except Exception as error:
             self._fail(id, error, reply)
 
@@ -100,7 +100,9 @@ class Detokenizer:
         """One sequence's fault must not reach the others."""
         traceback.print_exception(error)
         self._streams.pop(id, None)
-        reply.ended.append(Ended(id, "error", error=f"decoding the output failed: {error!r}"))
+        reply.finished.append(
+            FinishedText(id, "error", error=f"decoding the output failed: {error!r}")
+        )
 
 
 def main(child: Child) -> NoReturn:

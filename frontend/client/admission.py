@@ -21,7 +21,7 @@ LAST_RESORT_BIAS = -1e9  # in place of a ban, where a format may allow no other 
 
 
 @dataclass(frozen=True)
-class Model:
+class LoadedModel:
     engine: EngineInfo
     defaults: ModelDefaults
     text: TextInfo
@@ -34,7 +34,7 @@ class Model:
 
 
 def make_sequences(
-    request: Request, encoded: Tokenized, model: Model, ids: Iterator[SequenceId]
+    request: Request, encoded: Tokenized, model: LoadedModel, ids: Iterator[SequenceId]
 ) -> list[Generate]:
     """One for each choice, in the order of their indices: `n` for the first prompt, and so on."""
     options = request.options
@@ -102,7 +102,7 @@ def check_prompt(prompt: list[int], field: str, engine: EngineInfo) -> None:
     check_tokens(prompt, field, engine.vocab_size)
 
 
-def _check_room(prompt: list[int], reads_cache: bool, field: str, model: Model) -> None:
+def _check_room(prompt: list[int], reads_cache: bool, field: str, model: LoadedModel) -> None:
     """The system prompt's pages are of use only to a prompt that begins with them."""
     system, size = model.system_prompt, model.engine.page_size
     room = model.engine.num_pages * size - len(system) - -len(system) % size
@@ -119,7 +119,7 @@ def check_tokens(tokens: Collection[int], field: str, vocab_size: int) -> None:
             raise ApiError.invalid(field, f"token id {token} is outside 0 to {vocab_size - 1}")
 
 
-def _make_sampling(request: Request, model: Model) -> Sampling:
+def _make_sampling(request: Request, model: LoadedModel) -> Sampling:
     options, defaults, vocab_size = request.options, model.defaults, model.engine.vocab_size
     check_tokens(options.logit_bias, "logit_bias", vocab_size)
     if options.max_tokens is not None and options.min_tokens > options.max_tokens:
@@ -147,7 +147,9 @@ def _make_sampling(request: Request, model: Model) -> Sampling:
     )
 
 
-def _with_window(sampling: Sampling, options: Options, longest: int, model: Model) -> Sampling:
+def _with_window(
+    sampling: Sampling, options: Options, longest: int, model: LoadedModel
+) -> Sampling:
     """`longest` is the most tokens that can stand ahead of one that is drawn."""
     asked = options.repeat_last_n
     penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
@@ -168,7 +170,7 @@ def _has_format(request: Request) -> bool:
     return bool(request.rules.output_format) or request.rules.tool_choice == "required"
 
 
-def _logit_bias(request: Request, model: Model) -> dict[int, float]:
+def _logit_bias(request: Request, model: LoadedModel) -> dict[int, float]:
     own, vocab_size = request.options.logit_bias, model.engine.vocab_size
     least = LAST_RESORT_BIAS if _has_format(request) else -math.inf
     return own | {
@@ -178,7 +180,7 @@ def _logit_bias(request: Request, model: Model) -> dict[int, float]:
     }
 
 
-def _stop_tokens(options: Options, model: Model) -> frozenset[int]:
+def _stop_tokens(options: Options, model: LoadedModel) -> frozenset[int]:
     vocab_size = model.engine.vocab_size
     check_tokens(options.stop_token_ids, "stop_token_ids", vocab_size)
     ends = () if options.ignore_eos else model.defaults.end_tokens

@@ -22,7 +22,7 @@ from ..errors import ApiError
 from ..recovery.outages import Outages
 from ..stats.record import Record
 from ..stats.tracker import Tracker
-from .admission import Model, check_prompt, make_sequences
+from .admission import LoadedModel, check_prompt, make_sequences
 from .calls import Calls
 from .gate import Gate
 from .generation import Generation
@@ -39,7 +39,7 @@ Reply = StepText | Answer | CallAnswer | Loading | Joining | Ready | Failed | Al
 MAX_REPLIES_AT_ONCE = 32
 
 
-class Pipeline:
+class EngineClient:
     def __init__(
         self,
         directory: Path,
@@ -62,10 +62,10 @@ class Pipeline:
         self.outages = Outages(
             by_name, replicas, self._schedulers, self.calls, self._pins, self._tokenizers
         )
-        self._model: Model | None = None
+        self._model: LoadedModel | None = None
         self._closed_because: str | None = None
 
-    async def prepare(self) -> Model:
+    async def prepare(self) -> LoadedModel:
         """Wait for the workers and have the system prompt computed. Then requests are taken."""
         model = await self.readiness.wait()
         tokens = model.system_prompt
@@ -94,7 +94,7 @@ class Pipeline:
         if names := ", ".join(self.outages.down.values()):
             raise ApiError(503, f"Recovering: restarting {names}.", code="recovering")
 
-    def model(self) -> Model:
+    def model(self) -> LoadedModel:
         """The loaded model, or a 503 that says why there is none."""
         if self._closed_because is not None:
             raise ApiError(503, self._closed_because)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ...ipc.lifecycle import Loading, ModelDefaults, Ready, TextInfo
 from ...ipc.sequences import EngineInfo
-from .admission import Model
+from .admission import LoadedModel
 
 SECONDS_BETWEEN_LINES = 2.0
 
@@ -63,11 +63,11 @@ class Readiness:
         for worker in workers:
             await self._ready[worker].wait()
 
-    async def wait(self) -> Model:
+    async def wait(self) -> LoadedModel:
         await self.wait_for(self._ready)
         return self.model()
 
-    def model(self) -> Model:
+    def model(self) -> LoadedModel:
         assert self._engine is not None
         engine = replace(self._engine, slowdown=self._slowdown)
-        return Model(engine, self._defaults, self._text, self._system_prompt)
+        return LoadedModel(engine, self._defaults, self._text, self._system_prompt)

@@ -120,7 +120,7 @@ class Schedulers:
         for id, num_processed in step.progress:
             if sequence := find(id):
                 sequence.report_progress(num_processed, now)
-        for started in step.started:
+        for started in step.prefilled:
             if sequence := find(started.id):
                 sequence.start(started, now)
         outputs = zip(step.ids, step.tokens, step.texts, strict=True)
@@ -133,7 +133,7 @@ class Schedulers:
         for id, count in step.reasoned.items():
             if sequence := find(id):
                 sequence.generation.choices[sequence.choice].num_reasoning_tokens = count
-        for ended in step.ended:
+        for ended in step.finished:
             if sequence := find(ended.id):
                 sequence.end(ended, self._context_length)
                 # The detokenizer ends some, of which the scheduler knows nothing.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from ...ipc.sequences import Generate
-from ...ipc.text import Ended, Started
+from ...ipc.text import FinishedText, PrefilledText
 from ..errors import ApiError
 from ..stats.record import Timeline
 from .generation import Event, FinishReason, Generation, Progress
@@ -52,14 +52,14 @@ class OpenSequence:
             progress = Progress(total, cache, num_processed, time_ms)
             self.generation.add(Event(self.choice, "", progress=progress))
 
-    def start(self, started: Started, now: float) -> None:
+    def start(self, started: PrefilledText, now: float) -> None:
         self.report_progress(self.timeline.num_prompt_tokens, now)
         if self.timeline.counts_prompt:
             self.generation.num_cached_tokens += self.timeline.num_cached_tokens
         if started.echo or started.logprobs:
             self.generation.add(Event(self.choice, started.echo, started.logprobs))
 
-    def end(self, ended: Ended, context_length: int) -> None:
+    def end(self, ended: FinishedText, context_length: int) -> None:
         choice = self.generation.choices[self.choice]
         choice.stop_string = ended.stop_string
         if ended.reason == "stop":
@@ -80,7 +80,7 @@ class OpenSequence:
             message = f"Generation failed: {ended.error or 'aborted'}"
             self.generation.fail(ApiError(400 if ended.is_invalid else 500, message))
 
-    def _add_last(self, ended: Ended, reason: FinishReason) -> None:
+    def _add_last(self, ended: FinishedText, reason: FinishReason) -> None:
         event = Event(self.choice, ended.text, None, reason)
         if ended.parts:
             event.set_parts(ended.parts)

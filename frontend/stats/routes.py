@@ -14,7 +14,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from msgspec import Meta, Struct
 
-from ..client.client import Pipeline
+from ..client.client import EngineClient
 from ..client.request import Count
 from ..errors import ApiError
 from ..http.tenants import HEALTH_PATHS, tenant_of
@@ -37,9 +37,9 @@ class _Page(Struct):
     limit: Annotated[int, Meta(ge=1)] = 100
 
 
-def add_stats(app: web.Application, pipeline: Pipeline, model_name: str) -> None:
+def add_stats(app: web.Application, client: EngineClient, model_name: str) -> None:
     """Middlewares that are added later may refuse a request, which is then noted too."""
-    routes = _StatsRoutes(pipeline, model_name)
+    routes = _StatsRoutes(client, model_name)
     app.middlewares.append(routes.note)
     app.on_response_prepare.append(_add_id)
     app.router.add_get("/v1/stats", routes.stats)
@@ -58,8 +58,8 @@ async def _add_id(request: web.Request, response: web.StreamResponse) -> None:
 
 
 class _StatsRoutes:
-    def __init__(self, pipeline: Pipeline, model_name: str) -> None:
-        self._pipeline = pipeline
+    def __init__(self, client: EngineClient, model_name: str) -> None:
+        self._client = client
         self._model_name = model_name
         self._instance_id = str(uuid.uuid4())
         self._history = History()
@@ -95,7 +95,7 @@ class _StatsRoutes:
             record.error, record.timelines = None, []
 
     async def stats(self, _: web.Request) -> web.Response:
-        model, tracker, now = self._pipeline.model(), self._pipeline.tracker, time.monotonic()
+        model, tracker, now = self._client.model(), self._client.tracker, time.monotonic()
         summary = summarize(tracker, model.engine, model.defaults, self._model_name, now)
         return json_response({"instance_id": self._instance_id} | summary)
 
@@ -110,6 +110,6 @@ class _StatsRoutes:
         await asyncio.to_thread(importlib.import_module, "prometheus_client")
         from .metrics import CONTENT_TYPE, Metrics
 
-        engine, tracker = self._pipeline.model().engine, self._pipeline.tracker
+        engine, tracker = self._client.model().engine, self._client.tracker
         body = Metrics(tracker, engine, self._model_name).render()
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})

@@ -75,7 +75,7 @@ class Tracker:
                 self.waiting.discard(timeline.record)
                 timeline.launched_at = launched.time
                 timeline.num_cached_tokens = launched.num_cached_tokens
-        for started in step.started:
+        for started in step.prefilled:
             if timeline := find(started.id):
                 self._on_started(timeline, started.num_cached_tokens)
         heard = Counter(filter(None, map(find, step.ids)))
@@ -85,7 +85,7 @@ class Tracker:
                 num_accepted = max(heard[timeline] - 1, 0)
                 self._on_draft(timeline, num_drafted, num_accepted)
                 num_computed += num_drafted - num_accepted
-        for ended in step.ended:
+        for ended in step.finished:
             if timeline := find(ended.id):
                 self._on_end(timeline, ended.reason, now)
 

@@ -59,7 +59,7 @@ class ToolModel:
         detokenizer.add(Generate(id=0, prompt=[300], max_tokens=1, sampling=Sampling(), text=text))
         ids, finished = [0] * len(tokens), [Finished(0, "stop")]
         step = detokenizer.step(StepOutput(ids=ids, tokens=tokens, finished=finished))
-        (ended,) = step.ended
+        (ended,) = step.finished
         pieces = [(step.parts.get(index), text) for index, text in enumerate(step.texts)]
         parts = []
         for own, text in [*pieces, (ended.parts, ended.text)]:

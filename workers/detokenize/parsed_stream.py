@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from ...ipc.replies import Markup, Part, ReasoningPart, TextPart
 from ...ipc.sequences import Finished, FinishReason, Generate
-from ...ipc.text import Ended
+from ...ipc.text import FinishedText
 from ..parsers.calls import CallReader
 from ..parsers.families import syntax_named
 from ..parsers.reasoning import CLOSE, OPEN, ReasoningReader
@@ -93,13 +93,13 @@ class ParsedStream(TextStream):
             self.num_reasoning_tokens = self._num_tokens
         return self._plain_text(parts)
 
-    def stop(self) -> Ended:
+    def stop(self) -> FinishedText:
         return self._flush(super().stop())
 
-    def end(self, finished: Finished) -> Ended:
+    def end(self, finished: Finished) -> FinishedText:
         return self._flush(super().end(finished))
 
-    def _flush(self, ended: Ended) -> Ended:
+    def _flush(self, ended: FinishedText) -> FinishedText:
         ended.text = self._plain_text(self._parser.finish(ended.text))
         ended.parts, ended.has_calls = self.parts or None, self._parser.has_calls
         stop_string = self._parser.stops.found or ended.stop_string

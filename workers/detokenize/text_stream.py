@@ -4,7 +4,7 @@ from codecs import utf_8_decode
 
 from ...ipc.sampling import Logprobs
 from ...ipc.sequences import Finished, FinishReason, Generate, Prefilled
-from ...ipc.text import Ended, Started, TokenLogprobs
+from ...ipc.text import FinishedText, PrefilledText, TokenLogprobs
 from ..parsers.stops import StopFinder
 from ..tokens.vocabulary import Vocabulary
 
@@ -32,8 +32,8 @@ class TextStream:
             request.prompt
         )
 
-    def start(self, prefilled: Prefilled) -> Started:
-        started = Started(prefilled.id, prefilled.num_cached_tokens)
+    def start(self, prefilled: Prefilled) -> PrefilledText:
+        started = PrefilledText(prefilled.id, prefilled.num_cached_tokens)
         if self._request.text.echo:
             self._echo(started, prefilled.prompt_logprobs)
         return started
@@ -41,7 +41,7 @@ class TextStream:
     def catch_up(self) -> None:
         """In place of `start`: come to where the stream was that showed the request's output."""
         if self._request.text.echo:
-            self._echo(Started(self._request.id, 0), None)
+            self._echo(PrefilledText(self._request.id, 0), None)
         for token in self._request.output:
             self.push(token)
 
@@ -73,16 +73,16 @@ class TextStream:
             self.stop_string = self._stops.found
         return text
 
-    def stop(self) -> Ended:
+    def stop(self) -> FinishedText:
         """Once there is a `stop_string`."""
-        return Ended(self._request.id, self._stop_reason(), stop_string=self.stop_string)
+        return FinishedText(self._request.id, self._stop_reason(), stop_string=self.stop_string)
 
-    def end(self, finished: Finished) -> Ended:
+    def end(self, finished: Finished) -> FinishedText:
         held = self._stops.held if self._stops else ""
         shows_text = self._num_tokens or self._request.text.echo  # or `_partial` is the prompt's
         text = held + (self._partial.decode(errors="replace") if shows_text else "")
         error, is_invalid = finished.error, finished.is_invalid
-        return Ended(finished.id, finished.reason, text, error=error, is_invalid=is_invalid)
+        return FinishedText(finished.id, finished.reason, text, error=error, is_invalid=is_invalid)
 
     def _stop_reason(self) -> FinishReason:
         """Clients take "stop" to mean that the reply matches its format, and a cut one does not."""
@@ -101,7 +101,7 @@ class TextStream:
         self._partial = data[used:]
         return text
 
-    def _echo(self, started: Started, logprobs: list[Logprobs] | None) -> None:
+    def _echo(self, started: PrefilledText, logprobs: list[Logprobs] | None) -> None:
         prompt = self._request.prompt
         self._partial = b""
         texts = [self._decode(self._vocabulary.piece(token)) for token in prompt]

@@ -4,7 +4,7 @@ import re
 
 from aiohttp import web
 
-from ...client.client import Pipeline
+from ...client.client import EngineClient
 from ...http.streaming import parse_delivery
 from ...http.tenants import tenant_of
 from ...http.wire import json_response, read_fields, translate
@@ -19,8 +19,8 @@ ANTHROPIC_PATHS = re.compile(r"/v1/messages(/.*)?", re.DOTALL)
 
 
 class AnthropicRoutes:
-    def __init__(self, pipeline: Pipeline, model_name: str) -> None:
-        self._pipeline = pipeline
+    def __init__(self, client: EngineClient, model_name: str) -> None:
+        self._client = client
         self._model_name = model_name
 
     def add_to(self, app: web.Application) -> None:
@@ -32,7 +32,7 @@ class AnthropicRoutes:
         fields = await read_fields(http)
         request = await translate(http, parse_message, fields, tenant_of(http))
         delivery = parse_delivery(fields)
-        async with self._pipeline.generate(request, record_of(http)) as generation:
+        async with self._client.generate(request, record_of(http)) as generation:
             reply = MessageReply(self._model_name, generation, omits_thinking(fields))
             return await reply.send(http, delivery)
 
@@ -41,7 +41,7 @@ class AnthropicRoutes:
         chat = await translate(http, parse_conversation, fields)
         caller = parse_caller(fields, tenant_of(http))
         chat.breakpoints = []
-        count = await self._pipeline.count_tokens(chat, caller.namespace)
+        count = await self._client.count_tokens(chat, caller.namespace)
         return json_response({"input_tokens": count})
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from ...client.admission import Model
+from ...client.admission import LoadedModel
 from ...client.request import Prompts, Request
 from ...client.tokenizers import Tokenizers
 from ...errors import ApiError
@@ -47,7 +47,7 @@ class _Lenient(Struct):
     stop: str | list[str] = []
 
 
-def parse_completion(fields: dict[str, Any], tenant: Tenant, model: Model) -> Request:
+def parse_completion(fields: dict[str, Any], tenant: Tenant, model: LoadedModel) -> Request:
     """Its prompts may still mix texts and ids, for `encode_mixed`."""
     body, lenient = convert(fields, _Body), convert(fields, _Lenient)
     refuse_unless("echo", body.echo, (False,))

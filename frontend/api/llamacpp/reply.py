@@ -7,7 +7,7 @@ from msgspec import to_builtins
 
 from ....ipc.prompts import Chat
 from ....ipc.text import TokenLogprobs
-from ...client.client import Pipeline
+from ...client.client import EngineClient
 from ...client.generation import Event, Generation
 from ...client.request import Request
 from ...http.streaming import Delivery, EventStream, event_stream, frame
@@ -22,17 +22,17 @@ STOP_TYPES = {"end_token": "eos", "stop_string": "word", "limit": "limit", None:
 class Reply:
     def __init__(
         self,
-        pipeline: Pipeline,
+        client: EngineClient,
         model_name: str,
         request: Request,
         generation: Generation,
         delivery: Delivery,
         extras: Extras,
     ) -> None:
-        self._pipeline, self._model_name = pipeline, model_name
+        self._client, self._model_name = client, model_name
         self._request, self._generation = request, generation
         self._delivery, self._extras = delivery, extras
-        self._slot = pipeline.slots.id_of(generation)
+        self._slot = client.slots.id_of(generation)
         self._with_new_line: set[int] = set()  # choices
 
     async def send(self, http: web.Request) -> web.StreamResponse:
@@ -105,7 +105,7 @@ class Reply:
 
     def _settings(self) -> Json:
         options, format = self._request.options, self._request.rules.output_format
-        return describe_settings(options, self._pipeline.model()) | {
+        return describe_settings(options, self._client.model()) | {
             "stop": options.stop,
             "grammar": format.source if format and format.kind == "gbnf" else "",
             "logit_bias": [{"token": t, "bias": bias} for t, bias in options.logit_bias.items()],
@@ -119,7 +119,7 @@ class Reply:
         prompt = self._request.prompts[choice // self._request.options.n]
         if isinstance(prompt, str):
             return prompt
-        pieces = await self._pipeline.tokenizers().decode("prompt", prompt)
+        pieces = await self._client.tokenizers().decode("prompt", prompt)
         return b"".join(pieces).decode(errors="replace")
 
     def _select(self, result: Json) -> Json:

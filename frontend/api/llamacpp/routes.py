@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 from aiohttp import web
 
-from ...client.client import Pipeline
+from ...client.client import EngineClient
 from ...client.request import Options
 from ...http.streaming import parse_delivery
 from ...http.tenants import tenant_of
@@ -27,9 +27,9 @@ TEMPLATE_CAPS = ("supports_tools", "supports_tool_calls", "supports_parallel_too
 
 class LlamaRoutes:
     def __init__(
-        self, pipeline: Pipeline, model_name: str, files: SlotFiles | None, lists_slots: bool
+        self, client: EngineClient, model_name: str, files: SlotFiles | None, lists_slots: bool
     ) -> None:
-        self._pipeline = pipeline
+        self._client = client
         self._model_name = model_name
         self._files = files
         self._lists_slots = lists_slots
@@ -38,26 +38,26 @@ class LlamaRoutes:
         router.add_post("/completion", queued(self.completion))
         router.add_post("/completions", queued(self.completion))
         router.add_get("/props", self.props)
-        TextRoutes(self._pipeline).add_to(router)
-        SlotRoutes(self._pipeline, self._files, self._lists_slots).add_to(router)
+        TextRoutes(self._client).add_to(router)
+        SlotRoutes(self._client, self._files, self._lists_slots).add_to(router)
 
     async def completion(self, http: web.Request) -> web.StreamResponse:
-        pipeline, fields = self._pipeline, await read_fields(http)
+        client, fields = self._client, await read_fields(http)
         delivery, extras = parse_delivery(fields), convert(fields, Extras)
-        request = await translate(http, parse_completion, fields, tenant_of(http), pipeline.model())
-        request.prompts = await encode_mixed(request.prompts, pipeline.tokenizers())
-        started = pipeline.generate(request, record_of(http), delivery.reports_progress)
+        request = await translate(http, parse_completion, fields, tenant_of(http), client.model())
+        request.prompts = await encode_mixed(request.prompts, client.tokenizers())
+        started = client.generate(request, record_of(http), delivery.reports_progress)
         async with started as generation:
-            reply = Reply(pipeline, self._model_name, request, generation, delivery, extras)
+            reply = Reply(client, self._model_name, request, generation, delivery, extras)
             return await reply.send(http)
 
     async def props(self, _: web.Request) -> web.Response:
-        model = self._pipeline.model()
+        model = self._client.model()
         params = describe_settings(with_defaults(Options(), model), model)
         params |= {"n_probs": 0, "stream": False, "timings_per_token": False}
         body = {
             "default_generation_settings": {"params": params, "n_ctx": model.engine.context_length},
-            "total_slots": self._pipeline.slots.num_listed,
+            "total_slots": self._client.slots.num_listed,
             "model_alias": self._model_name,
             "model_path": self._model_name,
             "modalities": dict.fromkeys(("vision", "video", "audio"), False),

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ...client.admission import Model
+from ...client.admission import LoadedModel
 from ...client.request import Options
 from ..common.dialect import RANDOM_SEEDS, USUAL_LAST_N
 
@@ -38,7 +38,7 @@ FIXED: dict[str, Any] = {
 }
 
 
-def with_defaults(options: Options, model: Model) -> Options:
+def with_defaults(options: Options, model: LoadedModel) -> Options:
     unset = {
         name: value
         for name, value in DEFAULTS.items()
@@ -47,7 +47,7 @@ def with_defaults(options: Options, model: Model) -> Options:
     return replace(options, usual_last_n=USUAL_LAST_N, **unset)
 
 
-def describe_settings(options: Options, model: Model) -> dict[str, Any]:
+def describe_settings(options: Options, model: LoadedModel) -> dict[str, Any]:
     def value(name: str) -> Any:
         own = getattr(options, name)
         return getattr(model.defaults, name) if own is None else own

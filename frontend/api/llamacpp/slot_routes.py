@@ -6,7 +6,7 @@ from typing import Literal
 from aiohttp import web
 from msgspec import Struct
 
-from ...client.client import Pipeline
+from ...client.client import EngineClient
 from ...client.request import Caller
 from ...errors import ApiError
 from ...http.tenants import tenant_of
@@ -27,8 +27,8 @@ class _Named(Struct):
 
 
 class SlotRoutes:
-    def __init__(self, pipeline: Pipeline, files: SlotFiles | None, lists_slots: bool) -> None:
-        self._pipeline, self._slots = pipeline, pipeline.slots
+    def __init__(self, client: EngineClient, files: SlotFiles | None, lists_slots: bool) -> None:
+        self._client, self._slots = client, client.slots
         self._files = files
         self._lists_slots = lists_slots
 
@@ -44,7 +44,7 @@ class SlotRoutes:
         return json_response([{"id": id} | self._describe(slot) for id, slot in enumerate(slots)])
 
     async def act(self, http: web.Request) -> web.Response:
-        self._pipeline.model()
+        self._client.model()
         query = read_query(http)
         action = convert(query, _Query).action
         id = _parse_id(http.match_info["id"])
@@ -69,7 +69,7 @@ class SlotRoutes:
         path = files.path_of(caller, name)
         slot = await self._settled(caller, id)
         began, tokens = time.monotonic(), slot.tokens.tolist()
-        size = await files.save(self._pipeline.calls, caller, path, tokens, slot.replica)
+        size = await files.save(self._client.calls, caller, path, tokens, slot.replica)
         timings = {"save_ms": milliseconds(time.monotonic() - began)}
         return {"n_saved": len(tokens), "n_written": size, "timings": timings}
 
@@ -77,18 +77,18 @@ class SlotRoutes:
         path = files.path_of(caller, name)
         await self._settled(caller, id)
         began = time.monotonic()
-        tokens, size = await files.restore(self._pipeline.calls, caller, path)
+        tokens, size = await files.restore(self._client.calls, caller, path)
         self._slots.put(caller, id, tokens)
         timings = {"restore_ms": milliseconds(time.monotonic() - began)}
         return {"n_restored": len(tokens), "n_read": size, "timings": timings}
 
     async def _settled(self, caller: Caller, id: int) -> Slot:
         await self._slots.find(caller, id).settle()
-        self._pipeline.model()  # it may be a shutdown that ended the wait
+        self._client.model()  # it may be a shutdown that ended the wait
         return self._slots.find(caller, id)
 
     def _describe(self, slot: Slot) -> Json:
-        model, is_busy = self._pipeline.model(), bool(slot.running)
+        model, is_busy = self._client.model(), bool(slot.running)
         body = {
             "n_ctx": model.engine.context_length,
             "speculative": model.engine.speculates,

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from ....ipc.prompts import Chat
 from ...client.admission import check_tokens
-from ...client.client import Pipeline
+from ...client.client import EngineClient
 from ...client.rules import check_tools
 from ...client.tokenizers import MAX_TRANSCRIBED
 from ...http.tenants import tenant_of
@@ -28,8 +28,8 @@ class _Detokenize(Struct):
 
 
 class TextRoutes:
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
+    def __init__(self, client: EngineClient) -> None:
+        self._client = client
 
     def add_to(self, router: web.UrlDispatcher) -> None:
         router.add_post("/tokenize", self.tokenize)
@@ -39,7 +39,7 @@ class TextRoutes:
     async def tokenize(self, http: web.Request) -> web.Response:
         body = convert(await read_fields(http), _Tokenize)
         parts: list[Part] = [body.content] if isinstance(body.content, str) else body.content
-        (tokens,) = await self._pipeline.tokenizers().encode_parts(
+        (tokens,) = await self._client.tokenizers().encode_parts(
             "content", [parts], body.add_special, body.parse_special
         )
         if not body.with_pieces:
@@ -60,11 +60,11 @@ class TextRoutes:
         check_tools(chat.tools)
         if fields.keys().isdisjoint(("add_generation_prompt", "continue_final_message")):
             chat.continue_final_message = chat.messages[-1]["role"] == "assistant"
-        return json_response({"prompt": await self._pipeline.tokenizers().render(chat)})
+        return json_response({"prompt": await self._client.tokenizers().render(chat)})
 
     async def _decode(self, field: str, tokens: list[int]) -> list[bytes]:
-        check_tokens(tokens, field, self._pipeline.model().engine.vocab_size)
-        return await self._pipeline.tokenizers().decode(field, tokens)
+        check_tokens(tokens, field, self._client.model().engine.vocab_size)
+        return await self._client.tokenizers().decode(field, tokens)
 
 
 def _shown(piece: bytes) -> str | list[int]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from aiohttp import web
 
-from ...client.client import Pipeline
+from ...client.client import EngineClient
 from ...client.request import Request
 from ...http.streaming import parse_delivery
 from ...http.tenants import tenant_of
@@ -20,8 +20,8 @@ from .reply import Reply
 
 
 class OpenAIRoutes:
-    def __init__(self, pipeline: Pipeline, model_name: str) -> None:
-        self._pipeline = pipeline
+    def __init__(self, client: EngineClient, model_name: str) -> None:
+        self._client = client
         self._model_name = model_name
         self._started_at = int(time.time())
 
@@ -53,12 +53,12 @@ class OpenAIRoutes:
         self, http: web.Request, fields: dict[str, Any], request: Request, kind: type[Reply]
     ) -> web.StreamResponse:
         delivery, options = parse_delivery(fields), parse_stream_options(fields)
-        started = self._pipeline.generate(request, record_of(http), delivery.reports_progress)
+        started = self._client.generate(request, record_of(http), delivery.reports_progress)
         async with started as generation:
             return await kind(self._model_name, request, generation).send(http, delivery, options)
 
     def _describe_model(self) -> dict[str, Any]:
-        engine = self._pipeline.model().engine
+        engine = self._client.model().engine
         return {
             "id": self._model_name,
             "object": "model",

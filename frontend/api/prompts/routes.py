@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ....ipc.calls import PinInfo
 from ....ipc.prompts import Chat
-from ...client.client import Pipeline
+from ...client.client import EngineClient
 from ...client.pins import PinKey
 from ...client.request import Caller
 from ...errors import ApiError
@@ -45,8 +45,8 @@ class _Source(Struct):
 
 
 class PromptRoutes:
-    def __init__(self, pipeline: Pipeline, transfers: Transfers) -> None:
-        self._pipeline = pipeline
+    def __init__(self, client: EngineClient, transfers: Transfers) -> None:
+        self._client = client
         self._transfers = transfers
 
     def add_to(self, router: web.UrlDispatcher) -> None:
@@ -68,33 +68,33 @@ class PromptRoutes:
         caller = parse_caller(fields, tenant_of(http))
         key, ttl = _key(caller, fields), convert(fields, _Lifetime).ttl
         source = await translate(http, _parse_source, fields)
-        tokens = await self._pipeline.encode_prefix(source, caller.namespace)
-        return _pinned(*await self._pipeline.pins().pin(key, tokens, ttl, caller.user))
+        tokens = await self._client.encode_prefix(source, caller.namespace)
+        return _pinned(*await self._client.pins().pin(key, tokens, ttl, caller.user))
 
     async def describe(self, http: web.Request) -> web.Response:
         caller = parse_caller(read_query(http), tenant_of(http))
-        pins = await self._pipeline.pins().describe(caller.namespace)
+        pins = await self._client.pins().describe(caller.namespace)
         return json_response({"object": "list", "data": [_describe(pin) for pin in pins]})
 
     async def delete(self, http: web.Request) -> web.Response:
         _, key = _address(http)
-        await self._pipeline.pins().unpin(key)
+        await self._client.pins().unpin(key)
         return json_response({"object": "prompt", "name": key.name, "deleted": True})
 
     async def download(self, http: web.Request) -> web.StreamResponse:
         caller, key = _address(http)
-        self._pipeline.model()  # until then the folder may be another server's
+        self._client.model()  # until then the folder may be another server's
         async with self._transfers.file(tenant_of(http)) as path:
-            await self._pipeline.pins().export(key, path, caller.user)
+            await self._client.pins().export(key, path, caller.user)
             return await send_file(http, path)
 
     async def upload(self, http: web.Request) -> web.Response:
         caller, key = _address(http)
         ttl = convert(read_query(http), _Lifetime, strict=False).ttl
-        max_bytes = self._pipeline.model().max_kv_file_bytes
+        max_bytes = self._client.model().max_kv_file_bytes
         async with self._transfers.file(tenant_of(http)) as path:
             await receive_file(http, path, max_bytes)
-            return _pinned(*await self._pipeline.pins().pin(key, path, ttl, caller.user))
+            return _pinned(*await self._client.pins().pin(key, path, ttl, caller.user))
 
 
 def _address(http: web.Request) -> tuple[Caller, PinKey]:

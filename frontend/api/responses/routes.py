@@ -4,7 +4,7 @@ from typing import NoReturn
 
 from aiohttp import web
 
-from ...client.client import Pipeline
+from ...client.client import EngineClient
 from ...errors import ApiError
 from ...http.streaming import parse_delivery
 from ...http.tenants import tenant_of
@@ -17,8 +17,8 @@ from .reply import ResponseReply
 
 
 class ResponsesRoutes:
-    def __init__(self, pipeline: Pipeline, model_name: str) -> None:
-        self._pipeline = pipeline
+    def __init__(self, client: EngineClient, model_name: str) -> None:
+        self._client = client
         self._model_name = model_name
 
     def add_to(self, router: web.UrlDispatcher) -> None:
@@ -30,11 +30,11 @@ class ResponsesRoutes:
         request = await translate(http, parse_response, fields, tenant_of(http))
         delivery = parse_delivery(fields)
         try:
-            async with self._pipeline.generate(request, record_of(http)) as generation:
+            async with self._client.generate(request, record_of(http)) as generation:
                 reply = ResponseReply(self._model_name, generation, fields)
                 return await reply.send(http, delivery)
         except ApiError as error:
-            if error.param == "messages":  # the pipeline's name for any chat
+            if error.param == "messages":  # the client's name for any chat
                 error.param, error.args = "input", (str(error).replace("'messages'", "'input'", 1),)
             raise
 

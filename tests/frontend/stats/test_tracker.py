@@ -13,7 +13,7 @@ from stoker.frontend.stats.timings import make_timings
 from stoker.frontend.stats.tracker import Tracker
 from stoker.ipc.lifecycle import ModelDefaults
 from stoker.ipc.sequences import EngineInfo, Launched, ReplicaStatus
-from stoker.ipc.text import Ended, Started, StepText
+from stoker.ipc.text import FinishedText, PrefilledText, StepText
 
 ENGINE = EngineInfo(
     backend="none",
@@ -43,8 +43,11 @@ def admit(tracker, ids, n=1, replica=0):
 
 
 def prompt_done(ids, status=None):
-    launched, started = [Launched(id, 13.0, 40) for id in ids], [Started(id, 40) for id in ids]
-    return StepText(launched=launched, started=started, ids=ids, status=status)
+    launched, started = (
+        [Launched(id, 13.0, 40) for id in ids],
+        [PrefilledText(id, 40) for id in ids],
+    )
+    return StepText(launched=launched, prefilled=started, ids=ids, status=status)
 
 
 def stats(tracker, now=100.0):
@@ -60,7 +63,7 @@ def test_a_request_is_split_into_queue_prefill_and_decode(tracker):
     tracker.on_step(prompt_done([0]), 17.0)
     tracker.on_step(StepText(ids=[0]), 17.5)
     assert nonzero(tracker)["active"] == 1
-    tracker.on_step(StepText(ids=[0], ended=[Ended(0, "stop", stop_string="x")]), 19.0)
+    tracker.on_step(StepText(ids=[0], finished=[FinishedText(0, "stop", stop_string="x")]), 19.0)
     tracker.on_step(StepText(ids=[0]), 20.0)  # the scheduler has yet to hear of the stop
     assert nonzero(tracker) == {
         "completed": 1,
@@ -85,9 +88,9 @@ def test_choices_share_their_requests_clock_and_their_prompts_count(tracker):
     record = admit(tracker, [0, 1, 2, 3], n=2)
     tracker.on_step(prompt_done([0, 1]), 14.0)
     launched = [Launched(2, 13.5, 0), Launched(3, 13.5, 99)]
-    started = [Started(2, 0), Started(3, 99)]
-    tracker.on_step(StepText(launched=launched, started=started, ids=[0, 1, 2, 3]), 16.0)
-    tracker.on_step(StepText(ended=[Ended(id, "length") for id in range(4)]), 16.0)
+    started = [PrefilledText(2, 0), PrefilledText(3, 99)]
+    tracker.on_step(StepText(launched=launched, prefilled=started, ids=[0, 1, 2, 3]), 16.0)
+    tracker.on_step(StepText(finished=[FinishedText(id, "length") for id in range(4)]), 16.0)
     totals = nonzero(tracker)
     assert (totals["completed"], totals["prefill_seconds_total"]) == (1, 4)
     assert (totals["decode_tokens_total"], totals["decode_seconds_total"]) == (4, 2)
@@ -99,8 +102,10 @@ def test_choices_share_their_requests_clock_and_their_prompts_count(tracker):
 
 def test_a_request_for_no_tokens_is_timed_to_its_end(tracker):
     record = admit(tracker, [0])
-    launched, started = [Launched(0, 13.0, 0)], [Started(0, 0)]
-    tracker.on_step(StepText(launched=launched, started=started, ended=[Ended(0, "length")]), 15.0)
+    launched, started = [Launched(0, 13.0, 0)], [PrefilledText(0, 0)]
+    tracker.on_step(
+        StepText(launched=launched, prefilled=started, finished=[FinishedText(0, "length")]), 15.0
+    )
     assert (tracker.totals.completed, tracker.totals.prefill_seconds_total) == (1, 5)
     timings = make_timings(record.timelines)
     assert (timings.prompt_ms, timings.predicted_n, timings.predicted_per_second) == (2000, 0, 0)
@@ -108,7 +113,9 @@ def test_a_request_for_no_tokens_is_timed_to_its_end(tracker):
 
 def test_a_request_that_ends_before_its_output_adds_no_time(tracker):
     failing, leaving, cut_off = admit(tracker, [0, 1]), admit(tracker, [2]), admit(tracker, [3])
-    tracker.on_step(StepText(launched=[Launched(0, 12.0, 0)], ended=[Ended(0, "error")]), 13.0)
+    tracker.on_step(
+        StepText(launched=[Launched(0, 12.0, 0)], finished=[FinishedText(0, "error")]), 13.0
+    )
     cut_off.error = ApiError(503, "shutting down")
     for record in (failing, leaving, cut_off):
         tracker.release(record)
@@ -130,8 +137,8 @@ def test_any_mix_of_requests_adds_up_and_leaves_nothing_behind(tracker):
         ]
         for timeline in step:
             heard[timeline.record].append(now)
-        ended = [Ended(timeline.id, "stop") for timeline in step if rng.random() < 0.2]
-        tracker.on_step(StepText(ids=[timeline.id for timeline in step], ended=ended), now)
+        ended = [FinishedText(timeline.id, "stop") for timeline in step if rng.random() < 0.2]
+        tracker.on_step(StepText(ids=[timeline.id for timeline in step], finished=ended), now)
     totals, times = tracker.totals, [each for each in heard.values() if each]
     assert (tracker.timelines, totals.active) == ({}, 0)
     assert 0 < totals.aborted == len(heard) - totals.completed
@@ -174,7 +181,9 @@ def test_tokens_that_come_in_one_step_share_its_time(tracker):
     assert make_timings(record.timelines).draft_n is None
     tracker.on_step(StepText(drafted=[(0, 2)], ids=[0]), 17.25)
     assert make_timings(record.timelines).draft_n_accepted == 0
-    tracker.on_step(StepText(drafted=[(0, 5)], ids=[0] * 4, ended=[Ended(0, "length")]), 18.25)
+    tracker.on_step(
+        StepText(drafted=[(0, 5)], ids=[0] * 4, finished=[FinishedText(0, "length")]), 18.25
+    )
 
     timings = make_timings(record.timelines)
     assert (timings.predicted_n, timings.predicted_per_token_ms) == (6, 250)

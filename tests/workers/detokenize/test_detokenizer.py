@@ -24,7 +24,7 @@ def decode(vocabulary, tokens):
     output = StepOutput(ids=[0] * len(tokens), tokens=tokens, finished=[Finished(0, "length")])
     reply = start(vocabulary, 0).step(output)
     assert reply.ids == output.ids
-    return "".join(reply.texts) + reply.ended[0].text
+    return "".join(reply.texts) + reply.finished[0].text
 
 
 def test_any_byte_level_tokens_decode_as_the_library_does(smol_folder):
@@ -54,8 +54,8 @@ def test_a_fault_in_one_sequence_spares_the_others():
     broken = {0: Logprobs(0.0, [5], [])}
     reply = detokenizer.step(StepOutput(ids=[1, 2], tokens=tokens_of(" cat sat"), logprobs=broken))
     assert (reply.ids, reply.texts, reply.logprobs) == ([2], [" sat"], {})
-    assert [(ended.id, ended.reason) for ended in reply.ended] == [(1, "error")]
-    assert detokenizer.step(StepOutput(finished=[Finished(1, "abort")])).ended == []
+    assert [(ended.id, ended.reason) for ended in reply.finished] == [(1, "error")]
+    assert detokenizer.step(StepOutput(finished=[Finished(1, "abort")])).finished == []
 
 
 def test_stops_are_found_at_the_same_place_however_the_text_is_cut():

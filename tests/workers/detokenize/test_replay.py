@@ -40,11 +40,11 @@ def shown(vocabulary, request, tokens):
         detokenizer.step(StepOutput(prefilled=[Prefilled(0, 0, scores)]))
     for token in tokens[len(request.output) :]:
         steps.append(detokenizer.step(StepOutput(ids=[0], tokens=[token], logprobs={0: SCORES})))
-        if steps[-1].ended:
+        if steps[-1].finished:
             return [
                 *steps[:-1],
-                replace(steps[-1], ended=[]),
-                type(steps[-1])(ended=steps[-1].ended),
+                replace(steps[-1], finished=[]),
+                type(steps[-1])(finished=steps[-1].finished),
             ]
     return [*steps, detokenizer.step(StepOutput(finished=[Finished(0, "stop")]))]
 

@@ -11,7 +11,7 @@ import transformers
 from stoker.engine.sampling.state import SamplingState
 from stoker.engine.step import Admission
 from stoker.frontend.api.openai.completions import parse_completion
-from stoker.frontend.client.admission import Model, make_sequences
+from stoker.frontend.client.admission import LoadedModel, make_sequences
 from stoker.frontend.http.tenants import Tenant
 from stoker.ipc.errors import StartupError
 from stoker.ipc.lifecycle import ModelDefaults, TextInfo
@@ -38,7 +38,7 @@ def sequence_for(defaults, **fields):
     sizes = dict.fromkeys(["context_length", "num_pages", "max_prefill_length"], 99)
     engine = EngineInfo(backend="cpu", vocab_size=VOCAB_SIZE, page_size=1, num_slots=1, **sizes)
     request = parse_completion({"prompt": "a"} | fields, Tenant())
-    model = Model(engine, defaults, TextInfo(), [])
+    model = LoadedModel(engine, defaults, TextInfo(), [])
     return make_sequences(request, Tokenized(0, [PROMPT]), model, itertools.count())[0]
 
 

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from stoker.frontend.api.openai.completions import parse_completion
-from stoker.frontend.client.admission import Model, make_sequences
+from stoker.frontend.client.admission import LoadedModel, make_sequences
 from stoker.frontend.errors import ApiError
 from stoker.frontend.http.tenants import Tenant
 from stoker.ipc.lifecycle import ModelDefaults, TextInfo
@@ -103,7 +103,7 @@ def sampling_on(backend, **fields):
     windows = {"has_penalty_windows": backend == "cpu"}
     engine = EngineInfo(backend=backend, page_size=1, num_slots=1, **sizes, **windows)
     request = parse_completion({"prompt": "a", "max_tokens": 11} | fields, Tenant())
-    model = Model(engine, ModelDefaults(), TextInfo(), [])
+    model = LoadedModel(engine, ModelDefaults(), TextInfo(), [])
     (sequence,) = make_sequences(request, Tokenized(0, [[5] * 90]), model, itertools.count())
     return sequence.sampling
 
