@@ -81,7 +81,7 @@ class TooLong(Struct, tag=True):
 
 
 class Encode(Struct, tag=True):
-    """Answered by `Transcribed.tokens`: a list for each content, whose own ids pass through."""
+    """Answered by `Converted.tokens`: a list for each content, whose own ids pass through."""
 
     id: int
     contents: list[list[str | int]]
@@ -95,7 +95,7 @@ class Encode(Struct, tag=True):
 
 
 class Decode(Struct, tag=True):
-    """Answered by `Transcribed.pieces`: the bytes of each token."""
+    """Answered by `Converted.pieces`: the bytes of each token."""
 
     id: int
     tokens: list[int]
@@ -106,7 +106,7 @@ class Decode(Struct, tag=True):
 
 
 class Render(Struct, tag=True):
-    """Answered by `Transcribed.text`."""
+    """Answered by `Converted.text`."""
 
     id: int
     chat: Chat
@@ -116,7 +116,7 @@ class Render(Struct, tag=True):
         return self.chat.num_characters
 
 
-class Transcribed(Struct, tag=True):
+class Converted(Struct, tag=True):
     id: int
     tokens: list[list[int]] = []
     pieces: list[bytes] = []
@@ -129,4 +129,4 @@ class Refused(Struct, tag=True):
     field: str | None = None  # the one at fault, if it is not the prompt
 
 
-Transcribe = Encode | Decode | Render
+Convert = Encode | Decode | Render

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from ..ipc.channels import Inbox
 from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Ready, TextInfo
-from ..ipc.prompts import Chat, Tokenize, Transcribe
+from ..ipc.prompts import Chat, Convert, Tokenize
 from .chat.template import ChatTemplate
 from .child import Child, run_child
 from .grammar.build import needs_grammar
-from .prompts.converter import Transcriber
+from .prompts.converter import Converter
 from .prompts.prompt_encoder import PromptEncoder
 from .prompts.thread_pools import Answer, Lane, Lanes, Question
 from .text_files.files import TextFiles
@@ -27,8 +27,8 @@ log = logging.getLogger(__name__)
 
 
 def main(child: Child) -> NoReturn:
-    inbox: Inbox[Tokenize | Transcribe] = Inbox(
-        child.directory, child.role.name, msgpack.Decoder(Tokenize | Transcribe)
+    inbox: Inbox[Tokenize | Convert] = Inbox(
+        child.directory, child.role.name, msgpack.Decoder(Tokenize | Convert)
     )
     settings = child.wait_for_settings()
     files = TextFiles(settings.engine)
@@ -65,21 +65,21 @@ def main(child: Child) -> NoReturn:
                 "WARNING: the chat template writes the date, so chats may stop matching the pinned "
                 "system prompt when it changes. To fix the date, edit a copy for --chat-template."
             )
-    transcriber = Transcriber(encoder, prompts.chats, files.tokenizer_json())
+    converter = Converter(encoder, prompts.chats, files.tokenizer_json())
     child.announce(ready)
-    _serve(child, inbox, prompts, transcriber)
+    _serve(child, inbox, prompts, converter)
 
 
 def _serve(
     child: Child,
-    inbox: Inbox[Tokenize | Transcribe],
+    inbox: Inbox[Tokenize | Convert],
     prompts: PromptEncoder,
-    transcriber: Transcriber,
+    converter: Converter,
 ) -> NoReturn:
     def answer(request: Question) -> Answer:
         if isinstance(request, Tokenize):
             return prompts.answer(request)
-        return transcriber.answer(request)
+        return converter.answer(request)
 
     sys.setswitchinterval(SECONDS_A_TURN)
     lanes = Lanes(answer, child.frontend.send)
@@ -89,7 +89,7 @@ def _serve(
         lane: Lane | None = None
         if isinstance(request, Tokenize) and _has_grammar(request):
             lane = "grammar"
-        elif size > MAX_SHORT_CHARACTERS or transcriber.must_load_for(request):
+        elif size > MAX_SHORT_CHARACTERS or converter.must_load_for(request):
             lane = "long" if isinstance(request, Tokenize) else "transcript"
         lanes.start(request, size, lane)
 

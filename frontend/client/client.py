@@ -13,7 +13,7 @@ from ...ipc.calls import CallAnswer, Declined, Prepare, SaveCache
 from ...ipc.channels import DETOKENIZER, FRONTEND, Inbox, Sender
 from ...ipc.errors import StartupError
 from ...ipc.lifecycle import Alive, Failed, Joining, Loading, Ready, Role
-from ...ipc.prompts import Chat, Refused, Tokenized, TooLong, Transcribed
+from ...ipc.prompts import Chat, Converted, Refused, Tokenized, TooLong
 from ...ipc.replies import ReplyRules
 from ...ipc.sequences import EngineInfo
 from ...ipc.text import StepText
@@ -204,7 +204,7 @@ class EngineClient:
                 on_failure(reply.role, reply.message)
             case Alive():
                 self.outages.heard.add(reply.worker)
-            case Tokenized() | Transcribed() | TooLong() | Refused():
+            case Tokenized() | Converted() | TooLong() | Refused():
                 self._tokenizers.on_reply(reply)
             case _:
                 self.calls.on_reply(reply)

@@ -9,6 +9,8 @@ from msgspec.structs import replace
 from ...ipc.channels import Sender
 from ...ipc.prompts import (
     Chat,
+    Convert,
+    Converted,
     Decode,
     Encode,
     Refused,
@@ -16,15 +18,13 @@ from ...ipc.prompts import (
     Tokenize,
     Tokenized,
     TooLong,
-    Transcribe,
-    Transcribed,
 )
 from ...ipc.replies import ReplyRules
 from ..errors import ApiError
 from .answers import MAX_CRASHES, Answers
 from .request import Prompts, prompt_field
 
-Answer = Tokenized | Transcribed | TooLong | Refused
+Answer = Tokenized | Converted | TooLong | Refused
 
 # In characters or tokens. No context bounds these, and encoding takes over 100 bytes a character.
 MAX_TRANSCRIBED = 2**20
@@ -32,7 +32,7 @@ MAX_TRANSCRIBED = 2**20
 
 @dataclass(slots=True)
 class _Job:
-    message: Tokenize | Transcribe
+    message: Tokenize | Convert
     size: int
     is_suspect: bool = False  # a tokenizer has died while it had this job
     tokenizer: Sender | None = None  # None: it waits for one
@@ -100,13 +100,13 @@ class Tokenizers(Answers[Answer | None]):
         parse_special: bool = True,
     ) -> list[list[int]]:
         message = Encode(next(self._ids), contents, add_special, parse_special)
-        return (await self._transcribe(field, message)).tokens
+        return (await self._convert(field, message)).tokens
 
     async def decode(self, field: str, tokens: list[int]) -> list[bytes]:
-        return (await self._transcribe(field, Decode(next(self._ids), tokens))).pieces
+        return (await self._convert(field, Decode(next(self._ids), tokens))).pieces
 
     async def render(self, chat: Chat) -> str:
-        return (await self._transcribe("messages", Render(next(self._ids), chat))).text
+        return (await self._convert("messages", Render(next(self._ids), chat))).text
 
     async def _tokenize(self, message: Tokenize) -> Tokenized:
         field = prompt_field(message.prompts)
@@ -117,15 +117,15 @@ class Tokenizers(Answers[Answer | None]):
         assert isinstance(answer, Tokenized)
         return answer
 
-    async def _transcribe(self, field: str, message: Transcribe) -> Transcribed:
+    async def _convert(self, field: str, message: Convert) -> Converted:
         if (size := message.num_characters) > MAX_TRANSCRIBED:
             problem = f"it has over {MAX_TRANSCRIBED} characters or tokens; send it in parts"
             raise ApiError.invalid(field, problem)
         answer = await self._ask(field, message, size)
-        assert isinstance(answer, Transcribed)
+        assert isinstance(answer, Converted)
         return answer
 
-    async def _ask(self, field: str, message: Tokenize | Transcribe, size: int) -> Answer:
+    async def _ask(self, field: str, message: Tokenize | Convert, size: int) -> Answer:
         answer = await self._attempt(_Job(message, size))
         for _ in range(MAX_CRASHES - 1):
             if answer is None:

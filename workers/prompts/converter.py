@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from ...ipc.prompts import Decode, Encode, Render, Tokenize, Transcribe, Transcribed
+from ...ipc.prompts import Convert, Converted, Decode, Encode, Render, Tokenize
 from ..chat.renderer import Chats
 from ..tokens.encoder import Encoder
 from ..tokens.vocabulary import Vocabulary
@@ -10,32 +10,32 @@ from ..tokens.vocabulary import Vocabulary
 NO_TEMPLATE = "this model has no chat template"
 
 
-class Transcriber:
+class Converter:
     def __init__(self, encoder: Encoder, chats: Chats | None, tokenizer_json: str) -> None:
         self._encoder = encoder
         self._chats = chats
         self._tokenizer_json = tokenizer_json
 
-    def must_load_for(self, request: Tokenize | Transcribe) -> bool:
+    def must_load_for(self, request: Tokenize | Convert) -> bool:
         """The vocabulary is slow to build and few servers need it, so it waits for its use."""
         return isinstance(request, Decode) and "_vocabulary" not in vars(self)
 
-    def answer(self, request: Transcribe) -> Transcribed:
+    def answer(self, request: Convert) -> Converted:
         match request:
             case Encode():
                 tokens = [
                     self._encoder.encode_parts(parts, request.add_special, request.parse_special)
                     for parts in request.contents
                 ]
-                return Transcribed(request.id, tokens=tokens)
+                return Converted(request.id, tokens=tokens)
             case Decode():
                 pieces = list(map(self._vocabulary.piece, request.tokens))
-                return Transcribed(request.id, pieces=pieces)
+                return Converted(request.id, pieces=pieces)
             case Render():
                 if self._chats is None:
                     raise ValueError(f"{NO_TEMPLATE}; start the server with --chat-template")
                 text = self._encoder.unescape(self._chats.render(request.chat))
-                return Transcribed(request.id, text=text)
+                return Converted(request.id, text=text)
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:

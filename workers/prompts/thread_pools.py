@@ -4,11 +4,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
-from ...ipc.prompts import Refused, Tokenize, Tokenized, TooLong, Transcribe, Transcribed
+from ...ipc.prompts import Convert, Converted, Refused, Tokenize, Tokenized, TooLong
 from ..chat.sandbox import OutOfTime, time_limit
 
-Question = Tokenize | Transcribe
-Answer = Tokenized | TooLong | Transcribed | Refused
+Question = Tokenize | Convert
+Answer = Tokenized | TooLong | Converted | Refused
 Lane = Literal["long", "grammar", "transcript", "slow template"]
 
 NUM_THREADS: dict[Lane, int] = {
