@@ -30,7 +30,7 @@ def add_plan_flags(parser: argparse.ArgumentParser) -> None:
 
 def plan(flags: argparse.Namespace) -> str:
     """Raises `StartupError`, as `stoker serve` would, if the model does not fit."""
-    from ..engine.load import plan_memory  # here, so that a server's start pays nothing
+    from ..engine.backends.load import plan_memory  # here, so that a server's start pays nothing
     from ..hub.find import find_model
 
     if flags.name and flags.model:

@@ -17,7 +17,7 @@ def check_config(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    from ..engine.models.families import read_config
+    from ..engine.models.registry import read_config
 
     try:
         read_config(Path(sys.argv[1]))

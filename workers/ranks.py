@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..engine.ranks.join import is_lost_rank, join
-from ..engine.ranks.plans import Channel
+from ..engine.distributed.join import is_lost_rank, join
+from ..engine.distributed.plans import PlanChannel
 from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Failed, Joining, WorkerSettings
 from .child import Child
@@ -17,7 +17,7 @@ SECONDS_TO_DEFER = 5.0
 
 
 @contextmanager
-def joined(child: Child, settings: WorkerSettings) -> Iterator[Channel]:
+def joined(child: Child, settings: WorkerSettings) -> Iterator[PlanChannel]:
     name, rendezvous = child.role.name, settings.rendezvous
     assert rendezvous is not None
     unreachable = Failed(
@@ -33,7 +33,7 @@ def joined(child: Child, settings: WorkerSettings) -> Iterator[Channel]:
     try:
         plans = join(settings.engine, child.role.placement, rendezvous, child.role.epoch)
         limit.cancel()
-        yield Channel(plans)
+        yield PlanChannel(plans)
     except StartupError as error:
         raise StartupError(f"{name}: {error}") from None
     except Exception as error:

@@ -13,8 +13,8 @@ from msgspec import msgpack
 from ..engine.cache.tiers.disk.folder import CacheFolder, lock
 from ..engine.cache.tiers.disk.model import KvModel
 from ..engine.cache.tiers.disk.tier import Disk
-from ..engine.device import use_expandable_segments
 from ..engine.engine import Engine, EngineContext, Message, run
+from ..engine.hardware.device import use_expandable_segments
 from ..engine.step import Runner
 from ..hub.held import guarded
 from ..ipc.calls import Wake
@@ -37,8 +37,8 @@ def main(child: Child) -> NoReturn:
     use_expandable_segments()
 
     # The engine's imports take time, in which the parent finds the model.
-    from ..engine.load import load_runner
-    from ..engine.weights.fingerprint import describe
+    from ..engine.backends.load import load_runner
+    from ..engine.loading.fingerprint import describe
 
     placement = child.role.placement
 
@@ -47,7 +47,7 @@ def main(child: Child) -> NoReturn:
             child.frontend.send(Loading(phase, done, total))
 
     if placement.tp_size > 1:  # only joining needs torch
-        from ..engine.ranks.plans import Leader, follow
+        from ..engine.distributed.plans import Leader, follow
         from .ranks import joined
 
     settings = child.wait_for_settings()

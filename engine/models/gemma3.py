@@ -6,13 +6,13 @@ from typing import ClassVar, Generic
 from msgspec import convert
 from msgspec.structs import replace
 
-from ..weights.builder import Builder
-from ..weights.head import root_of
-from .config import Count, Fields, ModelConfig
+from ..loading.builder import Builder
+from ..loading.checkpoints.tying import root_of
+from ..loading.layers import X
+from .common.config import Count, Fields, ModelConfig
+from .common.rope import Positive
+from .common.windows import Windows
 from .gemma3_ropes import global_rope, local_rope
-from .layers import X
-from .rope import Positive
-from .windows import Windows
 
 
 class LocalLayers(Windows, kw_only=True):

@@ -3,8 +3,8 @@
 import logging
 from functools import cache
 
-from .config import Fields
-from .rope import LAYER_TYPES, ORIGINAL, Rope, read_rope
+from .common.config import Fields
+from .common.rope import LAYER_TYPES, ORIGINAL, Rope, read_rope
 
 log = logging.getLogger(__name__)
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import ClassVar, Generic
 
-from ..weights.builder import Builder
-from .config import Fields, ModelConfig
-from .layers import X
-from .rope import only_rope
+from ..loading.builder import Builder
+from ..loading.layers import X
+from .common.config import Fields, ModelConfig
+from .common.rope import only_rope
 
 
 class LlamaBlock(Generic[X]):

@@ -5,10 +5,10 @@ from typing import ClassVar
 from msgspec import convert
 from msgspec.structs import replace
 
-from .config import Fields, ModelConfig
-from .layers import X
+from ..loading.layers import X
+from .common.config import Fields, ModelConfig
+from .common.windows import Windows
 from .llama import Llama
-from .windows import Windows
 
 
 class QwenWindows(Windows, kw_only=True):

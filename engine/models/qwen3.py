@@ -5,8 +5,8 @@ from typing import ClassVar
 from msgspec import convert
 from msgspec.structs import replace
 
-from .config import Fields, ModelConfig
-from .layers import X
+from ..loading.layers import X
+from .common.config import Fields, ModelConfig
 from .llama import Llama
 from .qwen2 import QwenWindows
 

@@ -6,9 +6,9 @@ from typing import ClassVar
 from msgspec import Struct, convert
 from msgspec.structs import replace
 
-from ..weights.builder import Builder
-from .config import Count, Fields, Mixture, ModelConfig
-from .layers import X
+from ..loading.builder import Builder
+from ..loading.layers import X
+from .common.config import Count, Fields, Mixture, ModelConfig
 from .qwen2 import QwenWindows
 from .qwen3 import Qwen3
 

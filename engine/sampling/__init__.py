@@ -1,1 +1,3 @@
-"""The rules of sampling that every back end follows."""
+"""The rules of sampling that every back end follows. Start at `state` for penalties and biases;
+`masks` applies grammars, and `noise` makes a draw depend on nothing but its seed and position.
+"""

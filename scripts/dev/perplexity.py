@@ -17,8 +17,8 @@ from ...cli.files import read_text
 from ...cli.flags import add_serve_flags
 from ...cli.settings import read_serve_flags
 from ...cli.values import whole
+from ...engine.backends.load import load_runner
 from ...engine.engine import drain
-from ...engine.load import load_runner
 from ...engine.step import Runner
 from ...hub.find import find_model
 from ...ipc.errors import StartupError

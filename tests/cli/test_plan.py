@@ -9,7 +9,7 @@ import transformers
 
 from stoker.cli.command import build_parser
 from stoker.cli.plan import plan
-from stoker.engine import host
+from stoker.engine.hardware import host
 from stoker.ipc.errors import StartupError
 from stoker.launcher.summary import fact_lines
 from stoker.scripts.dev.gpu.shapes import GEMMA3_1B, LLAMA_8B, QWEN3_30B_A3B, QWEN3_32B

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from stoker.engine.backends.load import load_runner
 from stoker.engine.engine import drain
-from stoker.engine.load import load_runner
 from stoker.ipc.sampling import Sampling
 from stoker.ipc.sequences import Generate
 from stoker.ipc.settings import EngineSettings, Placement

@@ -161,10 +161,10 @@ def at_tiny_sizes(patch):
     for name, value in {
         "kernels.rotary.rows_per_program": lambda _: 32,
         "kernels.experts.ROUTE_ROWS": 32,
-        "sharing.MIN_SHARED_PAGES": 1,
-        "sharing.MIN_SAVED_TOKENS": 32,
-        "sharing.SMALL_BATCH": 2,
-        "sharing.MIN_LONG_TOKENS": 64,
+        "attention.sharing.MIN_SHARED_PAGES": 1,
+        "attention.sharing.MIN_SAVED_TOKENS": 32,
+        "attention.sharing.SMALL_BATCH": 2,
+        "attention.sharing.MIN_LONG_TOKENS": 64,
     }.items():
         patch.setattr(f"stoker.engine.backends.cuda.{name}", value)
 
@@ -190,7 +190,7 @@ def fake_gpu(patch, cache):
     unchecked = replace(interpreter_builder.options, sanitize_overflow=False)
     patch.setattr(interpreter_builder, "options", unchecked)
     _teach_bfloat16(patch)
-    patch.setattr("stoker.engine.backends.cuda.toolchain._pip_toolkit", lambda: cache)
+    patch.setattr("stoker.engine.backends.cuda.startup.toolchain._pip_toolkit", lambda: cache)
     patch.setattr(torch, "empty", _poisoned_empty(torch.empty))
     card = SimpleNamespace(multi_processor_count=NUM_SMS, major=9, minor=0)
     for name, value in {

@@ -3,7 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from stoker.engine.load import load_runner
+from stoker.engine.backends.load import load_runner
 from stoker.ipc.settings import EngineSettings, Placement
 
 PATIENCE = 30  # seconds that a rank waits for one that has failed

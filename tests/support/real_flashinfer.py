@@ -12,13 +12,13 @@ from unittest import mock
 import numpy as np
 import torch
 
-from stoker.engine.backends.batch import PageTable
-from stoker.engine.backends.cuda.heads import FP8, Heads
-from stoker.engine.backends.cuda.inputs import Inputs
-from stoker.engine.backends.cuda.layout import Layout
-from stoker.engine.backends.cuda.modules import build_modules
-from stoker.engine.backends.cuda.sharing import Group
-from stoker.engine.backends.cuda.toolchain import prepare_toolchain
+from stoker.engine.backends.common.batch import PageTable
+from stoker.engine.backends.cuda.attention.heads import FP8, Heads
+from stoker.engine.backends.cuda.attention.inputs import Inputs
+from stoker.engine.backends.cuda.attention.layout import BatchLayout
+from stoker.engine.backends.cuda.attention.sharing import PrefixGroup
+from stoker.engine.backends.cuda.startup.modules import build_modules
+from stoker.engine.backends.cuda.startup.toolchain import prepare_toolchain
 from stoker.engine.step import Chunk, PageUpdate, StepPlan
 from stoker.ipc.sequences import EngineInfo
 
@@ -57,7 +57,7 @@ def build(capability, head_dim, kv_dtype, windows):
 def plan(shape, num_sms):
     """Plans steps of real sizes with the compiled planner, and checks each schedule."""
     prepare_toolchain((9, 0))
-    from stoker.engine.backends.cuda.attention import PagedAttention
+    from stoker.engine.backends.cuda.attention.paged import PagedAttention
 
     empty, card = torch.empty, SimpleNamespace(multi_processor_count=num_sms, major=9, minor=0)
     torch.empty = lambda *size, pin_memory=False, **options: empty(*size, **options)
@@ -85,19 +85,21 @@ def plan(shape, num_sms):
 
     for size in (1, 2, 4, 8, 16, 24, 32, 48, 64, 128, 256):
         step, table = _step(rng, [17] * size, prefixes=0)
-        groups = [Group(np.arange(size), 1)] * (size > 1)
-        run(Layout.grouped(step, table, [], heads.windows, groups), for_graph=True)  # as at capture
+        groups = [PrefixGroup(np.arange(size), 1)] * (size > 1)
+        run(
+            BatchLayout.grouped(step, table, [], heads.windows, groups), for_graph=True
+        )  # as at capture
         for prefixes, longest in product((0, 1, 3, 12), (40, 3000, 120_000)):
             real = rng.randint(size // 2 + 1, size)
             lengths = [int(longest ** rng.random()) + 1 for _ in range(real)]
             step, table = _step(rng, lengths, prefixes)
-            run(Layout.of(step, table, [0] * (size - real), heads.windows), for_graph=True)
+            run(BatchLayout.of(step, table, [0] * (size - real), heads.windows), for_graph=True)
             if real < SLOTS:
                 rows = rng.choice((1, 128, 16384))
                 step.chunks = [Chunk(real, rng.choice((0, 32768)), [0] * rows, True)]
-            run(Layout.of(step, table, [], heads.windows), for_graph=False)
+            run(BatchLayout.of(step, table, [], heads.windows), for_graph=False)
     step, table = _step(rng, [100_000, *[500] * 63], prefixes=0)
-    parts = run(Layout.of(step, table, [], heads.windows), for_graph=True)
+    parts = run(BatchLayout.of(step, table, [], heads.windows), for_graph=True)
     return {"levels": sorted(levels), "parts_of_a_long_row": parts}
 
 

@@ -89,6 +89,6 @@ class TextFiles:
     def _vocab_size(self) -> int:
         if isinstance(size := self._documents.object("config.json").get("vocab_size"), int):
             return size
-        from ...engine.models.families import read_config  # which knows where else it can be
+        from ...engine.models.registry import read_config  # which knows where else it can be
 
         return read_config(self._path).vocab_size

@@ -6,8 +6,8 @@ from typing import Any
 from gguf import TokenType
 from msgspec import Struct
 
-from ...engine.weights.gguf.config import architecture_of
-from ...engine.weights.gguf.file import Fields, GgufFile
+from ...engine.loading.checkpoints.gguf.config import architecture_of
+from ...engine.loading.checkpoints.gguf.file import Fields, GgufFile
 from ...ipc.errors import StartupError
 from ..tokens.encoder import Encoder
 from ..tokens.json_tokenizer import JsonTokenizer

@@ -2,44 +2,44 @@
 
 from functools import partial
 
-from ...blueprint import Blueprint
-from ...memory import Needs
+from ...loading.footprint import CPU_KINDS, INT8_BYTES
+from ...loading.memory import MemoryNeeds
+from ...loading.rank_setup import RankSetup
+from ...loading.weights import load_weights
 from ...step import Runner
-from ...weights.footprint import CPU_KINDS, INT8_BYTES
-from ..kv_exchange import KvExchange
-from ..threaded import ThreadedRunner
-from ..weights import load_weights
+from ..common.kv_exchange import KvExchange
+from ..common.threaded import ThreadedRunner
 from ._native import PAGE_SIZE, Program
+from .layers import RecordingLayers
 from .model import NativeModel
-from .recorder import Recorder
 from .sampler import NativeSampler
 from .selection import choose_instruction_set
 
 BYTES_PER_VALUE = 2  # of an unquantised weight, and of KV on its way in and out
 
 
-def load(blueprint: Blueprint) -> Runner:
-    instruction_set, threads = choose_instruction_set(), blueprint.threads
-    program = _new_program(blueprint, instruction_set, threads)
-    recorder = Recorder(program, quantize=blueprint.settings.quantization == "int8")
-    forward, plan = load_weights(blueprint, recorder, partial(needs, chosen=instruction_set))
-    exchange = KvExchange(blueprint.config, blueprint.shard, BYTES_PER_VALUE)
+def load(setup: RankSetup) -> Runner:
+    instruction_set, threads = choose_instruction_set(), setup.threads
+    program = _new_program(setup, instruction_set, threads)
+    recorder = RecordingLayers(program, quantize=setup.settings.quantization == "int8")
+    forward, plan = load_weights(setup, recorder, partial(needs, chosen=instruction_set))
+    exchange = KvExchange(setup.config, setup.shard, BYTES_PER_VALUE)
     model = NativeModel(program, forward(), exchange)
     name = f"cpu ({instruction_set}, {threads} thread{'s' * (threads > 1)})"
-    info = plan.measured(blueprint.free_memory()).info(name)
+    info = plan.measured(setup.free_memory()).info(name)
     program.allocate_pool(info.num_pages)
     return ThreadedRunner(info, model, NativeSampler(program))
 
 
-def needs(blueprint: Blueprint, chosen: str | None = None) -> Needs:
+def needs(setup: RankSetup, chosen: str | None = None) -> MemoryNeeds:
     """The form of KV depends on the `chosen` instruction set."""
-    settings = blueprint.settings
+    settings = setup.settings
     savings = [
         name for name in ("kv_cache_dtype", "quantization") if getattr(settings, name) != "int8"
     ]
-    return Needs(
+    return MemoryNeeds(
         page_size=PAGE_SIZE,
-        head_bytes=_new_program(blueprint, chosen or choose_instruction_set(), 1).kv_head_bytes,
+        head_bytes=_new_program(setup, chosen or choose_instruction_set(), 1).kv_head_bytes,
         value_bytes=BYTES_PER_VALUE,
         bytes_per_weight=INT8_BYTES if settings.quantization == "int8" else BYTES_PER_VALUE,
         kept_formats=CPU_KINDS,
@@ -47,7 +47,7 @@ def needs(blueprint: Blueprint, chosen: str | None = None) -> Needs:
     )
 
 
-def _new_program(blueprint: Blueprint, instruction_set: str, threads: int) -> Program:
-    config, shard = blueprint.config, blueprint.shard
+def _new_program(setup: RankSetup, instruction_set: str, threads: int) -> Program:
+    config, shard = setup.config, setup.shard
     shape = config.num_hidden_layers, len(shard.heads), len(shard.kv_heads), config.head_dim
-    return Program(instruction_set, threads, *shape, blueprint.settings.kv_cache_dtype == "int8")
+    return Program(instruction_set, threads, *shape, setup.settings.kv_cache_dtype == "int8")

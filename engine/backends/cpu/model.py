@@ -4,10 +4,10 @@ import numpy as np
 
 from ...sampling.state import Logits
 from ...step import PageId
-from ..batch import Batch, PageTable
-from ..kv_exchange import KvExchange
+from ..common.batch import Batch, PageTable
+from ..common.kv_exchange import KvExchange
 from ._native import Program
-from .recorder import Activation
+from .layers import Activation
 
 
 class NativeModel:

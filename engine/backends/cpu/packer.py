@@ -8,9 +8,9 @@ import numpy as np
 from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
-from ...models.layers import Gate, Matrix, Weight
-from ...weights.footprint import CPU_KINDS
-from ...weights.quantized import Quantized, dense
+from ...loading.footprint import CPU_KINDS
+from ...loading.formats.gguf_blocks import GgufBlocks, dense
+from ...loading.layers import Gate, Matrix, Weight
 from . import _native
 from ._native import Program, Role
 
@@ -18,19 +18,19 @@ Projection = list[_native.Matrix]  # fills one output between them
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class MatrixBytes:
     kind: str
     data: NDArray[np.uint8]  # [rows, bytes]
     lead: int = 0
 
     @staticmethod
-    def of(matrix: Matrix) -> "Source":
-        if isinstance(matrix, Quantized) and matrix.kind in CPU_KINDS:
-            return Source(matrix.kind, matrix.blocks.reshape(len(matrix), -1), matrix.lead)
+    def of(matrix: Matrix) -> "MatrixBytes":
+        if isinstance(matrix, GgufBlocks) and matrix.kind in CPU_KINDS:
+            return MatrixBytes(matrix.kind, matrix.blocks.reshape(len(matrix), -1), matrix.lead)
         weight = dense(matrix)
         if weight.dtype == bfloat16:
-            return Source("BF16", weight.view(np.uint8))
-        return Source("F32", weight.astype(np.float32, copy=False).view(np.uint8))
+            return MatrixBytes("BF16", weight.view(np.uint8))
+        return MatrixBytes("F32", weight.astype(np.float32, copy=False).view(np.uint8))
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +41,7 @@ class Packer:
     def plain(self, parts: Sequence[Matrix], bias: Weight | None = None) -> Projection:
         """Neighbours of one type become one matrix."""
         matrices, column = [], 0
-        for _, group in groupby(map(Source.of, parts), lambda source: source.kind):
+        for _, group in groupby(map(MatrixBytes.of, parts), lambda source: source.kind):
             sources = list(group)
             end = column + sum(len(source.data) for source in sources)
             matrices.append(
@@ -51,7 +51,7 @@ class Packer:
         return matrices
 
     def gated(self, gate: Matrix, up: Matrix, function: Gate) -> Projection:
-        gates, ups = Source.of(gate), Source.of(up)
+        gates, ups = MatrixBytes.of(gate), MatrixBytes.of(up)
         if gates.kind == ups.kind:
             matrices = [self._pack([gates, ups], Role.gate_and_up, [])]
         else:
@@ -59,7 +59,7 @@ class Packer:
         matrices[0].gate = _native.Gate[function]
         return matrices
 
-    def _pack(self, sources: list[Source], role: Role, bias: list[float]) -> _native.Matrix:
+    def _pack(self, sources: list[MatrixBytes], role: Role, bias: list[float]) -> _native.Matrix:
         parts = [source.data for source in sources]
         matrix = self.program.pack(sources[0].kind, parts, self.quantize, role, bias)
         matrix.lead = sources[0].lead

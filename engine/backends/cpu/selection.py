@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....ipc.errors import StartupError
-from ...models.config import ModelConfig
+from ...loading.builder import Builder
+from ...loading.checkpoints.checkpoint import RandomWeights
+from ...loading.shard import shard_of
+from ...models.common.config import ModelConfig
+from ...models.common.rope import Rope
 from ...models.llama import Llama
-from ...models.rope import Rope
-from ...weights.builder import Builder
-from ...weights.checkpoint import RandomWeights
-from ...weights.shard import shard_of
 from ._native import PAGE_SIZE, Program, instruction_sets
-from .recorder import Recorder
+from .layers import RecordingLayers
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ def trial_logits(instruction_set: str) -> NDArray[np.float32]:
 
 def _logits(instruction_set: str, in_bytes: bool) -> NDArray[np.float32]:
     program = Program(instruction_set, 1, 1, TRIAL.num_attention_heads, 1, TRIAL.head_dim, in_bytes)
-    recorder = Recorder(program, quantize=in_bytes)
+    recorder = RecordingLayers(program, quantize=in_bytes)
     builder = Builder(TRIAL, RandomWeights(), recorder, shard_of(TRIAL, 0, 1), lambda *_: None)
     logits = Llama(builder)()
     pages = np.arange(-(-TRIAL_TOKENS // PAGE_SIZE), dtype=np.int32)

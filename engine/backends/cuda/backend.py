@@ -10,14 +10,14 @@ from msgspec.structs import replace
 from ....ipc.errors import StartupError
 from ....ipc.sampling import Sampling
 from ....ipc.sequences import EngineInfo
-from ...blueprint import Blueprint
-from ...memory import MemoryPlan
+from ...loading.memory import MemoryPlan
+from ...loading.rank_setup import RankSetup
+from ...loading.weights import load_weights
 from ...step import MAX_SCORED_TOKENS, Admission, Chunk, Runner, StepPlan, is_out_of_memory
-from ..kv_exchange import KvExchange
-from ..weights import load_weights
-from .heads import Heads
+from ..common.kv_exchange import KvExchange
+from .attention.heads import Heads
 from .layers import CudaLayers
-from .runner import CudaRunner, Model
+from .runner import CudaModel, CudaRunner
 from .sizes import PAGE_SIZE, PAGES_AT_ONCE, graph_sizes, needs
 
 GRAPH_TOLERANCE = 0.03  # the kernels are the same, but cuBLAS may sum in another order
@@ -25,15 +25,15 @@ GRAPH_TOLERANCE = 0.03  # the kernels are the same, but cuBLAS may sum in anothe
 log = logging.getLogger(__name__)
 
 
-def load(blueprint: Blueprint, dtype: torch.dtype = torch.bfloat16) -> Runner:
+def load(setup: RankSetup, dtype: torch.dtype = torch.bfloat16) -> Runner:
     """`readiness.obstacle` must have found none."""
-    card = torch.cuda.get_device_name(blueprint.device)
+    card = torch.cuda.get_device_name(setup.device)
     try:
-        model, plan = _load_model(blueprint, dtype)
+        model, plan = _load_model(setup, dtype)
         info = _rehearsed(plan, model).info(backend="")
         _release_memory()
         runner = CudaRunner(replace(info, speculates=False, has_penalty_windows=False), model)
-        slowdown = _capture_and_check(runner, blueprint)
+        slowdown = _capture_and_check(runner, setup)
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -41,24 +41,24 @@ def load(blueprint: Blueprint, dtype: torch.dtype = torch.bfloat16) -> Runner:
             f"the {card} ran out of memory while starting; lower --max-prefill-length, "
             "--max-running-requests, --cuda-graph-max-bs or --memory-ratio"
         ) from None
-    graphs = "no graphs" if slowdown else f"graphs up to {graph_sizes(blueprint)[-1]}"
+    graphs = "no graphs" if slowdown else f"graphs up to {graph_sizes(setup)[-1]}"
     name = f"cuda ({card}, FlashInfer {flashinfer.__version__}, {graphs})"
-    runner.info = blueprint.with_device_bytes(replace(runner.info, backend=name, slowdown=slowdown))
+    runner.info = setup.with_device_bytes(replace(runner.info, backend=name, slowdown=slowdown))
     return runner
 
 
-def _load_model(blueprint: Blueprint, dtype: torch.dtype) -> tuple[Model, MemoryPlan]:
-    config, device, heads = blueprint.config, blueprint.device, Heads.of(blueprint, dtype)
-    max_outputs = blueprint.settings.max_running_requests + MAX_SCORED_TOKENS
-    layers = CudaLayers(device, dtype, max_outputs, sharded=blueprint.placement.tp_size > 1)
-    forward, plan = load_weights(blueprint, layers, needs)
-    exchange = KvExchange(config, blueprint.shard, dtype.itemsize)
-    return Model(layers, forward, heads, config.num_hidden_layers, device, exchange), plan
+def _load_model(setup: RankSetup, dtype: torch.dtype) -> tuple[CudaModel, MemoryPlan]:
+    config, device, heads = setup.config, setup.device, Heads.of(setup, dtype)
+    max_outputs = setup.settings.max_running_requests + MAX_SCORED_TOKENS
+    layers = CudaLayers(device, dtype, max_outputs, sharded=setup.placement.tp_size > 1)
+    forward, plan = load_weights(setup, layers, needs)
+    exchange = KvExchange(config, setup.shard, dtype.itemsize)
+    return CudaModel(layers, forward, heads, config.num_hidden_layers, device, exchange), plan
 
 
-def _rehearsed(plan: MemoryPlan, model: Model) -> MemoryPlan:
+def _rehearsed(plan: MemoryPlan, model: CudaModel) -> MemoryPlan:
     """The plan, corrected by a measurement. Steps are halved for as long as they do not fit."""
-    is_alone = plan.blueprint.placement.tp_size == 1  # the others would wait in a collective
+    is_alone = plan.setup.placement.tp_size == 1  # the others would wait in a collective
     while shorter := is_alone and plan.with_shorter_prefill():
         try:
             if not (measured := plan.measured(_free_at_peak(plan, model))).shortfall():
@@ -71,18 +71,18 @@ def _rehearsed(plan: MemoryPlan, model: Model) -> MemoryPlan:
     return plan.measured(_free_at_peak(plan, model))
 
 
-def _free_at_peak(plan: MemoryPlan, model: Model) -> int:
+def _free_at_peak(plan: MemoryPlan, model: CudaModel) -> int:
     """Rehearse on a pool of one page, with every graph and the largest step that can come.
 
     It also compiles every Triton kernel, so that no request waits for one.
     """
     _release_memory()
-    blueprint, length = plan.blueprint, plan.max_prefill_length
-    slots = blueprint.settings.max_running_requests
+    setup, length = plan.setup, plan.max_prefill_length
+    slots = setup.settings.max_running_requests
     info = EngineInfo(
         backend="rehearsal",
-        vocab_size=blueprint.config.vocab_size,
-        context_length=max(blueprint.max_context, length),
+        vocab_size=setup.config.vocab_size,
+        context_length=max(setup.max_context, length),
         num_pages=1,
         page_size=PAGE_SIZE,
         num_slots=slots,
@@ -90,7 +90,7 @@ def _free_at_peak(plan: MemoryPlan, model: Model) -> int:
     )
     runner = CudaRunner(info, model)
     runner.capture(
-        graph_sizes(blueprint), lambda _, *progress: blueprint.report("measuring memory", *progress)
+        graph_sizes(setup), lambda _, *progress: setup.report("measuring memory", *progress)
     )
     sampling = Sampling(logprobs=1, prompt_logprobs=1)
     saving = StepPlan(page_saves=[0] * PAGES_AT_ONCE)
@@ -105,16 +105,16 @@ def _free_at_peak(plan: MemoryPlan, model: Model) -> int:
     )
     for step in (StepPlan(chunks=[Chunk(0, 0, [0], True)]), largest):
         runner.launch(step).result()
-    return blueprint.free_memory()  # torch's allocator still holds all that the peak took
+    return setup.free_memory()  # torch's allocator still holds all that the peak took
 
 
-def _capture_and_check(runner: CudaRunner, blueprint: Blueprint) -> str:
+def _capture_and_check(runner: CudaRunner, setup: RankSetup) -> str:
     """Returns why the runner is left without graphs, if it is."""
     slower = "steps are slower without CUDA graphs"
-    if not (sizes := graph_sizes(blueprint)):
+    if not (sizes := graph_sizes(setup)):
         return f"{slower}; leave out --cuda-graph-max-bs 0"
-    runner.capture(sizes, blueprint.report)
-    if blueprint.least_of_ranks(int(runner.graph_error() <= GRAPH_TOLERANCE)):
+    runner.capture(sizes, setup.report)
+    if setup.least_of_ranks(int(runner.graph_error() <= GRAPH_TOLERANCE)):
         return ""
     runner.drop_graphs()
     return (

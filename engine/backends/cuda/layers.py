@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ... import collectives
-from ...models.layers import Attention, Experts, Gate, Matrix, Norm, Weight
-from ..tensors import to_tensor
-from .attention import Attend
+from ...distributed import collectives
+from ...loading.layers import Attention, Experts, Gate, Matrix, Norm, Weight
+from ..common.tensors import to_tensor
+from .attention.paged import Attend
 from .kernels.experts import mix
 from .kernels.matvec import matvec
 from .kernels.rotary import Rotary, rotate_and_store
@@ -20,7 +20,7 @@ MATVEC_MIN_WEIGHTS = 2**20
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class StepTensors:
     """What the layers need to know of the step. The tensors are on the device."""
 
     tokens: Tensor
@@ -32,7 +32,7 @@ class Step:
 
 
 class CudaLayers:
-    step: Step  # set for the length of a forward pass
+    step: StepTensors  # set for the length of a forward pass
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, max_outputs: int, *, sharded: bool = False

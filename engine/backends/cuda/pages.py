@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...step import PageId, StepPlan
-from ..kv_exchange import KvExchange
+from ..common.kv_exchange import KvExchange
 from .sizes import PAGE_SIZE, PAGES_AT_ONCE
 from .transfer import download, upload
 

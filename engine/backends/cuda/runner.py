@@ -13,19 +13,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ....ipc.sequences import EngineInfo
+from ...loading.builder import ReportProgress
 from ...step import Masks, PendingStep, Slot, StepPlan, StepResult
-from ...weights.builder import Report
-from ..batch import PageTable
-from ..kv_exchange import KvExchange
-from .attention import Attend, PagedAttention
-from .heads import Heads
-from .inputs import Inputs
-from .layers import CudaLayers, Step
-from .layout import Layout
+from ..common.batch import PageTable
+from ..common.kv_exchange import KvExchange
+from .attention.heads import Heads
+from .attention.inputs import Inputs
+from .attention.layout import BatchLayout
+from .attention.paged import Attend, PagedAttention
+from .attention.sharing import PrefixGroup
+from .layers import CudaLayers, StepTensors
 from .masks import Masker
 from .pages import move_pages
 from .sampler import DeviceSampler, Scores
-from .sharing import Group
 from .transfer import download, upload
 
 CHECKED_TOKENS = 1024
@@ -33,7 +33,7 @@ CHECKED_LOGITS = 4096  # of each row
 
 
 @dataclass(frozen=True, slots=True)
-class Model:
+class CudaModel:
     layers: CudaLayers
     forward: Callable[[], Tensor]
     heads: Heads
@@ -88,7 +88,7 @@ class _Pending:
 class CudaRunner:
     """One slot and one page beyond those of `info` take the rows that pad a graph's batch."""
 
-    def __init__(self, info: EngineInfo, model: Model) -> None:
+    def __init__(self, info: EngineInfo, model: CudaModel) -> None:
         self.info, self._model = info, model
         self._pool = model.heads.new_pool(model.num_layers, info.num_pages + 1, model.device)
         # Capturing a cascade takes a shared page and one more, however short the context is.
@@ -105,7 +105,7 @@ class CudaRunner:
         self._graphs: dict[tuple[int, bool], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
     @torch.inference_mode()
-    def capture(self, sizes: list[int], report: Report) -> None:
+    def capture(self, sizes: list[int], report: ReportProgress) -> None:
         """Record a whole decode step, from embedding to sampling, for each batch size."""
         self._graph_sizes = sorted(sizes)
         self._pool[:, :, self.info.num_pages] = 0
@@ -113,11 +113,11 @@ class CudaRunner:
         windows = self._model.heads.windows
         for done, size in enumerate(reversed(self._graph_sizes), 1):  # the rest reuse its memory
             can_cascade = size > 1 and None in windows
-            for groups in [[], [Group(np.arange(size), 1)]][: 1 + can_cascade]:
+            for groups in [[], [PrefixGroup(np.arange(size), 1)]][: 1 + can_cascade]:
                 positions = [self.info.page_size * len(groups)] * size
                 plan = StepPlan(decode_slots=[self.info.num_slots] * size)
                 plan.decode_positions = positions
-                layout = Layout.grouped(plan, self._table, [], windows, groups)
+                layout = BatchLayout.grouped(plan, self._table, [], windows, groups)
                 attend = self._prepare(layout, for_graph=True)
                 self._compute(layout, attend)  # whatever loads or compiles on first use does now
                 graph = torch.cuda.CUDAGraph()
@@ -142,9 +142,9 @@ class CudaRunner:
             # Rows at one position have the same token, and so write the same KV to its place.
             positions = length - 1 - np.arange(size, dtype=np.int32) % (length // 4)
             tokens = upload(positions % self.info.vocab_size, device)
-            groups = [Group(np.arange(size), num_pages // 2)] if is_cascade else []
+            groups = [PrefixGroup(np.arange(size), num_pages // 2)] if is_cascade else []
             plan = StepPlan(decode_slots=list(range(size)), decode_positions=positions.tolist())
-            layout = Layout.grouped(plan, self._table, [], self._model.heads.windows, groups)
+            layout = BatchLayout.grouped(plan, self._table, [], self._model.heads.windows, groups)
             attend = self._prepare(layout, for_graph=True)
             self._sampler.last_tokens[:size] = tokens
             logits.zero_()
@@ -174,7 +174,7 @@ class CudaRunner:
     def _run(self, plan: StepPlan) -> Callable[[Masks | None], _Drawn]:
         size = self._graph_size(plan)
         padding = [self.info.num_slots] * (size - len(plan.decode_slots) if size else 0)
-        layout = Layout.of(plan, self._table, padding, self._model.heads.windows)
+        layout = BatchLayout.of(plan, self._table, padding, self._model.heads.windows)
         attend = self._prepare(layout, for_graph=bool(size), awaits_masks=plan.awaits_masks)
         if size:
             graph, logits = self._graphs[size, layout.shared is not None]
@@ -187,7 +187,7 @@ class CudaRunner:
         return partial(self._finish, layout, rows, logits)
 
     def _finish(
-        self, layout: Layout, rows: NDArray[np.intp], logits: Tensor, masks: Masks | None
+        self, layout: BatchLayout, rows: NDArray[np.intp], logits: Tensor, masks: Masks | None
     ) -> _Drawn:
         if masks is not None:
             self._draw(self._masker.apply(logits[: len(rows)], masks, rows), "sample_slots")
@@ -199,12 +199,14 @@ class CudaRunner:
         index = bisect_left(self._graph_sizes, len(plan.decode_slots))
         return None if plan.chunks or index == len(self._graph_sizes) else self._graph_sizes[index]
 
-    def _prepare(self, layout: Layout, *, for_graph: bool, awaits_masks: bool = False) -> Attend:
+    def _prepare(
+        self, layout: BatchLayout, *, for_graph: bool, awaits_masks: bool = False
+    ) -> Attend:
         # Graphs hold a draw. Ahead of its masks, a step makes that one for the padding slot.
         self._inputs.send(layout, self.info.num_slots if awaits_masks else None)
         return self._attention.plan(layout, for_graph=for_graph)
 
-    def _compute(self, layout: Layout, attend: Attend) -> Tensor:
+    def _compute(self, layout: BatchLayout, attend: Attend) -> Tensor:
         """The forward pass and the draw. A graph replays this, so it depends on sizes alone."""
         batch, field, layers = layout.batch, self._inputs.field, self._model.layers
         rows, decodes, samples = len(batch.tokens), batch.num_decodes, batch.num_samples
@@ -212,7 +214,7 @@ class CudaRunner:
         torch.index_select(self._sampler.last_tokens, 0, slots[:decodes], out=tokens[:decodes])
         outputs = field("output_rows", len(batch.output_rows) or 1) if layout.chunks else None
         positions, places = field("positions", rows), field("places", rows)
-        layers.step = Step(tokens, positions, places, outputs, self._pool, attend)
+        layers.step = StepTensors(tokens, positions, places, outputs, self._pool, attend)
         try:
             logits = self._model.forward()
         finally:
@@ -227,7 +229,7 @@ class CudaRunner:
         self._sampler.draw(logits, field(slots, count), positions, self._tokens)
 
     def _score(
-        self, layout: Layout, rows: NDArray[np.intp], logits: Tensor
+        self, layout: BatchLayout, rows: NDArray[np.intp], logits: Tensor
     ) -> tuple[list[int], Scores] | None:
         counts = self._sampler.num_logprobs[layout.batch.sample_slots[rows]]
         asking = np.flatnonzero(counts >= 0)
@@ -238,7 +240,7 @@ class CudaRunner:
         return asking.tolist(), scores
 
     def _score_prompts(
-        self, layout: Layout, logits: Tensor
+        self, layout: BatchLayout, logits: Tensor
     ) -> tuple[list[tuple[Slot, int]], Scores] | None:
         batch = layout.batch
         if not batch.targets:

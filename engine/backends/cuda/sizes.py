@@ -1,9 +1,9 @@
 """The sizes that follow from a model and the flags alone, so that they can be had with no card."""
 
-from ...blueprint import Blueprint
-from ...memory import Needs
+from ...loading.memory import MemoryNeeds
+from ...loading.rank_setup import RankSetup
 from ...step import MAX_SCORED_TOKENS
-from .sharing import MAX_GROUPS
+from .attention.sharing import MAX_GROUPS
 
 PAGE_SIZE = 16
 PAGES_AT_ONCE = 16  # that move in or out of the pool; they pass through temporaries
@@ -19,8 +19,8 @@ LIBRARY_BYTES = 400 * 10**6  # an allowance for kernels' code, cuBLAS and the gr
 NCCL_BYTES = 500 * 10**6  # an allowance too
 
 
-def shape_obstacle(blueprint: Blueprint) -> str | None:
-    config = blueprint.config
+def shape_obstacle(setup: RankSetup) -> str | None:
+    config = setup.config
     if config.head_dim not in HEAD_DIMS:
         return f"FlashInfer takes head sizes {HEAD_DIMS}, and this model's is {config.head_dim}"
     if config.intermediate_size % VECTOR:
@@ -28,10 +28,10 @@ def shape_obstacle(blueprint: Blueprint) -> str | None:
     return None
 
 
-def graph_sizes(blueprint: Blueprint) -> list[int]:
+def graph_sizes(setup: RankSetup) -> list[int]:
     """A batch is padded to the next of these. Padding rows cost little: they attend to one key."""
-    asked = blueprint.settings.cuda_graph_max_bs
-    slots = blueprint.settings.max_running_requests
+    asked = setup.settings.cuda_graph_max_bs
+    slots = setup.settings.max_running_requests
     limit = min(DEFAULT_GRAPH_MAX_BS if asked is None else asked, slots)
     sizes = [1, 2, 4, 8, 16, 24, 32, 48, *range(64, limit, 32)]
     return [*(size for size in sizes if size < limit), limit] if limit else []
@@ -49,56 +49,54 @@ def workspace_bytes(heads: int, kv_heads: int, head_dim: int, num_slots: int, nu
     return heads * tiles * QUERY_TILE * (head_dim + 1) * 4
 
 
-def needs(blueprint: Blueprint) -> Needs:
-    is_fp8 = blueprint.settings.kv_cache_dtype == "fp8"
-    return Needs(
+def needs(setup: RankSetup) -> MemoryNeeds:
+    is_fp8 = setup.settings.kv_cache_dtype == "fp8"
+    return MemoryNeeds(
         page_size=PAGE_SIZE,
-        head_bytes=blueprint.config.head_dim * (1 if is_fp8 else 2),
+        head_bytes=setup.config.head_dim * (1 if is_fp8 else 2),
         value_bytes=2,
         bytes_per_weight=2,
-        work_bytes=_sampling_bytes(blueprint)
-        + _attention_bytes(blueprint)
-        + _other_bytes(blueprint),
-        work_bytes_per_token=_bytes_per_token(blueprint),
+        work_bytes=_sampling_bytes(setup) + _attention_bytes(setup) + _other_bytes(setup),
+        work_bytes_per_token=_bytes_per_token(setup),
         savings={} if is_fp8 else {"kv_cache_dtype": "fp8"},
     )
 
 
-def _sampling_bytes(blueprint: Blueprint) -> int:
+def _sampling_bytes(setup: RankSetup) -> int:
     """All that has a column for each token of the vocabulary."""
-    slots = blueprint.settings.max_running_requests
+    slots = setup.settings.max_running_requests
     penalties = 8 * (slots + 1)  # each slot's history and biases
-    logits = 2 * (slots + MAX_SCORED_TOKENS) * (1 if blueprint.placement.tp_size == 1 else 4)
-    draws_in_graphs = 4 * max(graph_sizes(blueprint), default=0)
+    logits = 2 * (slots + MAX_SCORED_TOKENS) * (1 if setup.placement.tp_size == 1 else 4)
+    draws_in_graphs = 4 * max(graph_sizes(setup), default=0)
     logprobs = 10 * max(slots, MAX_SCORED_TOKENS)  # picked rows, widened, and their log-softmax
-    return (penalties + logits + draws_in_graphs + logprobs) * blueprint.config.vocab_size
+    return (penalties + logits + draws_in_graphs + logprobs) * setup.config.vocab_size
 
 
-def _attention_bytes(blueprint: Blueprint) -> int:
+def _attention_bytes(setup: RankSetup) -> int:
     config, shard, slots = (
-        blueprint.config,
-        blueprint.shard,
-        blueprint.settings.max_running_requests,
+        setup.config,
+        setup.shard,
+        setup.settings.max_running_requests,
     )
     heads = len(shard.heads), len(shard.kv_heads), config.head_dim
     windows = set(config.windows or [None])
     levels = len(windows) + (None in windows)  # layers without a window have the cascade too
-    wrappers = (len(graph_sizes(blueprint)) + 1) * levels + len(windows)
-    page_lists = 4 * slots * blueprint.max_context // PAGE_SIZE
+    wrappers = (len(graph_sizes(setup)) + 1) * levels + len(windows)
+    page_lists = 4 * slots * setup.max_context // PAGE_SIZE
     return workspace_bytes(*heads, slots, MOST_SMS) + wrappers * WRAPPER_BYTES + page_lists
 
 
-def _other_bytes(blueprint: Blueprint) -> int:
-    config, slots = blueprint.config, blueprint.settings.max_running_requests
+def _other_bytes(setup: RankSetup) -> int:
+    config, slots = setup.config, setup.settings.max_running_requests
     page_bytes = PAGE_SIZE * config.num_hidden_layers * 4 * config.num_key_value_heads
     moves = 3 * PAGES_AT_ONCE * page_bytes * config.head_dim
-    decodes = 2 * slots * _bytes_per_token(blueprint)  # in graphs, and beside a prompt
-    return moves + decodes + LIBRARY_BYTES + NCCL_BYTES * (blueprint.placement.tp_size > 1)
+    decodes = 2 * slots * _bytes_per_token(setup)  # in graphs, and beside a prompt
+    return moves + decodes + LIBRARY_BYTES + NCCL_BYTES * (setup.placement.tp_size > 1)
 
 
-def _bytes_per_token(blueprint: Blueprint) -> int:
+def _bytes_per_token(setup: RankSetup) -> int:
     """The residual stream and a layer's input, with the widest layer's temporaries."""
-    config, shard, mixture = blueprint.config, blueprint.shard, blueprint.config.mixture
+    config, shard, mixture = setup.config, setup.shard, setup.config.mixture
     widths = [2 * (len(shard.heads) + len(shard.kv_heads)) * config.head_dim]
     if not mixture or len(mixture.layers) < config.num_hidden_layers:
         widths.append(3 * len(shard.mlp))

@@ -1,1 +1,3 @@
-"""Plain torch on any device: the oracle in tests and the fallback."""
+"""The back end in plain torch, for any device: the tests' oracle, and the fallback for GPUs that
+the cuda back end cannot use. Start at `backend.load`.
+"""

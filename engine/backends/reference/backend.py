@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ... import collectives
-from ...blueprint import Blueprint
-from ...memory import Needs
-from ...models.layers import Attention, Experts, Gate, Matrix, Norm, Weight
+from ...distributed import collectives
+from ...loading.layers import Attention, Experts, Gate, Matrix, Norm, Weight
+from ...loading.memory import MemoryNeeds
+from ...loading.rank_setup import RankSetup
+from ...loading.weights import load_weights
 from ...sampling.state import Logits
 from ...step import MAX_SCORED_TOKENS, PageId, Runner
-from ..batch import Batch, PageTable
-from ..kv_exchange import KvExchange
-from ..tensors import to_tensor
-from ..threaded import ThreadedRunner
-from ..weights import load_weights
+from ..common.batch import Batch, PageTable
+from ..common.kv_exchange import KvExchange
+from ..common.tensors import to_tensor
+from ..common.threaded import ThreadedRunner
 from .attention import MOST_KEYS, MOST_SCORES, causal_attention
 from .sampler import ReferenceSampler
 
@@ -30,33 +30,33 @@ GATES: dict[Gate, Callable[[Tensor], Tensor]] = {
 
 
 def load(
-    blueprint: Blueprint, dtype: torch.dtype | None = None, sampler: ReferenceSampler | None = None
+    setup: RankSetup, dtype: torch.dtype | None = None, sampler: ReferenceSampler | None = None
 ) -> Runner:
-    dtype = dtype or _usual_dtype(blueprint)
-    if blueprint.device_type == "cpu":
-        torch.set_num_threads(blueprint.threads)
-    model = ReferenceModel(blueprint, dtype)
-    model.compute, plan = load_weights(blueprint, model, partial(needs, dtype=dtype))
-    name = f"reference ({blueprint.device_type}, {str(dtype).removeprefix('torch.')})"
-    info = plan.measured(blueprint.free_memory() - plan.work_bytes).info(name)
+    dtype = dtype or _usual_dtype(setup)
+    if setup.device_type == "cpu":
+        torch.set_num_threads(setup.threads)
+    model = ReferenceModel(setup, dtype)
+    model.compute, plan = load_weights(setup, model, partial(needs, dtype=dtype))
+    name = f"reference ({setup.device_type}, {str(dtype).removeprefix('torch.')})"
+    info = plan.measured(setup.free_memory() - plan.work_bytes).info(name)
     model.allocate_pool(info.num_pages)
-    return ThreadedRunner(blueprint.with_device_bytes(info), model, sampler or ReferenceSampler())
+    return ThreadedRunner(setup.with_device_bytes(info), model, sampler or ReferenceSampler())
 
 
-def needs(blueprint: Blueprint, dtype: torch.dtype | None = None) -> Needs:
+def needs(setup: RankSetup, dtype: torch.dtype | None = None) -> MemoryNeeds:
     """Temporaries are counted as float32, and generously."""
     config, shard, slots = (
-        blueprint.config,
-        blueprint.shard,
-        blueprint.settings.max_running_requests,
+        setup.config,
+        setup.shard,
+        setup.settings.max_running_requests,
     )
-    size, dim = (dtype or _usual_dtype(blueprint)).itemsize, config.head_dim
+    size, dim = (dtype or _usual_dtype(setup)).itemsize, config.head_dim
     heads, kv_heads = len(shard.heads), len(shard.kv_heads)
     per_token = 16 * max(len(shard.mlp), (heads + kv_heads) * dim) + 24 * config.hidden_size
     attention = 12 * heads * MOST_SCORES + 24 * MOST_KEYS * kv_heads * dim
     logits = 8 * (slots + MAX_SCORED_TOKENS) * config.vocab_size
-    places = 8 * slots * blueprint.max_context
-    return Needs(
+    places = 8 * slots * setup.max_context
+    return MemoryNeeds(
         page_size=PAGE_SIZE,
         head_bytes=dim * size,
         value_bytes=size,
@@ -66,8 +66,8 @@ def needs(blueprint: Blueprint, dtype: torch.dtype | None = None) -> Needs:
     )
 
 
-def _usual_dtype(blueprint: Blueprint) -> torch.dtype:
-    return torch.float32 if blueprint.device_type == "cpu" else torch.bfloat16
+def _usual_dtype(setup: RankSetup) -> torch.dtype:
+    return torch.float32 if setup.device_type == "cpu" else torch.bfloat16
 
 
 class ReferenceModel:
@@ -76,11 +76,11 @@ class ReferenceModel:
     _places: list[Tensor]  # for each sequence, where the KV of all its tokens lies in the pool
     _pool: Tensor  # [layers, keys or values, pages * page_size, kv_heads, head_dim]
 
-    def __init__(self, blueprint: Blueprint, dtype: torch.dtype) -> None:
-        self._blueprint = blueprint
-        self._device = blueprint.device
+    def __init__(self, setup: RankSetup, dtype: torch.dtype) -> None:
+        self._blueprint = setup
+        self._device = setup.device
         self._dtype = dtype
-        self._exchange = KvExchange(blueprint.config, blueprint.shard, dtype.itemsize)
+        self._exchange = KvExchange(setup.config, setup.shard, dtype.itemsize)
 
     def allocate_pool(self, num_pages: int) -> None:
         config, kv_heads = self._blueprint.config, len(self._blueprint.shard.kv_heads)

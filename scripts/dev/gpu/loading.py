@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from ....engine.backends.load import load_runner
 from ....engine.backends.reference.backend import load as load_reference
 from ....engine.backends.reference.sampler import ReferenceSampler
-from ....engine.blueprint import Blueprint
-from ....engine.load import load_runner
+from ....engine.loading.rank_setup import RankSetup
 from ....engine.sampling.state import Logits
 from ....engine.step import Runner
 from ....ipc.sampling import Logprobs
@@ -36,7 +36,7 @@ def load_on_gpu(
 def load_oracle(config: Config, placement: Placement = ALONE, **options: Any) -> Runner:
     """The reference back end on the GPU, with the same weights, computing in float32."""
     with settings_for(config, **options) as settings:
-        blueprint = Blueprint.read(settings, placement, "cuda", lambda *_: None)
+        blueprint = RankSetup.read(settings, placement, "cuda", lambda *_: None)
     return load_reference(blueprint, torch.float32, _QuickScores())
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ....engine.load import load_runner, plan_memory
+from ....engine.backends.load import load_runner, plan_memory
 from ....ipc.sampling import Sampling
 from ....ipc.sequences import Generate
 from .compare import generate

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ....engine.backends.cuda.heads import FP8, Heads
-from ....engine.backends.cuda.modules import build_modules
-from ....engine.backends.cuda.toolchain import prepare_toolchain
+from ....engine.backends.cuda.attention.heads import FP8, Heads
+from ....engine.backends.cuda.startup.modules import build_modules
+from ....engine.backends.cuda.startup.toolchain import prepare_toolchain
 from ....engine.backends.reference.backend import GATES, rms_norm
 from ....engine.backends.reference.sampler import ReferenceSampler
-from ....engine.models.layers import Experts
+from ....engine.loading.layers import Experts
 from ....engine.sampling.state import SamplingState
 from ....engine.step import NO_TOKEN, Admission
 from ....ipc.sampling import Sampling
@@ -55,7 +55,7 @@ def check() -> Iterator[Finding]:
     prepare_toolchain(torch.cuda.get_device_capability(device))
     build_modules(MODULES, GATES, lambda *_: None)
     yield {"name": "FlashInfer modules", "seconds": round(time.perf_counter() - start, 1)}
-    from ....engine.backends.cuda.selfcheck import TOLERANCE, attention_error
+    from ....engine.backends.cuda.startup.selfcheck import TOLERANCE, attention_error
 
     for rows in (1, 37):
         for name, error in layer_errors(

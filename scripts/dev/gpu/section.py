@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from importlib.metadata import version
 
-from ....engine.device import choose_device, use_expandable_segments
+from ....engine.hardware.device import choose_device, use_expandable_segments
 from ....ipc.settings import EngineSettings, Placement
 from .findings import Finding
 

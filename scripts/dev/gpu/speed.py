@@ -10,7 +10,7 @@ from unittest import mock
 
 from msgspec.structs import replace
 
-from ....engine.backends.cuda import sharing
+from ....engine.backends.cuda.attention import sharing
 from ....engine.engine import drain
 from ....engine.step import PageUpdate, Runner, StepPlan
 from ....ipc.sequences import Generate

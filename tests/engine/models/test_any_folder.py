@@ -8,9 +8,9 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
-from stoker.engine.models.families import ARCHITECTURES, config_from, read_config
-from stoker.engine.weights.checkpoint import Safetensors
-from stoker.engine.weights.head import vocabulary_names
+from stoker.engine.loading.checkpoints.checkpoint import Safetensors
+from stoker.engine.loading.checkpoints.tying import vocabulary_names
+from stoker.engine.models.registry import FAMILIES, config_from, read_config
 from stoker.ipc.errors import StartupError
 from tests.support.engine import load, score
 from tests.support.folders import EMBEDDING, HEAD, Folder
@@ -113,7 +113,7 @@ def vary_leftovers(rng, folder):
 
 
 @seeds(6, 100)
-@pytest.mark.parametrize("family", ARCHITECTURES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_an_ordinary_folder_gives_the_logprobs_of_transformers(tmp_path, family, seed):
     rng = random.Random(f"{family} {seed}")
     biased = family not in ("mistral", "qwen2") and rng.random() < 0.3
@@ -187,7 +187,7 @@ BYSTANDERS = re.compile(
 )
 
 
-@pytest.mark.parametrize("family", ARCHITECTURES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_no_field_that_transformers_asks_for_is_overlooked(tmp_path, monkeypatch, family):
     """When a new release of transformers reads another field, this names it."""
     folder, asked = Folder(tmp_path, family), set()

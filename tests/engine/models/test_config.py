@@ -3,8 +3,8 @@ import pytest
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from stoker.engine.models.families import ARCHITECTURES, config_from
-from stoker.engine.models.rope import ORIGINAL
+from stoker.engine.models.common.rope import ORIGINAL
+from stoker.engine.models.registry import FAMILIES, config_from
 from stoker.ipc.errors import StartupError
 from tests.support.checkpoints import DEFAULTS
 
@@ -22,7 +22,7 @@ def read(model_type, **fields):
     return config_from(DEFAULTS | {"model_type": model_type} | fields, "the file")
 
 
-@pytest.mark.parametrize("model_type", ARCHITECTURES)
+@pytest.mark.parametrize("model_type", FAMILIES)
 def test_omitted_fields_take_the_defaults_of_transformers(model_type):
     given = {} if model_type == "gemma3_text" else SIZES
     whole = AutoConfig.for_model(model_type, **given).to_dict()

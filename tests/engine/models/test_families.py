@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from stoker.engine.models.families import read_config
+from stoker.engine.models.registry import read_config
 from stoker.ipc.sampling import Sampling
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engine import generate, load, score

@@ -22,8 +22,8 @@ def enter_fake_gpu():
     entered = fake_gpu(patch, Path(os.environ["STOKER_REHEARSAL"]))
     entered.__enter__()
     at_tiny_sizes(patch)
-    patch.setattr("stoker.engine.device.gpu_obstacle", lambda _: None)
-    patch.setattr("stoker.engine.blueprint.Blueprint.device", torch.device("cpu"))
+    patch.setattr("stoker.engine.hardware.device.gpu_obstacle", lambda _: None)
+    patch.setattr("stoker.engine.loading.rank_setup.RankSetup.device", torch.device("cpu"))
     # The fake graphs cannot hold gloo's calls, and a group of one only copies.
     patch.setattr("torch.distributed.all_gather", lambda parts, mine: parts[0].copy_(mine))
     for name, value in {

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..heads import FP8
+from ..attention.heads import FP8
 from .launch import early_start, wait_for_inputs
 
 MANY_ROWS = 512  # from here on there are programs enough, and each takes several rows

@@ -5,9 +5,9 @@ import pytest
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from stoker.engine.backends.cpu._native import Program
-from stoker.engine.backends.cpu.recorder import Activation, Recorder
-from stoker.engine.weights.footprint import CPU_KINDS
-from stoker.engine.weights.quantized import Quantized, dense
+from stoker.engine.backends.cpu.layers import Activation, RecordingLayers
+from stoker.engine.loading.footprint import CPU_KINDS
+from stoker.engine.loading.formats.gguf_blocks import GgufBlocks, dense
 
 KINDS = sorted(CPU_KINDS)
 FP16_FIELDS = {"Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208], "Q4_1": [0, 2]}  # else just [0]
@@ -23,14 +23,14 @@ def random_matrix(kind, rows=45, depth=512, seed=0, fill=None):
     for offset in FP16_FIELDS.get(kind, [0]):
         scales = rng.normal(0, 1e-4, (*blocks.shape[:2], 1)).astype(np.float16)
         blocks[..., offset : offset + 2] = scales.view(np.uint8)
-    return Quantized(kind, blocks, size, depth)
+    return GgufBlocks(kind, blocks, size, depth)
 
 
 def apply(instruction_set, layer, x, quantize=False):
     """`layer(recorder)` gives the operation."""
     program = Program(instruction_set, 2, 1, 1, 1, 32, False)
     rows = program.rows(x.shape[1])
-    out = layer(Recorder(program, quantize=quantize))(Activation(rows, x.shape[1], []))
+    out = layer(RecordingLayers(program, quantize=quantize))(Activation(rows, x.shape[1], []))
     rows.resize(len(x))
     rows.padded()[:, : x.shape[1]] = x
     run(program, np.zeros(1, np.int32))
@@ -111,7 +111,7 @@ def test_a_gate_may_differ_in_type_from_its_up_projection(instruction_set, up_ki
 @pytest.mark.parametrize("kind", KINDS)
 def test_embeddings_are_read_back_exactly(kind):
     matrix, program = random_matrix(kind), Program("portable", 1, 1, 1, 1, 32, False)
-    out = Recorder(program).vocabulary(matrix, None, 0, 1.0)[0]()
+    out = RecordingLayers(program).vocabulary(matrix, None, 0, 1.0)[0]()
     run(program, np.arange(45, dtype=np.int32))
     assert np.array_equal(out.rows.padded(), dense(matrix))
 

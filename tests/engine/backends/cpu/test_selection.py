@@ -41,7 +41,7 @@ def test_the_back_end_needs_no_torch_and_lets_go_of_the_checkpoint(tmp_path):
     write_checkpoint(tmp_path, "qwen3", attention_bias=True)
     program = f"""
 import sys, psutil
-from stoker.engine.load import load_runner
+from stoker.engine.backends.load import load_runner
 from stoker.ipc.settings import EngineSettings, Placement
 settings = EngineSettings(model_path={str(tmp_path)!r}, device="cpu")
 runner = load_runner(settings, Placement(), lambda *_: None)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from stoker.engine.blueprint import Blueprint
+from stoker.engine.loading.rank_setup import RankSetup
 from stoker.ipc.settings import EngineSettings, Placement
 from tests.support.checkpoints import write_checkpoint
 
@@ -21,12 +21,12 @@ def gpu(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def blueprint(tmp_path_factory):
+def rank_setup(tmp_path_factory):
     def make(architecture="llama", config=None, placement=None, **settings):
         folder = write_checkpoint(tmp_path_factory.mktemp("model"), architecture, **config or {})
         defaults = {"num_tokens": 1024, "max_running_requests": 6, "max_prefill_length": 48}
         engine = EngineSettings(model_path=str(folder), **defaults | settings)
-        return Blueprint.read(engine, placement or Placement(), "cpu", lambda *_: None)
+        return RankSetup.read(engine, placement or Placement(), "cpu", lambda *_: None)
 
     return make
 
@@ -37,13 +37,13 @@ def load(gpu):
     from stoker.engine.backends.cuda import backend
     from tests.support.fake_gpu import at_tiny_sizes
 
-    def load(blueprint, rehearse=False):
+    def load(rank_setup, rehearse=False):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(backend, "_release_memory", lambda: None)
             if not rehearse:
                 patch.setattr(backend, "_free_at_peak", lambda *_: 2**30)
                 patch.setattr(backend.CudaRunner, "graph_error", lambda _: 0)
-            return backend.load(blueprint, torch.float16)
+            return backend.load(rank_setup, torch.float16)
 
     with pytest.MonkeyPatch.context() as patch:
         at_tiny_sizes(patch)

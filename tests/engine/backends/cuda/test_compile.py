@@ -19,7 +19,7 @@ SHARED_KIB = {80: 163, 89: 99, 90: 227, 120: 99}  # the most that a block can ha
 def test_the_kernels_compile_within_the_cards_shared_memory(monkeypatch, capability, rows):
     from triton.backends.compiler import GPUTarget
 
-    from stoker.engine.backends.cuda.heads import FP8
+    from stoker.engine.backends.cuda.attention.heads import FP8
     from stoker.engine.backends.cuda.kernels import experts, matvec, rotary
     from stoker.engine.backends.cuda.sampler import DeviceSampler
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from stoker.engine.models.layers import Experts
+from stoker.engine.loading.layers import Experts
 from stoker.engine.step import NO_TOKEN, Admission
 from stoker.ipc.sampling import Sampling
 from stoker.scripts.dev.gpu.operations import experts_error, layer_errors, wrong_draws
@@ -70,7 +70,7 @@ def test_a_token_that_is_not_finite_changes_no_other_tokens_experts():
 
 
 def test_every_bfloat16_is_stored_as_the_nearest_fp8():
-    from stoker.engine.backends.cuda.heads import FP8
+    from stoker.engine.backends.cuda.attention.heads import FP8
     from stoker.engine.backends.cuda.kernels.rotary import Rotary, rotate_and_store
 
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16).float()
@@ -125,9 +125,9 @@ def test_a_vanishing_temperature_is_greedy(temperature):
 
 
 def test_a_rank_embeds_only_its_part_of_the_vocabulary():
-    from stoker.engine.backends.cuda.layers import CudaLayers, Step
+    from stoker.engine.backends.cuda.layers import CudaLayers, StepTensors
 
     layers, table = CudaLayers(CPU, torch.float16, 1, sharded=True), np.array([[1.0], [2.0]])
     embed, _ = layers.vocabulary(table, None, first_token=10, scale=3)
-    layers.step = Step(torch.tensor([9, 10, 11, 12], dtype=torch.int32), *[None] * 5)
+    layers.step = StepTensors(torch.tensor([9, 10, 11, 12], dtype=torch.int32), *[None] * 5)
     assert embed().flatten().tolist() == [0, 3, 6, 0]

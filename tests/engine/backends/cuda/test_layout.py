@@ -5,9 +5,9 @@ import random
 import numpy as np
 import pytest
 
-from stoker.engine.backends.batch import PageTable
-from stoker.engine.backends.cuda import sharing
-from stoker.engine.backends.cuda.layout import Layout
+from stoker.engine.backends.common.batch import PageTable
+from stoker.engine.backends.cuda.attention import sharing
+from stoker.engine.backends.cuda.attention.layout import BatchLayout
 from stoker.engine.step import PageUpdate, StepPlan
 from stoker.ipc.sequences import EngineInfo
 
@@ -89,7 +89,7 @@ def test_every_row_reads_exactly_its_own_tokens(seed, monkeypatch):
             pages[rng.randrange(len(pages))] = 1000 * user + 999
         page_lists.append(pages)
     plan, table = decoding(page_lists, offset=rng.choice([0, PAGE - 1]))
-    layout = Layout.of(plan, table, [len(page_lists)] * 2, frozenset({None}))
+    layout = BatchLayout.of(plan, table, [len(page_lists)] * 2, frozenset({None}))
 
     pages, lengths = ([[] for _ in layout.places] for _ in range(2))
     for reads in filter(None, [layout.shared, layout.decodes]):
@@ -106,7 +106,7 @@ def test_every_row_reads_exactly_its_own_tokens(seed, monkeypatch):
 @pytest.mark.parametrize(("window", "first"), [(1, 3), (4, 3), (5, 2), (20, 2), (21, 1), (99, 0)])
 def test_a_window_reads_from_the_page_of_its_first_key(window, first):
     plan, table = decoding([run(10, 4)])
-    layout = Layout.of(plan, table, [], frozenset({window}))
+    layout = BatchLayout.of(plan, table, [], frozenset({window}))
     assert layout.decodes is None
     assert layout.recent.pages.tolist() == run(10, 4)[first:]
     assert layout.recent.num_tokens.tolist() == [(3 - first) * PAGE + 4]

@@ -10,7 +10,7 @@ from tests.support.harness import Harness, text
 
 @pytest.mark.slow
 @pytest.mark.parametrize("stage", ["_prepare", "_draw", "_score"])
-def test_a_step_that_fails_half_way_changes_no_reply(load, blueprint, monkeypatch, stage):
+def test_a_step_that_fails_half_way_changes_no_reply(load, rank_setup, monkeypatch, stage):
     def tokens():
         harness = Harness(runner)
         for seed in range(2):
@@ -24,7 +24,7 @@ def test_a_step_that_fails_half_way_changes_no_reply(load, blueprint, monkeypatc
             raise torch.OutOfMemoryError
         return value
 
-    runner = load(blueprint())
+    runner = load(rank_setup())
     expected, _ = tokens()
     calls, real = count(), getattr(runner, stage)
     monkeypatch.setattr(runner, stage, fail_once)

@@ -21,8 +21,8 @@ ONE_KV_HEAD = {"num_attention_heads": 3, "num_key_value_heads": 1}
 
 
 @pytest.fixture(scope="module")
-def qwen(blueprint):
-    return blueprint("qwen3", {"tie_word_embeddings": True})
+def qwen(rank_setup):
+    return rank_setup("qwen3", {"tie_word_embeddings": True})
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +48,7 @@ def traffic():
 
 @pytest.fixture(scope="module")
 def recorded(runner):
-    from stoker.engine.backends.cuda.attention import PagedAttention
+    from stoker.engine.backends.cuda.attention.paged import PagedAttention
 
     kinds, plan = set(), PagedAttention.plan
 
@@ -104,11 +104,11 @@ def test_saved_pages_are_the_references_and_carry_on_elsewhere(runner, qwen, mon
         ("qwen3_moe", {"num_hidden_layers": 1, "hidden_size": 64, "moe_intermediate_size": 24}),
     ],
 )
-def test_a_family_matches_the_reference(load, blueprint, monkeypatch, family, config):
+def test_a_family_matches_the_reference(load, rank_setup, monkeypatch, family, config):
     card = torch.cuda.get_device_properties()
     monkeypatch.setattr("tests.support.fake_kernels.NUM_SMS", 1)
     monkeypatch.setattr(card, "multi_processor_count", 1)  # three rows fill it, and are frozen
-    model = blueprint(family, ONE_KV_HEAD | config, max_running_requests=3)
+    model = rank_setup(family, ONE_KV_HEAD | config, max_running_requests=3)
     prefix, sampling = list(range(46)), Sampling(logprobs=2)
     requests = [
         Generate(id=i, prompt=[*prefix, i], max_tokens=4 + i, sampling=sampling) for i in range(3)
@@ -120,8 +120,8 @@ def test_a_family_matches_the_reference(load, blueprint, monkeypatch, family, co
     assert {(3, family != "mistral"), (1, False)} <= replayed  # a cascade needs a global layer
 
 
-def test_a_long_sequence_among_short_ones_is_read_in_a_launch_of_its_own(load, blueprint):
-    model = blueprint("llama", ONE_KV_HEAD | {"num_hidden_layers": 1}, max_running_requests=3)
+def test_a_long_sequence_among_short_ones_is_read_in_a_launch_of_its_own(load, rank_setup):
+    model = rank_setup("llama", ONE_KV_HEAD | {"num_hidden_layers": 1}, max_running_requests=3)
     requests = [
         Generate(id=i, prompt=[i] * length, max_tokens=4, sampling=Sampling(logprobs=2))
         for i, length in enumerate((90, 2, 3))
@@ -132,9 +132,9 @@ def test_a_long_sequence_among_short_ones_is_read_in_a_launch_of_its_own(load, b
     assert cascades
 
 
-def test_fp8_halves_the_pool_and_its_pages_travel_unchanged(load, blueprint):
+def test_fp8_halves_the_pool_and_its_pages_travel_unchanged(load, rank_setup):
     config = ONE_KV_HEAD | {"num_hidden_layers": 1}
-    model = blueprint("llama", config, kv_cache_dtype="fp8", max_running_requests=1)
+    model = rank_setup("llama", config, kv_cache_dtype="fp8", max_running_requests=1)
     runner, oracle = load(model, rehearse=True), reference.load(model)
     assert runner._pool.nbytes == (runner.info.num_pages + 1) * 16 * runner.info.kv_values
     error, changed = round_trip_errors(runner, oracle, torch.float16, num_pages=2)
@@ -165,9 +165,9 @@ def test_a_plan_that_does_not_wait_for_its_pinned_buffer_is_caught(runner, gpu, 
 
 
 @pytest.mark.parametrize("limit", [pytest.param(0, marks=pytest.mark.slow), 1])
-def test_batches_beyond_the_graph_limit_run_without_one(load, blueprint, gpu, limit):
+def test_batches_beyond_the_graph_limit_run_without_one(load, rank_setup, gpu, limit):
     config = ONE_KV_HEAD | {"attention_bias": True, "num_hidden_layers": 1}
-    llama = blueprint("llama", config, cuda_graph_max_bs=limit, max_running_requests=2)
+    llama = rank_setup("llama", config, cuda_graph_max_bs=limit, max_running_requests=2)
     runner, sampling = load(llama), Sampling(logprobs=2)
     requests = [
         Generate(id=i, prompt=[i] * 60, max_tokens=3 + 2 * i, sampling=sampling) for i in (0, 1)
@@ -181,8 +181,8 @@ def test_batches_beyond_the_graph_limit_run_without_one(load, blueprint, gpu, li
     assert errors_between(replies, generate(reference.load(llama), requests)).max() < LIMIT
 
 
-def test_a_sequence_whose_logits_are_not_finite_harms_no_other(load, blueprint):
-    llama = blueprint("llama", ONE_KV_HEAD | {"num_hidden_layers": 1}, max_running_requests=2)
+def test_a_sequence_whose_logits_are_not_finite_harms_no_other(load, rank_setup):
+    llama = rank_setup("llama", ONE_KV_HEAD | {"num_hidden_layers": 1}, max_running_requests=2)
     path = f"{llama.settings.model_path}/model.safetensors"
     weights = {name: weight.clone() for name, weight in load_file(path).items()}
     weights["model.embed_tokens.weight"][7] = torch.nan
@@ -201,7 +201,7 @@ def test_a_sequence_whose_logits_are_not_finite_harms_no_other(load, blueprint):
     assert [step.count(NO_TOKEN) for step in tokens] == [1, 1]
 
 
-def test_a_rank_computes_its_shard_with_collectives_in_its_graphs(load, blueprint, monkeypatch):
+def test_a_rank_computes_its_shard_with_collectives_in_its_graphs(load, rank_setup, monkeypatch):
     """The second rank is played by a copy of the first."""
 
     def all_gather(parts, mine):
@@ -212,7 +212,7 @@ def test_a_rank_computes_its_shard_with_collectives_in_its_graphs(load, blueprin
     monkeypatch.setattr("torch.distributed.all_gather", all_gather)
     monkeypatch.setattr("torch.distributed.all_reduce", lambda *_: None)
     placement = Placement(tp_size=2)
-    rank = blueprint("llama", {"num_hidden_layers": 1}, placement, max_running_requests=1)
+    rank = rank_setup("llama", {"num_hidden_layers": 1}, placement, max_running_requests=1)
     requests = [Generate(id=0, prompt=[3, 400, 5], max_tokens=4, sampling=Sampling(logprobs=2))]
     replies = generate(load(rank, rehearse=True), requests)
     assert errors_against(reference.load(rank), requests, replies).max() < LIMIT

@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from stoker.engine.backends.cuda import readiness
 from stoker.engine.backends.cuda.sizes import graph_sizes
+from stoker.engine.backends.cuda.startup import readiness
+from stoker.engine.backends.load import _obstacle, load_runner
 from stoker.engine.backends.reference import backend as reference
-from stoker.engine.blueprint import Blueprint
-from stoker.engine.device import DeviceChoice
-from stoker.engine.load import _obstacle, load_runner
+from stoker.engine.hardware.device import DeviceChoice
+from stoker.engine.loading.rank_setup import RankSetup
 from stoker.ipc.errors import StartupError
 from stoker.ipc.sampling import Sampling
 from stoker.ipc.sequences import Generate
@@ -24,34 +24,34 @@ pytestmark = pytest.mark.usefixtures("load")
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
 
 
-def obstacle(blueprint):
-    return readiness.obstacle(blueprint, torch.float16)
+def obstacle(rank_setup):
+    return readiness.obstacle(rank_setup, torch.float16)
 
 
-def test_a_sound_installation_passes_and_reports_its_builds(blueprint):
+def test_a_sound_installation_passes_and_reports_its_builds(rank_setup):
     reports = []
-    model = replace(blueprint(config=SMALL), report=lambda *report: reports.append(report))
+    model = replace(rank_setup(config=SMALL), report=lambda *report: reports.append(report))
     assert obstacle(model) is None
     assert reports == sorted(reports)
     assert {(phase, total) for phase, _, total in reports} == {("building FlashInfer modules", 400)}
 
 
-def test_windows_and_fp8_get_their_modules_built_and_checked(blueprint):
+def test_windows_and_fp8_get_their_modules_built_and_checked(rank_setup):
     config = SMALL | {"num_hidden_layers": 2, "sliding_window_pattern": 2}
     reports = []
-    model = blueprint("gemma3_text", config, kv_cache_dtype="fp8")
+    model = rank_setup("gemma3_text", config, kv_cache_dtype="fp8")
     assert obstacle(replace(model, report=lambda *report: reports.append(report))) is None
     assert reports[-1][2] == 500
 
 
 @pytest.mark.parametrize("merge", [lambda *_: None, lambda v, *_: v.fill_(torch.nan)])
-def test_wrong_attention_is_an_obstacle(blueprint, monkeypatch, merge):
+def test_wrong_attention_is_an_obstacle(rank_setup, monkeypatch, merge):
     monkeypatch.setattr("flashinfer.merge_state_in_place", merge)
-    assert "differs from the reference" in obstacle(blueprint(config=SMALL))
+    assert "differs from the reference" in obstacle(rank_setup(config=SMALL))
 
 
-def test_a_frozen_plan_that_keeps_its_first_lengths_is_an_obstacle(blueprint, monkeypatch):
-    from stoker.engine.backends.cuda.inputs import Inputs
+def test_a_frozen_plan_that_keeps_its_first_lengths_is_an_obstacle(rank_setup, monkeypatch):
+    from stoker.engine.backends.cuda.attention.inputs import Inputs
 
     def copied(*arguments, **options):
         lists = real(*arguments, **options)
@@ -59,44 +59,46 @@ def test_a_frozen_plan_that_keeps_its_first_lengths_is_an_obstacle(blueprint, mo
 
     real = Inputs.page_lists
     monkeypatch.setattr(Inputs, "page_lists", copied)
-    assert "differs from the reference" in obstacle(blueprint(config=SMALL))
+    assert "differs from the reference" in obstacle(rank_setup(config=SMALL))
 
 
-def test_a_missing_flashinfer_is_an_obstacle(blueprint, monkeypatch):
+def test_a_missing_flashinfer_is_an_obstacle(rank_setup, monkeypatch):
     monkeypatch.setitem(sys.modules, "flashinfer", None)
-    assert "`cuda` extra" in obstacle(blueprint())
+    assert "`cuda` extra" in obstacle(rank_setup())
 
 
-def test_a_failed_build_is_told_by_its_first_error(blueprint, monkeypatch):
+def test_a_failed_build_is_told_by_its_first_error(rank_setup, monkeypatch):
     def build():
         raise RuntimeError("Ninja build failed.\n[1/2] nvcc\nnorm.cu: fatal error: no header\nstop")
 
     monkeypatch.setattr("flashinfer.norm.get_norm_module", build)
-    assert obstacle(blueprint()).endswith("RuntimeError: norm.cu: fatal error: no header")
+    assert obstacle(rank_setup()).endswith("RuntimeError: norm.cu: fatal error: no header")
 
 
 @pytest.mark.parametrize(
     ("config", "words"), [({"head_dim": 96}, "is 96"), ({"intermediate_size": 100}, "width, 100")]
 )
-def test_a_shape_that_flashinfer_would_get_wrong_is_an_obstacle(blueprint, config, words):
-    assert words in obstacle(blueprint(config=config))
+def test_a_shape_that_flashinfer_would_get_wrong_is_an_obstacle(rank_setup, config, words):
+    assert words in obstacle(rank_setup(config=config))
 
 
-def test_an_old_card_is_an_obstacle(blueprint, monkeypatch):
+def test_an_old_card_is_an_obstacle(rank_setup, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
-    assert "this GPU has 7.5" in obstacle(blueprint())
+    assert "this GPU has 7.5" in obstacle(rank_setup())
 
 
 @pytest.fixture
-def choose(blueprint, monkeypatch):
+def choose(rank_setup, monkeypatch):
     """Which back end `load_runner` picks on a GPU, and the slowdown that it names."""
-    monkeypatch.setattr("stoker.engine.load.choose_device", lambda *_: DeviceChoice("cuda"))
+    monkeypatch.setattr(
+        "stoker.engine.backends.load.choose_device", lambda *_: DeviceChoice("cuda")
+    )
     monkeypatch.setattr("stoker.engine.backends.cuda.backend.load", lambda b: ("cuda", b.slowdown))
     monkeypatch.setattr(reference, "load", lambda b: ("reference", b.slowdown))
 
     def choose(backend, reason=None, **settings):
         monkeypatch.setattr(readiness, "obstacle", lambda _: reason)
-        return load_runner(blueprint(backend=backend, **settings).settings, Placement(), print)
+        return load_runner(rank_setup(backend=backend, **settings).settings, Placement(), print)
 
     return choose
 
@@ -126,7 +128,7 @@ def test_needing_cuda_stops_with_the_reason(choose, asked):
 
 
 def test_an_obstacle_on_another_rank_counts(choose, monkeypatch):
-    monkeypatch.setattr(Blueprint, "least_of_ranks", lambda *_: 0)
+    monkeypatch.setattr(RankSetup, "least_of_ranks", lambda *_: 0)
     with pytest.raises(StartupError, match="another rank"):
         choose("cuda")
 
@@ -144,7 +146,7 @@ def test_speculation_is_refused(choose):
 
 
 @pytest.fixture
-def start(blueprint, monkeypatch):
+def start(rank_setup, monkeypatch):
     """Starts on a card that has room for rehearsed steps of up to `room` tokens."""
     from stoker.engine.backends.cuda import backend
 
@@ -156,9 +158,9 @@ def start(blueprint, monkeypatch):
 
         monkeypatch.setattr(backend, "_release_memory", lambda: None)
         monkeypatch.setattr(backend, "_free_at_peak", free_at_peak)
-        monkeypatch.setattr("stoker.engine.memory.LONGEST_PREFILL", {"cpu": 16384})
+        monkeypatch.setattr("stoker.engine.loading.memory.LONGEST_PREFILL", {"cpu": 16384})
         settings = {"max_prefill_length": None, "cuda_graph_max_bs": 0} | settings
-        return backend.load(blueprint(config=SMALL, **settings)).info
+        return backend.load(rank_setup(config=SMALL, **settings)).info
 
     return start
 
@@ -193,7 +195,7 @@ def test_turning_graphs_off_is_named_as_a_slowdown(start):
 
 
 @pytest.mark.parametrize("lost", [None, "_paged_run", "_multiply_pairs"])
-def test_graphs_that_lose_a_kernel_are_dropped(load, blueprint, gpu, monkeypatch, lost):
+def test_graphs_that_lose_a_kernel_are_dropped(load, rank_setup, gpu, monkeypatch, lost):
     from stoker.engine.backends.cuda import backend
 
     def forgetful(graph):
@@ -205,7 +207,7 @@ def test_graphs_that_lose_a_kernel_are_dropped(load, blueprint, gpu, monkeypatch
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", forgetful)
     monkeypatch.setattr(backend, "_free_at_peak", lambda *_: 2**30)
     config = SMALL | {"hidden_size": 64, "moe_intermediate_size": 24}
-    runner = load(blueprint("qwen3_moe", config, max_running_requests=1), rehearse=True)
+    runner = load(rank_setup("qwen3_moe", config, max_running_requests=1), rehearse=True)
     before = gpu.replays
     generate(runner, [Generate(id=0, prompt=[1], max_tokens=2, sampling=Sampling())])
     told = "a replay differed" in runner.info.slowdown, "no graphs" in runner.info.backend
@@ -216,5 +218,5 @@ def test_graphs_that_lose_a_kernel_are_dropped(load, blueprint, gpu, monkeypatch
     ("limit", "sizes"),
     [(0, []), (1, [1]), (5, [1, 2, 4, 5]), (100, [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 100])],
 )
-def test_graphs_reach_exactly_to_the_limit(blueprint, limit, sizes):
-    assert graph_sizes(blueprint(cuda_graph_max_bs=limit, max_running_requests=256)) == sizes
+def test_graphs_reach_exactly_to_the_limit(rank_setup, limit, sizes):
+    assert graph_sizes(rank_setup(cuda_graph_max_bs=limit, max_running_requests=256)) == sizes

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from stoker.engine.weights.fingerprint import describe
+from stoker.engine.loading.fingerprint import describe
 from stoker.ipc.calls import Export
 from stoker.ipc.settings import EngineSettings
 from tests.support.checkpoints import write_checkpoint

@@ -1,0 +1,93 @@
+"""Lays a step's plan out as arrays, one row for each token."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ....ipc.sequences import EngineInfo
+from ...step import Slot, StepPlan
+
+Ints = NDArray[np.int32]
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """The decoding sequences come first, with one row each and their drafts; then the chunks."""
+
+    num_decodes: int
+    slots: Ints  # [sequences]
+    starts: Ints  # [sequences] the position of each one's first row
+    counts: Ints  # [sequences] its number of rows
+    tokens: Ints  # [rows] zero in each decode's first: the runner knows what it sampled
+    positions: Ints  # [rows]
+    row_slots: Ints  # [rows]
+    output_rows: Ints  # the rows that need logits: those that sample, then those with a target
+    num_samples: int  # in the order of `Masks.draws`
+    targets: list[int]
+    scored: list[tuple[Slot, int]]  # whose the targets are, and how many each
+
+    @staticmethod
+    def of(plan: StepPlan) -> "Batch":
+        decodes, chunks = len(plan.decode_slots), plan.chunks
+        slots = _ints(plan.decode_slots + [chunk.slot for chunk in chunks])
+        starts = _ints(plan.decode_positions + [chunk.start for chunk in chunks])
+        counts = _ints([1] * decodes + [len(chunk.tokens) for chunk in chunks])
+        tokens = [0] * decodes
+        for index, draft in reversed(plan.drafts.items()):
+            counts[index] += len(draft)
+            tokens[index + 1 : index + 1] = draft
+        first_rows = counts.cumsum(dtype=np.int32) - counts
+        sample_rows: list[int] = first_rows[:decodes].tolist()
+        scored_rows: list[int] = []
+        for chunk in chunks:
+            scored_rows += range(len(tokens), len(tokens) + len(chunk.targets))
+            tokens += chunk.tokens
+            if chunk.samples:
+                sample_rows.append(len(tokens) - 1)
+        for index, draft in plan.drafts.items():
+            sample_rows += range(sample_rows[index] + 1, sample_rows[index] + 1 + len(draft))
+        return Batch(
+            num_decodes=decodes,
+            slots=slots,
+            starts=starts,
+            counts=counts,
+            tokens=_ints(tokens),
+            positions=np.arange(len(tokens), dtype=np.int32) + (starts - first_rows).repeat(counts),
+            row_slots=slots.repeat(counts),
+            output_rows=_ints(sample_rows + scored_rows),
+            num_samples=len(sample_rows),
+            targets=[target for chunk in chunks for target in chunk.targets],
+            scored=[(chunk.slot, len(chunk.targets)) for chunk in chunks if chunk.targets],
+        )
+
+    @property
+    def sample_slots(self) -> Ints:
+        return self.row_slots[self.output_rows[: self.num_samples]]
+
+    @property
+    def sample_positions(self) -> Ints:
+        """Where each sampled token will stand."""
+        return self.positions[self.output_rows[: self.num_samples]] + 1
+
+
+class PageTable:
+    """Each slot's pages, as the plans have set them."""
+
+    def __init__(self, info: EngineInfo) -> None:
+        self.page_size = info.page_size
+        self.pages = np.zeros((info.num_slots, -(-info.context_length // info.page_size)), np.int32)
+
+    def update(self, plan: StepPlan) -> None:
+        for update in plan.page_updates:
+            self.pages[update.slot, update.first : update.first + len(update.pages)] = update.pages
+
+    def locate(self, slots: Ints | int, positions: Ints) -> NDArray[np.int64]:
+        """Where these tokens' KV lies in a pool that is flattened to [pages * page_size]."""
+        index, offset = np.divmod(positions, self.page_size)
+        places: NDArray[np.int64] = self.pages[slots, index].astype(np.int64) * self.page_size
+        return places + offset
+
+
+def _ints(values: list[int]) -> Ints:
+    return np.array(values, np.int32)

@@ -1,0 +1,155 @@
+"""A runner for back ends that compute synchronously: one thread takes their steps in turn."""
+
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Protocol
+
+from ....ipc.sampling import Logprobs
+from ....ipc.sequences import EngineInfo
+from ...sampling.masks import Mask, apply_mask, split_masks
+from ...sampling.state import Logits, SamplingState
+from ...step import NO_TOKEN, Masks, PageId, PendingStep, Slot, StepPlan, StepResult
+from .batch import Batch, PageTable
+
+
+class SynchronousModel(Protocol):
+    def save_pages(self, pages: list[PageId]) -> bytes: ...
+
+    def load_pages(self, pages: list[PageId], data: bytes) -> None: ...
+
+    def copy_page(self, source: PageId, destination: PageId) -> None: ...
+
+    def forward(self, batch: Batch, table: PageTable) -> Logits:
+        """[outputs, vocabulary], valid until the next call."""
+        ...
+
+
+class Sampler(Protocol):
+    def draw(
+        self, logits: Logits, states: Sequence[SamplingState], positions: Sequence[int]
+    ) -> list[int]:
+        """A token for each row of adjusted logits, or NO_TOKEN."""
+        ...
+
+    def score(self, logits: Logits, tokens: Sequence[int], top: Sequence[int]) -> list[Logprobs]:
+        """For each row, the logprob of its token and of its `top` likeliest."""
+        ...
+
+
+@dataclass(frozen=True, slots=True)
+class _Pending:
+    step: Future[StepResult]
+    masks: Future[Masks]
+
+    def constrain(self, masks: Masks) -> None:
+        self.masks.set_result(masks)
+
+    def result(self) -> StepResult:
+        return self.step.result()
+
+
+class ThreadedRunner:
+    def __init__(self, info: EngineInfo, model: SynchronousModel, sampler: Sampler) -> None:
+        self.info = info
+        self._model = model
+        self._sampler = sampler
+        self._table = PageTable(info)
+        self._states: dict[Slot, SamplingState] = {}
+        self._thread = ThreadPoolExecutor(1, "step")
+
+    def launch(self, plan: StepPlan) -> PendingStep:
+        masks: Future[Masks] = Future()
+        return _Pending(self._thread.submit(self._step, plan, masks), masks)
+
+    def _step(self, plan: StepPlan, masks: Future[Masks]) -> StepResult:
+        start = time.perf_counter()
+        for admission in plan.admissions:
+            self._states[admission.slot] = SamplingState(admission)
+        self._table.update(plan)
+        saved = self._model.save_pages(plan.page_saves) if plan.page_saves else b""
+        if plan.page_loads:
+            self._model.load_pages(plan.page_loads, plan.loaded)
+        for source, destination in plan.page_copies:
+            self._model.copy_page(source, destination)
+        result = self._compute(plan, masks) if plan.decode_slots or plan.chunks else StepResult([])
+        result.saved, result.seconds = saved, time.perf_counter() - start
+        return result
+
+    def _compute(self, plan: StepPlan, masks: Future[Masks]) -> StepResult:
+        batch = Batch.of(plan)
+        last_tokens = [self._states[slot].last_token for slot in plan.decode_slots]
+        batch.tokens[batch.output_rows[: batch.num_decodes]] = last_tokens
+
+        logits = self._model.forward(batch, self._table)
+
+        by_draw = split_masks(masks.result()) if plan.awaits_masks else {}
+        result = self._sample(plan, batch, logits, by_draw)
+        row = 0
+        for slot, count in batch.scored:
+            result.prompt_logprobs[slot] = self._sampler.score(
+                logits[batch.num_samples + row :][:count],
+                batch.targets[row : row + count],
+                [self._states[slot].sampling.prompt_logprobs or 0] * count,
+            )
+            row += count
+        return result
+
+    def _sample(
+        self, plan: StepPlan, batch: Batch, logits: Logits, masks: dict[int, Mask]
+    ) -> StepResult:
+        """In rounds, since a token's penalties depend on the tokens before it."""
+        slots, positions = batch.sample_slots.tolist(), batch.sample_positions.tolist()
+        num_first = first = len(slots) - sum(map(len, plan.drafts.values()))
+        # By draw: the token guessed for it, the draw that follows if that is right, and whose.
+        sequels: dict[int, tuple[int, int, int]] = {}
+        for index, draft in plan.drafts.items():
+            chain = [index, *range(first, first + len(draft))]
+            sequels |= {chain[i]: (token, chain[i + 1], index) for i, token in enumerate(draft)}
+            first += len(draft)
+
+        result, draws = StepResult([]), list(range(num_first))
+        while draws:
+            is_run = draws[-1] - draws[0] < len(draws)  # which spares a copy
+            rows = logits[draws[0] : draws[-1] + 1] if is_run else logits[draws]
+            states = [self._states[slots[draw]] for draw in draws]
+            places, limits = [positions[draw] for draw in draws], list(map(masks.get, draws))
+            tokens = self._draw(rows, states, places, limits, result)
+            right = [
+                sequels[draw]
+                for draw, token in zip(draws, tokens, strict=True)
+                if draw in sequels and sequels[draw][0] == token
+            ]
+            draws = [draw for _, draw, _ in right]
+            result.accepted += [index for _, _, index in right]
+        return result
+
+    def _draw(
+        self,
+        logits: Logits,
+        states: list[SamplingState],
+        positions: list[int],
+        masks: list[Mask | None],
+        result: StepResult,
+    ) -> list[int]:
+        asking = [row for row, state in enumerate(states) if state.sampling.logprobs is not None]
+        unadjusted = logits[asking] if asking else None
+        for row, (state, mask) in enumerate(zip(states, masks, strict=True)):
+            state.adjust(logits[row])
+            if mask is not None:
+                apply_mask(logits[row], mask)
+        tokens = self._sampler.draw(logits, states, positions)
+        for state, token in zip(states, tokens, strict=True):
+            if token != NO_TOKEN:
+                state.append(token)
+        if unadjusted is not None:
+            scores = self._sampler.score(
+                unadjusted,
+                [states[row].last_token for row in asking],
+                [states[row].sampling.logprobs or 0 for row in asking],
+            )
+            for row, score in zip(asking, scores, strict=True):
+                result.logprobs[len(result.tokens) + row] = score
+        result.tokens += tokens
+        return tokens

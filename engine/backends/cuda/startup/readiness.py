@@ -1,0 +1,41 @@
+"""Finds out, before any weight is loaded, whether the back end works here for this model."""
+
+import torch
+
+from .....ipc.errors import StartupError
+from ....loading.rank_setup import RankSetup
+from ..attention.heads import Heads
+from ..sizes import shape_obstacle
+from .modules import build_modules
+from .toolchain import INSTALL_EXTRA, prepare_toolchain
+
+
+def obstacle(setup: RankSetup, dtype: torch.dtype = torch.bfloat16) -> str | None:
+    """Why the back end cannot be used, or None. Builds FlashInfer's modules on the way."""
+    if (capability := torch.cuda.get_device_capability(setup.device)) < (8, 0):
+        return f"it needs compute capability 8.0, and this GPU has {capability[0]}.{capability[1]}"
+    if problem := shape_obstacle(setup):
+        return problem
+    try:
+        heads = Heads.of(setup, dtype)
+        prepare_toolchain(capability)
+        build_modules([heads], [setup.config.gate], setup.report)
+        from .selfcheck import TOLERANCE, attention_error
+
+        error = attention_error(heads, setup.device, qk_norm=True)
+    except StartupError as refusal:
+        return str(refusal)
+    except ImportError as missing:
+        return f"{missing}; {INSTALL_EXTRA}"
+    except Exception as failure:  # compilers and FlashInfer raise all kinds
+        return f"its kernels failed to build or run: {_gist(failure)}"
+    if not error <= TOLERANCE:
+        return f"FlashInfer's attention differs from the reference by {error:.0%}"
+    return None
+
+
+def _gist(failure: Exception) -> str:
+    """A failed build's message is the whole log; its first error says the most."""
+    lines = str(failure).splitlines() or [""]
+    line = next((line for line in lines if "error:" in line or "not found" in line), lines[0])
+    return f"{type(failure).__name__}: {line[:500]}"

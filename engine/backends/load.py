@@ -1,0 +1,114 @@
+"""Loads the model onto the back end that suits the flags and the machine."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from ...ipc.errors import StartupError
+from ...ipc.settings import BackendName, EngineSettings, Placement
+from ..hardware.device import DeviceChoice, asked_device, choose_device
+from ..loading.builder import ReportProgress
+from ..loading.memory import MemoryPlan
+from ..loading.rank_setup import RankSetup
+from ..step import Runner
+from .cuda.sizes import shape_obstacle
+
+ONLY_BACKEND = {
+    "--quantization int8": "cpu",
+    "--kv-cache-dtype int8": "cpu",
+    "--kv-cache-dtype fp8": "cuda",
+}
+
+log = logging.getLogger(__name__)
+
+
+def load_runner(settings: EngineSettings, placement: Placement, report: ReportProgress) -> Runner:
+    """With several ranks, torch.distributed's default group must already join them."""
+    device = choose_device(settings, placement)
+    setup = RankSetup.read(settings, placement, device.type, report)
+    backend, setup = _choose_backend(replace(setup, slowdown=device.slowdown), _obstacle)
+    if setup.slowdown and placement.rank == 0:  # loading may take long
+        log.warning("WARNING: %s", setup.slowdown)
+    if backend == "cuda":
+        from .cuda.backend import load as load_cuda
+
+        return load_cuda(setup)
+    if backend == "reference":
+        from .reference.backend import load as load_reference
+
+        return load_reference(setup)
+    from .cpu.backend import load as load_cpu
+
+    return load_cpu(setup)
+
+
+def plan_memory(
+    settings: EngineSettings, placement: Placement, card_bytes: int | None
+) -> tuple[BackendName, MemoryPlan]:
+    """The plan that `load_runner` starts from, here or on cards with `card_bytes` free.
+
+    It is that of the rank with the least room. No weights are read and no kernels are built.
+    """
+    if card_bytes and asked_device(settings) == "cpu":
+        raise StartupError("--card cannot be combined with a flag that asks for the CPU")
+    device = DeviceChoice("cuda") if card_bytes else choose_device(settings, placement)
+    setup = RankSetup.read(settings, placement, device.type, lambda *_: None)
+    setup = replace(setup, slowdown=device.slowdown)
+    backend, setup = _choose_backend(setup, shape_obstacle)
+    if backend == "cuda":
+        from .cuda.sizes import needs
+    elif backend == "reference":
+        from .reference.backend import needs
+    else:
+        from .cpu.backend import needs
+    is_gguf = Path(settings.model_path).is_file()  # safetensors hold nothing quantised
+    stored = setup.open_checkpoint().quantized if is_gguf else {}
+    free, size = card_bytes or setup.free_memory(), placement.tp_size
+    plans = [MemoryPlan.of(setup.for_rank(r, size), needs, stored, free) for r in range(size)]
+    return backend, min(plans, key=lambda plan: (plan.num_pages, plan.left_bytes))
+
+
+def _choose_backend(
+    setup: RankSetup, obstacle_of: Callable[[RankSetup], str | None]
+) -> tuple[BackendName, RankSetup]:
+    """The setup comes back with the slowdown that the choice brings."""
+    settings, slowly = setup.settings, "the reference back end is many times slower than cuda"
+    backend: BackendName = setup.device_type
+    if settings.backend == "reference":
+        backend = "reference"
+        if setup.device_type == "cuda":
+            setup = replace(setup, slowdown=f"{slowly}; leave out --backend reference")
+    elif backend == "cuda" and (obstacle := obstacle_of(setup)):
+        if settings.backend == "cuda":
+            raise StartupError(f"the cuda back end cannot run: {obstacle}")
+        backend = "reference"
+        setup = replace(setup, slowdown=f"{slowly}, which cannot run: {obstacle}")
+    for flag in (
+        f"--quantization {settings.quantization}",
+        f"--kv-cache-dtype {settings.kv_cache_dtype}",
+    ):
+        if (needed := ONLY_BACKEND.get(flag, backend)) != backend:
+            why = f" ({setup.slowdown})" if setup.slowdown and needed == "cuda" else ""
+            raise StartupError(
+                f"{flag} needs the {needed} back end, but the model would run on the {backend} "
+                f"one{why}"
+            )
+    if backend == "cuda" and settings.speculation == "ngram":
+        raise StartupError(
+            "--speculation ngram: the cuda back end cannot check guessed tokens; use auto or none"
+        )
+    return backend, setup
+
+
+def _obstacle(setup: RankSetup) -> str | None:
+    """The ranks answer alike, since their steps' collectives have to match."""
+    from .cuda.startup.readiness import obstacle
+
+    reason, placement = obstacle(setup), setup.placement
+    first = setup.least_of_ranks(placement.rank if reason else placement.tp_size)
+    if first == placement.tp_size:
+        return None
+    if first == placement.rank != 0:  # rank 0 speaks for the rest, but does not know this
+        log.warning("WARNING: the cuda back end cannot run on rank %d: %s", first, reason)
+    return reason or f"it fails on another rank; the log of rank {first} says why"

@@ -1,0 +1,104 @@
+"""Rank 0 alone schedules; the other ranks launch the plans that it sends them."""
+
+import zlib
+from dataclasses import dataclass
+from typing import NoReturn, TypeVar
+
+import torch
+import torch.distributed as dist
+from msgspec import msgpack
+
+from ..step import Masks, PendingStep, Runner, StepPlan, StepResult
+
+T = TypeVar("T", StepPlan, Masks)
+
+
+class PlanChannel:
+    """From rank 0 to all the others: a header of (length, checksum), then the message's bytes."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = group
+
+    def send(self, message: StepPlan | Masks | None, checksum: int) -> None:
+        data = bytearray() if message is None else bytearray(msgpack.encode(message))
+        self._broadcast(torch.tensor([len(data), checksum]))
+        if data:
+            self._broadcast(torch.frombuffer(data, dtype=torch.uint8))
+
+    def receive(self, kind: type[T]) -> tuple[T | None, int]:
+        header = torch.empty(2, dtype=torch.int64)
+        self._broadcast(header)
+        length, checksum = header.tolist()
+        if not length:
+            return None, checksum
+        data = bytearray(length)
+        self._broadcast(torch.frombuffer(data, dtype=torch.uint8))
+        return msgpack.decode(data, type=kind), checksum
+
+    def _broadcast(self, tensor: torch.Tensor) -> None:
+        dist.broadcast(tensor, 0, self._group)
+
+
+class Leader:
+    """Rank 0's runner. With each plan goes a checksum of the last tokens that it has read."""
+
+    def __init__(self, runner: Runner, channel: PlanChannel) -> None:
+        self.info = runner.info
+        self._runner = runner
+        self._channel = channel
+        self._num_pending = 0
+        self._checksum = 0
+
+    def launch(self, plan: StepPlan) -> PendingStep:
+        self._channel.send(plan, self._checksum)
+        self._num_pending += 1
+        return _LedStep(self, self._runner.launch(plan))
+
+    def constrain(self, step: PendingStep, masks: Masks) -> None:
+        self._channel.send(masks, self._checksum)
+        step.constrain(masks)
+
+    def wait_for(self, step: PendingStep) -> StepResult:
+        self._num_pending -= 1
+        if not self._num_pending:
+            # No plan makes the others read this step's result, so its failure there would hang us.
+            self._channel.send(None, self._checksum)
+        result = step.result()
+        self._checksum = _checksum(result)
+        return result
+
+
+@dataclass(slots=True)
+class _LedStep:
+    leader: Leader
+    step: PendingStep
+
+    def constrain(self, masks: Masks) -> None:
+        self.leader.constrain(self.step, masks)
+
+    def result(self) -> StepResult:
+        return self.leader.wait_for(self.step)
+
+
+def follow(runner: Runner, channel: PlanChannel) -> NoReturn:
+    """Keep in step with the `Leader`: launch its plan, then wait for the step before that one."""
+    launched: PendingStep | None = None
+    checksum = 0
+    while True:
+        plan, leaders_checksum = channel.receive(StepPlan)
+        if checksum != leaders_checksum:  # each rank feeds its own tokens into its shard
+            raise RuntimeError(
+                "this rank sampled other tokens than rank 0; ranks need the same kind of processor"
+            )
+        previous, launched = launched, None if plan is None else runner.launch(plan)
+        if previous is not None:
+            checksum = _checksum(previous.result())
+        if plan is not None and plan.awaits_masks:
+            masks, _ = channel.receive(Masks)
+            assert launched is not None
+            assert masks is not None
+            launched.constrain(masks)
+
+
+def _checksum(result: StepResult) -> int:
+    return zlib.crc32(msgpack.encode(result.tokens))

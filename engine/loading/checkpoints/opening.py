@@ -1,0 +1,36 @@
+"""Opens a model, whether it is a folder of safetensors or a GGUF file."""
+
+from pathlib import Path
+
+from ....ipc.settings import EngineSettings
+from ...models.common.config import ModelConfig
+from ...models.registry import config_from, read_config
+from .checkpoint import Checkpoint, RandomWeights, Safetensors
+
+# The GGUF modules are imported late: their library takes a tenth of a second.
+
+
+def config_at(path: Path) -> ModelConfig:
+    if not path.is_file():
+        return read_config(path)
+    from .gguf.config import config_fields
+    from .gguf.file import GgufFile
+
+    return config_from(config_fields(GgufFile(path)), str(path))
+
+
+def open_checkpoint(settings: EngineSettings, config: ModelConfig) -> Checkpoint:
+    path = Path(settings.model_path)
+    if settings.dummy_weight:
+        return RandomWeights()
+    if not path.is_file():
+        return Safetensors(path)
+    from .gguf.checkpoint import GgufCheckpoint
+    from .gguf.file import GgufFile
+
+    return GgufCheckpoint(GgufFile(path), config.head_dim)
+
+
+def quantization_of(settings: EngineSettings, checkpoint: Checkpoint) -> str:
+    """Such as "none", "int8" or "Q4_K+Q6_K". Stored KV is labelled with it."""
+    return "+".join(sorted(checkpoint.quantized)) or settings.quantization

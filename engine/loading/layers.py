@@ -1,0 +1,94 @@
+"""The operations that a back end provides for models to be built from.
+
+`X` is the back end's own type for activations, [rows, width], with a row for each token of the
+step. An operation may overwrite its inputs. Weights arrive already cut to this rank's shard, in the
+checkpoint's dtype, and may be views of a mapped file: a back end keeps its own copy.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeVar
+
+from numpy.typing import NDArray
+
+from .formats.gguf_blocks import GgufBlocks
+
+X = TypeVar("X")
+Weight = NDArray[Any]  # not a tensor: the cpu back end starts seconds sooner without torch
+Matrix = Weight | GgufBlocks
+Gate = Literal["silu", "gelu_tanh"]
+
+
+class Norm(Protocol[X]):
+    def __call__(self, x: X, residual: X | None, /) -> tuple[X, X]:
+        """Add `x` to the residual stream. Returns (RMS norm of the sum, the sum)."""
+        ...
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    """One layer's attention, on this rank's heads."""
+
+    layer: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    frequencies: Weight  # of the rotary embedding, float32 [head_dim / 2]
+    qk_norm: tuple[Weight, Weight] | None  # RMS norm weights [head_dim], applied before rotating
+    eps: float
+    scale: float  # of the scores
+    window: int | None  # a token sees this many keys, its own included; None: all
+
+
+@dataclass(frozen=True, slots=True)
+class Experts:
+    """A mixture of gated MLPs, each cut to this rank's part of its width."""
+
+    router: Weight  # [experts, hidden]; the softmax of its logits weighs the experts
+    gates: Sequence[Matrix]
+    ups: Sequence[Matrix]
+    downs: Sequence[Matrix]
+    top_k: int  # experts for each token
+    normalize: bool  # whether the chosen experts' weights are scaled to add up to 1
+
+
+class Layers(Protocol[X]):
+    def vocabulary(
+        self, embedding: Matrix, head: Matrix | None, first_token: int, scale: float
+    ) -> tuple[Callable[[], X], Callable[[X], X]]:
+        """Returns (embed the step's tokens, project to logits). No `head` means that it is tied.
+
+        Row 0 of both matrices is `first_token`. A token outside them embeds to zeros.
+        Embeddings are multiplied by `scale`; logits are not.
+        """
+        ...
+
+    def norm(self, weight: Weight, eps: float) -> Norm[X]: ...
+
+    def linear(self, parts: Sequence[Matrix], bias: Weight | None) -> Callable[[X], X]:
+        """x @ weight.T + bias, where the weight is `parts` one above the other."""
+        ...
+
+    def gated_linear(self, gate: Matrix, up: Matrix, function: Gate) -> Callable[[X], X]:
+        """function(x @ gate.T) * (x @ up.T)."""
+        ...
+
+    def experts(self, spec: Experts) -> Callable[[X], X]:
+        """The weighted sum of down(silu(gate(x)) * up(x)) over each token's chosen experts."""
+        ...
+
+    def attention(self, spec: Attention) -> Callable[[X], X]:
+        """Takes rows of [q | k | v]: rotates q and k, stores k and v, and attends causally."""
+        ...
+
+    def keep_outputs(self, x: X) -> X:
+        """Only the rows that need logits, in the order of `Batch.output_rows`."""
+        ...
+
+    def all_reduce(self, x: X) -> X:
+        """The sum over the ranks. Not called when there is one rank."""
+        ...
+
+    def all_gather(self, logits: X, vocab_size: int) -> X:
+        """The ranks' logits side by side. Not called when there is one rank."""
+        ...

@@ -1,0 +1,233 @@
+"""Divides a device's memory between the weights, the work of a step and the KV pool.
+
+A server and `stoker plan` both size the pool here. The plan needs no weights and no device.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import combinations
+from typing import Any
+
+from msgspec import structs
+
+from ...ipc.errors import StartupError
+from ...ipc.memory import MemoryUse, size
+from ...ipc.sequences import EngineInfo
+from .checkpoints.checkpoint import WeightCount
+from .footprint import weight_bytes
+from .rank_setup import RankSetup
+
+DEFAULT_MEMORY_RATIO = {"cpu": 0.5, "cuda": 0.9}  # a CPU's memory is shared with everything else
+LONGEST_PREFILL = {"cpu": 512, "cuda": 16384}
+SHORTEST_PREFILL = 512  # below this, a step no longer keeps a device busy
+PREFILL_SHARE = 1 / 8  # of the memory that could otherwise hold KV
+SMALLEST_POOL = 256  # tokens; less is only served when --num-tokens asks for it
+FEW_REQUESTS = 32
+TP_SIZES = (2, 4, 8)
+
+Stored = Mapping[str, WeightCount]  # a checkpoint's quantised weights, by format
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryNeeds:
+    """What a back end takes on one rank."""
+
+    page_size: int
+    head_bytes: int  # of one head's key or value in the pool
+    value_bytes: int  # of a number of KV outside the pool
+    bytes_per_weight: float  # unless its format is one of `kept_formats`
+    kept_formats: frozenset[str] = frozenset()
+    work_bytes: int = 0  # buffers and temporaries, whatever a step holds
+    work_bytes_per_token: int = 0  # of a step
+    savings: Mapping[str, Any] = field(default_factory=dict)  # its own settings that save memory
+
+
+NeedsOf = Callable[[RankSetup], MemoryNeeds]
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    setup: RankSetup
+    needs_of: NeedsOf
+    stored: Stored
+    needs: MemoryNeeds
+    free_bytes: int  # before the weights are loaded
+    weight_bytes: int
+    max_prefill_length: int
+    unplanned_bytes: int = 0  # that a measurement found to be taken too
+
+    @staticmethod
+    def of(setup: RankSetup, needs_of: NeedsOf, stored: Stored, free: int) -> "MemoryPlan":
+        needs = needs_of(setup)
+        kept = [tally for kind, tally in stored.items() if kind in needs.kept_formats]
+        weights = weight_bytes(setup.config, setup.shard, kept, needs.bytes_per_weight)
+        length = setup.settings.max_prefill_length or LONGEST_PREFILL[setup.device_type]
+        plan = MemoryPlan(setup, needs_of, stored, needs, free, weights, length)
+        while plan._prefill_is_dear() and (shorter := plan.with_shorter_prefill()):
+            plan = shorter
+        return plan
+
+    @property
+    def token_bytes(self) -> int:
+        layers, heads = self.setup.config.num_hidden_layers, self.setup.shard.kv_heads
+        return layers * 2 * len(heads) * self.needs.head_bytes
+
+    @property
+    def work_bytes(self) -> int:
+        return self.needs.work_bytes + self._prefill_bytes + self.unplanned_bytes
+
+    @property
+    def left_bytes(self) -> int:
+        return self.free_bytes - self.weight_bytes - self.work_bytes
+
+    @property
+    def num_pages(self) -> int:
+        if num_tokens := self.setup.settings.num_tokens:
+            return -(-num_tokens // self.needs.page_size)
+        return max(int(self.left_bytes * self._ratio), 0) // self._page_bytes
+
+    @property
+    def holds_the_context(self) -> bool:
+        return self.num_pages * self.needs.page_size >= self.setup.max_context
+
+    @property
+    def has_neighbours(self) -> bool:
+        """Other replicas may hold memory already, of which `free_bytes` then counts too little."""
+        placement = self.setup.placement
+        return self.setup.device_type == "cpu" and placement.local_count > placement.tp_size
+
+    @property
+    def expanded_formats(self) -> str:
+        return ", ".join(sorted(self.stored.keys() - self.needs.kept_formats))
+
+    def with_shorter_prefill(self) -> "MemoryPlan | None":
+        """None if the operator chose the length, or it is as short as it goes."""
+        length = self.max_prefill_length // 2
+        if self.setup.settings.max_prefill_length or length < SHORTEST_PREFILL:
+            return None
+        return replace(self, max_prefill_length=length)
+
+    def measured(self, left_bytes: int) -> "MemoryPlan":
+        """Where less was really left for the pool than planned, the measurement counts."""
+        missing = self.left_bytes - left_bytes
+        if missing < 0 and self.has_neighbours:
+            return replace(self, free_bytes=self.free_bytes - missing)
+        return replace(self, unplanned_bytes=max(missing, 0))
+
+    def shortfall(self) -> str | None:
+        """Why the model does not fit, if it does not."""
+        settings, left = self.setup.settings, max(self.left_bytes, 0)
+        if self.weight_bytes > self.free_bytes:
+            why = self.expanded_formats and f" with those in {self.expanded_formats} dequantised"
+            return (
+                f"the weights need {size(self.weight_bytes)} of {self.setup.device_type} "
+                f"memory{why}, but {size(self.free_bytes)} are free"
+            )
+        leaves = (
+            f"{size(self.weight_bytes)} of weights and {size(self.work_bytes)} of working memory "
+            f"leave {size(left)} of {size(self.free_bytes)}"
+        )
+        if settings.num_tokens and self.num_pages * self._page_bytes > left:
+            most = left // self._page_bytes * self.needs.page_size
+            needed = size(self.num_pages * self._page_bytes)
+            advice = f"; ask for {most} or fewer" if most else ""
+            return f"--num-tokens {settings.num_tokens} needs {needed}, but {leaves}{advice}"
+        if not settings.num_tokens and self.num_pages * self.needs.page_size < SMALLEST_POOL:
+            return (
+                f"{leaves}, and --memory-ratio {self._ratio} of that holds the KV of fewer than "
+                f"{SMALLEST_POOL} tokens"
+            )
+        return None
+
+    def check(self) -> None:
+        if problem := self.shortfall():
+            remedies = self.remedies(lambda plan: not plan.shortfall())
+            cure = f"it fits with {remedies}" if remedies else "free memory or take a smaller model"
+            raise StartupError(f"{problem}; {cure}")
+
+    def remedies(self, is_good: Callable[["MemoryPlan"], bool]) -> str:
+        """The fewest flags that lead to a good plan on these GPUs, and the fewest GPUs that do."""
+        found = (
+            next((flags for flags, each in variants if is_good(self._for(each))), None)
+            for variants in (self._with_savings(), self._with_more_ranks())
+        )
+        return ", or with ".join(filter(None, found))
+
+    def info(self, backend: str) -> EngineInfo:
+        """Of an engine that follows this plan on every rank."""
+        self.check()
+        return self.info_with(backend, self.setup.least_of_ranks(self.num_pages))
+
+    def info_with(self, backend: str, num_pages: int) -> EngineInfo:
+        setup, page_size = self.setup, self.needs.page_size
+        settings, config = setup.settings, setup.config
+        return EngineInfo(
+            backend=backend,
+            vocab_size=config.vocab_size,
+            context_length=min(setup.max_context, num_pages * page_size),
+            num_pages=num_pages,
+            page_size=page_size,
+            num_slots=settings.max_running_requests,
+            max_prefill_length=self.max_prefill_length,
+            kv_dtype="float32" if self.needs.value_bytes == 4 else "bfloat16",
+            narrow_kv_dtype=None if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype,
+            has_experts=bool(config.mixture and config.mixture.layers),
+            kv_values=config.num_hidden_layers * 2 * config.num_key_value_heads * config.head_dim,
+            speculates=settings.speculation == "ngram"
+            or (settings.speculation == "auto" and setup.device_type == "cpu"),
+            memory=MemoryUse(
+                free_bytes=self.free_bytes,
+                weight_bytes=self.weight_bytes,
+                work_bytes=self.work_bytes,
+                pool_bytes=num_pages * self._page_bytes,
+                max_context=setup.max_context,
+            ),
+            slowdown=setup.slowdown,
+        )
+
+    @property
+    def _page_bytes(self) -> int:
+        return self.needs.page_size * self.token_bytes
+
+    @property
+    def _prefill_bytes(self) -> int:
+        return self.max_prefill_length * self.needs.work_bytes_per_token
+
+    @property
+    def _ratio(self) -> float:
+        given = self.setup.settings.memory_ratio
+        return given or DEFAULT_MEMORY_RATIO[self.setup.device_type]
+
+    def _prefill_is_dear(self) -> bool:
+        share = PREFILL_SHARE * (self.left_bytes + self._prefill_bytes)
+        return self._prefill_bytes > share or self.shortfall() is not None
+
+    def _for(self, setup: RankSetup) -> "MemoryPlan":
+        free = self.free_bytes - self.unplanned_bytes
+        return MemoryPlan.of(setup, self.needs_of, self.stored, free)
+
+    def _with_savings(self) -> Iterator[tuple[str, RankSetup]]:
+        """Those that cost the least in quality come first."""
+        settings = self.setup.settings
+        savings: dict[str, Any] = {}
+        if settings.max_running_requests > FEW_REQUESTS and self.needs.work_bytes:
+            savings["max_running_requests"] = FEW_REQUESTS
+        if (settings.max_prefill_length or 0) > SHORTEST_PREFILL:
+            savings["max_prefill_length"] = SHORTEST_PREFILL
+        if not settings.num_tokens and self._ratio < DEFAULT_MEMORY_RATIO["cuda"]:
+            savings["memory_ratio"] = DEFAULT_MEMORY_RATIO["cuda"]
+        savings |= self.needs.savings
+        if self.stored:
+            savings.pop("quantization", None)  # which is for unquantised weights
+        for count in range(1, len(savings) + 1):
+            for names in combinations(savings, count):
+                flags = " ".join(f"--{name.replace('_', '-')} {savings[name]}" for name in names)
+                changed = structs.replace(settings, **{name: savings[name] for name in names})
+                yield flags, replace(self.setup, settings=changed)
+
+    def _with_more_ranks(self) -> Iterator[tuple[str, RankSetup]]:
+        for count in TP_SIZES:
+            if self.setup.device_type == "cuda" and count > self.setup.placement.tp_size:
+                with suppress(StartupError):  # the model does not split so many ways
+                    yield f"--tp-size {count}", self.setup.for_rank(count - 1, count)

@@ -1,0 +1,94 @@
+"""The model that a back end is asked to run, with the sizes that follow from the settings."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec import structs
+
+from ...ipc.errors import StartupError
+from ...ipc.sequences import EngineInfo
+from ...ipc.settings import EngineSettings, Placement
+from ..hardware import host
+from ..hardware.device import DeviceType
+from ..models.common.config import ModelConfig
+from .builder import ReportProgress
+from .checkpoints.checkpoint import Checkpoint
+from .checkpoints.opening import config_at, open_checkpoint
+from .shard import Shard, shard_of
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class RankSetup:
+    settings: EngineSettings
+    placement: Placement
+    device_type: DeviceType
+    config: ModelConfig
+    shard: Shard
+    report: ReportProgress
+    slowdown: str = ""  # see `EngineInfo`
+
+    @staticmethod
+    def read(
+        settings: EngineSettings, placement: Placement, device: DeviceType, report: ReportProgress
+    ) -> "RankSetup":
+        config = config_at(Path(settings.model_path))
+        shard = shard_of(config, placement.rank, placement.tp_size)
+        return RankSetup(settings, placement, device, config, shard, report)
+
+    def for_rank(self, rank: int, tp_size: int) -> "RankSetup":
+        placement = structs.replace(self.placement, rank=rank, tp_size=tp_size)
+        return replace(self, placement=placement, shard=shard_of(self.config, rank, tp_size))
+
+    @property
+    def device(self) -> "torch.device":
+        import torch
+
+        if self.device_type == "cpu":
+            return torch.device("cpu")
+        return torch.device("cuda", self.placement.local_index)
+
+    @property
+    def max_context(self) -> int:
+        return self.settings.max_seq_len_override or self.config.max_position_embeddings
+
+    @property
+    def threads(self) -> int:
+        return self.settings.threads or max(host.usable_cores() // self.placement.local_count, 1)
+
+    def free_memory(self) -> int:
+        """Bytes of the device that this process may still take."""
+        if self.device_type == "cuda":
+            import torch
+
+            return torch.cuda.mem_get_info(self.device)[0]
+        return host.free_memory() // self.placement.local_count
+
+    def with_device_bytes(self, info: EngineInfo) -> EngineInfo:
+        """Once all is loaded. The ranks hold equal shares, near enough."""
+        if self.device_type != "cuda":
+            return info
+        import torch
+
+        held = torch.cuda.memory_reserved() * self.placement.tp_size
+        return structs.replace(info, device_bytes=held)
+
+    def least_of_ranks(self, value: int) -> int:
+        if self.placement.tp_size == 1:
+            return value
+        from ..distributed.collectives import smallest
+
+        return smallest(value)
+
+    def open_checkpoint(self) -> Checkpoint:
+        checkpoint = open_checkpoint(self.settings, self.config)
+        if checkpoint.quantized and self.settings.quantization != "none":
+            types = ", ".join(sorted(checkpoint.quantized))
+            raise StartupError(
+                f"--quantization {self.settings.quantization} is for unquantised weights, but "
+                f"{self.settings.model_path} is in {types} already"
+            )
+        return checkpoint

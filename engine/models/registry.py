@@ -1,0 +1,92 @@
+"""Finds the family that a config.json names, and reads the file as that family means it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from ...ipc.errors import StartupError
+from .common.config import Count, Fields, ModelConfig, Shared
+from .common.rope import Rope
+from .common.unsupported import unsupported_field, unsupported_shape
+from .gemma3 import Gemma3
+from .llama import Llama
+from .mistral import Mistral
+from .qwen2 import Qwen2
+from .qwen3 import Qwen3
+from .qwen3_moe import Qwen3Moe
+
+FAMILIES: dict[str, type[Llama[Any] | Gemma3[Any]]] = {
+    "llama": Llama,
+    "mistral": Mistral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
+    "gemma3_text": Gemma3,
+}
+
+
+def read_config(folder: Path) -> ModelConfig:
+    path = folder / "config.json"
+    return config_from(read_fields(path), str(path))
+
+
+def read_fields(path: Path) -> Fields:
+    try:  # Python's own JSON has Infinity and NaN, which transformers writes
+        return msgspec.convert(json.loads(path.read_bytes()), Fields)
+    except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise StartupError(f"cannot read {path}: {error}") from None
+
+
+def config_from(fields: Fields, source: str) -> ModelConfig:
+    """`fields` are spelled as transformers 4 or 5 does. `source` names them in errors."""
+    try:
+        fields = text_part(fields)
+        family = FAMILIES.get(str(fields.get("model_type")))
+        if family is None:
+            raise StartupError(
+                f"the architecture {fields.get('model_type')!r} in {source} is not supported; "
+                f"Stoker runs {', '.join(FAMILIES)}"
+            )
+        fields = family.defaults | fields
+        shared = _shared_part(fields, family.rope(fields))
+        config = _with_yarn_context(family.configure(shared, fields))
+        problem = unsupported_field(fields, family.activations, family.activation_field)
+        problem = problem or unsupported_shape(config)
+    except (ValueError, TypeError, ArithmeticError, RecursionError, msgspec.MsgspecError) as error:
+        raise StartupError(f"cannot read {source}: {error}") from None
+    if problem:
+        raise StartupError(f"{source} asks for {problem}, which is not supported")
+    return config
+
+
+def text_part(fields: Fields) -> Fields:
+    """A multimodal Gemma 3 nests its text model's fields, except those about the whole file."""
+    if fields.get("model_type") != "gemma3":
+        return fields
+    whole = ("quantization_config", "tie_word_embeddings", "is_causal", "configuration_files")
+    outer = {name: fields[name] for name in whole if fields.get(name) is not None}
+    implied = {"model_type": "gemma3_text", "tie_word_embeddings": True}
+    return dict(fields.get("text_config") or {}) | implied | outer
+
+
+def _shared_part(fields: Fields, rope: Rope) -> ModelConfig:
+    """What all families spell alike, with the values that are implied."""
+    fields = {name: value for name, value in fields.items() if value is not None}
+    heads, hidden = fields.get("num_attention_heads"), fields.get("hidden_size")
+    if isinstance(heads, int) and isinstance(hidden, int) and heads > 0:
+        fields.setdefault("num_key_value_heads", heads)
+        fields.setdefault("head_dim", hidden // heads)
+    return ModelConfig(**asdict(msgspec.convert(fields | {"rope": rope}, Shared)))
+
+
+def _with_yarn_context(config: ModelConfig) -> ModelConfig:
+    """Model cards have users add YaRN for a longer context, yet leave the old limit standing."""
+    rope = config.rope
+    if rope.rope_type != "yarn":
+        return config
+    stretched = int(rope.original_max_position_embeddings * rope.factor)
+    context = msgspec.convert(max(config.max_position_embeddings, stretched), Count)
+    return replace(config, max_position_embeddings=context)

@@ -1,1 +1,0 @@
-"""What makes several processes one tensor-parallel replica. Importing any of it imports torch."""

@@ -1,1 +1,0 @@
-"""Models in llama.cpp's file format."""

@@ -1,0 +1,51 @@
+import pytest
+
+from stoker.engine.hardware import host
+
+MB = 10**6
+
+
+@pytest.fixture
+def cgroup(tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(host, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(host.psutil, "cpu_count", lambda logical: 16)
+    monkeypatch.setattr(host.os, "sched_getaffinity", lambda _: range(8), raising=False)
+
+    def write(own, files):
+        for name, text in {"own": own, **files}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n")
+
+    return write
+
+
+def test_version_2_limits_on_an_ancestor_bind(cgroup):
+    files = {
+        "pod/app/memory.max": "max",
+        "pod/app/memory.current": 1,
+        "pod/app/cpu.max": "max 100000",
+        "pod/memory.max": 90 * MB,
+        "pod/memory.current": 50 * MB,
+        "pod/memory.stat": f"anon 5\nactive_file {4 * MB}\ninactive_file {6 * MB}",
+        "pod/cpu.max": "350000 100000",
+    }
+    cgroup("0::/pod/app", files)
+    assert (host.free_memory(), host.usable_cores()) == (50 * MB, 3)
+
+
+def test_version_1_limits_bind_inside_a_container(cgroup):
+    files = {
+        "memory/memory.limit_in_bytes": 90 * MB,
+        "memory/memory.usage_in_bytes": 50 * MB,
+        "memory/memory.stat": f"inactive_file 1\ntotal_inactive_file {MB}",
+        "cpu,cpuacct/cpu.cfs_quota_us": 50000,
+        "cpu,cpuacct/cpu.cfs_period_us": 100000,
+    }
+    cgroup("4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc", files)
+    assert (host.free_memory(), host.usable_cores()) == (41 * MB, 1)
+
+
+def test_without_limits_the_machine_and_the_affinity_decide(cgroup):
+    assert host.free_memory() > 100 * MB
+    assert host.usable_cores() == 8
