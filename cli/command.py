@@ -12,11 +12,11 @@ from .flags import add_serve_flags
 from .plan import add_plan_flags, plan
 from .settings import read_serve_flags
 
-# Each is a module of scripts/, imported only to be run, so that a server's start pays nothing.
+# Each is a module of clients/, imported only to be run, so that a server's start pays nothing.
 TOOLS = {
-    "chat": ("chat.command", "talk to a running server, or to one that it starts"),
-    "parallel": ("load.parallel", "have several clients ask at once, and show the exchanges"),
-    "bench": ("load.bench", "measure the latency and throughput of any OpenAI-compatible server"),
+    "chat": "talk to a running server, or to one that it starts",
+    "parallel": "have several clients ask at once, and show the exchanges",
+    "bench": "measure the latency and throughput of any OpenAI-compatible server",
 }
 
 
@@ -32,15 +32,15 @@ def build_parser() -> argparse.ArgumentParser:
     add_plan_flags(
         commands.add_parser("plan", help=summary, description=summary, allow_abbrev=False)
     )
-    for name, (_, summary) in TOOLS.items():
+    for name, summary in TOOLS.items():
         commands.add_parser(name, help=summary)
     return parser
 
 
 def run_tool(name: str, arguments: list[str]) -> int:
-    module, summary = TOOLS[name]
+    summary = TOOLS[name]
     parser = argparse.ArgumentParser(prog=f"stoker {name}", description=summary, allow_abbrev=False)
-    tool = importlib.import_module(f"..scripts.{module}", __package__)
+    tool = importlib.import_module(f".clients.{name}", __package__)
     return int(tool.main(parser, arguments))
 
 

@@ -1,1 +1,1 @@
-"""`stoker chat`: a conversation in the terminal."""
+"""`stoker chat`: a conversation in the terminal. Start at `session.py`."""

@@ -1,17 +1,18 @@
-"""The messages so far, and the way to add to them."""
+"""Keeps a chat's messages and asks the server for the next one."""
 
-from ..load.client import Client
-from ..load.errors import LoadError
-from ..load.exchange import Message, Request, message
-from ..load.terminal import Terminal
-from .flags import ChatSettings
-from .reply import Reply, timing
+from ..client.client import Client
+from ..client.errors import CommandError
+from ..client.exchange import Message, RequestSpec, message
+from ..client.terminal import Terminal
+from .printer import ReplyPrinter, timing
 
 
 class Conversation:
-    def __init__(self, settings: ChatSettings, client: Client, terminal: Terminal) -> None:
-        self.system_prompt = settings.system_prompt
-        self._max_tokens = settings.max_tokens
+    def __init__(
+        self, client: Client, terminal: Terminal, system_prompt: str, max_tokens: int | None
+    ) -> None:
+        self.system_prompt = system_prompt
+        self._max_tokens = max_tokens
         self._client = client
         self._terminal = terminal
         self._history: list[Message] = []  # whole turns: templates insist that roles alternate
@@ -27,10 +28,10 @@ class Conversation:
     async def retry(self) -> None:
         """An answer that is stopped or fails is kept as far as it got."""
         if not self._latest:
-            raise LoadError("nothing has been asked yet")
+            raise CommandError("nothing has been asked yet")
         system = [message("system", self.system_prompt)] if self.system_prompt else []
-        request = Request(system + self._latest, self._max_tokens)
-        reply = Reply(self._terminal)
+        request = RequestSpec(system + self._latest, self._max_tokens)
+        reply = ReplyPrinter(self._terminal)
         try:
             exchange, _ = await self._client.send(request, watch=reply.add)
         finally:
@@ -38,5 +39,5 @@ class Conversation:
             if reply.answer:
                 self._history = [*self._latest, message("assistant", reply.answer)]
         if exchange.cause:
-            raise LoadError(f"{exchange.cause}: {exchange.detail}")
+            raise CommandError(f"{exchange.cause}: {exchange.detail}")
         self._terminal.note(timing(exchange), "dim cyan")

@@ -3,7 +3,10 @@
 import contextlib
 import sys
 
-from ..load.errors import LoadError
+from ...ipc.files import decode_text
+from ..client.errors import CommandError
+
+NOT_TEXT = "the message is not UTF-8 text"
 
 
 def enable_editing() -> None:
@@ -24,9 +27,12 @@ def read_typed() -> str:
 
 
 def read_piped() -> str:
-    data = sys.stdin.buffer.read() if sys.stdin else b""
-    if not (text := _checked(data.decode("utf-8-sig", errors="surrogateescape"))):
-        raise LoadError("standard input is empty; pipe a message in, or run this in a terminal")
+    try:
+        text = decode_text(sys.stdin.buffer.read() if sys.stdin else b"").strip()
+    except UnicodeError:
+        raise CommandError(NOT_TEXT) from None
+    if not text:
+        raise CommandError("standard input is empty; pipe a message in, or run this in a terminal")
     return text
 
 
@@ -41,5 +47,5 @@ def _checked(text: str) -> str:
     try:
         text.encode()
     except UnicodeError:
-        raise LoadError("the message is not UTF-8 text") from None
+        raise CommandError(NOT_TEXT) from None
     return text.replace("\r\n", "\n").strip()

@@ -26,7 +26,7 @@ NUM_STREAMS = LIKE_A_GPU.num_slots
 NUM_ROUNDS = 10
 
 
-class Traffic:
+class FullCache:
     """An engine whose pool is full."""
 
     def __init__(self, num_prompts: int) -> None:
@@ -87,7 +87,7 @@ def main() -> None:
     options = parser.parse_args()
     if min(options.prompts) < 2 * NUM_STREAMS or options.requests < 2 * NUM_ROUNDS:
         parser.error(f"needs at least {2 * NUM_STREAMS} prompts and {2 * NUM_ROUNDS} requests")
-    caches = [Traffic(num_prompts) for num_prompts in options.prompts]
+    caches = [FullCache(num_prompts) for num_prompts in options.prompts]
     gc.collect()
     # In turns, so that a slow moment of the machine's falls on all sizes alike.
     rounds = [

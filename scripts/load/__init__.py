@@ -1,1 +1,4 @@
-"""Internal: `stoker parallel` and `stoker bench`, which load any OpenAI-compatible server."""
+"""Puts load on any OpenAI-compatible server. Start at `bench.py` or `parallel.py`.
+
+`workloads/` makes the requests, `traffic.py` sends them, and `report/` sums them up.
+"""

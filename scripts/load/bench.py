@@ -1,42 +1,61 @@
 """`stoker bench`: measures a server at each level of a load."""
 
-import argparse
 import asyncio
+import math
 import random
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 
 from msgspec import json
 
-from . import server_stats
-from .bench_flags import BenchSettings, add_bench_flags, read_bench_flags
-from .client import Client, connect
-from .doubts import departures
-from .errors import LoadError
+from ..client.client import Client, Target, connect
+from ..client.errors import CommandError
+from ..client.terminal import Terminal
 from .files import write_outputs
-from .filler import Filler, calibrate
-from .report import render_report
-from .results import Level, Load, Results
-from .scenarios import Scenario, Span
-from .summary import summarize
-from .tables import describe_level, describe_run, level_notes, level_tables, sweep_table
-from .terminal import Terminal
-from .tool import run_tool
-from .trace import Trace
+from .report import server_stats
+from .report.caveats import workload_caveats
+from .report.html_report import render_report
+from .report.results import Level, Limits, Load, Results
+from .report.summary import summarize
+from .report.tables import describe_level, describe_run, level_notes, level_tables, sweep_table
 from .traffic import Traffic, poisson_offsets
+from .workloads.filler import Filler, calibrate
+from .workloads.scenarios import Scenario, Span
+from .workloads.trace import Trace
 
-STAND_IN = Scenario(name="random", prompt_tokens=Span(128, 128), output_tokens=Span(16, 16))
+MIN_REQUESTS = 32
+REQUESTS_PER_CLIENT = 4
+TRACE_WARM_UP = Scenario(name="random", prompt_tokens=Span(128, 128), output_tokens=Span(16, 16))
 
 
-def main(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
-    add_bench_flags(parser)
-    flags = parser.parse_args(arguments)
+@dataclass(frozen=True, kw_only=True)
+class BenchSettings:
+    target: Target
+    workload: Scenario | Trace
+    loads: list[Load]
+    requests: int | None
+    duration: float
+    warmup: int
+    seed: int
+    limits: Limits
+    json: Path | None
+    html: Path | None
 
-    async def work(terminal: Terminal) -> bool:
-        settings = read_bench_flags(flags)
-        async with connect(settings.target) as client:
-            return await Bench(settings, client, terminal).run()
+    def requests_at(self, load: Load) -> int | None:
+        """None leaves the end to `duration`."""
+        if isinstance(self.workload, Trace):
+            return self.requests or len(self.workload.lines)
+        if self.requests or math.isfinite(self.duration):
+            return self.requests
+        clients = int(load.value) if load.kind == "concurrency" else 1
+        return max(MIN_REQUESTS, clients * max(REQUESTS_PER_CLIENT, self.workload.turns))
 
-    return run_tool(work)
+
+async def run_bench(settings: BenchSettings, terminal: Terminal) -> bool:
+    """Returns whether every request succeeded."""
+    async with connect(settings.target) as client:
+        return await Bench(settings, client, terminal).run()
 
 
 class Bench:
@@ -79,18 +98,19 @@ class Bench:
     async def _warm_up(self) -> None:
         settings, scenario = self._settings, self._scenario
         with_system = bool(scenario and scenario.prefix_tokens)
-        chance = random.Random(f"{settings.seed} probes")
-        self._filler = await calibrate(self._client, with_system, chance)
+        rng = random.Random(f"{settings.seed} probes")
+        self._filler = await calibrate(self._client, with_system, rng)
         # A trace's own prompts would be cached by the time that they are measured.
-        stand_in = scenario or STAND_IN
-        turns = stand_in.conversations(self._filler, settings.seed, "warm-up", settings.warmup)
+        turns = (scenario or TRACE_WARM_UP).conversations(
+            self._filler, settings.seed, "warm-up", settings.warmup
+        )
         clients = max(load.value if load.kind == "concurrency" else 1 for load in settings.loads)
         with self._terminal.progress("warm-up", settings.warmup) as advance:
             traffic = Traffic(self._client, lambda outcome: advance(outcome.exchange))
             await traffic.closed_loop(turns, min(settings.warmup, int(clients)))
         if traffic.exchanges and all(each.cause for each in traffic.exchanges):
             first = traffic.exchanges[0]
-            raise LoadError(f"the warm-up failed: {first.cause}: {first.detail}")
+            raise CommandError(f"the warm-up failed: {first.cause}: {first.detail}")
 
     async def _measure(self, index: int, load: Load) -> None:
         settings = self._settings
@@ -113,8 +133,8 @@ class Bench:
                     await traffic.open_loop(conversations, settings.workload.offsets(load.value))
                 else:
                     rate = load.value / (self._scenario.turns if self._scenario else 1)
-                    chance = random.Random(f"{settings.seed} arrivals")
-                    await traffic.open_loop(conversations, poisson_offsets(rate, chance))
+                    rng = random.Random(f"{settings.seed} arrivals")
+                    await traffic.open_loop(conversations, poisson_offsets(rate, rng))
             after = before and await server_stats.poll(self._client)
         finally:
             if traffic.exchanges:
@@ -124,7 +144,9 @@ class Bench:
     def _add(self, level: Level) -> None:
         if self._scenario and level.completed:
             ignores_eos = bool(self._settings.target.fields.get("ignore_eos"))
-            level.warnings.extend(departures(level, self._scenario, self._filler, ignores_eos))
+            level.warnings.extend(
+                workload_caveats(level, self._scenario, self._filler, ignores_eos)
+            )
         self._results.levels.append(level)
         self._terminal.say()
         self._terminal.say(str(level.load), "bold underline")

@@ -1,47 +1,43 @@
-"""The files that a user names."""
+"""Reads and writes the files that are named on the command line."""
 
-import json
 import os
-import re
 from pathlib import Path
 
-from .errors import LoadError
-
-LINE_END = re.compile(r"\r\n|\r|\n")  # not `splitlines`, which also cuts at U+2028 inside a text
+from ...ipc.files import decode_text
+from ..client.errors import CommandError
 
 
 def read_lines(path: Path) -> dict[int, str]:
     """The lines that are not blank, by their number in an editor."""
     try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))  # UTF-8, -16 or -32, with or without a BOM
+        text = decode_text(path.read_bytes())
     except OSError as error:
-        raise LoadError(f"cannot read {path}: {error.strerror}") from None
+        raise CommandError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         before = error.object[: error.start].decode(error.encoding, errors="replace")
-        number = len(LINE_END.split(before))
-        raise LoadError(f"{path}, line {number}: not UTF-8; save the file as UTF-8") from None
+        number = len(f"{before}.".encode().splitlines())
+        raise CommandError(f"{path}, line {number}: not UTF-8; save the file as UTF-8") from None
     lines = {}
     # Ctrl-Z ends a file from DOS tools, and joined files have a BOM in the middle.
-    for number, line in enumerate(LINE_END.split(text.rstrip("\x1a")), 1):
+    for number, line in enumerate(text.rstrip("\x1a").split("\n"), 1):
         if "\0" in line:
-            raise LoadError(f"{path}, line {number}: has a NUL byte, so this is not a text file")
+            raise CommandError(f"{path}, line {number}: has a NUL byte, so this is not a text file")
         if line := line.lstrip("\ufeff").strip():
             lines[number] = line
     if not lines:
-        raise LoadError(f"{path} is empty")
+        raise CommandError(f"{path} is empty")
     return lines
 
 
 def check_outputs(outputs: dict[str, Path | None], source: Path | None) -> None:
-    """Leaves the files as they are, so that a run that fails costs no earlier result."""
+    """Checks that the files can be written. It changes none, so a failed run loses no result."""
     taken = {os.path.realpath(source): "the input"} if source else {}
     for flag, path in outputs.items():
         if path is None:
             continue
         real = os.path.realpath(path)
         if real in taken:
-            raise LoadError(f"{flag} {path} would overwrite {taken[real]}")
+            raise CommandError(f"{flag} {path} would overwrite {taken[real]}")
         taken[real] = f"the file of {flag}"
         try:
             is_new = not path.exists()
@@ -50,7 +46,7 @@ def check_outputs(outputs: dict[str, Path | None], source: Path | None) -> None:
             if is_new:
                 Path(real).unlink()
         except OSError as error:
-            raise LoadError(f"cannot write {flag} {path}: {error.strerror}") from None
+            raise CommandError(f"cannot write {flag} {path}: {error.strerror}") from None
 
 
 def write_outputs(contents: dict[Path, bytes]) -> None:
@@ -61,4 +57,4 @@ def write_outputs(contents: dict[Path, bytes]) -> None:
         except OSError as error:
             problems.append(f"cannot write {path}: {error.strerror}")
     if problems:
-        raise LoadError("; ".join(problems))
+        raise CommandError("; ".join(problems))

@@ -1,53 +1,57 @@
-"""`stoker parallel`: clients work through questions under one system prompt, in plain view."""
+"""`stoker parallel`: clients work through questions under one system prompt."""
 
-import argparse
 import asyncio
 import itertools
 import random
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-from . import server_stats
-from .client import Client
-from .exchange import Message, Request, message, text_of
-from .own_server import connect_or_start
-from .parallel_flags import ParallelSettings, add_parallel_flags, read_parallel_flags
-from .questions import SMALL_TALK
-from .results import Level, Load
-from .server_flags import parse_flags
-from .summary import summarize
-from .tables import Table, figure, level_notes, level_tables
-from .terminal import Terminal
-from .tool import run_tool
+from ..client.client import Client, Target
+from ..client.exchange import Message, RequestSpec, message, text_of
+from ..client.own_server import connect_or_start
+from ..client.terminal import Table, Terminal
+from .report import server_stats
+from .report.results import Level, Load
+from .report.summary import summarize
+from .report.tables import figure, level_notes, level_tables
 from .traffic import Conversation, Outcome, Traffic
+from .workloads.questions import SMALL_TALK
 
 LABELS = {"system": "", "user": "User: ", "assistant": "Assistant: "}
 
 
-def main(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
-    add_parallel_flags(parser)
-    flags = parse_flags(parser, arguments)
+@dataclass(frozen=True, kw_only=True)
+class ParallelSettings:
+    target: Target
+    serve_flags: list[str] | None  # for a server of our own
+    clients: int
+    requests: int
+    max_tokens: int | None
+    system_prompt: str
+    questions: list[str]
+    junk: int
+    seed: int
 
-    async def work(terminal: Terminal) -> bool:
-        settings = read_parallel_flags(flags)
-        async with connect_or_start(settings.target, settings.serve_flags, terminal.note) as client:
-            return await _run(settings, client, terminal)
 
-    return run_tool(work)
+async def run_parallel(settings: ParallelSettings, terminal: Terminal) -> bool:
+    """Returns whether every request succeeded."""
+    async with connect_or_start(settings.target, settings.serve_flags, terminal.note) as client:
+        return await _run(settings, client, terminal)
 
 
 def conversations(settings: ParallelSettings) -> Iterator[Conversation]:
     """No question comes again before all have been asked."""
-    chance = random.Random(settings.seed)
-    rounds = (chance.sample(settings.questions, len(settings.questions)) for _ in itertools.count())
+    rng = random.Random(settings.seed)
+    rounds = (rng.sample(settings.questions, len(settings.questions)) for _ in itertools.count())
     for question in itertools.islice(itertools.chain.from_iterable(rounds), settings.requests):
         messages = [message("system", settings.system_prompt)] if settings.system_prompt else []
-        for asked, answered in chance.choices(SMALL_TALK, k=chance.randrange(settings.junk)):
+        for asked, answered in rng.choices(SMALL_TALK, k=rng.randrange(settings.junk)):
             messages += [message("user", asked), message("assistant", answered)]
         messages.append(message("user", question))
         if settings.target.endpoint == "completions":
             lines = [LABELS[each["role"]] + text_of(each) for each in messages]
             messages = [message("user", "\n".join([*lines, "Assistant:"]))]
-        yield [Request(messages, settings.max_tokens)]
+        yield [RequestSpec(messages, settings.max_tokens)]
 
 
 async def _run(settings: ParallelSettings, client: Client, terminal: Terminal) -> bool:

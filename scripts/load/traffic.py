@@ -9,13 +9,13 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .client import Client
-from .exchange import Exchange, Message, Request, message, now
+from ..client.client import Client
+from ..client.exchange import Exchange, Message, RequestSpec, message, now
 
 SECONDS_BETWEEN_LAG_PROBES = 0.01
 
 # Each turn's messages are added to all that was said before, the model's answers included.
-Conversation = list[Request]
+Conversation = list[RequestSpec]
 
 
 class Outcome(NamedTuple):
@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
 
 @dataclass
 class Traffic:
-    """If it is cancelled, `exchanges` still holds all that had ended."""
+    """One level's requests. If it is cancelled, `exchanges` still holds all that had ended."""
 
     client: Client
     on_end: Callable[[Outcome], None]
@@ -70,7 +70,7 @@ class Traffic:
             self.num_sent += 1
             if due is not None:  # a brisk event loop can still fall behind the arrivals
                 self.lags.append(now() - due)
-            exchange, answer = await self.client.send(Request(messages, turn.max_tokens), due)
+            exchange, answer = await self.client.send(RequestSpec(messages, turn.max_tokens), due)
             self.exchanges.append(exchange)
             self.on_end(Outcome(exchange, messages, answer, client))
             due = exchange.ended + self.think_time
@@ -99,8 +99,8 @@ class Traffic:
             self.lags.append(now() - due)
 
 
-def poisson_offsets(rate: float, chance: random.Random) -> Iterator[float]:
-    gaps = (chance.expovariate(rate) for _ in itertools.count())
+def poisson_offsets(rate: float, rng: random.Random) -> Iterator[float]:
+    gaps = (rng.expovariate(rate) for _ in itertools.count())
     return itertools.accumulate(gaps, initial=0.0)
 
 

@@ -3,11 +3,11 @@ import logging
 
 import pytest
 
+from stoker.cli.clients.parallel import add_parallel_flags
+from stoker.cli.clients.server_flags import parse_flags
 from stoker.cli.command import build_parser
 from stoker.cli.settings import read_serve_flags
 from stoker.ipc.errors import StartupError
-from stoker.scripts.load.parallel_flags import add_parallel_flags
-from stoker.scripts.load.server_flags import parse_flags
 
 
 def settings_for(flags):

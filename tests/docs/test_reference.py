@@ -7,12 +7,12 @@ from unittest.mock import MagicMock
 
 import pytest
 
+from stoker.cli.clients.bench import add_bench_flags
+from stoker.cli.clients.chat import add_chat_flags
+from stoker.cli.clients.parallel import add_parallel_flags
 from stoker.cli.flags import add_serve_flags
 from stoker.frontend.api.llamacpp.routes import LlamaRoutes
 from stoker.frontend.app import create_app
-from stoker.scripts.chat.flags import add_chat_flags
-from stoker.scripts.load.bench_flags import add_bench_flags
-from stoker.scripts.load.parallel_flags import add_parallel_flags
 from tests.support.markdown import PAGES, README, anchors, first_column, links
 from tests.support.server import ROOT
 

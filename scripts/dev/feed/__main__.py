@@ -22,6 +22,7 @@ import uvloop
 from ....engine.engine import drain
 from ....ipc.sampling import Sampling
 from ....ipc.sequences import Generate
+from ...client.sse import SseReader
 from . import NUM_STREAMS, OUTPUT_LENGTH, PROMPT_LENGTH, VOCAB_SIZE
 from .instant import LIKE_A_GPU, TOKEN, InstantRunner
 from .servers import run_bare, run_stoker
@@ -84,10 +85,11 @@ async def _stream_all(url: str, seed: int) -> tuple[float, bytes]:
         start = time.perf_counter()
         replies = await asyncio.gather(*map(stream, prompts))
         seconds = time.perf_counter() - start
-    count = sum(reply.count(b'<%d>"' % TOKEN) for reply in replies)
+    chunks = [event.data for event in SseReader().feed(b"".join(replies))]
+    count = sum(b'<%d>"' % TOKEN in chunk for chunk in chunks)
     if count != NUM_STREAMS * OUTPUT_LENGTH:
         raise RuntimeError(f"{count} chunks came of {NUM_STREAMS * OUTPUT_LENGTH}")
-    return count / seconds, b"".join(replies[0].partition(b"\n\n")[:2])
+    return count / seconds, b"data: %b\n\n" % chunks[0]
 
 
 @contextmanager

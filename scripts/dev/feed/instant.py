@@ -23,7 +23,7 @@ LIKE_A_GPU = EngineInfo(
 
 
 @dataclass(slots=True)
-class Done:
+class InstantStep:
     """A step that draws the same token for all, whatever their masks."""
 
     num_samples: int
@@ -43,7 +43,7 @@ class InstantRunner:
 
     def launch(self, plan: StepPlan) -> PendingStep:
         num_samples = len(plan.decode_slots) + sum(chunk.samples for chunk in plan.chunks)
-        return Done(num_samples, self.seconds)
+        return InstantStep(num_samples, self.seconds)
 
 
 def main(child: Child) -> NoReturn:

@@ -24,13 +24,13 @@ Errors = NDArray[np.float64]  # how far apart each pair of logprobs is
 
 
 @dataclass
-class Reply:
+class Generated:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)  # the prompt's if asked, the output's
 
 
-def generate(runner: Runner, requests: list[Generate]) -> list[Reply]:
-    replies: defaultdict[int, Reply] = defaultdict(Reply)
+def generate(runner: Runner, requests: list[Generate]) -> list[Generated]:
+    replies: defaultdict[int, Generated] = defaultdict(Generated)
     for output in drain(runner, requests):
         for prefilled in output.prefilled:
             replies[prefilled.id].logprobs += prefilled.prompt_logprobs or []
@@ -43,7 +43,7 @@ def generate(runner: Runner, requests: list[Generate]) -> list[Reply]:
     return [replies[request.id] for request in requests]
 
 
-def errors_against(oracle: Runner, requests: list[Generate], replies: list[Reply]) -> Errors:
+def errors_against(oracle: Runner, requests: list[Generate], replies: list[Generated]) -> Errors:
     """The oracle reads each prompt with its reply."""
     pairs: list[tuple[Logprobs, Logprobs]] = []
     for request, reply in zip(requests, replies, strict=True):
@@ -65,7 +65,7 @@ def _read(oracle: Runner, text: list[int], count: int, top: int | None) -> list[
     return oracle.launch(StepPlan(chunks=[scored])).result().prompt_logprobs[0]
 
 
-def errors_between(replies: list[Reply], others: list[Reply]) -> Errors:
+def errors_between(replies: list[Generated], others: list[Generated]) -> Errors:
     """Between two runs, up to where rounding first makes their tokens differ."""
     pairs: list[tuple[Logprobs, Logprobs]] = []
     for a, b in zip(replies, others, strict=True):
@@ -87,7 +87,7 @@ def _errors(pairs: list[tuple[Logprobs, Logprobs]]) -> Errors:
     return np.array(list(map(abs, differences)))
 
 
-class Recorder:
+class RecordingRunner:
     """A runner that notes its steps, so that they can be run again without overlap."""
 
     def __init__(self, runner: Runner) -> None:
@@ -97,7 +97,7 @@ class Recorder:
 
     def launch(self, plan: StepPlan) -> PendingStep:
         self.plans.append(plan)
-        return _Noted(self._runner.launch(plan), self._results)
+        return _RecordedStep(self._runner.launch(plan), self._results)
 
     def steps_that_differ_alone(self) -> int:
         differing = 0
@@ -109,7 +109,7 @@ class Recorder:
 
 
 @dataclass
-class _Noted:
+class _RecordedStep:
     pending: PendingStep
     results: list[StepResult]
 

@@ -14,17 +14,17 @@ import torch.distributed as dist
 from ....ipc.sampling import Sampling
 from ....ipc.sequences import Generate
 from ....ipc.settings import Placement
-from .compare import Errors, Recorder, errors_against, errors_between, generate
+from .compare import Errors, RecordingRunner, errors_against, errors_between, generate
 from .findings import Finding, within
 from .loading import ALONE, load_on_gpu, load_oracle
 from .masks import draws_changed_by_masks
 from .round_trip import round_trip_errors
 from .scale import scaled
 from .shapes import GEMMA3_1B, LLAMA_8B, MISTRAL_7B, QWEN2_05B, QWEN3_06B, QWEN3_30B_A3B, Config
-from .waits import Watched
+from .waits import WaitNotingRunner
 
 
-class Limits(NamedTuple):
+class Tolerances(NamedTuple):
     """On many thousand logprobs, where those of unrelated texts differ by about 1 on average."""
 
     median: float
@@ -32,9 +32,9 @@ class Limits(NamedTuple):
     kv: float  # relative
 
 
-ROUNDED = Limits(0.03, 0.25, 0.03)  # to bfloat16
-COARSE = Limits(0.1, 0.75, 0.09)  # fp8 has 3 bits
-ROUTED = Limits(0.1, 3.0, 0.15)  # rounding sends a token to another expert at a near tie
+ROUNDED = Tolerances(0.03, 0.25, 0.03)  # to bfloat16
+COARSE = Tolerances(0.1, 0.75, 0.09)  # fp8 has 3 bits
+ROUTED = Tolerances(0.1, 3.0, 0.15)  # rounding sends a token to another expert at a near tie
 # Sections share the card, and so take no more of it than they need.
 SIZES = scaled({"num_tokens": 65536, "max_running_requests": 64, "max_prefill_length": 4096}, {})
 
@@ -99,7 +99,7 @@ def fallback() -> Iterator[Finding]:
 def _check(
     shape: str,
     config: Config,
-    limits: Limits = ROUNDED,
+    limits: Tolerances = ROUNDED,
     placement: Placement = ALONE,
     **options: Any,
 ) -> Iterator[Finding]:
@@ -113,12 +113,12 @@ def _check(
 
 
 def _compare(
-    config: Config, limits: Limits, placement: Placement, options: dict[str, Any]
+    config: Config, limits: Tolerances, placement: Placement, options: dict[str, Any]
 ) -> Iterator[Finding]:
-    runner = Watched(load_on_gpu(config, placement, **options))
+    runner = WaitNotingRunner(load_on_gpu(config, placement, **options))
     yield {"name": "self-check", "ok": not runner.info.slowdown, "backend": runner.info.backend}
     oracle = load_oracle(config, placement, **SIZES)
-    requests, recorder = _traffic(config["vocab_size"]), Recorder(runner)
+    requests, recorder = _traffic(config["vocab_size"]), RecordingRunner(runner)
     replies = generate(recorder, requests)
     yield _close("logprobs", errors_against(oracle, requests, replies), limits)
     yield within("steps changed by overlap", recorder.steps_that_differ_alone(), 0)
@@ -138,7 +138,7 @@ def _compare(
     yield _close("graphs against none", errors_between(replies, eager), limits)
 
 
-def _close(name: str, errors: Errors, limits: Limits) -> Finding:
+def _close(name: str, errors: Errors, limits: Tolerances) -> Finding:
     median, worst = float(np.median(errors)), float(errors.max())
     ok = median <= limits.median and worst <= limits.worst
     return {"name": name, "ok": ok, "median": round(median, 4), "worst": round(worst, 3)}

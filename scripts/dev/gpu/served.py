@@ -1,18 +1,19 @@
 """The same workloads through the whole server, streamed over HTTP."""
 
 import asyncio
-import json
 import re
 import sys
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
-from typing import Any
 
 import aiohttp
 
 from ....ipc.sequences import Generate
-from ...load.own_server import own_server
+from ...client.own_server import own_server
+from ..soak.cases import CHAT, COMPLETIONS
+from ..soak.replies import read_reply
+from ..soak.traffic import ask
 from .findings import Finding, rate, within
 from .scale import SETTINGS, scaled
 from .shapes import QWEN3_06B, Config, model_folder
@@ -32,7 +33,7 @@ def check() -> Iterator[Finding]:
 
 
 async def _chat() -> list[Finding]:
-    """The bias keeps random weights to the letter a, whose token is its byte."""
+    """A bias makes the random weights write only the letter a, whose token is its byte."""
     body = {
         "messages": [{"role": "user", "content": "Hello"}],
         "max_tokens": CHAT_TOKENS,
@@ -40,8 +41,7 @@ async def _chat() -> list[Finding]:
     }
     config = QWEN3_06B | {"num_hidden_layers": 4}
     async with _serving(config) as (url, start_up), aiohttp.ClientSession(url) as session:
-        events = await _stream(session, "/v1/chat/completions", body)
-    text = "".join(json.loads(each)["choices"][0]["delta"].get("content") or "" for each in events)
+        text = (await ask(session, CHAT, body | {"stream": True})).texts["text 0"]
     return [start_up, {"name": "streamed reply", "ok": text == "a" * CHAT_TOKENS, "text": text}]
 
 
@@ -79,7 +79,7 @@ async def ungrammatical(url: str) -> int:
     async def breaks(index: int) -> bool:
         pattern = f"{index}:[a-f]{{{5 + index}}}"
         body = {"prompt": [7] * (1 + index), "max_tokens": 64, "guided_regex": pattern}
-        async with session.post("/v1/completions", json=body) as response:
+        async with session.post(COMPLETIONS, json=body) as response:
             return not re.fullmatch(pattern, (await response.json())["choices"][0]["text"])
 
     async with aiohttp.ClientSession(url, raise_for_status=True) as session:
@@ -87,33 +87,26 @@ async def ungrammatical(url: str) -> int:
 
 
 async def measure(url: str, requests: list[Generate]) -> float:
+    """Output tokens a second. The replies are parsed once the clock has stopped."""
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:
         start = time.perf_counter()
-        counts = await asyncio.gather(*(_complete(session, request) for request in requests))
-        return sum(counts) / (time.perf_counter() - start)
+        streams = await asyncio.gather(*(_complete(session, request) for request in requests))
+        seconds = time.perf_counter() - start
+    counts = [read_reply(COMPLETIONS, *each, is_stream=True).completion_tokens for each in streams]
+    if counts != (asked := [request.max_tokens for request in requests]):
+        raise RuntimeError(f"{sum(counts)} tokens came of {sum(asked)}")
+    return sum(counts) / seconds
 
 
-async def _complete(session: aiohttp.ClientSession, request: Generate) -> int:
+async def _complete(session: aiohttp.ClientSession, request: Generate) -> tuple[int, bytes]:
     body = {
         "prompt": request.prompt,
         "max_tokens": request.max_tokens,
         "temperature": request.sampling.temperature,
         "seed": request.sampling.seed,
         "ignore_eos": True,
+        "stream": True,
         "stream_options": {"include_usage": True},
     }
-    last = (await _stream(session, "/v1/completions", body))[-1]
-    count: int = json.loads(last)["usage"]["completion_tokens"]
-    if count != request.max_tokens:
-        raise RuntimeError(f"{count} tokens came of {request.max_tokens}")
-    return count
-
-
-async def _stream(session: aiohttp.ClientSession, path: str, body: dict[str, Any]) -> list[str]:
-    """The events' data. Parsing all of it would count against the server's speed."""
-    async with session.post(path, json=body | {"stream": True}) as response:
-        text = (await response.read()).decode()
-    events = re.findall(r"(?m)^data: (.*)", text)
-    if events[-1:] != ["[DONE]"]:
-        raise RuntimeError(f"a stream ended with {text[-500:]!r}")
-    return events[:-1]
+    async with session.post(COMPLETIONS, json=body) as response:
+        return response.status, await response.read()

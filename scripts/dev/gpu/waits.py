@@ -9,7 +9,7 @@ import torch
 from ....engine.step import PendingStep, Runner, StepPlan
 
 
-class Watched:
+class WaitNotingRunner:
     def __init__(self, runner: Runner) -> None:
         self.info, self._runner = runner.info, runner
         self.waits: set[str] = set()

@@ -16,13 +16,13 @@ import psutil
 from yarl import URL
 
 from ....cli.values import positive, whole
-from ...load.errors import LoadError
-from ...load.own_server import own_server
-from ...load.terminal import Terminal
-from ...load.tool import run_tool
+from ...client.errors import CommandError
+from ...client.own_server import own_server
+from ...client.run import run_command
+from ...client.terminal import Terminal
 from .checks import judge
 from .processes import Processes
-from .run import Plan, Soak
+from .run import Soak, SoakPlan
 from .traffic import FAILURES
 
 SERVE_FLAGS = [
@@ -33,7 +33,7 @@ SECONDS_TO_END = 5  # for processes that follow the server once their input has 
 MAX_PROBLEMS_SHOWN = 5  # for each check
 
 
-async def soak(plan: Plan, flags: list[str], terminal: Terminal) -> bool:
+async def soak(plan: SoakPlan, flags: list[str], terminal: Terminal) -> bool:
     log: list[str] = []
     with tempfile.TemporaryDirectory() as temp:
         os.environ["TMPDIR"] = temp  # for the server, so that all its files are in sight
@@ -44,11 +44,14 @@ async def soak(plan: Plan, flags: list[str], terminal: Terminal) -> bool:
                 found = await Soak(URL(url), processes, Path(temp), terminal.note).run(plan, log)
             except FAILURES as error:
                 terminal.note("\n".join(log[-20:]))
-                raise LoadError(f"the soak could not go on: {error!r}") from None
+                raise CommandError(f"the soak could not go on: {error!r}") from None
         deadline = time.monotonic() + SECONDS_TO_END
-        while processes.census() and time.monotonic() < deadline:
+        while processes.count_alive() and time.monotonic() < deadline:
             await asyncio.sleep(0.1)
-        found.left_behind = [*processes.census(), *(path.name for path in Path(temp).iterdir())]
+        found.left_behind = [
+            *processes.count_alive(),
+            *(path.name for path in Path(temp).iterdir()),
+        ]
     verdicts = judge(found)
     for name, figures, problems in verdicts:
         terminal.say(f"{'FAILED' if problems else 'ok':8}{name:13}{figures}")
@@ -67,8 +70,8 @@ def main() -> int:
     add("--connections", type=whole(1), default=2000, help="at once (default: %(default)s)")
     add("--seed", type=int, default=0, help="of the traffic and the order of kills")
     args, flags = parser.parse_known_args()
-    plan = Plan(60 * args.minutes, args.kills, args.connections, args.seed)
-    return run_tool(partial(soak, plan, flags))
+    plan = SoakPlan(60 * args.minutes, args.kills, args.connections, args.seed)
+    return run_command(partial(soak, plan, flags))
 
 
 if __name__ == "__main__":

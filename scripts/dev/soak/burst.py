@@ -15,14 +15,14 @@ from yarl import URL
 
 from .cases import TINY
 from .findings import Burst
-from .replies import BadReplyError, Reply, read_reply
+from .replies import BadReplyError, ParsedReply, read_reply
 from .traffic import SECONDS_TO_ANSWER, body_of, has_error_message
 
 SECONDS_BETWEEN_PROBES = 0.02
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
-async def run_burst(url: URL, connections: int, expected: Reply) -> Burst:
+async def run_burst(url: URL, connections: int, expected: ParsedReply) -> Burst:
     """All connections are open before the first request is written, and then all are written."""
     burst, context = Burst(connections), multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
@@ -48,7 +48,7 @@ async def run_burst(url: URL, connections: int, expected: Reply) -> Burst:
 
 
 async def _exchange(
-    url: URL, streams: Streams, is_stream: bool, expected: Reply, burst: Burst
+    url: URL, streams: Streams, is_stream: bool, expected: ParsedReply, burst: Burst
 ) -> None:
     (reader, writer), body = streams, json.dumps(body_of(TINY, is_stream))
     head = f"POST {TINY.path} HTTP/1.1\r\nHost: {url.authority}\r\nConnection: close\r\n"

@@ -5,7 +5,7 @@ import random
 from dataclasses import dataclass
 from typing import Any
 
-from ...load.filler import words
+from ...load.workloads.filler import words
 
 Json = dict[str, Any]
 
@@ -43,22 +43,22 @@ TINY = Case("tiny", COMPLETIONS, {"prompt": "Hello", "max_tokens": 2, "temperatu
 
 
 def good_cases() -> list[Case]:
-    chance, cases = random.Random(2), []
+    rng, cases = random.Random(2), []
     for manner in ("greedy", "seeded"):
-        for name, path, body in _kinds(chance):
-            seeded = {"temperature": 0.9, "top_p": 0.95, "seed": chance.randrange(10**6)}
+        for name, path, body in _kinds(rng):
+            seeded = {"temperature": 0.9, "top_p": 0.95, "seed": rng.randrange(10**6)}
             sampling = {"temperature": 0} if manner == "greedy" else seeded
             cases.append(Case(f"{manner} {name}", path, body | sampling))
     return cases
 
 
-def _kinds(chance: random.Random) -> list[tuple[str, str, Json]]:
+def _kinds(rng: random.Random) -> list[tuple[str, str, Json]]:
     def ask(*ahead: Any) -> Json:
-        question = {"role": "user", "content": chance.choice(QUESTIONS)}
-        return {"messages": [*ahead, question], "max_tokens": chance.randint(30, 60)}
+        question = {"role": "user", "content": rng.choice(QUESTIONS)}
+        return {"messages": [*ahead, question], "max_tokens": rng.randint(30, 60)}
 
     def respond() -> Json:
-        return {"input": chance.choice(QUESTIONS), "max_output_tokens": 50}
+        return {"input": rng.choice(QUESTIONS), "max_output_tokens": 50}
 
     rules, function = {"role": "system", "content": RULES}, TOOL | {"parameters": PLACE}
     call = {"tool_choice": "required", "parallel_tool_calls": False}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from .cases import Json
-from .replies import Reply
+from .replies import ParsedReply
 
 Kind = Literal["kept", "left", "bad"]
 
@@ -15,7 +15,7 @@ class Sent:
     id: str  # its X-Request-Id
     kind: Kind
     name: str
-    reply: Reply | None = None
+    reply: ParsedReply | None = None
     problem: str | None = None
     num_kills: int = 0  # while it was open
 
@@ -48,7 +48,7 @@ class Burst:
 
 @dataclass
 class Findings:
-    solo: dict[str, Reply]  # by the case's name
+    solo: dict[str, ParsedReply]  # by the case's name
     sent: list[Sent]
     kills: list[Kill]
     listed: list[Json]  # what /v1/requests said of the traffic

@@ -48,7 +48,7 @@ class Processes:
                 counts[f"other descriptors of the {name}"] = process.num_fds() - sockets - pipes
         return counts
 
-    def census(self) -> Counter[str]:
+    def count_alive(self) -> Counter[str]:
         """Every process that was ever seen and is still there, but for the helpers."""
         named = {process: name for name, process in self._named().items()}
         helpers = {each for process, name in named.items() for each in _helpers(name, process)}

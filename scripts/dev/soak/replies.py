@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ...load.events import EventReader
+from ...client.sse import SseReader
 from .cases import CHAT, COMPLETIONS, MESSAGES, NATIVE, RESPONSES, Json
 
 
@@ -14,7 +14,7 @@ class BadReplyError(Exception):
 
 
 @dataclass
-class Reply:
+class ParsedReply:
     texts: defaultdict[str, str] = field(default_factory=lambda: defaultdict(str))  # by part
     endings: dict[int, str] = field(default_factory=dict)  # by choice
     prompt_tokens: int = 0
@@ -26,13 +26,13 @@ class Reply:
             self.texts[part] += text
 
 
-def read_reply(path: str, status: int, content: bytes, is_stream: bool) -> Reply:
+def read_reply(path: str, status: int, content: bytes, is_stream: bool) -> ParsedReply:
     if status != 200:
         raise BadReplyError(f"status {status}: {content[:300].decode(errors='replace')}")
-    documents = [event.data for event in EventReader().feed(content)] if is_stream else [content]
+    documents = [event.data for event in SseReader().feed(content)] if is_stream else [content]
     if is_stream and path in (CHAT, COMPLETIONS) and documents[-1:] != [b"[DONE]"]:
         raise BadReplyError(f"the stream ended with {content[-300:]!r}")
-    reply = Reply()
+    reply = ParsedReply()
     try:
         for document in (json.loads(data) for data in documents if data != b"[DONE]"):
             if document.get("error") or document.get("type") == "error":
@@ -45,7 +45,7 @@ def read_reply(path: str, status: int, content: bytes, is_stream: bool) -> Reply
     return reply
 
 
-def _openai(reply: Reply, document: Json) -> None:
+def _openai(reply: ParsedReply, document: Json) -> None:
     for choice in document["choices"]:
         index, message = choice["index"], choice.get("message") or choice.get("delta") or {}
         reply.add(f"text {index}", choice.get("text") or message.get("content"))
@@ -60,7 +60,7 @@ def _openai(reply: Reply, document: Json) -> None:
         reply.cached_tokens = usage["prompt_tokens_details"]["cached_tokens"]
 
 
-def _anthropic(reply: Reply, document: Json) -> None:
+def _anthropic(reply: ParsedReply, document: Json) -> None:
     delta = document.get("delta", {})
     for block in document.get("content") or [document.get("content_block", delta)]:
         reply.add("text", block.get("text"))
@@ -81,7 +81,7 @@ def _anthropic(reply: Reply, document: Json) -> None:
         reply.completion_tokens = usage["output_tokens"]
 
 
-def _responses(reply: Reply, document: Json) -> None:
+def _responses(reply: ParsedReply, document: Json) -> None:
     """A stream's text is taken from its deltas, and not from the copy in its last event."""
     kind = document.get("type")
     for item in [document["item"]] if kind == "response.output_item.added" else []:
@@ -98,7 +98,7 @@ def _responses(reply: Reply, document: Json) -> None:
         reply.cached_tokens = usage["input_tokens_details"]["cached_tokens"]
 
 
-def _llama_cpp(reply: Reply, document: Json) -> None:
+def _llama_cpp(reply: ParsedReply, document: Json) -> None:
     reply.add("text", document["content"])
     if document["stop"]:
         reply.endings[0] = document["stop_type"] + document["stopping_word"]
@@ -107,7 +107,7 @@ def _llama_cpp(reply: Reply, document: Json) -> None:
         reply.cached_tokens = document["timings"]["cache_n"]
 
 
-_READERS: dict[str, Callable[[Reply, Json], None]] = {
+_READERS: dict[str, Callable[[ParsedReply, Json], None]] = {
     CHAT: _openai,
     COMPLETIONS: _openai,
     MESSAGES: _anthropic,

@@ -19,7 +19,7 @@ from .burst import run_burst
 from .cases import COMPLETIONS, PIN, TINY, Json, good_cases
 from .findings import Findings, Idle, Kill
 from .processes import FRONTEND, Processes
-from .traffic import FAILURES, SECONDS_TO_ANSWER, Traffic, ask, body_of
+from .traffic import FAILURES, SECONDS_TO_ANSWER, MixedClients, ask, body_of
 
 NUM_CLIENTS = 16
 CALM_SHARE = 1 / 3  # of the time, at its end: a restart would hide what a worker leaks
@@ -28,7 +28,7 @@ SECONDS_BETWEEN_SAMPLES = 0.5
 
 
 @dataclass(frozen=True)
-class Plan:
+class SoakPlan:
     seconds: float
     kills: int
     connections: int
@@ -46,7 +46,7 @@ class Soak:
         self._memory: defaultdict[str, list[int]] = defaultdict(list)
         self._is_calm = False
 
-    async def run(self, plan: Plan, log: list[str]) -> Findings:
+    async def run(self, plan: SoakPlan, log: list[str]) -> Findings:
         # No connection is kept, so that the idle server's sockets can be counted.
         connector = aiohttp.TCPConnector(force_close=True)
         timeout = aiohttp.ClientTimeout(SECONDS_TO_ANSWER)
@@ -62,7 +62,7 @@ class Soak:
             before = await self._idle()
             await self._read_list()
             self._listed.clear()
-            traffic = Traffic(session, cases, plan.seed)
+            traffic = MixedClients(session, cases, plan.seed)
             await self._run_traffic(traffic, plan)
             after = await self._idle()
             await self._read_list()
@@ -83,10 +83,10 @@ class Soak:
                 log=log,
             )
 
-    async def _run_traffic(self, traffic: Traffic, plan: Plan) -> None:
+    async def _run_traffic(self, traffic: MixedClients, plan: SoakPlan) -> None:
         self._note(f"{plan.seconds / 60:g} minutes of traffic with {plan.kills} kills")
         clients = (traffic.run_client() for _ in range(NUM_CLIENTS))
-        jobs = self._direct(traffic, plan), self._watch(traffic), *clients
+        jobs = self._kill_then_calm(traffic, plan), self._watch(traffic), *clients
         tasks = [asyncio.create_task(job) for job in jobs]
         try:
             await asyncio.gather(*tasks)  # if the server has ended, the watch fails at once
@@ -94,14 +94,14 @@ class Soak:
             for task in tasks:
                 task.cancel()
 
-    async def _direct(self, traffic: Traffic, plan: Plan) -> None:
+    async def _kill_then_calm(self, traffic: MixedClients, plan: SoakPlan) -> None:
         calm = plan.seconds * (CALM_SHARE if plan.kills else 1)
         await self._kill_workers(traffic, plan, plan.seconds - calm)
         self._is_calm = True
         await asyncio.sleep(calm)
         traffic.is_over = True
 
-    async def _kill_workers(self, traffic: Traffic, plan: Plan, seconds: float) -> None:
+    async def _kill_workers(self, traffic: MixedClients, plan: SoakPlan, seconds: float) -> None:
         """Each in turn, at even intervals unless recovering takes longer."""
         names, began = sorted(self._processes.workers()), time.monotonic()
         random.Random(plan.seed).shuffle(names)
@@ -135,7 +135,7 @@ class Soak:
                             return Kill(name, time.monotonic() - began)
         return Kill(name, None)
 
-    async def _watch(self, traffic: Traffic) -> None:
+    async def _watch(self, traffic: MixedClients) -> None:
         while not traffic.is_over:
             for name, size in self._processes.memory().items():
                 if self._is_calm or name == FRONTEND:
@@ -164,7 +164,7 @@ class Soak:
             pins=[(pin["name"], pin["tokens"]) for pin in pins],
             descriptors=self._processes.descriptors(),
             files={str(path.relative_to(self._temp)) for path in self._temp.rglob("*")},
-            processes=self._processes.census(),
+            processes=self._processes.count_alive(),
         )
 
     async def _fill_pool(self, num_tokens: int) -> str | None:

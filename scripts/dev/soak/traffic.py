@@ -10,7 +10,7 @@ import aiohttp
 
 from .cases import CHAT, COMPLETIONS, Case, Json, bad_requests
 from .findings import Kind, Sent
-from .replies import BadReplyError, Reply, read_reply
+from .replies import BadReplyError, ParsedReply, read_reply
 
 SECONDS_TO_ANSWER = 300  # beyond which a request counts as hung
 SHARES: dict[Kind, float] = {"kept": 0.7, "left": 0.2, "bad": 0.1}
@@ -26,49 +26,49 @@ def body_of(case: Case, is_stream: bool) -> Json:
     return case.body | {"stream": is_stream} | options
 
 
-async def ask(session: aiohttp.ClientSession, path: str, body: Json, id: str = "") -> Reply:
+async def ask(session: aiohttp.ClientSession, path: str, body: Json, id: str = "") -> ParsedReply:
     async with session.post(path, json=body, headers={"X-Request-Id": id}) as response:
         return read_reply(path, response.status, await response.read(), body["stream"])
 
 
-class Traffic:
+class MixedClients:
     def __init__(self, session: aiohttp.ClientSession, cases: list[Case], seed: int) -> None:
         self.sent: list[Sent] = []
         self.open: dict[str, Sent] = {}
         self.is_over = False
         self._session, self._cases, self._bad = session, cases, bad_requests()
-        self._chance, self._numbers = random.Random(seed), count()
+        self._rng, self._numbers = random.Random(seed), count()
 
     async def run_client(self) -> None:
-        chance = self._chance
+        rng = self._rng
         while not self.is_over:
-            id, case = f"soak-{next(self._numbers)}", chance.choice(self._cases)
-            body = body_of(case, is_stream=chance.random() < 0.6)
-            body |= {"cache_salt": id} if chance.random() < COLD_SHARE else {}
-            body |= {"user": chance.choice(USERS)}
-            (kind,) = chance.choices(list(SHARES), list(SHARES.values()))
+            id, case = f"soak-{next(self._numbers)}", rng.choice(self._cases)
+            body = body_of(case, is_stream=rng.random() < 0.6)
+            body |= {"cache_salt": id} if rng.random() < COLD_SHARE else {}
+            body |= {"user": rng.choice(USERS)}
+            (kind,) = rng.choices(list(SHARES), list(SHARES.values()))
             self.open[id] = sent = Sent(id, kind, "bad request" if kind == "bad" else case.name)
             try:
                 if kind == "kept":
                     sent.reply = await ask(self._session, case.path, body, id)
                 elif kind == "left":
-                    await self._leave(sent, case.path, body)
+                    await self._disconnect_early(sent, case.path, body)
                 else:
-                    await self._err(sent)
+                    await self._send_bad_request(sent)
             except FAILURES as error:
                 sent.problem = str(error) or type(error).__name__
                 await asyncio.sleep(1)  # a server that is gone refuses at once
             self.sent.append(self.open.pop(id))
 
-    async def _leave(self, sent: Sent, path: str, body: Json) -> None:
+    async def _disconnect_early(self, sent: Sent, path: str, body: Json) -> None:
         """In the queue, in prefill or amid the reply. One that is answered first is kept."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(MAX_SECONDS_TO_LEAVE * self._chance.random() ** 2):
+            async with asyncio.timeout(MAX_SECONDS_TO_LEAVE * self._rng.random() ** 2):
                 sent.reply = await ask(self._session, path, body, sent.id)
                 sent.kind = "kept"
 
-    async def _err(self, sent: Sent) -> None:
-        path, data = self._chance.choice(self._bad)
+    async def _send_bad_request(self, sent: Sent) -> None:
+        path, data = self._rng.choice(self._bad)
         async with self._session.post(path, data=data, headers={"X-Request-Id": sent.id}) as answer:
             content = await answer.read()
         if not (400 <= answer.status < 500 and has_error_message(content)):

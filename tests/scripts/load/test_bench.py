@@ -8,7 +8,7 @@ from itertools import pairwise
 import pytest
 from aiohttp import web
 
-from tests.scripts.load.mock_server import DONE, delta, finish, prompt_of, stream
+from tests.scripts.mock_server import DONE, delta, finish, prompt_of, stream
 
 FIRST_MEASURED = 3  # after the two probes
 

@@ -1,9 +1,9 @@
 import pytest
 
-from stoker.scripts.load.errors import LoadError
+from stoker.scripts.client.errors import CommandError
 from stoker.scripts.load.files import check_outputs, read_lines
-from stoker.scripts.load.scenarios import Span
-from stoker.scripts.load.trace import read_trace
+from stoker.scripts.load.workloads.scenarios import Span
+from stoker.scripts.load.workloads.trace import read_trace
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
@@ -33,7 +33,7 @@ def test_lines_are_read_however_they_were_saved(tmp_path, encoding, line_end):
 def test_a_bad_line_is_named_by_its_number(tmp_path, line, problem):
     path = tmp_path / "trace"
     path.write_bytes(b'\xef\xbb\xbf{"prompt": "fine"}\r\n\r\n' + line)
-    with pytest.raises(LoadError, match=f"line 3: .*{problem}"):
+    with pytest.raises(CommandError, match=f"line 3: .*{problem}"):
         read_trace(path, "chat", Span(1, 1), is_swept=False)
 
 

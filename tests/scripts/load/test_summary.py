@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from msgspec.structs import astuple
 
-from stoker.scripts.load.exchange import Exchange
-from stoker.scripts.load.plots import Axis
-from stoker.scripts.load.results import Load
-from stoker.scripts.load.server_stats import Stats, Totals, subtract
-from stoker.scripts.load.summary import spread, summarize
+from stoker.scripts.client.exchange import Exchange
+from stoker.scripts.load.report.plots import Axis
+from stoker.scripts.load.report.results import Load
+from stoker.scripts.load.report.server_stats import Counters, Stats, subtract
+from stoker.scripts.load.report.summary import spread, summarize
 from stoker.scripts.load.traffic import Traffic
 
 
@@ -26,8 +26,8 @@ def level_of(limits, lags=()):
 
 @pytest.mark.parametrize("count", [1, 2, 7, 101])
 def test_percentiles_are_numpys(count):
-    chance = random.Random(count)
-    seconds = np.array([chance.random() for _ in range(count)])
+    rng = random.Random(count)
+    seconds = np.array([rng.random() for _ in range(count)])
     expected = [seconds.mean(), *np.percentile(seconds, [50, 90, 95, 99, 100])]
     assert astuple(spread(seconds)) == pytest.approx([1000 * each for each in expected])
 
@@ -61,7 +61,7 @@ def test_a_client_that_lagged_says_so():
 
 
 def test_polls_of_a_restarted_server_are_not_subtracted():
-    before, after = Totals(1, 1, 1, 1, 1, 1, 1), Totals(3, 9, 9, 9, 9, 9, 9)
+    before, after = Counters(1, 1, 1, 1, 1, 1, 1), Counters(3, 9, 9, 9, 9, 9, 9)
     assert subtract(Stats("a", after), Stats("a", before)).requests == 2
     assert subtract(Stats("b", after), Stats("a", before)) is None
 

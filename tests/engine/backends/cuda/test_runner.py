@@ -12,7 +12,7 @@ from stoker.engine.step import NO_TOKEN, Admission, Chunk, PageUpdate, StepPlan
 from stoker.ipc.sampling import Sampling
 from stoker.ipc.sequences import Generate
 from stoker.ipc.settings import Placement
-from stoker.scripts.dev.gpu.compare import Recorder, errors_against, errors_between, generate
+from stoker.scripts.dev.gpu.compare import RecordingRunner, errors_against, errors_between, generate
 from stoker.scripts.dev.gpu.masks import draws_changed_by_masks
 from stoker.scripts.dev.gpu.round_trip import round_trip_errors
 
@@ -57,7 +57,7 @@ def recorded(runner):
         kinds.add((for_graph and layout.batch.num_decodes, layout.shared is not None, padded))
         return plan(self, layout, for_graph=for_graph)
 
-    recorder = Recorder(runner)
+    recorder = RecordingRunner(runner)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(PagedAttention, "plan", spy)
         return recorder, generate(recorder, traffic()), kinds
@@ -172,7 +172,7 @@ def test_batches_beyond_the_graph_limit_run_without_one(load, rank_setup, gpu, l
     requests = [
         Generate(id=i, prompt=[i] * 60, max_tokens=3 + 2 * i, sampling=sampling) for i in (0, 1)
     ]
-    recorder, before = Recorder(runner), gpu.replays
+    recorder, before = RecordingRunner(runner), gpu.replays
     replies = generate(recorder, requests)
     fitting = [
         plan for plan in recorder.plans if not plan.chunks and len(plan.decode_slots) <= limit

@@ -8,7 +8,7 @@ import pytest
 
 from stoker.scripts.dev.soak.checks import judge
 from stoker.scripts.dev.soak.findings import Burst, Findings, Idle, Kill, Sent
-from stoker.scripts.dev.soak.replies import Reply
+from stoker.scripts.dev.soak.replies import ParsedReply
 
 MB = 10**6
 
@@ -34,9 +34,11 @@ def found():
     totals = {"prompt_tokens_total": 12, "cached_prompt_tokens_total": 4}
     after = idle(1, completed=1, aborted=2, prefilled=2, completion_tokens_total=3, **totals)
     return Findings(
-        solo={"chat": Reply({"text": "Hi"}, {0: "stop"}, 5, 2)},
+        solo={"chat": ParsedReply({"text": "Hi"}, {0: "stop"}, 5, 2)},
         sent=[
-            Sent("a", "kept", "chat", Reply({"text": "Hi"}, {0: "stop"}, 5, 2, 4), num_kills=1),
+            Sent(
+                "a", "kept", "chat", ParsedReply({"text": "Hi"}, {0: "stop"}, 5, 2, 4), num_kills=1
+            ),
             *(Sent(id, kind, "chat") for id, kind in [("b", "left"), ("c", "left"), ("d", "bad")]),
         ],
         kills=[Kill("scheduler", 1.5)],

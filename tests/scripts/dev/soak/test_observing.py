@@ -54,15 +54,15 @@ def test_a_worker_that_outlives_its_parent_is_seen():
             lambda: (w := processes.workers().get("worker")) and waits in w.cmdline() and w
         )
         try:
-            assert processes.census() == {"frontend": 1, "worker": 1}
+            assert processes.count_alive() == {"frontend": 1, "worker": 1}
             assert processes.descriptors()["other descriptors of the worker"] >= 3
             parent.kill()
             parent.wait()
-            assert processes.census() == {f"stray process {worker.pid}": 1}
+            assert processes.count_alive() == {f"stray process {worker.pid}": 1}
         finally:
             worker.kill()
     wait_until(lambda: is_gone(worker))
-    assert not processes.census()
+    assert not processes.count_alive()
 
 
 @pytest.mark.slow

@@ -1,1 +1,0 @@
-"""Measures prompt caching on real servers: `python -m stoker.scripts.dev.prompt_caching`."""
