@@ -1,4 +1,4 @@
-"""One replica's engine, without its sockets: step N+1 is planned and launched while step N runs."""
+"""Assembles one replica's cache and scheduler around a runner, and runs their loop."""
 
 import threading
 import time
@@ -11,28 +11,31 @@ from typing import NoReturn
 from ..ipc.calls import Call, CallAnswer, Wake
 from ..ipc.sampling import Grammar, Sampling
 from ..ipc.sequences import Abort, Generate, ReplicaStatus, Report, StepOutput
-from .cache.pins.calls import Calls
-from .cache.pins.maintenance import Upkeep
-from .cache.pins.registry import Pins
-from .cache.pins.store import Keeper
-from .cache.pool import PagePool
-from .cache.tiers.disk.index import Piece
+from .cache.keys import digest
+from .cache.lease import ComputedPrefix
+from .cache.loader import Loader
+from .cache.pins.calls import CallHandler
+from .cache.pins.maintenance import PinMaintenance
+from .cache.pins.registry import PinRegistry
+from .cache.pins.store import PinStore
+from .cache.prefix_cache import PrefixCache
+from .cache.saver import Saver
+from .cache.tier import BlockMatch
 from .cache.tiers.disk.model import KvModel
-from .cache.tiers.disk.tier import Disk, DiskTier
-from .cache.tiers.disk.transfer import Transfer
-from .cache.tiers.loader import Loader
-from .cache.tiers.saver import Saver
-from .cache.tree import digest
-from .scheduler.admission import Roster
-from .scheduler.compiling import Compiling
+from .cache.tiers.disk.tier import DiskOptions, DiskTier
+from .cache.tiers.disk.transfer import KvTransfer
+from .scheduler.admission import AdmissionController
 from .scheduler.grammar import Compile
-from .scheduler.in_flight import Flights
-from .scheduler.out_of_memory import Shortage
-from .scheduler.outputs import Ledger
+from .scheduler.grammar_queue import GrammarQueue
+from .scheduler.in_flight import InFlightSteps
+from .scheduler.out_of_memory import OutOfMemoryBackoff
+from .scheduler.outputs import OutputProcessor
 from .scheduler.scheduler import Scheduler
-from .scheduler.sequence import Computed, Sequence
+from .scheduler.sequence import Sequence
+from .speculation.ngram import NgramProposer
+from .speculation.proposer import MakeProposer
 from .step import Runner, is_out_of_memory
-from .tasks import Tasks
+from .tasks import TaskLoop
 
 Message = Generate | Abort | Report | Call | Wake
 Receive = Callable[[bool], list[Message]]
@@ -47,64 +50,75 @@ class EngineContext:
     answer: Callable[[CallAnswer], None] = lambda answer: None
     wake: Callable[[], None] = lambda: None  # makes a `Wake` arrive; called from any thread
     compile: Compile | None = None
+    make_proposer: MakeProposer = NgramProposer
     replica: int = 0
     is_only_rank: bool = False  # so no other is left waiting when a step fails here
     model: KvModel | None = None
-    disk: Disk | None = None
+    disk: DiskOptions | None = None
     transfers: Executor = field(default_factory=lambda: ThreadPoolExecutor(2, "transfer"))
     clock: Callable[[], float] = time.time
 
 
 class Engine:
+    """Messages go in and outputs come out. Step N+1 is planned and launched while step N runs."""
+
     def __init__(self, runner: Runner, context: EngineContext | None = None) -> None:
         self.context = context = context or EngineContext()
         info, model = runner.info, context.model
         token_bytes = model.token_bytes if model else 1
-        self.pool = pool = PagePool(info.num_pages, info.page_size, context.clock)
-        self.pins = pins = Pins(pool)
-        self.roster = Roster(pool, pins, info.num_slots)
-        self.tasks = tasks = Tasks(context.wake)
+        self.tasks = tasks = TaskLoop(context.wake)
+
         saver = Saver(info.page_size, token_bytes, tasks)
-        self.disk = disk = DiskTier(context.disk, pool, tasks, saver) if context.disk else None
-        self._loader = Loader(token_bytes, tasks, saver, disk)
-        self._ledger = Ledger(self.roster, info.context_length)
-        self._scheduler = Scheduler(info, self.roster, self._ledger, saver, self._loader)
-        self._shortage = Shortage(info, self._scheduler, self.roster, self._ledger, context.clock)
-        self._compiling = Compiling(context.compile, context.wake, self._ledger)
-        keeper = Keeper(pool, pins, disk, self._compute)
-        self._upkeep = Upkeep(keeper, pins, disk, tasks)
-        transfer = Transfer(model, saver, context.transfers) if model else None
-        self._calls = Calls(info, token_bytes, pool, pins, keeper, transfer, context.clock)
-        self._own_ids = count(-1, -1)
+        self.disk = disk = DiskTier(context.disk, tasks, saver) if context.disk else None
+        self._loader = loader = Loader(token_bytes, tasks, saver, disk)
+        self.cache = cache = PrefixCache(info.num_pages, info.page_size, saver, disk, context.clock)
+
+        self.pins = pins = PinRegistry(cache)
+        store = PinStore(cache, pins, disk, self._compute)
+        self._maintenance = PinMaintenance(store, pins, disk, tasks)
+        transfer = KvTransfer(model, saver, context.transfers) if model else None
+        self._calls = CallHandler(info, token_bytes, cache, pins, store, transfer, context.clock)
+
+        self.admission = admission = AdmissionController(cache, loader, pins, info.num_slots)
+        self._processor = processor = OutputProcessor(admission, info.context_length)
+        self._scheduler = scheduler = Scheduler(info, admission, processor, saver, loader)
+        self._backoff = OutOfMemoryBackoff(info, scheduler, admission, processor, context.clock)
+        self._grammar_queue = GrammarQueue(context.compile, context.wake, processor)
+        self._in_flight = InFlightSteps(runner, scheduler)
+
+        self._own_ids = count(-1, -1)  # of the sequences that it runs for itself
         self._started_at = time.monotonic()
-        self._flights = Flights(runner, self._scheduler)
         self._stalled = False  # the last turn found nothing to do
 
     @property
     def idle(self) -> bool:
         """Nothing is under way."""
-        busy = self._ledger.sequences or self.tasks.num_unfinished or self._flights.latest
-        return not (busy or self._upkeep.has_work)
+        busy = self._processor.sequences or self.tasks.num_unfinished or self._in_flight.latest
+        return not (busy or self._maintenance.has_work)
 
     @property
     def can_sleep(self) -> bool:
         """Nothing can be done until a message comes or a pin expires."""
         if self.idle or not self._stalled:
             return self.idle
-        return not (self.tasks.has_work or self._upkeep.has_work or self._compiling.has_work)
+        return not (
+            self.tasks.has_work or self._maintenance.has_work or self._grammar_queue.has_work
+        )
 
     def accept(self, message: Message) -> StepOutput | None:
-        """Returns what the message brings on the spot, if anything: ends, or the status."""
+        """Returns what needs no step, if anything: finished sequences, or the status."""
         output = StepOutput()
         self._stalled = False
         if isinstance(message, Generate):
-            sequence = Sequence(message, digest(message.cache.namespace))
+            sequence = Sequence(
+                message, digest(message.cache.namespace), self.context.make_proposer
+            )
             self._add(sequence, message.grammar, output)
             if sequence.reads_cache and not sequence.finished and not sequence.has_output:
                 self.pins.count_hits(sequence.namespace, message.prompt)
         elif isinstance(message, Abort):
-            self._ledger.abort(message.ids, output)
-            self._compiling.tend(output)
+            self._processor.abort(message.ids, output)
+            self._grammar_queue.poll(output)
         elif isinstance(message, Report):
             return StepOutput(status=self.status())
         elif not isinstance(message, Wake):
@@ -122,20 +136,20 @@ class Engine:
         except Exception as error:
             # Calls and file work may hold pages that the step spoilt: only a new process is safe.
             can_go_on = self.context.is_only_rank and not self.tasks.num_unfinished
-            if not (can_go_on and self._flights.has_failed and is_out_of_memory(error)):
+            if not (can_go_on and self._in_flight.has_failed and is_out_of_memory(error)):
                 raise
-            self._shortage.start_over(self._flights.give_up(output), output)
+            self._backoff.start_over(self._in_flight.abandon(output), output)
             self._stalled = False
-        self._shortage.tend(output)
+        self._backoff.poll(output)
         return None if output == _NOTHING else output
 
     def status(self) -> ReplicaStatus:
-        pool, size = self.pool, self.pool.page_size
-        num_waiting = len(self.roster.waiting) + len(self._compiling)
+        pool, size = self.cache.pool, self.cache.pool.page_size
+        num_waiting = len(self.admission.waiting) + len(self._grammar_queue)
         return ReplicaStatus(
             replica=self.context.replica,
             started_at=self._started_at,
-            num_running=len(self._ledger.sequences) - num_waiting,
+            num_running=len(self._processor.sequences) - num_waiting,
             num_waiting=num_waiting,
             running_tokens=(pool.num_pages - pool.num_available - pool.num_pinned) * size,
             pinned_tokens=pool.num_pinned * size,
@@ -143,47 +157,47 @@ class Engine:
             free_tokens=len(pool.free) * size,
             disk_bytes=self.disk.index.num_bytes if self.disk else 0,
             max_disk_bytes=self.disk.index.max_bytes if self.disk else 0,
-            num_preemptions=self.roster.num_preemptions,
-            num_prefilled_tokens=self._ledger.num_prefilled_tokens,
+            num_preemptions=self.admission.num_preemptions,
+            num_prefilled_tokens=self._processor.num_prefilled_tokens,
             num_restored_tokens=self._loader.num_restored_tokens,
         )
 
     def _advance(self, output: StepOutput) -> None:
-        flights, previous = self._flights, self._flights.latest
+        in_flight, previous = self._in_flight, self._in_flight.latest
         is_ahead = previous is not None and not self._scheduler.waits_for(previous)
         if previous and not is_ahead:
-            flights.land(output)
-        self._upkeep.tend(self.context.clock())
+            in_flight.commit_oldest(output)
+        self._maintenance.poll(self.context.clock())
         self.tasks.run()
-        self._compiling.tend(output)
+        self._grammar_queue.poll(output)
         if step := self._scheduler.plan(output, is_ahead):
-            flights.launch(step)
+            in_flight.launch(step)
         if is_ahead:
-            flights.land(output)
+            in_flight.commit_oldest(output)
         if step:
-            flights.constrain()
-        self._stalled = not (previous or step or self.roster.may_admit)
+            in_flight.send_masks()
+        self._stalled = not (previous or step or self.admission.may_admit)
 
     def _add(self, sequence: Sequence, grammar: Grammar | None, output: StepOutput) -> None:
-        self._ledger.open(sequence, output)
+        self._processor.open(sequence, output)
         if sequence.finished:
             return
         if grammar is None:
-            self._ledger.start(sequence, output)
+            self._processor.start(sequence, output)
         else:
-            self._compiling.add(sequence, grammar, output)
+            self._grammar_queue.add(sequence, grammar, output)
 
     async def _answer(self, call: Call) -> None:
         self.context.answer(await self._calls.answer(call))
 
     def _compute(
-        self, namespace: str, tokens: list[int], user: str, imported: list[Piece]
-    ) -> Future[Computed]:
+        self, namespace: str, tokens: list[int], user: str, imported: list[BlockMatch]
+    ) -> Future[ComputedPrefix]:
         # The one token that it draws shows whether the KV is finite.
         request = Generate(
             id=next(self._own_ids), prompt=tokens, max_tokens=1, sampling=Sampling(), user=user
         )
-        sequence = Sequence(request, namespace)
+        sequence = Sequence(request, namespace, self.context.make_proposer)
         sequence.outcome, sequence.imported = Future(), imported
         self._add(sequence, None, StepOutput())
         return sequence.outcome
@@ -209,7 +223,7 @@ def run(
 
 
 def _sleep(engine: Engine, receive: Receive) -> list[Message]:
-    """Until a message comes, which an alarm sees to when a pin expires."""
+    """Wait for a message. A timer sends one when the next pin expires."""
     if (expiry := engine.pins.next_expiry) is None:
         return receive(True)
     seconds = min(expiry - engine.context.clock(), threading.TIMEOUT_MAX)
@@ -224,7 +238,7 @@ def _sleep(engine: Engine, receive: Receive) -> list[Message]:
 def drain(
     runner: Runner, requests: list[Generate], compile: Compile | None = None
 ) -> Iterator[StepOutput]:
-    """Run `requests` to their ends, starting from an empty cache."""
+    """Run `requests` until they finish, starting from an empty cache."""
     engine = Engine(runner, EngineContext(compile=compile))
     for request in requests:
         if output := engine.accept(request):

@@ -74,8 +74,8 @@ class StepPlan(Struct, array_like=True):
     page_copies: list[tuple[PageId, PageId]] = []  # (source, destination)
     decode_slots: list[Slot] = []  # each feeds in the token that it sampled last, and samples
     decode_positions: list[int] = []  # where that token stands
-    # By index into `decode_slots`, in rising order: guesses at the tokens that it samples next, fed
-    # in after its own. As long as the draws equal them, each guess yields one more draw.
+    # By index into `decode_slots`, in rising order: the tokens that it may well sample next, fed
+    # in after its own. As long as the draws equal them, each one yields one more draw.
     drafts: dict[int, list[int]] = {}
     chunks: list[Chunk] = []
     awaits_masks: bool = False  # nothing is drawn until `PendingStep.constrain` is called
@@ -102,7 +102,7 @@ class StepResult(Struct):
     prompt_logprobs: dict[Slot, list[Logprobs]] = {}  # one for each of a chunk's targets
     saved: bytes = b""
     seconds: float = 0.0  # how long the device worked on this step
-    accepted: list[int] = []  # for each right guess, the index into `decode_slots` of its sequence
+    accepted: list[int] = []  # for each accepted draft token, its index into `decode_slots`
 
 
 class PendingStep(Protocol):

@@ -20,7 +20,7 @@ def wait(future: Future[T]) -> Generator[Future[T], None, T]:
     return future.result()
 
 
-class Tasks:
+class TaskLoop:
     """Tasks run only between steps, so they need no locks. An error that one raises is fatal."""
 
     def __init__(self, wake: Callable[[], None]) -> None:

@@ -58,7 +58,7 @@ class Pin(Struct, tag=True, kw_only=True):
     # KV. The whole file is checked before any of it is used: "invalid" gives the reason.
     source: list[int] | str
     ttl: float | None = None  # seconds from now until it is unpinned; None: never
-    user: str = ""  # whose turn the computing takes, as in `Generate`
+    user: str = ""  # against whose share the computing counts, as in `Generate`
 
 
 class Unpin(Struct, tag=True, kw_only=True):
@@ -106,7 +106,7 @@ class Restore(Struct, tag=True, kw_only=True):
 
 
 class SaveCache(Struct, tag=True):
-    """Before shutdown, once the sequences have ended or been aborted: move the cache to disk.
+    """Before shutdown, once the sequences have finished or been aborted: move the cache to disk.
 
     `Done` comes when the files are written, and at once without a cache folder. The scheduler may
     be killed at any moment, before that too: what is not yet written is all that is lost.

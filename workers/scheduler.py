@@ -12,7 +12,7 @@ from msgspec import msgpack
 
 from ..engine.cache.tiers.disk.folder import CacheFolder, lock
 from ..engine.cache.tiers.disk.model import KvModel
-from ..engine.cache.tiers.disk.tier import Disk
+from ..engine.cache.tiers.disk.tier import DiskOptions
 from ..engine.engine import Engine, EngineContext, Message, run
 from ..engine.hardware.device import use_expandable_segments
 from ..engine.step import Runner
@@ -76,7 +76,7 @@ def schedule(child: Child, runner: Runner, settings: EngineSettings, model: KvMo
     if settings.cache_dir:
         num_replicas = max(placement.local_count // placement.tp_size, 1)  # on this machine
         folder = CacheFolder(Path(settings.cache_dir), model, placement.replica, num_replicas)
-        disk = Disk(folder, int(settings.cache_disk_gb * 1e9) // num_replicas)
+        disk = DiskOptions(folder, int(settings.cache_disk_gb * 1e9) // num_replicas)
     compiler = Compiler(settings, runner.info.vocab_size)
     context = EngineContext(
         answer=child.frontend.send,

@@ -1,1 +1,4 @@
-"""Tracks who owns each page of the KV pool."""
+"""Keeps the KV of prefixes for reuse: in the pool's pages, in the tiers behind it, and as pins.
+
+Start at `prefix_cache.py`, which is the interface. `tier.py` is what a new tier implements.
+"""

@@ -1,38 +1,44 @@
 """The KV pool's accounts: every page is free, cached or in use."""
 
-import time
 from collections.abc import Callable
 from itertools import takewhile
 from operator import eq
 from weakref import WeakValueDictionary
 
 from ..step import PageId
-from .shares import Shares
-from .tree import NO_PAGE, TOKEN_BYTES, Key, Node, Root, pack
+from .keys import TOKEN_BYTES, Key, pack
+from .shares import FairShares
+from .tree import NO_PAGE, Node, Root
 
 
 class PagePool:
     """Steps run in order, so a page can be handed out again while a launched step still uses it."""
 
     def __init__(
-        self, num_pages: int, page_size: int, clock: Callable[[], float] = time.time
+        self, num_pages: int, page_size: int, evict: Callable[[], None], clock: Callable[[], float]
     ) -> None:
+        """`evict` frees one cached page."""
+        self._evict = evict
         self.num_pages = num_pages
         self.page_size = page_size
         # A stack, so that memory that has been touched is used again before any that has not.
         self.free: list[PageId] = list(reversed(range(num_pages)))
-        self.num_cached = 0  # pages of nodes without users
+        self.num_cached = 0  # pages of nodes without locks
         self.num_pinned = 0
         self.num_releases = 0  # tells those who wait for room when to look again
-        self.shares = Shares(clock)
+        self.shares = FairShares(clock)
         self.system: list[Node] = []  # the system prompt's pages, which every namespace reads
-        self.on_evict: Callable[[Node], None] = lambda node: None  # it is still in the tree then
         # A root lasts as long as a child or a sequence refers to it.
         self.roots: WeakValueDictionary[tuple[str, int], Root] = WeakValueDictionary()
 
     @property
     def num_available(self) -> int:
         return len(self.free) + self.num_cached
+
+    @property
+    def num_usable(self) -> int:
+        """The most pages that one sequence can have beside the system prompt's."""
+        return self.num_pages - len(self.system)
 
     def keys(self, tokens: list[int]) -> list[Key]:
         """One key for each page of `tokens`; the last may be short."""
@@ -46,77 +52,60 @@ class PagePool:
         return self.roots.setdefault((namespace, base), root)
 
     def crowds_out(self, user: str, taker: str, num_wanted: int) -> bool:
-        """Whether modest users would pay for `taker`'s pages, with `user` past a fair share."""
+        """Whether `taker`'s pages would evict users within their share, while `user` is over it."""
         num_own = num_wanted if user == taker else 0
         num_missing, num_unpinned = num_wanted - len(self.free), self.num_pages - self.num_pinned
         return self.shares.crowds_out(user, num_own, num_missing, num_unpinned)
 
     def allocate(self, user: str, count: int) -> list[Node]:
-        """Empty pages with one user, outside the tree. Enough must be available."""
+        """Empty pages with one lock, outside the tree. Enough must be available."""
         nodes = []
         for _ in range(count):
             if not self.free:
-                victim = self.shares.victim(self.num_pages - self.num_pinned)
-                self.on_evict(victim)
-                self._evict(victim)
+                self._evict()
             nodes.append(Node(self.free.pop()))
-            self.shares.give(nodes[-1], user)
+            self.shares.set_owner(nodes[-1], user)
         return nodes
 
-    def hold(self, node: Node, user: str) -> None:
-        if not node.num_users:
+    def lock(self, node: Node, user: str) -> None:
+        if not node.num_locks:
             self.shares.dequeue(node)
             self.num_cached -= 1
             node.spilled = False
-        node.num_users += 1
+        node.num_locks += 1
         if node.owner is not None and node.owner != user:
-            self.shares.give(node, None)
+            self.shares.set_owner(node, None)
 
     def touch(self, node: Node) -> None:
         """Put off the eviction of a node whose parent is in use."""
-        if not node.num_users:
+        if not node.num_locks:
             self.shares.enqueue(node)
 
-    def release(self, node: Node, user: str) -> None:
-        """Whoever holds a node holds its parent, and lets go of the child first."""
-        node.num_users -= 1
-        if node.num_users:
+    def unlock(self, node: Node, user: str) -> None:
+        """Whoever has locked a node has locked its parent, and unlocks the child first."""
+        node.num_locks -= 1
+        if node.num_locks:
             return
         is_whole = node.num_filled == self.page_size == len(node.key) // TOKEN_BYTES
         if not (is_whole or self._keep_partial(node)):
             self.drop(node)
             return
         if node.owner is None and len(node.children) < 2:
-            self.shares.give(node, node.children[0].owner if node.children else user)
+            self.shares.set_owner(node, node.children[0].owner if node.children else user)
         self.shares.enqueue(node)
         self.num_cached += 1
 
-    def pin(self, nodes: list[Node]) -> None:
-        """Count nodes that are in use as pinned, and no longer against any user."""
-        for node in nodes:
-            self.num_pinned += not node.num_pins
-            node.num_pins += 1
-            self.shares.give(node, None)
-
-    def unpin(self, nodes: list[Node]) -> None:
-        for node in nodes:
-            node.num_pins -= 1
-            self.num_pinned -= not node.num_pins
-
     def drop(self, node: Node) -> None:
         node.unlink()
-        self.shares.give(node, None)
+        self.shares.set_owner(node, None)
         self.free.append(node.page)
 
-    def forget(self, root: Root, tokens: list[int], writer: int) -> None:
-        """Hide from all later matches the KV that may have spoilt `writer`'s logits.
-
-        That is its own, and what it may have read of others' that nobody has drawn a token from.
-        """
+    def invalidate(self, root: Root, tokens: list[int], writer: int) -> None:
+        """Detach what `writer` filled, and what it may have read that is not known to be finite."""
         parent: Node = root
         for key in self.keys(tokens)[root.base :]:
             for node in list(parent.children):
-                is_doubtful = node.num_filled and not node.is_sound and _overlaps(node, key)
+                is_doubtful = node.num_filled and not node.is_finite and _overlaps(node, key)
                 if (node.writer == writer or is_doubtful) and not node.num_pins:
                     self._detach(node)  # what hangs below it is left for eviction
             child = parent.child(key)
@@ -124,23 +113,22 @@ class PagePool:
                 return
             parent = child
 
-    def clear(self) -> None:
-        """Free every cached page, and offer none to the disk."""
-        while self.num_cached:
-            self._evict(self.shares.victim(self.num_pages - self.num_pinned))
+    def victim(self) -> Node:
+        """The cached node that is evicted next, which is a leaf."""
+        return self.shares.victim(self.num_pages - self.num_pinned)
 
-    def _evict(self, node: Node) -> None:
+    def drop_cached(self, node: Node) -> None:
         self._detach(node)
         self.shares.dequeue(node)
         self.num_cached -= 1
         self.drop(node)
 
     def _detach(self, node: Node) -> None:
-        """A cached page that users had in common follows the last branch that hung from it."""
+        """A cached parent that users shared goes to the owner of its last child, to be evicted."""
         parent = node.parent
         node.unlink()
-        if parent and parent.owner is None and not parent.num_users and not parent.children:
-            self.shares.give(parent, node.owner or "")
+        if parent and parent.owner is None and not parent.num_locks and not parent.children:
+            self.shares.set_owner(parent, node.owner or "")
             self.shares.enqueue(parent, last=False)
 
     @staticmethod

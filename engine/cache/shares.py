@@ -1,4 +1,4 @@
-"""Whose cached page is evicted next."""
+"""Chooses whose cached page is evicted next, so that each user keeps a fair share of the pool."""
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
@@ -24,7 +24,7 @@ class _Account:
     rank: tuple[int, str] | None = None  # its entry in the ranking
 
 
-class Shares:
+class FairShares:
     """Counts each page against its owner. Pages that users have in common count against nobody."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
@@ -34,10 +34,10 @@ class Shares:
         self._by_activity: OrderedDict[_Account, None] = OrderedDict()
         self._ranking: list[tuple[int, str]] = []  # by pages held; right but for `_changed`
         self._changed: set[_Account] = set()
-        self._loser = _Account("")
-        self._num_left_to_lose = 0
+        self._evicting = _Account("")
+        self._num_left_to_evict = 0
 
-    def give(self, node: Node, user: str | None) -> None:
+    def set_owner(self, node: Node, user: str | None) -> None:
         """Change the owner of a node that is not queued for eviction."""
         if node.owner is not None:
             account = self._accounts[node.owner]
@@ -78,22 +78,22 @@ class Shares:
         if (account := self._accounts.get(user)) and account.cached:
             account.active_at = self._clock()
             self._by_activity.move_to_end(account)
-        self._num_left_to_lose = 0
+        self._num_left_to_evict = 0
         self._rank_changed()  # or the first eviction would have everyone to rank
 
     def victim(self, num_pages: int) -> Node:
         """The next to be evicted. `num_pages` is what users divide between them."""
-        if not (self._num_left_to_lose and self._loser.cached):
-            self._loser, self._num_left_to_lose = self._choose_loser(num_pages)
-        self._num_left_to_lose -= 1
-        return next(iter(self._loser.cached))
+        if not (self._num_left_to_evict and self._evicting.cached):
+            self._evicting, self._num_left_to_evict = self._choose_account(num_pages)
+        self._num_left_to_evict -= 1
+        return next(iter(self._evicting.cached))
 
     def num_in_use(self, user: str) -> int:
         account = self._accounts.get(user)
         return account.num_pages - len(account.cached) if account else 0
 
     def crowds_out(self, user: str, num_wanted: int, num_evicted: int, num_pages: int) -> bool:
-        """Whether evictions would hit modest users while `user` runs in more than a fair share."""
+        """Whether evictions would hit users within their share, while `user` is over it."""
         account = self._accounts.get(user)
         if account is None or num_evicted <= len(account.cached):
             return False
@@ -117,8 +117,8 @@ class Shares:
         for account in self._by_activity:
             yield from account.cached
 
-    def _choose_loser(self, num_pages: int) -> tuple[_Account, int]:
-        """Who loses pages next, and how many."""
+    def _choose_account(self, num_pages: int) -> tuple[_Account, int]:
+        """Whose pages are evicted next, and how many."""
         longest_absent = next(iter(self._by_activity))
         if len(self._by_activity) > 1 and not self._is_idle(longest_absent):
             self._rank_changed()

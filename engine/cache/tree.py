@@ -1,41 +1,21 @@
 """A radix tree of KV pages, with one page on each edge."""
 
-from array import array
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from hashlib import sha256
 from operator import attrgetter
 
 from ..step import PageId
+from .keys import Key, num_common_tokens
 
-# Packed tokens, so that comparing a page of them is one memcmp.
-Key = bytes
-TOKEN_BYTES = array("I").itemsize
 NO_PAGE = -1
-SYSTEM = "system"  # the system prompt's namespace, which no digest equals
 
 _key_of = attrgetter("key")
 
 
-def pack(tokens: list[int]) -> Key:
-    return array("I", tokens).tobytes()
-
-
-def digest(namespace: str) -> str:
-    """The form in which the engine knows a namespace, since only a hash may reach the disk."""
-    return sha256(namespace.encode()).hexdigest()
-
-
-def num_common_tokens(a: Key, b: Key) -> int:
-    size = min(len(a), len(b))
-    difference = int.from_bytes(a[:size], "big") ^ int.from_bytes(b[:size], "big")
-    return (8 * size - difference.bit_length()) // (8 * TOKEN_BYTES)
-
-
 @dataclass(slots=True, eq=False)
 class Node:
-    """The one owner of a page.
+    """The one owner of a page. Only the modules of this folder touch it.
 
     A node whose key is a whole page can be shared and have children, even before it is filled, and
     no sibling has the same key. One with a shorter key can only be copied from.
@@ -45,14 +25,14 @@ class Node:
     key: Key = b""  # the tokens that the page holds, or is going to
     parent: "Node | None" = field(default=None, repr=False)
     children: "list[Node]" = field(default_factory=list, repr=False)  # sorted by key
-    num_users: int = 1
+    num_locks: int = 1  # the leases that hold it; without any it is merely cached
     num_filled: int = 0  # tokens whose KV a planned step writes; 0 until the parent is full
     writer: int | None = None  # the sequence that filled it last
     step: int | None = None  # the step in which a chunk filled it last
     owner: str | None = None  # whose share it counts against; None if pinned or common to several
-    num_pins: int = 0  # those of its users that are pins
-    is_sound: bool = False  # a token was drawn from it, so its KV is finite
-    spilled: bool = False  # offered to the disk since it was last in use
+    num_pins: int = 0  # those of its locks that belong to pins
+    is_finite: bool = False  # a token was drawn from it, so its KV is finite
+    spilled: bool = False  # offered to the tier since it was last in use
 
     def link(self, parent: "Node", key: Key) -> None:
         self.unlink()

@@ -1,29 +1,36 @@
-"""Which sequences hold slots and pages."""
+"""Decides which sequences hold slots and pages, by admitting and preempting them."""
 
 from collections import Counter, deque
-from collections.abc import Callable
 from itertools import count
 from operator import attrgetter
+from typing import Protocol
 
 from ...ipc.sequences import SequenceId
-from ..cache.lease import Claim, PageTable
-from ..cache.pins.registry import Pins
-from ..cache.pool import PagePool
-from ..cache.tiers.disk.index import Piece
+from ..cache.lease import Lease, PrefixMatch
+from ..cache.loader import Loader
+from ..cache.prefix_cache import PrefixCache
 from .sequence import Running, Sequence
 from .waiting import WaitingQueue
 
-Find = Callable[[PageTable, list[Piece]], list[Piece]]
+
+class PinnedPages(Protocol):
+    """The pins, as the last resort of a sequence that has the rest of the pool to itself."""
+
+    def give_way(self, sequence: SequenceId) -> bool:
+        """Unlock one pin's pages until the sequence has finished. False if no pin has any."""
+        ...
+
+    def note_finished(self, sequence: SequenceId) -> None: ...
 
 
-class Roster:
-    """Pins give up their pages only to a sequence that has the rest of the pool to itself.
+class AdmissionController:
+    """The oldest running sequence is never preempted for another, so every sequence finishes."""
 
-    The oldest running sequence is never preempted for another, so each ends, at worst as that one.
-    """
-
-    def __init__(self, pool: PagePool, pins: Pins, num_slots: int) -> None:
-        self.pool = pool
+    def __init__(
+        self, cache: PrefixCache, loader: Loader, pins: PinnedPages, num_slots: int
+    ) -> None:
+        self.cache, self._pool = cache, cache.pool
+        self._loader = loader
         self.running: dict[SequenceId, Running] = {}  # in the order of admission
         self.num_preemptions = 0
         self._pins = pins
@@ -36,7 +43,7 @@ class Roster:
     @property
     def may_admit(self) -> bool:
         """Whether anything has changed since admission last stopped."""
-        return self._stopped_at != self.pool.num_releases
+        return self._stopped_at != self._pool.num_releases
 
     def add(self, sequence: Sequence) -> None:
         if sequence.has_output:  # it was running before a restart, so it queues as if preempted
@@ -44,17 +51,18 @@ class Roster:
         self.waiting.add(sequence)
         self._stopped_at = None
 
-    def admit(self, find: Find) -> Sequence | None:
-        """Admit while there is room. Stops at a sequence that never can fit, and returns it.
+    def admit(self) -> Sequence | None:
+        """Admit while there is room. Returns the first sequence that is too long for the pool.
 
-        Also stops after a preemption, whose victim may have a token under way and cannot return.
+        A preemption ends the round: its victim may still have a token in flight, so it must not be
+        admitted again before the next step.
         """
-        pool, num_preemptions = self.pool, self.num_preemptions
+        pool, num_preemptions = self._pool, self.num_preemptions
         while self._free_slots and (sequence := self.waiting.peek()):
-            claim = self._claim(sequence)
-            if claim.num_pages > pool.num_pages - len(pool.system):
+            match = self._match(sequence)
+            if match.num_pages > pool.num_usable:
                 return sequence
-            num_wanted, user = claim.num_wanted, sequence.user
+            num_wanted, user = match.num_unlocked, sequence.user
             # A user with something running can wait for that, and leave the others their caches.
             num_own = self._num_running[user]
             if num_own and pool.crowds_out(user, user, num_wanted + num_own):
@@ -66,28 +74,28 @@ class Roster:
                     break
                 continue
             self.waiting.pop(sequence)
-            self._seat(sequence, claim, find)
+            self._admit_one(sequence, match)
             if self.num_preemptions > num_preemptions:
                 return None
         self._stopped_at = pool.num_releases
-        while self._cut_in(find):
+        while self._admit_by_preempting():
             if self.num_preemptions > num_preemptions:
                 break
         return None
 
     def grow(self, growers: list[Running]) -> None:
-        """Give each its next page, unless it is among those that are preempted for that."""
-        pool = self.pool
+        """Give each its next page. If the pool is full, some of them may be preempted instead."""
+        pool = self._pool
         heaviest = self._heaviest() if len(growers) > len(pool.free) else None
         for running in growers:
             id, user = running.sequence.id, running.sequence.user
             if id in self.running:
-                running.table.share_full_pages()
+                self.cache.insert(running.lease)
             while id in self.running:
                 if heaviest is not None and pool.crowds_out(heaviest, user, 1):
                     self._preempt(self._victims(heaviest)[0])
                 elif pool.num_available:
-                    running.table.grow()
+                    running.lease.grow()
                     break
                 elif len(self.running) > 1:
                     self._preempt(self._victims()[0])
@@ -96,16 +104,16 @@ class Roster:
                 heaviest = self._heaviest()
 
     def lend_page(self, running: Running) -> bool:
-        """Give it a page for a draft, unless someone else would miss that."""
-        pool, user = self.pool, running.sequence.user
+        """Give it a page for a draft, if that takes none that another sequence needs."""
+        pool, user = self._pool, running.sequence.user
         if pool.num_available <= len(self.running) or pool.crowds_out(user, user, 1):
             return False
-        running.table.share_full_pages()
-        running.table.grow()
+        self.cache.insert(running.lease)
+        running.lease.grow()
         return True
 
-    def vacate(self, running: Running) -> PageTable:
-        """Free a slot. The pages are the caller's to release."""
+    def free_slot(self, running: Running) -> Lease:
+        """Free a slot. The pages are the caller's to unlock."""
         user = running.sequence.user
         del self.running[running.sequence.id]
         self._free_slots.append(running.slot)
@@ -114,13 +122,13 @@ class Roster:
             del self._num_running[user]
         self.waiting.resume(user)
         self._stopped_at = None
-        return running.table
+        return running.lease
 
     def preempt_all(self, involved: list[Sequence]) -> None:
-        """Steps were lost. Some who were involved in them had already given up their slots."""
+        """After steps have failed. Those `involved` that had freed their slots queue again too."""
         for running in list(self.running.values()):
-            table = running.table
-            table.num_computed = min(table.num_computed, len(table.tokens))
+            lease = running.lease
+            lease.num_computed = min(lease.num_computed, len(lease.tokens))
             self._preempt(running)
         for sequence in involved:
             if not sequence.finished:
@@ -129,39 +137,38 @@ class Roster:
         self._stopped_at = None
 
     def set_num_slots(self, count: int) -> None:
-        """No fewer than before, unless nothing is running."""
+        """The count may only be lowered while nothing is running."""
         taken = {running.slot for running in self.running.values()}
         self._free_slots = [slot for slot in reversed(range(count)) if slot not in taken]
         self._stopped_at = None
 
-    def remove(self, sequence: Sequence) -> PageTable | None:
-        """Forget a sequence that has ended, wherever it is."""
-        self._pins.note_end(sequence.id)
+    def remove(self, sequence: Sequence) -> Lease | None:
+        """Forget a sequence that has finished, whether running or waiting. Returns any lease."""
+        self._pins.note_finished(sequence.id)
         if running := self.running.get(sequence.id):
-            return self.vacate(running)
+            return self.free_slot(running)
         self.waiting.discard(sequence)
         self._stopped_at = None
         return None
 
-    def _claim(self, sequence: Sequence) -> Claim:
-        return Claim(self.pool, sequence.namespace, sequence.tokens, sequence.num_reusable)
+    def _match(self, sequence: Sequence) -> PrefixMatch:
+        return self.cache.match(sequence.namespace, sequence.tokens, sequence.num_reusable)
 
-    def _seat(self, sequence: Sequence, claim: Claim, find: Find) -> None:
+    def _admit_one(self, sequence: Sequence, match: PrefixMatch) -> None:
         while (heaviest := self._heaviest()) is not None:
-            num_new = claim.num_pages - len(claim.found)
-            if not self.pool.crowds_out(heaviest, sequence.user, num_new):
+            if not self._pool.crowds_out(heaviest, sequence.user, match.num_missing):
                 break
             self._preempt(self._victims(heaviest)[0])
-            claim = self._claim(sequence)
-        table = PageTable.take(self.pool, claim, sequence.id, sequence.user, sequence.max_stored)
-        sequence.root = table.root
+            match = self._match(sequence)
+        lease = self.cache.lock(match, sequence.id, sequence.user, sequence.max_stored)
+        sequence.last_lease = lease
         sequence.seniority = sequence.seniority or next(self._seniorities)
-        pieces = deque(find(table, sequence.imported))
-        self.running[sequence.id] = Running(sequence, self._free_slots.pop(), table, pieces=pieces)
+        to_load = deque(self._loader.find(lease, sequence.imported))
+        self.running[sequence.id] = Running(sequence, self._free_slots.pop(), lease, to_load)
         self._num_running[sequence.user] += 1
 
     def _preempt(self, running: Running) -> None:
-        self.vacate(running).release()
+        self.cache.unlock(self.free_slot(running))
         self.waiting.add(running.sequence)
         if running.sequence.user not in self._num_running:  # or it would stall for a whole round
             self.waiting.give_turn(running.sequence)
@@ -169,7 +176,7 @@ class Roster:
 
     def _weights(self) -> dict[str, int]:
         """The pages in use of each user who has several sequences running."""
-        num_in_use = self.pool.shares.num_in_use
+        num_in_use = self._pool.shares.num_in_use
         return {user: num_in_use(user) for user, n in self._num_running.items() if n > 1}
 
     def _heaviest(self) -> str | None:
@@ -177,7 +184,7 @@ class Roster:
         return max(weights, key=weights.__getitem__, default=None)
 
     def _victims(self, user: str | None = None) -> list[Running]:
-        """All but the oldest, or `user`'s: by worst priority, the heaviest user, the newest."""
+        """Who may be preempted (of `user`'s): worst priority, then heaviest user, then newest."""
         weights = self._weights()
         newest_first = sorted(self.running.values(), key=attrgetter("sequence.seniority"))[:0:-1]
         return sorted(
@@ -185,7 +192,7 @@ class Roster:
             key=lambda r: (-r.sequence.priority, -weights.get(r.sequence.user, -1)),
         )
 
-    def _cut_in(self, find: Find) -> bool:
+    def _admit_by_preempting(self) -> bool:
         """Admit a user who has nothing running, in the place of those who have several.
 
         This takes nobody's turn, and ends once nobody has several, so the queue cannot starve.
@@ -193,23 +200,22 @@ class Roster:
         sequence = self.waiting.peek_past(self._num_running)
         if sequence is None or not (spare := self._spare_for(sequence)):
             return False
-        claim = self._claim(sequence)
-        num_missing, found = claim.num_wanted - self.pool.num_available, set(claim.found)
+        match = self._match(sequence)
+        num_missing = match.num_unlocked - self._pool.num_available
         victims: list[Running] = []
         while num_missing > 0 or not (self._free_slots or victims):
             if not spare:
                 return False
             victims.append(spare.popleft())
-            held = victims[-1].table.held
-            num_missing -= sum(node.num_users == 1 and node not in found for node in held)
+            num_missing -= victims[-1].lease.num_locked_alone(besides=match)
         self.waiting.discard(sequence)
         for victim in victims:
             self._preempt(victim)
-        self._seat(sequence, self._claim(sequence), find)
+        self._admit_one(sequence, self._match(sequence))
         return True
 
     def _spare_for(self, sequence: Sequence) -> deque[Running]:
-        """The victims of no better priority, short of each user's last."""
+        """The victims whose priority is no better than its own, leaving each user one sequence."""
         num_left, spare = self._num_running.copy(), deque[Running]()
         for running in self._victims() if len(num_left) < len(self.running) else ():
             other = running.sequence

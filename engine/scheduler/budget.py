@@ -7,7 +7,7 @@ from .cost import CostModel, measure
 
 STREAMING_STEP_SECONDS = 0.19  # a step that someone's next token waits for
 BULK_STEP_SECONDS = 1.0  # any other: only newcomers wait for it
-OVERRUN = 1.1  # allowed in order to end a prompt, rather than leave a scrap for another step
+OVERRUN = 1.1  # of the limit, to complete a prompt rather than leave a few tokens for another step
 MIN_CHUNK_TOKENS = 8  # unless it ends a prompt
 
 

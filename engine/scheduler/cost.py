@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..step import StepPlan
 
 
-class Terms(NamedTuple):
+class CostTerms(NamedTuple):
     """The parts of a step's cost: either how much there is of each, or its price in seconds."""
 
     step: float
@@ -16,23 +16,23 @@ class Terms(NamedTuple):
     chunk_token: float
     chunk_context: float  # one chunk token attending to one token
 
-    def with_chunk(self, start: int, count: int) -> "Terms":
+    def with_chunk(self, start: int, count: int) -> "CostTerms":
         context = count * (start + count / 2)
-        return Terms(*self[:3], self.chunk_token + count, self.chunk_context + context)
+        return CostTerms(*self[:3], self.chunk_token + count, self.chunk_context + context)
 
-    def with_draft(self, position: int, count: int) -> "Terms":
+    def with_draft(self, position: int, count: int) -> "CostTerms":
         """Its rows need logits like a decode's, but share their reading of KV like a chunk's."""
         rows, context = self.decode_row + count, self.chunk_context + count * position
-        return Terms(self.step, rows, self.decode_context, self.chunk_token, context)
+        return CostTerms(self.step, rows, self.decode_context, self.chunk_token, context)
 
 
-# Slow for their kind of device: a wrong guess on a faster one costs only a few short steps.
-_FIRST_GUESS = Terms(30e-3, 3e-3, 2e-6, 4e-3, 1e-6)
-_FIRST_GPU_GUESS = Terms(10e-3, 20e-6, 50e-9, 15e-6, 1e-9)
+# Slow for their kind of device: a wrong price on a faster one costs only a few short steps.
+_INITIAL_PRICES = CostTerms(30e-3, 3e-3, 2e-6, 4e-3, 1e-6)
+_INITIAL_GPU_PRICES = CostTerms(10e-3, 20e-6, 50e-9, 15e-6, 1e-9)
 _MAX_FIRST_SLOWDOWN = 4.0  # a first step may be slow for reasons that do not last
 
 # Variances, all of logarithms.
-_FIRST_DOUBT = 1.0
+_INITIAL_VARIANCE = 1.0
 _NOISE = 0.15**2  # of one step's time
 _DRIFT = 0.07**2  # of a price, over one step that is spent on it
 
@@ -40,8 +40,8 @@ _MAX_SURPRISE = 2.0  # standard deviations
 _MAX_FIXED_SHARE = 0.3  # of a step from which the price of a chunk token is learnt
 
 
-def measure(plan: StepPlan) -> Terms:
-    work = Terms(1, len(plan.decode_slots), sum(plan.decode_positions), 0, 0)
+def measure(plan: StepPlan) -> CostTerms:
+    work = CostTerms(1, len(plan.decode_slots), sum(plan.decode_positions), 0, 0)
     for index, draft in plan.drafts.items():
         work = work.with_draft(plan.decode_positions[index], len(draft))
     for chunk in plan.chunks:
@@ -52,20 +52,20 @@ def measure(plan: StepPlan) -> Terms:
 class CostModel:
     """A Kalman filter for each price, on its logarithm.
 
-    An error is blamed on the terms by their share of the estimate and by how much each is in doubt.
+    An error is blamed on the terms by their share of the estimate and by their prices' variances.
     So prices stay positive, samples that are all alike cannot pull them apart, and hours of
     decoding leave the price of a chunk as it was.
     """
 
     def __init__(self, is_on_gpu: bool = False) -> None:
-        self._prices = _FIRST_GPU_GUESS if is_on_gpu else _FIRST_GUESS
-        self._doubts = [_FIRST_DOUBT] * len(_FIRST_GUESS)
+        self._prices = _INITIAL_GPU_PRICES if is_on_gpu else _INITIAL_PRICES
+        self._variances = [_INITIAL_VARIANCE] * len(_INITIAL_PRICES)
         self._has_sample = False
 
-    def seconds(self, work: Terms) -> float:
+    def seconds(self, work: CostTerms) -> float:
         return sum(self._itemise(work))
 
-    def observe(self, work: Terms, seconds: float) -> None:
+    def observe(self, work: CostTerms, seconds: float) -> None:
         if seconds <= 0:
             return
         items = self._itemise(work)
@@ -73,31 +73,33 @@ class CostModel:
         if not self._has_sample:  # it tells the speed of the device more than any one price
             self._has_sample = True
             scale = min(seconds / estimate, _MAX_FIRST_SLOWDOWN)
-            self._prices = Terms(*(price * scale for price in self._prices))
+            self._prices = CostTerms(*(price * scale for price in self._prices))
             return
 
         if items.step > _MAX_FIXED_SHARE * (items.step + items.decode_row + items.chunk_token):
-            # A short chunk rides along nearly free, which says nothing about a long one.
+            # A short chunk is nearly free, which says nothing about a long one.
             items = items._replace(chunk_token=0.0)
         shares = [item / estimate for item in items]
-        variance = _NOISE + sum(d * s**2 for d, s in zip(self._doubts, shares, strict=True))
+        variance = _NOISE + sum(v * s**2 for v, s in zip(self._variances, shares, strict=True))
         # Only slowness is capped: a stall can make a step take any time, but nothing speeds one up.
         error = min(log(seconds / estimate), _MAX_SURPRISE * sqrt(variance))
         prices = list(self._prices)
         for term, share in enumerate(shares):
-            doubt = self._doubts[term]
-            gain = doubt * share / variance
+            prior = self._variances[term]
+            gain = prior * share / variance
             prices[term] *= exp(min(gain, 1.0) * error)
-            self._doubts[term] = min(doubt * (1 - gain * share) + _DRIFT * share**2, _FIRST_DOUBT)
-        self._prices = Terms(*prices)
+            self._variances[term] = min(
+                prior * (1 - gain * share) + _DRIFT * share**2, _INITIAL_VARIANCE
+            )
+        self._prices = CostTerms(*prices)
 
-    def _itemise(self, work: Terms) -> Terms:
+    def _itemise(self, work: CostTerms) -> CostTerms:
         """The seconds that each term accounts for."""
         step, decodes, decode_context, chunks, chunk_context = map(mul, self._prices, work)
         # Reading the weights and multiplying by them overlap, so the first rows are nearly free.
         rows = decodes + chunks
         total = hypot(step, rows)
         visible = rows / total
-        return Terms(
+        return CostTerms(
             step**2 / total, decodes * visible, decode_context, chunks * visible, chunk_context
         )

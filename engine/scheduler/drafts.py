@@ -1,50 +1,51 @@
-"""Which guesses are worth a row in a step."""
+"""Decides which of the proposed draft tokens are worth a row in a step."""
 
 from operator import itemgetter
 
-from .admission import Roster
-from .cost import CostModel, Terms
+from .admission import AdmissionController
+from .cost import CostModel, CostTerms
 from .sequence import Running
 
 MIN_CHANCE = 0.2  # pays for what the cost model is too coarse to see
 FULL_AT_CHANCE = 0.7  # a batch in which a row needs this chance to pay is not searched at all
-PATIENCE = 6  # steps without overlap after a good draft: an edit is short, and the copy resumes
+# After a good draft, this many steps are not planned ahead: a reply that copies text soon resumes.
+PATIENCE = 6
 
 
 class Drafter:
     """A draft follows its sequence's latest token, so its step cannot be planned ahead."""
 
-    def __init__(self, roster: Roster, costs: CostModel) -> None:
-        self._roster = roster
+    def __init__(self, admission: AdmissionController, costs: CostModel) -> None:
+        self._admission = admission
         self._costs = costs
         self._patience = 0
 
     def expects_drafts(self) -> bool:
-        """Judged by the tokens so far, while one more is under way."""
-        return bool(self._patience or self._choose(list(self._roster.running.values())))
+        """Whether the next step is likely to have drafts, judged without the token in flight."""
+        return bool(self._patience or self._choose(list(self._admission.running.values())))
 
     def draft(self, decoding: list[Running]) -> dict[int, list[int]]:
-        """`StepPlan.drafts`, each with the pages for it. No token may be under way."""
+        """`StepPlan.drafts`, each with the pages for it. No token may be in flight."""
         self._patience = max(self._patience - 1, 0)
         drafts = {}
         for index, draft in sorted(self._choose(decoding).items()):
             running = decoding[index]
-            while running.table.num_spare <= len(draft) and self._roster.lend_page(running):
+            while running.lease.num_spare <= len(draft) and self._admission.lend_page(running):
                 pass
-            if draft := draft[: running.table.num_spare - 1]:
+            if draft := draft[: running.lease.num_spare - 1]:
                 drafts[index] = draft
         return drafts
 
-    def note(self, num_accepted: int, num_drafts: int) -> None:
+    def note_result(self, num_accepted: int, num_drafts: int) -> None:
         if num_accepted > 2 * num_drafts:
             self._patience = PATIENCE
 
     def _choose(self, decoding: list[Running]) -> dict[int, list[int]]:
-        """Takes the likeliest guesses for as long as each raises the expected tokens a second."""
-        if not decoding or not all(each.decoding for each in self._roster.running.values()):
+        """Takes the likeliest tokens for as long as each raises the expected tokens a second."""
+        if not decoding or not all(each.decoding for each in self._admission.running.values()):
             return {}  # a prefill has a use for every row
-        positions = [running.table.num_computed for running in decoding]
-        work = Terms(1, len(decoding), sum(positions), 0, 0)
+        positions = [running.lease.num_computed for running in decoding]
+        work = CostTerms(1, len(decoding), sum(positions), 0, 0)
         num_expected, seconds = float(len(decoding)), self._costs.seconds(work)
         cheapest = self._costs.seconds(work.with_draft(min(positions), 1))
         break_even = num_expected * (cheapest / seconds - 1)
@@ -52,9 +53,9 @@ class Drafter:
             return {}
 
         candidates = [
-            (guess.chance, index, guess.token)
+            (chance, index, token)
             for index, running in enumerate(decoding)
-            for guess in running.sequence.guess(max(break_even, MIN_CHANCE))
+            for token, chance in running.sequence.propose(max(break_even, MIN_CHANCE))
         ]
         drafts: dict[int, list[int]] = {}
         for chance, index, token in sorted(candidates, key=itemgetter(0), reverse=True):

@@ -19,8 +19,8 @@ class Matcher(Protocol):
         """The output matches, and nothing can be added to it."""
         ...
 
-    def count_allowed(self, guesses: list[int]) -> int:
-        """How many of them, from the first, may be drafted."""
+    def count_allowed(self, draft: list[int]) -> int:
+        """How many of the draft's leading tokens the grammar allows."""
         ...
 
     def masks(self, draft: list[int]) -> list[bytes]:

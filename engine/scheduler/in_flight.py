@@ -7,68 +7,68 @@ from time import monotonic
 from ...ipc.sequences import StepOutput
 from ..step import Masks, PendingStep, Runner, is_out_of_memory
 from .grammar import make_masks
-from .outputs import Step
+from .scheduled_step import ScheduledStep
 from .scheduler import Scheduler
 
 
 @dataclass(slots=True)
-class _Flight:
-    step: Step
+class _Launched:
+    step: ScheduledStep
     pending: PendingStep | None = None  # None during each call, so for good if one raises
 
 
-class Flights:
+class InFlightSteps:
     def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
         self._runner = runner
         self._scheduler = scheduler
-        self._flights: deque[_Flight] = deque()  # the oldest first
+        self._steps: deque[_Launched] = deque()  # the oldest first
 
     @property
-    def latest(self) -> Step | None:
-        return self._flights[-1].step if self._flights else None
+    def latest(self) -> ScheduledStep | None:
+        return self._steps[-1].step if self._steps else None
 
     @property
     def has_failed(self) -> bool:
         """Whether the runner has raised an error, as opposed to our own code."""
-        return any(flight.pending is None for flight in self._flights)
+        return any(each.pending is None for each in self._steps)
 
-    def launch(self, step: Step) -> None:
+    def launch(self, step: ScheduledStep) -> None:
         step.launched_at = monotonic()
-        self._flights.append(flight := _Flight(step))
-        flight.pending = self._runner.launch(step.plan)
+        self._steps.append(launched := _Launched(step))
+        launched.pending = self._runner.launch(step.plan)
 
-    def land(self, output: StepOutput) -> None:
-        """Wait for the oldest, and commit it."""
-        flight = self._flights[0]
-        pending, flight.pending = flight.pending, None
+    def commit_oldest(self, output: StepOutput) -> None:
+        """Waits for its result."""
+        launched = self._steps[0]
+        pending, launched.pending = launched.pending, None
         assert pending is not None
         result = pending.result()
-        self._flights.popleft()
-        self._scheduler.commit(flight.step, result, output)
+        self._steps.popleft()
+        self._scheduler.commit(launched.step, result, output)
 
-    def constrain(self) -> None:
-        """For the latest. Only now are the tokens known that come before its own."""
-        flight = self._flights[-1]
-        if flight.step.plan.awaits_masks:
-            matchers = [None if each.finished else each.matcher for each in flight.step.sampled]
-            masks = make_masks(flight.step.plan, matchers)
-            pending, flight.pending = flight.pending, None
+    def send_masks(self) -> None:
+        """For the latest step, once the one before it is committed: masks depend on its tokens."""
+        launched = self._steps[-1]
+        if launched.step.plan.awaits_masks:
+            matchers = [None if each.finished else each.matcher for each in launched.step.sampled]
+            masks = make_masks(launched.step.plan, matchers)
+            pending, launched.pending = launched.pending, None
             assert pending is not None
             pending.constrain(masks)
-            flight.pending = pending
+            launched.pending = pending
 
-    def give_up(self, output: StepOutput) -> list[Step]:
+    def abandon(self, output: StepOutput) -> list[ScheduledStep]:
         """After a failure. Returns the step that failed, and any that came after it."""
         try:
-            if self._flights[0].pending:
-                self.land(output)
-            elif later := self._flights[-1].pending:
-                if self._flights[-1].step.plan.awaits_masks:
+            if self._steps[0].pending:
+                self.commit_oldest(output)
+            elif later := self._steps[-1].pending:
+                if self._steps[-1].step.plan.awaits_masks:
                     later.constrain(Masks())
                 later.result()
         except Exception as error:
             if not (self.has_failed and is_out_of_memory(error)):
                 raise
-        lost = [flight.step for flight in self._flights]
-        self._flights.clear()
+        lost = [each.step for each in self._steps]
+        self._steps.clear()
         return lost

@@ -1,4 +1,4 @@
-"""Whose prompt is computed next."""
+"""Decides whose prompt is computed next."""
 
 from operator import attrgetter
 
@@ -10,7 +10,7 @@ OLDEST_SHARE = 0.25
 
 
 class PrefillOrder:
-    """The order of chunks: by priority, then whoever would end first if users had equal shares.
+    """The order of chunks: by priority, then whoever would finish first if users had equal shares.
 
     For one user, that is whoever has least left. The oldest has regular turns whatever it is.
     """

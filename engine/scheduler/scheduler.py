@@ -1,16 +1,17 @@
-"""Decides what each step computes."""
+"""Plans each step: a row for every decoding sequence, then chunks of prompts within a budget."""
 
 from ...ipc.sequences import EngineInfo, StepOutput
-from ..cache.lease import Start
-from ..cache.tiers.loader import Loader
-from ..cache.tiers.saver import Saver
+from ..cache.lease import ChunkStart
+from ..cache.loader import Loader
+from ..cache.saver import Saver
 from ..step import Admission, Chunk, PageUpdate, StepResult
-from .admission import Roster
+from .admission import AdmissionController
 from .budget import StepBudget
 from .cost import CostModel, measure
 from .drafts import Drafter
-from .outputs import Ledger, Step
+from .outputs import OutputProcessor
 from .prefill_order import PrefillOrder
+from .scheduled_step import ScheduledStep
 from .sequence import Running
 
 
@@ -21,35 +22,40 @@ class Scheduler:
     """
 
     def __init__(
-        self, info: EngineInfo, roster: Roster, ledger: Ledger, saver: Saver, loader: Loader
+        self,
+        info: EngineInfo,
+        admission: AdmissionController,
+        processor: OutputProcessor,
+        saver: Saver,
+        loader: Loader,
     ) -> None:
         self.max_prefill_length = info.max_prefill_length  # less while memory is short
         self._info = info
-        self._roster = roster
-        self._ledger = ledger
+        self._admission = admission
+        self._processor = processor
         self._saver = saver
         self._loader = loader
         self._prefill_order = PrefillOrder()
         self._costs = CostModel(info.is_on_gpu)
-        self._drafter = Drafter(roster, self._costs)
+        self._drafter = Drafter(admission, self._costs)
         self._num_steps = 0
 
-    def waits_for(self, step: Step) -> bool:
-        """Whether `step`, which is under way, should be committed before the next is planned."""
+    def waits_for(self, step: ScheduledStep) -> bool:
+        """Whether `step`, which is in flight, should be committed before the next is planned."""
         return self._info.speculates and bool(step.plan.drafts or self._drafter.expects_drafts())
 
-    def plan(self, output: StepOutput, is_ahead: bool) -> Step | None:
+    def plan(self, output: StepOutput, is_ahead: bool) -> ScheduledStep | None:
         """The next step, or None if there is nothing to do until a step or file work has ended."""
         self._num_steps += 1
-        step = Step(self._num_steps)
-        plan, roster = step.plan, self._roster
-        num_preemptions = roster.num_preemptions
-        decoding = self._grow_tables()
-        # A sequence that was just preempted may have a token under way, so it cannot return yet.
-        if roster.num_preemptions == num_preemptions and roster.may_admit:
+        step = ScheduledStep(self._num_steps)
+        plan, admission = step.plan, self._admission
+        num_preemptions = admission.num_preemptions
+        decoding = self._grow_leases()
+        # A sequence that was just preempted may have a token in flight, so it cannot return yet.
+        if admission.num_preemptions == num_preemptions and admission.may_admit:
             self._admit(output)
-        if roster.num_preemptions > num_preemptions:
-            decoding = [running for running in decoding if running.sequence.id in roster.running]
+        if admission.num_preemptions > num_preemptions:
+            decoding = [running for running in decoding if running.sequence.id in admission.running]
         if self._info.speculates and not is_ahead:
             plan.drafts = self._drafter.draft(decoding)
         self._plan_decodes(step, decoding)
@@ -58,71 +64,73 @@ class Scheduler:
         step.saves = self._saver.plan(plan)
         return step if plan.decode_slots or plan.chunks or plan.page_loads or step.saves else None
 
-    def commit(self, step: Step, result: StepResult, output: StepOutput) -> None:
+    def commit(self, step: ScheduledStep, result: StepResult, output: StepOutput) -> None:
         if step.saves or step.plan.page_loads:  # its time says little about computing
             self._saver.commit(step.saves, result.saved)
         else:
             self._costs.observe(measure(step.plan), result.seconds)
-        self._drafter.note(len(result.accepted), len(step.plan.drafts))
-        self._ledger.commit(step, result, output)
+        self._drafter.note_result(len(result.accepted), len(step.plan.drafts))
+        self._processor.commit(step, result, output)
 
-    def _grow_tables(self) -> list[Running]:
+    def _grow_leases(self) -> list[Running]:
         """Those that decode in this step. Each has a page for its token, or is preempted."""
-        roster, page_size = self._roster, self._info.page_size
+        admission, page_size = self._admission, self._info.page_size
         decoding, growers = [], []
-        for running in list(roster.running.values()):
+        for running in list(admission.running.values()):
             if not running.decoding:
                 continue
-            position = running.table.num_computed
+            position = running.lease.num_computed
             if position + 1 < running.sequence.max_length:
                 decoding.append(running)
                 if not position % page_size:
                     growers.append(running)
-            elif not running.sequence.outcome:  # its last token is under way
-                roster.vacate(running).release()
-        roster.grow(growers)
+            elif not running.sequence.outcome:  # its last token is in flight
+                admission.cache.unlock(admission.free_slot(running))
+        admission.grow(growers)
         return decoding
 
-    def _plan_decodes(self, step: Step, decoding: list[Running]) -> None:
+    def _plan_decodes(self, step: ScheduledStep, decoding: list[Running]) -> None:
         plan, page_size = step.plan, self._info.page_size
         for index, running in enumerate(decoding):
-            table = running.table
-            position = table.num_computed
-            table.num_computed += 1
+            lease = running.lease
+            position = lease.num_computed
+            lease.num_computed += 1
             if not position % page_size or index in plan.drafts:
                 num_drafted = len(plan.drafts.get(index, ()))
-                plan.page_updates.append(PageUpdate(running.slot, *table.report(num_drafted)))
+                plan.page_updates.append(PageUpdate(running.slot, *lease.report(num_drafted)))
             plan.decode_slots.append(running.slot)
             plan.decode_positions.append(position)
             step.sampled.append(running.sequence)
 
     def _admit(self, output: StepOutput) -> None:
-        while sequence := self._roster.admit(self._loader.find):
+        while sequence := self._admission.admit():
             if sequence.has_output:
-                self._ledger.finish(sequence, output, "length")
+                self._processor.finish(sequence, output, "length")
             else:
                 error = (
                     f"a prompt of {sequence.num_prompt_tokens} tokens does not fit beside the "
                     f"system prompt in a KV pool of {self._info.num_pages * self._info.page_size}"
                 )
-                self._ledger.finish(sequence, output, "error", error)
+                self._processor.finish(sequence, output, "error", error)
 
-    def _plan_chunks(self, step: Step) -> None:
-        prefilling = [running for running in self._roster.running.values() if not running.decoding]
+    def _plan_chunks(self, step: ScheduledStep) -> None:
+        prefilling = [
+            running for running in self._admission.running.values() if not running.decoding
+        ]
         for running in prefilling:
-            running.table.catch_up()
+            running.lease.catch_up()
         loading = self._loader.plan(
-            step.plan, [(r.table, r.pieces) for r in prefilling if r.pieces]
+            step.plan, [(r.lease, r.to_load) for r in prefilling if r.to_load]
         )
-        prefilling = [running for running in prefilling if running.table not in loading]
+        prefilling = [running for running in prefilling if running.lease not in loading]
         if not prefilling:
             return
-        oldest = prefilling[0].table
+        oldest = prefilling[0].lease
         oldest_before = oldest.num_computed
 
         budget = StepBudget(self._costs, step.plan, self.max_prefill_length)
         for running in self._prefill_order.arrange(prefilling):
-            if start := running.table.find_start(step.number):
+            if start := running.lease.find_start(step.number):
                 sequence = running.sequence
                 num_pending = len(sequence.tokens) - start.position
                 if count := budget.take(start.position, num_pending, sequence.scores_prompt):
@@ -136,7 +144,7 @@ class Scheduler:
         self._prefill_order.record(oldest.num_computed - oldest_before, num_chunk_tokens)
 
     @staticmethod
-    def _plan_chunk(step: Step, running: Running, start: Start, end: int) -> None:
+    def _plan_chunk(step: ScheduledStep, running: Running, start: ChunkStart, end: int) -> None:
         plan, sequence, slot = step.plan, running.sequence, running.slot
         tokens = sequence.tokens
         if not running.started:
@@ -147,8 +155,8 @@ class Scheduler:
             step.newcomers.append((sequence, start.position))
         if start.copy:
             plan.page_copies.append(start.copy)
-        running.table.fill(end, step.number)
-        plan.page_updates.append(PageUpdate(slot, *running.table.report()))
+        running.lease.fill(end, step.number)
+        plan.page_updates.append(PageUpdate(slot, *running.lease.report()))
 
         running.decoding = end == len(tokens)
         samples = running.decoding and end < sequence.max_length

@@ -2,62 +2,30 @@
 
 from collections import deque
 from concurrent.futures import Future
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from ...ipc.sampling import Logprobs, Sampling
 from ...ipc.sequences import Generate, SequenceId
-from ..cache.lease import PageTable
-from ..cache.tiers.disk.index import Piece
-from ..cache.tree import Root
-from ..speculation.ngram import Guess, Lookup
+from ..cache.lease import ComputedPrefix, Lease
+from ..cache.tier import BlockMatch
+from ..speculation.proposer import DraftToken, MakeProposer
 from ..step import Slot
 from .grammar import Matcher
-
-
-class Computed(NamedTuple):
-    """How a sequence that the engine ran for itself has ended."""
-
-    table: PageTable | None  # now the receiver's to release; None if preempted at the last moment
-    num_cached_tokens: int
-    error: str | None
 
 
 class Sequence:
     """One stream of tokens, from its arrival to its `Finished`."""
 
-    __slots__ = (
-        "finished",
-        "id",
-        "imported",
-        "lookup",
-        "matcher",
-        "max_length",
-        "max_stored",
-        "namespace",
-        "num_prefilled",
-        "num_prompt_tokens",
-        "outcome",
-        "priority",
-        "prompt_logprobs",
-        "reads_cache",
-        "root",
-        "sampling",
-        "seniority",
-        "tokens",
-        "user",
-    )
-
-    def __init__(self, request: Generate, namespace: str) -> None:
+    def __init__(self, request: Generate, namespace: str, make_proposer: MakeProposer) -> None:
         self.id: SequenceId = request.id
         self.sampling: Sampling = request.sampling
-        self.tokens = request.prompt + request.output  # as far as steps have ended
+        self.tokens = request.prompt + request.output  # without those that are still in flight
         self.num_prompt_tokens = len(request.prompt)
         self.max_length = len(request.prompt) + request.max_tokens
         self.num_prefilled = 0  # tokens that its own chunks computed
         self.prompt_logprobs: list[Logprobs] = []
         self.finished = False
-        self.lookup = Lookup(self.tokens)
+        self._proposer = make_proposer(self.tokens)
         self.matcher: Matcher | None = None  # in step with `tokens`, whatever is preempted
 
         self.user, self.priority = request.user, request.priority
@@ -66,10 +34,10 @@ class Sequence:
         self.reads_cache = request.cache.read
         max_stored = request.cache.max_stored_tokens
         self.max_stored = self.max_length if max_stored is None else max_stored
-        self.root: Root | None = None  # under which it ran last
+        self.last_lease: Lease | None = None  # it may have been unlocked since
         # For one that the engine runs for itself, which sends no output:
-        self.outcome: Future[Computed] | None = None
-        self.imported: list[Piece] = []
+        self.outcome: Future[ComputedPrefix] | None = None
+        self.imported: list[BlockMatch] = []
 
     @property
     def num_cached_tokens(self) -> int:
@@ -90,12 +58,12 @@ class Sequence:
             return 0
         return len(self.prompt_logprobs) if self.scores_prompt else len(self.tokens) - 1
 
-    def guess(self, least_chance: float) -> list[Guess]:
-        """At its next tokens, short of the last that it may have: nothing is drawn after that."""
-        guesses = self.lookup.guess(least_chance)[: self.max_length - len(self.tokens) - 1]
-        if guesses and self.matcher:
-            del guesses[self.matcher.count_allowed([guess.token for guess in guesses]) :]
-        return guesses
+    def propose(self, least_chance: float) -> list[DraftToken]:
+        """A draft that its grammar allows, and that leaves room for the draw that follows it."""
+        draft = self._proposer.propose(least_chance)[: self.max_length - len(self.tokens) - 1]
+        if draft and self.matcher:
+            del draft[self.matcher.count_allowed([each.token for each in draft]) :]
+        return draft
 
 
 @dataclass(slots=True, eq=False)
@@ -104,11 +72,11 @@ class Running:
 
     sequence: Sequence
     slot: Slot
-    table: PageTable
+    lease: Lease
+    to_load: deque[BlockMatch]  # KV that it reads rather than computes
     started: bool = False  # the runner has had its `Admission`
     decoding: bool = False  # its last chunk is planned
-    pieces: deque[Piece] = field(default_factory=deque)  # still to be read from files
 
     @property
     def num_pending(self) -> int:
-        return len(self.sequence.tokens) - self.table.num_computed
+        return len(self.sequence.tokens) - self.lease.num_computed

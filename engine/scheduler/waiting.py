@@ -1,4 +1,4 @@
-"""Who is admitted next."""
+"""The queue of waiting sequences, which decides who is admitted next."""
 
 from bisect import bisect_left, insort
 from collections import OrderedDict

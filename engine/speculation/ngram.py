@@ -1,8 +1,7 @@
-"""Guesses a sequence's next tokens from what followed its last few where they stood before."""
+"""Proposes what followed an earlier occurrence of a sequence's latest tokens."""
 
-from typing import NamedTuple
-
-from ..cache.tree import TOKEN_BYTES, num_common_tokens, pack
+from ..cache.keys import TOKEN_BYTES, num_common_tokens, pack
+from .proposer import DraftToken
 
 MAX_MATCH = 32  # a longer one is no better evidence
 MAX_DRAFT = 15
@@ -12,13 +11,8 @@ _FIRST_CHANCES = (0.1, 0.3, 0.55, 0.75, 0.85, 0.9)
 _FIRST_WEIGHT, _MAX_WEIGHT = 4, 24  # how many outcomes a chance stands for
 
 
-class Guess(NamedTuple):
-    token: int
-    chance: float  # that it and all the guesses before it are right
-
-
-class Lookup:
-    """Each guess is held against what came, drafted or not, so a bad record mends at no cost.
+class NgramProposer:
+    """Learns its chances from every token that comes, drafted or not, so they recover for free.
 
     There is no index. One scan of the packed tokens costs far less than attending to them does.
     """
@@ -31,26 +25,26 @@ class Lookup:
         self._chances = list(_FIRST_CHANCES)
         self._weights = [_FIRST_WEIGHT] * len(_FIRST_CHANCES)
 
-    def guess(self, least_chance: float) -> list[Guess]:
+    def propose(self, least_chance: float) -> list[DraftToken]:
         tokens = self._tokens
         if new := tokens[len(self._packed) // TOKEN_BYTES :]:
             self._learn(new)
             self._packed += pack(new)
             self._search()
-        guesses, chance, period = [], 1.0, len(tokens) - self._source
+        draft, chance, period = [], 1.0, len(tokens) - self._source
         for ahead in range(MAX_DRAFT if self._length else 0):
-            chance *= self._chances[_grade(self._length + ahead)]
+            chance *= self._chances[_bucket(self._length + ahead)]
             if chance < least_chance:
                 break
-            guesses.append(Guess(tokens[self._source + ahead % period], chance))
-        return guesses
+            draft.append(DraftToken(tokens[self._source + ahead % period], chance))
+        return draft
 
     def _learn(self, new: list[int]) -> None:
         for ahead, token in enumerate(new[: MAX_DRAFT + 1] if self._length else ()):
             is_right = token == self._tokens[self._source + ahead]
-            grade = _grade(self._length + ahead)
-            self._weights[grade] = min(self._weights[grade] + 1, _MAX_WEIGHT)
-            self._chances[grade] += (is_right - self._chances[grade]) / self._weights[grade]
+            bucket = _bucket(self._length + ahead)
+            self._weights[bucket] = min(self._weights[bucket] + 1, _MAX_WEIGHT)
+            self._chances[bucket] += (is_right - self._chances[bucket]) / self._weights[bucket]
             if not is_right:
                 break
 
@@ -70,5 +64,5 @@ class Lookup:
             end -= 1
 
 
-def _grade(length: int) -> int:
+def _bucket(length: int) -> int:
     return min(length, MAX_MATCH).bit_length() - 1

@@ -26,9 +26,9 @@ class FakeMatcher:
     def allowed(self, ahead=()):
         return allowed_after([*self._output, *ahead], self._stop_tokens, self._vocab_size)
 
-    def count_allowed(self, guesses):
-        wrong = (i for i, token in enumerate(guesses) if token not in self.allowed(guesses[:i]))
-        return next(wrong, len(guesses))
+    def count_allowed(self, draft):
+        wrong = (i for i, token in enumerate(draft) if token not in self.allowed(draft[:i]))
+        return next(wrong, len(draft))
 
     def masks(self, draft):
         assert self.count_allowed(draft) == len(draft)

@@ -6,7 +6,7 @@ from concurrent.futures import Executor, Future
 from functools import partial
 
 from stoker.engine.cache.tiers.disk.folder import CacheFolder
-from stoker.engine.cache.tiers.disk.tier import Disk
+from stoker.engine.cache.tiers.disk.tier import DiskOptions
 from stoker.engine.engine import Engine, EngineContext
 from stoker.ipc.calls import ListPins, Pin, Prepare, SaveCache
 from stoker.ipc.sampling import Sampling
@@ -29,13 +29,13 @@ def text(length, seed):
 
 
 def check_pages(engine, calls_are_open):
-    """An open call may hold a table that only its task knows of."""
-    pool = engine.pool
-    pinned = [pin.table.held for pin in engine.pins.by_name.values() if pin.table]
+    """An open call may hold a lease that only its task knows of."""
+    pool = engine.cache.pool
+    pinned = [pin.lease.locked for pin in engine.pins.by_name.values() if pin.lease]
     pins = Counter(node for nodes in [pool.system, *pinned] for node in nodes)
-    users = pins + Counter(n for run in engine.roster.running.values() for n in run.table.held)
+    locks = pins + Counter(n for run in engine.admission.running.values() for n in run.lease.locked)
     queued = list(pool.shares.queued())
-    nodes, pending = set(), [*pool.roots.values(), *queued, *users]
+    nodes, pending = set(), [*pool.roots.values(), *queued, *locks]
     while pending:
         if (node := pending.pop()) not in nodes:
             nodes.add(node)
@@ -47,21 +47,21 @@ def check_pages(engine, calls_are_open):
     nodes = [node for node in nodes if node.page >= 0]
     pages = pool.free + [node.page for node in nodes]
     assert len(set(pages)) == len(pages), "one owner for each page"
-    assert pool.num_cached == sum(not node.num_users for node in nodes)
+    assert pool.num_cached == sum(not node.num_locks for node in nodes)
     assert pool.num_pinned == len(pins)
     assert engine.pins.num_pages <= engine.pins.max_pages
     if not calls_are_open:
         assert sorted(pages) == list(range(pool.num_pages)), "free + cached + in use == total"
-        assert all(node.num_users == users[node] for node in nodes)
+        assert all(node.num_locks == locks[node] for node in nodes)
 
     evicted = set()
     for node in queued:
-        assert not node.num_users
+        assert not node.num_locks
         assert node.num_filled
         assert evicted.issuperset(node.children), "only leaves are evicted"
         assert all(child.owner == node.owner for child in node.children)
         evicted.add(node)
-    assert all(node.num_users or node in evicted or node.children for node in nodes)
+    assert all(node.num_locks or node in evicted or node.children for node in nodes)
 
 
 class Threads(Executor):
@@ -108,7 +108,7 @@ class Harness:
         model, disk = model or kv_model(), None
         if folder:
             folder = CacheFolder(folder, model)
-            disk = Disk(folder, disk_bytes, block_tokens, self.writer, self.readers)
+            disk = DiskOptions(folder, disk_bytes, block_tokens, self.writer, self.readers)
         context = EngineContext(
             answer=self._answer,
             is_only_rank=True,
@@ -119,7 +119,7 @@ class Harness:
             clock=lambda: self.now,
         )
         self.engine = Engine(self.runner, context)
-        self.pool, self.running = self.engine.pool, self.engine.roster.running
+        self.pool, self.running = self.engine.cache.pool, self.engine.admission.running
         if folder or system_prompt:
             self.prepared = self.call(Prepare, system_prompt=list(system_prompt))
 

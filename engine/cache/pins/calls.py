@@ -26,26 +26,25 @@ from ....ipc.calls import (
 )
 from ....ipc.sequences import EngineInfo
 from ...tasks import wait
-from ..lease import Claim
-from ..pool import PagePool
+from ..keys import SYSTEM, digest
+from ..prefix_cache import PrefixCache
+from ..tier import BlockMatch
 from ..tiers.disk.folder import reason_of
-from ..tiers.disk.index import Piece
 from ..tiers.disk.kvfile import UnusableError
 from ..tiers.disk.records import PinRecord
-from ..tiers.disk.transfer import Transfer
-from ..tree import SYSTEM, digest
-from .registry import PinnedPrefix, Pins
-from .store import DeclineError, Keeper
+from ..tiers.disk.transfer import KvTransfer
+from .registry import PinnedPrefix, PinRegistry
+from .store import DeclineError, PinStore
 
 
 @dataclass
-class Calls:
+class CallHandler:
     info: EngineInfo
     token_bytes: int
-    pool: PagePool
-    pins: Pins
-    keeper: Keeper
-    transfer: Transfer | None  # None: the runner has no KV to move
+    cache: PrefixCache
+    pins: PinRegistry
+    store: PinStore
+    transfer: KvTransfer | None  # None: the runner has no KV to move
     clock: Callable[[], float]
 
     async def answer(self, call: Call) -> CallAnswer:
@@ -55,7 +54,7 @@ class Calls:
                     if call.system_prompt:
                         self._check_length(SYSTEM, call.system_prompt, "the system prompt")
                     records = [msgpack.decode(pin, type=PinRecord) for pin in call.pins]
-                    await self.keeper.prepare(call.system_prompt, records)
+                    await self.store.prepare(call.system_prompt, records)
                 case Pin():
                     return await self._pin(call)
                 case Unpin():
@@ -71,7 +70,7 @@ class Calls:
                 case Restore():
                     return await self._restore(call)
                 case SaveCache():
-                    if not await self.keeper.save_cache():
+                    if not await self.store.save_cache():
                         raise DeclineError("failed", "the cache folder could not be written")
         except DeclineError as error:
             return Declined(call.id, error.reason, str(error))
@@ -92,20 +91,20 @@ class Calls:
             expires_at=None if call.ttl is None else now + call.ttl,
         )
         pin = PinnedPrefix(record)
-        num_cached = await self.keeper.pin(pin, call.user, imported)
+        num_cached = await self.store.pin(pin, call.user, imported)
         return Pinned(call.id, self._describe(pin), num_cached, msgpack.encode(record))
 
     async def _restore(self, call: Restore) -> Restored:
         namespace = digest(call.namespace)
         tokens, imported = await self._open(Path(call.path))
         self._check_length(namespace, tokens, "the file")
-        table, _ = await self.keeper.compute(namespace, tokens, call.user, imported)
-        table.release()
+        lease, _ = await self.store.compute(namespace, tokens, call.user, imported)
+        self.cache.unlock(lease)
         return Restored(call.id, tokens)
 
     async def _unpin(self, call: Unpin) -> None:
         try:
-            if erasing := self.keeper.unpin(self._find(call)):
+            if erasing := self.store.unpin(self._find(call)):
                 await wait(erasing)
         except OSError as error:
             raise DeclineError(
@@ -114,7 +113,7 @@ class Calls:
                 f"cannot be deleted: {reason_of(error)}",
             ) from None
 
-    async def _open(self, path: Path) -> tuple[list[int], list[Piece]]:
+    async def _open(self, path: Path) -> tuple[list[int], list[BlockMatch]]:
         try:
             return await self._need_transfer().open(path)
         except UnusableError as error:
@@ -125,15 +124,15 @@ class Calls:
     async def _export(self, namespace: str, tokens: list[int], call: Export | Store) -> None:
         transfer = self._need_transfer()
         self._check_length(namespace, tokens, "the prompt")
-        table, _ = await self.keeper.compute(namespace, tokens, call.user, [])
+        lease, _ = await self.store.compute(namespace, tokens, call.user, [])
         try:
-            await transfer.export(table, tokens, Path(call.path))
+            await transfer.export(lease, tokens, Path(call.path))
         except (OSError, UnusableError) as error:
             raise DeclineError("failed", f"cannot write the KV file: {reason_of(error)}") from None
         finally:
-            table.release()
+            self.cache.unlock(lease)
 
-    def _need_transfer(self) -> Transfer:
+    def _need_transfer(self) -> KvTransfer:
         if self.transfer is None:
             raise DeclineError("failed", "this back end cannot export or import KV")
         return self.transfer
@@ -152,10 +151,10 @@ class Calls:
                 f"{what} has {len(tokens)} tokens, and must be shorter than the context of "
                 f"{self.info.context_length}",
             )
-        pool = self.pool
+        pool = self.cache.pool
         # The system prompt must leave a page for requests to run in.
-        room = pool.num_pages - len(pool.system) - (namespace == SYSTEM)
-        if Claim(pool, namespace, tokens, len(tokens) - 1).num_pages > room:
+        room = pool.num_usable - (namespace == SYSTEM)
+        if self.cache.match(namespace, tokens, len(tokens) - 1).num_pages > room:
             raise DeclineError(
                 "no_room",
                 f"{what} has {len(tokens)} tokens, and the KV pool has room for "

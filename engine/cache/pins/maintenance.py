@@ -1,16 +1,18 @@
-"""What pins need when no call asks for it: to expire, or to return to a tier that they had left."""
+"""Background work on pins: they expire, and return to the pool or the disk once there is room."""
 
 from contextlib import suppress
 
-from ...tasks import Tasks, wait
+from ...tasks import TaskLoop, wait
 from ..tiers.disk.tier import DiskTier
-from .registry import PinnedPrefix, Pins
-from .store import DeclineError, Keeper
+from .registry import PinnedPrefix, PinRegistry
+from .store import DeclineError, PinStore
 
 
-class Upkeep:
-    def __init__(self, keeper: Keeper, pins: Pins, disk: DiskTier | None, tasks: Tasks) -> None:
-        self._keeper, self._pins, self._disk = keeper, pins, disk
+class PinMaintenance:
+    def __init__(
+        self, store: PinStore, pins: PinRegistry, disk: DiskTier | None, tasks: TaskLoop
+    ) -> None:
+        self._store, self._pins, self._disk = store, pins, disk
         self._tasks = tasks
         self._is_refilling = False
         if disk:
@@ -19,14 +21,14 @@ class Upkeep:
     @property
     def has_work(self) -> bool:
         # Ahead of the system prompt, a pin that begins with it would take pages of its own for it.
-        must_wait = self._is_refilling or self._keeper.is_preparing or self._pins.displaced
+        must_wait = self._is_refilling or self._store.is_preparing or self._pins.displaced
         return self._pins.needs_refill and not must_wait
 
-    def tend(self, now: float) -> None:
+    def poll(self, now: float) -> None:
         """Called between steps."""
         pins = self._pins
         while pin := pins.expired(now):
-            self._keeper.unpin(pin)
+            self._store.unpin(pin)
         if self.has_work:
             self._is_refilling = True
             self._tasks.spawn(self._refill(pins.may_be_unwritten))
@@ -36,17 +38,17 @@ class Upkeep:
         """One pin at a time, so that requests are not crowded out."""
         pins = self._pins
         for pin in list(pins.by_name.values()):
-            if not (pin.table and (pin.stored or not self._disk)):
+            if not (pin.lease and (pin.stored or not self._disk)):
                 await wait(self._tasks.next_turn())
             if pins.displaced:  # this starts afresh when the room returns
                 pins.may_be_unwritten |= also_on_disk
                 break
             if also_on_disk and not pin.on_disk:
-                await self._keeper.record(pin)
+                await self._store.record(pin)
             can_be_stored = also_on_disk and self._can_be_stored(pin)
-            if pins.is_listed(pin) and (can_be_stored or (not pin.table and pins.may_fit(pin))):
+            if pins.is_listed(pin) and (can_be_stored or (not pin.lease and pins.may_fit(pin))):
                 with suppress(DeclineError):  # the context may have shrunk since it was pinned
-                    await self._keeper.bring_back(pin)
+                    await self._store.refill(pin)
         self._is_refilling = False
 
     def _can_be_stored(self, pin: PinnedPrefix) -> bool:

@@ -1,4 +1,4 @@
-"""The pins' accounts: their names, their hits, their expiry and their share of the pool."""
+"""The list of pins, with their hits, their expiry and their share of the pool."""
 
 from bisect import bisect_left, bisect_right, insort
 from collections import OrderedDict
@@ -7,11 +7,11 @@ from operator import attrgetter
 
 from ....ipc.calls import Tier
 from ....ipc.sequences import SequenceId
-from ..lease import Claim, PageTable
-from ..pool import PagePool
-from ..tiers.disk.index import Block
+from ..keys import TOKEN_BYTES, Key, num_common_tokens, pack
+from ..lease import Lease, PrefixMatch
+from ..prefix_cache import PrefixCache
+from ..tiers.disk.index import DiskBlock
 from ..tiers.disk.records import PinRecord
-from ..tree import TOKEN_BYTES, Key, Node, num_common_tokens, pack
 
 _key_of = attrgetter("key")
 
@@ -20,9 +20,11 @@ _key_of = attrgetter("key")
 class PinnedPrefix:
     record: PinRecord
     key: Key = field(init=False)  # its tokens, packed
-    table: PageTable | None = None  # while it is held in the pool
-    blocks: list[Block] = field(default_factory=list)  # pinned on disk: for all its tokens, or none
-    recorded: bool = False
+    lease: Lease | None = None  # while it is held in the pool
+    blocks: list[DiskBlock] = field(
+        default_factory=list
+    )  # pinned on disk: for all its tokens, or none
+    recorded: bool = False  # its record is on disk
     hits: int = 0
 
     def __post_init__(self) -> None:
@@ -38,25 +40,25 @@ class PinnedPrefix:
 
     @property
     def tier(self) -> Tier:
-        return "memory" if self.table else "disk" if self.stored else "none"
+        return "memory" if self.lease else "disk" if self.stored else "none"
 
 
-class Pins:
-    def __init__(self, pool: PagePool) -> None:
+class PinRegistry:
+    def __init__(self, cache: PrefixCache) -> None:
         self.by_name: dict[tuple[str, str], PinnedPrefix] = {}  # by namespace and name
         self.needs_refill = False  # a pin that is out of a tier may now have a place there
         self.may_be_unwritten = False  # so that refill must see to the disk too
         self.num_tokens = 0  # of all pins, counting what they share each time
-        self._pool = pool
+        self._cache, self._pool = cache, cache.pool
         self._by_tokens: dict[str, list[PinnedPrefix]] = {}  # by namespace, sorted by key
         self._resident: OrderedDict[PinnedPrefix, None] = OrderedDict()  # least recently hit first
         self._expiries: list[tuple[float, str, str]] = []  # sorted
-        self._displacers: set[SequenceId] = set()
+        self._displacers: set[SequenceId] = set()  # those to which a pin has given way
 
     @property
     def max_pages(self) -> int:
         """Half of what the system prompt leaves."""
-        return (self._pool.num_pages - len(self._pool.system)) // 2
+        return self._pool.num_usable // 2
 
     @property
     def num_pages(self) -> int:
@@ -78,13 +80,13 @@ class Pins:
     def in_namespace(self, namespace: str) -> list[PinnedPrefix]:
         return self._by_tokens.get(namespace, [])
 
-    def namesake(self, pin: PinnedPrefix) -> PinnedPrefix | None:
+    def with_same_name(self, pin: PinnedPrefix) -> PinnedPrefix | None:
         """The listed pin of that name, which may be `pin` itself."""
         return self.by_name.get((pin.record.namespace, pin.record.name))
 
     def is_listed(self, pin: PinnedPrefix) -> bool:
         """It may have been unpinned or replaced while a task was waiting."""
-        return self.namesake(pin) is pin
+        return self.with_same_name(pin) is pin
 
     def add(self, pin: PinnedPrefix) -> None:
         record = pin.record
@@ -104,7 +106,7 @@ class Pins:
             del self._by_tokens[record.namespace]
         if record.expires_at is not None:
             self._expiries.remove((record.expires_at, record.namespace, record.name))
-        if pin.table:
+        if pin.lease:
             self._release(pin)
             self.needs_refill = True
 
@@ -118,40 +120,38 @@ class Pins:
             pin = pins[end]
             if key.startswith(pin.key):
                 pin.hits += 1
-                if pin.table:
+                if pin.lease:
                     self._resident.move_to_end(pin)
             else:
                 key = key[: num_common_tokens(key, pin.key) * TOKEN_BYTES]
 
     def may_fit(self, pin: PinnedPrefix) -> bool:
-        """Whether the share has room for a pin, in place of its namesake."""
+        """Whether the share has room for a pin, in place of any of its name."""
         tokens = pin.record.tokens
-        claim = Claim(self._pool, pin.record.namespace, tokens, len(tokens))
-        shared = {node for node in claim.found if node.num_pins}
-        num_freed = len(self._held_only_by_namesake(pin) - shared)
-        return self.num_pages - num_freed + claim.num_pages - len(shared) <= self.max_pages
+        match = self._cache.match(pin.record.namespace, tokens, len(tokens))
+        return (
+            self.num_pages - self._num_freed_by(pin, match) + match.num_unpinned <= self.max_pages
+        )
 
-    def hold(self, pin: PinnedPrefix, table: PageTable) -> bool:
-        """Keep a sealed table if the share has room, once any namesake has been removed."""
-        self._pool.pin(table.held)
-        if self.num_pages - len(self._held_only_by_namesake(pin)) > self.max_pages:
-            self._pool.unpin(table.held)
-            table.release()
+    def hold(self, pin: PinnedPrefix, lease: Lease) -> bool:
+        """Keep the lease if the share has room once `pin` replaces any of its name, or end it."""
+        self._cache.pin(lease)
+        if self.num_pages - self._num_freed_by(pin) > self.max_pages:
+            self._cache.unpin(lease)
             return False
-        pin.table = table
+        pin.lease = lease
         self._resident[pin] = None
-        self._pool.num_releases += 1  # whoever waits for these pages can now make them give way
         return True
 
     def give_way(self, sequence: SequenceId) -> bool:
-        """Release a pin's pages until a sequence has ended. False if no pin holds any."""
+        """Release a pin's pages until a sequence has finished. False if no pin holds any."""
         if not self._resident:
             return False
         self._release(next(iter(self._resident)))
         self._displacers.add(sequence)
         return True
 
-    def note_end(self, sequence: SequenceId) -> None:
+    def note_finished(self, sequence: SequenceId) -> None:
         if sequence in self._displacers:
             self._displacers.remove(sequence)
             self.needs_refill = True
@@ -159,14 +159,13 @@ class Pins:
     def note_unwritten(self) -> None:
         self.needs_refill = self.may_be_unwritten = True
 
-    def _held_only_by_namesake(self, pin: PinnedPrefix) -> set[Node]:
-        old = self.namesake(pin)
-        held = old.table.held if old and old.table else []
-        return {node for node in held if node.num_pins == 1}
+    def _num_freed_by(self, pin: PinnedPrefix, besides: PrefixMatch | None = None) -> int:
+        """Pages that only the pin which `pin` would replace holds."""
+        old = self.with_same_name(pin)
+        return old.lease.num_pinned_alone(besides) if old and old.lease else 0
 
     def _release(self, pin: PinnedPrefix) -> None:
-        assert pin.table is not None
-        self._pool.unpin(pin.table.held)
-        pin.table.release()
-        pin.table = None
+        assert pin.lease is not None
+        self._cache.unpin(pin.lease)
+        pin.lease = None
         del self._resident[pin]

@@ -1,4 +1,4 @@
-"""Puts pins into their tiers, the pool and the disk."""
+"""Puts the KV of pins into the pool and onto the disk."""
 
 import logging
 from collections.abc import Callable
@@ -6,15 +6,14 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Literal
 
-from ...scheduler.sequence import Computed
 from ...tasks import wait
-from ..lease import PageTable
-from ..pool import PagePool
-from ..tiers.disk.index import Piece
+from ..keys import SYSTEM
+from ..lease import ComputedPrefix, Lease
+from ..prefix_cache import PrefixCache
+from ..tier import BlockMatch
 from ..tiers.disk.records import PinRecord
 from ..tiers.disk.tier import DiskTier
-from ..tree import SYSTEM
-from .registry import PinnedPrefix, Pins
+from .registry import PinnedPrefix, PinRegistry
 
 log = logging.getLogger(__name__)
 
@@ -23,10 +22,12 @@ MAX_PINS = 10_000
 MAX_PINNED_TOKENS = 10_000_000
 
 # Runs a prefix as a sequence: (namespace, tokens, user, imported KV).
-Compute = Callable[[str, list[int], str, list[Piece]], Future[Computed]]
+Compute = Callable[[str, list[int], str, list[BlockMatch]], Future[ComputedPrefix]]
 
 
 class DeclineError(Exception):
+    """Becomes the `Declined` that answers a call."""
+
     def __init__(
         self, reason: Literal["invalid", "not_found", "no_room", "failed"], message: str
     ) -> None:
@@ -34,9 +35,11 @@ class DeclineError(Exception):
         self.reason = reason
 
 
-class Keeper:
-    def __init__(self, pool: PagePool, pins: Pins, disk: DiskTier | None, compute: Compute) -> None:
-        self._pool, self._pins, self._disk = pool, pins, disk
+class PinStore:
+    def __init__(
+        self, cache: PrefixCache, pins: PinRegistry, disk: DiskTier | None, compute: Compute
+    ) -> None:
+        self._cache, self._pins, self._disk = cache, pins, disk
         self._compute = compute
         self.is_preparing = False
 
@@ -51,11 +54,9 @@ class Keeper:
             is_recorded = recorded.get(name) == record
             self._pins.add(PinnedPrefix(record, blocks=blocks, recorded=is_recorded))
         if system_prompt:
-            table, _ = await self.compute(SYSTEM, system_prompt, "", [])
-            self._pool.pin(table.nodes)
-            self._pool.system = table.nodes
-            self._pool.num_releases += 1  # what is waiting may need fewer pages now
-            if disk and not await disk.pin(table, system_prompt):
+            lease, _ = await self.compute(SYSTEM, system_prompt, "", [])
+            self._cache.set_system_prompt(lease)
+            if disk and not await disk.pin(lease, system_prompt):
                 log.warning("WARNING: the system prompt could not be stored in the cache folder")
         if disk:
             disk.unpin(found)
@@ -64,21 +65,21 @@ class Keeper:
         self._pins.note_unwritten()
 
     async def compute(
-        self, namespace: str, tokens: list[int], user: str, imported: list[Piece]
-    ) -> tuple[PageTable, int]:
-        """A sealed table for the caller to release, and how many of its tokens were cached."""
+        self, namespace: str, tokens: list[int], user: str, imported: list[BlockMatch]
+    ) -> tuple[Lease, int]:
+        """An inserted lease for the caller to unlock, and how many of its tokens were cached."""
         while True:
-            table, num_cached, error = await wait(self._compute(namespace, tokens, user, imported))
+            lease, num_cached, error = await wait(self._compute(namespace, tokens, user, imported))
             if error:
                 raise DeclineError("invalid" if imported else "failed", error)
-            if table:
-                table.seal()
-                return table, num_cached
+            if lease:
+                self._cache.insert(lease, with_partial_page=True)
+                return lease, num_cached
 
-    async def pin(self, pin: PinnedPrefix, user: str, imported: list[Piece]) -> int:
+    async def pin(self, pin: PinnedPrefix, user: str, imported: list[BlockMatch]) -> int:
         """Returns how many of its tokens were cached."""
         record, pins, disk = pin.record, self._pins, self._disk
-        old = pins.namesake(pin)
+        old = pins.with_same_name(pin)
         if len(pins.by_name) >= MAX_PINS and not old:
             raise DeclineError("no_room", f"there are {MAX_PINS} pins, which is the limit")
         num_more = len(record.tokens) - (len(old.record.tokens) if old else 0)
@@ -88,12 +89,12 @@ class Keeper:
             pins.may_fit(pin) or (disk and disk.has_room_to_pin(record.namespace, record.tokens))
         ):
             raise self._no_room(pin)
-        table, num_cached = await self.compute(record.namespace, record.tokens, user, imported)
+        lease, num_cached = await self.compute(record.namespace, record.tokens, user, imported)
         if disk:
-            pin.blocks = await disk.pin(table, record.tokens)
-        if not pins.hold(pin, table) and not pin.blocks:
+            pin.blocks = await disk.pin(lease, record.tokens)
+        if not pins.hold(pin, lease) and not pin.blocks:
             raise self._no_room(pin)
-        if old := pins.namesake(pin):
+        if old := pins.with_same_name(pin):
             self._remove(old)
         pins.add(pin)
         await self.record(pin)
@@ -111,26 +112,26 @@ class Keeper:
         pins = list(self._pins.by_name.values())
         await disk.check([block for pin in pins for block in pin.blocks])
         for pin in pins:
-            if pin.table and not pin.stored:
+            if pin.lease and not pin.stored:
                 with suppress(DeclineError):
-                    await self.bring_back(pin)
+                    await self.refill(pin)
             await self.record(pin)
-        saved = await disk.save_cache()
+        saved = await disk.save_cache(self._cache.spills)
         return saved and all(pin.recorded for pin in self._pins.by_name.values())
 
-    async def bring_back(self, pin: PinnedPrefix) -> None:
-        """Into each tier that lacks it and has room."""
+    async def refill(self, pin: PinnedPrefix) -> None:
+        """Put its KV into the pool and onto the disk, where either lacks it and has room."""
         pins, disk, record = self._pins, self._disk, pin.record
-        table, _ = await self.compute(record.namespace, record.tokens, "", [])
+        lease, _ = await self.compute(record.namespace, record.tokens, "", [])
         if disk and not pin.stored:
-            blocks = await disk.pin(table, record.tokens)
+            blocks = await disk.pin(lease, record.tokens)
             if pins.is_listed(pin):
                 blocks, pin.blocks = pin.blocks, blocks
             disk.unpin(blocks)
-        if pins.is_listed(pin) and not pin.table:
-            pins.hold(pin, table)
+        if pins.is_listed(pin) and not pin.lease:
+            pins.hold(pin, lease)
         else:
-            table.release()
+            self._cache.unlock(lease)
 
     async def record(self, pin: PinnedPrefix) -> None:
         if self._disk and self._pins.is_listed(pin):
@@ -153,7 +154,7 @@ class Keeper:
             pin.blocks = []
 
     def _no_room(self, pin: PinnedPrefix) -> DeclineError:
-        size = self._pool.page_size
+        size = self._cache.pool.page_size
         message = (
             f"no room to pin {len(pin.record.tokens)} tokens: pins may hold half of the KV pool, "
             f"which is {self._pins.max_pages * size} tokens, and hold {self._pins.num_pages * size}"

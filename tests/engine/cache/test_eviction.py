@@ -2,8 +2,8 @@ import sys
 
 import pytest
 
-from stoker.engine.cache.lease import Claim, PageTable
-from stoker.engine.cache.pool import PagePool
+from stoker.engine.engine import Engine
+from tests.support.fake_model import FakeRunner, engine_info
 from tests.support.harness import Harness, text
 
 
@@ -25,15 +25,19 @@ def count_lines(function):
     return count
 
 
-def claim(pool, tokens, user=""):
-    return PageTable.take(pool, Claim(pool, "", tokens, len(tokens) - 1), 0, user, len(tokens))
+def empty_cache(**info):
+    return Engine(FakeRunner(engine_info(**info))).cache
 
 
-def store(pool, tokens, user=""):
-    table = claim(pool, tokens, user)
-    table.find_start(step=1)
-    table.fill(len(tokens), step=0)
-    table.release()
+def lock(cache, tokens, user=""):
+    return cache.lock(cache.match("", tokens, len(tokens) - 1), 0, user, len(tokens))
+
+
+def store(cache, tokens, user=""):
+    lease = lock(cache, tokens, user)
+    lease.find_start(step=1)
+    lease.fill(len(tokens), step=0)
+    cache.unlock(lease)
 
 
 def test_the_least_recently_used_prompt_is_evicted_from_its_end():
@@ -62,17 +66,17 @@ def test_freed_pages_are_used_before_untouched_ones():
 @pytest.mark.parametrize("user", ["one", "number {}"])
 def test_a_request_costs_no_more_with_more_cached_prompts_or_users(user):
     def lines_for_one_more(num_prompts):
-        pool = PagePool(num_pages=3 * num_prompts, page_size=16)
+        cache = empty_cache(num_pages=3 * num_prompts, page_size=16)
         for number in range(num_prompts):
-            store(pool, [7, 7, 7] + [number] * 37, user.format(number))
-        assert not pool.free
-        return count_lines(lambda: store(pool, [7, 7, 7] + [num_prompts] * 37))
+            store(cache, [7, 7, 7] + [number] * 37, user.format(number))
+        assert not cache.pool.free
+        return count_lines(lambda: store(cache, [7, 7, 7] + [num_prompts] * 37))
 
     assert lines_for_one_more(2000) <= 1.1 * lines_for_one_more(20)
 
 
 def test_a_long_prompt_is_matched_by_the_page_and_not_by_the_token():
-    pool, prompt = PagePool(num_pages=2000, page_size=32), text(40_000, 0)
-    store(pool, prompt)
-    assert count_lines(lambda: claim(pool, prompt)) < len(prompt)
-    assert len(pool.free) == 2000 - 1250 - 1
+    cache, prompt = empty_cache(num_pages=2000, page_size=32), text(40_000, 0)
+    store(cache, prompt)
+    assert count_lines(lambda: lock(cache, prompt)) < len(prompt)
+    assert len(cache.pool.free) == 2000 - 1250 - 1

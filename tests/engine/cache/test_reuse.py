@@ -103,7 +103,7 @@ def test_a_shared_prefix_outlives_the_preemption_of_the_client_that_computes_it(
     harness.submit(text(384, 0) + text(8, 2))  # has less left, so it leads; and it is the newest
     harness.step()
     harness.step_until(lambda: 2 not in harness.running)
-    assert 0 < harness.running[1].table.num_computed < 384
+    assert 0 < harness.running[1].lease.num_computed < 384
     harness.abort(0)
     harness.finish()
     assert harness.runner.num_chunk_tokens == 2 + 384 + 32 + 8

@@ -111,7 +111,7 @@ def test_a_real_back_end_goes_on_after_a_failed_forward_pass(backend, tmp_path, 
         for seed in range(3):
             harness.submit(text(20, 1) + text(9, seed), 10, seed=seed, frequency_penalty=1.0)
         harness.finish()
-        return harness.replies, harness.engine.roster.num_preemptions
+        return harness.replies, harness.engine.admission.num_preemptions
 
     def forward(*arguments):
         if next(calls) in (0, 6):

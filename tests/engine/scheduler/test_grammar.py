@@ -27,7 +27,7 @@ def test_an_abort_spares_the_compiler_its_work():
     assert harness.engine.status().num_waiting == 0
 
 
-def test_constrained_steps_overlap_too():
+def test_steps_with_a_grammar_overlap_too():
     harness = Harness()
     harness.ask(text(9, 1), 50, grammar="stop 99")
     assert all(plan.awaits_masks for plan in harness.runner.plans)

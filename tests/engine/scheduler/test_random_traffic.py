@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from stoker.engine.cache.tiers import loader, saver
+from stoker.engine.cache import loader, saver
 from stoker.ipc.calls import Export, Pin, Pinned, Unpin
 from tests.support.fake_model import GPU, POISON, SLOW_CPU, VOCAB_SIZE, Device
 from tests.support.harness import Harness

@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from .....ipc.errors import StartupError
 from . import records
-from .index import Block
+from .index import DiskBlock
 from .kvfile import KvFile, KvWriter, LaterVersionError, UnusableError
 from .model import KvModel
 from .records import PinRecord
@@ -59,18 +59,18 @@ class CacheFolder:
         self._carried_over = self.path.with_name("pins-carried-over")
         self._is_first = replica == 0
         if self._is_first:
-            self._inherit(top, num_replicas)
+            self._take_over_blocks(top, num_replicas)
         for folder in [self.path, self._pins] if self._is_first else [self.path]:
             for path in _named(folder, _UNFINISHED):
                 _delete(path)
 
-    def scan(self) -> list[Block]:
+    def scan(self) -> list[DiskBlock]:
         """The usable blocks, least recently used first."""
         found = []
         for path in _named(self.path, _BLOCK):
             try:
                 file = KvFile(path, self.model)
-                block = Block(file.prefix, file.start, file.key, file.num_bytes, "stored")
+                block = DiskBlock(file.start, "stored", file.prefix, file.key, file.num_bytes)
                 block.used_at = path.stat().st_mtime_ns
                 if block.file_name != path.name:
                     raise UnusableError("it holds other tokens than its name says")
@@ -88,34 +88,34 @@ class CacheFolder:
                 return shutil.disk_usage(folder).free
         return 0
 
-    def missing(self, blocks: list[Block]) -> list[Block]:
+    def missing(self, blocks: list[DiskBlock]) -> list[DiskBlock]:
         return [block for block in blocks if not os.access(self.path / block.file_name, os.R_OK)]
 
-    def write(self, block: Block, kv: memoryview) -> None:
+    def write(self, block: DiskBlock, kv: memoryview) -> None:
         path = self.path / block.file_name
         with _replacing(path) as file:
             KvWriter(file, self.model, block.key, block.start, block.prefix).append(kv)
         os.utime(path, ns=(block.used_at, block.used_at))
 
-    def read(self, block: Block) -> bytes:
+    def read(self, block: DiskBlock) -> bytes:
         file = KvFile(self.path / block.file_name, self.model)
         if (file.prefix, file.key) != (block.prefix, block.key):
             raise UnusableError("it holds other tokens than its name says")
         return file.read(0)
 
-    def touch(self, blocks: list[Block]) -> None:
+    def touch(self, blocks: list[DiskBlock]) -> None:
         """Carry the order of use over to the next start."""
         for block in blocks:
             with suppress(OSError):
                 os.utime(self.path / block.file_name, ns=(block.used_at, block.used_at))
 
-    def sync(self, blocks: list[Block]) -> None:
+    def sync(self, blocks: list[DiskBlock]) -> None:
         for block in blocks:
             _sync(self.path / block.file_name)
         for folder in (self.path, *self.path.parents[:2]):
             _sync(folder)
 
-    def delete(self, block: Block) -> None:
+    def delete(self, block: DiskBlock) -> None:
         _delete(self.path / block.file_name)
 
     def read_records(self) -> list[PinRecord]:
@@ -194,11 +194,11 @@ class CacheFolder:
         except OSError as error:
             log.warning("WARNING: cannot copy the pins in %s: %s", former, reason_of(error))
 
-    def _inherit(self, top: Path, num_replicas: int) -> None:
+    def _take_over_blocks(self, top: Path, num_replicas: int) -> None:
         """Take over the blocks of replicas that an earlier run had and this one has not."""
         for folder in _named(self.path.parent, _REPLICA):
             if (replica := int(folder.name.removeprefix("replica-"))) >= num_replicas:
-                # One that is locked belongs to a replica on another machine.
+                # One that is locked is still in use by another process.
                 with suppress(StartupError, OSError), lock(top, replica):
                     self.path.mkdir(0o700, exist_ok=True)
                     for path in _named(folder, _BLOCK) + _named(folder, _UNFINISHED):

@@ -1,4 +1,4 @@
-"""What the disk tier holds, as accounts in memory.
+"""What the disk tier holds, as an index in memory.
 
 A prefix is stored in blocks that start at multiples of one size, each in a file of its own. A block
 is found by a hash of all that precedes it, so prefixes share their common blocks, one that grows
@@ -7,14 +7,14 @@ adds only its end, and a block is of use whether those before it are in the pool
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from hashlib import sha256
 from operator import attrgetter
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from ....tasks import Job
-from ...tree import TOKEN_BYTES, Key, num_common_tokens
+from ...keys import TOKEN_BYTES, Key, num_common_tokens
+from ...tier import KvBlock
 
 STALE_NANOSECONDS = 24 * 3600 * 10**9  # unused for so long, a block goes first whoever owns it
 
@@ -22,12 +22,10 @@ _key_of = attrgetter("key")
 
 
 @dataclass(slots=True, eq=False)
-class Block:
+class DiskBlock(KvBlock):
     prefix: str  # a hash of the namespace and of the tokens before `start`
-    start: int
     key: Key  # its own tokens
     num_bytes: int = 0
-    state: Literal["pending", "stored", "gone"] = "pending"
     num_pins: int = 0
     owner: str | None = None  # a user; None if several share it, or an earlier run wrote it
     used_at: int = 0  # Unix time in nanoseconds
@@ -41,21 +39,13 @@ class Block:
         return sha256(self.prefix.encode() + self.key).hexdigest() + ".safetensors"
 
 
-class Piece(NamedTuple):
-    """A block as far as it matches a sequence."""
-
-    block: Block
-    end: int
-    read: Callable[[], Job[bytes]]  # all of the block's KV; if that fails, the block is gone
-
-
-def split(namespace: str, packed: Key, size: int, position: int = 0) -> Iterator[Block]:
+def split(namespace: str, packed: Key, size: int, position: int = 0) -> Iterator[DiskBlock]:
     """The blocks that would hold packed tokens, from the one in which `position` lies."""
     first = position - position % size
     hashed = sha256(f"{namespace}\n".encode() + packed[: first * TOKEN_BYTES])
     for start in range(first, len(packed) // TOKEN_BYTES, size):
         key = packed[start * TOKEN_BYTES : (start + size) * TOKEN_BYTES]
-        yield Block(hashed.hexdigest(), start, key)
+        yield DiskBlock(start, "pending", hashed.hexdigest(), key)
         hashed.update(key)
 
 
@@ -63,7 +53,7 @@ def split(namespace: str, packed: Key, size: int, position: int = 0) -> Iterator
 class _Holding:
     """One owner's part of the evictable blocks, in the same order."""
 
-    blocks: OrderedDict[Block, None] = field(default_factory=OrderedDict)
+    blocks: OrderedDict[DiskBlock, None] = field(default_factory=OrderedDict)
     num_bytes: int = 0
 
 
@@ -73,14 +63,14 @@ class DiskIndex:
         self.target_bytes = max_bytes  # only pins go past this; it is lower on a small volume
         self.num_bytes = 0  # with those that are pending
         self.num_pinned_bytes = 0
-        self._siblings: dict[str, list[Block]] = {}  # by prefix, sorted by key
+        self._siblings: dict[str, list[DiskBlock]] = {}  # by prefix, sorted by key
         # Stored and not pinned, least recently used first.
-        self._evictable: OrderedDict[Block, None] = OrderedDict()
+        self._evictable: OrderedDict[DiskBlock, None] = OrderedDict()
         self._num_evictable_bytes = 0
         self._holdings: dict[str | None, _Holding] = {}
         self._heaviest = _Holding()  # as far as comparing each one that grows can tell
 
-    def closest(self, wanted: Block) -> tuple[Block | None, int]:
+    def closest(self, wanted: DiskBlock) -> tuple[DiskBlock | None, int]:
         """The block that holds the most of `wanted`, and how many tokens that is."""
         siblings = self._siblings.get(wanted.prefix, [])
         middle = bisect_left(siblings, wanted.key, key=_key_of)
@@ -90,11 +80,11 @@ class DiskIndex:
                 best, most = block, common
         return best, most
 
-    def covering(self, wanted: Block) -> Block | None:
+    def covering(self, wanted: DiskBlock) -> DiskBlock | None:
         block, count = self.closest(wanted)
         return block if count == wanted.num_tokens else None
 
-    def outgrown(self, block: Block) -> Block | None:
+    def superseded(self, block: DiskBlock) -> DiskBlock | None:
         """The block that `block` has made needless, by holding all that it does and more."""
         siblings = self._siblings[block.prefix]
         index = bisect_left(siblings, block.key, key=_key_of)
@@ -103,21 +93,21 @@ class DiskIndex:
             return shorter
         return None
 
-    def has_room(self, block: Block, to_pin: bool) -> bool:
+    def has_room(self, block: DiskBlock, to_pin: bool) -> bool:
         """Once all that can be evicted has been."""
         limit = self.max_bytes if to_pin else self.target_bytes
         return self.num_bytes - self._num_evictable_bytes + block.num_bytes <= limit
 
-    def add(self, block: Block) -> None:
+    def add(self, block: DiskBlock) -> None:
         insort(self._siblings.setdefault(block.prefix, []), block, key=_key_of)
         self.num_bytes += block.num_bytes
-        self._file(block)
+        self._update_evictable(block)
 
-    def mark_stored(self, block: Block) -> None:
+    def mark_stored(self, block: DiskBlock) -> None:
         block.state = "stored"
-        self._file(block)
+        self._update_evictable(block)
 
-    def surplus(self, now: int) -> Block | None:
+    def victim(self, now: int) -> DiskBlock | None:
         """The next to remove while the target is exceeded, so that no one user flushes the rest."""
         if self.num_bytes <= self.target_bytes or not self._evictable:
             return None
@@ -127,7 +117,7 @@ class DiskIndex:
             return oldest
         return next(iter(self._heaviest.blocks))
 
-    def remove(self, block: Block) -> None:
+    def remove(self, block: DiskBlock) -> None:
         siblings = self._siblings[block.prefix]
         del siblings[bisect_left(siblings, block.key, key=_key_of)]
         if not siblings:
@@ -135,22 +125,22 @@ class DiskIndex:
         self.num_bytes -= block.num_bytes
         self.num_pinned_bytes -= block.num_bytes if block.num_pins else 0
         block.state = "gone"
-        self._file(block)
+        self._update_evictable(block)
 
-    def touch(self, block: Block, now: int) -> None:
+    def touch(self, block: DiskBlock, now: int) -> None:
         block.used_at = now
         if block in self._evictable:
             self._evictable.move_to_end(block)
             self._holdings[block.owner].blocks.move_to_end(block)
 
-    def pin(self, block: Block, change: Literal[1, -1]) -> None:
+    def pin(self, block: DiskBlock, change: Literal[1, -1]) -> None:
         was_pinned = bool(block.num_pins)
         block.num_pins += change
         if block.state != "gone":
             self.num_pinned_bytes += (bool(block.num_pins) - was_pinned) * block.num_bytes
-        self._file(block)
+        self._update_evictable(block)
 
-    def _file(self, block: Block) -> None:
+    def _update_evictable(self, block: DiskBlock) -> None:
         evictable = block.state == "stored" and not block.num_pins
         if evictable == (block in self._evictable):
             return

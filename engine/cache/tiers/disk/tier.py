@@ -1,22 +1,22 @@
-"""The disk tier: keeps the index and the cache folder in step, from the scheduler's thread."""
+"""The disk tier: keeps the index true to the cache folder, from the scheduler's thread."""
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 
-from ....tasks import Tasks, wait
-from ...lease import PageTable
-from ...pool import PagePool
-from ...tree import TOKEN_BYTES, Node, pack
-from ..saver import DroppedError, Save, Saver
+from ....step import PageId
+from ....tasks import TaskLoop, wait
+from ...keys import TOKEN_BYTES, pack
+from ...lease import Lease
+from ...saver import DroppedError, Save, Saver
+from ...tier import BLOCK_TOKENS, BlockMatch, Spill
 from .folder import CacheFolder, reason_of, warn_unusable
-from .index import Block, DiskIndex, Piece, split
-from .kvfile import SPAN_TOKENS, UnusableError
+from .index import DiskBlock, DiskIndex, split
+from .kvfile import UnusableError
 from .records import PinRecord
-from .spill import Spill, all_spills, spill_of
 
 log = logging.getLogger(__name__)
 
@@ -28,78 +28,90 @@ VOLUME_SHARE = 0.8  # of the space within reach; the rest is left for pins, expo
 
 
 @dataclass(frozen=True)
-class Disk:
+class DiskOptions:
     folder: CacheFolder
     max_bytes: int
-    block_tokens: int = SPAN_TOKENS  # a multiple of the page size
+    block_tokens: int = (
+        BLOCK_TOKENS  # a multiple of the page size, at most `SPAN_TOKENS`
+    )
     # One writer, so that what is done to a file is done in order.
     writer: Executor = field(default_factory=lambda: ThreadPoolExecutor(1, "disk-write"))
     readers: Executor = field(default_factory=lambda: ThreadPoolExecutor(2, "disk-read"))
 
 
 class DiskTier:
-    def __init__(self, disk: Disk, pool: PagePool, tasks: Tasks, saver: Saver) -> None:
+    """A `KvTier` that outlives the process, so it also keeps pins and their records."""
+
+    def __init__(self, disk: DiskOptions, tasks: TaskLoop, saver: Saver) -> None:
+        self.block_tokens = disk.block_tokens
         self.index = DiskIndex(disk.max_bytes)
         self.on_pin_damaged: Callable[[], None] = lambda: None
         self._disk, self._folder = disk, disk.folder
-        self._pool, self._tasks, self._saver = pool, tasks, saver
+        self._tasks, self._saver = tasks, saver
         # Read now: once requests come, another replica may be changing them.
         self._records = disk.folder.read_records()
-        self._writes: dict[Block, Future[None]] = {}  # of the pending blocks
+        self._writes: dict[DiskBlock, Future[None]] = {}  # of the pending blocks
         self._quiet_until = self._measured_until = 0.0
         self._failed_at: float | None = None
         for block in self._folder.scan():
             self.index.add(block)
         self._set_target(self._folder.free_bytes())
-        pool.on_evict = self._on_evict
 
     def take_records(self) -> list[PinRecord]:
-        """Those that earlier processes left. They are given once, and not kept."""
+        """The pin records that earlier processes left. A second call returns none."""
         records, self._records = self._records, []
         return records
 
-    def find(self, namespace: str, tokens: list[int], position: int) -> list[Piece]:
-        """What there is of `tokens` after `position`, in order and perhaps with gaps."""
-        pieces = []
-        for wanted in split(namespace, pack(tokens), self._disk.block_tokens, position):
+    def store(self, spill: Spill) -> None:
+        wanted = self._block_of(spill)
+        if block := self.index.covering(wanted):
+            self._touch([block])
+        else:
+            self._write(wanted, spill.pages, time.time_ns())
+        if time.monotonic() >= self._measured_until:
+            self._measured_until = time.monotonic() + SECONDS_BETWEEN_MEASURES
+            self._tasks.spawn(self._measure_volume())
+
+    def find(self, namespace: str, tokens: list[int], position: int) -> list[BlockMatch]:
+        found = []
+        for wanted in split(namespace, pack(tokens), self.block_tokens, position):
             block, count = self.index.closest(wanted)
             if block and block.start + count > position:
-                pieces.append(Piece(block, block.start + count, partial(self._read, block)))
-        self._touch([piece.block for piece in reversed(pieces)])  # a prefix loses its end first
-        return pieces
+                found.append((block, block.start + count))
+        self._touch([block for block, _ in reversed(found)])  # a prefix loses its end first
+        return [BlockMatch(block, end, partial(self._read, block)) for block, end in found]
 
     def has_room_to_pin(self, namespace: str, tokens: list[int]) -> bool:
         num_bytes = self.index.num_pinned_bytes
-        for wanted in split(namespace, pack(tokens), self._disk.block_tokens):
+        for wanted in split(namespace, pack(tokens), self.block_tokens):
             block = self.index.covering(wanted)
             if not (block and block.num_pins):
                 num_bytes += block.num_bytes if block else self._size_of(wanted)
         return num_bytes <= self.index.max_bytes
 
-    def pin_found(self, namespace: str, tokens: list[int]) -> list[Block]:
-        """Pin the blocks that there are for `tokens`. Those that there are not come back gone."""
+    def pin_found(self, namespace: str, tokens: list[int]) -> list[DiskBlock]:
+        """Pin the blocks of `tokens`. Any that is missing is returned in the state "gone"."""
         blocks = []
-        for wanted in split(namespace, pack(tokens), self._disk.block_tokens):
+        for wanted in split(namespace, pack(tokens), self.block_tokens):
             wanted.state = "gone"
             blocks.append(self.index.covering(wanted) or wanted)
             self.index.pin(blocks[-1], 1)
         return blocks
 
-    async def pin(self, table: PageTable, tokens: list[int]) -> list[Block]:
-        """Put the table's KV on disk for good. Returns the pinned blocks, or none if it cannot."""
-        namespace, size = table.root.namespace, self._pool.page_size
+    async def pin(self, lease: Lease, tokens: list[int]) -> list[DiskBlock]:
+        """Put the lease's KV on disk for good. Returns the pinned blocks, or none if it cannot."""
+        namespace = lease.namespace
         if not self.has_room_to_pin(namespace, tokens):
             return []
         await self._flush()  # evicted blocks may yet be dropped, and take up room until then
         await self._measure_volume()
         blocks = self.pin_found(namespace, tokens)
         await self.check(blocks)
-        for number, wanted in enumerate(split(namespace, pack(tokens), self._disk.block_tokens)):
+        for number, wanted in enumerate(split(namespace, pack(tokens), self.block_tokens)):
             if blocks[number].state == "gone":
-                nodes = table.nodes[wanted.start // size :][: -(-wanted.num_tokens // size)]
-                spill = Spill(wanted, [node.page for node in nodes])
+                pages = lease.pages(wanted.start, wanted.start + wanted.num_tokens)
                 twin = self.index.covering(wanted)  # another pin may have come meanwhile
-                if twin or self._write(spill, time.time_ns(), to_pin=True):
+                if twin or self._write(wanted, pages, time.time_ns(), to_pin=True):
                     blocks[number] = twin or wanted
                     self.index.pin(blocks[number], 1)
         await self._flush()
@@ -109,13 +121,13 @@ class DiskTier:
         self.unpin(blocks)
         return []
 
-    async def check(self, blocks: list[Block]) -> None:
-        """Mark as gone those whose files have been deleted behind our back."""
+    async def check(self, blocks: list[DiskBlock]) -> None:
+        """Mark as gone those whose files have been deleted by someone else."""
         stored = [block for block in blocks if block.state == "stored"]
         for block in await wait(self._disk.writer.submit(self._folder.missing, stored)):
             self._lose(block)
 
-    def unpin(self, blocks: list[Block]) -> None:
+    def unpin(self, blocks: list[DiskBlock]) -> None:
         for block in reversed(blocks):
             self.index.pin(block, -1)
         self._trim()
@@ -126,34 +138,28 @@ class DiskTier:
     def erase(self, record: PinRecord) -> Future[None]:
         return self._disk.writer.submit(self._folder.delete_record, record)
 
-    async def save_cache(self) -> bool:
+    async def save_cache(self, list_spills: Callable[[], Iterable[Spill]]) -> bool:
         """The most valuable go first, since time or room may run out. False if a write failed."""
         self._failed_at = None
         await self._measure_volume()
-        spills = list(all_spills(self._pool, self._disk.block_tokens))
-        self._touch([block for spill in spills if (block := self.index.covering(spill.block))])
+        spills = [(self._block_of(spill), spill.pages) for spill in list_spills()]
+        self._touch([block for wanted, _ in spills if (block := self.index.covering(wanted))])
         now = time.time_ns()
-        for age, spill in enumerate(reversed(spills)):
-            if not self.index.covering(spill.block):
-                self._write(spill, now - age)
+        for age, (wanted, pages) in enumerate(reversed(spills)):
+            if not self.index.covering(wanted):
+                self._write(wanted, pages, now - age)
         await self._flush()
         await wait(self._disk.writer.submit(lambda: None))  # for the deletions
         return self._failed_at is None
 
     def _trim(self) -> None:
-        while block := self.index.surplus(time.time_ns()):
+        while block := self.index.victim(time.time_ns()):
             self._delete(block)
 
-    def _on_evict(self, node: Node) -> None:
-        if spill := spill_of(self._pool, node, self._disk.block_tokens):
-            if block := self.index.covering(spill.block):
-                self._touch([block])
-            else:
-                self._write(spill, time.time_ns())
-        self._saver.note_eviction(node.page)
-        if time.monotonic() >= self._measured_until:
-            self._measured_until = time.monotonic() + SECONDS_BETWEEN_MEASURES
-            self._tasks.spawn(self._measure_volume())
+    def _block_of(self, spill: Spill) -> DiskBlock:
+        (block,) = split(spill.namespace, spill.key, self.block_tokens, spill.start)
+        block.owner = spill.owner
+        return block
 
     async def _measure_volume(self) -> None:
         self._set_target(await wait(self._disk.writer.submit(self._folder.free_bytes)))
@@ -164,22 +170,23 @@ class DiskTier:
         within_reach = int(VOLUME_SHARE * (num_stored + num_free_bytes))
         self.index.target_bytes = min(self.index.max_bytes, within_reach)
 
-    def _write(self, spill: Spill, used_at: int, to_pin: bool = False) -> bool:
-        block = spill.block
+    def _write(
+        self, block: DiskBlock, pages: list[PageId], used_at: int, to_pin: bool = False
+    ) -> bool:
         block.num_bytes, block.used_at = self._size_of(block), used_at
         if not self.index.has_room(block, to_pin):
             return False
         self.index.add(block)
         self._trim()
         write = partial(self._folder.write, block)
-        saving = self._saver.save(Save(spill.pages, block.num_tokens, self._disk.writer, write))
+        saving = self._saver.save(Save(pages, block.num_tokens, self._disk.writer, write))
         self._writes[block] = self._tasks.spawn(self._finish_write(block, saving))
         return True
 
-    async def _finish_write(self, block: Block, saving: Future[None]) -> None:
+    async def _finish_write(self, block: DiskBlock, saving: Future[None]) -> None:
         if await self._attempt(saving):
             self.index.mark_stored(block)
-            if shorter := self.index.outgrown(block):
+            if shorter := self.index.superseded(block):
                 self._delete(shorter)
             if self._failed_at and time.monotonic() - self._failed_at >= SECONDS_BEFORE_RETRY:
                 self._failed_at = None
@@ -209,7 +216,7 @@ class DiskTier:
         for write in list(self._writes.values()):
             await wait(write)
 
-    async def _read(self, block: Block) -> bytes:
+    async def _read(self, block: DiskBlock) -> bytes:
         try:
             return await wait(self._disk.readers.submit(self._folder.read, block))
         except (OSError, UnusableError) as error:
@@ -218,21 +225,21 @@ class DiskTier:
                 self._lose(block)
             return b""
 
-    def _lose(self, block: Block) -> None:
+    def _lose(self, block: DiskBlock) -> None:
         if block.state != "gone":
             self._delete(block)
             if block.num_pins:
                 self.on_pin_damaged()
 
-    def _touch(self, blocks: list[Block]) -> None:
+    def _touch(self, blocks: list[DiskBlock]) -> None:
         for moment, block in enumerate(blocks, time.time_ns()):
             self.index.touch(block, moment)
         if blocks:
             self._disk.writer.submit(self._folder.touch, blocks)
 
-    def _delete(self, block: Block) -> None:
+    def _delete(self, block: DiskBlock) -> None:
         self.index.remove(block)
         self._disk.writer.submit(self._folder.delete, block)
 
-    def _size_of(self, block: Block) -> int:
+    def _size_of(self, block: DiskBlock) -> int:
         return HEADER_BYTES + block.num_tokens * (TOKEN_BYTES + self._folder.model.token_bytes)

@@ -6,15 +6,15 @@ from functools import partial
 from pathlib import Path
 
 from ....tasks import wait
-from ...lease import PageTable
-from ...tree import TOKEN_BYTES, pack
-from ..saver import Save, Saver
-from .index import Block, Piece
+from ...keys import pack
+from ...lease import Lease
+from ...saver import Save, Saver
+from ...tier import BlockMatch, KvBlock
 from .kvfile import SPAN_TOKENS, KvFile, KvWriter, OtherModelError, UnusableError
 from .model import KvModel
 
 
-class Transfer:
+class KvTransfer:
     """Both directions raise `OSError` and `UnusableError`."""
 
     def __init__(self, model: KvModel, saver: Saver, thread: Executor) -> None:
@@ -22,24 +22,23 @@ class Transfer:
         self._saver = saver
         self._thread = thread
 
-    async def export(self, table: PageTable, tokens: list[int], path: Path) -> None:
-        size = table.pool.page_size
+    async def export(self, lease: Lease, tokens: list[int], path: Path) -> None:
         file = await wait(self._thread.submit(lambda: path.open("wb")))
         try:
             writer = await wait(self._thread.submit(KvWriter, file, self._model, pack(tokens)))
             # One at a time, so that the disk tier's saves get their turns.
             for start in range(0, len(tokens), SPAN_TOKENS):
                 end = min(start + SPAN_TOKENS, len(tokens))
-                pages = [node.page for node in table.nodes[start // size : -(-end // size)]]
-                await wait(self._saver.save(Save(pages, end - start, self._thread, writer.append)))
+                save = Save(lease.pages(start, end), end - start, self._thread, writer.append)
+                await wait(self._saver.save(save))
         finally:
             closing: Future[None] = self._thread.submit(file.close)
         await wait(closing)
 
-    async def open(self, path: Path) -> tuple[list[int], list[Piece]]:
-        """Check a whole file. Returns its tokens, and the pieces from which to load their KV.
+    async def open(self, path: Path) -> tuple[list[int], list[BlockMatch]]:
+        """Check a whole file. Returns its tokens, and the blocks from which to load their KV.
 
-        There are no pieces if an earlier release wrote the file while it misread this model.
+        There are no blocks if an earlier release wrote the file while it misread this model.
         """
         file, has_right_kv = await wait(self._thread.submit(self._open, path))
         if file.start:
@@ -47,12 +46,12 @@ class Transfer:
         if not has_right_kv:
             return file.tokens, []
         await wait(self._thread.submit(file.verify))
-        pieces = []
+        blocks = []
         for start in range(0, file.num_tokens, SPAN_TOKENS):
-            key = file.key[start * TOKEN_BYTES : (start + SPAN_TOKENS) * TOKEN_BYTES]
-            block = Block("", start, key, state="stored")
-            pieces.append(Piece(block, start + block.num_tokens, partial(self._read, file, block)))
-        return file.tokens, pieces
+            block, end = KvBlock(start, "stored"), min(start + SPAN_TOKENS, file.num_tokens)
+            read = partial(self._read, file, block)
+            blocks.append(BlockMatch(block, end, read, is_imported=True))
+        return file.tokens, blocks
 
     def _open(self, path: Path) -> tuple[KvFile, bool]:
         try:
@@ -63,7 +62,7 @@ class Transfer:
                     return KvFile(path, former), False
             raise
 
-    async def _read(self, file: KvFile, block: Block) -> bytes:
+    async def _read(self, file: KvFile, block: KvBlock) -> bytes:
         try:
             return await wait(self._thread.submit(file.read, block.start // SPAN_TOKENS))
         except (OSError, UnusableError):

@@ -16,7 +16,7 @@ def test_a_step_that_fails_half_way_changes_no_reply(load, rank_setup, monkeypat
         for seed in range(2):
             harness.submit(text(9, seed), 5, temperature=0, frequency_penalty=1.0)
         harness.finish()
-        return [each.tokens for each in harness.replies], harness.engine.roster.num_preemptions
+        return [each.tokens for each in harness.replies], harness.engine.admission.num_preemptions
 
     def fail_once(*arguments, **options):
         value = real(*arguments, **options)

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from stoker.engine.cache.pins import store as keeper
+from stoker.engine.cache.pins import store
 from stoker.engine.engine import Engine, EngineContext, run
 from stoker.ipc.calls import Done, Export, Pin, Pinned, Prepare, Unpin, Wake
 from tests.support.fake_model import POISON, FakeRunner
@@ -61,7 +61,7 @@ def test_pins_past_half_of_the_pool_are_declined_with_the_numbers():
 
 
 def test_equal_pins_are_bounded_by_their_tokens(monkeypatch):
-    monkeypatch.setattr(keeper, "MAX_PINNED_TOKENS", 100)
+    monkeypatch.setattr(store, "MAX_PINNED_TOKENS", 100)
     harness = small()
     assert all(isinstance(harness.pin(name, text(50, 0)), Pinned) for name in "aba")
     assert harness.pin("c", text(50, 0)).reason == "no_room"
@@ -84,7 +84,7 @@ def test_no_abort_reaches_the_computing_of_a_pin():
     assert harness.runner.num_chunk_tokens == 70
 
 
-def test_a_pin_replaces_its_namesake_unless_it_is_declined():
+def test_a_pin_replaces_the_one_of_its_name_unless_it_is_declined():
     harness = small()
     harness.pin("rules", text(150, 0))
     assert isinstance(harness.pin("rules", text(140, 1)), Pinned)
@@ -186,7 +186,7 @@ def test_an_idle_loop_is_woken_for_an_expiry_and_not_before():
     with pytest.raises(EOFError):
         run(engine, receive, lambda output: None)
     assert all(lateness > -0.01 for lateness in wakes)
-    assert not engine.pool.num_pinned
+    assert not engine.cache.pool.num_pinned
 
 
 @pytest.mark.parametrize("length", [1, 256, 600])

@@ -9,8 +9,8 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
+from stoker.engine.cache.keys import pack
 from stoker.engine.cache.tiers.disk.kvfile import KvFile, KvWriter
-from stoker.engine.cache.tree import pack
 from tests.support.fake_model import kv_model
 from tests.support.harness import Harness
 

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from stoker.engine.cache.tiers import saver
+from stoker.engine.cache import saver
 from stoker.engine.cache.tiers.disk import folder, index, tier
 from stoker.engine.cache.tiers.disk.records import PinRecord
 from stoker.ipc.calls import SaveCache, Unpin

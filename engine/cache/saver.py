@@ -6,8 +6,8 @@ from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
 from itertools import chain
 
-from ...step import PageId, StepPlan
-from ...tasks import Tasks, wait
+from ..step import PageId, StepPlan
+from ..tasks import TaskLoop, wait
 
 STEP_BYTES = 16 << 20  # of KV that one step moves in each direction
 MAX_STEP_BYTES = 64 << 20  # when the pages would otherwise be overwritten first
@@ -15,11 +15,13 @@ MAX_BUFFERED_BYTES = 256 << 20  # out of the pool and not yet written
 
 
 class DroppedError(Exception):
-    """The pages were needed again before the disk could take them."""
+    """The pages were needed again before the tier could take them."""
 
 
 @dataclass(slots=True, eq=False)
 class Save:
+    """Pages to copy out. Once a step has read them, `write` gets their KV on `thread`."""
+
     pages: list[PageId]
     num_tokens: int
     thread: Executor
@@ -30,7 +32,7 @@ class Save:
 class Saver:
     """An evicted page keeps its KV until a step writes to it, so its save can wait until then."""
 
-    def __init__(self, page_size: int, token_bytes: int, tasks: Tasks) -> None:
+    def __init__(self, page_size: int, token_bytes: int, tasks: TaskLoop) -> None:
         self._token_bytes = token_bytes
         self._page_bytes = page_size * token_bytes
         self._tasks = tasks

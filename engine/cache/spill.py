@@ -1,17 +1,10 @@
-"""Works out which block holds a page of the tree."""
+"""Works out which of a tier's blocks a cached page belongs to."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from ....step import PageId
-from ...pool import PagePool
-from ...tree import Node, Root
-from .index import Block, split
-
-
-class Spill(NamedTuple):
-    block: Block
-    pages: list[PageId]
+from .pool import PagePool
+from .tier import Spill
+from .tree import Node, Root
 
 
 def spill_of(pool: PagePool, node: Node, block_tokens: int) -> Spill | None:
@@ -22,25 +15,23 @@ def spill_of(pool: PagePool, node: Node, block_tokens: int) -> Spill | None:
     while node.parent is not None:
         path.append(node)
         node = node.parent
-    if not isinstance(node, Root):  # it was forgotten, as not finite
+    if not isinstance(node, Root):  # it was invalidated
         return None
     path = pool.system[: node.base] + path[::-1]
-    packed = b"".join([step.key for step in path])
-    (block,) = split(node.namespace, packed, block_tokens, (len(path) - 1) * pool.page_size)
-    block.owner = path[-1].owner
-    nodes = path[block.start // pool.page_size :]
+    start = (len(path) - 1) * pool.page_size // block_tokens * block_tokens
+    nodes = path[start // pool.page_size :]
     for covered in nodes:
-        covered.spilled = not covered.num_users
-    return Spill(block, [covered.page for covered in nodes])
+        covered.spilled = not covered.num_locks
+    key = b"".join([each.key for each in path])
+    return Spill(node.namespace, key, start, [each.page for each in nodes], path[-1].owner)
 
 
 def all_spills(pool: PagePool, block_tokens: int) -> Iterator[Spill]:
-    """For the whole cache, roughly in the order in which it would be evicted."""
     queued = list(pool.shares.queued())
     common: dict[Node, None] = {}  # pages of no one user, which come after all that needs them
     for node in queued:
         above, parent = [], node.parent
-        while parent and parent.owner is None and not parent.num_users and parent not in common:
+        while parent and parent.owner is None and not parent.num_locks and parent not in common:
             above.append(parent)
             parent = parent.parent
         common |= dict.fromkeys(reversed(above))

@@ -6,15 +6,17 @@ from concurrent.futures import Future
 from ...ipc.sampling import Grammar
 from ...ipc.sequences import StepOutput
 from .grammar import Compile, Matcher
-from .outputs import Ledger
+from .outputs import OutputProcessor
 from .sequence import Sequence
 
 
-class Compiling:
-    def __init__(self, compile: Compile | None, wake: Callable[[], None], ledger: Ledger) -> None:
+class GrammarQueue:
+    def __init__(
+        self, compile: Compile | None, wake: Callable[[], None], processor: OutputProcessor
+    ) -> None:
         self._compile = compile
         self._wake = wake
-        self._ledger = ledger
+        self._processor = processor
         self._futures: dict[Sequence, Future[Matcher | str]] = {}
 
     def __len__(self) -> int:
@@ -26,13 +28,13 @@ class Compiling:
 
     def add(self, sequence: Sequence, grammar: Grammar, output: StepOutput) -> None:
         if self._compile is None:
-            self._ledger.fail_grammar(sequence, output, "this engine takes none")
+            self._processor.fail_grammar(sequence, output, "this engine takes none")
             return
         so_far = sequence.tokens[sequence.num_prompt_tokens : -1]
         self._futures[sequence] = self._compile(grammar, sequence.sampling.stop_token_ids, so_far)
         self._futures[sequence].add_done_callback(lambda _: self._wake())
 
-    def tend(self, output: StepOutput) -> None:
+    def poll(self, output: StepOutput) -> None:
         """Queue those that are ready, and forget those that were aborted."""
         for sequence, future in list(self._futures.items()):
             if sequence.finished:
@@ -40,8 +42,8 @@ class Compiling:
             elif not future.done():
                 continue
             elif isinstance(matcher := future.result(), str):
-                self._ledger.fail_grammar(sequence, output, matcher)
+                self._processor.fail_grammar(sequence, output, matcher)
             else:
                 sequence.matcher = matcher
-                self._ledger.start(sequence, output)
+                self._processor.start(sequence, output)
             del self._futures[sequence]

@@ -1,0 +1,24 @@
+"""The forms in which the cache compares tokens and namespaces."""
+
+from array import array
+from hashlib import sha256
+
+# Packed tokens, so that comparing a page of them is one memcmp.
+Key = bytes
+TOKEN_BYTES = array("I").itemsize
+SYSTEM = "system"  # the system prompt's namespace, which no digest equals
+
+
+def pack(tokens: list[int]) -> Key:
+    return array("I", tokens).tobytes()
+
+
+def digest(namespace: str) -> str:
+    """The form in which the engine knows a namespace, since only a hash may reach the disk."""
+    return sha256(namespace.encode()).hexdigest()
+
+
+def num_common_tokens(a: Key, b: Key) -> int:
+    size = min(len(a), len(b))
+    difference = int.from_bytes(a[:size], "big") ^ int.from_bytes(b[:size], "big")
+    return (8 * size - difference.bit_length()) // (8 * TOKEN_BYTES)

@@ -1,0 +1,153 @@
+"""The prefix cache's interface: match, lock, insert, evict."""
+
+import time
+from collections.abc import Callable, Iterator
+
+from .keys import TOKEN_BYTES, pack
+from .lease import Lease, PrefixMatch
+from .pool import PagePool
+from .saver import Saver
+from .spill import all_spills, spill_of
+from .tier import KvTier, Spill
+from .tree import Node
+
+
+class PrefixCache:
+    """Lends the pool's pages to sequences, and keeps what they computed for later ones.
+
+    - `match` finds what the pool has of some tokens. It reserves nothing.
+    - `lock` turns a match into a `Lease` on pages for all of those tokens, until `unlock`.
+    - `insert` lets later matches find what a lease has computed since.
+    - `evict` frees a page that nobody has locked, and offers its KV to the tier.
+
+    Between calls every page is free, cached or locked, and whoever has locked a page has locked
+    all before it. Namespaces share only the system prompt. Other folders read the counts of `pool`,
+    and change the cache only through this class and through their leases.
+    """
+
+    def __init__(
+        self,
+        num_pages: int,
+        page_size: int,
+        saver: Saver,
+        tier: KvTier | None = None,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self.pool = PagePool(num_pages, page_size, self.evict, clock)
+        self._saver = saver
+        self._tier = tier
+
+    def match(self, namespace: str, tokens: list[int], num_reusable: int) -> PrefixMatch:
+        """Looks for whole pages among the first `num_reusable` tokens."""
+        keys = self.pool.keys(tokens)
+        whole = keys[: num_reusable // self.pool.page_size]
+        root = self.pool.root(namespace, whole)
+        return PrefixMatch(tokens, num_reusable, keys, root, list(root.descend(whole[root.base :])))
+
+    def lock(self, match: PrefixMatch, sequence_id: int, user: str, max_stored: int) -> Lease:
+        """The pool must have `match.num_unlocked` pages available. Cached ones may be evicted."""
+        pool, root, keys, size = self.pool, match.root, match.keys, self.pool.page_size
+        for node in match.found:
+            pool.lock(node, user)
+        pool.shares.note_activity(user)
+        nodes = pool.system[: root.base] + match.found
+        num_shared = max(len(nodes), min(match.num_reusable, max_stored) // size)
+        parent = match.found[-1] if match.found else root
+        if source := parent.closest(keys[len(nodes)])[0]:
+            pool.touch(source)  # or the pages taken below might evict it before it is copied
+        num_found = len(nodes)
+        nodes += pool.allocate(user, match.num_missing)
+        for index in range(num_found, num_shared):
+            nodes[index].link(parent, keys[index])
+            parent = nodes[index]
+        if (num_listed := min(size - 1, max_stored - num_shared * size)) > 0:
+            # Listed under a short key, the first private page can be copied but not shared.
+            nodes[num_shared].link(parent, keys[num_shared][: num_listed * TOKEN_BYTES])
+        return Lease(
+            pool,
+            root,
+            sequence_id,
+            user,
+            match.tokens,
+            match.num_reusable,
+            max_stored,
+            nodes,
+            num_shared,
+            num_computed=root.base * size,
+        )
+
+    def insert(self, lease: Lease, with_partial_page: bool = False) -> None:
+        """A page that the tree already has is freed, and the lease gets the tree's in its place."""
+        size, end = self.pool.page_size, min(lease.num_computed, lease.max_stored)
+        for index in range(lease.num_shared, end // size):
+            node, twin = _link_next(lease, lease.tokens[index * size : (index + 1) * size])
+            if twin is not None:
+                if twin.num_filled < size:  # its holders get our page and skip ahead
+                    twin.page, node.page = node.page, twin.page
+                    twin.num_filled, twin.writer = size, lease.sequence_id
+                self.pool.lock(twin, lease.user)
+                self.pool.drop(node)
+                lease.nodes[index] = twin
+                lease.num_reported = min(lease.num_reported, index)
+            lease.num_shared += 1
+        if with_partial_page and (start := lease.num_shared * size) < end:
+            _link_next(lease, lease.tokens[start:end])
+
+    def unlock(self, lease: Lease) -> None:
+        """End a lease. What it computed stays cached, and its other pages are freed."""
+        self.insert(lease, with_partial_page=True)
+        for node in reversed(lease.locked):
+            self.pool.unlock(node, lease.user)
+        self.pool.shares.note_activity(lease.user)
+        self.pool.num_releases += 1
+
+    def evict(self) -> None:
+        """There must be a cached page. The pool calls this whenever it has none free."""
+        victim = self.pool.victim()
+        if self._tier:
+            if spill := spill_of(self.pool, victim, self._tier.block_tokens):
+                self._tier.store(spill)
+            self._saver.note_eviction(victim.page)
+        self.pool.drop_cached(victim)
+
+    def clear(self) -> None:
+        """Free every cached page, and offer none to the tier."""
+        while self.pool.num_cached:
+            self.pool.drop_cached(self.pool.victim())
+
+    def invalidate(self, lease: Lease) -> None:
+        """Its sequence's logits were not finite: hide the KV that may be to blame from matches."""
+        self.pool.invalidate(lease.root, lease.tokens, writer=lease.sequence_id)
+
+    def pin(self, lease: Lease) -> None:
+        """Count a lease's pages as pinned, and no longer against any user."""
+        for node in lease.locked:
+            self.pool.num_pinned += not node.num_pins
+            node.num_pins += 1
+            self.pool.shares.set_owner(node, None)
+        self.pool.num_releases += 1  # whoever waits for these pages can now make them give way
+
+    def unpin(self, lease: Lease) -> None:
+        """Also unlocks it."""
+        for node in lease.locked:
+            node.num_pins -= 1
+            self.pool.num_pinned -= not node.num_pins
+        self.unlock(lease)
+
+    def set_system_prompt(self, lease: Lease) -> None:
+        """Pin it for good, and let every namespace read it."""
+        self.pin(lease)
+        self.pool.system = lease.nodes
+
+    def spills(self) -> Iterator[Spill]:
+        """All that is cached and was not offered to the tier yet, roughly in eviction's order."""
+        return all_spills(self.pool, self._tier.block_tokens) if self._tier else iter(())
+
+
+def _link_next(lease: Lease, tokens: list[int]) -> tuple[Node, Node | None]:
+    """Enter its first private page in the tree. Returns that, and any sibling with the same key."""
+    node, parent, key = lease.nodes[lease.num_shared], lease.parent(lease.num_shared), pack(tokens)
+    twin = parent.child(key)
+    node.link(parent, key)
+    node.num_filled, node.writer = len(tokens), lease.sequence_id
+    return node, twin
