@@ -53,6 +53,7 @@ class Placement(Struct, frozen=True, kw_only=True):
     replica: int = 0
     rank: int = 0  # within its replica
     tp_size: int = 1
+    dp_size: int = 1  # replicas, whose ranks 0 are all on node 0
     local_index: int = 0  # among this machine's scheduler processes; also its GPU's index
     local_count: int = 1  # scheduler processes that share this machine's cores and memory
 

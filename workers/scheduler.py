@@ -20,7 +20,7 @@ from ..hub.held import guarded
 from ..ipc.calls import Wake
 from ..ipc.channels import DETOKENIZER, Inbox, Sender
 from ..ipc.lifecycle import Loading, Ready
-from ..ipc.settings import EngineSettings
+from ..ipc.settings import EngineSettings, Placement
 from .child import Child, run_child
 from .grammar.compiler import Compiler
 
@@ -72,11 +72,6 @@ def schedule(child: Child, runner: Runner, settings: EngineSettings, model: KvMo
     itself = Sender(child.directory, name)
     # Without a disk tier, the weights are hashed at the first export or import.
     model.identify = guarded(model.identify, settings)
-    disk = None
-    if settings.cache_dir:
-        num_replicas = max(placement.local_count // placement.tp_size, 1)  # on this machine
-        folder = CacheFolder(Path(settings.cache_dir), model, placement.replica, num_replicas)
-        disk = DiskOptions(folder, int(settings.cache_disk_gb * 1e9) // num_replicas)
     compiler = Compiler(settings, runner.info.vocab_size)
     context = EngineContext(
         answer=child.frontend.send,
@@ -85,12 +80,20 @@ def schedule(child: Child, runner: Runner, settings: EngineSettings, model: KvMo
         replica=placement.replica,
         is_only_rank=placement.tp_size == 1,
         model=model,
-        disk=disk,
+        disk=open_disk(settings, placement, model),
     )
     engine = Engine(runner, context)
     detokenizer = Sender(child.directory, DETOKENIZER)
     child.announce(Ready(name, engine=runner.info))
     run(engine, inbox.receive_all, detokenizer.send)
+
+
+def open_disk(settings: EngineSettings, placement: Placement, model: KvModel) -> DiskOptions | None:
+    """This replica's part of the cache folder, and of its size limit."""
+    if not settings.cache_dir:
+        return None
+    folder = CacheFolder(Path(settings.cache_dir), model, placement.replica, placement.dp_size)
+    return DiskOptions(folder, int(settings.cache_disk_gb * 1e9) // placement.dp_size)
 
 
 if __name__ == "__main__":

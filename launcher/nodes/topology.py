@@ -43,6 +43,7 @@ class Topology:
                 replica=index // share,
                 rank=node * share + index % share,
                 tp_size=self.tp_size,
+                dp_size=self.dp_size,
                 local_index=index,
                 local_count=self.local_count,
             )
