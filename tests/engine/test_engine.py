@@ -1,3 +1,5 @@
+from itertools import count
+
 import pytest
 
 from stoker.engine.engine import Engine, drain, run
@@ -16,43 +18,49 @@ def request(id, max_tokens):
 
 
 def serve(runner, batches):
-    """Hand over one batch at each `receive`, until the loop would sleep."""
-    sent, blocks = [], []
+    """Hands over a batch at each `receive`. Returns what was sent when the loop goes to sleep."""
+    sent, polls = [], count()
 
     def receive(block):
-        blocks.append(block)
+        assert next(polls) < 1000, "the loop spins"
         if block and not batches:
             raise WouldBlockError
         return batches.pop(0) if batches else []
 
     with pytest.raises(WouldBlockError):
         run(Engine(runner), receive, sent.append)
-    return sent, blocks
+    return sent
 
 
 def test_a_request_is_forwarded_ahead_of_its_output():
-    sent, _ = serve(FakeRunner(), [[request(0, 5)]])
+    sent = serve(FakeRunner(), [[request(0, 5)]])
     assert sent[0] == request(0, 5)
     assert [token for output in sent[1:] for token in output.tokens] == solo(sent[0]).tokens
 
 
-def test_the_loop_blocks_when_idle_and_only_then():
+def test_the_loop_sleeps_only_once_its_work_is_done():
     runner = FakeRunner()
-    _, blocks = serve(runner, [[request(0, 5)]])
-    assert blocks == [True] + [False] * 5 + [True]
+    sent = serve(runner, [[request(0, 5)]])
+    assert [end for output in sent[1:] for end in output.finished] == [Finished(0, "length")]
     assert not runner.pending
+
+
+def test_a_message_is_read_while_a_sequence_runs():
+    sent = serve(FakeRunner(), [[request(0, 500)], [], [], [Abort([0])]])
+    assert [end for output in sent[1:] for end in output.finished] == [Finished(0, "abort")]
 
 
 def test_an_abort_right_behind_its_request_is_answered_without_a_step():
     runner = FakeRunner()
-    sent, _ = serve(runner, [[request(0, 5), Abort([0])]])
+    sent = serve(runner, [[request(0, 5), Abort([0])]])
     assert [end for output in sent[1:] for end in output.finished] == [Finished(0, "abort")]
     assert not runner.plans
 
 
 def test_the_next_step_is_launched_before_this_one_is_read():
     runner = FakeRunner()
-    assert [len(runner.pending) for _ in drain(runner, [request(0, 5)])] == [1, 1, 1, 1, 0]
+    list(drain(runner, [request(0, 5)]))
+    assert runner.num_overlapped == len(runner.plans) - 1 > 0
 
 
 def test_each_drain_starts_with_an_empty_cache():

@@ -10,7 +10,7 @@ from tests.support.harness import Harness, text
 
 
 def last_status(batches):
-    sent, _ = serve(FakeRunner(), batches)
+    sent = serve(FakeRunner(), batches)
     return [out.status for out in sent if isinstance(out, StepOutput) and out.status][-1]
 
 
@@ -45,9 +45,9 @@ def test_the_status_tells_running_from_waiting():
 
 
 def test_the_last_status_sent_is_current():
-    ended = last_status([[request(0, 5)]])
-    assert (ended.num_running, ended.running_tokens, ended.cached_tokens) == (0, 0, 32)
-    assert ended.free_tokens == 512 * 16 - 32
+    finished = last_status([[request(0, 5)]])
+    assert (finished.num_running, finished.running_tokens, finished.cached_tokens) == (0, 0, 32)
+    assert finished.free_tokens == 512 * 16 - 32
     pin = Pin(id=0, name="a", source=text(40, 0))
     assert last_status([[pin]]).pinned_tokens == 48
     unpinned = last_status([[pin], *[[]] * 5, [Unpin(id=1, name="a")]])
