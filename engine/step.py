@@ -78,7 +78,7 @@ class StepPlan(Struct, array_like=True):
     # in after its own. As long as the draws equal them, each one yields one more draw.
     drafts: dict[int, list[int]] = {}
     chunks: list[Chunk] = []
-    awaits_masks: bool = False  # nothing is drawn until `PendingStep.constrain` is called
+    awaits_masks: bool = False  # nothing is drawn until `PendingStep.set_masks` is called
 
 
 class Masks(Struct, array_like=True):
@@ -106,7 +106,7 @@ class StepResult(Struct):
 
 
 class PendingStep(Protocol):
-    def constrain(self, masks: Masks) -> None:
+    def set_masks(self, masks: Masks) -> None:
         """Called once if the plan awaits masks, before `result` and before the next launch."""
         ...
 

@@ -54,9 +54,9 @@ class Leader:
         self._num_pending += 1
         return _LedStep(self, self._runner.launch(plan))
 
-    def constrain(self, step: PendingStep, masks: Masks) -> None:
+    def set_masks(self, step: PendingStep, masks: Masks) -> None:
         self._channel.send(masks, self._checksum)
-        step.constrain(masks)
+        step.set_masks(masks)
 
     def wait_for(self, step: PendingStep) -> StepResult:
         self._num_pending -= 1
@@ -73,8 +73,8 @@ class _LedStep:
     leader: Leader
     step: PendingStep
 
-    def constrain(self, masks: Masks) -> None:
-        self.leader.constrain(self.step, masks)
+    def set_masks(self, masks: Masks) -> None:
+        self.leader.set_masks(self.step, masks)
 
     def result(self) -> StepResult:
         return self.leader.wait_for(self.step)
@@ -97,7 +97,7 @@ def follow(runner: Runner, channel: PlanChannel) -> NoReturn:
             masks, _ = channel.receive(Masks)
             assert launched is not None
             assert masks is not None
-            launched.constrain(masks)
+            launched.set_masks(masks)
 
 
 def _checksum(result: StepResult) -> int:

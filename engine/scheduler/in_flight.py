@@ -54,7 +54,7 @@ class InFlightSteps:
             masks = make_masks(launched.step.plan, matchers)
             pending, launched.pending = launched.pending, None
             assert pending is not None
-            pending.constrain(masks)
+            pending.set_masks(masks)
             launched.pending = pending
 
     def abandon(self, output: StepOutput) -> list[ScheduledStep]:
@@ -64,7 +64,7 @@ class InFlightSteps:
                 self.commit_oldest(output)
             elif later := self._steps[-1].pending:
                 if self._steps[-1].step.plan.awaits_masks:
-                    later.constrain(Masks())
+                    later.set_masks(Masks())
                 later.result()
         except Exception as error:
             if not (self.has_failed and is_out_of_memory(error)):

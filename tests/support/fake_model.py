@@ -153,7 +153,7 @@ class Pending:
         self._runner, self._plan = runner, plan
         self.computed = None if plan.awaits_masks else runner.compute(plan, {})
 
-    def constrain(self, masks):
+    def set_masks(self, masks):
         assert self.computed is None
         size, allowed = mask_bytes(self._runner.info.vocab_size), {}
         assert len(masks.bits) == size * len(masks.draws)

@@ -43,7 +43,7 @@ class _Pending:
     step: Future[StepResult]
     masks: Future[Masks]
 
-    def constrain(self, masks: Masks) -> None:
+    def set_masks(self, masks: Masks) -> None:
         self.masks.set_result(masks)
 
     def result(self) -> StepResult:

@@ -72,7 +72,7 @@ class _Pending:
     ended: torch.cuda.Event | None = None
 
     @torch.inference_mode()
-    def constrain(self, masks: Masks | None) -> None:
+    def set_masks(self, masks: Masks | None) -> None:
         self.drawn = self.rest(masks) if self.rest else None
         self.rest, self.ended = None, _mark()  # which lets go of the logits
 
@@ -168,7 +168,7 @@ class CudaRunner:
         rest = self._run(plan) if plan.decode_slots or plan.chunks else None
         pending = _Pending(started, saved, rest)
         if not plan.awaits_masks:
-            pending.constrain(None)
+            pending.set_masks(None)
         return pending
 
     def _run(self, plan: StepPlan) -> Callable[[Masks | None], _Drawn]:

@@ -29,7 +29,7 @@ class InstantStep:
     num_samples: int
     seconds: float
 
-    def constrain(self, masks: Masks) -> None:
+    def set_masks(self, masks: Masks) -> None:
         pass
 
     def result(self) -> StepResult:

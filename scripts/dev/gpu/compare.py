@@ -113,8 +113,8 @@ class _RecordedStep:
     pending: PendingStep
     results: list[StepResult]
 
-    def constrain(self, masks: Masks) -> None:
-        self.pending.constrain(masks)
+    def set_masks(self, masks: Masks) -> None:
+        self.pending.set_masks(masks)
 
     def result(self) -> StepResult:
         result = self.pending.result()

@@ -48,7 +48,7 @@ def _draws(runner: Runner, options: list[Sampling], masks: Masks | None) -> list
         plan.awaits_masks = masks is not None
         step = runner.launch(plan)
         if masks is not None:
-            step.constrain(masks)
+            step.set_masks(masks)
         result = step.result()
         draws += [(token, result.logprobs[index]) for index, token in enumerate(result.tokens)]
         plan = StepPlan(decode_slots=slots, decode_positions=[len(p) + count for p in prompts])

@@ -51,7 +51,7 @@ def num_rows(plan):
     return len(plan.decode_slots) + sum(len(chunk.tokens) for chunk in plan.chunks)
 
 
-@pytest.mark.parametrize("stage", ["launch", "constrain", "result"])
+@pytest.mark.parametrize("stage", ["launch", "set_masks", "result"])
 @pytest.mark.parametrize("seed", range(6))
 def test_steps_that_fail_at_random_change_no_reply_and_spoil_no_cache(stage, seed):
     rng = random.Random(seed)

@@ -31,9 +31,7 @@ VOLUME_SHARE = 0.8  # of the space within reach; the rest is left for pins, expo
 class DiskOptions:
     folder: CacheFolder
     max_bytes: int
-    block_tokens: int = (
-        BLOCK_TOKENS  # a multiple of the page size, at most `SPAN_TOKENS`
-    )
+    block_tokens: int = BLOCK_TOKENS  # a multiple of the page size, at most `SPAN_TOKENS`
     # One writer, so that what is done to a file is done in order.
     writer: Executor = field(default_factory=lambda: ThreadPoolExecutor(1, "disk-write"))
     readers: Executor = field(default_factory=lambda: ThreadPoolExecutor(2, "disk-read"))
