@@ -32,6 +32,14 @@ class ApiError(Exception):
         return cls(400, f"Invalid '{param}': {problem}", param)
 
     @classmethod
+    def unsupported_content(cls, param: str, kind: str) -> Self:
+        message = (
+            f"Invalid '{param}': content of type {kind[:40]!r} is not supported. "
+            "This server takes only text: images, audio and files are not supported."
+        )
+        return cls(400, message, param, "unsupported_content")
+
+    @classmethod
     def busy(cls, status: int, problem: str, code: str) -> Self:
         error = cls(status, f"The server is busy: {problem}. Try again shortly.", code=code)
         error.headers["Retry-After"] = str(RETRY_AFTER_SECONDS)
@@ -59,7 +67,7 @@ class ApiError(Exception):
         return error
 
     def body(self) -> dict[str, Any]:
-        """In OpenAI's shape."""
+        """The error as JSON in OpenAI's shape, which is the default for every route."""
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         kind = KINDS.get(self.status, kind)
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}

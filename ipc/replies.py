@@ -62,7 +62,7 @@ Part = ReasoningPart | TextPart | CallPart | ArgumentsPart
 
 
 def join_parts(parts: list[Part]) -> list[Part]:
-    """Neighbours of a kind become one part, and each call gets its whole arguments."""
+    """Joins neighbours of one kind into one part, and gives each call its whole arguments."""
     runs: list[tuple[Part, list[str]]] = []
     for part in parts:
         if isinstance(part, CallPart):

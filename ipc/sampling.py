@@ -8,7 +8,7 @@ Grammar = str
 
 
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Already validated: the engine trusts every value.
+    """How to draw a sequence's tokens. The frontend has validated it, so the engine trusts it.
 
     Applied in this order: repetition penalty, presence and frequency penalties, logit bias,
     `min_tokens`, a grammar, temperature, top-k, top-p (over what top-k kept), min-p.

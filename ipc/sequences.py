@@ -73,7 +73,7 @@ class Prefilled(Struct, array_like=True):
 
 
 class Finished(Struct, array_like=True):
-    """Every `Generate` is answered by exactly one of these."""
+    """A sequence has finished. Every `Generate` is answered by exactly one of these."""
 
     id: SequenceId
     reason: FinishReason
@@ -90,7 +90,7 @@ class Launched(Struct, array_like=True):
 
 
 class ReplicaStatus(Struct, frozen=True, kw_only=True):
-    """The four counts of tokens are of whole pages, and add up to the pool."""
+    """A replica's load. The four counts of tokens are of whole pages, and add up to the pool."""
 
     replica: int
     started_at: float = 0.0  # `time.monotonic()`; it tells a scheduler from the one it replaced
@@ -122,8 +122,8 @@ class StepOutput(Struct, tag=True, kw_only=True):
     launched: list[Launched] = []
     progress: list[tuple[SequenceId, int]] = []  # tokens computed of prompts that are not yet whole
     prefilled: list[Prefilled] = []
-    drafted: list[tuple[SequenceId, int]] = []  # guessed tokens that were checked, right or wrong
-    ids: list[SequenceId] = []  # once more for each right guess
+    drafted: list[tuple[SequenceId, int]] = []  # draft tokens that were checked, right or wrong
+    ids: list[SequenceId] = []  # once more for each accepted draft token
     tokens: list[int] = []  # `tokens[i]` is the next token of `ids[i]`; a stop token is sent too
     logprobs: dict[int, Logprobs] = {}  # by index into `tokens`
     finished: list[Finished] = []

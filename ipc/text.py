@@ -15,7 +15,7 @@ class TokenLogprobs(Struct, array_like=True):
 
 
 class PrefilledText(Struct, array_like=True):
-    """A sequence's prompt is computed."""
+    """`Prefilled`, with the prompt's text and logprobs if they are to be echoed."""
 
     id: SequenceId
     num_cached_tokens: int
@@ -24,7 +24,7 @@ class PrefilledText(Struct, array_like=True):
 
 
 class FinishedText(Struct, array_like=True):
-    """The last word on a sequence. After a stop string the scheduler is still running it."""
+    """`Finished`, with the last text. After a stop string the scheduler still runs the sequence."""
 
     id: SequenceId
     reason: FinishReason
@@ -37,7 +37,7 @@ class FinishedText(Struct, array_like=True):
 
 
 class StepText(Struct, tag=True):
-    """All that one step produced, to be read in the order of the fields."""
+    """`StepOutput` with its text: all that one step produced, to be read in field order."""
 
     launched: list[Launched] = []
     progress: list[tuple[SequenceId, int]] = []  # tokens computed of prompts that are not yet whole

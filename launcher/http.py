@@ -8,18 +8,17 @@ import resource
 import socket
 from collections.abc import AsyncIterator
 from functools import partial
+from pathlib import Path
 
 from aiohttp import web
 
-from ..frontend.api.common.queueing import RequestQueue
-from ..frontend.api.llamacpp.routes import LlamaRoutes
-from ..frontend.api.llamacpp.slot_files import SlotFiles
+from ..frontend.api.common.base import ApiSettings
 from ..frontend.app import create_app
 from ..frontend.client.client import EngineClient
 from ..frontend.http.connections import Connection, Connections
+from ..frontend.http.gate import Gate
 from ..frontend.http.listener import Listener
 from ..frontend.http.origins import Origins
-from ..frontend.http.transfers import Transfers
 from ..frontend.limits import MAX_CONNECTIONS
 from .settings import ServerSettings
 
@@ -34,23 +33,24 @@ async def serve_http(
     port: socket.socket,
     settings: ServerSettings,
     client: EngineClient,
-    transfers: Transfers,
-    slot_files: SlotFiles | None,
+    gate: Gate,
+    directory: Path,
 ) -> AsyncIterator[str]:
     """Gives the server's URL."""
-    name, http = settings.served_model_name, settings.http
+    http = settings.http
     host, number = port.getsockname()[:2]
     is_loopback = ipaddress.ip_address(host).is_loopback
-    max_running = settings.engine.max_running_requests * len(client.tracker.replicas)
-    app = create_app(
-        client,
-        transfers,
-        name,
-        http,
-        Origins(http.cors_origins, bool(http.api_keys), is_loopback),
-        RequestQueue(client.tracker, max_running, http.max_queued_requests),
-        LlamaRoutes(client, name, slot_files, settings.lists_slots),
+    origins = Origins(http.cors_origins, bool(http.api_keys), is_loopback)
+    api_settings = ApiSettings(
+        model_name=settings.served_model_name,
+        max_running_requests=settings.engine.max_running_requests,
+        # The cache folder is on a disk, whereas the temporary one may be held in memory.
+        transfer_folder=Path(settings.engine.cache_dir or directory) / "transfers",
+        num_slots=settings.num_slots,
+        lists_slots=settings.lists_slots,
+        slot_folder=settings.slot_folder,
     )
+    app = create_app(client, gate, origins, http, api_settings)
     url = f"http://[{host}]:{number}" if ":" in host else f"http://{host}:{number}"
     async with listen(app, port, Connections(http.client_timeout, _max_connections())):
         log.info("listening on %s", url)

@@ -6,13 +6,11 @@ import gc
 import logging
 import signal
 from functools import partial
-from pathlib import Path
 
 from msgspec.structs import replace
 
-from ..frontend.api.llamacpp.slot_files import SlotFiles
 from ..frontend.client.client import EngineClient
-from ..frontend.http.transfers import Transfers
+from ..frontend.http.gate import Gate
 from ..hub.find import find_model
 from ..hub.held import hold
 from ..ipc.errors import StartupError
@@ -64,7 +62,6 @@ class Launcher:
             workers=[worker.role.name for worker in plan.workers],
             tokenizers=[worker.role.name for worker in plan.tokenizers],
             replicas=[worker.role.name for worker in plan.leaders],
-            num_slots=settings.num_slots,
         )
         self._shutdown = shutdown = Shutdown()
         self._tasks = BackgroundTasks(shutdown.stop)
@@ -74,13 +71,9 @@ class Launcher:
             else HeadNode(settings.topology, sockets, shutdown, self._on_loss)
         )
         self._recovery = Recovery(
-            settings.recovery, plan, supervisor, self._client, self._node, self._tasks
+            settings.recovery, plan, supervisor, self._client.outages, self._node, self._tasks
         )
-        # The cache folder is on a disk, whereas the temporary one may be held in memory.
-        self._transfers = Transfers(
-            Path(settings.engine.cache_dir or supervisor.directory) / "transfers"
-        )
-        self._slot_files = SlotFiles(settings.slot_folder) if settings.slot_folder else None
+        self._gate = Gate()
         self._is_serving = False
         self._is_leaving = False  # and waits for node 0 to drain
 
@@ -98,14 +91,14 @@ class Launcher:
             stack.callback(tasks.start(client.listen(self._on_loss)).cancel)
             url = None
             if self._http is not None:
-                parts = settings, client, self._transfers, self._slot_files
+                parts = settings, client, self._gate, self._supervisor.directory
                 url = await stack.enter_async_context(serve_http(self._http, *parts))
             starting.append(tasks.start(self._prepare(url)))
 
             await shutdown.begun.wait()
             for task in starting:
                 task.cancel()
-            await shutdown.drain(client.gate, settings.recovery.drain_timeout)
+            await shutdown.drain(self._gate, settings.recovery.drain_timeout)
             self._recovery.end()
             cause = f": {shutdown.cause}" if shutdown.cause else ""
             client.close(f"The server is shutting down{cause}.")
@@ -172,9 +165,6 @@ class Launcher:
     async def _prepare(self, url: str | None) -> None:
         model = await self._client.prepare()
         if url is not None:
-            self._transfers.clear()  # only now is the cache folder known to be this server's
-            if self._slot_files:
-                self._slot_files.unfinished.clear()
             self._is_serving = True
             self._recovery.begin()
         gc.freeze()  # what is loaded stays, and walking it would pause the streams

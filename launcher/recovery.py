@@ -8,7 +8,7 @@ from typing import Literal, NoReturn
 
 from msgspec.structs import replace
 
-from ..frontend.client.client import EngineClient
+from ..frontend.client.outages import Outages
 from ..hub.held import find_change
 from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Role, WorkerSettings
@@ -44,13 +44,13 @@ class Recovery:
         settings: RecoverySettings,
         plan: WorkerPlan,
         supervisor: Supervisor,
-        client: EngineClient,
+        outages: Outages,
         node: HeadNode | FollowerNode,
         tasks: BackgroundTasks,
     ) -> None:
         self._settings = settings
         self._supervisor = supervisor
-        self._client = client
+        self._outages = outages
         self._node = node
         self._tasks = tasks
         self._states = [_State(group) for group in plan.restart_groups]
@@ -119,12 +119,11 @@ class Recovery:
             return
         state.num_failed_starts += state.down_since is not None
         # Singling out a culprit takes crashes of our own making, which prove nothing more.
-        was_trial = self._client.outages.begin(group.inbox, group.name)
+        was_trial = self._outages.begin(group.inbox, group.name)
         if not was_trial and (reason := self._budget.refusal(now, state.num_failed_starts)):
             self._tasks.fail(StartupError(f"{how}; giving up, since {reason}"))
         else:
             log.warning("WARNING: %s; restarting %s", how, group.name)
-            self._client.tracker.on_restart(group.name)
             state.down_since = state.down_since or now
             state.is_loading, state.silence = True, Silence()
             if state.restarting:
@@ -132,22 +131,21 @@ class Recovery:
             state.restarting = self._tasks.start(self._restart(state, state.down_since))
 
     async def _restart(self, state: _State, down_since: float) -> None:
-        group, client = state.group, self._client
+        group, outages = state.group, self._outages
         await self._end_processes(group)
-        client.outages.drop_mail(group.inbox)
         await asyncio.sleep(seconds_before_restart(state.num_failed_starts))
         settings = self._worker_settings
         assert settings is not None
-        if (num_tokens := client.readiness.pools.get(group.inbox)) and not state.num_failed_starts:
+        if (num_tokens := outages.pool_tokens(group.inbox)) and not state.num_failed_starts:
             # The memory that is free has changed, but what was admitted must still fit.
             settings = replace(settings, engine=replace(settings.engine, num_tokens=num_tokens))
-        client.readiness.expect(group.names, state.epoch)
+        outages.expect(group.inbox, group.names, state.epoch)
         self._supervisor.restart(group.names, state.epoch, settings)
         if group.replica is not None and isinstance(self._node, HeadNode):
             self._node.restart(group.replica, state.epoch)
-        await client.readiness.wait_for(group.names)
+        await outages.wait_loaded(group.names)
         state.is_loading, state.silence = False, Silence()
-        if problem := await client.resume(group.inbox):
+        if problem := await outages.end(group.inbox):
             self._replace(state, f"{group.name} could not take up its work again: {problem}")
             return
         log.info("recovered %s in %.1f s", group.name, time.monotonic() - down_since)
@@ -163,7 +161,7 @@ class Recovery:
         await self._tasks.in_thread(self._supervisor.kill(group.names))
 
     async def _watch(self, timeout: float, reload_timeout: float) -> NoReturn:
-        outages = self._client.outages
+        outages = self._outages
         while True:
             await asyncio.sleep(SECONDS_A_TICK)
             heard = outages.take_heard()

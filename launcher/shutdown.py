@@ -6,7 +6,7 @@ from collections.abc import Awaitable
 from typing import Any, TypeVar
 
 from ..frontend.client.client import EngineClient
-from ..frontend.client.gate import Gate
+from ..frontend.http.gate import Gate
 
 SECONDS_TO_SAVE = 600  # the cache, after which a scheduler is taken to be stuck
 

@@ -5,10 +5,7 @@ from aiohttp.typedefs import Handler
 
 from ..errors import ApiError
 from ..http.wire import json_response
-from .anthropic.errors import error_body as anthropic_error
-from .anthropic.routes import ANTHROPIC_PATHS
-from .llamacpp.errors import error_body as llamacpp_error
-from .llamacpp.routes import NATIVE_PATHS
+from .registry import APIS
 
 
 @web.middleware
@@ -30,12 +27,8 @@ async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamRe
 
 
 def _respond(request: web.Request, error: ApiError) -> web.Response:
-    if NATIVE_PATHS.fullmatch(request.path):
-        body = llamacpp_error(error)
-    elif ANTHROPIC_PATHS.fullmatch(request.path):
-        body = anthropic_error(error)
-    else:
-        body = error.body()
+    owners = (api for api in APIS if api.error_paths and api.error_paths.fullmatch(request.path))
+    body = next((api.error_body(error) for api in owners), error.body())
     response = json_response(body, error.status)
     response.headers.update(error.headers)
     return response

@@ -22,6 +22,8 @@ LAST_RESORT_BIAS = -1e9  # in place of a ban, where a format may allow no other 
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """What the workers report of the model once they are ready."""
+
     engine: EngineInfo
     defaults: ModelDefaults
     text: TextInfo
@@ -29,14 +31,14 @@ class LoadedModel:
 
     @property
     def max_kv_file_bytes(self) -> int:
-        """A header, then for each token its id, its checksum, and KV in float32."""
+        """The largest KV file: a header, then each token's id, checksum and KV in float32."""
         return 2**20 + self.engine.context_length * (16 + 4 * self.engine.kv_values)
 
 
 def make_sequences(
     request: Request, encoded: Tokenized, model: LoadedModel, ids: Iterator[SequenceId]
 ) -> list[Generate]:
-    """One for each choice, in the order of their indices: `n` for the first prompt, and so on."""
+    """A message for each choice, in the order of their indices: `n` for each prompt in turn."""
     options = request.options
     if (count := len(options.logit_bias) * options.n * len(encoded.prompts)) > MAX_BIASES:
         problem = f"its entries times the choices make {count}, and the most is {MAX_BIASES}"
@@ -103,7 +105,7 @@ def check_prompt(prompt: list[int], field: str, engine: EngineInfo) -> None:
 
 
 def _check_room(prompt: list[int], reads_cache: bool, field: str, model: LoadedModel) -> None:
-    """The system prompt's pages are of use only to a prompt that begins with them."""
+    """Checks that it fits the pool. The system prompt's pages count only if it shares them."""
     system, size = model.system_prompt, model.engine.page_size
     room = model.engine.num_pages * size - len(system) - -len(system) % size
     if len(prompt) > room:
@@ -150,7 +152,7 @@ def _make_sampling(request: Request, model: LoadedModel) -> Sampling:
 def _with_window(
     sampling: Sampling, options: Options, longest: int, model: LoadedModel
 ) -> Sampling:
-    """`longest` is the most tokens that can stand ahead of one that is drawn."""
+    """Sets the penalties' window. `longest` is the most tokens that can precede a drawn one."""
     asked = options.repeat_last_n
     penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
     if penalties == (1, 0, 0):

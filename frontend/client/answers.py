@@ -10,8 +10,8 @@ Answer = TypeVar("Answer")
 MAX_CRASHES = 3  # of workers that were at one job, which is then taken to be their cause
 
 
-class Answers(Generic[Answer]):
-    """One that nobody waits for any more is dropped."""
+class PendingAnswers(Generic[Answer]):
+    """An answer that nobody waits for any more is dropped."""
 
     def __init__(self) -> None:
         self._waiting: dict[int, asyncio.Future[Answer | ApiError]] = {}
@@ -31,7 +31,7 @@ class Answers(Generic[Answer]):
             raise answer
         return answer
 
-    def on_answer(self, id: int, answer: Answer | ApiError) -> None:
+    def resolve(self, id: int, answer: Answer | ApiError) -> None:
         future = self._waiting.get(id)
         if future is not None and not future.done():
             future.set_result(answer)
@@ -39,4 +39,4 @@ class Answers(Generic[Answer]):
     def close(self, error: ApiError) -> None:
         self._closed_because = error
         for id in self._waiting:
-            self.on_answer(id, error)
+            self.resolve(id, error)

@@ -9,7 +9,7 @@ from typing import TypeVar
 from ...ipc.calls import Call, CallAnswer, CallId, Declined, Prepare, SaveCache
 from ...ipc.channels import Sender
 from ..errors import ApiError
-from .answers import MAX_CRASHES, Answers
+from .answers import MAX_CRASHES, PendingAnswers
 
 Expected = TypeVar("Expected", bound=CallAnswer)
 Result = TypeVar("Result")
@@ -18,14 +18,14 @@ STATUS = {"invalid": 400, "not_found": 404, "no_room": 409, "failed": 500}
 
 
 @dataclass(slots=True)
-class _Open:
+class _OpenCall:
     call: Call
     replica: int
     is_sent: bool = False  # to the replica's present process
     num_crashes: int = 0
 
 
-class Calls(Answers[CallAnswer]):
+class SchedulerCalls(PendingAnswers[CallAnswer]):
     """While a replica is down, its calls wait. Only `Prepare` goes ahead."""
 
     def __init__(self, replicas: list[Sender]) -> None:
@@ -33,7 +33,7 @@ class Calls(Answers[CallAnswer]):
         self.num_replicas = len(replicas)
         self._replicas = replicas
         self._ids = itertools.count()
-        self._open: dict[CallId, _Open] = {}
+        self._open: dict[CallId, _OpenCall] = {}
         self._down: set[int] = set()
 
     @property
@@ -48,7 +48,7 @@ class Calls(Answers[CallAnswer]):
             self.check_open()
         elif replica in self._down:
             return Declined(call.id, "failed", "a scheduler was being restarted")
-        self._open[call.id] = entry = _Open(call, replica)
+        self._open[call.id] = entry = _OpenCall(call, replica)
         try:
             if replica not in self._down or isinstance(call, Prepare):
                 self._send(entry)
@@ -56,11 +56,11 @@ class Calls(Answers[CallAnswer]):
         finally:
             del self._open[call.id]
 
-    def on_reply(self, answer: CallAnswer) -> None:
+    def on_answer(self, answer: CallAnswer) -> None:
         """A dead process's last answers do not count, since what it did has died with it."""
         if (entry := self._open.get(answer.id)) and entry.is_sent:
             entry.is_sent = False
-            self.on_answer(answer.id, answer)
+            self.resolve(answer.id, answer)
 
     def has_work(self, replica: int) -> bool:
         return any(entry.is_sent and entry.replica == replica for entry in self._open.values())
@@ -73,7 +73,7 @@ class Calls(Answers[CallAnswer]):
                 entry.num_crashes += 1
                 if entry.num_crashes == MAX_CRASHES:
                     problem = f"the scheduler crashed {MAX_CRASHES} times during this request"
-                    self.on_answer(id, Declined(id, "failed", problem))
+                    self.resolve(id, Declined(id, "failed", problem))
 
     def resume(self, replica: int) -> None:
         self._down.discard(replica)
@@ -84,12 +84,12 @@ class Calls(Answers[CallAnswer]):
     async def ask_all(self, make: Callable[[CallId], Call]) -> list[CallAnswer]:
         return await asyncio.gather(*(self.ask(make, i) for i in range(self.num_replicas)))
 
-    def _send(self, entry: _Open) -> None:
+    def _send(self, entry: _OpenCall) -> None:
         self._replicas[entry.replica].send(entry.call)
         entry.is_sent = True
 
 
-async def see_through(work: Awaitable[Result]) -> Result:
+async def uninterrupted(work: Awaitable[Result]) -> Result:
     """A scheduler cannot abort a call, so a caller that is cancelled leaves only at its end."""
     task = asyncio.ensure_future(work)
     try:
@@ -99,7 +99,7 @@ async def see_through(work: Awaitable[Result]) -> Result:
 
 
 def expect(answer: CallAnswer, kind: type[Expected]) -> Expected:
-    """The answer that was hoped for, or the client's error."""
+    """Returns the answer if it is of that kind, and raises its `ApiError` if it is `Declined`."""
     if isinstance(answer, Declined):
         raise ApiError(STATUS[answer.reason], answer.message, code=answer.reason)
     assert isinstance(answer, kind)

@@ -1,4 +1,4 @@
-"""The frontend's side of the workers, with the one listen loop that hears every reply."""
+"""The engine as seen without HTTP: requests go in, and events come out."""
 
 import asyncio
 import time
@@ -17,57 +17,61 @@ from ...ipc.prompts import Chat, Converted, Refused, Tokenized, TooLong
 from ...ipc.replies import ReplyRules
 from ...ipc.sequences import EngineInfo
 from ...ipc.text import StepText
-from ..api.llamacpp.slots import Slots
 from ..errors import ApiError
-from ..recovery.outages import Outages
-from ..stats.record import Record
-from ..stats.tracker import Tracker
 from .admission import LoadedModel, check_prompt, make_sequences
-from .calls import Calls
-from .gate import Gate
+from .calls import SchedulerCalls
 from .generation import Generation
-from .pins import Pins
+from .observer import Observer
+from .outages import Outages
+from .pins import ReplicatedPins
 from .readiness import Readiness
 from .request import Options, Prompts, Request, prompt_field
-from .rules import check_rules, check_tools
 from .schedulers import Schedulers
 from .tokenizers import Answer, Tokenizers
+from .tool_checks import check_tool_choice, check_tools
 
-Reply = StepText | Answer | CallAnswer | Loading | Joining | Ready | Failed | Alive
+WorkerMessage = StepText | Answer | CallAnswer | Loading | Joining | Ready | Failed | Alive
 
-# When replies pile up, a stream's tokens share a write. This bounds the wait for everything else.
-MAX_REPLIES_AT_ONCE = 32
+# When messages pile up, a stream's tokens share a write. This bounds the wait for everything else.
+MAX_MESSAGES_AT_ONCE = 32
 
 
 class EngineClient:
+    """Run `listen` as a task, await `prepare`, and then `generate`."""
+
     def __init__(
-        self,
-        directory: Path,
-        workers: list[str],
-        tokenizers: list[str],
-        replicas: list[str],
-        num_slots: int,
+        self, directory: Path, workers: list[str], tokenizers: list[str], replicas: list[str]
     ) -> None:
+        self.num_replicas = len(replicas)
+        self.observers: list[Observer] = []
+        self.when_ready: list[Callable[[], None]] = []  # called ahead of the first request
         self.readiness = Readiness(workers)
-        self.tracker = Tracker(len(replicas))
-        self._inbox: Inbox[Reply] = Inbox(directory, FRONTEND, msgpack.Decoder(Reply))
+        decoder = msgpack.Decoder(WorkerMessage)
+        self._inbox: Inbox[WorkerMessage] = Inbox(directory, FRONTEND, decoder)
         by_name = {name: Sender(directory, name) for name in [*tokenizers, *replicas, DETOKENIZER]}
         self._tokenizers = Tokenizers([by_name[name] for name in tokenizers])
         senders = [by_name[name] for name in replicas]
-        self._schedulers = Schedulers(senders, self.tracker)
-        self.calls = Calls(senders)
-        self.slots = Slots(num_slots)
-        self._pins = Pins(self.calls)
-        self.gate = Gate()
-        self.outages = Outages(
-            by_name, replicas, self._schedulers, self.calls, self._pins, self._tokenizers
-        )
-        self._model: LoadedModel | None = None
+        self._schedulers = Schedulers(senders, self.observers)
+        self.calls = SchedulerCalls(senders)
+        self._pins = ReplicatedPins(self.calls)
+        parts = self.readiness, self._schedulers, self.calls, self._pins, self._tokenizers
+        self.outages = Outages(by_name, replicas, *parts, self.observers)
+        self._is_prepared = False
         self._closed_because: str | None = None
+
+    @property
+    def num_waiting_sequences(self) -> int:
+        return self._schedulers.num_waiting
+
+    @property
+    def num_launched_requests(self) -> int:
+        """Those within `generate` that have left the queue."""
+        return len(self._schedulers.launched)
 
     async def prepare(self) -> LoadedModel:
         """Wait for the workers and have the system prompt computed. Then requests are taken."""
-        model = await self.readiness.wait()
+        await self.readiness.wait()
+        model = self.readiness.model
         tokens = model.system_prompt
         if tokens:
             _check_system_prompt(len(tokens), model.engine)
@@ -77,20 +81,14 @@ class EngineClient:
         for answer in await self.calls.ask_all(lambda id: Prepare(id, tokens)):
             if isinstance(answer, Declined):
                 raise StartupError(f"--system-prompt-file cannot be used: {answer.message}")
-        self._schedulers.on_ready(model.engine)
-        self.tracker.on_ready(model.engine, time.monotonic())
-        self._model = model
+        self._schedulers.on_ready(model.engine, time.monotonic())
+        for callback in self.when_ready:
+            callback()
+        self._is_prepared = True
         return model
 
-    async def resume(self, inbox: str) -> str | None:
-        """A worker that was replaced is ready. Returns what went wrong."""
-        self._model = self.readiness.model()  # its pool may be smaller
-        return await self.outages.end(inbox, self._model.system_prompt)
-
-    def check_health(self) -> None:
-        """Raises the 503 of `model`, or one for a server that still answers its open requests."""
-        self.model()
-        self.gate.check()
+    def check_workers(self) -> None:
+        """Raises a 503 while any worker is being restarted."""
         if names := ", ".join(self.outages.down.values()):
             raise ApiError(503, f"Recovering: restarting {names}.", code="recovering")
 
@@ -98,11 +96,11 @@ class EngineClient:
         """The loaded model, or a 503 that says why there is none."""
         if self._closed_because is not None:
             raise ApiError(503, self._closed_because)
-        if self._model is None:
+        if not self._is_prepared:
             raise ApiError(503, f"Loading model: {self.readiness.loading.phase}", code="loading")
-        return self._model
+        return self.readiness.model
 
-    def pins(self) -> Pins:
+    def pins(self) -> ReplicatedPins:
         """The pins, or the 503 of `model`."""
         self.model()
         return self._pins
@@ -113,28 +111,23 @@ class EngineClient:
         return self._tokenizers
 
     @asynccontextmanager
-    async def generate(
-        self, request: Request, record: Record, with_progress: bool = False
-    ) -> AsyncIterator[Generation]:
+    async def generate(self, request: Request, arrived_at: float) -> AsyncIterator[Generation]:
         """Entering refuses the request or starts it. Leaving stops whatever is still running."""
-        check_rules(request)
+        check_tool_choice(request)
         encoded = await self._encode(request.prompts, request.caller.namespace, request.rules)
         if request.options.text_bias:
             await self._bias_texts(request.options)
-        sequences = make_sequences(request, encoded, self.model(), self._schedulers.ids)
-        queued_at = time.monotonic()  # a scheduler may launch one before the last is sent
-        generation = self._schedulers.submit(sequences, record, with_progress)
+        messages = make_sequences(request, encoded, self.model(), self._schedulers.ids)
+        generation = Generation(request, messages, arrived_at, queued_at=time.monotonic())
         generation.num_marked_tokens = encoded.breakpoint or 0
-        self.tracker.admit(record, queued_at)
+        self._schedulers.submit(generation)
         try:
-            with self.slots.follow(request, generation):
-                yield generation
+            yield generation
         finally:
-            self.tracker.release(record)
-            self._schedulers.cancel(generation)
+            self._schedulers.release(generation)
 
     async def encode_prefix(self, prefix: Chat | str | list[int], namespace: str) -> list[int]:
-        """Checked like a prompt, since one will have to begin with it."""
+        """The tokens of a prefix, checked like a prompt, since one will have to begin with it."""
         prompts: Prompts = prefix if isinstance(prefix, Chat) else [prefix]
         (tokens,) = (await self._encode(prompts, namespace)).prompts
         check_prompt(tokens, prompt_field(prompts), self.model().engine)
@@ -152,17 +145,18 @@ class EngineClient:
         self.calls.close(ApiError(503, reason))
 
     async def save_cache(self) -> list[str]:
-        """After `close`. Returns what went wrong."""
+        """Has the replicas write their caches to disk, after `close`. Returns what went wrong."""
         answers = await self.calls.ask_all(SaveCache)
         return [answer.message for answer in answers if isinstance(answer, Declined)]
 
     async def listen(self, on_failure: Callable[[Role, str], None]) -> NoReturn:
+        """The one loop that hears every message of the workers."""
         loop = asyncio.get_running_loop()
         arrived = asyncio.Event()
         loop.add_reader(self._inbox.fileno(), arrived.set)
         try:
             while True:
-                for _ in range(MAX_REPLIES_AT_ONCE):
+                for _ in range(MAX_MESSAGES_AT_ONCE):
                     if not self._inbox.has_mail():
                         arrived.clear()
                         await arrived.wait()
@@ -187,27 +181,25 @@ class EngineClient:
         pairs = zip(encoded, options.text_bias.values(), strict=True)
         options.logit_bias |= {token: bias for tokens, bias in pairs for token in tokens}
 
-    def _handle(self, reply: Reply, on_failure: Callable[[Role, str], None]) -> None:
-        match reply:
+    def _handle(self, message: WorkerMessage, on_failure: Callable[[Role, str], None]) -> None:
+        match message:
             case StepText():
-                now = time.monotonic()
                 self.outages.heard.add(DETOKENIZER)
-                self.tracker.on_step(reply, now)
-                self._schedulers.on_step(reply, now)
+                self._schedulers.on_step(message, time.monotonic())
             case Loading():
-                self.readiness.on_loading(reply)
+                self.readiness.on_loading(message)
             case Joining():
-                self.readiness.joining.add(reply.worker)
+                self.readiness.joining.add(message.worker)
             case Ready():
-                self.readiness.on_ready(reply)
+                self.readiness.on_ready(message)
             case Failed():
-                on_failure(reply.role, reply.message)
+                on_failure(message.role, message.message)
             case Alive():
-                self.outages.heard.add(reply.worker)
+                self.outages.heard.add(message.worker)
             case Tokenized() | Converted() | TooLong() | Refused():
-                self._tokenizers.on_reply(reply)
+                self._tokenizers.on_answer(message)
             case _:
-                self.calls.on_reply(reply)
+                self.calls.on_answer(message)
 
 
 def _check_system_prompt(num_tokens: int, engine: EngineInfo) -> None:

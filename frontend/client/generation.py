@@ -1,22 +1,22 @@
 """The one stream of events that every API is translated from."""
 
 import asyncio
-from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 from msgspec import Struct
 
 from ...ipc.replies import Part, TextPart, join_parts
-from ...ipc.text import TokenLogprobs
+from ...ipc.sequences import Generate
+from ...ipc.text import FinishedText, PrefilledText, TokenLogprobs
 from ..errors import ApiError
-from ..stats.record import Record, Timeline
-from ..stats.timings import Timings, make_timings
+from .request import Request
+from .sequence import ClientSequence
 
-FinishReason = Literal["stop", "length", "tool_calls"]
+Outcome = Literal["completed", "failed", "aborted"]
 
 
 class Progress(Struct):
-    """How far a prompt is computed, as llama.cpp's `prompt_progress`."""
+    """How far a prompt is computed. The fields' names are public."""
 
     total: int
     cache: int
@@ -30,7 +30,7 @@ class Event(Struct, gc=False):
     choice: int
     text: str
     logprobs: list[TokenLogprobs] | None = None
-    finish_reason: FinishReason | None = None
+    finish_reason: Literal["stop", "length", "tool_calls"] | None = None
     token: int | None = None
     progress: Progress | None = None
     # Up to and with this event:
@@ -42,7 +42,7 @@ class Event(Struct, gc=False):
 
     @property
     def all_parts(self) -> list[Part]:
-        """Whether or not it is plain text. No part's text is empty."""
+        """Its parts, with plain text as one part. No part's text is empty."""
         return self.parts or ([TextPart(self.text)] if self.text else [])
 
     def set_parts(self, parts: list[Part]) -> None:
@@ -50,93 +50,105 @@ class Event(Struct, gc=False):
         self.text = "".join(part.text for part in parts if isinstance(part, TextPart))
 
 
-@dataclass(slots=True)
-class Choice:
-    """As far as the listen loop has come, which may be ahead of the reader of the events."""
-
-    prompt: list[int]
-    timeline: Timeline
-    max_stored_tokens: int | None = None
-    output: list[int] = field(default_factory=list)  # with an end token, or a stop string's tokens
-    ending: Literal["end_token", "stop_string", "limit"] | None = None
-    stop_string: str | None = None
-    is_context_full: bool = False
-    num_reasoning_tokens: int = 0  # with the think block's markers
-
-    @property
-    def num_stored_tokens(self) -> int:
-        """What it leaves in the cache. The last token was drawn, but never computed."""
-        count = len(self.prompt) + max(len(self.output) - 1, 0)
-        return count if self.max_stored_tokens is None else min(count, self.max_stored_tokens)
-
-
 class Generation:
     """A running request. Iterating gives, each time, all events that came since the time before."""
 
-    def __init__(self, record: Record, choices: list[Choice], reports_progress: bool) -> None:
-        self.choices = choices
-        self.reports_progress = reports_progress  # for the first choice of each prompt
-        self.num_choices = len(choices)
-        self.num_prompt_tokens = record.num_prompt_tokens
-        self.num_cached_tokens = 0
+    def __init__(
+        self, request: Request, messages: list[Generate], arrived_at: float, queued_at: float
+    ) -> None:
+        self.request = request
+        self.sequences = [ClientSequence(each, i, each.id) for i, each in enumerate(messages)]
+        self.arrived_at, self.queued_at = arrived_at, queued_at
+        self.num_prompt_tokens = sum(len(s.prompt) for s in self.sequences if s.counts_prompt)
+        self.num_cached_tokens = 0  # of the prompts that are computed
         self.num_marked_tokens = 0  # of the prompt, ahead of its furthest breakpoint
         self.num_completion_tokens = 0
-        self._record = record
-        self._outputs = [choice.output for choice in choices]
-        self._num_open = len(choices)
+        self.num_unfinished = len(messages)
+        self.error: ApiError | None = None
+        self.outcome: Outcome | None = None  # None while any of it runs
         self._events: list[Event] = []
         self._reader: asyncio.Future[None] | None = None
         self._loop = asyncio.get_running_loop()
 
     @property
     def is_exhausted(self) -> bool:
-        """Every choice has ended, and the reader has been given all events."""
-        return not self._num_open and not self._events
+        """Every choice has finished, and the reader has been given all events."""
+        return not self.num_unfinished and not self._events
 
     @property
     def num_reasoning_tokens(self) -> int:
-        """Of the completion tokens."""
-        return sum(choice.num_reasoning_tokens for choice in self.choices)
+        """How many of the completion tokens are reasoning."""
+        return sum(each.num_reasoning_tokens for each in self.sequences)
 
-    def timings(self, event: Event | None = None) -> Timings:
-        """Those of the event's choice as of that event, or without one of the whole request."""
-        if event is None:
-            return make_timings(self._record.timelines)
-        timeline = self.choices[event.choice].timeline
-        then = replace(timeline, num_tokens=event.num_choice_tokens, last_at=event.time)
-        return make_timings([then])
+    @property
+    def first_at(self) -> float | None:
+        """When its first output came."""
+        return min((s.first_at for s in self.sequences if s.first_at is not None), default=None)
 
-    def add_token(
-        self, choice: int, token: int, text: str, logprobs: list[TokenLogprobs] | None, now: float
-    ) -> None:
+    @property
+    def queue_seconds(self) -> float:
+        """How long it waited until its first sequence was launched, or 0 if none was."""
+        launches = (each.launched_at for each in self.sequences if each.launched_at is not None)
+        return min(launches, default=self.queued_at) - self.queued_at
+
+    def add_progress(self, sequence: ClientSequence, num_processed: int, now: float) -> None:
+        """Progress never goes back, even when the prompt is computed again."""
+        is_wanted = self.request.reports_progress and sequence.counts_prompt
+        if is_wanted and num_processed > sequence.num_processed:
+            sequence.num_processed = num_processed
+            total, cache = len(sequence.prompt), sequence.num_cached_tokens
+            time_ms = round(1000 * (now - (sequence.launched_at or now)))
+            progress = Progress(total, cache, num_processed, time_ms)
+            self._add(Event(sequence.index, "", progress=progress))
+
+    def add_prefill(self, sequence: ClientSequence, prefilled: PrefilledText, now: float) -> None:
+        num_cached_tokens = prefilled.num_cached_tokens
+        if sequence.is_replayed:  # what it computed itself the first time was no hit
+            num_cached_tokens = min(num_cached_tokens, sequence.num_cached_tokens)
+        sequence.num_cached_tokens = num_cached_tokens
+        if sequence.counts_prompt:
+            self.num_cached_tokens += num_cached_tokens
+        self.add_progress(sequence, len(sequence.prompt), now)
+        if prefilled.echo or prefilled.logprobs:
+            self._add(Event(sequence.index, prefilled.echo, prefilled.logprobs))
+
+    def add_token(self, sequence: ClientSequence, token: int, text: str, now: float) -> Event:
         """The hot path, so it touches few objects and makes no call that it can spare."""
-        output = self._outputs[choice]
+        output = sequence.output
+        if not output:
+            sequence.first_at = now
         output.append(token)
+        sequence.last_at = now
         self.num_completion_tokens = total = self.num_completion_tokens + 1
         if not self._events:
             self._wake()
-        self._events.append(
-            Event(choice, text, logprobs, None, token, None, total, len(output), now)
-        )
-
-    def add_parts(self, parts: list[Part]) -> None:
-        """Those of the token that was just added."""
-        self._events[-1].set_parts(parts)
-
-    def add(self, event: Event) -> None:
-        """Any event but a token."""
-        choice = self.choices[event.choice]
-        if event.finish_reason is not None:
-            self._num_open -= 1
-        event.num_completion_tokens = self.num_completion_tokens
-        event.num_choice_tokens = len(choice.output)
-        event.time = choice.timeline.last_at
+        event = Event(sequence.index, text, None, None, token, None, total, len(output), now)
         self._events.append(event)
-        self._wake()
+        return event
+
+    def add_finish(self, sequence: ClientSequence, finished: FinishedText, now: float) -> None:
+        if finished.reason not in ("stop", "length"):
+            message = f"Generation failed: {finished.error or 'aborted'}"
+            self.fail(ApiError(400 if finished.is_invalid else 500, message))
+            return
+        if not sequence.output:  # it asked for no tokens, so its finish is its output
+            sequence.first_at = sequence.last_at = now
+        # A stop string finishes a sequence for "length" if it cuts a format or a call short.
+        event = Event(sequence.index, finished.text, finish_reason="length")
+        sequence.finished_by, sequence.stop_string = "limit", finished.stop_string
+        if finished.reason == "stop":
+            event.finish_reason = "tool_calls" if finished.has_calls else "stop"
+            sequence.finished_by = "end_token"
+        if finished.stop_string is not None:
+            sequence.finished_by = "stop_string"
+        if finished.parts:
+            event.set_parts(finished.parts)
+        self.num_unfinished -= 1
+        self._add(event)
 
     def fail(self, error: ApiError) -> None:
         """The reader gets the events so far, and then the error."""
-        self._record.error = self._record.error or error
+        self.error = self.error or error
         self._wake()
 
     def __aiter__(self) -> Self:
@@ -144,10 +156,10 @@ class Generation:
 
     async def __anext__(self) -> list[Event]:
         while not self._events:
-            if not self._num_open:
+            if not self.num_unfinished:
                 raise StopAsyncIteration
-            if self._record.error is not None:
-                raise self._record.error
+            if self.error is not None:
+                raise self.error
             self._reader = self._loop.create_future()
             await self._reader
         events, self._events = self._events, []
@@ -155,7 +167,7 @@ class Generation:
 
     async def collect(self) -> list[Event]:
         """Read to the end, and join each choice's events into one."""
-        choices: list[list[Event]] = [[] for _ in range(self.num_choices)]
+        choices: list[list[Event]] = [[] for _ in self.sequences]
         async for events in self:
             for event in events:
                 choices[event.choice].append(event)
@@ -167,6 +179,13 @@ class Generation:
                 last.text = "".join(event.text for event in events)
             last.logprobs = [entry for event in events for entry in event.logprobs or ()]
         return joined
+
+    def _add(self, event: Event) -> None:
+        sequence = self.sequences[event.choice]
+        event.num_completion_tokens = self.num_completion_tokens
+        event.num_choice_tokens, event.time = len(sequence.output), sequence.last_at
+        self._events.append(event)
+        self._wake()
 
     def _wake(self) -> None:
         if self._reader is not None and not self._reader.done():

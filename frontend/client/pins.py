@@ -25,7 +25,7 @@ from ...ipc.calls import (
     Tier,
     Unpin,
 )
-from .calls import Calls, expect, see_through
+from .calls import SchedulerCalls, expect, uninterrupted
 
 Result = TypeVar("Result")
 
@@ -35,17 +35,17 @@ class PinKey(NamedTuple):
     name: str
 
 
-class Pins:
-    """A change that has begun is seen through, which also keeps its file in place until then."""
+class ReplicatedPins:
+    """A change runs to its end even if its caller leaves, which keeps its file in place too."""
 
-    def __init__(self, calls: Calls) -> None:
+    def __init__(self, calls: SchedulerCalls) -> None:
         self._calls = calls
         self._locks: WeakValueDictionary[PinKey, asyncio.Lock] = WeakValueDictionary()
         # By replica, since each answers in its own time and may die before another has.
         self._kept: list[dict[PinKey, Pinned]] = [{} for _ in range(calls.num_replicas)]
 
     def records(self, replica: int) -> list[bytes]:
-        """Of the pins that the replica has taken, for the process that replaces it."""
+        """What a restarted replica needs to compute its pins again."""
         return [pinned.record for pinned in self._kept[replica].values()]
 
     async def pin(
@@ -61,18 +61,18 @@ class Pins:
                 await self._unpin_all(key)
             return answers
 
-        pinned = [expect(each, Pinned) for each in await self._in_turn(key, pin_all_or_none)]
+        pinned = [expect(each, Pinned) for each in await self._with_lock(key, pin_all_or_none)]
         return _merge([each.pin for each in pinned]), min(each.num_cached_tokens for each in pinned)
 
     async def unpin(self, key: PinKey) -> None:
-        answers = await self._in_turn(key, lambda: self._unpin_all(key))
+        answers = await self._with_lock(key, lambda: self._unpin_all(key))
         known = [a for a in answers if not (isinstance(a, Declined) and a.reason == "not_found")]
         for answer in known or answers:
             expect(answer, Done)
 
     async def export(self, key: PinKey, path: Path, user: str) -> None:
         call = Export(id=0, namespace=key.namespace, name=key.name, path=str(path), user=user)
-        expect(await self._in_turn(key, lambda: self._ask(call, self._calls.readable[0])), Done)
+        expect(await self._with_lock(key, lambda: self._ask(call, self._calls.readable[0])), Done)
 
     async def describe(self, namespace: str) -> list[PinInfo]:
         call, copies = ListPins(id=0, namespace=namespace), defaultdict(list)
@@ -99,9 +99,9 @@ class Pins:
 
         return await asyncio.gather(*starmap(change, enumerate(self._kept)))
 
-    async def _in_turn(self, key: PinKey, work: Callable[[], Awaitable[Result]]) -> Result:
+    async def _with_lock(self, key: PinKey, work: Callable[[], Awaitable[Result]]) -> Result:
         async with self._locks.setdefault(key, asyncio.Lock()):
-            return await see_through(work())
+            return await uninterrupted(work())
 
 
 def _forget_expired(kept: dict[PinKey, Pinned], now: float) -> None:
@@ -110,7 +110,7 @@ def _forget_expired(kept: dict[PinKey, Pinned], now: float) -> None:
 
 
 def _merge(copies: list[PinInfo]) -> PinInfo:
-    """One pin from its copies on the replicas. It is as far away as the furthest of them."""
+    """One pin from its copies on the replicas. Its tier is the slowest of theirs."""
     return replace(
         copies[0],
         tier=max((copy.tier for copy in copies), key=get_args(Tier).index),

@@ -54,7 +54,7 @@ class Readiness:
         self._ready[ready.worker].set()
 
     def expect(self, workers: list[str], epoch: int) -> None:
-        """They are being restarted."""
+        """The workers are being restarted, and only a `Ready` of this epoch counts."""
         for worker in workers:
             self._epochs[worker] = epoch
             self._ready[worker].clear()
@@ -63,11 +63,12 @@ class Readiness:
         for worker in workers:
             await self._ready[worker].wait()
 
-    async def wait(self) -> LoadedModel:
+    async def wait(self) -> None:
         await self.wait_for(self._ready)
-        return self.model()
 
+    @property
     def model(self) -> LoadedModel:
+        """What the workers have reported. A restart may leave it with a smaller context."""
         assert self._engine is not None
         engine = replace(self._engine, slowdown=self._slowdown)
         return LoadedModel(engine, self._defaults, self._text, self._system_prompt)

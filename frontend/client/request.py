@@ -33,9 +33,9 @@ class Options(Struct, kw_only=True):
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    # As in llama.cpp, the penalties count only this many last tokens; -1 is all of them.
+    # The penalties count only this many last tokens; -1 is all of them.
     repeat_last_n: Annotated[int, Meta(ge=-1)] | None = None
-    usual_last_n: Count = 0  # stands in for it where the back end has windows; 0 is none
+    usual_last_n: Count = 0  # its default, where the back end has penalty windows; 0 is none
     logit_bias: dict[int, Bias] = {}
     text_bias: dict[str, Bias] = {}  # for every token of each text
     stop: StopString | StopStrings = ()
@@ -44,17 +44,17 @@ class Options(Struct, kw_only=True):
 
 
 class Caller(Struct, frozen=True, kw_only=True):
-    """Whose request it is, mostly in the terms of `Generate`."""
+    """Whose request it is. `Generate` and `CacheOptions` explain the fields that they share."""
 
     namespace: str
     user: str
     tenant: str = ""
-    slot: int | None = None  # the conversation's name; None leaves it to the server
+    conversation: int | None = None  # the client's own number for it; only observers read it
     priority: int = 0
 
 
 class Caching(Struct, frozen=True, kw_only=True):
-    """What a request takes from the cache and leaves in it, in the terms of `CacheOptions`."""
+    """What a request takes from the cache and leaves in it. See `CacheOptions`."""
 
     read: bool = True
     max_stored_tokens: int | None = None
@@ -69,6 +69,7 @@ class Request(Struct, kw_only=True):
     rules: ReplyRules = ReplyRules()
     logprobs: int | None = None  # alternatives to report with each token; None: no logprobs
     echo: bool = False
+    reports_progress: bool = False  # of each prompt, as events of its first choice
 
 
 def prompt_field(prompts: Prompts | list[str]) -> str:

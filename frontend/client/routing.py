@@ -20,7 +20,7 @@ RECENT_DECAY = 0.99  # for each new conversation, so that about the last hundred
 STORE_ALL = CacheOptions()
 
 
-class _Memory:
+class _CachedPrefixes:
     """What one replica's cache probably holds. Like the cache, it forgets the least recent."""
 
     def __init__(self, max_blocks: int) -> None:
@@ -68,14 +68,14 @@ class Router:
 
     def __init__(self, num_replicas: int, num_pool_tokens: int, num_slots: int) -> None:
         max_blocks = min(num_pool_tokens // BLOCK + 1, MAX_BLOCKS)
-        self._memories = [_Memory(max_blocks) for _ in range(num_replicas)]
+        self._caches = [_CachedPrefixes(max_blocks) for _ in range(num_replicas)]
         self._max_blocks = max_blocks
         self._recent = [0.0] * num_replicas
         self._num_slots = num_slots
 
     def forget(self, replica: int) -> None:
-        """It has lost its cache."""
-        self._memories[replica] = _Memory(self._max_blocks)
+        """The replica has lost its cache."""
+        self._caches[replica] = _CachedPrefixes(self._max_blocks)
         self._recent[replica] = 0.0
 
     def route(
@@ -86,7 +86,7 @@ class Router:
         usable: Sequence[int] = (),
     ) -> int:
         """`running[i]` counts the unfinished sequences of replica i. By default all are usable."""
-        if len(self._memories) == 1:
+        if len(self._caches) == 1:
             return 0
         usable = usable or range(len(running))
         if not cache.read and cache.max_stored_tokens == 0:
@@ -94,9 +94,9 @@ class Router:
         prefixes = _prefixes(prompt, cache.namespace)
         replicas = [i for i in usable if running[i] < self._num_slots]
         replicas = _not_overloaded(replicas or usable, running, RUNNING_SLACK)
-        matches = {i: self._memories[i].match(prefixes) for i in replicas}
+        matches = {i: self._caches[i].match(prefixes) for i in replicas}
         for replica in _longest(replicas, matches):
-            continued = self._memories[replica].continued(prompt, prefixes, matches[replica])
+            continued = self._caches[replica].continued(prompt, prefixes, matches[replica])
             if continued is not None:
                 break
         else:
@@ -107,9 +107,9 @@ class Router:
             continued = None
         limit = cache.max_stored_tokens
         if limit is None or limit >= len(prompt):
-            self._memories[replica].add(prompt, prefixes, continued)
+            self._caches[replica].add(prompt, prefixes, continued)
         else:
-            self._memories[replica].add_blocks(prefixes[: limit // BLOCK + 1])
+            self._caches[replica].add_blocks(prefixes[: limit // BLOCK + 1])
         return replica
 
 

@@ -2,23 +2,25 @@
 
 import itertools
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from ...ipc.channels import Sender
-from ...ipc.sequences import Abort, EngineInfo, Generate, Report, SequenceId
-from ...ipc.text import StepText
-from ..errors import ApiError
-from ..recovery.backlog import MAX_STRIKES, SUSPECT_STRIKES, Backlog, is_suspect
-from ..recovery.culprits import Culprits, culprit_error
-from ..stats.record import Record, Timeline
-from ..stats.tracker import Tracker
-from .generation import Choice, Generation
-from .routing import Router
-from .sequence import OpenSequence
+from msgspec.structs import replace
 
-# Enough to convict one suspect. When more trials fail with no token between, the worker is broken.
-MAX_EXCUSED_CRASHES = MAX_STRIKES - SUSPECT_STRIKES
+from ...ipc.channels import Sender
+from ...ipc.sequences import Abort, EngineInfo, FinishReason, ReplicaStatus, Report, SequenceId
+from ...ipc.text import FinishedText, StepText
+from ..errors import ApiError
+from ..recovery.backlog import Backlog
+from ..recovery.culprits import CULPRIT_CRASHES, SUSPECT_CRASHES, Culprits, culprit_error
+from .generation import Generation
+from .observer import Observer
+from .request import prompt_field
+from .routing import Router
+from .sequence import ClientSequence
+
+# Enough to find one culprit. When more trials fail with no token between, the worker is broken.
+MAX_EXCUSED_CRASHES = CULPRIT_CRASHES - SUSPECT_CRASHES
 
 
 @dataclass(slots=True)
@@ -28,72 +30,91 @@ class _Replica:
     epoch: int = 0  # how often it has gone down
     # Only since a restart. Any other may have died with it, or has a cache to lose.
     takes_suspects: bool = False
+    num_waiting: int = 0  # in its queue, as it last reported
+    started_at: float = 0.0  # of the process that last reported
+    is_status_final: bool = False  # that process is gone, though a report may still be on its way
+
+    def accept(self, status: ReplicaStatus) -> bool:
+        """Takes note of a status, and returns False if it is a dead process's."""
+        if status.started_at > self.started_at:
+            self.started_at, self.is_status_final = status.started_at, False
+        elif status.started_at < self.started_at or self.is_status_final:
+            return False
+        self.num_waiting = status.num_waiting
+        return True
 
 
 class Schedulers:
-    """A sequence is sent once under any one id. Replies for other ids are stale, and dropped."""
+    """A sequence is sent once under any one id. Output for other ids is stale, and dropped."""
 
-    def __init__(self, senders: list[Sender], tracker: Tracker) -> None:
+    def __init__(self, senders: list[Sender], observers: list[Observer]) -> None:
         self.ids = itertools.count()  # for new sequences too
+        self.launched: set[Generation] = set()  # past the queue, and not yet released
         self._replicas = [_Replica(sender) for sender in senders]
-        self._tracker = tracker
-        self._sent: dict[SequenceId, OpenSequence] = {}
+        self._observers = observers
+        self._open: dict[ClientSequence, Generation] = {}  # sent or in the backlog
+        self._sent: dict[SequenceId, tuple[ClientSequence, Generation]] = {}
         self._loads = [0] * len(senders)  # each replica's share of `_sent`
-        self._trials: dict[int, OpenSequence] = {}  # the suspect that has each replica to itself
-        self._backlog = Backlog()
-        self._open: dict[Timeline, OpenSequence] = {}  # sent or in the backlog
+        self._trials: dict[int, ClientSequence] = {}  # the suspect that has each replica to itself
+        self._backlog: Backlog[ClientSequence] = Backlog()
+        self._num_held = 0  # the backlog's length, which is dear to count at every step
         self._culprits = Culprits()
         self._has_detokenizer = True
         self._num_failed_trials = 0  # since the latest token
 
-    def on_ready(self, engine: EngineInfo) -> None:
+    @property
+    def num_waiting(self) -> int:
+        """The sequences that are in the replicas' queues or in the backlog."""
+        return sum(replica.num_waiting for replica in self._replicas) + self._num_held
+
+    def num_sent(self, replica: int) -> int:
+        """The sequences that the replica has been sent, and has not finished."""
+        return self._loads[replica]
+
+    def on_ready(self, engine: EngineInfo, now: float) -> None:
         self._context_length = engine.context_length
         num_pool_tokens = engine.num_pages * engine.page_size
         self._router = Router(len(self._replicas), num_pool_tokens, engine.num_slots)
+        for observer in self._observers:
+            observer.on_ready(engine, now)
 
-    def num_open(self, replica: int) -> int:
-        """The sequences that it has been sent, and owes an end."""
-        return self._loads[replica]
-
-    def submit(self, sequences: list[Generate], record: Record, with_progress: bool) -> Generation:
-        """Gives the record a timeline for each sequence."""
-        now = time.monotonic()
-        if any(self._culprits.has(each, now) for each in sequences if not each.sampling.choice):
+    def submit(self, generation: Generation) -> None:
+        sequences, now = generation.sequences, time.monotonic()
+        if any(self._culprits.has(each.message, now) for each in sequences if each.counts_prompt):
             raise culprit_error()
-        choices = []
-        for each in sequences:
-            timeline = Timeline(record, each.id, 0, len(each.prompt), each.sampling.choice == 0)
-            record.timelines.append(timeline)
-            choices.append(Choice(each.prompt, timeline, each.cache.max_stored_tokens))
-        generation = Generation(record, choices, with_progress)
-        for index, (each, timeline) in enumerate(zip(sequences, record.timelines, strict=True)):
-            self._open[timeline] = OpenSequence(each, generation, index, timeline)
-            self._backlog.add(self._open[timeline])
+        for sequence in sequences:
+            self._open[sequence] = generation
+            self._backlog.add(sequence)
         self._dispatch()
-        return generation
+        for observer in self._observers:
+            observer.on_submit(generation)
 
-    def cancel(self, generation: Generation) -> None:
-        """Stop whatever of it is still running."""
-        self._drop(self._open_of(generation))
+    def release(self, generation: Generation) -> None:
+        """Its reader has left. Aborts whatever of it is still running."""
+        self.launched.discard(generation)
+        self._close(generation, time.monotonic())
         self._dispatch()
 
     def fail_all(self, error: ApiError) -> None:
-        for sequence in self._open.values():
-            sequence.generation.fail(error)
-        self._drop(list(self._open.values()))
+        for generation in dict.fromkeys(self._open.values()):
+            self._fail(generation, error)
         self._dispatch()
 
     def suspend(self, number: int) -> bool:
         """The replica is gone, with its cache. Returns whether a suspect's trial excuses that."""
         replica = self._replicas[number]
         replica.is_up, replica.takes_suspects = False, True
+        replica.num_waiting, replica.is_status_final = 0, True
         replica.epoch += 1
-        self._tracker.on_down(number)
         self._router.forget(number)
-        return self._interrupt([s for s in self._sent.values() if s.timeline.replica == number])
+        for observer in self._observers:
+            observer.on_down(number)
+        return self._interrupt([each for each, _ in self._sent.values() if each.replica == number])
 
-    def resume(self, number: int) -> None:
-        self._replicas[number].is_up = True
+    def resume(self, number: int, context_length: int) -> None:
+        """The replica is back. Its pool, and so the context, may be smaller than before."""
+        self._replicas[number].is_up, self._context_length = True, context_length
+        self._finish_oversized(list(self._backlog))
         self._dispatch()
 
     def suspend_all(self) -> bool:
@@ -101,7 +122,7 @@ class Schedulers:
         self._has_detokenizer = False
         for replica in self._replicas:
             replica.takes_suspects = True
-        return self._interrupt(list(self._sent.values()))
+        return self._interrupt([each for each, _ in self._sent.values()])
 
     def resume_all(self) -> None:
         """There is a new detokenizer."""
@@ -112,111 +133,188 @@ class Schedulers:
                 replica.sender.send(Report())
 
     def on_step(self, step: StepText, now: float) -> None:
-        """After the tracker's, which brings the timelines up to date."""
-        find = self._sent.get
-        for launched in step.launched:
-            if (sequence := find(launched.id)) and not sequence.timeline.is_replayed:
-                sequence.report_progress(launched.num_cached_tokens, launched.time)
-        for id, num_processed in step.progress:
-            if sequence := find(id):
-                sequence.report_progress(num_processed, now)
-        for started in step.prefilled:
-            if sequence := find(started.id):
-                sequence.start(started, now)
-        outputs = zip(step.ids, step.tokens, step.texts, strict=True)
-        for index, (id, token, text) in enumerate(outputs):
-            if sequence := find(id):
-                logprobs = [step.logprobs[index]] if index in step.logprobs else None
-                sequence.generation.add_token(sequence.choice, token, text, logprobs, now)
-                if index in step.parts:
-                    sequence.generation.add_parts(step.parts[index])
-        for id, count in step.reasoned.items():
-            if sequence := find(id):
-                sequence.generation.choices[sequence.choice].num_reasoning_tokens = count
-        for ended in step.finished:
-            if sequence := find(ended.id):
-                sequence.end(ended, self._context_length)
-                # The detokenizer ends some, of which the scheduler knows nothing.
-                self._drop([sequence], aborts=bool(ended.stop_string or ended.error))
+        self._add_prompts(step, now)
+        self._add_tokens(step, now)
+        if step.status and not self._replicas[step.status.replica].accept(step.status):
+            step.status = None
+        for observer in self._observers:
+            observer.on_step(step, self._sent, now)
+        for finished in step.finished:
+            if found := self._sent.get(finished.id):
+                self._finish(*found, finished, now)
         if step.ids:
             self._num_failed_trials = 0
-        if self._trials or self._tracker.num_held:
+        if self._trials or self._num_held:
             self._dispatch()
 
-    def _interrupt(self, sequences: list[OpenSequence]) -> bool:
+    def _add_prompts(self, step: StepText, now: float) -> None:
+        find = self._sent.get
+        for launched in step.launched:
+            if (found := find(launched.id)) and not found[0].is_replayed:
+                sequence, generation = found
+                sequence.launched_at = launched.time
+                sequence.num_cached_tokens = launched.num_cached_tokens
+                generation.add_progress(sequence, launched.num_cached_tokens, launched.time)
+                self.launched.add(generation)
+        for id, num_processed in step.progress:
+            if found := find(id):
+                sequence, generation = found
+                generation.add_progress(sequence, num_processed, now)
+        for prefilled in step.prefilled:
+            if found := find(prefilled.id):
+                sequence, generation = found
+                generation.add_prefill(sequence, prefilled, now)
+
+    def _add_tokens(self, step: StepText, now: float) -> None:
+        find = self._sent.get
+        outputs = zip(step.ids, step.tokens, step.texts, strict=True)
+        for index, (id, token, text) in enumerate(outputs):
+            if found := find(id):
+                sequence, generation = found
+                event = generation.add_token(sequence, token, text, now)
+                if index in step.logprobs:
+                    event.logprobs = [step.logprobs[index]]
+                if index in step.parts:
+                    event.set_parts(step.parts[index])
+        for id, count in step.reasoned.items():
+            if found := find(id):
+                found[0].num_reasoning_tokens = count
+        if step.drafted:
+            counts = Counter(step.ids)
+            for id, count in step.drafted:
+                if found := find(id):
+                    found[0].num_drafted += count
+                    found[0].num_accepted += max(counts[id] - 1, 0)
+
+    def _finish(
+        self, sequence: ClientSequence, generation: Generation, finished: FinishedText, now: float
+    ) -> None:
+        generation.add_finish(sequence, finished, now)
+        # The scheduler finishes a sequence early if the pool has no more room for it.
+        sequence.is_context_full = sequence.finished_by == "limit" and (
+            len(sequence.output) < sequence.message.max_tokens
+            or sequence.num_tokens >= self._context_length
+        )
+        # The detokenizer finishes some, of which the scheduler knows nothing.
+        aborts = bool(finished.stop_string or finished.error)
+        self._drop([sequence], finished.reason, aborts, now)
+        if generation.error or not generation.num_unfinished:
+            self._close(generation, now)
+
+    def _finish_oversized(self, held: list[ClientSequence]) -> None:
+        """Finishes those that no scheduler would take, since the context has shrunk."""
+        limit = self._context_length
+        for sequence in held:
+            if not (generation := self._open.get(sequence)):  # a sibling has failed
+                continue
+            if sequence.output and sequence.num_tokens > limit:
+                finished = FinishedText(sequence.id, "length")
+                self._finish(sequence, generation, finished, time.monotonic())
+            elif len(sequence.prompt) >= limit:
+                field = prompt_field(generation.request.prompts)
+                self._fail(generation, ApiError.too_long(field, len(sequence.prompt), limit))
+
+    def _fail(self, generation: Generation, error: ApiError) -> None:
+        generation.fail(error)
+        self._close(generation, time.monotonic())
+
+    def _close(self, generation: Generation, now: float) -> None:
+        if generation.outcome:
+            return
+        generation.outcome = "completed"
+        if generation.num_unfinished:
+            generation.outcome = "failed" if generation.error else "aborted"
+            self._drop([s for s in generation.sequences if s in self._open], "abort", True, now)
+        for observer in self._observers:
+            observer.on_close(generation, now)
+
+    def _interrupt(self, sequences: list[ClientSequence]) -> bool:
         """Returns whether the crash is excused: it came of trying a suspect."""
         now = time.monotonic()
         was_trial = len(sequences) == 1 and sequences[0] in self._trials.values()
         self._num_failed_trials += was_trial
         for sequence in sequences:
-            sequence.strike()
+            sequence.count_crash()
         self._take_back(sequences)
-        if culprits := [each for each in sequences if each.num_strikes >= MAX_STRIKES]:
+        if culprits := [each for each in sequences if each.num_crashes >= CULPRIT_CRASHES]:
             for sequence in culprits:
-                self._culprits.add(sequence.request, now)
-            alike = [each for each in self._backlog if self._culprits.has(each.request, now)]
-            for generation in {sequence.generation for sequence in alike}:
-                generation.fail(culprit_error())
-                self._drop(self._open_of(generation))
+                self._culprits.add(sequence.message, now)
+            alike = [each for each in self._backlog if self._culprits.has(each.message, now)]
+            for generation in {self._open[sequence] for sequence in alike}:
+                self._fail(generation, culprit_error())
         self._dispatch()
         return was_trial and self._num_failed_trials <= MAX_EXCUSED_CRASHES
 
-    def _open_of(self, generation: Generation) -> list[OpenSequence]:
-        timelines = (choice.timeline for choice in generation.choices)
-        return [self._open[timeline] for timeline in timelines if timeline in self._open]
-
     def _dispatch(self) -> None:
-        """Send all that may go now."""
+        """Sends all of the backlog that may go now."""
         backlog, trials = self._backlog, self._trials
         up = [i for i, each in enumerate(self._replicas) if each.is_up and self._has_detokenizer]
         for number in up:
             replica = self._replicas[number]
             replica.takes_suspects &= backlog.has_suspects
-            if number in trials and not is_suspect(trials[number]):
+            if number in trials and trials[number].num_crashes < SUSPECT_CRASHES:
                 cleared = trials.pop(number)
                 if replica.takes_suspects:
                     self._take_back([cleared])
-            if replica.takes_suspects and not self._loads[number]:
+            if replica.takes_suspects and backlog.has_suspects and not self._loads[number]:
                 trials[number] = backlog.pop_suspect()
                 self._send(trials[number], [number])
         usable = [number for number in up if number not in trials]
         while usable and (sequence := backlog.pop()):
             self._send(sequence, usable)
-        self._tracker.num_held = len(backlog)
+        self._num_held = len(backlog)
+        for observer in self._observers:
+            observer.on_held(self._num_held)
 
-    def _send(self, sequence: OpenSequence, usable: list[int]) -> None:
-        request, timeline = sequence.request, sequence.timeline
-        number = self._router.route(request.prompt, self._loads, request.cache, usable)
-        timeline.replica, replica = number, self._replicas[number]
-        replica.sender.send(sequence.message(replica.epoch))
-        self._sent[timeline.id] = sequence
+    def _send(self, sequence: ClientSequence, usable: list[int]) -> None:
+        first = sequence.message
+        sequence.replica = number = self._router.route(
+            first.prompt, self._loads, first.cache, usable
+        )
+        replica = self._replicas[number]
+        replica.sender.send(
+            replace(
+                first,
+                id=sequence.id,
+                max_tokens=min(first.max_tokens, self._context_length - len(first.prompt)),
+                output=sequence.output,
+                replica=number,
+                epoch=replica.epoch,
+            )
+        )
+        self._sent[sequence.id] = sequence, self._open[sequence]
         self._loads[number] += 1
-        self._tracker.replicas[number].replays += sequence.was_sent
+        if sequence.was_sent:
+            for observer in self._observers:
+                observer.on_replay(sequence)
         sequence.was_sent = True
 
-    def _take_back(self, sequences: list[OpenSequence]) -> None:
+    def _take_back(self, sequences: list[ClientSequence]) -> None:
+        """Returns sequences that were sent to the backlog, under new ids."""
         self._withdraw(sequences, aborts=True)
         for sequence in sequences:
-            self._tracker.rename(sequence.timeline, next(self.ids))
+            sequence.id, sequence.is_replayed = next(self.ids), sequence.launched_at is not None
         self._backlog.take_back(sequences)
+        self._finish_oversized(sequences)
 
-    def _drop(self, sequences: list[OpenSequence], aborts: bool = True) -> None:
-        sent = []
+    def _drop(
+        self, sequences: list[ClientSequence], reason: FinishReason, aborts: bool, now: float
+    ) -> None:
+        self._withdraw([each for each in sequences if each.id in self._sent], aborts)
         for sequence in sequences:
-            del self._open[sequence.timeline]
+            generation = self._open.pop(sequence)
             self._backlog.discard(sequence)
-            if sequence.timeline.id in self._sent:
-                sent.append(sequence)
-        self._withdraw(sent, aborts)
+            for observer in self._observers:
+                observer.on_finish(sequence, generation, reason, now)
 
-    def _withdraw(self, sequences: list[OpenSequence], aborts: bool) -> None:
+    def _withdraw(self, sequences: list[ClientSequence], aborts: bool) -> None:
+        """Forgets that they were sent. With `aborts`, their schedulers are told to stop them."""
         by_replica = defaultdict(list)
         for sequence in sequences:
-            id, number = sequence.timeline.id, sequence.timeline.replica
-            del self._sent[id]
-            self._loads[number] -= 1
-            self._trials.pop(number, None)
-            by_replica[number].append(id)
+            del self._sent[sequence.id]
+            self._loads[sequence.replica] -= 1
+            self._trials.pop(sequence.replica, None)
+            by_replica[sequence.replica].append(sequence.id)
         for number, ids in by_replica.items():
             if aborts and self._replicas[number].is_up:
                 self._replicas[number].sender.send(Abort(ids))

@@ -21,7 +21,7 @@ from ...ipc.prompts import (
 )
 from ...ipc.replies import ReplyRules
 from ..errors import ApiError
-from .answers import MAX_CRASHES, Answers
+from .answers import MAX_CRASHES, PendingAnswers
 from .request import Prompts, prompt_field
 
 Answer = Tokenized | Converted | TooLong | Refused
@@ -38,22 +38,22 @@ class _Job:
     tokenizer: Sender | None = None  # None: it waits for one
 
 
-class Tokenizers(Answers[Answer | None]):
-    """None answers a job whose tokenizer has died."""
+class Tokenizers(PendingAnswers[Answer | None]):
+    """Sends each job to the least busy tokenizer. The answer is None if that one dies."""
 
     def __init__(self, senders: list[Sender]) -> None:
         super().__init__()
         # Of those that are up: the characters that each has yet to answer for.
-        self._backlog = dict.fromkeys(senders, 0)
+        self._loads = dict.fromkeys(senders, 0)
         self._ids = itertools.count()
         self._jobs: dict[int, _Job] = {}
         self._heard: set[Sender | None] = set()
         self._suspects = asyncio.Lock()
 
-    def on_reply(self, answer: Answer) -> None:
+    def on_answer(self, answer: Answer) -> None:
         if job := self._jobs.get(answer.id):
             self._heard.add(job.tokenizer)
-            self.on_answer(answer.id, answer)
+            self.resolve(answer.id, answer)
 
     def take_heard(self) -> set[Sender | None]:
         heard, self._heard = self._heard, set()
@@ -63,16 +63,16 @@ class Tokenizers(Answers[Answer | None]):
         return any(job.tokenizer is tokenizer for job in self._jobs.values())
 
     def suspend(self, tokenizer: Sender) -> bool:
-        """It is gone. Returns whether it had a suspect's job and no other."""
-        del self._backlog[tokenizer]
+        """The tokenizer is gone. Returns whether it had a suspect's job and no other."""
+        del self._loads[tokenizer]
         jobs = [job for job in self._jobs.values() if job.tokenizer is tokenizer]
         for job in jobs:
             job.tokenizer = None
-            self.on_answer(job.message.id, None)
+            self.resolve(job.message.id, None)
         return len(jobs) == 1 and jobs[0].is_suspect
 
     def resume(self, tokenizer: Sender) -> None:
-        self._backlog[tokenizer] = 0
+        self._loads[tokenizer] = 0
         for job in self._jobs.values():
             if job.tokenizer is None:
                 self._send(job)
@@ -141,15 +141,15 @@ class Tokenizers(Answers[Answer | None]):
         self.check_open()
         self._jobs[job.message.id] = job
         try:
-            if self._backlog:
+            if self._loads:
                 self._send(job)
             return await self.wait_for(job.message.id)
         finally:
             del self._jobs[job.message.id]
             if job.tokenizer is not None:
-                self._backlog[job.tokenizer] -= job.size
+                self._loads[job.tokenizer] -= job.size
 
     def _send(self, job: _Job) -> None:
-        job.tokenizer = min(self._backlog, key=self._backlog.__getitem__)
-        self._backlog[job.tokenizer] += job.size
+        job.tokenizer = min(self._loads, key=self._loads.__getitem__)
+        self._loads[job.tokenizer] += job.size
         job.tokenizer.send(job.message)

@@ -10,7 +10,7 @@ from aiohttp import web
 from msgspec import Struct, json
 
 from ..errors import ApiError
-from ..stats.record import record_of
+from .record import RECORD
 from .wire import convert
 
 PING = b":\n\n"
@@ -117,7 +117,7 @@ async def event_stream(
 
     Any other error ends the stream with the events that `last_words` makes of it.
     """
-    record_of(request).stream = True
+    request[RECORD].stream = True
     interval = delivery.sse_ping_interval
     if interval is None:
         interval = request.app[PING_INTERVAL]
@@ -132,7 +132,7 @@ async def event_stream(
         pass
     except Exception as cause:
         error = cause if isinstance(cause, ApiError) else ApiError.unexpected(cause)
-        record_of(request).error = error
+        request[RECORD].fail(error)
         with contextlib.suppress(ConnectionError):
             await stream.finish(last_words(error))
     finally:

@@ -64,6 +64,11 @@ def convert(fields: dict[str, Any], kind: type[Body], strict: bool = True) -> Bo
         raise ApiError(400, str(error)) from None
 
 
+def milliseconds(seconds: float) -> float:
+    """A duration as replies give it."""
+    return round(1000 * seconds, 3)
+
+
 def json_response(body: object, status: int = 200) -> web.Response:
     data = msgspec.json.encode(body)
     return web.Response(body=data, status=status, content_type="application/json")

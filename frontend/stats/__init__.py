@@ -1,1 +1,3 @@
-"""Internal: what the server measures about its requests, and the routes that report it."""
+"""Observes the client, and reports on /v1/stats, /v1/requests and /metrics. No request depends on
+what it keeps. Start at `tracker.py`.
+"""

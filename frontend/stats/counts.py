@@ -18,7 +18,11 @@ TOKENS = _bounds((1, 2, 5), range(6))  # 1 to 500,000
 
 
 class Histogram:
-    """Unlike prometheus-client's, it takes no lock, and takes many equal values at once."""
+    """Counts values by bucket, for prometheus-client to render.
+
+    That library's own histogram takes locks and one value a call. For the gaps between tokens it
+    costs 2.6 microseconds a token, more than all else that the frontend does to take a token in.
+    """
 
     def __init__(self, bounds: list[float]) -> None:
         self.bounds = bounds
@@ -31,7 +35,7 @@ class Histogram:
 
 
 class Histograms:
-    """Of choices, each under vLLM's name for it."""
+    """One replica's histograms, each under vLLM's name for it."""
 
     def __init__(self) -> None:
         self.time_to_first_token_seconds = Histogram(SECONDS)
@@ -61,17 +65,14 @@ class ReplicaCounts:
     preemptions: int = 0
     prefilled_tokens: int = 0
     restored_tokens: int = 0
-    is_status_final: bool = False  # its scheduler is gone, though a report may still be on its way
-    endings: Counter[str] = field(default_factory=Counter)  # choices, by their finish reason
+    finish_reasons: Counter[str] = field(default_factory=Counter)  # of its sequences
     histograms: Histograms = field(default_factory=Histograms)
 
     def update(self, status: ReplicaStatus) -> int:
         """Returns the tokens that were prefilled since the status before."""
         last = self.status
         if status.started_at > last.started_at:
-            last, self.is_status_final = ReplicaStatus(replica=status.replica), False
-        elif status.started_at < last.started_at or self.is_status_final:
-            return 0
+            last = ReplicaStatus(replica=status.replica)
         num_prefilled = status.num_prefilled_tokens - last.num_prefilled_tokens
         self.prefilled_tokens += num_prefilled
         self.preemptions += status.num_preemptions - last.num_preemptions
@@ -82,7 +83,7 @@ class ReplicaCounts:
 
 @dataclass(slots=True)
 class RequestTotals:
-    """Of whole requests, whose choices may run on several replicas. The names are public."""
+    """Counts whole requests, whose choices may run on several replicas. The names are public."""
 
     active: int = 0
     completed: int = 0
@@ -96,7 +97,7 @@ class RequestTotals:
 
 
 class Rate:
-    """Tokens a second, lately. It falls to 0 with no timer to see to that."""
+    """Tokens a second, over the last `WINDOW_SECONDS`."""
 
     def __init__(self) -> None:
         self._counts: deque[tuple[float, int]] = deque()

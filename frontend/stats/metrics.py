@@ -76,7 +76,13 @@ class Metrics(Collector):
                 for labels, replica in self._labelled:
                     family.add_metric(labels, read(replica))
                 yield family
-        yield from (self._pool(), self._config(), self._endings(), self._restarts(), self._held())
+        yield from (
+            self._pool(),
+            self._config(),
+            self._finish_reasons(),
+            self._restarts(),
+            self._held(),
+        )
         for name, meaning in HISTOGRAMS.items():
             yield self._histogram(name, meaning)
 
@@ -99,12 +105,12 @@ class Metrics(Collector):
             family.add_metric([*labels, *map(str, values)], 1)
         return family
 
-    def _endings(self) -> Metric:
+    def _finish_reasons(self) -> Metric:
         names = [*LABELS, "finished_reason"]
         family = CounterMetricFamily("vllm:request_success", "Choices that ended.", labels=names)
         for labels, replica in self._labelled:
             for reason in get_args(FinishReason):
-                family.add_metric([*labels, reason], replica.endings[reason])
+                family.add_metric([*labels, reason], replica.finish_reasons[reason])
         return family
 
     def _restarts(self) -> Metric:

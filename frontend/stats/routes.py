@@ -8,6 +8,7 @@ import re
 import secrets
 import time
 import uuid
+from collections.abc import Callable
 from typing import Annotated
 
 from aiohttp import web
@@ -17,15 +18,17 @@ from msgspec import Meta, Struct
 from ..client.client import EngineClient
 from ..client.request import Count
 from ..errors import ApiError
+from ..http.record import RECORD, RequestRecord
 from ..http.tenants import HEALTH_PATHS, tenant_of
 from ..http.wire import convert, json_response, read_query
 from ..page.routes import is_page_path
-from .history import CLIENT_LEFT, History, make_entry
-from .record import RECORD, Record
+from .request_log import CLIENT_LEFT, RequestLog, make_entry
 from .summary import summarize
-from .tracker import NUM_RECENT
+from .tracker import NUM_RECENT, Tracker
 
-POLLED_PATHS = (*HEALTH_PATHS, "/metrics", "/v1/stats", "/v1/requests", "/slots")
+POLLED_PATHS = (*HEALTH_PATHS, "/metrics", "/v1/stats", "/v1/requests")
+
+IsPoll = Callable[[web.Request], bool]  # dashboards' polls are neither logged nor listed
 
 _PLAIN_ID = re.compile(r"[A-Za-z0-9._:-]{1,64}")
 
@@ -37,19 +40,16 @@ class _Page(Struct):
     limit: Annotated[int, Meta(ge=1)] = 100
 
 
-def add_stats(app: web.Application, client: EngineClient, model_name: str) -> None:
+def add_stats(
+    app: web.Application, client: EngineClient, model_name: str, is_api_poll: IsPoll
+) -> None:
     """Middlewares that are added later may refuse a request, which is then noted too."""
-    routes = _StatsRoutes(client, model_name)
+    routes = _StatsRoutes(client, model_name, is_api_poll)
     app.middlewares.append(routes.note)
     app.on_response_prepare.append(_add_id)
     app.router.add_get("/v1/stats", routes.stats)
     app.router.add_get("/v1/requests", routes.requests)
     app.router.add_get("/metrics", routes.metrics)
-
-
-def _is_poll(request: web.Request) -> bool:
-    lists_pins = (request.method, request.path) == ("GET", "/v1/prompts")
-    return lists_pins or request.path in POLLED_PATHS or is_page_path(request.path)
 
 
 async def _add_id(request: web.Request, response: web.StreamResponse) -> None:
@@ -58,18 +58,21 @@ async def _add_id(request: web.Request, response: web.StreamResponse) -> None:
 
 
 class _StatsRoutes:
-    def __init__(self, client: EngineClient, model_name: str) -> None:
+    def __init__(self, client: EngineClient, model_name: str, is_api_poll: IsPoll) -> None:
         self._client = client
+        self._tracker = Tracker(client.num_replicas)
+        client.observers.append(self._tracker)
+        self._is_api_poll = is_api_poll
         self._model_name = model_name
         self._instance_id = str(uuid.uuid4())
-        self._history = History()
+        self._request_log = RequestLog()
 
     @web.middleware
     async def note(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         given = request.headers.get("X-Request-Id", "")
         id = given if _PLAIN_ID.fullmatch(given) else secrets.token_hex(12)
-        request[RECORD] = record = Record(id, time.monotonic())
-        if _is_poll(request):
+        request[RECORD] = record = RequestRecord(id, time.monotonic())
+        if request.path in POLLED_PATHS or is_page_path(request.path) or self._is_api_poll(request):
             return await handler(request)
         status = CLIENT_LEFT  # which cancels the handler
         try:
@@ -90,19 +93,19 @@ class _StatsRoutes:
             entry = make_entry(request, record, status, self._model_name, time.monotonic())
             log.info("%s", entry.line())
             with contextlib.suppress(ApiError):  # without a valid key, it is nobody's to read
-                self._history.add(tenant_of(request).id, entry)
-            # Both lead back to the record, and a cycle would wait for the garbage collector.
-            record.error, record.timelines = None, []
+                self._request_log.add(tenant_of(request).id, entry)
+            # An error's traceback leads back here, and a cycle would wait for the collector.
+            record.error = record.generation = None
 
     async def stats(self, _: web.Request) -> web.Response:
-        model, tracker, now = self._client.model(), self._client.tracker, time.monotonic()
+        model, tracker, now = self._client.model(), self._tracker, time.monotonic()
         summary = summarize(tracker, model.engine, model.defaults, self._model_name, now)
         return json_response({"instance_id": self._instance_id} | summary)
 
     async def requests(self, request: web.Request) -> web.Response:
         page = convert(read_query(request), _Page, strict=False)
         limit = min(page.limit, NUM_RECENT)
-        entries, next_cursor = self._history.read(tenant_of(request).id, page.since, limit)
+        entries, next_cursor = self._request_log.read(tenant_of(request).id, page.since, limit)
         return json_response({"entries": entries, "next_cursor": next_cursor})
 
     async def metrics(self, _: web.Request) -> web.Response:
@@ -110,6 +113,6 @@ class _StatsRoutes:
         await asyncio.to_thread(importlib.import_module, "prometheus_client")
         from .metrics import CONTENT_TYPE, Metrics
 
-        engine, tracker = self._client.model().engine, self._client.tracker
+        engine, tracker = self._client.model().engine, self._tracker
         body = Metrics(tracker, engine, self._model_name).render()
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from ...ipc.lifecycle import ModelDefaults
 from ...ipc.sequences import EngineInfo
-from .timings import milliseconds
+from ..http.wire import milliseconds
 from .tracker import Tracker
 
 

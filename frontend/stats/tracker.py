@@ -1,4 +1,4 @@
-"""Times every request of every API, from the replies as the listen loop hears them."""
+"""Counts and times every request of every API, by observing the client."""
 
 from collections import Counter, deque
 
@@ -6,13 +6,15 @@ from msgspec.structs import replace
 
 from ...ipc.sequences import EngineInfo, FinishReason, ReplicaStatus, SequenceId
 from ...ipc.text import StepText
+from ..client.generation import Generation
+from ..client.observer import Observer, SentSequences
+from ..client.sequence import ClientSequence
 from .counts import Rate, ReplicaCounts, RequestTotals
-from .record import Outcome, Record, Timeline
 
 NUM_RECENT = 512
 
 
-class Tracker:
+class Tracker(Observer):
     """It counts tokens, not text, so what a stop string or a parser holds back shifts nothing."""
 
     def __init__(self, num_replicas: int) -> None:
@@ -22,10 +24,10 @@ class Tracker:
         self.prefill_rate, self.decode_rate = Rate(), Rate()
         # Of the latest completed requests: seconds to the first reply, and to the last.
         self.recent: deque[tuple[float, float]] = deque(maxlen=NUM_RECENT)
-        self.timelines: dict[SequenceId, Timeline] = {}  # those that have not ended
-        self.waiting: set[Record] = set()  # in the queue, until a choice of theirs is launched
-        self.num_held = 0  # sequences that wait for a scheduler to be sent to
+        self.num_held = 0
         self.restarts: Counter[str] = Counter()  # by worker
+        # When each open sequence and request last had output, if it has had any.
+        self._output_at: dict[ClientSequence | Generation, float] = {}
 
     def on_ready(self, engine: EngineInfo, now: float) -> None:
         self.ready_at = now
@@ -37,165 +39,121 @@ class Tracker:
     def on_restart(self, worker: str) -> None:
         self.restarts[worker] += 1
 
-    def on_down(self, number: int) -> None:
-        """The replica's scheduler is gone, with all that its pool held."""
-        replica = self.replicas[number]
-        replica.is_status_final = True
-        replica.status = replace(
-            replica.status,
+    def on_held(self, count: int) -> None:
+        self.num_held = count
+
+    def on_replay(self, sequence: ClientSequence) -> None:
+        self.replicas[sequence.replica].replays += 1
+
+    def on_down(self, replica: int) -> None:
+        counts = self.replicas[replica]
+        counts.status = replace(
+            counts.status,
             num_running=0,
             num_waiting=0,
             running_tokens=0,
             pinned_tokens=0,
             cached_tokens=0,
-            free_tokens=replica.status.total_tokens,
+            free_tokens=counts.status.total_tokens,
         )
 
-    def rename(self, timeline: Timeline, id: SequenceId) -> None:
-        """Whatever else comes under its old id is dropped."""
-        if self.timelines.pop(timeline.id, None):
-            self.timelines[id] = timeline
-        timeline.id, timeline.is_replayed = id, timeline.launched_at is not None
-
-    def admit(self, record: Record, now: float) -> None:
-        record.queued_at = now
-        record.num_open = len(record.timelines)
+    def on_submit(self, generation: Generation) -> None:
         self.totals.active += 1
-        self.timelines |= {timeline.id: timeline for timeline in record.timelines}
 
-    def release(self, record: Record) -> None:
-        """The request's handler has ended. Whatever else comes for it is dropped."""
-        if record.num_open:
-            self._close(record, "aborted" if record.error is None else "failed")
-
-    def on_step(self, step: StepText, now: float) -> None:
-        find = self.timelines.get
-        for launched in step.launched:
-            if (timeline := find(launched.id)) and not timeline.is_replayed:
-                self.waiting.discard(timeline.record)
-                timeline.launched_at = launched.time
-                timeline.num_cached_tokens = launched.num_cached_tokens
-        for started in step.prefilled:
-            if timeline := find(started.id):
-                self._on_started(timeline, started.num_cached_tokens)
-        heard = Counter(filter(None, map(find, step.ids)))
-        num_computed = self._on_tokens(heard, now) if heard else 0
-        for id, num_drafted in step.drafted:
-            if timeline := find(id):
-                num_accepted = max(heard[timeline] - 1, 0)
-                self._on_draft(timeline, num_drafted, num_accepted)
-                num_computed += num_drafted - num_accepted
-        for ended in step.finished:
-            if timeline := find(ended.id):
-                self._on_end(timeline, ended.reason, now)
-
+    def on_step(self, step: StepText, sent: SentSequences, now: float) -> None:
+        for prefilled in step.prefilled:
+            if (found := sent.get(prefilled.id)) and (sequence := found[0]).counts_prompt:
+                self.replicas[sequence.replica].prompt_tokens += len(sequence.prompt)
+                self.replicas[sequence.replica].cached_prompt_tokens += sequence.num_cached_tokens
+        counts = Counter(filter(sent.__contains__, step.ids))
         if step.status:
             replica = self.replicas[step.status.replica]
-            num_prefilled = replica.update(step.status)
-            self.prefill_rate.add(num_prefilled, now)
-            num_computed += num_prefilled
-        elif heard:
-            replica = self.replicas[next(iter(heard)).replica]
+            num_computed = replica.update(step.status)
+            self.prefill_rate.add(num_computed, now)
+        elif counts:
+            replica, num_computed = self.replicas[sent[next(iter(counts))][0].replica], 0
         else:
             return
+        if counts:
+            num_computed += self._on_tokens(replica, counts, sent, now)
+        for id, num_drafted in step.drafted:
+            if id in sent:
+                num_accepted = max(counts[id] - 1, 0)
+                replica.drafts += 1
+                replica.drafted_tokens += num_drafted
+                replica.accepted_tokens += num_accepted
+                num_computed += num_drafted - num_accepted
         if num_computed:
             replica.histograms.iteration_tokens_total.add(num_computed)
 
-    def _on_started(self, timeline: Timeline, num_cached_tokens: int) -> None:
-        if timeline.is_replayed:  # what it computed itself the first time was no hit
-            num_cached_tokens = min(num_cached_tokens, timeline.num_cached_tokens)
-        timeline.num_cached_tokens = num_cached_tokens
-        if timeline.counts_prompt:
-            replica = self.replicas[timeline.replica]
-            replica.prompt_tokens += timeline.num_prompt_tokens
-            replica.cached_prompt_tokens += num_cached_tokens
+    def on_finish(
+        self, sequence: ClientSequence, generation: Generation, reason: FinishReason, now: float
+    ) -> None:
+        self.replicas[sequence.replica].finish_reasons[reason] += 1
+        if reason in ("stop", "length"):
+            if not sequence.output:  # it asked for no tokens, so its finish is its output
+                self._on_first_output(sequence, generation, now)
+            self._observe(sequence, generation, now)
+        self._output_at.pop(sequence, None)
 
-    def _on_tokens(self, counts: Counter[Timeline], now: float) -> int:
-        """All from one replica. Returns how many are not a choice's first, which comes alone."""
-        firsts, gaps, num_decoded, seconds = [], [], 0, 0.0
-        for timeline, count in counts.items():
-            timeline.num_tokens += count
-            if timeline.first_at is None:
-                firsts.append(timeline)
+    def on_close(self, generation: Generation, now: float) -> None:
+        self._output_at.pop(generation, None)
+        self.totals.active -= 1
+        self.totals.failed += generation.outcome == "failed"
+        self.totals.aborted += generation.outcome == "aborted"
+        if generation.outcome == "completed":
+            self.totals.completed += 1
+            arrived_at = generation.arrived_at
+            self.recent.append(((generation.first_at or now) - arrived_at, now - arrived_at))
+
+    def _on_tokens(
+        self, replica: ReplicaCounts, counts: Counter[SequenceId], sent: SentSequences, now: float
+    ) -> int:
+        """Returns how many of the tokens are not a sequence's first, which comes alone."""
+        output_at, firsts, gaps, num_decoded, seconds = self._output_at, [], [], 0, 0.0
+        for id, count in counts.items():
+            sequence, generation = sent[id]
+            if sequence in output_at:
+                gaps += [(now - output_at[sequence]) / count] * count
             else:
-                gaps += [(now - timeline.last_at) / count] * count
-                timeline.last_at = now
-            record = timeline.record
-            if record.first_at is not None:
+                firsts.append(id)
+            output_at[sequence] = now
+            if generation in output_at:
                 num_decoded += count
-                seconds += now - record.last_at
-                record.last_at = now
-        for timeline in firsts:  # only now, so that no token of a first reply counts as decoded
-            self._on_first(timeline, now)
+                seconds += now - output_at[generation]
+                output_at[generation] = now
+        for id in firsts:  # only now, so that no token of a first reply counts as decoded
+            self._on_first_output(*sent[id], now)
 
         self.totals.decode_tokens_total += num_decoded
         self.totals.decode_seconds_total += seconds
         self.decode_rate.add(num_decoded, now)
-        replica = self.replicas[next(iter(counts)).replica]
         replica.completion_tokens += counts.total()
         for gap, count in Counter(gaps).items():  # nearly all ran in the step before
             replica.histograms.inter_token_latency_seconds.add(gap, count)
         return len(gaps)
 
-    def _on_draft(self, timeline: Timeline, num_drafted: int, num_accepted: int) -> None:
-        timeline.num_drafted += num_drafted
-        timeline.num_accepted += num_accepted
-        replica = self.replicas[timeline.replica]
-        replica.drafts += 1
-        replica.drafted_tokens += num_drafted
-        replica.accepted_tokens += num_accepted
-
-    def _on_first(self, timeline: Timeline, now: float) -> None:
-        record = timeline.record
-        timeline.first_at = timeline.last_at = now
-        histograms = self.replicas[timeline.replica].histograms
-        histograms.time_to_first_token_seconds.add(now - record.arrived_at)
-        if record.first_at is None:
-            record.first_at = record.last_at = now
-            launched_at = min(each.launched_at or now for each in record.timelines)
-            record.queue_seconds = launched_at - record.queued_at
+    def _on_first_output(
+        self, sequence: ClientSequence, generation: Generation, now: float
+    ) -> None:
+        seconds = now - generation.arrived_at
+        self.replicas[sequence.replica].histograms.time_to_first_token_seconds.add(seconds)
+        if generation not in self._output_at:
+            self._output_at[generation] = now
             self.totals.prefilled += 1
-            self.totals.queue_seconds_total += record.queue_seconds
-            self.totals.prefill_seconds_total += now - record.arrived_at
+            self.totals.queue_seconds_total += generation.queue_seconds
+            self.totals.prefill_seconds_total += seconds
 
-    def _on_end(self, timeline: Timeline, reason: FinishReason, now: float) -> None:
-        record, replica = timeline.record, self.replicas[timeline.replica]
-        replica.endings[reason] += 1
-        del self.timelines[timeline.id]
-        if reason not in ("stop", "length"):
-            self._close(record, "failed")
-            return
-        if timeline.first_at is None:  # it asked for no tokens, so its end is its output
-            self._on_first(timeline, now)
-        self._observe(timeline, now)
-        record.num_open -= 1
-        if not record.num_open:
-            first_at = record.first_at or now
-            self.recent.append((first_at - record.arrived_at, now - record.arrived_at))
-            self._close(record, "completed")
-
-    def _observe(self, timeline: Timeline, now: float) -> None:
-        record, histograms = timeline.record, self.replicas[timeline.replica].histograms
-        launched_at, first_at = timeline.launched_at or now, timeline.first_at or now
-        decode_seconds = timeline.last_at - first_at
-        histograms.e2e_request_latency_seconds.add(now - record.arrived_at)
-        histograms.request_queue_time_seconds.add(launched_at - record.queued_at)
+    def _observe(self, sequence: ClientSequence, generation: Generation, now: float) -> None:
+        histograms, num_tokens = self.replicas[sequence.replica].histograms, len(sequence.output)
+        launched_at, first_at = sequence.launched_at or now, sequence.first_at or now
+        decode_seconds = sequence.last_at - first_at
+        histograms.e2e_request_latency_seconds.add(now - generation.arrived_at)
+        histograms.request_queue_time_seconds.add(launched_at - generation.queued_at)
         histograms.request_prefill_time_seconds.add(first_at - launched_at)
         histograms.request_decode_time_seconds.add(decode_seconds)
-        histograms.request_inference_time_seconds.add(timeline.last_at - launched_at)
-        histograms.request_prompt_tokens.add(timeline.num_prompt_tokens)
-        histograms.request_generation_tokens.add(timeline.num_tokens)
-        if timeline.num_tokens > 1:
-            seconds_a_token = decode_seconds / (timeline.num_tokens - 1)
-            histograms.request_time_per_output_token_seconds.add(seconds_a_token)
-
-    def _close(self, record: Record, outcome: Outcome) -> None:
-        for timeline in record.timelines:
-            if self.timelines.pop(timeline.id, None):
-                self.replicas[timeline.replica].endings["abort"] += 1
-        record.num_open, record.outcome = 0, outcome
-        self.waiting.discard(record)
-        self.totals.active -= 1
-        self.totals.completed += outcome == "completed"
-        self.totals.failed += outcome == "failed"
-        self.totals.aborted += outcome == "aborted"
+        histograms.request_inference_time_seconds.add(sequence.last_at - launched_at)
+        histograms.request_prompt_tokens.add(len(sequence.prompt))
+        histograms.request_generation_tokens.add(num_tokens)
+        if num_tokens > 1:
+            histograms.request_time_per_output_token_seconds.add(decode_seconds / (num_tokens - 1))

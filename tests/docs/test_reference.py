@@ -1,9 +1,7 @@
 """Holds the manual's lists to the code, and its links to its pages."""
 
 import argparse
-import inspect
 import re
-from unittest.mock import MagicMock
 
 import pytest
 
@@ -11,8 +9,7 @@ from stoker.cli.clients.bench import add_bench_flags
 from stoker.cli.clients.chat import add_chat_flags
 from stoker.cli.clients.parallel import add_parallel_flags
 from stoker.cli.flags import add_serve_flags
-from stoker.frontend.api.llamacpp.routes import LlamaRoutes
-from stoker.frontend.app import create_app
+from tests.support.apis import mock_app
 from tests.support.markdown import PAGES, README, anchors, first_column, links
 from tests.support.server import ROOT
 
@@ -70,8 +67,7 @@ def test_the_flags_listed_for_llama_cpp_exist():
 
 
 def test_the_api_page_lists_exactly_the_routes():
-    parts = {name: MagicMock() for name in inspect.signature(create_app).parameters}
-    app = create_app(**parts | {"llama_routes": LlamaRoutes(MagicMock(), "model", None, True)})
+    app = mock_app()
     # A route for any method only explains that something is not supported.
     routes = [each for each in app.router.routes() if each.method not in ("HEAD", "*")]
     served = {f"{each.method} {each.resource.canonical}" for each in routes}

@@ -1,4 +1,9 @@
-"""The smallest request of each route that generates, and the type that each API gives an error."""
+"""What tests need of all APIs: their routes, their smallest requests, and their errors' types."""
+
+import inspect
+from unittest.mock import MagicMock
+
+from stoker.frontend.app import create_app
 
 HELLO = [{"role": "user", "content": "hi"}]
 CHAT, COMPLETIONS, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/messages"
@@ -22,3 +27,8 @@ def error_type(path, status, reply):
     else:
         assert set(error) == {"message", "type", "param", "code"}
     return error["type"]
+
+
+def mock_app():
+    """The application with all of its routes, and nothing behind them."""
+    return create_app(*(MagicMock() for _ in inspect.signature(create_app).parameters))

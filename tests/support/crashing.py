@@ -1,14 +1,16 @@
 """A frontend, its schedulers and their detokenizer in one thread, any of which a test may kill."""
 
+import asyncio
 from collections import deque
-from functools import partial
+from functools import partial, wraps
 
 from msgspec import msgpack
 
 from stoker.engine.engine import Engine, EngineContext, Message
+from stoker.frontend.client.generation import Generation
+from stoker.frontend.client.request import Caller, Options, Request
 from stoker.frontend.client.schedulers import Schedulers
 from stoker.frontend.errors import ApiError
-from stoker.frontend.stats.record import Record
 from stoker.frontend.stats.summary import summarize
 from stoker.frontend.stats.tracker import Tracker
 from stoker.ipc.lifecycle import ModelDefaults
@@ -21,6 +23,13 @@ from tests.support.harness import Threads
 from tests.support.tiny_tokenizer import TOKENIZER
 
 VOCABULARY = Vocabulary(TOKENIZER.to_str())
+REQUEST = Request(
+    prompts=[], options=Options(), caller=Caller(namespace="", user=""), reports_progress=True
+)
+
+
+def in_loop(test):
+    return wraps(test)(lambda **arguments: asyncio.run(test(**arguments)))
 
 
 class CrashError(Exception):
@@ -31,11 +40,11 @@ class Replica:
     """Stands for the frontend's `Sender` too."""
 
     def __init__(self, number, info):
-        self._number, self._info, self._threads = number, info, Threads()
-        self.start()
+        self._number, self._threads = number, Threads()
+        self.start(info)
 
-    def start(self):
-        self.inbox, self.runner, self._reported = deque(), FakeRunner(self._info), None
+    def start(self, info):
+        self.inbox, self.runner, self._reported = deque(), FakeRunner(info), None
         compile = partial(self._threads.submit, make_matcher)
         self.engine = Engine(self.runner, EngineContext(replica=self._number, compile=compile))
 
@@ -67,9 +76,8 @@ class System:
         self.info = engine_info(**info)
         self.replicas = [Replica(number, self.info) for number in range(num_replicas)]
         self.tracker = Tracker(num_replicas)
-        self.schedulers = Schedulers(self.replicas, self.tracker)
-        self.schedulers.on_ready(self.info)
-        self.tracker.on_ready(self.info, 0.0)
+        self.schedulers = Schedulers(self.replicas, [self.tracker])
+        self.schedulers.on_ready(self.info, 0.0)
         self.detokenizer, self._outputs = Detokenizer(VOCABULARY), deque()
         self.is_fatal = lambda plan: False
         self.crashes = []  # for each, whether a suspect's trial excused it
@@ -83,10 +91,9 @@ class System:
             make(id=next(self.schedulers.ids), sampling=Sampling(choice=i, **sampling), text=text)
             for i in range(n)
         ]
-        record = Record("id", 0.0)
-        generation = self.schedulers.submit(sequences, record, with_progress=True)
-        self.tracker.admit(record, 0.0)
-        return generation, record
+        generation = Generation(REQUEST, sequences, 0.0, 0.0)
+        self.schedulers.submit(generation)
+        return generation
 
     def kill(self, number=0):
         """What it has already sent may still arrive."""
@@ -96,8 +103,8 @@ class System:
     def revive(self):
         for number, replica in enumerate(self.replicas):
             if replica.engine is None:
-                replica.start()
-                self.schedulers.resume(number)
+                replica.start(self.info)
+                self.schedulers.resume(number, self.info.context_length)
 
     def replace_detokenizer(self, num_lost):
         for _ in range(min(num_lost, len(self._outputs))):
@@ -117,7 +124,6 @@ class System:
             message = self._outputs.popleft()
             read = self.detokenizer.add if isinstance(message, Generate) else self.detokenizer.step
             if step := read(message):
-                self.tracker.on_step(step, 1.0)
                 self.schedulers.on_step(step, 1.0)
 
     async def finish(self, requests):
@@ -128,15 +134,14 @@ class System:
             is_busy = [not r.engine or r.inbox or not r.engine.idle for r in self.replicas]
             if not any(is_busy):
                 break
-        assert all(record.outcome or record.error for _, record in requests), "one would hang"
+        assert all(each.outcome for each in requests), "one would hang"
         replies = []
-        for generation, record in requests:
+        for generation in requests:
             try:
                 replies.append(await generation.collect())
             except ApiError as error:
                 replies.append(error)
-            self.tracker.release(record)
-            self.schedulers.cancel(generation)
+            self.schedulers.release(generation)
         return replies
 
     def stats(self):

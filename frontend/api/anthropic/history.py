@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal, TypeVar
 from msgspec import Meta, Struct
 
 from ....ipc.prompts import ToolCall
-from ...client.rules import unsupported_content
 from ...errors import ApiError
 from ...limits import MAX_MESSAGES
 from ..common.turns import Turns, required
@@ -51,7 +50,7 @@ class _Message(Struct):
     content: str | list[_Block]
 
 
-class History(Struct):
+class MessageHistory(Struct):
     messages: Annotated[list[_Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
     system: str | list[_Text] = []
 
@@ -100,7 +99,7 @@ def _add_result(turns: Turns, result: _Block, field: str) -> None:
 
 def _add_text(turns: Turns, role: str, block: _Text, field: str) -> None:
     if block.type != "text":
-        raise unsupported_content(f"{field}.type", block.type)
+        raise ApiError.unsupported_content(f"{field}.type", block.type)
     turns.add_text(role, required(block.text, f"{field}.text"))
     if block.cache_control:
         turns.mark()

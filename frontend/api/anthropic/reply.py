@@ -8,7 +8,7 @@ from ....ipc.replies import CallPart, ReasoningPart
 from ...client.generation import Event, Generation
 from ...errors import ApiError
 from ...http.wire import Json
-from ..common.blocks import Block, BlockReply
+from ..common.blocks import BlockReply, ContentBlock
 from .errors import error_body
 from .signatures import sign
 
@@ -25,35 +25,35 @@ class MessageReply(BlockReply):
             "model": model_name,
         }
         self._omits_thinking = omits_thinking
-        self._blocks: list[Block] = []
+        self._blocks: list[ContentBlock] = []
 
     def on_prompt_computed(self) -> list[Json]:
-        """No sooner, since the usage tells what was found in the cache."""
+        """The message starts only now, since its usage tells what was found in the cache."""
         usage = self._input_usage() | {"output_tokens": 0}
         rest: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return [{"type": "message_start", "message": self._head | rest}]
 
-    def on_open(self, block: Block) -> list[Json]:
+    def on_open(self, block: ContentBlock) -> list[Json]:
         self._blocks.append(block)
         content = self._content(block)
         return [{"type": "content_block_start", "index": block.index, "content_block": content}]
 
-    def on_piece(self, block: Block, text: str) -> list[Json]:
+    def on_piece(self, block: ContentBlock, text: str) -> list[Json]:
         if isinstance(block.first, CallPart):
             return [_delta(block, "input_json_delta", partial_json=text)]
         if isinstance(block.first, ReasoningPart):
             return [] if self._omits_thinking else [_delta(block, "thinking_delta", thinking=text)]
         return [_delta(block, "text_delta", text=text)]
 
-    def on_close(self, block: Block, is_cut_short: bool) -> list[Json]:
+    def on_close(self, block: ContentBlock, is_cut_short: bool) -> list[Json]:
         stop = {"type": "content_block_stop", "index": block.index}
         if isinstance(block.first, ReasoningPart):
             signature = self._content(block)["signature"]
             return [_delta(block, "signature_delta", signature=signature), stop]
         return [stop]
 
-    def on_end(self, last: Event) -> list[Json]:
-        delta = {"type": "message_delta", "delta": self._ending(last), "usage": self._usage()}
+    def on_finish(self, last: Event) -> list[Json]:
+        delta = {"type": "message_delta", "delta": self._stop_reason(last), "usage": self._usage()}
         return [delta, {"type": "message_stop"}]
 
     def on_error(self, error: ApiError) -> list[Json]:
@@ -61,10 +61,12 @@ class MessageReply(BlockReply):
 
     def whole(self, last: Event) -> Json:
         content = [self._content(block) for block in self._blocks]
-        return self._head | {"content": content} | self._ending(last) | {"usage": self._usage()}
+        return (
+            self._head | {"content": content} | self._stop_reason(last) | {"usage": self._usage()}
+        )
 
-    def _content(self, block: Block) -> Json:
-        """As far as the block has come."""
+    def _content(self, block: ContentBlock) -> Json:
+        """The block as JSON, with its text so far."""
         first, text = block.first, block.text
         if isinstance(first, CallPart):
             return {"type": "tool_use", "id": first.id, "name": first.name, "input": _input(text)}
@@ -73,15 +75,15 @@ class MessageReply(BlockReply):
             return {"type": "thinking", "thinking": shown, "signature": text and sign(omitted)}
         return {"type": "text", "text": text}
 
-    def _ending(self, last: Event) -> Json:
-        (choice,) = self._generation.choices
+    def _stop_reason(self, last: Event) -> Json:
+        (sequence,) = self._generation.sequences
         if last.finish_reason == "tool_calls":
             return {"stop_reason": "tool_use", "stop_sequence": None}
-        if choice.ending == "limit":
-            reason = "model_context_window_exceeded" if choice.is_context_full else "max_tokens"
+        if sequence.finished_by == "limit":
+            reason = "model_context_window_exceeded" if sequence.is_context_full else "max_tokens"
         else:
-            reason = "end_turn" if choice.stop_string is None else "stop_sequence"
-        return {"stop_reason": reason, "stop_sequence": choice.stop_string}
+            reason = "end_turn" if sequence.stop_string is None else "stop_sequence"
+        return {"stop_reason": reason, "stop_sequence": sequence.stop_string}
 
     def _usage(self) -> Json:
         return self._input_usage() | {
@@ -90,10 +92,10 @@ class MessageReply(BlockReply):
         }
 
     def _input_usage(self) -> Json:
-        """The three add up to the prompt."""
+        """Three counts that add up to the prompt's length."""
         generation = self._generation
         read = generation.num_cached_tokens
-        stored = min(generation.num_marked_tokens, generation.choices[0].num_stored_tokens)
+        stored = min(generation.num_marked_tokens, generation.sequences[0].num_stored_tokens)
         created = max(stored - read, 0)
         return {
             "input_tokens": generation.num_prompt_tokens - read - created,
@@ -102,12 +104,12 @@ class MessageReply(BlockReply):
         }
 
 
-def _delta(block: Block, kind: str, **fields: str) -> Json:
+def _delta(block: ContentBlock, kind: str, **fields: str) -> Json:
     return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, **fields}}
 
 
 def _input(arguments: str) -> Json:
-    """It must be an object, even if the model wrote none or was cut short."""
+    """A call's input is an object, even if the model wrote none or was cut short."""
     try:
         return json.decode(arguments, type=Json)
     except (ValueError, RecursionError):

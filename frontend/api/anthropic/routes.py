@@ -4,24 +4,21 @@ import re
 
 from aiohttp import web
 
-from ...client.client import EngineClient
+from ...http.queueing import queued
+from ...http.record import RECORD
 from ...http.streaming import parse_delivery
 from ...http.tenants import tenant_of
 from ...http.wire import json_response, read_fields, translate
-from ...stats.record import RECORD, record_of
+from ..common.base import Api
 from ..common.caching import parse_caller
-from ..common.queueing import queued
-from .messages import omits_thinking, parse_conversation, parse_message
+from .errors import error_body
 from .reply import MessageReply
-
-# Those whose errors have Anthropic's shape.
-ANTHROPIC_PATHS = re.compile(r"/v1/messages(/.*)?", re.DOTALL)
+from .request import omits_thinking, parse_conversation, parse_message
 
 
-class AnthropicRoutes:
-    def __init__(self, client: EngineClient, model_name: str) -> None:
-        self._client = client
-        self._model_name = model_name
+class AnthropicApi(Api):
+    error_paths = re.compile(r"/v1/messages(/.*)?", re.DOTALL)
+    error_body = staticmethod(error_body)
 
     def add_to(self, app: web.Application) -> None:
         app.router.add_post("/v1/messages", queued(self.message))
@@ -32,8 +29,8 @@ class AnthropicRoutes:
         fields = await read_fields(http)
         request = await translate(http, parse_message, fields, tenant_of(http))
         delivery = parse_delivery(fields)
-        async with self._client.generate(request, record_of(http)) as generation:
-            reply = MessageReply(self._model_name, generation, omits_thinking(fields))
+        async with self._generate(http, request) as generation:
+            reply = MessageReply(self._settings.model_name, generation, omits_thinking(fields))
             return await reply.send(http, delivery)
 
     async def count_tokens(self, http: web.Request) -> web.Response:
@@ -46,6 +43,6 @@ class AnthropicRoutes:
 
 
 async def _add_id(request: web.Request, response: web.StreamResponse) -> None:
-    """Under the name that Anthropic's SDKs look for."""
-    if ANTHROPIC_PATHS.fullmatch(request.path) and (record := request.get(RECORD)):
+    """Repeats the request's id under the name that Anthropic's SDKs look for."""
+    if AnthropicApi.error_paths.fullmatch(request.path) and (record := request.get(RECORD)):
         response.headers["Request-Id"] = record.id

@@ -10,7 +10,7 @@ def sign(omitted: str) -> str:
 
 
 def omitted_text(signature: str) -> str:
-    """Nothing, if another server wrote the signature."""
+    """The text that a signature carries, which is none if another server wrote it."""
     if not signature.startswith(VERSION):
         return ""
     try:

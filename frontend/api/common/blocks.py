@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from aiohttp import web
 from msgspec import json
@@ -13,11 +13,11 @@ from ...client.request import Options
 from ...errors import ApiError
 from ...http.streaming import PING, Delivery, event_stream
 from ...http.wire import Json, json_response
-from .fields import parse_options, refuse_unless
+from .fields import Unsupported, parse_options, refuse_unsupported
 from .formats import parse_output_format
 
-# Fields of chat completions that have no place in such a reply, as in `openai.fields.UNSUPPORTED`.
-CHAT_ONLY: dict[str, tuple[Any, ...]] = {
+# Fields of chat completions that have no place in such a reply.
+CHAT_ONLY: Unsupported = {
     "n": (1,),
     "n_cmpl": (1,),
     "logprobs": (False,),
@@ -31,18 +31,16 @@ CHAT_ONLY: dict[str, tuple[Any, ...]] = {
 }
 
 
-def parse_sampling(fields: Json, unsupported: dict[str, tuple[Any, ...]]) -> Options:
-    """As for chat completions, once what the API at hand cannot honour is refused."""
-    for name, neutral in (CHAT_ONLY | unsupported).items():
-        if name in fields:
-            refuse_unless(name, fields[name], neutral)
+def parse_sampling(fields: Json, unsupported: Unsupported) -> Options:
+    """Reads chat's sampling fields, after refusing those that the API at hand cannot honour."""
+    refuse_unsupported(fields, CHAT_ONLY | unsupported)
     if format := parse_output_format(fields):
         raise ApiError.invalid(format.field, "it belongs to /v1/chat/completions")
     return parse_options(fields)
 
 
 @dataclass(slots=True)
-class Block:
+class ContentBlock:
     """A run of reasoning, a run of text, or one call."""
 
     index: int
@@ -61,7 +59,7 @@ class BlockReply(ABC):
 
     def __init__(self, generation: Generation) -> None:
         self._generation = generation
-        self._block: Block | None = None
+        self._block: ContentBlock | None = None
         self._has_begun = False
 
     def on_accepted(self) -> list[Json]:
@@ -71,16 +69,16 @@ class BlockReply(ABC):
         return []
 
     @abstractmethod
-    def on_open(self, block: Block) -> list[Json]: ...
+    def on_open(self, block: ContentBlock) -> list[Json]: ...
 
     @abstractmethod
-    def on_piece(self, block: Block, text: str) -> list[Json]: ...
+    def on_piece(self, block: ContentBlock, text: str) -> list[Json]: ...
 
     @abstractmethod
-    def on_close(self, block: Block, is_cut_short: bool) -> list[Json]: ...
+    def on_close(self, block: ContentBlock, is_cut_short: bool) -> list[Json]: ...
 
     @abstractmethod
-    def on_end(self, last: Event) -> list[Json]: ...
+    def on_finish(self, last: Event) -> list[Json]: ...
 
     @abstractmethod
     def on_error(self, error: ApiError) -> list[Json]: ...
@@ -94,14 +92,14 @@ class BlockReply(ABC):
             (event,) = await self._generation.collect()
             self._translate(event)
             return json_response(self.whole(event))
-        async with event_stream(http, delivery, self._last_words, self.ping) as stream:
+        async with event_stream(http, delivery, self._error_frames, self.ping) as stream:
             await stream.write(_frames(self.on_accepted()))
             async for events in self._generation:
                 await stream.write(b"".join(_frames(self._translate(e)) for e in events))
             await stream.finish(b"")
         return stream.response
 
-    def _last_words(self, error: ApiError) -> bytes:
+    def _error_frames(self, error: ApiError) -> bytes:
         return _frames(self.on_error(error))
 
     def _translate(self, event: Event) -> list[Json]:
@@ -111,7 +109,7 @@ class BlockReply(ABC):
             block = self._block
             if block is None or not _continues(block, part):
                 events += self.on_close(block, False) if block else []
-                self._block = block = Block(block.index + 1 if block else 0, part)
+                self._block = block = ContentBlock(block.index + 1 if block else 0, part)
                 events += self.on_open(block)
             if text := part.arguments if isinstance(part, CallPart) else part.text:
                 block.pieces.append(text)
@@ -119,11 +117,11 @@ class BlockReply(ABC):
         if event.finish_reason:
             if self._block:
                 events += self.on_close(self._block, event.finish_reason == "length")
-            events += self.on_end(event)
+            events += self.on_finish(event)
         return events
 
 
-def _continues(block: Block, part: Part) -> bool:
+def _continues(block: ContentBlock, part: Part) -> bool:
     if isinstance(part, CallPart):
         return False
     return isinstance(part, ArgumentsPart) or type(part) is type(block.first)

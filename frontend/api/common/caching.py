@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from ....ipc.prompts import Chat
 from ...client.request import Caching, Caller, Count
 from ...errors import ApiError
 from ...http.tenants import Tenant
@@ -27,7 +28,7 @@ class _Mode(Struct):
     ttl: Any = None
 
 
-class _Keeping(Struct):
+class _CacheFields(Struct):
     cache_prompt: bool = True
     cache_prefix_tokens: Count | None = None
     prompt_cache_options: _Mode | None = None
@@ -41,23 +42,31 @@ def parse_caller(fields: dict[str, Any], tenant: Tenant) -> Caller:
         namespace=tenant.namespace(identity.cache_salt),
         user=tenant.user(identity.prompt_cache_key or identity.user or slot_name),
         tenant=tenant.id,
-        slot=slot if slot >= 0 else None,
+        conversation=slot if slot >= 0 else None,
         priority=identity.priority,
     )
 
 
+def parse_chat_caching(fields: dict[str, Any], chat: Chat) -> Caching:
+    """Also drops the chat's breakpoints, unless they decide what is stored."""
+    caching = parse_caching(fields, has_breakpoint=bool(chat.breakpoints))
+    if not caching.to_breakpoint:
+        chat.breakpoints = []
+    return caching
+
+
 def parse_caching(fields: dict[str, Any], has_breakpoint: bool = False) -> Caching:
-    keeping = convert(fields, _Keeping)
-    options = keeping.prompt_cache_options or _Mode()
+    body = convert(fields, _CacheFields)
+    options = body.prompt_cache_options or _Mode()
     if options.ttl is not None:  # it promises a lifetime, which only a pin has
         refuse_unless("prompt_cache_options.ttl", options.ttl, ())
     is_explicit = options.mode == "explicit"
-    if is_explicit and keeping.cache_prefix_tokens is not None:
+    if is_explicit and body.cache_prefix_tokens is not None:
         problem = "prompt_cache_options.mode is 'explicit', which leaves that to the breakpoints"
         raise ApiError.invalid("cache_prefix_tokens", problem)
-    if keeping.cache_prompt:
-        return Caching(max_stored_tokens=keeping.cache_prefix_tokens, to_breakpoint=is_explicit)
-    if keeping.cache_prefix_tokens or has_breakpoint:
+    if body.cache_prompt:
+        return Caching(max_stored_tokens=body.cache_prefix_tokens, to_breakpoint=is_explicit)
+    if body.cache_prefix_tokens or has_breakpoint:
         other = "a prompt_cache_breakpoint" if has_breakpoint else "cache_prefix_tokens"
         raise ApiError.invalid("cache_prompt", f"false stores nothing, but {other} asks to store")
     return Caching(read=False, max_stored_tokens=0)

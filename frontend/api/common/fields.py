@@ -1,19 +1,21 @@
-"""The request fields that chat and text completions share."""
+"""Reads the sampling fields that every API takes, and refuses those that we cannot honour."""
 
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct, json
+from msgspec import Meta, json
 
 from ...client.request import Options
 from ...errors import ApiError
 from ...http.wire import convert
-from . import dialect
+from . import llamacpp_fields
 
 NumAlternatives = Annotated[int, Meta(ge=0, le=20)]
 
-# Fields of OpenAI's, vLLM's and SGLang's that would change the reply and that we cannot
-# honour, each with the values at which it asks for nothing.
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+# Fields that we cannot honour, each with the values at which it asks for nothing.
+Unsupported = dict[str, tuple[Any, ...]]
+
+# Those of OpenAI's, vLLM's and SGLang's that would change the reply.
+UNSUPPORTED: Unsupported = {
     "functions": ([],),
     "function_call": ("none", "auto"),
     "include_reasoning": (True,),
@@ -35,30 +37,22 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "bad_words": ([],),
     "structural_tag": (),
     "guided_whitespace_pattern": (),
-    **dialect.UNSUPPORTED,
+    **llamacpp_fields.UNSUPPORTED,
 }
 
 
-class StreamOptions(Struct):
-    include_usage: bool | None = None
-    continuous_usage_stats: bool | None = None
-
-
-class _Streaming(Struct):
-    stream_options: StreamOptions | None = None
-
-
-def parse_stream_options(fields: dict[str, Any]) -> StreamOptions:
-    return convert(fields, _Streaming).stream_options or StreamOptions()
-
-
 def parse_options(fields: dict[str, Any]) -> Options:
-    fields = dialect.respell(fields)
-    for name, value in fields.items():
-        refuse_unless(name, value, UNSUPPORTED.get(name, (value,)))
+    fields = llamacpp_fields.respell(fields)
+    refuse_unsupported(fields, UNSUPPORTED)
     options = convert(fields, Options)
     refuse_unless("best_of", fields.get("best_of", 1), (1, options.n))
     return options
+
+
+def refuse_unsupported(fields: dict[str, Any], unsupported: Unsupported) -> None:
+    for name, value in fields.items():
+        if name in unsupported:
+            refuse_unless(name, value, unsupported[name])
 
 
 def refuse_unless(name: str, value: Any, neutral: tuple[Any, ...]) -> None:

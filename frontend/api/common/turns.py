@@ -11,7 +11,7 @@ Value = TypeVar("Value")
 
 
 def required(value: Value | None, field: str) -> Value:
-    """For a field that only some types of block need."""
+    """Checks that a field is given, where only some types of block need it."""
     if value is None:
         raise ApiError.invalid(field, "it is required")
     return value
@@ -43,7 +43,7 @@ class Turns:
         self._turn_to("assistant").setdefault("tool_calls", []).append(call)
 
     def begin_result(self, call_id: str) -> None:
-        """Its text is what is added next with the role "tool"."""
+        """Begins a tool's result, whose text is what is added next with the role "tool"."""
         self._begin(Message(role="tool", content="", tool_call_id=call_id))
 
     def mark(self) -> None:
@@ -64,7 +64,7 @@ class Turns:
         return [{**message, "content": "".join(texts)} for message, texts in pairs]
 
     def breakpoints(self) -> list[tuple[int, int]]:
-        """Just the furthest, as in `Chat`."""
+        """The furthest breakpoint, if there is one, in the form of `Chat.breakpoints`."""
         if self._marks_next and self._texts:
             self._mark = len(self._texts) - 1, len(self._texts[-1])
         if self._mark is None:

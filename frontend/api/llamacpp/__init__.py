@@ -1,1 +1,1 @@
-"""Internal: the API of llama.cpp's server."""
+"""The API of llama.cpp's server, with its slots. Start at `routes.py`."""

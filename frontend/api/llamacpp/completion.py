@@ -12,18 +12,18 @@ from ...http.tenants import Tenant
 from ...http.wire import convert
 from ..common.caching import parse_caller
 from ..common.fields import parse_options, refuse_unless
-from ..common.tools import parse_text_rules
 from ..openai.completions import check_num_choices, parse_text_caching
+from ..openai.tools import parse_text_rules
 from .settings import with_defaults
 
 MAX_TEMPERATURE = 100.0
 MAX_PROBS = 100
 
-Part = str | Annotated[int, Meta(ge=0, le=2**31 - 1)]
+PromptPiece = str | Annotated[int, Meta(ge=0, le=2**31 - 1)]
 _NumProbs = Annotated[int, Meta(ge=0, le=MAX_PROBS)]
 
 
-class Extras(Struct):
+class ReplyFields(Struct):
     """What the reply is to hold."""
 
     return_tokens: bool = False
@@ -31,7 +31,7 @@ class Extras(Struct):
 
 
 class _Body(Struct):
-    prompt: str | Annotated[list[Part | list[Part]], Meta(min_length=1)]
+    prompt: str | Annotated[list[PromptPiece | list[PromptPiece]], Meta(min_length=1)]
     n_probs: _NumProbs | None = None
     logprobs: _NumProbs | None = None
     echo: bool = False
@@ -48,7 +48,7 @@ class _Lenient(Struct):
 
 
 def parse_completion(fields: dict[str, Any], tenant: Tenant, model: LoadedModel) -> Request:
-    """Its prompts may still mix texts and ids, for `encode_mixed`."""
+    """The request's prompts may still mix texts and ids, which `encode_mixed` then encodes."""
     body, lenient = convert(fields, _Body), convert(fields, _Lenient)
     refuse_unless("echo", body.echo, (False,))
     stop = [lenient.stop] if isinstance(lenient.stop, str) else lenient.stop

@@ -9,30 +9,30 @@ from ....ipc.prompts import Chat
 from ....ipc.text import TokenLogprobs
 from ...client.client import EngineClient
 from ...client.generation import Event, Generation
-from ...client.request import Request
 from ...http.streaming import Delivery, EventStream, event_stream, frame
 from ...http.wire import Json, json_response
-from .completion import Extras
+from ..common.timings import make_timings
+from .completion import ReplyFields
 from .errors import error_body
 from .settings import describe_settings
 
 STOP_TYPES = {"end_token": "eos", "stop_string": "word", "limit": "limit", None: "none"}
 
 
-class Reply:
+class NativeReply:
     def __init__(
         self,
         client: EngineClient,
         model_name: str,
-        request: Request,
         generation: Generation,
+        slot: int,
         delivery: Delivery,
-        extras: Extras,
+        wanted: ReplyFields,
     ) -> None:
         self._client, self._model_name = client, model_name
-        self._request, self._generation = request, generation
-        self._delivery, self._extras = delivery, extras
-        self._slot = client.slots.id_of(generation)
+        self._request, self._generation = generation.request, generation
+        self._delivery, self._wanted = delivery, wanted
+        self._slot = slot
         self._with_new_line: set[int] = set()  # choices
 
     async def send(self, http: web.Request) -> web.StreamResponse:
@@ -64,7 +64,7 @@ class Reply:
         if event.progress:
             chunk["prompt_progress"] = event.progress
         elif self._delivery.timings_per_token:
-            chunk["timings"] = self._generation.timings(event)
+            chunk["timings"] = make_timings(self._generation, event)
         if event.logprobs:
             chunk["completion_probabilities"] = _probabilities(event.logprobs)
         return chunk
@@ -72,8 +72,8 @@ class Reply:
     async def _whole(self, event: Event) -> Json:
         result = await self._summary(event)
         result |= {"content": event.text, "has_new_line": "\n" in event.text}
-        if self._extras.return_tokens:
-            result["tokens"] = self._generation.choices[event.choice].output
+        if self._wanted.return_tokens:
+            result["tokens"] = self._generation.sequences[event.choice].output
         if event.logprobs:
             result["completion_probabilities"] = _probabilities(event.logprobs)
         return self._select(result)
@@ -86,21 +86,21 @@ class Reply:
             "id_slot": self._slot,
             "stop": True,
             "tokens_predicted": event.num_choice_tokens,
-            "tokens_evaluated": len(self._generation.choices[event.choice].prompt),
+            "tokens_evaluated": len(self._generation.sequences[event.choice].prompt),
         }
 
     async def _summary(self, event: Event) -> Json:
-        choice = self._generation.choices[event.choice]
+        sequence = self._generation.sequences[event.choice]
         return self._head(event) | {
             "model": self._model_name,
             "generation_settings": self._settings(),
             "prompt": await self._prompt_text(event.choice),
             "has_new_line": event.choice in self._with_new_line,
-            "truncated": choice.is_context_full,
-            "stop_type": STOP_TYPES[choice.ending],
-            "stopping_word": choice.stop_string or "",
-            "tokens_cached": choice.num_stored_tokens,
-            "timings": to_builtins(self._generation.timings(event)),
+            "truncated": sequence.is_context_full,
+            "stop_type": STOP_TYPES[sequence.finished_by],
+            "stopping_word": sequence.stop_string or "",
+            "tokens_cached": sequence.num_stored_tokens,
+            "timings": to_builtins(make_timings(self._generation, event)),
         }
 
     def _settings(self) -> Json:
@@ -123,11 +123,11 @@ class Reply:
         return b"".join(pieces).decode(errors="replace")
 
     def _select(self, result: Json) -> Json:
-        """`a/b` reaches inside, and a path that leads nowhere is left out."""
-        if not self._extras.response_fields:
+        """Keeps only `response_fields`. `a/b` reaches inside, and a missing path is left out."""
+        if not self._wanted.response_fields:
             return result
         found = {}
-        for path in self._extras.response_fields:
+        for path in self._wanted.response_fields:
             value: Any = result
             for name in path.split("/"):
                 value = value.get(name) if isinstance(value, dict) else None

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from ...client.admission import LoadedModel
 from ...client.request import Options
-from ..common.dialect import RANDOM_SEEDS, USUAL_LAST_N
+from ..common.llamacpp_fields import RANDOM_SEEDS, USUAL_LAST_N
 
 # Where neither the request, the operator nor the model's makers say otherwise.
 DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}

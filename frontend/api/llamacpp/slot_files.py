@@ -8,7 +8,7 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from ....ipc.calls import Done, Restore, Restored, Store
-from ...client.calls import Calls, expect, see_through
+from ...client.calls import SchedulerCalls, expect, uninterrupted
 from ...client.request import Caller
 from ...errors import ApiError
 from ...http.tenants import Tenant
@@ -32,7 +32,7 @@ class SlotFiles:
         return self._folder / (f".{caller.namespace[:32]}" if caller.namespace else "") / name
 
     async def save(
-        self, calls: Calls, caller: Caller, path: Path, tokens: list[int], replica: int
+        self, calls: SchedulerCalls, caller: Caller, path: Path, tokens: list[int], replica: int
     ) -> int:
         """Returns the file's size. An older file of that name stays until the new one is whole."""
 
@@ -46,9 +46,11 @@ class SlotFiles:
             return await asyncio.to_thread(_publish, part, path)
 
         async with self._lock(path), self.unfinished.file(Tenant(caller.tenant)) as part:
-            return await see_through(write())
+            return await uninterrupted(write())
 
-    async def restore(self, calls: Calls, caller: Caller, path: Path) -> tuple[list[int], int]:
+    async def restore(
+        self, calls: SchedulerCalls, caller: Caller, path: Path
+    ) -> tuple[list[int], int]:
         """Returns its tokens and its size. Every replica reads it, so any can go on from it."""
 
         def restore(id: int) -> Restore:
@@ -57,7 +59,7 @@ class SlotFiles:
         async with self._lock(path):
             if not (size := await asyncio.to_thread(_inspect, path)):
                 return [], 0
-            answers = await see_through(calls.ask_all(restore))
+            answers = await uninterrupted(calls.ask_all(restore))
         restored = [expect(answer, Restored) for answer in answers]
         return restored[0].tokens, size
 
@@ -85,7 +87,7 @@ def _publish(part: Path, path: Path) -> int:
 
 
 def _inspect(path: Path) -> int:
-    """The size of a file that may be ours."""
+    """Returns the file's size, unless it is evidently no KV file of ours."""
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):

@@ -10,12 +10,12 @@ from ...client.client import EngineClient
 from ...client.request import Caller
 from ...errors import ApiError
 from ...http.tenants import tenant_of
-from ...http.wire import Json, convert, json_response, read_fields, read_query
-from ...stats.timings import milliseconds
+from ...http.wire import Json, convert, json_response, milliseconds, read_fields, read_query
+from ..common.base import Api, ApiSettings
 from ..common.caching import parse_caller
 from .settings import describe_settings
 from .slot_files import SlotFiles
-from .slots import Slot
+from .slots import Slot, Slots
 
 
 class _Query(Struct):
@@ -26,19 +26,21 @@ class _Named(Struct):
     filename: str
 
 
-class SlotRoutes:
-    def __init__(self, client: EngineClient, files: SlotFiles | None, lists_slots: bool) -> None:
-        self._client, self._slots = client, client.slots
-        self._files = files
-        self._lists_slots = lists_slots
+class SlotRoutes(Api):
+    def __init__(self, client: EngineClient, settings: ApiSettings, slots: Slots) -> None:
+        super().__init__(client, settings)
+        self._slots = slots
+        self._files = SlotFiles(settings.slot_folder) if settings.slot_folder else None
 
-    def add_to(self, router: web.UrlDispatcher) -> None:
-        router.add_get("/slots", self.describe)
-        router.add_post("/slots/{id}", self.act)
+    def add_to(self, app: web.Application) -> None:
+        if self._files:
+            self._client.when_ready.append(self._files.unfinished.clear)
+        app.router.add_get("/slots", self.describe)
+        app.router.add_post("/slots/{id}", self.act)
 
     async def describe(self, http: web.Request) -> web.Response:
         """`fail_on_no_slot` never fails, since no request has to wait for a slot."""
-        if not self._lists_slots:
+        if not self._settings.lists_slots:
             raise ApiError(501, "Slots are not listed: the server was started with --no-slots.")
         slots = self._slots.listed(parse_caller(read_query(http), tenant_of(http)))
         return json_response([{"id": id} | self._describe(slot) for id, slot in enumerate(slots)])
@@ -61,13 +63,13 @@ class SlotRoutes:
         return json_response({"id_slot": id} | result)
 
     async def _erase(self, caller: Caller, id: int) -> Json:
-        num_erased = len((await self._settled(caller, id)).tokens)
+        num_erased = len((await self._when_idle(caller, id)).tokens)
         self._slots.put(caller, id, [])
         return {"n_erased": num_erased}
 
     async def _save(self, files: SlotFiles, caller: Caller, id: int, name: str) -> Json:
         path = files.path_of(caller, name)
-        slot = await self._settled(caller, id)
+        slot = await self._when_idle(caller, id)
         began, tokens = time.monotonic(), slot.tokens.tolist()
         size = await files.save(self._client.calls, caller, path, tokens, slot.replica)
         timings = {"save_ms": milliseconds(time.monotonic() - began)}
@@ -75,15 +77,15 @@ class SlotRoutes:
 
     async def _restore(self, files: SlotFiles, caller: Caller, id: int, name: str) -> Json:
         path = files.path_of(caller, name)
-        await self._settled(caller, id)
+        await self._when_idle(caller, id)
         began = time.monotonic()
         tokens, size = await files.restore(self._client.calls, caller, path)
         self._slots.put(caller, id, tokens)
         timings = {"restore_ms": milliseconds(time.monotonic() - began)}
         return {"n_restored": len(tokens), "n_read": size, "timings": timings}
 
-    async def _settled(self, caller: Caller, id: int) -> Slot:
-        await self._slots.find(caller, id).settle()
+    async def _when_idle(self, caller: Caller, id: int) -> Slot:
+        await self._slots.find(caller, id).wait_for_running()
         self._client.model()  # it may be a shutdown that ended the wait
         return self._slots.find(caller, id)
 
@@ -98,8 +100,8 @@ class SlotRoutes:
             return body
         num_tokens, num_decoded = len(slot.tokens), slot.num_decoded
         if is_busy:
-            choice = next(reversed(slot.running)).choices[0]
-            num_tokens, num_decoded = len(choice.prompt) + len(choice.output), len(choice.output)
+            sequence = next(reversed(slot.running)).sequences[0]
+            num_tokens, num_decoded = sequence.num_tokens, len(sequence.output)
         described: Json = body | {"id_task": slot.used_at, "n_prompt_tokens": num_tokens}
         if slot.options is not None:
             limit = slot.options.max_tokens

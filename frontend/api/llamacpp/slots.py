@@ -1,17 +1,16 @@
 """Slots: names for conversations' latest tokens. They hold no KV, and no request waits for one."""
 
 import asyncio
-import contextlib
 import itertools
 from array import array
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from ...client.generation import Generation
-from ...client.request import Caller, Options, Request
+from ...client.observer import Observer
+from ...client.request import Caller, Options
 
 # For one tenant. Past either, the idle slot that was used longest ago is emptied.
 MAX_SLOTS = 4096
@@ -26,7 +25,7 @@ class Slot:
     used_at: int = -1  # counts the tenant's uses of its slots
     filled_by: int = -1  # the use that `tokens` are from
     options: Options | None = None  # of its latest request
-    num_decoded: int = 0  # by that request, once it has ended
+    num_decoded: int = 0  # by that request, once it has finished
     running: dict[Generation, asyncio.Event] = field(default_factory=dict)
 
     def is_continued_by(self, prompt: "array[int]") -> bool:
@@ -35,13 +34,13 @@ class Slot:
         is_likely = 0 < count <= len(prompt) and prompt[count - 1] == self.tokens[count - 1]
         return is_likely and prompt[:count] == self.tokens[:count]
 
-    async def settle(self) -> None:
+    async def wait_for_running(self) -> None:
         """Wait for the requests that are running now, but for none that come later."""
-        for ended in list(self.running.values()):
-            await ended.wait()
+        for finished in list(self.running.values()):
+            await finished.wait()
 
 
-class _Shelf:
+class _TenantSlots:
     """One tenant's slots, by namespace and id, the least recently used first."""
 
     def __init__(self) -> None:
@@ -68,52 +67,51 @@ class _Shelf:
             self._num_tokens -= len(self.slots.pop(idle).tokens)
 
 
-class Slots:
+class Slots(Observer):
     """Any number names a slot. The first few are listed, and go to requests that name none."""
 
     def __init__(self, num_listed: int) -> None:
         self.num_listed = num_listed
-        self._shelves: defaultdict[str, _Shelf] = defaultdict(_Shelf)
-        self._ids: dict[Generation, int] = {}
+        self._tenants: defaultdict[str, _TenantSlots] = defaultdict(_TenantSlots)
+        self._running: dict[Generation, tuple[int, int]] = {}  # each one's slot, and use of it
 
     def find(self, caller: Caller, id: int) -> Slot:
-        return self._shelves[caller.tenant].slots.get((caller.namespace, id)) or Slot()
+        return self._tenants[caller.tenant].slots.get((caller.namespace, id)) or Slot()
 
     def listed(self, caller: Caller) -> list[Slot]:
         return [self.find(caller, id) for id in range(self.num_listed)]
 
     def id_of(self, generation: Generation) -> int:
-        return self._ids[generation]
+        return self._running[generation][0]
 
     def put(self, caller: Caller, id: int, tokens: list[int]) -> None:
-        """Tokens whose KV every replica has."""
-        shelf = self._shelves[caller.tenant]
-        slot = shelf.use((caller.namespace, id))
-        shelf.fill(slot, slot.used_at, array("i", tokens), len(tokens))
-        shelf.trim()
+        """Fills a slot with tokens whose KV every replica has."""
+        own = self._tenants[caller.tenant]
+        slot = own.use((caller.namespace, id))
+        own.fill(slot, slot.used_at, array("i", tokens), len(tokens))
+        own.trim()
 
-    @contextlib.contextmanager
-    def follow(self, request: Request, generation: Generation) -> Iterator[None]:
-        """When the block ends, the slot names what the first choice left in the cache."""
-        caller, choice = request.caller, generation.choices[0]
-        shelf, tokens = self._shelves[caller.tenant], array("i", choice.prompt)
-        id = self._choose(caller, tokens) if caller.slot is None else caller.slot
-        slot = shelf.use((caller.namespace, id))
-        use = slot.used_at
-        slot.options = replace(request.options, logit_bias={}, text_bias={}, stop=())
-        slot.running[generation], self._ids[generation] = asyncio.Event(), id
-        try:
-            yield
-        finally:
-            slot.running.pop(generation).set()
-            del self._ids[generation]
-            slot.num_decoded = len(choice.output)
-            # Of two that overlap, the one that came later counts, as if it had waited its turn.
-            if choice.timeline.first_at is not None and use > slot.filled_by:
-                tokens.extend(choice.output)
-                shelf.fill(slot, use, tokens[: choice.num_stored_tokens], len(choice.prompt))
-                slot.replica = choice.timeline.replica
-            shelf.trim()
+    def on_submit(self, generation: Generation) -> None:
+        caller, id = generation.request.caller, generation.request.caller.conversation
+        if id is None:
+            id = self._choose(caller, array("i", generation.sequences[0].prompt))
+        slot = self._tenants[caller.tenant].use((caller.namespace, id))
+        slot.options = replace(generation.request.options, logit_bias={}, text_bias={}, stop=())
+        slot.running[generation], self._running[generation] = asyncio.Event(), (id, slot.used_at)
+
+    def on_close(self, generation: Generation, now: float) -> None:
+        """From now on the slot names what the first choice left in the cache."""
+        caller, sequence = generation.request.caller, generation.sequences[0]
+        id, use = self._running.pop(generation)
+        own, slot = self._tenants[caller.tenant], self.find(caller, id)
+        slot.running.pop(generation).set()
+        slot.num_decoded = len(sequence.output)
+        # Of two that overlap, the one that came later counts, as if it had waited its turn.
+        if sequence.first_at is not None and use > slot.filled_by:
+            tokens = array("i", sequence.prompt + sequence.output)[: sequence.num_stored_tokens]
+            own.fill(slot, use, tokens, len(sequence.prompt))
+            slot.replica = sequence.replica
+        own.trim()
 
     def _choose(self, caller: Caller, prompt: "array[int]") -> int:
         """An idle slot if there is one: that of the conversation, or else the stalest."""

@@ -7,17 +7,17 @@ from msgspec import Meta, Struct
 
 from ....ipc.prompts import Chat
 from ...client.admission import check_tokens
-from ...client.client import EngineClient
-from ...client.rules import check_tools
 from ...client.tokenizers import MAX_TRANSCRIBED
+from ...client.tool_checks import check_tools
 from ...http.tenants import tenant_of
 from ...http.wire import convert, json_response, read_fields, translate
+from ..common.base import Api
 from ..openai.chat import parse_chat
-from .completion import Part
+from .completion import PromptPiece
 
 
 class _Tokenize(Struct):
-    content: str | Annotated[list[Part], Meta(max_length=MAX_TRANSCRIBED)] = []
+    content: str | Annotated[list[PromptPiece], Meta(max_length=MAX_TRANSCRIBED)] = []
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False
@@ -27,18 +27,15 @@ class _Detokenize(Struct):
     tokens: list[int] = []
 
 
-class TextRoutes:
-    def __init__(self, client: EngineClient) -> None:
-        self._client = client
-
-    def add_to(self, router: web.UrlDispatcher) -> None:
-        router.add_post("/tokenize", self.tokenize)
-        router.add_post("/detokenize", self.detokenize)
-        router.add_post("/apply-template", self.apply_template)
+class TextRoutes(Api):
+    def add_to(self, app: web.Application) -> None:
+        app.router.add_post("/tokenize", self.tokenize)
+        app.router.add_post("/detokenize", self.detokenize)
+        app.router.add_post("/apply-template", self.apply_template)
 
     async def tokenize(self, http: web.Request) -> web.Response:
         body = convert(await read_fields(http), _Tokenize)
-        parts: list[Part] = [body.content] if isinstance(body.content, str) else body.content
+        parts: list[PromptPiece] = [body.content] if isinstance(body.content, str) else body.content
         (tokens,) = await self._client.tokenizers().encode_parts(
             "content", [parts], body.add_special, body.parse_special
         )

@@ -1,1 +1,1 @@
-"""Internal: the OpenAI API."""
+"""OpenAI's chat and text completions. Start at `routes.py`."""

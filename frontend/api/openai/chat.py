@@ -7,14 +7,13 @@ from msgspec import Meta, Struct, json
 
 from ....ipc.prompts import Chat, Message, ToolCall
 from ...client.request import ReasoningEffort, Request
-from ...client.rules import unsupported_content
 from ...errors import ApiError
 from ...http.tenants import Tenant
 from ...http.wire import convert
 from ...limits import MAX_MESSAGES
-from ..common.caching import parse_caching, parse_caller
+from ..common.caching import parse_caller, parse_chat_caching
 from ..common.fields import NumAlternatives, parse_options, refuse_unless
-from ..common.tools import Call, parse_chat_rules, parse_tools
+from .tools import PastCall, parse_chat_rules, parse_tools
 
 RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 
@@ -37,7 +36,7 @@ class _Message(Struct):
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None  # vLLM's name for it
-    tool_calls: list[Call] | None = None
+    tool_calls: list[PastCall] | None = None
     function_call: Any = None
     audio: Any = None
     prompt_cache_breakpoint: Any = None
@@ -67,9 +66,7 @@ def parse_chat(fields: dict[str, Any], tenant: Tenant) -> Request:
         raise ApiError.invalid("continue_final_message", "add_generation_prompt is true as well")
     chat.add_generation_prompt = body.add_generation_prompt is not False
     chat.continue_final_message = body.continue_final_message
-    caching = parse_caching(fields, has_breakpoint=bool(chat.breakpoints))
-    if not caching.to_breakpoint:
-        chat.breakpoints = []  # what lies ahead of them is stored along with the rest
+    caching = parse_chat_caching(fields, chat)
     return Request(
         prompts=chat,
         options=options,
@@ -106,7 +103,7 @@ def _breakpoints(message: _Message) -> list[int]:
 def _for_template(message: _Message, field: str) -> Message:
     refuse_unless(f"{field}.function_call", message.function_call, (None,))
     if message.audio is not None:
-        raise unsupported_content(f"{field}.audio", "audio")
+        raise ApiError.unsupported_content(f"{field}.audio", "audio")
     if message.tool_calls and message.role != "assistant":
         raise ApiError.invalid(f"{field}.tool_calls", "only an assistant's message has them")
     if message.prompt_cache_breakpoint is not None:
@@ -135,7 +132,7 @@ def _text(part: _Part, field: str) -> str:
     if part.type == "refusal":
         return part.refusal or ""
     if part.type != "text":
-        raise unsupported_content(f"{field}.type", part.type)
+        raise ApiError.unsupported_content(f"{field}.type", part.type)
     if part.text is None:
         raise ApiError.invalid(f"{field}.text", "it is required")
     return part.text

@@ -3,10 +3,10 @@
 from ....ipc.replies import ArgumentsPart, CallPart, Part, ReasoningPart, TextPart
 from ...client.generation import Event
 from ...http.wire import Json
-from .reply import Reply, token_text
+from .reply import OpenAIReply, token_text
 
 
-class ChatReply(Reply):
+class ChatReply(OpenAIReply):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -22,7 +22,7 @@ class ChatReply(Reply):
     def opening_choices(self) -> list[Json]:
         # All at once, because the SDK needs the choices to appear in the order of their indices.
         delta = {"role": "assistant", "content": ""}
-        return [_chunk_choice(choice, delta) for choice in range(self._generation.num_choices)]
+        return [_chunk_choice(choice, delta) for choice in range(len(self._generation.sequences))]
 
     def chunk_choices(self, event: Event) -> list[Json]:
         choices = [_chunk_choice(event.choice, _delta(part)) for part in event.all_parts]

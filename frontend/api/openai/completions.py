@@ -12,10 +12,10 @@ from ...http.tenants import Tenant
 from ...http.wire import Json, convert
 from ...limits import MAX_CHOICES
 from ..common.caching import parse_caching, parse_caller
-from ..common.dialect import names_a_limit
 from ..common.fields import NumAlternatives, parse_options
-from ..common.tools import parse_text_rules
-from .reply import Reply, token_text
+from ..common.llamacpp_fields import names_a_limit
+from .reply import OpenAIReply, token_text
+from .tools import parse_text_rules
 
 DEFAULT_MAX_TOKENS = 16
 
@@ -68,7 +68,7 @@ def _as_list(prompt: str | list[Any]) -> list[str | list[int]]:
     return [prompt] if int in kinds else prompt
 
 
-class CompletionReply(Reply):
+class CompletionReply(OpenAIReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 

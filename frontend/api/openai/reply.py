@@ -6,22 +6,34 @@ from abc import ABC, abstractmethod
 from typing import ClassVar
 
 from aiohttp import web
-from msgspec import json
+from msgspec import Struct, json
 
 from ...client.generation import Event, Generation
-from ...client.request import Request
 from ...http.streaming import Delivery, EventStream, event_stream, frame
-from ...http.wire import Json, json_response
-from ..common.fields import StreamOptions
+from ...http.wire import Json, convert, json_response
+from ..common.timings import make_timings
 
 
-class Reply(ABC):
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class _Streaming(Struct):
+    stream_options: StreamOptions | None = None
+
+
+def parse_stream_options(fields: Json) -> StreamOptions:
+    return convert(fields, _Streaming).stream_options or StreamOptions()
+
+
+class OpenAIReply(ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, model_name: str, request: Request, generation: Generation) -> None:
-        self._request = request
+    def __init__(self, model_name: str, generation: Generation) -> None:
+        self._request = generation.request
         self._generation = generation
         self._head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
@@ -71,17 +83,17 @@ class Reply(ABC):
             if event.progress:
                 body["prompt_progress"] = event.progress
             elif delivery.timings_per_token and event.time:
-                body["timings"] = generation.timings(event)
+                body["timings"] = make_timings(generation, event)
             return body
 
         def frames(choices: list[Json], event: Event, is_last: bool = False) -> bytes:
             chunks = [chunk([each], event) for each in choices]
             if is_last and not options.include_usage:
-                chunks[-1]["timings"] = generation.timings()
+                chunks[-1]["timings"] = make_timings(generation)
             return b"".join(map(frame, chunks))
 
         # Most chunks differ only in their text, so what stands around it is rendered once.
-        samples = [Event(choice, "\0") for choice in range(generation.num_choices)]
+        samples = [Event(choice, "\0") for choice in range(len(generation.sequences))]
         around_text = [
             frames(self.chunk_choices(each), each).rsplit(json.encode("\0"), 1) for each in samples
         ]
@@ -108,7 +120,7 @@ class Reply(ABC):
         await stream.finish(last + b"data: [DONE]\n\n")
 
     def _totals(self) -> Json:
-        return {"usage": self._usage(), "timings": self._generation.timings()}
+        return {"usage": self._usage(), "timings": make_timings(self._generation)}
 
     def _usage(self, num_completion_tokens: int | None = None) -> Json:
         generation = self._generation

@@ -5,33 +5,27 @@ from typing import Any
 
 from aiohttp import web
 
-from ...client.client import EngineClient
 from ...client.request import Request
+from ...http.queueing import queued
 from ...http.streaming import parse_delivery
 from ...http.tenants import tenant_of
 from ...http.wire import json_response, read_fields, translate
-from ...stats.record import record_of
-from ..common.fields import parse_stream_options
-from ..common.queueing import queued
+from ..common.base import Api
 from .chat import parse_chat
 from .chat_reply import ChatReply
 from .completions import CompletionReply, parse_completion
-from .reply import Reply
+from .reply import OpenAIReply, parse_stream_options
 
 
-class OpenAIRoutes:
-    def __init__(self, client: EngineClient, model_name: str) -> None:
-        self._client = client
-        self._model_name = model_name
+class OpenAIApi(Api):
+    def add_to(self, app: web.Application) -> None:
         self._started_at = int(time.time())
-
-    def add_to(self, router: web.UrlDispatcher) -> None:
-        router.add_get("/v1/models", self.models)
-        router.add_get("/models", self.models)
-        router.add_get("/v1/models/{name:.+}", self.model)
-        router.add_post("/v1/chat/completions", queued(self.chat))
-        router.add_post("/chat/completions", queued(self.chat))
-        router.add_post("/v1/completions", queued(self.completion))
+        app.router.add_get("/v1/models", self.models)
+        app.router.add_get("/models", self.models)
+        app.router.add_get("/v1/models/{name:.+}", self.model)
+        app.router.add_post("/v1/chat/completions", queued(self.chat))
+        app.router.add_post("/chat/completions", queued(self.chat))
+        app.router.add_post("/v1/completions", queued(self.completion))
 
     async def models(self, _: web.Request) -> web.Response:
         return json_response({"object": "list", "data": [self._describe_model()]})
@@ -50,17 +44,17 @@ class OpenAIRoutes:
         return await self._answer(http, fields, request, CompletionReply)
 
     async def _answer(
-        self, http: web.Request, fields: dict[str, Any], request: Request, kind: type[Reply]
+        self, http: web.Request, fields: dict[str, Any], request: Request, kind: type[OpenAIReply]
     ) -> web.StreamResponse:
         delivery, options = parse_delivery(fields), parse_stream_options(fields)
-        started = self._client.generate(request, record_of(http), delivery.reports_progress)
-        async with started as generation:
-            return await kind(self._model_name, request, generation).send(http, delivery, options)
+        request.reports_progress = delivery.reports_progress
+        async with self._generate(http, request) as generation:
+            return await kind(self._settings.model_name, generation).send(http, delivery, options)
 
     def _describe_model(self) -> dict[str, Any]:
         engine = self._client.model().engine
         return {
-            "id": self._model_name,
+            "id": self._settings.model_name,
             "object": "model",
             "created": self._started_at,
             "owned_by": "stoker",

@@ -1,1 +1,1 @@
-"""The API of pinned prompts."""
+"""Stoker's own API, which pins prompts and moves their KV. It is all in `routes.py`."""

@@ -8,21 +8,21 @@ from msgspec.structs import replace
 
 from ....ipc.calls import PinInfo
 from ....ipc.prompts import Chat
-from ...client.client import EngineClient
 from ...client.pins import PinKey
 from ...client.request import Caller
 from ...errors import ApiError
 from ...http.tenants import tenant_of
 from ...http.transfers import Transfers, receive_file, send_file
 from ...http.wire import convert, json_response, read_fields, read_query, translate
+from ..common.base import Api
 from ..common.caching import parse_caller
-from ..common.fields import refuse_unless
+from ..common.fields import Unsupported, refuse_unsupported
 from ..openai.chat import parse_conversation
 
 MAX_TTL = 10**9  # seconds, about 30 years
 
 # A pin keeps all of its prompt, at its user's turn.
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+UNSUPPORTED: Unsupported = {
     "cache_prompt": (True,),
     "cache_prefix_tokens": (),
     "prompt_cache_options": ({}, {"mode": "implicit"}),
@@ -44,27 +44,27 @@ class _Source(Struct):
     prompt: str | list[int] | None = None
 
 
-class PromptRoutes:
-    def __init__(self, client: EngineClient, transfers: Transfers) -> None:
-        self._client = client
-        self._transfers = transfers
-
-    def add_to(self, router: web.UrlDispatcher) -> None:
+class PromptsApi(Api):
+    def add_to(self, app: web.Application) -> None:
+        self._transfers = Transfers(self._settings.transfer_folder)
+        # Only then is the folder known to be this server's.
+        self._client.when_ready.append(self._transfers.clear)
         one = "/v1/prompts/{name:[^/]+}"  # the default pattern would leave out braces
-        router.add_post("/v1/prompts", self.create)
-        router.add_get("/v1/prompts", self.describe)
-        router.add_delete(one, self.delete)
-        router.add_get(f"{one}/kv", self.download, allow_head=False)
-        router.add_put(f"{one}/kv", self.upload)
+        app.router.add_post("/v1/prompts", self.create)
+        app.router.add_get("/v1/prompts", self.describe)
+        app.router.add_delete(one, self.delete)
+        app.router.add_get(f"{one}/kv", self.download, allow_head=False)
+        app.router.add_put(f"{one}/kv", self.upload)
+
+    def is_poll(self, http: web.Request) -> bool:
+        return (http.method, http.path) == ("GET", "/v1/prompts")
 
     async def create(self, http: web.Request) -> web.Response:
         fields, query = await read_fields(http), read_query(http)
         for name in ("cache_salt", "ttl"):  # where the other routes take them
             if name in query:
                 raise ApiError.invalid(name, "this route takes it in the body, not in the URL")
-        for name, neutral in UNSUPPORTED.items():
-            if name in fields:
-                refuse_unless(name, fields[name], neutral)
+        refuse_unsupported(fields, UNSUPPORTED)
         caller = parse_caller(fields, tenant_of(http))
         key, ttl = _key(caller, fields), convert(fields, _Lifetime).ttl
         source = await translate(http, _parse_source, fields)

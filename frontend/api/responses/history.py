@@ -5,7 +5,6 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from ....ipc.prompts import ToolCall
-from ...client.rules import unsupported_content
 from ...errors import ApiError
 from ...limits import MAX_MESSAGES
 from ..common.turns import PARAGRAPH, Turns, required
@@ -41,7 +40,7 @@ class _Item(Struct):
     output: str | list[_Part] | dict[str, object] | None = None
 
 
-class History(Struct):
+class InputHistory(Struct):
     input: str | Annotated[list[_Item], Meta(min_length=1, max_length=MAX_MESSAGES)]
     instructions: str | None = None
 
@@ -79,7 +78,7 @@ def _add_item(turns: Turns, item: _Item, field: str) -> None:
         case "item_reference":
             raise ApiError.invalid(field, f"it refers to a stored item, but {STATELESS}")
         case other:
-            raise unsupported_content(f"{field}.type", other)
+            raise ApiError.unsupported_content(f"{field}.type", other)
 
 
 def _add_content(turns: Turns, role: str, content: str | list[_Part] | None, field: str) -> None:
@@ -100,5 +99,5 @@ def _text(part: _Part, field: str) -> str:
     if part.type == "refusal":
         return part.refusal
     if part.type not in _TEXT_TYPES:
-        raise unsupported_content(f"{field}.type", part.type)
+        raise ApiError.unsupported_content(f"{field}.type", part.type)
     return required(part.text, f"{field}.text")

@@ -9,7 +9,7 @@ from ....ipc.replies import CallPart, ReasoningPart
 from ...client.generation import Event, Generation
 from ...errors import ApiError
 from ...http.wire import Json, convert
-from ..common.blocks import Block, BlockReply
+from ..common.blocks import BlockReply, ContentBlock
 from .tools import Tools
 
 # A response repeats these fields of its request, or else their defaults.
@@ -53,17 +53,17 @@ class ResponseReply(BlockReply):
         response = self._head | {"status": "in_progress", "output": []}
         return [self._event(kind, response=response) for kind in ("created", "in_progress")]
 
-    def on_open(self, block: Block) -> list[Json]:
+    def on_open(self, block: ContentBlock) -> list[Json]:
         item = self._item(block, "in_progress")
         added = self._event("output_item.added", output_index=block.index, item=item)
         if isinstance(block.first, CallPart):
             return [added]
         return [added, self._within(block, "content_part.added", part=_part(block))]
 
-    def on_piece(self, block: Block, text: str) -> list[Json]:
+    def on_piece(self, block: ContentBlock, text: str) -> list[Json]:
         return [self._of_text(block, "delta", delta=text)]
 
-    def on_close(self, block: Block, is_cut_short: bool) -> list[Json]:
+    def on_close(self, block: ContentBlock, is_cut_short: bool) -> list[Json]:
         item = self._item(block, "incomplete" if is_cut_short else "completed")
         self._output.append(item)
         if isinstance(block.first, CallPart):
@@ -75,7 +75,7 @@ class ResponseReply(BlockReply):
             ]
         return [*events, self._event("output_item.done", output_index=block.index, item=item)]
 
-    def on_end(self, last: Event) -> list[Json]:
+    def on_finish(self, last: Event) -> list[Json]:
         response = self.whole(last)
         return [self._event(response["status"], response=response)]
 
@@ -92,7 +92,7 @@ class ResponseReply(BlockReply):
             ending = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         return self._head | ending | {"output": self._output, "usage": self._usage()}
 
-    def _item(self, block: Block, status: str) -> Json:
+    def _item(self, block: ContentBlock, status: str) -> Json:
         first, head = block.first, {"id": self._item_id(block), "status": status}
         if isinstance(first, CallPart):
             names = {"name": first.name}
@@ -105,18 +105,18 @@ class ResponseReply(BlockReply):
             return {**head, "type": "reasoning", "summary": [], "content": content}
         return {**head, "type": "message", "role": "assistant", "content": content}
 
-    def _item_id(self, block: Block) -> str:
+    def _item_id(self, block: ContentBlock) -> str:
         prefix = {CallPart: "fc", ReasoningPart: "rs"}.get(type(block.first), "msg")
         return f"{prefix}_{self._key}{block.index}"
 
-    def _of_text(self, block: Block, stage: str, **fields: Any) -> Json:
+    def _of_text(self, block: ContentBlock, stage: str, **fields: Any) -> Json:
         if isinstance(block.first, CallPart):
             return self._within(block, f"function_call_arguments.{stage}", **fields)
         if isinstance(block.first, ReasoningPart):
             return self._within(block, f"reasoning_text.{stage}", **fields)
         return self._within(block, f"output_text.{stage}", logprobs=[], **fields)
 
-    def _within(self, block: Block, kind: str, **fields: Any) -> Json:
+    def _within(self, block: ContentBlock, kind: str, **fields: Any) -> Json:
         if not isinstance(block.first, CallPart):
             fields["content_index"] = 0
         return self._event(kind, item_id=self._item_id(block), output_index=block.index, **fields)
@@ -127,7 +127,7 @@ class ResponseReply(BlockReply):
     def _usage(self) -> Json:
         generation = self._generation
         total, cached = generation.num_prompt_tokens, generation.num_cached_tokens
-        written = max(min(generation.choices[0].num_stored_tokens, total) - cached, 0)
+        written = max(min(generation.sequences[0].num_stored_tokens, total) - cached, 0)
         return {
             "input_tokens": total,
             "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": written},
@@ -137,7 +137,7 @@ class ResponseReply(BlockReply):
         }
 
 
-def _part(block: Block) -> Json:
+def _part(block: ContentBlock) -> Json:
     if isinstance(block.first, ReasoningPart):
         return {"type": "reasoning_text", "text": block.text}
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}

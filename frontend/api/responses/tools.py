@@ -35,7 +35,7 @@ class Tools(Struct):
         return [_tool(namespace, function, field) for namespace, function, field in self._each()]
 
     def namespaces(self) -> dict[str, str]:
-        """That of each function that has one, by its full name."""
+        """The namespace of each function that has one, by the function's full name."""
         return {
             full_name(namespace, function.name or ""): namespace
             for namespace, function, _ in self._each()

@@ -14,7 +14,7 @@ import aiohttp
 import psutil
 from yarl import URL
 
-from ....frontend.recovery.backlog import MAX_STRIKES
+from ....frontend.recovery.culprits import CULPRIT_CRASHES
 from .burst import run_burst
 from .cases import COMPLETIONS, PIN, TINY, Json, good_cases
 from .findings import Findings, Idle, Kill
@@ -108,7 +108,7 @@ class Soak:
         for number in range(plan.kills):
             await asyncio.sleep(began + seconds * (number + 1) / plan.kills - time.monotonic())
             # The server would rightly take a request that meets so many crashes for their cause.
-            while any(sent.num_kills + 1 >= MAX_STRIKES for sent in traffic.open.values()):
+            while any(sent.num_kills + 1 >= CULPRIT_CRASHES for sent in traffic.open.values()):
                 await asyncio.sleep(0.05)
             for sent in traffic.open.values():
                 sent.num_kills += 1

@@ -1,15 +1,13 @@
 """Whatever is sent to any route, the answer is whole and no 5xx, and no worker is harmed."""
 
-import inspect
 import json
 import random
 import re
-from unittest.mock import MagicMock
 from urllib.parse import quote, urlencode
 
 import pytest
 
-from stoker.frontend.app import create_app
+from tests.support.apis import mock_app
 from tests.support.mutations import TEXTS, damaged, odd_value, seeds, spoilt_json
 from tests.support.request_bodies import BODIES, declared_fields, value_of
 from tests.support.server import Server, strict_json, wait_until
@@ -31,18 +29,11 @@ NAMES_NO_RESPONSE = "/v1/responses/{id}"  # refused whatever its body, since non
 SECONDS_TO_ANSWER = 60
 
 
-def with_stand_ins(build):
-    """Only the arguments that bring routes of their own are real."""
-    kinds = [each.annotation for each in inspect.signature(build).parameters.values()]
-    return build(*(with_stand_ins(k) if hasattr(k, "add_to") else MagicMock() for k in kinds))
-
-
 def routes():
     """From the application itself, so that a new one is tested from its first day."""
-    app = with_stand_ins(create_app)
     return sorted(
         ("POST" if route.method == "*" else route.method, route.resource.canonical)
-        for route in app.router.routes()
+        for route in mock_app().router.routes()
         if route.method not in ("HEAD", "OPTIONS")
     )
 

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from stoker.frontend.client.calls import Calls
-from stoker.frontend.client.pins import PinKey, Pins
+from stoker.frontend.client.calls import SchedulerCalls
+from stoker.frontend.client.pins import PinKey, ReplicatedPins
 from stoker.frontend.errors import ApiError
 from stoker.ipc.calls import Declined, Done, Pin, PinInfo, PinList, Pinned, Unpin
 
@@ -24,15 +24,15 @@ def info(tier="memory", hits=0):
 def play(scenario):
     async def main():
         replicas = [Replica(), Replica()]
-        calls = Calls(replicas)
+        calls = SchedulerCalls(replicas)
 
         async def answer(*makers):
             received = [await replica.get() for replica in replicas]
             for call, make in zip(received, makers, strict=True):
-                calls.on_reply(make(call.id))
+                calls.on_answer(make(call.id))
             return [type(call) for call in received]
 
-        await asyncio.wait_for(scenario(Pins(calls), answer, replicas), 20)
+        await asyncio.wait_for(scenario(ReplicatedPins(calls), answer, replicas), 20)
 
     asyncio.run(main())
 

@@ -14,12 +14,12 @@ from stoker.frontend.api.failures import errors_as_json
 from stoker.frontend.http import bodies
 from stoker.frontend.http.connections import LOOKS_A_TIMEOUT, Connections, tell_connection
 from stoker.frontend.http.origins import Origins
+from stoker.frontend.http.record import RECORD, RequestRecord
 from stoker.frontend.http.streaming import Delivery, event_stream, frame
 from stoker.frontend.http.tenants import Tenant
 from stoker.frontend.http.transfers import Transfers, receive_file, send_file
 from stoker.frontend.http.wire import json_response, read_fields
 from stoker.frontend.limits import MIN_BYTES_A_TIMEOUT, SMALL_BODY_BYTES
-from stoker.frontend.stats.record import RECORD, Record
 from stoker.launcher.http import listen
 from tests.support.apis import REQUESTS, error_type
 
@@ -32,7 +32,7 @@ class Site:
 
     def __init__(self, handler, timeout=TIMEOUT, max_open=999, origins=None):
         async def handle(http):
-            http[RECORD] = Record("", 0)
+            http[RECORD] = RequestRecord("", 0)
             try:
                 response = await handler(http)
             except BaseException as error:

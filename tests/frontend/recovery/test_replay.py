@@ -1,25 +1,21 @@
 """Requests across the deaths of schedulers and the detokenizer, with no processes."""
 
-import asyncio
-import functools
 import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from stoker.frontend.api.common.timings import make_timings
 from stoker.frontend.errors import ApiError
-from stoker.frontend.recovery.backlog import MAX_STRIKES, MAX_UNTRIED
+from stoker.frontend.recovery.backlog import MAX_UNTRIED
+from stoker.frontend.recovery.culprits import CULPRIT_CRASHES
 from stoker.frontend.stats.metrics import Metrics
-from tests.support.crashing import System
-from tests.support.fake_model import POISON
+from tests.support.crashing import System, in_loop
+from tests.support.fake_model import POISON, engine_info
 from tests.support.harness import text
 from tests.support.scripted import ScriptedServer
 from tests.support.scripted_scheduler import FATAL_ENDING
 from tests.support.server import wait_until
-
-
-def in_loop(test):
-    return functools.wraps(test)(lambda **arguments: asyncio.run(test(**arguments)))
 
 
 def random_request(rng):
@@ -63,7 +59,7 @@ async def test_random_deaths_change_no_reply_and_no_count(seed):
     before, replies = totals(system), []
     for batch in (asked[:7], asked[7:14], asked[14:]):
         waiting, first = list(batch), len(requests)
-        for _ in range(MAX_STRIKES - 1):
+        for _ in range(CULPRIT_CRASHES - 1):
             for _ in range(rng.randrange(25)):
                 if waiting and rng.random() < 0.5:
                     requests.append(system.submit(**waiting.pop(0)))
@@ -84,11 +80,11 @@ async def test_random_deaths_change_no_reply_and_no_count(seed):
     stats = system.stats()
     for name in ("completed", "prefilled", "prompt_tokens_total", "completion_tokens_total"):
         assert stats["requests"][name] == calm.stats()["requests"][name]
-    cached = sum(generation.num_cached_tokens for generation, _ in requests)
+    cached = sum(generation.num_cached_tokens for generation in requests)
     assert stats["requests"]["cached_prompt_tokens_total"] == cached
     assert stats["recovery"]["replays_total"]
     assert (stats["sequences"]["running"], stats["sequences"]["waiting"]) == (0, 0)
-    assert not system.tracker.timelines
+    assert not stats["requests"]["active"]
 
 
 @pytest.mark.parametrize("victim", ["scheduler", "detokenizer"])
@@ -96,19 +92,19 @@ async def test_random_deaths_change_no_reply_and_no_count(seed):
 @in_loop
 async def test_usage_and_progress_do_not_show_the_second_attempt(victim, num_turns):
     system = System(max_prefill_length=16)
-    generation, _ = request = system.submit(text(70, 1), 8)
+    generation = system.submit(text(70, 1), 8)
     for _ in range(num_turns):
         system.turn()
-    queue_ms = generation.timings().queue_ms
+    queue_ms = make_timings(generation).queue_ms
     system.kill() if victim == "scheduler" else system.replace_detokenizer(0)
     events = await anext(generation)
     system.revive()
-    while request[1].outcome is None:
+    while generation.outcome is None:
         system.turn()
     events += await anext(generation)
     processed = [each.progress.processed for each in events if each.progress]
     assert (processed[0], processed[-1], processed) == (0, 70, sorted(set(processed)))
-    timings = generation.timings()
+    timings = make_timings(generation)
     assert (timings.cache_n, timings.prompt_n, timings.predicted_n) == (0, 70, 8)
     assert (generation.num_cached_tokens, timings.queue_ms) == (0, queue_ms)
 
@@ -155,12 +151,12 @@ async def test_a_culprit_gets_nobody_elses_request_for_its_prompt_refused():
 
 @in_loop
 async def test_replicas_that_die_together_make_no_request_a_culprit():
-    system = System(MAX_STRIKES)
+    system = System(CULPRIT_CRASHES)
     requests = [system.submit([1], 9)]
-    for number in range(MAX_STRIKES):  # each is sent the request before its death is known
+    for number in range(CULPRIT_CRASHES):  # each is sent the request before its death is known
         system.kill(number)
     (reply,) = await system.finish(requests)
-    assert (reply[0].num_choice_tokens, system.crashes) == (9, [False] * MAX_STRIKES)
+    assert (reply[0].num_choice_tokens, system.crashes) == (9, [False] * CULPRIT_CRASHES)
 
 
 @in_loop
@@ -178,13 +174,13 @@ async def test_one_users_long_queue_does_not_hold_up_another_after_a_crash(arriv
     batch = [system.submit(text(9, seed), 4, user="batch") for seed in range(4 * MAX_UNTRIED)]
     if arrives == "after it":
         system.kill()
-    _, record = system.submit([1], 4, user="chat")
+    generation = system.submit([1], 4, user="chat")
     if arrives == "before the crash":
         system.kill()
     system.revive()
-    while record.outcome is None:
+    while generation.outcome is None:
         system.turn()
-    assert sum(each.outcome is not None for _, each in batch) <= 4
+    assert sum(each.outcome is not None for each in batch) <= 4
 
 
 @in_loop
@@ -198,7 +194,7 @@ async def test_a_grammar_that_fails_is_the_clients_error_and_bad_logits_are_ours
 async def test_requests_that_progress_or_wait_outlive_any_number_of_crashes():
     system = System(num_slots=2)
     requests = [system.submit(text(9, seed), 60) for seed in range(3 * MAX_UNTRIED)]
-    for _ in range(5 * MAX_STRIKES):
+    for _ in range(5 * CULPRIT_CRASHES):
         for _ in range(15):
             system.turn()
         system.kill()
@@ -217,7 +213,7 @@ async def test_held_sequences_count_as_waiting_and_can_be_cancelled_or_failed():
     late = system.submit([3], 50)
     assert system.stats()["sequences"] == {"running": 0, "waiting": 3, "preemptions_total": 0}
     assert 'stoker_held_sequences{model_name="m"} 3' in metrics(system)
-    system.schedulers.cancel(left[0])
+    system.schedulers.release(left)
     system.revive()
     assert [message.prompt for message in system.replicas[0].inbox] == [[2], [3]]
     assert 'stoker_replayed_sequences_total{engine="0",model_name="m"} 1' in metrics(system)
@@ -235,7 +231,7 @@ async def test_sequences_move_to_a_live_replica_at_once():
     system.kill(0)
     for _ in range(20):
         system.turn()
-    assert [record.outcome for _, record in requests] == ["completed"] * 4
+    assert [each.outcome for each in requests] == ["completed"] * 4
 
 
 @in_loop
@@ -260,20 +256,50 @@ async def test_nothing_is_computed_while_there_is_no_detokenizer():
     assert not system.replicas[0].runner.plans
     system.replace_detokenizer(num_lost=0)
     assert [reply[0].num_choice_tokens for reply in await system.finish(requests)] == [9, 9]
-    assert [generation.num_cached_tokens for generation, _ in requests] == [0, 0]
+    assert [generation.num_cached_tokens for generation in requests] == [0, 0]
 
 
 @in_loop
 async def test_a_status_that_died_with_the_detokenizer_is_sent_again():
     system = System()
-    generation, _ = system.submit([1], 50)
+    generation = system.submit([1], 50)
     system.turn()
-    system.schedulers.cancel(generation)
+    system.schedulers.release(generation)
     system.turn(num_heard=0)
     system.replace_detokenizer(num_lost=99)
     assert system.stats()["sequences"]["running"] == 1
     system.turn()
     assert system.stats()["sequences"]["running"] == 0
+
+
+@pytest.mark.parametrize(
+    ("prompt_length", "num_tokens", "expected"),
+    [(10, 5, 22), (10, 22, 22), (10, 30, 30), (40, 5, 5)],
+    ids=["there is room", "it is just full", "the output is too long", "so is the prompt"],
+)
+@in_loop
+async def test_a_reply_ends_at_the_limit_of_a_context_that_shrank_in_a_restart(
+    prompt_length, num_tokens, expected
+):
+    system = System()
+    generation = system.submit(text(prompt_length, 1), system.info.context_length - prompt_length)
+    while generation.num_completion_tokens < num_tokens:
+        system.turn()
+    system.kill()
+    system.info = engine_info(num_pages=8, page_size=4)
+    ((last,),) = await system.finish([generation])
+    assert (last.finish_reason, last.num_choice_tokens) == ("length", expected)
+    assert generation.sequences[0].is_context_full
+
+
+@in_loop
+async def test_a_held_prompt_that_a_shrunken_context_cannot_take_is_refused_as_too_long():
+    system = System()
+    requests = [system.submit(text(32, 1), 9, n=2), system.submit([1], 9)]
+    system.kill()
+    system.info = engine_info(num_pages=8, page_size=4)
+    error, reply = await system.finish(requests)
+    assert (error.code, reply[0].num_choice_tokens) == ("context_length_exceeded", 9)
 
 
 @pytest.mark.slow
@@ -286,7 +312,7 @@ def test_a_server_outlives_a_fatal_prompt_within_three_restarts(tmp_path):
             status, body = server.request("/v1/completions", {"prompt": FATAL_ENDING})
             assert (status, body["error"]["code"]) == (500, "worker_crashed")
         assert [each.result()["choices"][0]["text"] for each in others] == [" red blue" * 100] * 3
-        assert server.request("/v1/stats")[1]["recovery"]["restarts_total"] == MAX_STRIKES
+        assert server.request("/v1/stats")[1]["recovery"]["restarts_total"] == CULPRIT_CRASHES
 
 
 def metrics(system):

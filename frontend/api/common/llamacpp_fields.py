@@ -1,4 +1,4 @@
-"""Respells llama.cpp's sampling fields as those of `Options`, for every route."""
+"""Respells llama.cpp's sampling fields as those of `Options`, since chat takes them too."""
 
 import re
 from typing import Annotated, Any
@@ -55,7 +55,7 @@ _Bounded = Meta(max_length=MAX_BIASES)  # more than a vocabulary; each item is l
 _TOKEN_ID = re.compile(r"-?[0-9]{1,18}")
 
 
-class _Dialect(Struct):
+class _Fields(Struct):
     n_predict: _Limit | None = None
     max_completion_tokens: _Limit | None = None
     max_tokens: _Limit | None = None
@@ -71,15 +71,15 @@ class _Dialect(Struct):
 
 def respell(fields: dict[str, Any]) -> dict[str, Any]:
     """Where a request has both spellings, llama.cpp's wins."""
-    dialect = convert(fields, _Dialect)
-    limits = dialect.n_predict, dialect.max_completion_tokens, dialect.max_tokens
+    body = convert(fields, _Fields)
+    limits = body.n_predict, body.max_completion_tokens, body.max_tokens
     limit = next((each for each in limits if each is not None), -1)
-    ours = fields | _split_bias(dialect) | {"max_tokens": None if limit < 0 else limit}
-    ours["usual_last_n"] = 0 if dialect.repeat_penalty is None else USUAL_LAST_N
-    if dialect.repeat_penalty is not None:
-        ours["repetition_penalty"] = dialect.repeat_penalty
-    if dialect.n_cmpl is not None:
-        ours["n"] = dialect.n_cmpl
+    ours = fields | _split_bias(body) | {"max_tokens": None if limit < 0 else limit}
+    ours["usual_last_n"] = 0 if body.repeat_penalty is None else USUAL_LAST_N
+    if body.repeat_penalty is not None:
+        ours["repetition_penalty"] = body.repeat_penalty
+    if body.n_cmpl is not None:
+        ours["n"] = body.n_cmpl
     if fields.get("seed") in RANDOM_SEEDS:
         del ours["seed"]
     for name in ("top_n_sigma", "adaptive_target"):  # which any negative number turns off
@@ -87,8 +87,8 @@ def respell(fields: dict[str, Any]) -> dict[str, Any]:
             del ours[name]
     if not (fields.get("n_probs") or fields.get("logprobs")):
         ours.pop("post_sampling_probs", None)
-    if dialect.samplers is not None:
-        listed = {name.replace("-", "_") for name in dialect.samplers}
+    if body.samplers is not None:
+        listed = {name.replace("-", "_") for name in body.samplers}
         known = {name for letter, names, _ in SAMPLERS for name in (letter, *names)}
         if unknown := listed - known - OTHER_SAMPLERS:
             raise ApiError.invalid("samplers", f"there is no sampler {min(unknown)[:40]!r}")
@@ -99,14 +99,14 @@ def respell(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def names_a_limit(fields: dict[str, Any]) -> bool:
-    """-1 is one too: it asks for none."""
+    """Whether the request says how many tokens it wants, even if that is -1 for no limit."""
     return not fields.keys().isdisjoint(("n_predict", "max_completion_tokens", "max_tokens"))
 
 
-def _split_bias(dialect: _Dialect) -> dict[str, Any]:
+def _split_bias(body: _Fields) -> dict[str, Any]:
     by_id: dict[str, float] = {}
     by_text: dict[str, float] = {}
-    given = dialect.logit_bias
+    given = body.logit_bias
     for token, bias in given.items() if isinstance(given, dict) else given:
         if bias is True:
             raise ApiError.invalid("logit_bias", "a bias is a number, or false to ban the token")

@@ -1,6 +1,6 @@
 """Reads the body of /v1/responses."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct, json
 
@@ -11,13 +11,14 @@ from ...errors import ApiError
 from ...http.tenants import Tenant
 from ...http.wire import Json, convert
 from ..common.blocks import parse_sampling
-from ..common.caching import parse_caching, parse_caller
+from ..common.caching import parse_caller, parse_chat_caching
+from ..common.fields import Unsupported
 from ..common.formats import ANY_OBJECT
 from ..common.turns import Turns, required
-from .history import STATELESS, History
+from .history import STATELESS, InputHistory
 from .tools import Tools, full_name
 
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+UNSUPPORTED: Unsupported = {
     "background": (False,),
     "truncation": ("disabled",),
     "context_management": ([],),
@@ -73,10 +74,7 @@ def parse_response(fields: Json, tenant: Tenant) -> Request:
     elif body.max_output_tokens is not None:
         options.max_tokens = body.max_output_tokens
     chat = _chat(fields, body.reasoning.effort)
-    caching = parse_caching(fields, has_breakpoint=bool(chat.breakpoints))
-    if not caching.to_breakpoint:
-        chat.breakpoints = []
-    caller = parse_caller(fields, tenant)
+    caching, caller = parse_chat_caching(fields, chat), parse_caller(fields, tenant)
     return Request(
         prompts=chat, options=options, caller=caller, caching=caching, rules=_rules(body)
     )
@@ -84,7 +82,7 @@ def parse_response(fields: Json, tenant: Tenant) -> Request:
 
 def _chat(fields: Json, effort: ReasoningEffort | None) -> Chat:
     turns = Turns()
-    convert(fields, History).add_to(turns)
+    convert(fields, InputHistory).add_to(turns)
     if not (messages := turns.messages()):
         raise ApiError.invalid("input", "it holds nothing that the model can read")
     return Chat(

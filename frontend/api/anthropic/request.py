@@ -14,11 +14,11 @@ from ...http.tenants import Tenant
 from ...http.wire import Json, convert
 from ..common.blocks import parse_sampling
 from ..common.caching import parse_caching, parse_caller
-from ..common.fields import refuse_unless
+from ..common.fields import Unsupported, refuse_unless
 from ..common.turns import Turns, required
-from .history import CacheControl, History
+from .history import CacheControl, MessageHistory
 
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+UNSUPPORTED: Unsupported = {
     "mcp_servers": ([],),
     "container": (),
     "compaction": (),
@@ -114,7 +114,7 @@ def parse_conversation(fields: Json) -> Chat:
     tools = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(body.tools)]
     if any(tool.cache_control for tool in body.tools):
         turns.mark()
-    convert(fields, History).add_to(turns)
+    convert(fields, MessageHistory).add_to(turns)
     if body.cache_control:
         turns.mark()
     if not (messages := turns.messages()):

@@ -1,36 +1,48 @@
-"""Holds the work of a worker that is gone, and hands it to the one that takes its place."""
+"""The launcher's view of the client: it reports here that a worker is gone, and is back."""
 
 from ...ipc.calls import Declined, Prepare
 from ...ipc.channels import DETOKENIZER, Sender
-from ..client.calls import Calls
-from ..client.pins import Pins
-from ..client.schedulers import Schedulers
-from ..client.tokenizers import Tokenizers
+from .calls import SchedulerCalls
+from .observer import Observer
+from .pins import ReplicatedPins
+from .readiness import Readiness
+from .schedulers import Schedulers
+from .tokenizers import Tokenizers
 
 
 class Outages:
-    """A worker is known by its inbox, and a replica by that of its rank 0."""
+    """Holds a lost worker's work, and hands it to the one that takes its place.
+
+    A restart is `begin`, `expect`, `wait_loaded`, `end`. The other methods serve to notice a stall.
+    A worker is known by its inbox, and a replica by that of its rank 0.
+    """
 
     def __init__(
         self,
         senders: dict[str, Sender],
         replicas: list[str],
+        readiness: Readiness,
         schedulers: Schedulers,
-        calls: Calls,
-        pins: Pins,
+        calls: SchedulerCalls,
+        pins: ReplicatedPins,
         tokenizers: Tokenizers,
+        observers: list[Observer],
     ) -> None:
         self.down: dict[str, str] = {}  # what the operator calls each
         self.heard: set[str] = set()  # those that have shown progress
         self._senders = senders
         self._replicas = {inbox: replica for replica, inbox in enumerate(replicas)}
+        self._readiness = readiness
         self._schedulers = schedulers
         self._calls = calls
         self._pins = pins
         self._tokenizers = tokenizers
+        self._observers = observers
 
     def begin(self, inbox: str, name: str) -> bool:
         """Returns whether the worker was running only a request that is suspected of crashes."""
+        for observer in self._observers:
+            observer.on_restart(name)
         if inbox in self.down:  # it died during its restart, which is no request's fault
             return False
         self.down[inbox] = name
@@ -41,19 +53,27 @@ class Outages:
             return self._schedulers.suspend_all()
         return self._tokenizers.suspend(self._senders[inbox])
 
-    def drop_mail(self, inbox: str) -> None:
-        """Between the old process's end and the new one's start."""
-        self._senders[inbox].reset()
+    def pool_tokens(self, inbox: str) -> int | None:
+        """The size of the KV pool that the worker last had, if it is a scheduler."""
+        return self._readiness.pools.get(inbox)
 
-    async def end(self, inbox: str, system_prompt: list[int]) -> str | None:
-        """Once the new process is ready. Returns what went wrong."""
+    def expect(self, inbox: str, workers: list[str], epoch: int) -> None:
+        """The old processes are gone, and these new ones are about to start."""
+        self._senders[inbox].reset()
+        self._readiness.expect(workers, epoch)
+
+    async def wait_loaded(self, workers: list[str]) -> None:
+        await self._readiness.wait_for(workers)
+
+    async def end(self, inbox: str) -> str | None:
+        """Hands the held work to the new worker. Returns what went wrong, if anything."""
         if (replica := self._replicas.get(inbox)) is not None:
-            pins = self._pins.records(replica)
-            answer = await self._calls.ask(lambda id: Prepare(id, system_prompt, pins), replica)
+            tokens, pins = self._readiness.model.system_prompt, self._pins.records(replica)
+            answer = await self._calls.ask(lambda id: Prepare(id, tokens, pins), replica)
             if isinstance(answer, Declined):
                 return answer.message
             self._calls.resume(replica)
-            self._schedulers.resume(replica)
+            self._schedulers.resume(replica, self._readiness.model.engine.context_length)
         elif inbox == DETOKENIZER:
             self._schedulers.resume_all()
         else:
@@ -63,16 +83,19 @@ class Outages:
 
     def has_work(self, inbox: str) -> bool:
         if (replica := self._replicas.get(inbox)) is not None:
-            return bool(self._schedulers.num_open(replica)) or self._calls.has_work(replica)
+            return bool(self._schedulers.num_sent(replica)) or self._calls.has_work(replica)
         if inbox == DETOKENIZER:
-            return any(map(self._schedulers.num_open, self._replicas.values()))
+            return any(map(self._schedulers.num_sent, self._replicas.values()))
         return self._tokenizers.has_work(self._senders[inbox])
 
     def probe(self, inbox: str) -> None:
         self._senders[inbox].probe()
 
     def take_heard(self) -> set[str]:
-        """An answer counts too, since a probe waits behind all the work that came before it."""
+        """The workers that have answered anything since the last call.
+
+        Not only a probe counts, since it waits behind all the work that came before it.
+        """
         heard, self.heard = self.heard, set()
         answered = self._tokenizers.take_heard()
         return heard | {inbox for inbox, sender in self._senders.items() if sender in answered}

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from stoker.frontend.client.calls import Calls
-from stoker.frontend.client.pins import PinKey, Pins
+from stoker.frontend.client.calls import SchedulerCalls
+from stoker.frontend.client.pins import PinKey, ReplicatedPins
 from stoker.frontend.client.tokenizers import Tokenizers
 from stoker.frontend.errors import ApiError
 from stoker.ipc.calls import Done, PinList, Pinned, SaveCache, Unpin
@@ -32,16 +32,16 @@ def encode(tokenizers, text):
 
 def test_a_call_goes_to_the_next_scheduler_and_the_dead_ones_answer_is_ignored():
     async def scenario():
-        calls = Calls([replica := Replica()])
+        calls = SchedulerCalls([replica := Replica()])
         task = asyncio.create_task(calls.ask(unpin))
         call = await replica.get()
         calls.suspend(0)
-        calls.on_reply(Done(call.id))
+        calls.on_answer(Done(call.id))
         await settle()
         assert not task.done()
         calls.resume(0)
         assert await replica.get() == call
-        calls.on_reply(Done(call.id))
+        calls.on_answer(Done(call.id))
         assert await task == Done(call.id)
 
     play(scenario)
@@ -49,7 +49,7 @@ def test_a_call_goes_to_the_next_scheduler_and_the_dead_ones_answer_is_ignored()
 
 def test_a_call_that_is_open_at_three_crashes_fails():
     async def scenario():
-        calls = Calls([replica := Replica()])
+        calls = SchedulerCalls([replica := Replica()])
         task = asyncio.create_task(calls.ask(unpin))
         for _ in range(3):
             calls.resume(0)
@@ -64,13 +64,13 @@ def test_a_call_that_is_open_at_three_crashes_fails():
 def test_a_replica_gets_back_a_pin_that_another_has_yet_to_answer_but_none_that_expired():
     async def scenario():
         replicas = [Replica(), Replica()]
-        pins = Pins(calls := Calls(replicas))
+        pins = ReplicatedPins(calls := SchedulerCalls(replicas))
         tasks = []
         for name, expires_at in [("old", 1.0), ("new", None)]:
             tasks.append(asyncio.create_task(pins.pin(PinKey("", name), [1], None, "")))
             pin = info()
             pin.expires_at = expires_at
-            calls.on_reply(Pinned((await replicas[1].get()).id, pin, 0, name.encode()))
+            calls.on_answer(Pinned((await replicas[1].get()).id, pin, 0, name.encode()))
             await settle()
         assert (pins.records(0), pins.records(1)) == ([], [b"new"])
         calls.close(ApiError(503, "closed"))
@@ -81,13 +81,13 @@ def test_a_replica_gets_back_a_pin_that_another_has_yet_to_answer_but_none_that_
 
 def test_pins_are_listed_and_exported_by_the_replica_that_is_up(tmp_path):
     async def scenario():
-        pins = Pins(calls := Calls([Replica(), up := Replica()]))
+        pins = ReplicatedPins(calls := SchedulerCalls([Replica(), up := Replica()]))
         calls.suspend(0)
         listing = asyncio.create_task(pins.describe(""))
-        calls.on_reply(PinList((await up.get()).id, [info()]))
+        calls.on_answer(PinList((await up.get()).id, [info()]))
         assert await listing == [info()]
         export = asyncio.create_task(pins.export(PinKey("", "rules"), tmp_path, ""))
-        calls.on_reply(Done((await up.get()).id))
+        calls.on_answer(Done((await up.get()).id))
         await export
 
     play(scenario)
@@ -95,7 +95,7 @@ def test_pins_are_listed_and_exported_by_the_replica_that_is_up(tmp_path):
 
 def test_closing_fails_the_pin_calls_that_wait_for_their_names_turn_too():
     async def scenario():
-        pins = Pins(calls := Calls([Replica()]))
+        pins = ReplicatedPins(calls := SchedulerCalls([Replica()]))
         calls.suspend(0)
         tasks = [asyncio.create_task(pins.unpin(PinKey("", "rules"))) for _ in range(2)]
         await settle()
@@ -113,7 +113,7 @@ def test_a_dead_tokenizers_job_goes_to_another():
         task = encode(tokenizers, "text")
         await first.get()
         tokenizers.suspend(first)
-        tokenizers.on_reply(Tokenized((await second.get()).id, [[7]]))
+        tokenizers.on_answer(Tokenized((await second.get()).id, [[7]]))
         assert (await task).prompts == [[7]]
 
     play(scenario)
@@ -133,7 +133,7 @@ def test_only_the_job_that_crashes_the_tokenizer_is_failed():
                 tokenizers.resume(worker)
             else:
                 for job in jobs:
-                    tokenizers.on_reply(Tokenized(job.id, [[7]]))
+                    tokenizers.on_answer(Tokenized(job.id, [[7]]))
         assert excused == [False, True, True]
         assert [task.result().prompts for task in others] == [[[7]]] * 2
         with pytest.raises(ApiError, match="crashed 3 times"):

@@ -1,4 +1,4 @@
-"""Checks of tools and content that hold in every API."""
+"""Checks a request's tools, and its choice among them."""
 
 import re
 
@@ -24,7 +24,7 @@ def check_tools(tools: list[Tool]) -> None:
         seen.add(tool.name)
 
 
-def check_rules(request: Request) -> None:
+def check_tool_choice(request: Request) -> None:
     rules, prompts = request.rules, request.prompts
     if rules.tool_choice != "required":
         return
@@ -33,11 +33,3 @@ def check_rules(request: Request) -> None:
         raise ApiError.invalid("tool_choice", "it asks for a call, but there are no tools")
     if rules.tool_name is not None and rules.tool_name not in names:
         raise ApiError.invalid("tool_choice", f"no tool is named {rules.tool_name[:40]!r}")
-
-
-def unsupported_content(field: str, kind: str) -> ApiError:
-    message = (
-        f"Invalid '{field}': content of type {kind[:40]!r} is not supported. "
-        "This server takes only text: images, audio and files are not supported."
-    )
-    return ApiError(400, message, field, "unsupported_content")

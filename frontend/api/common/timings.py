@@ -1,8 +1,9 @@
-"""llama.cpp's `timings`, for one choice or for all those of a request."""
+"""The `timings` of a reply, in llama.cpp's form, which the OpenAI routes give too."""
 
 from msgspec import Struct
 
-from .record import Timeline
+from ...client.generation import Event, Generation
+from ...http.wire import milliseconds
 
 
 class Timings(Struct, omit_defaults=True):
@@ -16,26 +17,30 @@ class Timings(Struct, omit_defaults=True):
     predicted_per_token_ms: float
     predicted_per_second: float
     queue_ms: float
-    draft_n: int | None = None  # both are left out if nothing was guessed
+    draft_n: int | None = None  # both are left out if nothing was drafted
     draft_n_accepted: int | None = None
 
 
-def make_timings(timelines: list[Timeline]) -> Timings:
-    """The tokens of the first reply took none of `predicted_ms`, so its rates leave them out."""
-    prompts = [each for each in timelines if each.counts_prompt] or timelines
-    cache_n = sum(each.num_cached_tokens for each in prompts)
-    prompt_n = sum(each.num_prompt_tokens for each in prompts) - cache_n
-    predicted_n = sum(each.num_tokens for each in timelines)
+def make_timings(generation: Generation, event: Event | None = None) -> Timings:
+    """Those of the event's choice as of that event, or without one of the whole request.
 
-    queued_at = timelines[0].record.queued_at
-    launches = [each.launched_at for each in timelines if each.launched_at is not None]
+    The tokens of the first step took none of `predicted_ms`, so its rates leave them out.
+    """
+    sequences = [generation.sequences[event.choice]] if event else generation.sequences
+    prompts = [each for each in sequences if each.counts_prompt] or sequences
+    cache_n = sum(each.num_cached_tokens for each in prompts)
+    prompt_n = sum(len(each.prompt) for each in prompts) - cache_n
+    predicted_n = event.num_choice_tokens if event else generation.num_completion_tokens
+
+    queued_at = generation.queued_at
+    launches = [each.launched_at for each in sequences if each.launched_at is not None]
     launched_at = min(launches, default=queued_at)
-    firsts = [each.first_at for each in timelines if each.first_at is not None]
+    firsts = [each.first_at for each in sequences if each.first_at is not None]
     first_at = min(firsts, default=launched_at)
     prefilled_at = max(each.first_at or launched_at for each in prompts)
-    last_at = max(first_at, *(each.last_at for each in timelines))
+    last_at = max(first_at, event.time if event else max(each.last_at for each in sequences))
     num_decoded = max(0, predicted_n - firsts.count(first_at))
-    num_drafted = sum(each.num_drafted for each in timelines)
+    num_drafted = sum(each.num_drafted for each in sequences)
     return Timings(
         cache_n,
         prompt_n,
@@ -44,12 +49,8 @@ def make_timings(timelines: list[Timeline]) -> Timings:
         *_speed(num_decoded, last_at - first_at),
         milliseconds(launched_at - queued_at),
         num_drafted or None,
-        sum(each.num_accepted for each in timelines) if num_drafted else None,
+        sum(each.num_accepted for each in sequences) if num_drafted else None,
     )
-
-
-def milliseconds(seconds: float) -> float:
-    return round(1000 * seconds, 3)
 
 
 def _speed(num_tokens: int, seconds: float) -> tuple[float, float, float]:

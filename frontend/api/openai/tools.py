@@ -10,7 +10,7 @@ from ....ipc.prompts import Tool
 from ....ipc.replies import ReplyRules
 from ...errors import ApiError
 from ...http.wire import convert
-from .formats import parse_output_format
+from ..common.formats import parse_output_format
 
 
 class _Function(Struct):
@@ -46,8 +46,8 @@ class _Called(Struct):
         return self.arguments or ""
 
 
-class Call(Struct):
-    """In an assistant's message."""
+class PastCall(Struct):
+    """A tool call in an assistant's message."""
 
     function: _Called
     id: str | None = None

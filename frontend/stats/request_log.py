@@ -7,16 +7,17 @@ from itertools import islice
 from aiohttp import web
 from msgspec import Struct
 
-from .record import Record
-from .timings import milliseconds
+from ..client.generation import Generation
+from ..http.record import RequestRecord
+from ..http.wire import milliseconds
 from .tracker import NUM_RECENT
 
 CLIENT_LEFT = 499  # nginx's status for it
 MAX_PATH_LENGTH = 200
 
 
-class Entry(Struct, kw_only=True):
-    """It holds nothing of the body or the query, and no error's message, which may quote them."""
+class LogEntry(Struct, kw_only=True):
+    """One request, with nothing of its body or query, nor an error's message that quotes them."""
 
     id: str
     ts: str
@@ -44,17 +45,18 @@ _LOGGED = (
 )
 
 
-def make_entry(request: web.Request, record: Record, status: int, model: str, now: float) -> Entry:
+def make_entry(
+    request: web.Request, record: RequestRecord, status: int, model: str, now: float
+) -> LogEntry:
     """A stream that went wrong after its 200 gets the status that it would have had."""
-    error = None
-    if record.error is not None:
-        body = record.error.body()["error"]
-        status, error = record.error.status, record.error.code or body["type"]
-    elif status == CLIENT_LEFT or record.outcome == "aborted":
+    generation, error = record.generation, None
+    if cause := record.error or (generation and generation.error):
+        status, error = cause.status, cause.code or cause.body()["error"]["type"]
+    elif status == CLIENT_LEFT or (generation and generation.outcome == "aborted"):
         status, error = CLIENT_LEFT, "client_disconnected"
     path = request.rel_url.raw_path[:MAX_PATH_LENGTH].encode("unicode_escape").decode()
-    generates = bool(record.timelines)
-    return Entry(
+    first_at = generation.first_at if generation else None
+    return LogEntry(
         id=record.id,
         ts=datetime.now(UTC).isoformat(timespec="milliseconds"),
         method=request.method,
@@ -63,27 +65,32 @@ def make_entry(request: web.Request, record: Record, status: int, model: str, no
         model=model,
         stream=record.stream,
         duration_ms=milliseconds(now - record.arrived_at),
-        queue_ms=None if record.queue_seconds is None else milliseconds(record.queue_seconds),
-        ttft_ms=record.first_at and milliseconds(record.first_at - record.arrived_at),
-        prompt_tokens=record.num_prompt_tokens if generates else None,
-        cached_tokens=record.num_cached_tokens if generates else None,
-        completion_tokens=record.num_completion_tokens if generates else None,
+        queue_ms=milliseconds(generation.queue_seconds) if generation and first_at else None,
+        ttft_ms=first_at and milliseconds(first_at - record.arrived_at),
+        prompt_tokens=generation.num_prompt_tokens if generation else None,
+        cached_tokens=_num_cached_tokens(generation) if generation else None,
+        completion_tokens=generation.num_completion_tokens if generation else None,
         error=error,
     )
 
 
-class History:
+def _num_cached_tokens(generation: Generation) -> int:
+    """Unlike `usage`, it also counts those of a prompt that was never computed to its end."""
+    return sum(each.num_cached_tokens for each in generation.sequences if each.counts_prompt)
+
+
+class RequestLog:
     """Each tenant has a ring and a cursor of its own, so none learns of another's traffic."""
 
     def __init__(self) -> None:
-        self._rings: dict[str, deque[Entry]] = defaultdict(lambda: deque(maxlen=NUM_RECENT))
+        self._rings: dict[str, deque[LogEntry]] = defaultdict(lambda: deque(maxlen=NUM_RECENT))
         self._counts: dict[str, int] = defaultdict(int)
 
-    def add(self, tenant: str, entry: Entry) -> None:
+    def add(self, tenant: str, entry: LogEntry) -> None:
         self._rings[tenant].append(entry)
         self._counts[tenant] += 1
 
-    def read(self, tenant: str, since: int, limit: int) -> tuple[list[Entry], int]:
+    def read(self, tenant: str, since: int, limit: int) -> tuple[list[LogEntry], int]:
         """The oldest entries from number `since` on, and the number of the one after them."""
         ring, count = self._rings[tenant], self._counts[tenant]
         oldest = count - len(ring)

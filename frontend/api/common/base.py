@@ -1,0 +1,57 @@
+"""What an API implements, and what it is given."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from aiohttp import web
+
+from ...client.client import EngineClient
+from ...client.generation import Generation
+from ...client.request import Request
+from ...errors import ApiError
+from ...http.record import RECORD
+from ...http.wire import Json
+
+
+@dataclass(frozen=True, kw_only=True)
+class ApiSettings:
+    model_name: str
+    max_running_requests: int  # on each replica
+    transfer_folder: Path  # for KV files on their way to or from a client
+    num_slots: int  # those that /slots lists
+    lists_slots: bool
+    slot_folder: Path | None
+
+
+class Api(ABC):
+    """A set of routes that translate bodies to a `Request`, and its `Generation` to replies."""
+
+    # The paths, known or not, whose errors are worded by `error_body`.
+    error_paths: ClassVar[re.Pattern[str] | None] = None
+
+    def __init__(self, client: EngineClient, settings: ApiSettings) -> None:
+        self._client = client
+        self._settings = settings
+
+    @abstractmethod
+    def add_to(self, app: web.Application) -> None: ...
+
+    @staticmethod
+    def error_body(error: ApiError) -> Json:
+        return error.body()
+
+    def is_poll(self, http: web.Request) -> bool:
+        """Whether dashboards send this request all the time, so that it is not worth logging."""
+        return False
+
+    @asynccontextmanager
+    async def _generate(self, http: web.Request, request: Request) -> AsyncIterator[Generation]:
+        record = http[RECORD]
+        async with self._client.generate(request, record.arrived_at) as generation:
+            record.generation = generation
+            yield generation

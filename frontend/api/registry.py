@@ -1,0 +1,10 @@
+"""The APIs that the server speaks. A new one is a folder beside this file, and an entry here."""
+
+from .anthropic.routes import AnthropicApi
+from .common.base import Api
+from .llamacpp.routes import LlamaCppApi
+from .openai.routes import OpenAIApi
+from .prompts.routes import PromptsApi
+from .responses.routes import ResponsesApi
+
+APIS: list[type[Api]] = [LlamaCppApi, OpenAIApi, ResponsesApi, AnthropicApi, PromptsApi]
