@@ -5,9 +5,10 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-CallSyntaxName = Literal["hermes", "qwen3_coder", "llama3_json", "mistral"]
+ReplyFormatName = Literal["hermes", "qwen3_coder", "llama3_json", "mistral"]
 # Where a reply starts: ahead of a think block that it may open, at the top of one, or within one.
 ReasoningStart = Literal["possible", "opened", "continued"]
+ParameterTypes = dict[str, dict[str, list[str]]]  # by tool and parameter, its JSON types
 
 
 class OutputFormat(Struct, frozen=True):
@@ -29,9 +30,9 @@ class ReplyRules(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class Markup(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What the detokenizer is to look for in a reply."""
 
+    format: ReplyFormatName
     reasoning: ReasoningStart | None = None
-    calls: CallSyntaxName | None = None
-    tools: dict[str, dict[str, list[str]]] = {}  # the JSON types of each tool's parameters
+    tools: ParameterTypes = {}  # empty: no calls are looked for
 
 
 class ReasoningPart(Struct, tag=True, array_like=True):

@@ -4,12 +4,14 @@ from typing import Literal
 
 from msgspec import Struct
 
+from .replies import ReplyFormatName
+
 Device = Literal["auto", "cpu", "cuda"]
 BackendName = Literal["auto", "reference", "cpu", "cuda"]
 Quantization = Literal["none", "int8"]
 KvCacheDtype = Literal["auto", "int8", "fp8"]
 Speculation = Literal["auto", "ngram", "none"]
-ToolCallParser = Literal["auto", "hermes", "qwen3_coder", "llama3_json", "mistral"]
+ToolCallParser = Literal["auto", ReplyFormatName]
 ReasoningParser = Literal["auto", "qwen3", "deepseek_r1", "none"]
 
 

@@ -35,7 +35,7 @@ class Child:
         return self._settings
 
     def announce(self, ready: Ready) -> None:
-        """Once all is read that is needed of the model's files. Refuses if they have changed."""
+        """Reports that the worker is ready, unless the model's files changed as it read them."""
         if change := find_change(self._settings.engine, reads_weights=ready.engine is not None):
             raise StartupError(change)
         gc.freeze()  # what is loaded stays, and walking it would pause the streams

@@ -10,26 +10,24 @@ from msgspec.structs import replace
 from ..ipc.channels import Inbox
 from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Ready, TextInfo
-from ..ipc.prompts import Chat, Convert, Tokenize
+from ..ipc.prompts import Chat, Tokenize
 from .chat.template import ChatTemplate
 from .child import Child, run_child
 from .grammar.build import needs_grammar
 from .prompts.converter import Converter
 from .prompts.prompt_encoder import PromptEncoder
-from .prompts.thread_pools import Answer, Lane, Lanes, Question
+from .prompts.thread_pools import Answer, Job, PoolName, ThreadPools
 from .text_files.files import TextFiles
 from .text_files.template_files import unpack
 
 MAX_SHORT_CHARACTERS = 16_384  # about 10 ms of work
-SECONDS_A_TURN = 0.0005  # at the GIL, for which a short prompt waits several times
+GIL_SWITCH_SECONDS = 0.0005  # a turn at the GIL, for which a short prompt waits several times
 
 log = logging.getLogger(__name__)
 
 
 def main(child: Child) -> NoReturn:
-    inbox: Inbox[Tokenize | Convert] = Inbox(
-        child.directory, child.role.name, msgpack.Decoder(Tokenize | Convert)
-    )
+    inbox: Inbox[Job] = Inbox(child.directory, child.role.name, msgpack.Decoder(Job))
     settings = child.wait_for_settings()
     files = TextFiles(settings.engine)
     encoder = files.encoder()
@@ -38,7 +36,7 @@ def main(child: Child) -> NoReturn:
     template, tool_template = (ChatTemplate(s, special_tokens) if s else None for s in sources)
     parsers = settings.tool_call_parser, settings.reasoning_parser
     prompts = PromptEncoder(encoder, template, settings.system_prompt, parsers, tool_template)
-    if prompts.chats and prompts.chats.loses_text():
+    if prompts.renderer and prompts.renderer.loses_text():
         whose = "--chat-template" if settings.chat_template else "the model's chat template"
         raise StartupError(
             f"{whose} leaves the user's message out of the prompt (it begins "
@@ -65,33 +63,33 @@ def main(child: Child) -> NoReturn:
                 "WARNING: the chat template writes the date, so chats may stop matching the pinned "
                 "system prompt when it changes. To fix the date, edit a copy for --chat-template."
             )
-    converter = Converter(encoder, prompts.chats, files.tokenizer_json())
+    converter = Converter(encoder, prompts.renderer, files.tokenizer_json())
     child.announce(ready)
     _serve(child, inbox, prompts, converter)
 
 
 def _serve(
     child: Child,
-    inbox: Inbox[Tokenize | Convert],
+    inbox: Inbox[Job],
     prompts: PromptEncoder,
     converter: Converter,
 ) -> NoReturn:
-    def answer(request: Question) -> Answer:
+    def answer(request: Job) -> Answer:
         if isinstance(request, Tokenize):
             return prompts.answer(request)
         return converter.answer(request)
 
-    sys.setswitchinterval(SECONDS_A_TURN)
-    lanes = Lanes(answer, child.frontend.send)
+    sys.setswitchinterval(GIL_SWITCH_SECONDS)
+    pools = ThreadPools(answer, child.frontend.send)
     while True:
         request = inbox.receive()
         size = request.num_characters
-        lane: Lane | None = None
+        pool: PoolName | None = None
         if isinstance(request, Tokenize) and _has_grammar(request):
-            lane = "grammar"
+            pool = "grammar"
         elif size > MAX_SHORT_CHARACTERS or converter.must_load_for(request):
-            lane = "long" if isinstance(request, Tokenize) else "transcript"
-        lanes.start(request, size, lane)
+            pool = "long" if isinstance(request, Tokenize) else "conversion"
+        pools.start(request, size, pool)
 
 
 def _has_grammar(request: Tokenize) -> bool:

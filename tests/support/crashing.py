@@ -16,7 +16,7 @@ from stoker.frontend.stats.tracker import Tracker
 from stoker.ipc.lifecycle import ModelDefaults
 from stoker.ipc.sampling import Sampling
 from stoker.ipc.sequences import Generate, Report, TextOptions
-from stoker.workers.detokenizer import Detokenizer
+from stoker.workers.detokenize.detokenizer import Detokenizer
 from stoker.workers.tokens.vocabulary import Vocabulary
 from tests.support.fake_model import FakeRunner, engine_info, make_matcher
 from tests.support.harness import Threads

@@ -9,7 +9,7 @@ from stoker.ipc.replies import ReplyRules, TextPart, join_parts
 from stoker.ipc.sampling import Sampling
 from stoker.ipc.sequences import Finished, Generate, StepOutput, TextOptions
 from stoker.workers.chat.template import ChatTemplate
-from stoker.workers.detokenizer import Detokenizer
+from stoker.workers.detokenize.detokenizer import Detokenizer
 from stoker.workers.prompts.prompt_encoder import PromptEncoder
 from stoker.workers.tokens.encoder import Encoder
 from stoker.workers.tokens.vocabulary import Vocabulary

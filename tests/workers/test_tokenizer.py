@@ -151,7 +151,7 @@ def test_a_template_may_come_inside_json(tmp_path, holder):
 def test_a_probe_finds_the_templates_that_lose_a_message(plain, for_tools, loses):
     plain, for_tools = (source and ChatTemplate(source, {}) for source in (plain, for_tools))
     prompts = PromptEncoder(Encoder(TOKENIZER.to_str()), plain, tool_template=for_tools)
-    assert prompts.chats.loses_text() == loses
+    assert prompts.renderer.loses_text() == loses
 
 
 def test_a_template_that_is_only_a_name_stops_the_start(tmp_path):
@@ -162,7 +162,7 @@ def test_a_template_that_is_only_a_name_stops_the_start(tmp_path):
         assert re.fullmatch("--chat-template leaves .* 'chatml'.*", inbox.receive().message)
 
 
-def test_only_dummy_weights_get_a_stand_in_tokenizer(tmp_path):
+def test_only_dummy_weights_get_a_dummy_tokenizer(tmp_path):
     with pytest.raises(StartupError, match=r"has no tokenizer\.json"):
         files_of(tmp_path).tokenizer_json()
 

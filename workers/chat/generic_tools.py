@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...ipc.prompts import Message, ToolCall
-from ..parsers.calls import CallSyntax
-from .template import Arguments
+from ..parsers.reply_format import Arguments, ReplyFormat
 
 SYSTEM_ROLES = ("system", "developer")
 # Small models are touchy: without the words on plain sentences they call at every turn, and if the
@@ -28,7 +27,7 @@ Escape = Callable[[Any], Any]
 def as_plain_turns(
     messages: list[Message], escape: Escape, write: Callable[[ToolCall], str]
 ) -> list[Json]:
-    """Results share one turn with the user's next words, since roles may have to alternate."""
+    """Writes calls and results as text. Results join the user's next turn, so roles alternate."""
     turns: list[tuple[Json, list[str]]] = []
     follows_result = False
     for message in messages:
@@ -47,14 +46,14 @@ def as_plain_turns(
 
 
 def with_prompt(
-    messages: list[Json], tools: list[Json], syntax: CallSyntax, has_system_role: bool
+    messages: list[Json], tools: list[Json], format: ReplyFormat, has_system_role: bool
 ) -> list[Json]:
     if not tools:
         return messages
     values = {"parameter": "value"}
     prompt = GENERIC_PROMPT.format(
         tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
-        example=syntax.write("function_name", Arguments(values, json.dumps(values))),
+        example=format.write_call("function_name", Arguments(values, json.dumps(values))),
     )
     first, *rest = messages
     if first["role"] in SYSTEM_ROLES:  # its text stays ahead, to match a pinned system prompt

@@ -1,7 +1,6 @@
 """Turns conversations into text, and finds the places in that text which the cache needs."""
 
 import contextlib
-import secrets
 import string
 from typing import Any
 
@@ -11,12 +10,12 @@ from msgspec.structs import replace
 from ...ipc.prompts import Chat, Message
 from ...ipc.replies import ReasoningStart
 from ...ipc.settings import ReasoningParser, ToolCallParser
-from ..parsers.reasoning import close_block, find_start
-from ..tokens.encoder import TAIL_CHARACTERS, Encoder, common_length
+from ..parsers.reply_format import ReplyFormat
+from ..tokens.encoder import TAIL_CHARACTERS, Encoder, common_length, new_mark
 from .generic_tools import SYSTEM_ROLES
 from .sandbox import OutOfTime, time_limit
 from .template import ChatTemplate
-from .tool_use import PROBE_TOOL, ToolUse
+from .tool_use import PROBE_TOOL, ToolAdapter
 
 MAX_BREAKPOINTS = 4  # the last ones are looked for, since a template may reorder messages
 
@@ -27,7 +26,7 @@ FIRST_CHARACTERS = string.ascii_letters + string.digits + string.punctuation + "
 Parsers = tuple[ToolCallParser, ReasoningParser]
 
 
-class Chats:
+class ChatRenderer:
     def __init__(
         self,
         encoder: Encoder,
@@ -41,9 +40,9 @@ class Chats:
         self._encoder = encoder
         self._system_prompt = system_prompt
         with time_limit():  # for all of its tries together
-            self._plain = self.tool_use = ToolUse(template, tool_call_parser, self._escape)
+            self._plain = self._with_tools = ToolAdapter(template, tool_call_parser, self._escape)
             if tool_template:
-                self.tool_use = ToolUse(tool_template, tool_call_parser, self._escape)
+                self._with_tools = ToolAdapter(tool_template, tool_call_parser, self._escape)
         self._reasoning_parser = reasoning_parser
         self._always_thinks = reasoning_parser == "deepseek_r1"
 
@@ -51,8 +50,8 @@ class Chats:
         messages = chat.messages
         if self._system_prompt and not any(each["role"] in SYSTEM_ROLES for each in messages):
             messages = [{"role": "system", "content": self._system_prompt}, *messages]
-        tool_use = self._tool_use_for(chat)
-        turns, tools = tool_use.prepare(messages, chat.tools)
+        adapter = self._adapter_for(chat)
+        turns, tools = adapter.prepare(messages, chat.tools)
         variables: dict[str, Any] = {"tools": tools or None}
         if chat.thinking is not None:  # templates have two names for it
             variables |= {"enable_thinking": chat.thinking, "thinking": chat.thinking}
@@ -60,20 +59,26 @@ class Chats:
             variables["reasoning_effort"] = chat.reasoning_effort
         variables |= self._escape(json.decode(chat.variables))
         if chat.continue_final_message:
-            return tool_use.template.render_unfinished(turns, variables)
-        text = tool_use.template.render(turns, variables, chat.add_generation_prompt)
+            return adapter.template.render_unfinished(turns, variables)
+        text = adapter.template.render(turns, variables, chat.add_generation_prompt)
         if chat.add_generation_prompt and variables.get("enable_thinking") is False:
-            return close_block(text, self._always_thinks)
+            return adapter.format.think.close_in(text, self._always_thinks)
         return text
 
+    def reply_format(self, chat: Chat) -> ReplyFormat:
+        return self._adapter_for(chat).format
+
     def reasoning_start(self, chat: Chat, rendered: str) -> ReasoningStart | None:
-        parser, template = self._reasoning_parser, self._tool_use_for(chat).template
-        may_think = template.knows_thinking if parser == "auto" else parser != "none"
-        return find_start(chat, rendered, self._always_thinks) if may_think else None
+        parser, adapter = self._reasoning_parser, self._adapter_for(chat)
+        think = adapter.format.think
+        may_think = (
+            think.appears_in(adapter.template.source) if parser == "auto" else parser != "none"
+        )
+        return think.find_start(chat, rendered, self._always_thinks) if may_think else None
 
     def text_to_breakpoint(self, chat: Chat, rendered: str) -> str:
         """The start of the rendered chat, up to its furthest breakpoint."""
-        mark, lengths = f"{secrets.randbits(96)}", []
+        mark, lengths = new_mark(), []
         for index, offset in chat.breakpoints[-MAX_BREAKPOINTS:]:
             messages, content = list(chat.messages), chat.messages[index]["content"]
             messages[index] = messages[index].copy()
@@ -101,16 +106,16 @@ class Chats:
         sequels = {text[length : length + TAIL_CHARACTERS] for text in texts}
         if {"a", "Z"} <= {sequel[:1] for sequel in sequels}:  # a message's own text comes next
             sequels.update(FIRST_CHARACTERS)
-        return self._encoder.encode_settled(texts[0][:length], sequels, namespace)
+        return self._encoder.encode_stable_prefix(texts[0][:length], sequels, namespace)
 
     def has_system_role(self) -> bool:
-        mark = f"{secrets.randbits(96)}"
+        mark = new_mark()
         messages = [Message(role="system", content=mark), Message(role="user", content="a")]
         return mark in self.render(Chat(messages=messages))
 
     def loses_text(self) -> bool:
-        """A template that refuses the probe loses nothing: its requests get the reason."""
-        mark = f"{secrets.randbits(96)}"
+        """Whether the template silently drops a user's message. One that raises does not."""
+        mark = new_mark()
         for tools in ([], [PROBE_TOOL]):
             with contextlib.suppress(Exception, OutOfTime):
                 chat = Chat(messages=[Message(role="user", content=mark)], tools=tools)
@@ -118,15 +123,16 @@ class Chats:
                     return True
         return False
 
-    def _tool_use_for(self, chat: Chat) -> ToolUse:
-        return self.tool_use if chat.tools else self._plain
+    def _adapter_for(self, chat: Chat) -> ToolAdapter:
+        return self._with_tools if chat.tools else self._plain
 
     def _continue(self, chat: Chat, roles: list[str]) -> list[str]:
+        """Renders the chat with more messages of those roles, once for each of `OPENINGS`."""
         sequels = [[Message(role=role, content=text) for role in roles] for text in OPENINGS]
         return [self.render(replace(chat, messages=chat.messages + more)) for more in sequels]
 
     def _escape(self, value: Any) -> Any:
-        """Only the template may write control tokens, so no string from the client can."""
+        """Escapes every string in the value, since only the template may write control tokens."""
         if isinstance(value, str):
             return self._encoder.escape(value)
         if isinstance(value, list):

@@ -21,14 +21,14 @@ _STEP_FILTER = "_in_steps"
 
 
 class OutOfTime(BaseException):
-    """No `Exception`, since those are taken for a template's verdict on a conversation."""
+    """It is no `Exception`, since callers take those for the template's refusal of a chat."""
 
     def __str__(self) -> str:
         return f"the chat template takes over {MAX_SECONDS:g} s on this conversation"
 
 
 class _Clock(threading.local):
-    """It runs only while a template does."""
+    """A thread's budget of CPU time, which is spent only while a template runs."""
 
     seconds_left: float | None = None
     deadline = math.inf
@@ -54,7 +54,7 @@ _CLOCK = _Clock()
 
 @contextlib.contextmanager
 def time_limit(seconds: float | None = None) -> Iterator[None]:
-    """For all that this thread renders in the block, unless an outer block has set one."""
+    """Limits all that this thread renders in the block, unless an outer block has set a limit."""
     outer = _CLOCK.seconds_left
     if outer is None:
         _CLOCK.seconds_left = min(seconds or MAX_SECONDS, MAX_SECONDS)

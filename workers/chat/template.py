@@ -1,7 +1,6 @@
 """Renders a conversation with a Hugging Face chat template, in Jinja's sandbox."""
 
 import json
-import secrets
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -11,6 +10,8 @@ from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
 
 from ...ipc.errors import StartupError
+from ..parsers.reply_format import Arguments
+from ..tokens.encoder import new_mark
 from .sandbox import Sandbox, render
 
 
@@ -26,17 +27,6 @@ class _GenerationTag(Extension):
 
 def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
-
-
-class Arguments(dict[str, Any]):
-    """A call's. They print as the model spelled them, so that its turn is found in the cache."""
-
-    def __init__(self, values: dict[str, Any], source: str) -> None:
-        super().__init__(values)
-        self._source = source
-
-    def __str__(self) -> str:
-        return self._source
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
@@ -68,7 +58,7 @@ class ChatTemplate:
             ) from None
         self._knows_developer = "'developer'" in source or '"developer"' in source
         self.reads_clock = "strftime_now" in source
-        self.knows_thinking = "<think>" in source or "</think>" in source
+        self.source = source
 
     def render(
         self, messages: list[dict[str, Any]], variables: dict[str, Any], add_generation_prompt: bool
@@ -79,8 +69,8 @@ class ChatTemplate:
         return render(self._template, variables | ours)
 
     def render_unfinished(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
-        """Up to the end of the last message's text, for the model to carry on from."""
-        mark = f"{secrets.randbits(96)}"
+        """Renders up to the end of the last message's text, for the model to continue."""
+        mark = new_mark()
         last = messages[-1] | {"content": f"{messages[-1]['content']}{mark} "}
         rendered = self.render([*messages[:-1], last], variables, add_generation_prompt=False)
         text, found, rest = rendered.rpartition(mark)

@@ -7,33 +7,34 @@ import msgspec
 
 from ...ipc.prompts import Message, Tool, ToolCall
 from ...ipc.settings import ToolCallParser
-from ..parsers.families import SYNTAXES, syntax_named
+from ..parsers.families import REPLY_FORMATS, format_named
+from ..parsers.reply_format import Arguments
 from .generic_tools import Escape, Json, as_plain_turns, with_prompt
 from .sandbox import OutOfTime
-from .template import Arguments, ChatTemplate
+from .template import ChatTemplate
 
 _SCHEMA = b'{"type": "object", "properties": {}, "required": []}'
 PROBE_TOOL = Tool("probe", "probe's purpose", _SCHEMA)
 _CALL = ToolCall("123456789", "probe", '{"key": "probe value"}')
 
 
-class ToolUse:
-    """What the template can do is found by trying. What it cannot, a generic prompt does."""
+class ToolAdapter:
+    """Probes a template for its reply format and quirks. One without tools gets a prompt."""
 
     def __init__(self, template: ChatTemplate, parser: ToolCallParser, escape: Escape) -> None:
         self.template, self._escape = template, escape
-        self.syntax = syntax_named("hermes" if parser == "auto" else parser)
+        self.format = format_named("hermes" if parser == "auto" else parser)
         self._takes_text = False  # arguments as a string, where most take an object
         written = self._try_calls(1)
         if "probe value" not in written:
             self._takes_text = True
             written = self._try_calls(1)
         fitting = [
-            syntax
-            for syntax in SYNTAXES
-            if re.search(syntax.sample, written) and parser in ("auto", syntax.name)
+            format
+            for format in REPLY_FORMATS
+            if re.search(format.signature, written) and parser in ("auto", format.name)
         ]
-        self.syntax = fitting[0] if fitting else self.syntax
+        self.format = fitting[0] if fitting else self.format
         knows_tools = "probe's purpose" in written and "probe value" in written
         self._is_generic = not knows_tools or (parser == "auto" and not fitting)
         self._takes_one_call = not self._try_calls(2)
@@ -46,7 +47,7 @@ class ToolUse:
         described = [self._describe(tool) for tool in tools]
         if self._is_generic:
             turns = as_plain_turns(messages, self._escape, self._write)
-            return with_prompt(turns, described, self.syntax, self._has_system_role), []
+            return with_prompt(turns, described, self.format, self._has_system_role), []
         if self._takes_one_call:
             messages = list(_one_call_a_turn(messages))
         if self._needs_answers:
@@ -67,7 +68,7 @@ class ToolUse:
             return ""
 
     def _describe(self, tool: Tool) -> Json:
-        """Alike for every API, so that all of them hit one pin."""
+        """A tool as the template sees it: alike for every API, so that all of them hit one pin."""
         parameters = tool.parameters and msgspec.json.decode(tool.parameters)
         function = {"name": tool.name, "description": tool.description, "parameters": parameters}
         given = {key: value for key, value in function.items() if value is not None}
@@ -78,7 +79,7 @@ class ToolUse:
         if "tool_calls" in message:
             result["tool_calls"] = [self._call(call) for call in message["tool_calls"]]
         if "tool_call_id" in message:
-            result["tool_call_id"] = self.syntax.spell_id(result["tool_call_id"])
+            result["tool_call_id"] = self.format.spell_id(result["tool_call_id"])
         return result
 
     def _call(self, call: ToolCall) -> Json:
@@ -87,14 +88,14 @@ class ToolUse:
             "name": self._escape(call.name),
             "arguments": str(arguments) if self._takes_text else arguments,
         }
-        id = self.syntax.spell_id(self._escape(call.id))
+        id = self.format.spell_id(self._escape(call.id))
         return {"id": id, "type": "function", "function": function}
 
     def _write(self, call: ToolCall) -> str:
-        return self.syntax.write(self._escape(call.name), self._arguments(call))
+        return self.format.write_call(self._escape(call.name), self._arguments(call))
 
     def _arguments(self, call: ToolCall) -> Arguments:
-        """Those of a call that was cut short are no JSON, yet may come back as history."""
+        """A call that was cut short has no valid JSON, yet may come back as history."""
         source = call.arguments.strip() or "{}"
         try:
             values = msgspec.json.decode(source, type=Json)
@@ -104,7 +105,7 @@ class ToolUse:
 
 
 def _with_answers(messages: list[Message]) -> Iterator[Message]:
-    """For a template whose roles must alternate, and in which calls and results count as none."""
+    """Adds an answer between a result and the user's next message, where roles must alternate."""
     is_unanswered = False
     for message in messages:
         if is_unanswered and message["role"] == "user":
@@ -114,7 +115,7 @@ def _with_answers(messages: list[Message]) -> Iterator[Message]:
 
 
 def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
-    """Each further call of a turn follows the result of the one before."""
+    """Splits a turn of several calls, so that each follows the result of the one before."""
     later: list[Message] = []
     for message in messages:
         if message["role"] != "tool":

@@ -1,81 +1,22 @@
-"""Splits one sequence's text into reasoning, text and tool calls as it comes."""
+"""The stream of a sequence whose reply may have reasoning or tool calls."""
 
 from msgspec.structs import replace
 
-from ...ipc.replies import Markup, Part, ReasoningPart, TextPart
+from ...ipc.replies import Markup, Part, TextPart
 from ...ipc.sequences import Finished, FinishReason, Generate
 from ...ipc.text import FinishedText
-from ..parsers.calls import CallReader
-from ..parsers.families import syntax_named
-from ..parsers.reasoning import CLOSE, OPEN, ReasoningReader
-from ..parsers.stops import StopFinder
+from ..parsers.families import format_named
+from ..parsers.reply_parser import ReplyParser
 from ..tokens.vocabulary import Vocabulary
 from .text_stream import TextStream
 
 
-class ReplyParser:
-    """Text passes the reasoning's reader, then the stop strings, then the calls' reader."""
-
-    def __init__(self, markup: Markup, stop: tuple[str, ...] = ()) -> None:
-        self.markers: tuple[str, ...] = (OPEN, CLOSE) if markup.reasoning else ()
-        self.reasoning = ReasoningReader(markup.reasoning)
-        self.stops = StopFinder(stop)
-        self.may_stop = True
-        self._parts: list[Part] = []
-        self._splitting = self.reasoning.read(self._add_reasoning, self._find_stops)
-        self._calls = None
-        if markup.calls:
-            syntax = syntax_named(markup.calls)
-            self.markers += syntax.openers + syntax.other_markers
-            self._calls = CallReader(syntax, markup.tools, self._parts)
-            self._reading_calls = self._calls.read()
-
-    @property
-    def num_calls(self) -> int:
-        """With one that is unfinished."""
-        return self._calls.num_calls if self._calls else 0
-
-    @property
-    def has_calls(self) -> bool:
-        return self._calls is not None and self._calls.is_whole
-
-    def feed(self, text: str) -> list[Part]:
-        self.reasoning.text += text
-        next(self._splitting, None)
-        parts = self._parts.copy()
-        self._parts.clear()
-        return parts
-
-    def finish(self, text: str = "") -> list[Part]:
-        self.reasoning.is_over = True
-        parts = self.feed(text)
-        if self._calls:
-            self._calls.is_over = True
-        self._add_answer(self.stops.held)
-        return parts + self._parts
-
-    def _add_reasoning(self, text: str) -> None:
-        if text:
-            self._parts.append(ReasoningPart(text))
-
-    def _find_stops(self, text: str) -> None:
-        if self.stops.found is None:
-            self._add_answer(self.stops.feed(text) if self.may_stop else text)
-
-    def _add_answer(self, text: str) -> None:
-        if self._calls:
-            self._calls.text += text
-            next(self._reading_calls, None)
-        elif text:
-            self._parts.append(TextPart(text))
-
-
 class ParsedStream(TextStream):
-    """Stop strings are meant for the answer. Only one that spells a think tag sees the rest."""
+    """Stop strings apply only to the answer, unless they spell a marker of the think block."""
 
     def __init__(self, vocabulary: Vocabulary, request: Generate, markup: Markup) -> None:
-        stop = request.text.stop
-        raw = tuple(each for each in stop if OPEN in each or CLOSE in each)
+        stop, think = request.text.stop, format_named(markup.format).think
+        raw = tuple(each for each in stop if think.appears_in(each))
         super().__init__(vocabulary, replace(request, text=replace(request.text, stop=raw)))
         self._parser = ReplyParser(markup, tuple(each for each in stop if each not in raw))
         self._spelled = stop + self._parser.markers
@@ -96,16 +37,16 @@ class ParsedStream(TextStream):
     def stop(self) -> FinishedText:
         return self._flush(super().stop())
 
-    def end(self, finished: Finished) -> FinishedText:
-        return self._flush(super().end(finished))
+    def finish(self, finished: Finished) -> FinishedText:
+        return self._flush(super().finish(finished))
 
-    def _flush(self, ended: FinishedText) -> FinishedText:
-        ended.text = self._plain_text(self._parser.finish(ended.text))
-        ended.parts, ended.has_calls = self.parts or None, self._parser.has_calls
-        stop_string = self._parser.stops.found or ended.stop_string
-        if ended.reason in ("stop", "length") and stop_string:
-            ended.reason, ended.stop_string = self._stop_reason(), stop_string
-        return ended
+    def _flush(self, last: FinishedText) -> FinishedText:
+        last.text = self._plain_text(self._parser.finish(last.text))
+        last.parts, last.has_calls = self.parts or None, self._parser.has_calls
+        stop_string = self._parser.stops.found or last.stop_string
+        if last.reason in ("stop", "length") and stop_string:
+            last.reason, last.stop_string = self._stop_reason(), stop_string
+        return last
 
     def _stop_reason(self) -> FinishReason:
         if self._parser.num_calls:

@@ -33,20 +33,20 @@ class TextStream:
         )
 
     def start(self, prefilled: Prefilled) -> PrefilledText:
-        started = PrefilledText(prefilled.id, prefilled.num_cached_tokens)
+        first = PrefilledText(prefilled.id, prefilled.num_cached_tokens)
         if self._request.text.echo:
-            self._echo(started, prefilled.prompt_logprobs)
-        return started
+            self._echo(first, prefilled.prompt_logprobs)
+        return first
 
-    def catch_up(self) -> None:
-        """In place of `start`: come to where the stream was that showed the request's output."""
+    def replay(self) -> None:
+        """Reads the output from before a restart again, in place of `start`, and shows nothing."""
         if self._request.text.echo:
             self._echo(PrefilledText(self._request.id, 0), None)
         for token in self._request.output:
             self.push(token)
 
     def describe(self, token: int, logprobs: Logprobs | None) -> TokenLogprobs:
-        """The entry for the token that comes next."""
+        """The logprobs of the token that comes next, with its bytes and its offset."""
         piece = self._vocabulary.piece
         if logprobs is None:
             return TokenLogprobs(token, piece(token), self._offset, None, [])
@@ -74,10 +74,10 @@ class TextStream:
         return text
 
     def stop(self) -> FinishedText:
-        """Once there is a `stop_string`."""
+        """Finishes the sequence at its `stop_string`."""
         return FinishedText(self._request.id, self._stop_reason(), stop_string=self.stop_string)
 
-    def end(self, finished: Finished) -> FinishedText:
+    def finish(self, finished: Finished) -> FinishedText:
         held = self._stops.held if self._stops else ""
         shows_text = self._num_tokens or self._request.text.echo  # or `_partial` is the prompt's
         text = held + (self._partial.decode(errors="replace") if shows_text else "")
@@ -101,18 +101,18 @@ class TextStream:
         self._partial = data[used:]
         return text
 
-    def _echo(self, started: PrefilledText, logprobs: list[Logprobs] | None) -> None:
+    def _echo(self, first: PrefilledText, logprobs: list[Logprobs] | None) -> None:
         prompt = self._request.prompt
         self._partial = b""
         texts = [self._decode(self._vocabulary.piece(token)) for token in prompt]
         echo = self._request.text.prompt_text
         if echo is None:
             echo = "".join(texts).removeprefix(" " if self._vocabulary.adds_leading_space else "")
-        started.echo = echo
+        first.echo = echo
         if logprobs is not None:
-            started.logprobs = []
+            first.logprobs = []
             for token, text, scores in zip(prompt, texts, [None, *logprobs], strict=True):
-                started.logprobs.append(self.describe(token, scores))
+                first.logprobs.append(self.describe(token, scores))
                 # What the tokenizer added (BOS, a first space) takes no room in the client's text.
                 for written in (text, text.removeprefix(" ")):
                     if echo.startswith(written, self._offset):

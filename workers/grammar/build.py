@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -12,10 +12,9 @@ import msgspec
 from ...ipc.prompts import Tool
 from ...ipc.replies import OutputFormat, ReasoningStart, ReplyRules
 from ...ipc.sampling import Grammar
-from ..parsers.calls import CallSyntax, Tools
-from ..parsers.families import SYNTAXES
-from ..parsers.lark import ANY_TEXT, Lark, Schema, literal
-from ..parsers.reasoning import CLOSE, OPEN
+from ..parsers.families import REPLY_FORMATS
+from ..parsers.lark import ANY_TEXT, Lark, Schema, Tools, literal
+from ..parsers.reply_format import ReplyFormat
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -27,10 +26,12 @@ NOT_AN_OBJECT = r"/[ \t\r\n]*([^{ \t\r\n](?s:.*))?/"
 OPEN_ENDED = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
 
 
-class Order(msgspec.Struct):
+class GrammarSpec(msgspec.Struct):
+    """All that is needed to make a grammar, in a form that can be sent to another process."""
+
     rules: ReplyRules
-    tools: list[Tool]
-    syntax: int | None  # an index into `SYNTAXES`; None if no tool may be called
+    tools: list[Tool]  # those that may be called
+    reply_format: int  # an index into `REPLY_FORMATS`
     reasoning: ReasoningStart | None
     token_ids: dict[str, int | None]  # of the markers
 
@@ -49,11 +50,11 @@ def needs_grammar(rules: ReplyRules, tools: list[Tool]) -> bool:
 
 
 @dataclass(frozen=True)
-class _Reply:
+class _ReplyGrammar:
     """All that a grammar is written from."""
 
-    format: OutputFormat | None = None
-    syntax: CallSyntax | None = None
+    format: ReplyFormat
+    output: OutputFormat | None = None
     tools: Tools | None = None
     must_call: bool = False
     is_parallel: bool = False
@@ -61,22 +62,17 @@ class _Reply:
 
     def write(self, token_id: Callable[[str], int | None]) -> str:
         lark = Lark(token_id)
-        answers = [_format(lark, self.format)] if self.format else []
-        if self.syntax and self.tools:
-            answers += self._calls(lark, self.syntax, self.tools)
-        thought = ""
-        if self.reasoning:
-            thought = lark.rule(lark.until(CLOSE), r"/\n{1,2}/?")
-        if self.reasoning == "possible":
-            opening = lark.until(OPEN, '""') if token_id(OPEN) is None else lark.marker(OPEN)
-            thought = f"({opening} {thought})?"
+        answers = [_output_rule(lark, self.output)] if self.output else []
+        if self.tools:
+            answers += self._calls(lark, self.tools)
+        thought = self.format.think.rule(lark, self.reasoning) if self.reasoning else ""
         return lark.finish(thought, lark.either(answers))
 
-    def _calls(self, lark: Lark, syntax: CallSyntax, tools: Tools) -> list[str]:
-        rules = syntax.rules(lark, tools, self.is_parallel)
-        opener = syntax.openers[0]
-        bare = [rules[opener]] if syntax.may_start_bare else []
-        if self.must_call or self.format:
+    def _calls(self, lark: Lark, tools: Tools) -> list[str]:
+        rules = self.format.call_rules(lark, tools, self.is_parallel)
+        opener = self.format.openers[0]
+        bare = [rules[opener]] if self.format.may_start_bare else []
+        if self.must_call or self.output:
             return [f"{lark.marker(opener)} {rules[opener]}", *bare]
         text = NOT_AN_OBJECT if bare else ANY_TEXT
         calls = lark.either(f"{lark.until(each, text)} {rule}" for each, rule in rules.items())
@@ -85,7 +81,7 @@ class _Reply:
         return [text, *bare, calls]
 
     def problem(self) -> str | None:
-        """Compiles it. Over bytes, it needs none of the model's vocabulary."""
+        """Why it does not compile, if so. It is tried over bytes, so it needs no vocabulary."""
         from llguidance import LLMatcher, LLParserLimits
 
         try:
@@ -98,31 +94,31 @@ class _Reply:
         return _reason(matcher.get_error()) if matcher.is_error() else None
 
 
-def make_grammar(order: Order) -> Grammar:
+def make_grammar(spec: GrammarSpec) -> Grammar:
     """Raises `GrammarError`."""
-    rules, tools, reasoning = order.rules, order.tools, order.reasoning
-    syntax = None if order.syntax is None else SYNTAXES[order.syntax]
-    if format := rules.output_format:
-        _check_size(format.field, len(format.source.encode()))
-        if problem := _Reply(format).problem():
-            raise GrammarError(format.field, problem)
+    rules, format = spec.rules, REPLY_FORMATS[spec.reply_format]
+    if output := rules.output_format:
+        _check_size(output.field, len(output.source.encode()))
+        if problem := _ReplyGrammar(format, output).problem():
+            raise GrammarError(output.field, problem)
     must_call = rules.tool_choice == "required"
-    reply = _Reply(None if must_call else format, reasoning=reasoning)
-    if syntax:
-        is_parallel = rules.parallel_tool_calls and rules.tool_name is None
-        tools = [tool for tool in tools if rules.tool_name in (None, tool.name)]
-        schemas = _enforced_schemas(tools, syntax, must_call)
-        reply = replace(
-            reply, syntax=syntax, tools=schemas, must_call=must_call, is_parallel=is_parallel
-        )
-    return reply.write(order.token_ids.get)
+    tools = [tool for tool in spec.tools if rules.tool_name in (None, tool.name)]
+    reply = _ReplyGrammar(
+        format,
+        output=None if must_call else output,
+        tools=_enforced_schemas(tools, format, must_call) if spec.tools else None,
+        must_call=must_call,
+        is_parallel=rules.parallel_tool_calls and rules.tool_name is None,
+        reasoning=spec.reasoning,
+    )
+    return reply.write(spec.token_ids.get)
 
 
-def _enforced_schemas(tools: list[Tool], syntax: CallSyntax, must_call: bool) -> Tools:
-    """A tool that is not strict has its schema enforced in a forced call, where that can be."""
+def _enforced_schemas(tools: list[Tool], format: ReplyFormat, must_call: bool) -> Tools:
+    """Strict tools' schemas are enforced. So are the others' in a forced call, if they compile."""
 
     def problem(schemas: Tools) -> str | None:
-        return _Reply(syntax=syntax, tools=schemas, must_call=True).problem()
+        return _ReplyGrammar(format, tools=schemas, must_call=True).problem()
 
     enforced = [tool for tool in tools if tool.strict or must_call]
     _check_size("tools", sum(len(tool.parameters or b"") for tool in enforced))
@@ -148,7 +144,7 @@ def _arguments_schema(tool: Tool) -> Schema:
     return schema | {"type": "object"} | ({"additionalProperties": False} if is_closed else {})
 
 
-def _format(lark: Lark, format: OutputFormat) -> str:
+def _output_rule(lark: Lark, format: OutputFormat) -> str:
     from llguidance import regex_to_lark
     from llguidance.gbnf_to_lark import gbnf_to_lark
 
@@ -165,13 +161,14 @@ def _format(lark: Lark, format: OutputFormat) -> str:
 
 
 def _as_one_lexeme(source: str) -> str:
-    """If it has no recursion. A lexeme never backs off, so `[a-z]+` would starve a next "s"."""
+    """Makes a grammar without recursion one lexeme, within which a match can back off."""
+    # As two lexemes, `[a-z]+ "s"` never matches: the first takes the "s".
     is_regular = re.findall(r"(?m)^[a-z]\w*:|\bstart\b", source) == ["start:"]
     return source.replace("\nstart:", "\nstart: START_\nSTART_:") if is_regular else source
 
 
 def _reason(error: str) -> str:
-    """Without the places in our own grammar, which would mean nothing to the client."""
+    """llguidance's error for a client, without the places in our own grammar."""
     if error.startswith("NoExtension"):
         return "no text matches it"
     if error.startswith("panic"):

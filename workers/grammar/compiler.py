@@ -11,21 +11,23 @@ from ...engine.scheduler.grammar import Matcher
 from ...ipc.sampling import Grammar
 from ...ipc.settings import EngineSettings
 from ..text_files.files import TextFiles
-from .llguidance_tokenizer import guidance_tokenizer
-from .matcher import GuidanceMatcher
+from .llguidance_tokenizer import make_llguidance_tokenizer
+from .matcher import LlguidanceMatcher
 
 NUM_THREADS = 2  # one slow grammar does not hold up the others
 NUM_REMEMBERED = 16
 
 
 class Compiler:
-    """Made before the first step, since llguidance holds the GIL while it reads a vocabulary."""
+    """Make it before the first step: llguidance holds the GIL while it reads a vocabulary."""
 
     def __init__(self, settings: EngineSettings, vocab_size: int) -> None:
         self._vocab_size = vocab_size
         self._threads = ThreadPoolExecutor(NUM_THREADS, "grammar")
         # A vocabulary that it cannot read fails the requests that have grammars, and no others.
-        self._tokenizer = self._threads.submit(guidance_tokenizer, TextFiles(settings), vocab_size)
+        self._tokenizer = self._threads.submit(
+            make_llguidance_tokenizer, TextFiles(settings), vocab_size
+        )
         wait([self._tokenizer])
         self._compiled: Callable[[Grammar], LLMatcher] = lru_cache(NUM_REMEMBERED)(self._compile)
 
@@ -42,7 +44,7 @@ class Compiler:
             own = self._compiled(grammar).deep_copy()
             if output:
                 own.consume_tokens(output)
-            matcher = GuidanceMatcher(own, stop_tokens, self._vocab_size)
+            matcher = LlguidanceMatcher(own, stop_tokens, self._vocab_size)
         except BaseException as error:  # as Rust's panics are; none may reach other sequences
             traceback.print_exception(error)
             return repr(error)

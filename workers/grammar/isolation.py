@@ -15,7 +15,7 @@ from queue import Empty, LifoQueue
 from msgspec import DecodeError, json
 
 from ...ipc.sampling import Grammar
-from .build import GrammarError, Order, make_grammar
+from .build import GrammarError, GrammarSpec, make_grammar
 
 MAX_CPU_SECONDS = 3.0
 STACK_BYTES = 2**20  # the engine's threads have several times this
@@ -24,19 +24,21 @@ _Answer = Grammar | tuple[str, str]  # or else a `GrammarError`'s field and mess
 _idle: LifoQueue[subprocess.Popen[bytes]] = LifoQueue()
 
 
-def make_grammar_apart(order: Order) -> Grammar:
+def make_grammar_in_subprocess(spec: GrammarSpec) -> Grammar:
     """Safe to use from several threads, each of which takes a process. Raises `GrammarError`."""
     process = _take_process()
     assert process.stdin is not None
     assert process.stdout is not None
     try:
-        process.stdin.write(json.encode(order) + b"\n")
+        process.stdin.write(json.encode(spec) + b"\n")
         process.stdin.flush()
         answer: _Answer = json.decode(process.stdout.readline(), type=_Answer)
     except (BrokenPipeError, DecodeError):
         process.communicate()
-        format = order.rules.output_format
-        raise GrammarError(format.field if format else "tools", _fate(process.returncode)) from None
+        format = spec.rules.output_format
+        raise GrammarError(
+            format.field if format else "tools", _explain_exit(process.returncode)
+        ) from None
     _idle.put(process)
     if isinstance(answer, tuple):
         raise GrammarError(*answer)
@@ -52,7 +54,7 @@ def _take_process() -> subprocess.Popen[bytes]:
     return subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
 
 
-def _fate(status: int) -> str:
+def _explain_exit(status: int) -> str:
     if status == -signal.SIGPROF:
         return f"it takes over {MAX_CPU_SECONDS:g} s to compile; simplify it"
     if status in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
@@ -61,12 +63,12 @@ def _fate(status: int) -> str:
 
 
 def _serve() -> None:
-    """Until the tokenizer closes the pipe, or dies."""
+    """Answers each line of input, until the tokenizer closes the pipe or dies."""
     for line in sys.stdin.buffer:
         signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)  # whose signal ends the process
         answer: _Answer
         try:
-            answer = make_grammar(json.decode(line, type=Order))
+            answer = make_grammar(json.decode(line, type=GrammarSpec))
         except GrammarError as error:
             answer = error.field, str(error)
         sys.stdout.buffer.write(json.encode(answer) + b"\n")

@@ -1,4 +1,4 @@
-"""The model's vocabulary as llguidance wants it."""
+"""Gives llguidance the model's vocabulary and encoder."""
 
 from llguidance import LLTokenizer, TokenizerWrapper
 
@@ -6,7 +6,7 @@ from ..text_files.files import TextFiles
 from ..tokens.vocabulary import Vocabulary
 
 
-def guidance_tokenizer(files: TextFiles, vocab_size: int) -> LLTokenizer:
+def make_llguidance_tokenizer(files: TextFiles, vocab_size: int) -> LLTokenizer:
     """Its end token is `vocab_size`, which no model has: each request has its own stop tokens."""
     source = _Source(files, vocab_size)
     source.tokenizer = LLTokenizer(TokenizerWrapper(source))
@@ -14,7 +14,7 @@ def guidance_tokenizer(files: TextFiles, vocab_size: int) -> LLTokenizer:
 
 
 class _Source:
-    """llguidance encodes the text that a grammar forces, so that the model sees usual tokens."""
+    """What `TokenizerWrapper` asks for. It is called to encode the text that a grammar forces."""
 
     bos_token_id = None
 

@@ -20,7 +20,7 @@ _TOO_SLOW = (
 )
 
 
-class GuidanceMatcher:
+class LlguidanceMatcher:
     """The engine's `Matcher`. The end token of `matcher` is `vocab_size`."""
 
     def __init__(self, matcher: LLMatcher, stop_tokens: frozenset[int], vocab_size: int) -> None:
@@ -39,11 +39,11 @@ class GuidanceMatcher:
             return self._matcher.get_error().partition("\n")[0]
         return self._problem
 
-    def count_allowed(self, guesses: list[int]) -> int:
-        count = 0 if self.error else self._timed(lambda: self._matcher.validate_tokens(guesses))
+    def count_allowed(self, draft: list[int]) -> int:
+        count = 0 if self.error else self._timed(lambda: self._matcher.validate_tokens(draft))
         if count and self._can_roll_back is None:  # Lark's `stop` and `max_tokens` rule that out
             probe = self._matcher.deep_copy()
-            self._can_roll_back = probe.consume_token(guesses[0]) and probe.rollback(1)
+            self._can_roll_back = probe.consume_token(draft[0]) and probe.rollback(1)
         return count if self._can_roll_back else 0
 
     def masks(self, draft: list[int]) -> list[bytes]:

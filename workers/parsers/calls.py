@@ -1,75 +1,31 @@
-"""What the syntaxes of tool calls have in common."""
+"""The steps from which each family builds its parser of tool calls."""
 
 import json
-import secrets
-import string
-from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any
 
-from ...ipc.replies import ArgumentsPart, CallPart, CallSyntaxName, Part, TextPart
-from ..chat.template import Arguments
-from .lark import Lark, Schema
-from .scanner import WHITESPACE, Scanner, Wait
+from ...ipc.replies import ArgumentsPart, CallPart, ParameterTypes, Part, TextPart
+from .scanner import Scanner, Wait
 
-ID_CHARACTERS = string.ascii_letters + string.digits
 ARGUMENT_KEYS = ("arguments", "parameters")
-
-Tools = dict[str, Schema | None]  # the arguments that each may be given; None: any
-
-
-class CallSyntax(ABC):
-    """One way to write calls. It is read from replies, written into prompts, and enforced."""
-
-    name: ClassVar[CallSyntaxName]
-    openers: ClassVar[tuple[str, ...]]  # each of which begins a call amid text
-    other_markers: ClassVar[tuple[str, ...]] = ()  # which may be control tokens as well
-    may_start_bare: ClassVar[bool] = False  # a call needs no opener at the start of a reply
-    needs_types: ClassVar[bool] = False  # to turn what the model writes into JSON
-    sample: ClassVar[str]  # a regex for a template's call of `probe` with the argument `key`
-
-    @abstractmethod
-    def read(self, reader: "CallReader", opener: str) -> Wait[None]:
-        """The calls that follow an opener. What is left uncommitted counts as text."""
-
-    @abstractmethod
-    def write(self, name: str, arguments: Arguments) -> str:
-        """A call, for the generic tool prompt."""
-
-    @abstractmethod
-    def rules(self, lark: Lark, tools: Tools, is_parallel: bool) -> dict[str, str]:
-        """For each opener, what must follow it to the end of the reply."""
-
-    def make_id(self) -> str:
-        return f"call_{secrets.token_hex(12)}"
-
-    def spell_id(self, id: str) -> str:
-        """As the template needs it."""
-        return id
 
 
 class CallReader(Scanner):
-    """Splits an answer into text and calls. Whatever is not understood stays text."""
+    """Reads an answer, and appends the text and calls that it finds to `parts`."""
 
     def __init__(
-        self, syntax: CallSyntax, tools: dict[str, dict[str, list[str]]], parts: list[Part]
+        self, tools: ParameterTypes, make_id: Callable[[], str], parts: list[Part]
     ) -> None:
         super().__init__()
         self.tools = tools
         self.num_calls = 0
-        self.is_whole = False  # the latest call
-        self._syntax = syntax
+        self.is_whole = False  # whether the latest call has been read to its end
+        self._make_id = make_id
         self._parts = parts
-
-    def read(self) -> Wait[None]:
-        syntax = self._syntax
-        if syntax.may_start_bare:
-            yield from self._read_calls("")
-        while opener := (yield from self.copy_until(syntax.openers, self._add_text, WHITESPACE)):
-            yield from self._read_calls(opener)
 
     def begin(self, name: str) -> None:
         self.commit()
-        self._parts.append(CallPart(self.num_calls, self._syntax.make_id(), name))
+        self._parts.append(CallPart(self.num_calls, self._make_id(), name))
         self.num_calls += 1
         self.is_whole = False
 
@@ -78,13 +34,13 @@ class CallReader(Scanner):
             self._parts.append(ArgumentsPart(self.num_calls - 1, text))
 
     def drop(self, literal: str) -> Wait[bool]:
-        """Takes it for good, if it comes next."""
+        """Reads and commits the literal, if it comes next."""
         if is_there := (yield from self.take(literal)):
             self.commit()
         return is_there
 
     def read_object(self, must_be_known: bool = False) -> Wait[bool]:
-        """A call as a JSON object, with its keys in any order. Returns whether one began."""
+        """Reads a call that is a JSON object, with keys in any order. Returns whether one began."""
         name, arguments, num_calls = None, None, self.num_calls
         separator = "{"
         while (yield from self.take(separator)):
@@ -120,7 +76,7 @@ class CallReader(Scanner):
         return self.num_calls > num_calls
 
     def stream_call(self, name: str) -> Wait[None]:
-        """Its arguments come next, as JSON."""
+        """Begins a call, and passes on the JSON that comes next as its arguments."""
         self.begin(name)
         self.is_whole = yield from self.copy_json(self.add_arguments)
         self.commit()
@@ -138,18 +94,6 @@ class CallReader(Scanner):
         except ValueError:
             return None
 
-    def _read_calls(self, opener: str) -> Wait[None]:
-        num_calls, after_opener = self.num_calls, self.position
-        yield from self._syntax.read(self, opener)
-        if self.num_calls == num_calls:
-            self.position = after_opener
-            self._add_text(self.commit())
-            return
-        self.rewind()
-        yield from self.take_all()
-        if (yield from self.peek()):  # or else the whitespace only ends the reply
-            self.rewind()
-
-    def _add_text(self, text: str) -> None:
+    def add_text(self, text: str) -> None:
         if text:
             self._parts.append(TextPart(text))

@@ -1,12 +1,21 @@
-"""The call syntaxes that there are."""
+"""Lists the reply formats."""
 
-from ...ipc.replies import CallSyntaxName
-from .calls import CallSyntax
-from .mistral import Hermes, LaterMistral, Llama3, Mistral
-from .qwen3_coder import Qwen3Coder
+from ...ipc.replies import ReplyFormatName
+from .hermes import HermesFormat
+from .llama3 import Llama3Format
+from .mistral import MistralArgsFormat, MistralFormat
+from .qwen3_coder import Qwen3CoderFormat
+from .reply_format import ReplyFormat
 
-SYNTAXES: tuple[CallSyntax, ...] = (Hermes(), Qwen3Coder(), Mistral(), LaterMistral(), Llama3())
+# A chat template gets the first whose `signature` it matches. Those that share a name parse alike.
+REPLY_FORMATS: tuple[ReplyFormat, ...] = (
+    HermesFormat(),
+    Qwen3CoderFormat(),
+    MistralFormat(),
+    MistralArgsFormat(),
+    Llama3Format(),
+)
 
 
-def syntax_named(name: CallSyntaxName) -> CallSyntax:
-    return next(syntax for syntax in SYNTAXES if syntax.name == name)
+def format_named(name: ReplyFormatName) -> ReplyFormat:
+    return next(format for format in REPLY_FORMATS if format.name == name)

@@ -7,6 +7,7 @@ from typing import Any
 from .numbers import with_exact_numbers
 
 Schema = dict[str, Any]
+Tools = dict[str, Schema | None]  # the arguments that each may be given; None: any
 
 ANY_TEXT = "/(?s:.*)/"
 # Between two of JSON's tokens. Without a bound, small models write whitespace for ever.
@@ -18,7 +19,7 @@ def literal(text: str) -> str:
 
 
 class Lark:
-    """Each method returns an expression that other rules can use."""
+    """Collects rules. Each method that adds one returns an expression for others to use."""
 
     def __init__(self, token_id: Callable[[str], int | None]) -> None:
         self._token_id = token_id
@@ -34,12 +35,28 @@ class Lark:
         return self.rule(" | ".join(choices))
 
     def json(self, schema: Schema | None) -> str:
-        """None stands for any object."""
+        """JSON that matches the schema. None stands for any object."""
         schema = {"type": "object"} if schema is None else with_exact_numbers(schema)
         return self.rule("%json", json.dumps(schema | {"x-guidance": JSON_OPTIONS}))
 
+    def call_object(self, tools: Tools, key: str) -> str:
+        """A call as a JSON object, with its arguments under `key`."""
+
+        # Cut as a JSON grammar would cut it, so that the lexer lets the two stand side by side.
+        def pieces(*texts: str) -> str:
+            return " ".join(map(literal, texts))
+
+        endings = [
+            pieces(f'"{name}"', ",", " ", f'"{key}"', ":", " ") + " " + self.json(schema)
+            for name, schema in tools.items()
+        ]
+        return self.rule(pieces("{", '"name"', ":", " "), self.either(endings), '"}"')
+
+    def is_token(self, text: str) -> bool:
+        return self._token_id(text) is not None
+
     def marker(self, text: str) -> str:
-        """As the one token that the model knows it by, if there is one."""
+        """The text, as the one token that the model knows it by if there is one."""
         token = self._token_id(text)
         return literal(text) if token is None else f"<[{token}]>"
 
@@ -49,12 +66,12 @@ class Lark:
 
     def until(self, marker: str, text: str = ANY_TEXT) -> str:
         """Text up to a marker, which may be spelled out or be a control token."""
-        if self._token_id(marker) is None:
+        if not self.is_token(marker):
             return self.lazy(marker, text)
         return self.either([self.lazy(marker, text), f"{text} {self.marker(marker)}"])
 
     def grammar(self, source: str) -> str:
-        """A whole other one, with its own names."""
+        """Embeds a whole grammar, which keeps its own names."""
         name = f"inner_{len(self._inner)}"
         self._inner.append({"name": name, "lark_grammar": source})
         return f"@{name}"

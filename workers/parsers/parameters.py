@@ -23,7 +23,7 @@ TYPE_NAMES = {
 
 
 def alternatives(schema: object, root: Schema) -> list[Schema]:
-    """Schemas of one type at most, which between them allow what it allows."""
+    """Splits a schema into ones of at most one type each, which together allow the same."""
     found: list[Schema] = []
     todo = [schema]
     for _ in range(MAX_ALTERNATIVES):
@@ -52,14 +52,14 @@ def alternatives(schema: object, root: Schema) -> list[Schema]:
 
 
 def is_bare_text(schema: Schema) -> bool:
-    """Not if a grammar has to spell it out, or if one of its choices could pass for JSON."""
+    """Whether it is a string with no rules to enforce, and no choice that could pass for JSON."""
     if schema.get("type") != "string" or not STRING_KEYWORDS.isdisjoint(schema):
         return False
     return all(to_json(text, []) == to_json(text, [TEXT]) for text in schema.get("enum", ()))
 
 
 def parameter_types(schema: Schema) -> dict[str, list[str]]:
-    """No types stand for any. So do those of a faulty schema, which need not stop a chat."""
+    """Each parameter's types. An empty list allows any, and is what a faulty schema gets."""
 
     def types(own: object) -> list[str]:
         try:

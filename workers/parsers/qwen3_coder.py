@@ -1,11 +1,11 @@
-"""Qwen3-Coder's call syntax, in which only the schema says whether `7` is a number or a text."""
+"""The reply format of Qwen3-Coder, where only the schema says whether `7` is a number or text."""
 
 import json
 
-from ..chat.template import Arguments
-from .calls import CallReader, CallSyntax, Tools
-from .lark import Lark, Schema, literal
+from .calls import CallReader
+from .lark import Lark, Schema, Tools, literal
 from .parameters import TEXT, alternatives, is_bare_text, to_json
+from .reply_format import Arguments, ReplyFormat
 from .scanner import Wait
 
 END = "</parameter>"
@@ -14,16 +14,16 @@ KEYWORDS = {"type", "properties", "required", "additionalProperties", "$defs", "
 COMMENTS = {"title", "description", "default", "examples", "$schema", "$id", "$comment"}
 
 
-class Qwen3Coder(CallSyntax):
+class Qwen3CoderFormat(ReplyFormat):
     """`<tool_call><function=f><parameter=x>7</parameter></function></tool_call>`, on lines."""
 
     name = "qwen3_coder"
     openers = ("<tool_call>", "<function=")  # the model sometimes leaves out the outer tag
     other_markers = ("</tool_call>",)
     needs_types = True
-    sample = r"<tool_call>\s*<function=probe>\s*<parameter=key>"
+    signature = r"<tool_call>\s*<function=probe>\s*<parameter=key>"
 
-    def read(self, reader: CallReader, opener: str) -> Wait[None]:
+    def read_calls(self, reader: CallReader, opener: str) -> Wait[None]:
         if opener == "<tool_call>" and not (yield from reader.take("<function=")):
             return
         if not (name := (yield from reader.take_line_until(">"))):
@@ -44,12 +44,12 @@ class Qwen3Coder(CallSyntax):
             reader.add_arguments("}")
             reader.is_whole = True
 
-    def write(self, name: str, arguments: Arguments) -> str:
+    def write_call(self, name: str, arguments: Arguments) -> str:
         texts = {k: v if isinstance(v, str) else _quote(v) for k, v in arguments.items()}
         parameters = "".join(f"<parameter={key}>\n{text}\n{END}\n" for key, text in texts.items())
         return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
-    def rules(self, lark: Lark, tools: Tools, is_parallel: bool) -> dict[str, str]:
+    def call_rules(self, lark: Lark, tools: Tools, is_parallel: bool) -> dict[str, str]:
         text = lark.lazy(END)
         call = lark.either(
             literal(f"{name}>\n") + " " + _parameters(lark, schema, text)
@@ -66,7 +66,7 @@ def _quote(value: object) -> str:
 
 
 def _read_value(reader: CallReader, types: list[str]) -> Wait[bool]:
-    """Only what is sure to be a string can be streamed."""
+    """Reads a parameter's value. Only what is sure to be a string can be streamed."""
     yield from reader.take("\n", after="")
     ends = ("\n" + END, END)
     if types == [TEXT]:
@@ -95,7 +95,7 @@ def _parameters(lark: Lark, schema: Schema | None, text: str) -> str:
 
 
 def _value(lark: Lark, schemas: list[Schema], root: Schema, text: str) -> str:
-    """With its closing tag. A string with a pattern or a length is written in quotes."""
+    """A value and its closing tag. A string with a pattern or a length is written in quotes."""
     definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
     values = []
     for schema in schemas:

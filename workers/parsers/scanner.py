@@ -96,7 +96,7 @@ class Scanner:
                 if is_quoted:
                     is_quoted = is_escaped or character != '"'
                     is_escaped = character == "\\" and not is_escaped
-                elif character == "<":  # a closing tag, ahead of its time
+                elif character == "<":  # a closing tag, though the JSON is not over
                     emit(self.text[start : self.position])
                     return False
                 else:

@@ -31,7 +31,7 @@ class StopFinder:
 
 
 def first_possible_start(text: str, words: tuple[str, ...]) -> int:
-    """From where the end of the text could grow into one of the words. Its length, if nowhere."""
+    """The first place from which the text could grow into one of the words, or its length."""
     first = len(text)
     for word in words:
         start = text.find(word[0], max(len(text) - len(word), 0), first)

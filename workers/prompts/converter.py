@@ -3,7 +3,7 @@
 from functools import cached_property
 
 from ...ipc.prompts import Convert, Converted, Decode, Encode, Render, Tokenize
-from ..chat.renderer import Chats
+from ..chat.renderer import ChatRenderer
 from ..tokens.encoder import Encoder
 from ..tokens.vocabulary import Vocabulary
 
@@ -11,13 +11,15 @@ NO_TEMPLATE = "this model has no chat template"
 
 
 class Converter:
-    def __init__(self, encoder: Encoder, chats: Chats | None, tokenizer_json: str) -> None:
+    def __init__(
+        self, encoder: Encoder, renderer: ChatRenderer | None, tokenizer_json: str
+    ) -> None:
         self._encoder = encoder
-        self._chats = chats
+        self._renderer = renderer
         self._tokenizer_json = tokenizer_json
 
     def must_load_for(self, request: Tokenize | Convert) -> bool:
-        """The vocabulary is slow to build and few servers need it, so it waits for its use."""
+        """Whether the request would build the vocabulary, which is slow and waits for its use."""
         return isinstance(request, Decode) and "_vocabulary" not in vars(self)
 
     def answer(self, request: Convert) -> Converted:
@@ -32,9 +34,9 @@ class Converter:
                 pieces = list(map(self._vocabulary.piece, request.tokens))
                 return Converted(request.id, pieces=pieces)
             case Render():
-                if self._chats is None:
+                if self._renderer is None:
                     raise ValueError(f"{NO_TEMPLATE}; start the server with --chat-template")
-                text = self._encoder.unescape(self._chats.render(request.chat))
+                text = self._encoder.unescape(self._renderer.render(request.chat))
                 return Converted(request.id, text=text)
 
     @cached_property

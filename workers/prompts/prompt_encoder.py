@@ -2,7 +2,7 @@
 
 from ...ipc.errors import StartupError
 from ...ipc.prompts import Chat, Refused, Tokenize, Tokenized, TooLong
-from ..chat.renderer import Chats, Parsers
+from ..chat.renderer import ChatRenderer, Parsers
 from ..chat.sandbox import OutOfTime
 from ..chat.template import ChatTemplate
 from ..grammar.build import GrammarError
@@ -24,8 +24,10 @@ class PromptEncoder:
         tool_template: ChatTemplate | None = None,
     ) -> None:
         self._encoder = encoder
-        self.chats = (
-            Chats(encoder, template, system_prompt, parsers, tool_template) if template else None
+        self.renderer = (
+            ChatRenderer(encoder, template, system_prompt, parsers, tool_template)
+            if template
+            else None
         )
 
     def answer(self, request: Tokenize) -> Tokenized | TooLong | Refused:
@@ -40,12 +42,12 @@ class PromptEncoder:
 
     def encode_system_prompt(self, text: str) -> list[int]:
         problem = "--system-prompt-file cannot be used"
-        if self.chats is None:
+        if self.renderer is None:
             raise StartupError(f"{problem}: {NO_TEMPLATE}; give one with --chat-template")
         try:
-            if self.chats.has_system_role():
+            if self.renderer.has_system_role():
                 chat = Chat(messages=[{"role": "system", "content": text}])
-                return self.chats.encode_prefix(chat, namespace=None)
+                return self.renderer.encode_prefix(chat, namespace=None)
             reason = "it drops the message"
         except (Exception, OutOfTime) as error:
             reason = str(error)
@@ -56,35 +58,36 @@ class PromptEncoder:
             return too_long
         answer = Tokenized(request.id, [self._encoder.encode(t, request.namespace) for t in texts])
         if request.rules:
-            _, answer.grammar = plan_reply(request.rules, [], None, None, self._encoder.token_id)
+            _, answer.grammar = plan_reply(request.rules, self._encoder.token_id, tools=[])
         return answer
 
     def _tokenize_chat(self, request: Tokenize, chat: Chat) -> Tokenized | TooLong:
-        if self.chats is None:
+        if self.renderer is None:
             raise ValueError(
                 f"{NO_TEMPLATE}; use /v1/completions, or start the server with --chat-template"
             )
         if chat.is_prefix:
             return self._too_long(request, _all_text(chat)) or Tokenized(
-                request.id, [self.chats.encode_prefix(chat, request.namespace)]
+                request.id, [self.renderer.encode_prefix(chat, request.namespace)]
             )
-        text = self.chats.render(chat)
+        text = self.renderer.render(chat)
         if too_long := self._too_long(request, text):
             return too_long
         ids = self._encoder.encode_chat(text, request.namespace)
         answer = Tokenized(request.id, [ids])
         if chat.breakpoints:
-            head = self.chats.text_to_breakpoint(chat, text)
+            head = self.renderer.text_to_breakpoint(chat, text)
             answer.breakpoint = self._encoder.count_within(head, ids, request.namespace)
         if request.rules:
-            syntax, reasoning = self.chats.tool_use.syntax, self.chats.reasoning_start(chat, text)
+            format = self.renderer.reply_format(chat)
+            reasoning = self.renderer.reasoning_start(chat, text)
             answer.markup, answer.grammar = plan_reply(
-                request.rules, chat.tools, syntax, reasoning, self._encoder.token_id
+                request.rules, self._encoder.token_id, chat.tools, format, reasoning
             )
         return answer
 
     def _too_long(self, request: Tokenize, text: str) -> TooLong | None:
-        """Of a huge text, no more is encoded than it takes to overflow the context."""
+        """Refuses a huge text, having encoded no more of it than overflows the context."""
         length = MAX_COUNTED_CHARACTERS
         while length < len(text):
             count = len(text) // self._encoder.max_token_length
@@ -98,7 +101,7 @@ class PromptEncoder:
 
 
 def _all_text(chat: Chat) -> str:
-    """Stands in for the rendering of a prefix, which a template may refuse by itself."""
+    """All text in a chat, to judge the size of a prefix that a template may refuse to render."""
     texts = [message["content"] for message in chat.messages]
     texts += [call.arguments for each in chat.messages for call in each.get("tool_calls", ())]
     texts += [f"{tool.description or ''}{(tool.parameters or b'').decode()}" for tool in chat.tools]

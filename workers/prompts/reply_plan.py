@@ -7,38 +7,37 @@ from msgspec import json
 from ...ipc.prompts import Tool
 from ...ipc.replies import Markup, ReasoningStart, ReplyRules
 from ...ipc.sampling import Grammar
-from ..grammar.build import Order, needs_grammar
-from ..grammar.isolation import make_grammar_apart
-from ..parsers.calls import CallSyntax
-from ..parsers.families import SYNTAXES
+from ..grammar.build import GrammarSpec, needs_grammar
+from ..grammar.isolation import make_grammar_in_subprocess
+from ..parsers.families import REPLY_FORMATS
 from ..parsers.parameters import parameter_types
-from ..parsers.reasoning import CLOSE, OPEN
+from ..parsers.reply_format import ReplyFormat
 
 
 def plan_reply(
     rules: ReplyRules,
-    tools: list[Tool],
-    syntax: CallSyntax | None,
-    reasoning: ReasoningStart | None,
     token_id: Callable[[str], int | None],
+    tools: list[Tool],
+    format: ReplyFormat = REPLY_FORMATS[0],
+    reasoning: ReasoningStart | None = None,
 ) -> tuple[Markup | None, Grammar | None]:
-    """Plain text has neither. Raises `GrammarError`."""
-    if not tools or rules.tool_choice == "none":
-        tools, syntax = [], None
+    """The markup to parse and the grammar to enforce, where there is any. Raises `GrammarError`."""
+    if rules.tool_choice == "none":
+        tools = []
     markup = Markup(
+        format=format.name,
         reasoning=reasoning if rules.splits_reasoning else None,
-        calls=syntax.name if syntax else None,
         tools={
             tool.name: parameter_types(json.decode(tool.parameters))
-            if tool.parameters and syntax and syntax.needs_types
+            if tool.parameters and format.needs_types
             else {}
             for tool in tools
         },
     )
     grammar = None
     if needs_grammar(rules, tools):
-        markers = (OPEN, CLOSE, *(syntax.openers + syntax.other_markers if syntax else ()))
-        index = SYNTAXES.index(syntax) if syntax else None
+        markers = format.think + format.openers + format.other_markers
         token_ids = {marker: token_id(marker) for marker in markers}
-        grammar = make_grammar_apart(Order(rules, tools, index, reasoning, token_ids))
-    return markup if markup.reasoning or markup.calls else None, grammar
+        spec = GrammarSpec(rules, tools, REPLY_FORMATS.index(format), reasoning, token_ids)
+        grammar = make_grammar_in_subprocess(spec)
+    return markup if markup.reasoning or markup.tools else None, grammar

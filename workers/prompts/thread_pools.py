@@ -1,4 +1,4 @@
-"""Has slow work step aside, so that a short prompt never waits for it."""
+"""Runs slow jobs on pools of threads, so that a short prompt never waits for one."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -7,46 +7,44 @@ from typing import Literal
 from ...ipc.prompts import Convert, Converted, Refused, Tokenize, Tokenized, TooLong
 from ..chat.sandbox import OutOfTime, time_limit
 
-Question = Tokenize | Convert
+Job = Tokenize | Convert
 Answer = Tokenized | TooLong | Converted | Refused
-Lane = Literal["long", "grammar", "transcript", "slow template"]
+PoolName = Literal["long", "grammar", "conversion", "slow template"]
 
-NUM_THREADS: dict[Lane, int] = {
+NUM_THREADS: dict[PoolName, int] = {
     "long": 2,
     "grammar": 4,  # a grammar's size says little of the time that it takes
-    "transcript": 1,
+    "conversion": 1,
     "slow template": 4,
 }
-# A template that needs longer than this starts over in the slow lane.
+# A template that needs longer than this starts over in the slow pool.
 QUICK_SECONDS = 0.02
 QUICK_SECONDS_A_CHARACTER = 1e-6
 
 
-class Lanes:
-    def __init__(
-        self, answer: Callable[[Question], Answer], send: Callable[[Answer], None]
-    ) -> None:
+class ThreadPools:
+    def __init__(self, answer: Callable[[Job], Answer], send: Callable[[Answer], None]) -> None:
         self._answer, self._send = answer, send
-        self._threads = {lane: ThreadPoolExecutor(count) for lane, count in NUM_THREADS.items()}
+        self._threads = {pool: ThreadPoolExecutor(count) for pool, count in NUM_THREADS.items()}
 
-    def start(self, question: Question, size: int, lane: Lane | None) -> None:
-        """Without a lane, on the caller's thread."""
+    def start(self, job: Job, size: int, pool: PoolName | None) -> None:
+        """Answers a job of `size` characters. Without a pool, it does so on the caller's thread."""
         seconds = QUICK_SECONDS + QUICK_SECONDS_A_CHARACTER * size
-        if lane is None:
-            self._try(question, seconds)
+        if pool is None:
+            self._try(job, seconds)
         else:
-            self._threads[lane].submit(self._try, question, seconds)
+            self._threads[pool].submit(self._try, job, seconds)
 
-    def _try(self, question: Question, seconds: float | None) -> None:
+    def _try(self, job: Job, seconds: float | None) -> None:
         answer: Answer
         try:
             with time_limit(seconds):
-                answer = self._answer(question)
+                answer = self._answer(job)
         except OutOfTime as error:
             if seconds is not None:
-                self._threads["slow template"].submit(self._try, question, None)
+                self._threads["slow template"].submit(self._try, job, None)
                 return
-            answer = Refused(question.id, str(error))
+            answer = Refused(job.id, str(error))
         except Exception as error:  # a template may raise anything
-            answer = Refused(question.id, str(error) or type(error).__name__)
+            answer = Refused(job.id, str(error) or type(error).__name__)
         self._send(answer)

@@ -33,14 +33,14 @@ class Documents:
             raise StartupError(f"cannot read {self.path / name}: {error}") from None
 
     def decode(self, name: str, kind: Any) -> Any:
-        """For a large file, of which `kind` may want only a part."""
+        """Decodes a large JSON file, of which `kind` may want only a part."""
         try:
             return msgspec.json.decode(self.text(name), type=kind)
         except (msgspec.DecodeError, RecursionError) as error:
             raise self.invalid(name, error) from None
 
     def object(self, name: str) -> Json:
-        """Python wrote it, so it may hold `Infinity`. A file that is absent says nothing."""
+        """A JSON file's object, or an empty one if it is absent. It may hold `Infinity`."""
         if not self.has(name):
             return {}
         if self._stated is not None:
@@ -53,7 +53,7 @@ class Documents:
         return dict(self.convert(name, document, Json))
 
     def convert(self, name: str, value: Any, kind: Any, field: str = "") -> Any:
-        """`value` is from the file `name`: all of it, or one `field`."""
+        """Checks `value` against `kind`. It is all of the file `name`, or one `field` of it."""
         try:
             return msgspec.convert(value, kind, str_keys=True)
         except msgspec.ValidationError as error:

@@ -2,6 +2,7 @@
 
 from msgspec import json
 
+from ..tokens.table import BYTE_LEVEL
 from ..tokens.vocabulary import BYTE_CHARACTERS
 
 CHAT_TEMPLATE = (
@@ -13,7 +14,6 @@ CHAT_TEMPLATE = (
 def tokenizer_json(vocab_size: int) -> str:
     """Text is encoded a byte to a token. Every id past those reads as `<id>`."""
     pieces = [*BYTE_CHARACTERS, *(f"<{token}>" for token in range(256, vocab_size))]
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     model = {"type": "BPE", "vocab": {piece: i for i, piece in enumerate(pieces)}, "merges": []}
-    tokenizer = {"pre_tokenizer": byte_level, "decoder": byte_level, "model": model}
+    tokenizer = {"pre_tokenizer": BYTE_LEVEL, "decoder": BYTE_LEVEL, "model": model}
     return json.encode(tokenizer).decode()

@@ -8,7 +8,7 @@ from ...hub.files import TOKENIZERS
 from ...ipc.errors import StartupError
 from ...ipc.settings import EngineSettings
 from ..tokens.encoder import Encoder
-from . import dummy as stand_in
+from . import dummy as dummy
 from .documents import Documents
 from .generation_config import GenerationConfig
 from .json_files import TokenizerJsonFile, VocabAndMerges
@@ -37,23 +37,23 @@ class TextFiles:
 
             self._gguf = gguf_text.GgufText(self._path)
         self._name = next((name for name in TOKENIZERS if (self._path / name).exists()), None)
-        self._stands_in = settings.dummy_weight and not (self._gguf or self._name)
+        self._is_dummy = settings.dummy_weight and not (self._gguf or self._name)
 
     def encoder(self) -> Encoder:
-        if self._stands_in:
+        if self._is_dummy:
             return Encoder(self.tokenizer_json())
         return (self._gguf or self._reader(self._config())).encoder()
 
     def tokenizer_json(self) -> str:
-        """Of any model, it tells what each token stands for. Encode only with `encoder`."""
-        if self._stands_in:
-            return stand_in.tokenizer_json(self._vocab_size())
+        """Any model's tokenizer as a tokenizer.json, fit only for decoding."""
+        if self._is_dummy:
+            return dummy.tokenizer_json(self._vocab_size())
         return (self._gguf or self._reader(self._config())).tokenizer_json()
 
     def chat_templates(self) -> TemplateSources:
         found = read_templates(self._documents)
-        is_missing = self._stands_in and not found.default
-        return TemplateSources(stand_in.CHAT_TEMPLATE) if is_missing else found
+        is_missing = self._is_dummy and not found.default
+        return TemplateSources(dummy.CHAT_TEMPLATE) if is_missing else found
 
     def special_tokens(self) -> dict[str, str]:
         """The text of `bos_token` and its like, by name."""

@@ -84,7 +84,7 @@ class GenerationConfig:
         self._fields: _Fields = documents.convert(self._file, self._values, _Fields)
 
     def sampling(self) -> Json:
-        """Just what it states."""
+        """The sampling defaults that the file states."""
         values = {name: self._values[name] for name in SAMPLING if name in self._values}
         return values if self._fields.do_sample else values | {"temperature": 0.0}
 

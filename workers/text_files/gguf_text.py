@@ -12,9 +12,8 @@ from ...ipc.errors import StartupError
 from ..tokens.encoder import Encoder
 from ..tokens.json_tokenizer import JsonTokenizer
 from ..tokens.pre_tokenizers import PRE_TOKENIZERS
-from ..tokens.table import Tokens
+from ..tokens.table import Spacing, TokenTable
 from .gguf_tokens import added_tokens, end_tokens
-from .tokenizer_config import Spacing
 
 SAMPLING = {  # generation_config.json's names for the keys under general.sampling
     "temp": "temperature",
@@ -28,7 +27,7 @@ BYTE_PIECES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 
 
 class _Keys(Struct):
-    """Those under tokenizer.ggml."""
+    """The file's keys under tokenizer.ggml."""
 
     model: str
     tokens: list[str]
@@ -115,7 +114,7 @@ class GgufText:
         self._file.release()
         return keys
 
-    def _read(self) -> tuple[_Keys, Tokens]:
+    def _read(self) -> tuple[_Keys, TokenTable]:
         keys = self._section(_Keys)
         if keys.model == "gemma4":
             keys.model, keys.pre = "gpt2", "gemma4"
@@ -147,7 +146,7 @@ def _unsupported(keys: _Keys) -> str | None:
     return None
 
 
-def _to_tokens(keys: _Keys, model_name: str) -> Tokens:
+def _to_tokens(keys: _Keys, model_name: str) -> TokenTable:
     kinds = keys.token_type or [TokenType.NORMAL] * len(keys.tokens)
     added = added_tokens(keys.tokens, kinds, model_name)
     pieces = [
@@ -160,10 +159,10 @@ def _to_tokens(keys: _Keys, model_name: str) -> Tokens:
     bos, eos = keys.bos_token_id, keys.eos_token_id
     opening = [bos] if adds_bos and bos is not None else []
     closing = [eos] if keys.add_eos_token and eos is not None else []
-    return Tokens(pieces, added, opening, closing, from_gguf=True)
+    return TokenTable(pieces, added, opening, closing, from_gguf=True)
 
 
-def _to_sentencepiece(keys: _Keys, tokens: Tokens) -> Any:
+def _to_sentencepiece(keys: _Keys, tokens: TokenTable) -> Any:
     from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     model, kinds = ModelProto(), ModelProto.SentencePiece

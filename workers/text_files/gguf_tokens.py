@@ -2,7 +2,7 @@
 
 from gguf import TokenType
 
-from ..tokens.table import Added
+from ..tokens.table import AddedFlags
 
 # A file names only one or two of the tokens that end a reply, so the rest are known by their text.
 END_TEXTS = frozenset(
@@ -29,7 +29,7 @@ _INFILL_TEXTS = frozenset(
 _HARMONY_TEXTS = frozenset(("<|channel|>", "<|message|>", "<|start|>", "<|constrain|>"))
 
 
-def added_tokens(pieces: list[str], kinds: list[int], model_name: str) -> dict[int, Added]:
+def added_tokens(pieces: list[str], kinds: list[int], model_name: str) -> dict[int, AddedFlags]:
     texts, shown = set(pieces), _HARMONY_TEXTS
     if texts & {"<|call|>", "<|calls|>"} and texts & {"<|return|>", "<|flush|>"}:
         shown |= {"<|end|>"}  # which then ends only a part of the reply
@@ -41,11 +41,11 @@ def added_tokens(pieces: list[str], kinds: list[int], model_name: str) -> dict[i
         is_control = (kind in control_kinds or piece in controls) and piece not in shown
         if piece and (is_control or kind == TokenType.USER_DEFINED or piece in shown):
             strips = is_phi3 and piece not in ("<unk>", "<s>", "<|endoftext|>")
-            added[token] = Added(is_control, rstrip=strips)
+            added[token] = AddedFlags(is_control, rstrip=strips)
     return added
 
 
-def end_tokens(pieces: list[str], added: dict[int, Added]) -> list[int]:
+def end_tokens(pieces: list[str], added: dict[int, AddedFlags]) -> list[int]:
     """`</s>` can be plain HTML, so it counts only where the file makes it a control token."""
     ends = END_TEXTS | {"</s>"}
     return [token for token, how in added.items() if how.special and pieces[token] in ends]

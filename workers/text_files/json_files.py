@@ -8,9 +8,9 @@ from ...ipc.errors import StartupError
 from ..tokens.encoder import Encoder
 from ..tokens.json_tokenizer import JsonTokenizer
 from ..tokens.pre_tokenizers import PRE_TOKENIZERS
-from ..tokens.table import BYTE_LEVEL, byte_level_steps, sentencepiece_steps
+from ..tokens.table import BYTE_LEVEL, Spacing, byte_level_steps, sentencepiece_steps
 from .documents import Documents
-from .tokenizer_config import AddedToken, Spacing, TokenId, TokenizerConfig
+from .tokenizer_config import AddedToken, TokenId, TokenizerConfig
 
 
 class _Model(Struct):
@@ -54,7 +54,7 @@ class TokenizerJsonFile:
 
 
 class VocabAndMerges:
-    """They do not say how text is cut into words, so the tokenizer's class has to."""
+    """These files do not say how text is cut into words, so the tokenizer's class has to."""
 
     NAME = "vocab.json"
 

@@ -6,9 +6,9 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[att
 from ...ipc.errors import StartupError
 from ..tokens.encoder import Encoder
 from ..tokens.sentencepiece_tokenizer import SentencePieceTokenizer
-from ..tokens.table import Tokens
+from ..tokens.table import Spacing, TokenTable
 from .documents import Documents
-from .tokenizer_config import AddedToken, Spacing, TokenizerConfig
+from .tokenizer_config import AddedToken, TokenizerConfig
 
 
 class SentencePieceFile:
@@ -27,7 +27,7 @@ class SentencePieceFile:
             raise StartupError(f"{path} is not a SentencePiece model")
         spec, pieces = self._model.trainer_spec, {piece.piece for piece in self._model.pieces}
         own = {"bos": spec.bos_piece, "eos": spec.eos_piece, "unk": spec.unk_piece}
-        config.name_unless_named({f"{n}_token": text for n, text in own.items() if text in pieces})
+        config.set_default_names({f"{n}_token": text for n, text in own.items() if text in pieces})
 
     def tokenizer_json(self) -> str:
         return self._tokens().sentencepiece_json(self._spacing().first)
@@ -44,7 +44,7 @@ class SentencePieceFile:
         legacy = self._config.options.legacy is not False
         return Spacing(first, later=first and legacy, doubles=legacy)
 
-    def _tokens(self) -> Tokens:
+    def _tokens(self) -> TokenTable:
         config, pieces = self._config, [piece.piece for piece in self._model.pieces]
         if not config.kind:  # then the config may give a spare piece another text
             known = set(pieces)
@@ -58,4 +58,4 @@ class SentencePieceFile:
             if piece.type in (piece.CONTROL, piece.UNKNOWN)
             or (piece.type == piece.USER_DEFINED and config.kind)
         ]
-        return Tokens.configured(pieces, [t for t in own if t.content not in listed], config)
+        return config.token_table(pieces, [t for t in own if t.content not in listed])

@@ -5,7 +5,7 @@ from msgspec import Struct
 from ..tokens.encoder import Encoder
 from ..tokens.json_tokenizer import JsonTokenizer
 from ..tokens.pre_tokenizers import PreTokenizer
-from ..tokens.table import Tokens
+from ..tokens.table import TokenTable
 from ..tokens.vocabulary import BYTE_CHARACTERS
 from .documents import Documents
 from .tokenizer_config import AddedToken, TokenId, TokenizerConfig
@@ -46,7 +46,7 @@ class TekkenFile:
 
     def __init__(self, documents: Documents, config: TokenizerConfig) -> None:
         self._documents, self._config = documents, config
-        config.name_unless_named({"bos_token": "<s>", "eos_token": "</s>"})
+        config.set_default_names({"bos_token": "<s>", "eos_token": "</s>"})
         if config.options.add_bos_token is None:  # as Mistral's own library does
             config.options.add_bos_token = True
 
@@ -68,7 +68,7 @@ class TekkenFile:
         tokenizer.opening, tokenizer.closing = tokens.opening, tokens.closing
         return Encoder(tokenizer)
 
-    def _read(self) -> tuple[Tokens, list[str], PreTokenizer]:
+    def _read(self) -> tuple[TokenTable, list[str], PreTokenizer]:
         file: _File = self._documents.decode(self.NAME, _File)
         size, num_controls = file.config.default_vocab_size, file.config.default_num_special_tokens
         names = {each.rank: each.token_str for each in file.special_tokens or ()}
@@ -81,5 +81,5 @@ class TekkenFile:
             for word in file.vocab[: size - num_controls]
         ]
         own = [AddedToken(text, special=True) for text in controls]
-        tokens = Tokens.configured(controls + words, own, self._config)
+        tokens = self._config.token_table(controls + words, own)
         return tokens, words, PreTokenizer([file.config.pattern], whole_words=True)

@@ -45,7 +45,7 @@ def read_templates(documents: Documents) -> TemplateSources:
 
 
 def unpack(text: str) -> TemplateSources:
-    """Of a file that is given as a template: Jinja, or JSON with a `chat_template`."""
+    """The templates in a file's text, which is Jinja, or JSON with a `chat_template`."""
     with contextlib.suppress(msgspec.DecodeError, RecursionError):
         if any(sources := msgspec.json.decode(text, type=_Holder).sources()):
             return sources

@@ -1,12 +1,13 @@
 """Reads tokenizer_config.json and the two files that came before it, as transformers does."""
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from ...ipc.errors import StartupError
+from ..tokens.table import AddedFlags, Spacing, TokenTable
 from .documents import Documents
 
 CONFIG, SPECIAL_TOKENS, ADDED_TOKENS = (
@@ -31,7 +32,7 @@ TokenId = Annotated[int, Meta(ge=0, lt=2**24)]
 
 
 class AddedToken(Struct):
-    """As in tokenizer.json."""
+    """An entry of `added_tokens` in a tokenizer.json."""
 
     content: str
     id: TokenId = 0
@@ -44,14 +45,6 @@ class AddedToken(Struct):
     def __post_init__(self) -> None:
         if self.normalized is None:
             self.normalized = not self.special
-
-
-class Spacing(NamedTuple):
-    """Which texts are given a space ahead of them."""
-
-    first: bool  # the one that begins a prompt
-    later: bool  # those that follow an added token
-    doubles: bool  # also if they begin with one
 
 
 _Token = str | AddedToken
@@ -85,7 +78,7 @@ class TokenizerConfig:
         self._unnamed = _unnamed(self.options)
         self.listed = self.options.added_tokens_decoder or {}
         if self.options.added_tokens_decoder is None:
-            self._read_forerunners()
+            self._read_older_files()
 
     def special_tokens(self) -> dict[str, str]:
         """The text of `bos_token` and its like, by name."""
@@ -94,7 +87,7 @@ class TokenizerConfig:
         return {name: text for name, text in (usual | stated).items() if text}
 
     def added_tokens(self, vocab: Mapping[str, int], own: Iterable[AddedToken]) -> list[AddedToken]:
-        """With those of the tokenizer's `own` file. Each new one gets the next free id."""
+        """The config's added tokens and a file's `own`. New ones get the next free ids."""
         added = {token.content: token for token in own}
         is_newer = self.options.added_tokens_decoder is not None
         for _, token in sorted(self.listed.items()):
@@ -115,6 +108,25 @@ class TokenizerConfig:
         ids = {text: token for token, text in enumerate(new, len(vocab))}
         return [replace(token, id=vocab.get(t, ids.get(t))) for t, token in added.items()]
 
+    def token_table(self, pieces: list[str], own: list[AddedToken]) -> TokenTable:
+        """Adds the config's tokens to a file's pieces, among which `own` are added tokens."""
+        ids = {piece: token for token, piece in enumerate(pieces)}
+        if len(ids) < len(pieces):
+            raise StartupError("the tokenizer has two tokens with the same text")
+        pieces, added = list(pieces), {}
+        for token in self.added_tokens(ids, own):
+            # Gemma's class would strip only after it has respelled the spaces.
+            strips = self.kind == "Gemma" and token.normalized and (token.lstrip or token.rstrip)
+            if token.single_word or strips:
+                marks = "single_word" if token.single_word else "normalized and lstrip or rstrip"
+                problem = f"is marked {marks}, which needs a tokenizer.json"
+                raise StartupError(f"the added token {token.content!r} {problem}")
+            if token.id == len(pieces):
+                pieces.append(token.content)
+            added[token.id] = AddedFlags(token.special, token.lstrip, token.rstrip)
+        opening, closing = self.edges({pieces[token]: token for token in added})
+        return TokenTable(pieces, added, opening, closing, num_appended=len(pieces) - len(ids))
+
     def edges(self, ids: Mapping[str, int]) -> tuple[list[int], list[int]]:
         """What stands before and after a prompt, if no tokenizer.json says so."""
         named, options = self.special_tokens(), self.options
@@ -128,8 +140,8 @@ class TokenizerConfig:
         first = self.options.add_prefix_space is not False
         return Spacing(first, later=first and bool(self.options.legacy), doubles=False)
 
-    def name_unless_named(self, texts: dict[str, str]) -> None:
-        """For the tokens that a tokenizer's own file names."""
+    def set_default_names(self, texts: dict[str, str]) -> None:
+        """Takes `bos_token` and its like from a tokenizer's own file, where the config has none."""
         for name in texts.keys() - self._named.keys() - self.special_tokens().keys():
             self._named[name] = AddedToken(texts[name], special=True)
 
@@ -141,7 +153,7 @@ class TokenizerConfig:
         name = _IMPOSED_CLASSES.get(model.model_type, name or _USUAL_CLASSES.get(model.model_type))
         return name if name in CLASSES else ""
 
-    def _read_forerunners(self) -> None:
+    def _read_older_files(self) -> None:
         documents = self._documents
         fields = documents.object(SPECIAL_TOKENS)
         options = documents.convert(SPECIAL_TOKENS, fields, _Options)
@@ -154,7 +166,7 @@ class TokenizerConfig:
     def _read_names(
         self, file: str, fields: dict[str, Any], options: _Options
     ) -> dict[str, AddedToken | None]:
-        """None takes away a token that the class names."""
+        """A file's `bos_token` and its like. None takes away a token that the class names."""
         stated = {
             name: value
             for name, value in fields.items()

@@ -10,7 +10,7 @@ from itertools import accumulate, takewhile
 from typing import Protocol
 
 from .json_tokenizer import JsonTokenizer
-from .prefix_memo import PrefixMemory
+from .prefix_memo import PrefixMemo
 
 TAIL_CHARACTERS = 64  # of a text, whose tokens could depend on what follows
 
@@ -21,11 +21,11 @@ class Tokenizer(Protocol):
     closing: list[int]
 
     def delete_mark(self, mark: str) -> None:
-        """From now on `encode` deletes it, but only after it has found the added tokens."""
+        """Has `encode` delete this text, but only after it has found the added tokens."""
         ...
 
     def encode(self, text: str) -> list[int]:
-        """Without `opening` and `closing`."""
+        """The text's tokens, without `opening` and `closing`."""
         ...
 
     def token_id(self, piece: str) -> int | None: ...
@@ -45,7 +45,7 @@ class Encoder:
         self._tokenizer = tokenizer
         # A mark inside a control token's spelling hides it, and is then deleted, which leaves the
         # spelling to be encoded as text.
-        self._mark = f"{secrets.randbits(96)}"  # digits come through any template's filters
+        self._mark = new_mark()
         tokenizer.delete_mark(self._mark)
         self._control_start = _first_character_of(text for text in tokenizer.controls if text[1:])
         self._controls = sorted(tokenizer.controls)
@@ -54,7 +54,7 @@ class Encoder:
         self._opening, self._closing = tokenizer.opening, tokenizer.closing
         self._chat_opening = tokenizer.opening if opens_chats else []
         self._encode_afresh = tokenizer.encode
-        self._memory = PrefixMemory(tokenizer.encode)
+        self._memo = PrefixMemo(tokenizer.encode)
 
     @cached_property
     def max_token_length(self) -> int:
@@ -64,9 +64,9 @@ class Encoder:
         return self._tokenizer.token_id(text)
 
     def escape(self, text: str) -> str:
-        """Text that encodes as itself, even where it spells a control token.
+        """Marks each control token that the text spells, so that it is encoded as plain text.
 
-        So does the start of one at its end, which a template may join to the client's next text.
+        The start of one at the text's end is marked too, since the next text could complete it.
         """
         text = self._control_start.sub(rf"\g<0>{self._mark}", text)
         end = len(text.rstrip())
@@ -84,7 +84,7 @@ class Encoder:
     def encode_parts(
         self, parts: list[str | int], add_special: bool, parse_special: bool
     ) -> list[int]:
-        """Each text by itself. None is remembered, which would push out the prompts."""
+        """Encodes each text by itself, bypassing the memo, whose prompts it would push out."""
         ids: list[int] = []
         for index, part in enumerate(parts):
             if isinstance(part, int):
@@ -95,14 +95,16 @@ class Encoder:
         return ids
 
     def encode(self, text: str, namespace: str = "") -> list[int]:
-        return self._opening + self._memory.encode(text, namespace) + self._closing
+        return self._opening + self._memo.encode(text, namespace) + self._closing
 
     def encode_chat(self, rendered: str, namespace: str | None = "") -> list[int]:
-        """BOS is the template's to write, unless `opens_chats`. `namespace` is `PrefixMemory`'s."""
-        ids, opening = self._memory.encode(rendered, namespace), self._chat_opening
+        """Adds no BOS, unless `opens_chats`. For `namespace`, see `PrefixMemo.encode`."""
+        ids, opening = self._memo.encode(rendered, namespace), self._chat_opening
         return ids if ids[: len(opening)] == opening else opening + ids
 
-    def encode_settled(self, text: str, sequels: Iterable[str], namespace: str | None) -> list[int]:
+    def encode_stable_prefix(
+        self, text: str, sequels: Iterable[str], namespace: str | None
+    ) -> list[int]:
         """As `encode_chat`, less the last tokens that any of the sequels would change."""
         tail = text[-TAIL_CHARACTERS:]
         alone = self._encode_afresh(tail)
@@ -127,8 +129,13 @@ class Encoder:
         return len(self._tokenizer.piece(token))
 
 
+def new_mark() -> str:
+    """A text that nothing else contains. Digits come through any template's filters."""
+    return str(secrets.randbits(96))
+
+
 def common_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """Of the prefix that two texts, or two lists of tokens, have in common."""
+    """The length of the prefix that two texts, or two lists of tokens, have in common."""
     lengths = range(1, min(len(first), len(second)) + 1)
     return bisect_left(lengths, True, key=lambda length: first[:length] != second[:length])
 

@@ -57,6 +57,6 @@ def load_json(source: str, name: str) -> tokenizers.Tokenizer:
 
 
 def _found_early(token: tokenizers.AddedToken) -> tokenizers.AddedToken:
-    """Before the text is normalised, which deletes the mark that hides a spelling."""
+    """Has a token looked for before normalising, which deletes the mark that hides it."""
     edges = {"lstrip": token.lstrip, "rstrip": token.rstrip, "single_word": token.single_word}
     return tokenizers.AddedToken(token.content, normalized=False, special=True, **edges)

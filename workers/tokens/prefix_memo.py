@@ -25,7 +25,7 @@ class _Piece(NamedTuple):
     tokens: "array[int]"
 
 
-class PrefixMemory:
+class PrefixMemo:
     """A text is cut once in each block, where both sides are seen to be encoded independently.
 
     A piece is known by a hash of all the text up to its block's end, and depends on nothing else.

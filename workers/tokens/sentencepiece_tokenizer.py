@@ -9,14 +9,13 @@ from typing import Any
 from sentencepiece import SentencePieceProcessor
 
 from ...ipc.errors import StartupError
-from ..text_files.tokenizer_config import Spacing
-from .table import Added, Tokens, is_control
+from .table import AddedFlags, Spacing, TokenTable, is_control
 
-_PLAIN = Added(special=False)
+_PLAIN = AddedFlags(special=False)
 
 
 class SentencePieceTokenizer:
-    def __init__(self, model: Any, tokens: Tokens, name: str, spacing: Spacing) -> None:
+    def __init__(self, model: Any, tokens: TokenTable, name: str, spacing: Spacing) -> None:
         """`model` is a ModelProto."""
         added = ((tokens.pieces[token], how) for token, how in tokens.added.items())
         self.controls = [piece for piece, how in added if is_control(piece, how.special)]
@@ -72,7 +71,7 @@ def _load(model: Any, adds_space: bool, name: str) -> Any:
 
 
 def _longest_of(words: Iterable[str]) -> re.Pattern[str]:
-    """Grouped by first character, since a model can have thousands that begin with "<"."""
+    """Matches the longest of the words. They are grouped by first character, for speed."""
     rests = defaultdict(list)
     for word in sorted(words, key=len, reverse=True):
         rests[re.escape(word[0])].append(re.escape(word[1:]))

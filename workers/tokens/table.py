@@ -1,14 +1,12 @@
-"""The tokens of a model that brings no tokenizer.json."""
+"""The table of tokens of a model that brings no tokenizer.json, and how to write one from it."""
 
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from msgspec import json
 
-from ...ipc.errors import StartupError
-from ..text_files.tokenizer_config import AddedToken, TokenizerConfig
 from .pre_tokenizers import PreTokenizer
 
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
@@ -44,8 +42,16 @@ def _split(pattern: str) -> dict[str, Any]:
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
 
 
-class Added(NamedTuple):
-    """A token that is found whole, before the text around it is split."""
+class Spacing(NamedTuple):
+    """Which texts are given a space ahead of them."""
+
+    first: bool  # the one that begins a prompt
+    later: bool  # those that follow an added token
+    doubles: bool  # also if they begin with one
+
+
+class AddedFlags(NamedTuple):
+    """The flags of an added token: one that is found whole, before the text around it is split."""
 
     special: bool  # a control token, which users' text cannot spell
     lstrip: bool = False  # whether it takes the whitespace before it
@@ -53,33 +59,13 @@ class Added(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tokens:
+class TokenTable:
     pieces: list[str]  # by id; empty where an id only pads the vocabulary
-    added: dict[int, Added]
+    added: dict[int, AddedFlags]
     opening: list[int]  # around a prompt
     closing: list[int]
     num_appended: int = 0  # of the last pieces, which are only added tokens
     from_gguf: bool = False  # then added tokens skip the decoder, and strip only ASCII's spaces
-
-    @classmethod
-    def configured(cls, pieces: list[str], own: list[AddedToken], config: TokenizerConfig) -> Self:
-        """A folder's: `own` are the added tokens among the pieces, and `config` has more."""
-        ids = {piece: token for token, piece in enumerate(pieces)}
-        if len(ids) < len(pieces):
-            raise StartupError("the tokenizer has two tokens with the same text")
-        pieces, added = list(pieces), {}
-        for token in config.added_tokens(ids, own):
-            # Gemma's class would strip only after it has respelled the spaces.
-            strips = config.kind == "Gemma" and token.normalized and (token.lstrip or token.rstrip)
-            if token.single_word or strips:
-                marks = "single_word" if token.single_word else "normalized and lstrip or rstrip"
-                problem = f"is marked {marks}, which needs a tokenizer.json"
-                raise StartupError(f"the added token {token.content!r} {problem}")
-            if token.id == len(pieces):
-                pieces.append(token.content)
-            added[token.id] = Added(token.special, token.lstrip, token.rstrip)
-        opening, closing = config.edges({pieces[token]: token for token in added})
-        return cls(pieces, added, opening, closing, num_appended=len(pieces) - len(ids))
 
     @cached_property
     def ids(self) -> dict[str, int]:
@@ -94,7 +80,7 @@ class Tokens:
         return self._json(model | {"byte_fallback": True}, pre_tokenizer=cuts, **steps)
 
     def sentencepiece_json(self, adds_leading_space: bool) -> str:
-        """It decodes. It has no merges, since SentencePiece itself does the encoding."""
+        """A tokenizer.json that only decodes, since SentencePiece itself does the encoding."""
         steps = sentencepiece_steps(adds_leading_space)
         return self._json({"merges": [], "byte_fallback": True}, **steps)
 

@@ -27,7 +27,8 @@ def spread(seconds: Iterable[float]) -> Spread | None:
     if not values:
         return None
     cuts = quantiles(values, n=100, method="inclusive") if len(values) > 1 else values * 99
-    return Spread(fmean(values), *(cuts[rank - 1] for rank in (50, 90, 95, 99)), values[-1])
+    p50, p90, p95, p99 = (cuts[percent - 1] for percent in (50, 90, 95, 99))
+    return Spread(fmean(values), p50, p90, p95, p99, values[-1])
 
 
 def samples(exchange: Exchange, measure: Measure) -> list[float]:

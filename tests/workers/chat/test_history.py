@@ -44,7 +44,7 @@ def as_history(parts):
 def test_the_next_turn_begins_with_the_tokens_of_the_last(template, markers):
     model, (parser, output) = ToolModel(template, markers), REPLIES[template]
     asked, tokens = model.ask(tools=TOOLS), model.tokens(output)
-    assert asked.markup.calls == parser
+    assert asked.markup.format == parser
     assert "Finds." in model.text(asked.prompts[0])
     parts, ended, _ = model.read(asked, tokens)
     assert ended.has_calls
@@ -105,7 +105,7 @@ def test_results_and_the_users_next_words_make_one_turn_under_the_generic_prompt
 def test_a_chosen_parser_also_words_the_generic_prompt():
     model = ToolModel("no tools", parsers=("qwen3_coder", "auto"))
     assert "<function=function_name>" in model.prompt(tools=TOOLS)
-    assert model.ask(tools=TOOLS).markup.calls == "qwen3_coder"
+    assert model.ask(tools=TOOLS).markup.format == "qwen3_coder"
 
 
 def test_plain_chats_are_not_parsed():

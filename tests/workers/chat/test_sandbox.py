@@ -12,11 +12,10 @@ from stoker.ipc.prompts import Chat, Refused, Tokenize, Tokenized, TooLong
 from stoker.workers.chat import sandbox
 from stoker.workers.chat.template import ChatTemplate
 from stoker.workers.prompts.prompt_encoder import PromptEncoder
-from stoker.workers.prompts.thread_pools import Lanes
-from stoker.workers.text_files.tokenizer_config import Spacing
+from stoker.workers.prompts.thread_pools import ThreadPools
 from stoker.workers.tokens.encoder import Encoder
 from stoker.workers.tokens.sentencepiece_tokenizer import SentencePieceTokenizer
-from stoker.workers.tokens.table import Added, Tokens
+from stoker.workers.tokens.table import AddedFlags, Spacing, TokenTable
 from tests.support.tiny_tokenizer import END, TOKENIZER, TURN
 
 ENDLESS = [
@@ -42,9 +41,9 @@ def question(id=0, contents=("hi",), is_prefix=False, **variables):
 def test_an_endless_template_is_overtaken_and_then_refused(source, monkeypatch):
     monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.1)
     answers = queue.SimpleQueue()
-    lanes = Lanes(prompts_for(source).answer, answers.put)
-    lanes.start(question(1, asked=True), 0, None)
-    lanes.start(question(2), 0, None)
+    pools = ThreadPools(prompts_for(source).answer, answers.put)
+    pools.start(question(1, asked=True), 0, None)
+    pools.start(question(2), 0, None)
     assert answers.get(timeout=60).id == 2
     refusal = Refused(1, "the chat template takes over 0.1 s on this conversation")
     assert answers.get(timeout=60) == refusal
@@ -53,7 +52,7 @@ def test_an_endless_template_is_overtaken_and_then_refused(source, monkeypatch):
 def test_a_slow_template_is_served_in_the_end():
     source = "{% for a in range(30000) %}{% set _ = 'a'.upper() %}{% endfor %}b"
     prompts, answers = prompts_for(source), queue.SimpleQueue()
-    Lanes(prompts.answer, answers.put).start(question(asked=True), 0, None)
+    ThreadPools(prompts.answer, answers.put).start(question(asked=True), 0, None)
     (tokens,) = answers.get(timeout=60).prompts
     assert TOKENIZER.decode(tokens) == "ba"
 
@@ -149,7 +148,10 @@ def test_a_control_token_that_sentencepiece_has_as_a_symbol_stays_text():
     for piece, kind in zip(pieces, ["UNKNOWN", "USER_DEFINED", *["NORMAL"] * 7], strict=True):
         model.pieces.add(piece=piece, type=kind)
     model.normalizer_spec.add_dummy_prefix = False
-    tokens, spacing = Tokens(pieces, {1: Added(special=True)}, [], []), Spacing(False, False, False)
+    tokens, spacing = (
+        TokenTable(pieces, {1: AddedFlags(special=True)}, [], []),
+        Spacing(False, False, False),
+    )
     encoder = Encoder(SentencePieceTokenizer(model, tokens, "tokenizer.model", spacing))
     assert encoder.encode_chat(encoder.escape("<turn>") + "<turn>") == [3, 4, 5, 6, 7, 8, 1]
 
@@ -160,8 +162,8 @@ def test_nothing_in_the_server_can_load_a_pickle_or_a_models_code():
         r"|torch\.(jit\.|hub\.)?load\(|allow_pickle|_pyobj\(|(gather|cast|scatter)_object|spec_from_file"
         r"|(?<![\w.])(eval|exec)\("
     )
-    root = Path(__file__).parents[2]
-    folders = ("cli", "engine", "frontend", "hub", "ipc", "workers")
+    root = Path(__file__).parents[3]
+    folders = ("cli", "engine", "frontend", "hub", "ipc", "launcher", "workers")
     files = [file for folder in folders for file in (root / folder).rglob("*.py")]
     assert files
     assert [(file, found[0]) for file in files if (found := loaders.search(file.read_text()))] == []

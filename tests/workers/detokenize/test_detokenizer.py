@@ -6,9 +6,9 @@ from tokenizers import Tokenizer
 from stoker.ipc.errors import StartupError
 from stoker.ipc.sampling import Logprobs, Sampling
 from stoker.ipc.sequences import Finished, Generate, StepOutput
-from stoker.workers.detokenizer import Detokenizer
+from stoker.workers.detokenize.detokenizer import Detokenizer
 from stoker.workers.parsers.stops import StopFinder
-from stoker.workers.text_files import dummy as stand_in
+from stoker.workers.text_files import dummy
 from stoker.workers.tokens.vocabulary import Vocabulary
 from tests.support.tiny_tokenizer import TOKENIZER, tokens_of
 
@@ -36,8 +36,8 @@ def test_any_byte_level_tokens_decode_as_the_library_does(smol_folder):
         assert decode(vocabulary, tokens) == oracle.decode(tokens)
 
 
-def test_the_stand_in_encodes_any_text_and_decodes_every_id():
-    source = stand_in.tokenizer_json(1000)
+def test_the_dummy_tokenizer_encodes_any_text_and_decodes_every_id():
+    source = dummy.tokenizer_json(1000)
     vocabulary = Vocabulary(source)
     tokens = Tokenizer.from_str(source).encode("a é\n🦊").ids
     assert decode(vocabulary, [*tokens, 999]) == "a é\n🦊<999>"

@@ -9,7 +9,7 @@ from stoker.engine.engine import drain
 from stoker.ipc.replies import CallPart
 from stoker.ipc.sampling import Logprobs, Sampling
 from stoker.ipc.sequences import Finished, Generate, Prefilled, StepOutput, TextOptions
-from stoker.workers.detokenizer import Detokenizer
+from stoker.workers.detokenize.detokenizer import Detokenizer
 from tests.support.checkpoints import write_checkpoint
 from tests.support.tiny_tokenizer import BOS, EOS, write_tokenizer
 from tests.support.tool_model import MARKER_KINDS, ToolModel, tool

@@ -11,7 +11,7 @@ from llguidance import LLMatcher
 
 from stoker.ipc.prompts import Refused, Tokenize, Tool
 from stoker.ipc.replies import CallPart, OutputFormat, ReplyRules
-from stoker.workers.grammar.llguidance_tokenizer import guidance_tokenizer
+from stoker.workers.grammar.llguidance_tokenizer import make_llguidance_tokenizer
 from stoker.workers.tokens.encoder import Encoder
 from tests.support.tool_model import MARKER_KINDS, ToolModel, tool
 
@@ -43,7 +43,7 @@ CHAIN = {"$ref": "#/$defs/0", "$defs": {i: {"$ref": f"#/$defs/{i + 1}"} for i in
 @cache
 def guide_for(source, size):
     files = SimpleNamespace(tokenizer_json=lambda: source, encoder=lambda: Encoder(source))
-    return guidance_tokenizer(files, size)
+    return make_llguidance_tokenizer(files, size)
 
 
 class Bound(ToolModel):
@@ -114,7 +114,7 @@ def test_a_free_choice_binds_only_the_calls(template, markers):
 
 
 @pytest.mark.parametrize("markers", MARKER_KINDS)
-def test_the_constraint_starts_after_the_reasoning(markers):
+def test_the_grammar_starts_after_the_reasoning(markers):
     digits = OutputFormat("regex", r"\d+", "regex")
     model = Bound("qwen3", markers)
     model.bind(output_format=digits)

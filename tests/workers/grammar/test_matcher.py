@@ -138,7 +138,7 @@ def test_the_vocabulary_is_read_before_any_grammar_and_its_fault_is_theirs(engin
         raise SystemExit("a panic is no Exception either")
 
     read = []
-    monkeypatch.setattr(compiler_module, "guidance_tokenizer", panic)
+    monkeypatch.setattr(compiler_module, "make_llguidance_tokenizer", panic)
     compiler = Compiler(EngineSettings(model_path=str(engine.folder)), 512)
     assert read
     assert "a panic" in compiler.compile(JSON, frozenset(), []).result()

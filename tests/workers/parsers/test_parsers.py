@@ -6,8 +6,8 @@ import random
 import pytest
 
 from stoker.ipc.replies import CallPart, Markup, ReasoningPart, TextPart, join_parts
-from stoker.workers.detokenize.parsed_stream import ReplyParser
 from stoker.workers.parsers.parameters import parameter_types
+from stoker.workers.parsers.reply_parser import ReplyParser
 
 SCHEMA = {
     "properties": {
@@ -97,8 +97,8 @@ THOUGHTS = [
     ("continued", "\nand\n</think>Yes", [thought("\nand"), "Yes"]),
     ("opened", f"{hermes(*G)}\n</think>\n\n{hermes(*F)}", [thought(hermes(*G)), F]),
 ]
-CASES = [(Markup(calls=calls, tools=TOOLS), *rest) for calls, *rest in CALLS] + [
-    (Markup(reasoning=start, calls="hermes"), *rest) for start, *rest in THOUGHTS
+CASES = [(Markup(format=calls, tools=TOOLS), *rest) for calls, *rest in CALLS] + [
+    (Markup(reasoning=start, format="hermes", tools=TOOLS), *rest) for start, *rest in THOUGHTS
 ]
 
 
@@ -160,5 +160,5 @@ def test_jumbled_markup_reads_the_same_streamed_and_buffered_and_loses_no_words(
     ],
 )
 def test_arguments_are_given_as_they_come(calls, output):
-    (call,) = join_parts(ReplyParser(Markup(calls=calls, tools=TOOLS)).feed(output))
+    (call,) = join_parts(ReplyParser(Markup(format=calls, tools=TOOLS)).feed(output))
     assert call.arguments == '{"text": "ab'

@@ -6,9 +6,9 @@ import random
 import pytest
 from tokenizers import Tokenizer
 
-from stoker.workers.tokens import prefix_memo as prefixes
+from stoker.workers.tokens import prefix_memo
 from stoker.workers.tokens.encoder import Encoder
-from stoker.workers.tokens.prefix_memo import BLOCK, PrefixMemory
+from stoker.workers.tokens.prefix_memo import BLOCK, PrefixMemo
 from tests.support.tiny_tokenizer import TOKENIZER
 
 WORDS = ["The", " cat", " sat", ".\n", "\n\n", "   ", "don't", "1234", "猫。", "e\u0301", "🦊"]
@@ -50,7 +50,7 @@ LEGACY = {  # Llama 2's original, which puts a space ahead of every stretch of t
 
 @pytest.mark.parametrize("kind", ["byte level", "composing", "sentencepiece", "legacy"])
 def test_any_text_gets_the_tokens_of_a_fresh_encoding(kind, smol_folder, monkeypatch):
-    monkeypatch.setattr(prefixes, "BLOCK", 512)
+    monkeypatch.setattr(prefix_memo, "BLOCK", 512)
     smol, tiny = json.loads((smol_folder / "tokenizer.json").read_text()), TOKENIZER.to_str()
     source = {
         "byte level": smol,
@@ -71,12 +71,12 @@ def test_a_cut_that_proves_wrong_is_not_used():
         return [ord(each) + ("!" in text) for each in text]
 
     text = "cat " * BLOCK + "!"
-    assert PrefixMemory(encode).encode(text, "") == encode(text)
+    assert PrefixMemo(encode).encode(text, "") == encode(text)
 
 
 class Counted:
     def __init__(self):
-        self.memory = PrefixMemory(self._encode)
+        self.memory = PrefixMemo(self._encode)
 
     def _encode(self, text):
         self._count += len(text)
@@ -98,7 +98,7 @@ def test_a_prefix_is_encoded_once_in_each_namespace(phrase):
 
 
 def test_only_the_operators_text_is_shared_and_outlasts_other_traffic(monkeypatch):
-    monkeypatch.setattr(prefixes, "MAX_BLOCKS", 10)
+    monkeypatch.setattr(prefix_memo, "MAX_BLOCKS", 10)
     counted = Counted()
     operators, old, new = (word * 2 * BLOCK for word in (" cat", " sat", " red"))
     for text, namespace in ((operators, None), (old, "mine"), (new, "mine")):

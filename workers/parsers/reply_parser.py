@@ -1,0 +1,88 @@
+"""Splits a reply's text into reasoning, text and tool calls as it comes."""
+
+from ...ipc.replies import Markup, Part, ReasoningPart, TextPart
+from .calls import CallReader
+from .families import format_named
+from .reasoning import ReasoningReader
+from .reply_format import ReplyFormat
+from .scanner import WHITESPACE, Wait
+from .stops import StopFinder
+
+
+class ReplyParser:
+    """Text passes the reasoning's reader, then the stop strings, then the calls' reader."""
+
+    def __init__(self, markup: Markup, stop: tuple[str, ...] = ()) -> None:
+        format = format_named(markup.format)
+        self.markers: tuple[str, ...] = format.think if markup.reasoning else ()
+        self.reasoning = ReasoningReader(format.think, markup.reasoning)
+        self.stops = StopFinder(stop)
+        self.may_stop = True
+        self._parts: list[Part] = []
+        self._splitting = self.reasoning.read(self._add_reasoning, self._find_stops)
+        self._calls = None
+        if markup.tools:
+            self.markers += format.openers + format.other_markers
+            self._calls = CallReader(markup.tools, format.make_id, self._parts)
+            self._reading_calls = _read_answer(format, self._calls)
+
+    @property
+    def num_calls(self) -> int:
+        """The calls that have begun, finished or not."""
+        return self._calls.num_calls if self._calls else 0
+
+    @property
+    def has_calls(self) -> bool:
+        """Whether there are calls, and the last of them is whole."""
+        return self._calls is not None and self._calls.is_whole
+
+    def feed(self, text: str) -> list[Part]:
+        self.reasoning.text += text
+        next(self._splitting, None)
+        parts = self._parts.copy()
+        self._parts.clear()
+        return parts
+
+    def finish(self, text: str = "") -> list[Part]:
+        self.reasoning.is_over = True
+        parts = self.feed(text)
+        if self._calls:
+            self._calls.is_over = True
+        self._add_answer(self.stops.held)
+        return parts + self._parts
+
+    def _add_reasoning(self, text: str) -> None:
+        if text:
+            self._parts.append(ReasoningPart(text))
+
+    def _find_stops(self, text: str) -> None:
+        if self.stops.found is None:
+            self._add_answer(self.stops.feed(text) if self.may_stop else text)
+
+    def _add_answer(self, text: str) -> None:
+        if self._calls:
+            self._calls.text += text
+            next(self._reading_calls, None)
+        elif text:
+            self._parts.append(TextPart(text))
+
+
+def _read_answer(format: ReplyFormat, reader: CallReader) -> Wait[None]:
+    if format.may_start_bare:
+        yield from _read_calls(format, reader, "")
+    while opener := (yield from reader.copy_until(format.openers, reader.add_text, WHITESPACE)):
+        yield from _read_calls(format, reader, opener)
+
+
+def _read_calls(format: ReplyFormat, reader: CallReader, opener: str) -> Wait[None]:
+    """If no call follows the opener, it stays text."""
+    num_calls, after_opener = reader.num_calls, reader.position
+    yield from format.read_calls(reader, opener)
+    if reader.num_calls == num_calls:
+        reader.position = after_opener
+        reader.add_text(reader.commit())
+        return
+    reader.rewind()
+    yield from reader.take_all()
+    if (yield from reader.peek()):  # or else the whitespace only ends the reply
+        reader.rewind()
