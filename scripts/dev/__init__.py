@@ -1,4 +1,5 @@
 """Measurements and checks for developers, which run from a checkout and are not in the wheel.
 
-Each is run as `python -m stoker.scripts.dev.NAME`, but for `gpu/`, which `scripts/gpu_check` runs.
+Run one as `python -m stoker.scripts.dev.NAME`. `scripts/gpu_check` runs `gpu/`, and `traces/`
+holds the requests behind some figures in the docs, for `stoker bench --trace`.
 """

@@ -1,4 +1,4 @@
-// Sees a reply through to its end, over as many requests as that takes.
+// Gets a whole reply, and asks for the rest of it whenever its stream breaks off.
 
 import { ConnectionLost, expectFailure } from "../api.js";
 import { askForKey } from "../shell/key.js";

@@ -1,4 +1,4 @@
-// Reads one streamed chat completion.
+// Reads one streamed chat completion. The browser's EventSource cannot send a body or a key.
 
 import { ApiError, lost, request } from "../api.js";
 import { PING_INTERVAL_S, Watchdog } from "./watchdog.js";

@@ -1,4 +1,8 @@
 // Shows a Markdown text that grows.
+//
+// The page has no build step and loads nothing from elsewhere, so a library could only run in the
+// server. There markdown-it-py takes 1.0 s of the event loop to parse a reply of 1,000 tokens as it
+// streams, or 0.14 s if it parses only the last block. Sending that reply takes about 0.01 s.
 
 import { copyButton } from "../copy.js";
 import { element } from "../dom.js";
