@@ -31,7 +31,7 @@ class Spread(Struct):
     max: float
 
 
-class RequestTotals(Struct, kw_only=True):
+class LevelTotals(Struct, kw_only=True):
     """The completed requests, as either the client or the server saw them."""
 
     requests: int
@@ -81,8 +81,8 @@ class Level(Struct, kw_only=True):
     throughput: Throughput
     milliseconds: dict[Measure, Spread | None]
     tokens_are_estimated: bool
-    client: RequestTotals
-    server: RequestTotals | None
+    client: LevelTotals
+    server: LevelTotals | None
     client_lag_ms: Spread | None
     failures: list[Failure]
     warnings: list[str]

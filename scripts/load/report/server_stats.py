@@ -6,7 +6,7 @@ from msgspec import DecodeError, Struct, json
 
 from ...client.client import Client
 from ...client.errors import RequestError
-from .results import RequestTotals
+from .results import LevelTotals
 
 
 class Counters(Struct):
@@ -34,7 +34,7 @@ async def poll(client: Client) -> Stats | None:
         return None
 
 
-def subtract(after: Stats | None, before: Stats | None) -> RequestTotals | None:
+def subtract(after: Stats | None, before: Stats | None) -> LevelTotals | None:
     """None unless one and the same process answered both polls, and completed something."""
     if after is None or before is None or after.instance_id != before.instance_id:
         return None
@@ -46,7 +46,7 @@ def subtract(after: Stats | None, before: Stats | None) -> RequestTotals | None:
         queue_ms = 1000 * (new.queue_seconds_total - old.queue_seconds_total) / timed
     decode_tokens = new.decode_tokens_total - old.decode_tokens_total
     decode_seconds = new.decode_seconds_total - old.decode_seconds_total
-    return RequestTotals(
+    return LevelTotals(
         requests=requests,
         prompt_tokens=new.prompt_tokens_total - old.prompt_tokens_total,
         cached_tokens=new.cached_prompt_tokens_total - old.cached_prompt_tokens_total,

@@ -15,7 +15,7 @@ from .results import (
     Load,
     Measure,
     RequestResult,
-    RequestTotals,
+    LevelTotals,
     Spread,
     Throughput,
 )
@@ -46,7 +46,7 @@ def is_good(exchange: Exchange, limits: Limits) -> bool:
     )
 
 
-def summarize(traffic: Traffic, load: Load, limits: Limits, server: RequestTotals | None) -> Level:
+def summarize(traffic: Traffic, load: Load, limits: Limits, server: LevelTotals | None) -> Level:
     exchanges = traffic.exchanges
     completed = [each for each in exchanges if not each.cause]
     seconds = traffic.ended - traffic.started
@@ -85,11 +85,11 @@ def summarize(traffic: Traffic, load: Load, limits: Limits, server: RequestTotal
     return level
 
 
-def _totals(completed: list[Exchange]) -> RequestTotals:
+def _totals(completed: list[Exchange]) -> LevelTotals:
     cached = [each.cached_tokens for each in completed if each.cached_tokens is not None]
     decode_tokens = sum(each.decode_tokens for each in completed)
     decode_seconds = sum(each.decode_seconds for each in completed)
-    return RequestTotals(
+    return LevelTotals(
         requests=len(completed),
         prompt_tokens=sum(each.prompt_tokens for each in completed),
         cached_tokens=sum(cached) if cached else None,

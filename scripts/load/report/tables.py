@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import astuple
 
 from ...client.terminal import Table
-from .results import Level, Limits, Measure, RequestTotals, Results, Spread
+from .results import Level, Limits, Measure, LevelTotals, Results, Spread
 
 TITLES: dict[Measure, str] = {
     "ttft": "Time to first token",
@@ -86,7 +86,7 @@ def sweep_table(levels: list[Level]) -> Table:
     return Table(head, [row(level) for level in levels])
 
 
-def _totals_column(account: RequestTotals) -> dict[str, float | None]:
+def _totals_column(account: LevelTotals) -> dict[str, float | None]:
     return {
         "Completed requests": account.requests,
         "Prompt tokens": account.prompt_tokens,
