@@ -8,9 +8,8 @@ from pathlib import Path
 from ...ipc.errors import StartupError
 from ...ipc.settings import BackendName, EngineSettings, Placement
 from ..hardware.device import DeviceChoice, asked_device, choose_device
-from ..loading.builder import ReportProgress
 from ..loading.memory import MemoryPlan
-from ..loading.rank_setup import RankSetup
+from ..loading.rank_setup import RankSetup, ReportProgress
 from ..step import Runner
 from .cuda.sizes import shape_obstacle
 
@@ -72,7 +71,7 @@ def plan_memory(
 def _choose_backend(
     setup: RankSetup, obstacle_of: Callable[[RankSetup], str | None]
 ) -> tuple[BackendName, RankSetup]:
-    """The setup comes back with the slowdown that the choice brings."""
+    """Also returns the setup, with a warning in `slowdown` if the choice is a slow one."""
     settings, slowly = setup.settings, "the reference back end is many times slower than cuda"
     backend: BackendName = setup.device_type
     if settings.backend == "reference":
@@ -96,13 +95,13 @@ def _choose_backend(
             )
     if backend == "cuda" and settings.speculation == "ngram":
         raise StartupError(
-            "--speculation ngram: the cuda back end cannot check guessed tokens; use auto or none"
+            "--speculation ngram: the cuda back end cannot check drafted tokens; use auto or none"
         )
     return backend, setup
 
 
 def _obstacle(setup: RankSetup) -> str | None:
-    """The ranks answer alike, since their steps' collectives have to match."""
+    """Why the cuda back end cannot run on some rank. All must take the same back end."""
     from .cuda.startup.readiness import obstacle
 
     reason, placement = obstacle(setup), setup.placement

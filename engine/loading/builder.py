@@ -1,167 +1,159 @@
-"""Turns a checkpoint's named weights into a back end's layers, cut to this rank's shard."""
+"""Turns a checkpoint's named tensors into a back end's layers, cut to this rank's shard."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Generic
 
 import numpy as np
 
-from ..models.common.config import Mixture, ModelConfig
+from ..models.common.builder import CausalLM, Norm, Op, X
+from ..models.common.config import ModelConfig
+from ..models.common.specs import AttentionSpec, Channels, ExpertsSpec, MlpSpec, NormSpec
 from .checkpoints.checkpoint import Checkpoint
 from .checkpoints.tying import vocabulary_names
 from .checkpoints.unread import refuse_unread
-from .layers import Attention, Experts, Layers, Matrix, Norm, Weight, X
-from .shard import Shard
+from .formats.matrix import Matrix, Weight
+from .layers import AttentionShard, ExpertsShard, Layers
+from .rank_setup import ReportProgress
+from .shard import WHOLE, Shard
 
-ReportProgress = Callable[[str, int, int], None]  # (phase, done, total)
-MlpWeights = tuple[Matrix, Matrix, Matrix]  # gate, up, down
+
+def build_model(
+    config: ModelConfig,
+    checkpoint: Checkpoint,
+    backend: Layers[X],
+    shard: Shard = WHOLE,
+    report: ReportProgress = lambda *_: None,
+) -> CausalLM[X]:
+    builder = ShardBuilder(config, checkpoint, backend, shard, report)
+    model = config.model(builder)
+    refuse_unread(checkpoint, builder.read, config.model_type)
+    return model
 
 
 @dataclass(frozen=True)
-class Builder(Generic[X]):
-    config: ModelConfig
+class ShardBuilder(Generic[X]):
+    """Implements `models.common.builder.Builder`, which says what each method computes.
+
+    No layer may hold on to the builder, or the checkpoint would stay mapped.
+    """
+
+    config: ModelConfig  # only for the sizes of the hidden state and the vocabulary, and for tying
     checkpoint: Checkpoint
     backend: Layers[X]
     shard: Shard
     report: ReportProgress
-    norm_offset: float = 0.0  # added to the stored weights of every norm
+    prefix: str = ""
     read: set[str] = field(default_factory=set)  # the names of the tensors taken so far
 
-    def layers(self) -> Iterator[int]:
-        count = self.config.num_hidden_layers
-        for layer in range(count):
+    def at(self, module: str) -> "ShardBuilder[X]":
+        return replace(self, prefix=f"{self.prefix}{module}.")
+
+    def has(self, tensor: str) -> bool:
+        return self.prefix + tensor in self.checkpoint
+
+    def progress(self, num_layers: int) -> Iterator[int]:
+        for layer in range(num_layers):
             yield layer
-            self.report("loading weights", layer + 1, count)
+            self.report("loading weights", layer + 1, num_layers)
 
-    def finish(self) -> None:
-        refuse_unread(self.checkpoint, self.read, self.config.model_type)
-
-    def vocabulary(self, scale: float = 1.0) -> tuple[Callable[[], X], Callable[[X], X]]:
-        config, part = self.config, self.shard.vocabulary
-        embedding, head = vocabulary_names(config, self.checkpoint)
-        embed, unembed = self.backend.vocabulary(
-            self._rows(embedding, config.vocab_size, part),
-            self._rows(head, config.vocab_size, part) if head else None,
-            part.start,
-            scale,
+    def vocabulary(
+        self, embedding: str, head: str, scale: float = 1.0
+    ) -> tuple[Callable[[], X], Op[X]]:
+        backend, size = self.backend, self.config.vocab_size
+        part = self.shard.vocabulary(size)
+        names = (f"{self.prefix}{name}.weight" for name in (embedding, head))
+        table, *untied = (
+            self._matrix(name, size, self.config.hidden_size)[part.start : part.stop]
+            for name in vocabulary_names(self.config, self.checkpoint, *names)
         )
-        if not self._sharded:
+        embed, unembed = backend.vocabulary(table, untied[0] if untied else None, part.start, scale)
+        if self.shard == WHOLE:
             return embed, unembed
-        backend = self.backend
-        return (
-            lambda: backend.all_reduce(embed()),
-            lambda x: backend.all_gather(unembed(x), config.vocab_size),
-        )
+        return lambda: backend.all_reduce(embed()), lambda x: backend.all_gather(unembed(x), size)
 
-    def norm(self, name: str) -> Norm[X]:
-        return self.backend.norm(
-            self._gains(name, self.config.hidden_size), self.config.rms_norm_eps
-        )
+    def norm(self, name: str, spec: NormSpec) -> Norm[X]:
+        return self.backend.norm(self._gains(name, self.config.hidden_size, spec), spec.eps)
 
-    def qkv(self, name: str, *, bias: bool = False) -> Callable[[X], X]:
-        config, shard = self.config, self.shard
+    def linear_to(self, outputs: Mapping[str, Channels], *, bias: bool = False) -> Op[X]:
         weights, biases = [], []
-        for letter, count, heads in (
-            ("q", config.num_attention_heads, shard.heads),
-            ("k", config.num_key_value_heads, shard.kv_heads),
-            ("v", config.num_key_value_heads, shard.kv_heads),
-        ):
-            width, part = count * config.head_dim, self._channels(heads)
-            weights.append(self._rows(f"{name}.{letter}_proj.weight", width, part))
-            if bias or config.attention_bias:
-                whole = self._tensor(f"{name}.{letter}_proj.bias", width)
-                biases.append(whole[part.start : part.stop])
-        return self.backend.linear(weights, np.hstack(biases) if biases else None)
+        for name, channels in outputs.items():
+            weights.append(self._rows(name, channels))
+            if bias:
+                width, part = self._split(channels)
+                biases.append(self._tensor(f"{name}.bias", width)[part])
+        return self.backend.linear(weights, np.hstack(biases) if bias else None)
 
-    def attention(self, name: str, layer: int, *, qk_norm: bool) -> Callable[[X], X]:
-        config, dim = self.config, self.config.head_dim
-        norms = None
-        if qk_norm:
-            norms = self._gains(f"{name}.q_norm", dim), self._gains(f"{name}.k_norm", dim)
-        spec = Attention(
-            layer=layer,
-            num_heads=len(self.shard.heads),
-            num_kv_heads=len(self.shard.kv_heads),
-            head_dim=dim,
-            frequencies=config.rope_of(layer).frequencies(dim),
-            qk_norm=norms,
-            eps=config.rms_norm_eps,
-            scale=config.score_scale(layer),
-            window=config.window(layer),
+    def linear_from(self, name: str, inputs: Channels, *, bias: bool = False) -> Op[X]:
+        offset = self._tensor(f"{name}.bias", self.config.hidden_size) if bias else None
+        own_offset = None if self.shard.rank else offset  # one rank adds it to the sum
+        return self._summed(self.backend.linear([self._columns(name, inputs)], own_offset))
+
+    def gated_linear(self, gate: str, up: str, spec: MlpSpec) -> Op[X]:
+        return self.backend.gated_linear(self._rows(gate, spec), self._rows(up, spec), spec.gate)
+
+    def attention(self, spec: AttentionSpec, q_norm: str, k_norm: str) -> Op[X]:
+        dim, norm = spec.cache.head_dim, spec.qk_norm
+        gains = (self._gains(q_norm, dim, norm), self._gains(k_norm, dim, norm)) if norm else None
+        own = AttentionShard(
+            layer=spec.layer,
+            num_heads=len(self.shard.heads(spec)),
+            cache=self.shard.cache(spec),
+            frequencies=spec.rope.frequencies(dim),
+            qk_norm=gains,
+            eps=norm.eps if norm else 0.0,
+            scale=spec.scale * spec.rope.magnitude**2,  # once for queries, once for keys
         )
-        return self.backend.attention(spec)
+        return self.backend.attention(own)
 
-    def attention_out(self, name: str) -> Callable[[X], X]:
-        config = self.config
-        bias = self._tensor(f"{name}.bias", config.hidden_size) if config.attention_bias else None
-        if self.shard.heads.start:  # one rank adds it to the sum
-            bias = None
-        width = config.num_attention_heads * config.head_dim
-        weight = self._columns(f"{name}.weight", width, self._channels(self.shard.heads))
-        return self._summed(self.backend.linear([weight], bias))
+    def experts(self, spec: ExpertsSpec, router: str, gate: str, up: str, down: str) -> Op[X]:
+        gates = [self._rows(gate.format(n), spec) for n in range(spec.count)]
+        ups = [self._rows(up.format(n), spec) for n in range(spec.count)]
+        downs = [self._columns(down.format(n), spec) for n in range(spec.count)]
+        return self._mixture(spec, router, gates, ups, downs)
 
-    def mlp(self, name: str) -> Callable[[X], X]:
-        gate, up, down = self._mlp_weights(name, self.config.intermediate_size, self.shard.mlp)
-        widen = self.backend.gated_linear(gate, up, self.config.gate)
-        narrow = self.backend.linear([down], None)
-        return self._summed(lambda x: narrow(widen(x)))
+    def stacked_experts(self, spec: ExpertsSpec, router: str, gate_up: str, down: str) -> Op[X]:
+        hidden, (width, part) = self.config.hidden_size, self._split(spec)
+        both = self._tensor(gate_up, spec.count, 2 * width, hidden)
+        gates, ups = both[:, :width][:, part], both[:, width:][:, part]
+        downs = self._tensor(down, spec.count, hidden, width)[:, :, part]
+        return self._mixture(spec, router, list(gates), list(ups), list(downs))
 
-    def experts(self, name: str, mixture: Mixture) -> Callable[[X], X]:
-        gates, ups, downs = zip(*self._expert_weights(f"{name}.experts", mixture), strict=True)
-        hidden = self.config.hidden_size
-        router = self._tensor(f"{name}.gate.weight", mixture.count, hidden)
-        spec = Experts(router, gates, ups, downs, mixture.top_k, mixture.normalize)
-        return self._summed(self.backend.experts(spec))
-
-    @property
-    def keep_outputs(self) -> Callable[[X], X]:
+    def keep_outputs(self) -> Op[X]:
         return self.backend.keep_outputs
 
-    @property
-    def _sharded(self) -> bool:
-        return len(self.shard.heads) < self.config.num_attention_heads
+    def _mixture(self, spec: ExpertsSpec, router: str, *matrices: Sequence[Matrix]) -> Op[X]:
+        gates, ups, downs = matrices
+        weight = self._tensor(f"{router}.weight", spec.count, self.config.hidden_size)
+        own = ExpertsShard(weight, gates, ups, downs, spec.top_k, spec.normalize)
+        return self._summed(self.backend.experts(own))
 
     def _tensor(self, name: str, *shape: int) -> Weight:
-        self.read.add(name)
-        return self.checkpoint.tensor(name, *shape)
+        self.read.add(self.prefix + name)
+        return self.checkpoint.tensor(self.prefix + name, *shape)
 
-    def _matrix(self, name: str, rows: int, depth: int) -> Matrix:
-        self.read.add(name)
-        return self.checkpoint.matrix(name, rows, depth)
+    def _matrix(self, whole_name: str, rows: int, depth: int) -> Matrix:
+        self.read.add(whole_name)
+        return self.checkpoint.matrix(whole_name, rows, depth)
 
-    def _gains(self, name: str, width: int) -> Weight:
+    def _gains(self, name: str, width: int, spec: NormSpec) -> Weight:
         stored = self._tensor(f"{name}.weight", width)
-        return stored.astype(np.float32) + self.norm_offset if self.norm_offset else stored
+        return stored.astype(np.float32) + spec.offset if spec.offset else stored
 
-    def _channels(self, heads: range) -> range:
-        return range(heads.start * self.config.head_dim, heads.stop * self.config.head_dim)
+    def _split(self, channels: Channels) -> tuple[int, slice]:
+        """Their number, and this rank's part of them."""
+        part = self.shard.channels(channels)
+        return len(WHOLE.channels(channels)), slice(part.start, part.stop)
 
-    def _rows(self, name: str, count: int, part: range) -> Matrix:
-        return self._matrix(name, count, self.config.hidden_size)[part.start : part.stop]
+    def _rows(self, name: str, channels: Channels) -> Matrix:
+        width, part = self._split(channels)
+        return self._matrix(f"{self.prefix}{name}.weight", width, self.config.hidden_size)[part]
 
-    def _columns(self, name: str, count: int, part: range) -> Matrix:
-        return self._matrix(name, self.config.hidden_size, count)[:, part.start : part.stop]
+    def _columns(self, name: str, channels: Channels) -> Matrix:
+        width, part = self._split(channels)
+        return self._matrix(f"{self.prefix}{name}.weight", self.config.hidden_size, width)[:, part]
 
-    def _mlp_weights(self, name: str, width: int, part: range) -> MlpWeights:
-        return (
-            self._rows(f"{name}.gate_proj.weight", width, part),
-            self._rows(f"{name}.up_proj.weight", width, part),
-            self._columns(f"{name}.down_proj.weight", width, part),
-        )
-
-    def _expert_weights(self, name: str, mixture: Mixture) -> list[MlpWeights]:
-        checkpoint, hidden = self.checkpoint, self.config.hidden_size
-        count, width, part = mixture.count, mixture.width, self.shard.expert
-        if f"{name}.0.up_proj.weight" in checkpoint or f"{name}.gate_up_proj" not in checkpoint:
-            return [self._mlp_weights(f"{name}.{expert}", width, part) for expert in range(count)]
-        # As transformers 5 holds them in memory: all experts in two tensors, gates above ups.
-        fused = self._tensor(f"{name}.gate_up_proj", count, 2 * width, hidden)
-        downs = self._tensor(f"{name}.down_proj", count, hidden, width)
-        own = slice(part.start, part.stop)
-        gates, ups = fused[:, :width], fused[:, width:]
-        return list(zip(gates[:, own], ups[:, own], downs[:, :, own], strict=True))
-
-    def _summed(self, layer: Callable[[X], X]) -> Callable[[X], X]:
-        """For a layer to whose output each rank contributes its own part of the width."""
-        backend = self.backend  # a layer that held `self` would keep the checkpoint mapped
-        return (lambda x: backend.all_reduce(layer(x))) if self._sharded else layer
+    def _summed(self, layer: Op[X]) -> Op[X]:
+        """For a layer to whose output each rank contributes its own part of the channels."""
+        backend = self.backend
+        return layer if self.shard == WHOLE else lambda x: backend.all_reduce(layer(x))

@@ -18,15 +18,15 @@ from .first_release import misread_config, misread_weights
 def describe(settings: EngineSettings, info: EngineInfo) -> KvModel:
     """Maps the weights now, in case their files are replaced, but reads them only when asked."""
     config = config_at(Path(settings.model_path))
-    checkpoint = open_checkpoint(settings, config)
+    checkpoint = open_checkpoint(settings)
     quantization = quantization_of(settings, checkpoint)
     if settings.kv_cache_dtype != "auto":  # its rounding in one layer changes the next one's KV
         quantization += f" kv={settings.kv_cache_dtype}"
     return KvModel(
-        shape=(config.num_hidden_layers, 2, config.num_key_value_heads, config.head_dim),
+        layout=config.kv_layout,
         dtype="F32" if info.kv_dtype == "float32" else "BF16",
         vocab_size=config.vocab_size,
-        identify=lambda: {  # an error names the first that differs, and a digest says the least
+        identify=lambda: {  # an error names the first part that differs, so the hash comes last
             "architecture": _architecture(config),
             "quantization": quantization,
             "rope": _ropes(config),
@@ -48,28 +48,16 @@ def _former_parts(settings: EngineSettings, config: ModelConfig) -> dict[str, st
 
 
 def _architecture(config: ModelConfig) -> str:
-    text = (
+    return (
         f"{config.model_type} layers={config.num_hidden_layers} hidden={config.hidden_size} "
         f"mlp={config.intermediate_size} heads={config.num_attention_heads} "
         f"kv_heads={config.num_key_value_heads} head_dim={config.head_dim} "
-        f"bias={config.attention_bias:d} eps={config.rms_norm_eps:.9g}"
+        f"bias={config.attention_bias:d} eps={config.rms_norm_eps:.9g}{config.describe()}"
     )
-    if config.score_divisor:
-        text += f" score_divisor={config.score_divisor:.9g}"
-    if config.windows:
-        sliding = "".join("1" if window else "0" for window in config.windows)
-        text += f" window={max(filter(None, config.windows))} sliding={sliding}"
-    if mixture := config.mixture:
-        routed = "".join(f"{n in mixture.layers:d}" for n in range(config.num_hidden_layers))
-        text += (
-            f" experts={mixture.count} top_k={mixture.top_k} expert_mlp={mixture.width}"
-            f" normalize={mixture.normalize:d} routed={routed}"
-        )
-    return text
 
 
 def _ropes(config: ModelConfig) -> str:
-    return "; local ".join(map(_rope, filter(None, (config.rope, config.local_rope))))
+    return "; ".join(f"{label} {_rope(rope)}".lstrip() for label, rope in config.ropes().items())
 
 
 def _rope(rope: Rope) -> str:

@@ -1,4 +1,7 @@
-"""How the first release read the models that it got wrong, by which their pins are found."""
+"""Reproduces how the first release misread some models.
+
+It stored their pins under other fingerprints, which an upgrade needs in order to find them.
+"""
 
 import json
 from pathlib import Path
@@ -10,15 +13,16 @@ from ...hub.files import WEIGHT_INDEX, files_at
 from ...ipc.settings import EngineSettings
 from ..models.common.config import Fields, ModelConfig
 from ..models.common.rope import DEFAULT_THETA, ORIGINAL, Rope
+from ..models.gemma3 import Gemma3Config
 from ..models.qwen2 import QwenWindows
 from ..models.registry import read_fields, text_part
-from .checkpoints.checkpoint import Safetensors
+from .checkpoints.safetensors import Safetensors
 
 YARN_KEYS = {"attn_factor": "attention_factor", "beta_fast": "beta_fast", "beta_slow": "beta_slow"}
 
 
 def misread_weights(settings: EngineSettings) -> Safetensors | None:
-    """It took those that an index names, or else all safetensors. None if that was right."""
+    """The files that an index names, or else all safetensors. None if those are the right ones."""
     path = Path(settings.model_path)
     if settings.dummy_weight or path.is_file():
         return None
@@ -36,9 +40,11 @@ def misread_config(path: Path, config: ModelConfig) -> ModelConfig:
         return _of_gguf(path, config)
     fields = text_part(read_fields(path / "config.json"))
     scaling, parameters = (fields.get(name) or {} for name in ("rope_scaling", "rope_parameters"))
-    if local := config.local_rope:
+    if isinstance(config, Gemma3Config):
         stated = (parameters.get("full_attention") or {}) | scaling
-        local = _llama3_context(local, parameters.get("sliding_attention") or {}, fields)
+        local = _llama3_context(
+            config.local_rope, parameters.get("sliding_attention") or {}, fields
+        )
         return replace(config, rope=_llama3_context(config.rope, stated, fields), local_rope=local)
     rope = _llama3_context(config.rope, scaling or parameters, fields)
     if scaling and not scaling.get("rope_theta") and not fields.get("rope_theta"):
@@ -57,7 +63,7 @@ def _llama3_context(rope: Rope, stated: Fields, fields: Fields) -> Rope:
 
 
 def _of_gguf(path: Path, config: ModelConfig) -> ModelConfig:
-    """It followed keys that llama.cpp passes over."""
+    """That release followed keys that llama.cpp ignores."""
     from .checkpoints.gguf.file import GgufFile
 
     file = GgufFile(path)

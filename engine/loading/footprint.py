@@ -1,18 +1,27 @@
 """How much memory a model's weights take once they are loaded."""
 
 from ..models.common.config import ModelConfig
+from ..models.common.specs import ExpertsSpec, KvHeads, QueryHeads
 from .checkpoints.checkpoint import WeightCount
-from .shard import Shard, shard_of
-
-CPU_KINDS = frozenset({"Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K"})  # these stay quantised
-INT8_BYTES = 1.07  # for a weight and its share of a scale, under --quantization int8
+from .shard import WHOLE, Shard
 
 
 def weight_bytes(
     config: ModelConfig, shard: Shard, kept: list[WeightCount], dense_bytes: float
 ) -> int:
     """Of a shard, if the `kept` weights stay quantised and each other one takes `dense_bytes`."""
-    total = shard_of(config, 0, 1).num_weights(config)
-    num_dense = total - sum(tally.weights for tally in kept)
-    size = num_dense * dense_bytes + sum(tally.size for tally in kept)
-    return int(size * shard.num_weights(config) / total)
+    total = num_weights(config, WHOLE)
+    num_dense = total - sum(count.weights for count in kept)
+    size = num_dense * dense_bytes + sum(count.size for count in kept)
+    return int(size * num_weights(config, shard) / total)
+
+
+def num_weights(config: ModelConfig, shard: Shard) -> int:
+    """In a shard's matrices. One side of each is the hidden state, so the other sides add up."""
+    sides = len(shard.vocabulary(config.vocab_size)) * (1 if config.tie_word_embeddings else 2)
+    for spec in config.attentions:  # queries and the output, keys and values
+        sides += 2 * len(shard.channels(QueryHeads(spec))) + 2 * len(shard.channels(KvHeads(spec)))
+    for mlp in config.mlps:
+        one = 3 * len(shard.channels(mlp))
+        sides += mlp.count * (one + 1) if isinstance(mlp, ExpertsSpec) else one  # 1: the router
+    return sides * config.hidden_size

@@ -1,47 +1,34 @@
-"""The operations that a back end provides for models to be built from.
+"""The kernels that a back end provides, from which `builder` makes a model's layers.
 
-`X` is the back end's own type for activations, [rows, width], with a row for each token of the
-step. An operation may overwrite its inputs. Weights arrive already cut to this rank's shard, in the
-checkpoint's dtype, and may be views of a mapped file: a back end keeps its own copy.
+Weights arrive already cut to this rank's shard, in the checkpoint's dtype, and may be views of a
+mapped file: a back end keeps its own copy. `X` is its type for activations.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Protocol
 
-from numpy.typing import NDArray
-
-from .formats.gguf_blocks import GgufBlocks
-
-X = TypeVar("X")
-Weight = NDArray[Any]  # not a tensor: the cpu back end starts seconds sooner without torch
-Matrix = Weight | GgufBlocks
-Gate = Literal["silu", "gelu_tanh"]
-
-
-class Norm(Protocol[X]):
-    def __call__(self, x: X, residual: X | None, /) -> tuple[X, X]:
-        """Add `x` to the residual stream. Returns (RMS norm of the sum, the sum)."""
-        ...
+from ..cache.spec import CacheSpec
+from ..models.common.builder import Norm, X
+from ..models.common.specs import Gate
+from .formats.matrix import Matrix, Weight
 
 
 @dataclass(frozen=True, slots=True)
-class Attention:
+class AttentionShard:
     """One layer's attention, on this rank's heads."""
 
     layer: int
     num_heads: int
-    num_kv_heads: int
-    head_dim: int
+    cache: CacheSpec
     frequencies: Weight  # of the rotary embedding, float32 [head_dim / 2]
     qk_norm: tuple[Weight, Weight] | None  # RMS norm weights [head_dim], applied before rotating
     eps: float
     scale: float  # of the scores
-    window: int | None  # a token sees this many keys, its own included; None: all
 
 
 @dataclass(frozen=True, slots=True)
-class Experts:
+class ExpertsShard:
     """A mixture of gated MLPs, each cut to this rank's part of its width."""
 
     router: Weight  # [experts, hidden]; the softmax of its logits weighs the experts
@@ -73,11 +60,11 @@ class Layers(Protocol[X]):
         """function(x @ gate.T) * (x @ up.T)."""
         ...
 
-    def experts(self, spec: Experts) -> Callable[[X], X]:
+    def experts(self, spec: ExpertsShard) -> Callable[[X], X]:
         """The weighted sum of down(silu(gate(x)) * up(x)) over each token's chosen experts."""
         ...
 
-    def attention(self, spec: Attention) -> Callable[[X], X]:
+    def attention(self, spec: AttentionShard) -> Callable[[X], X]:
         """Takes rows of [q | k | v]: rotates q and k, stores k and v, and attends causally."""
         ...
 

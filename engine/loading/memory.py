@@ -14,6 +14,7 @@ from msgspec import structs
 from ...ipc.errors import StartupError
 from ...ipc.memory import MemoryUse, size
 from ...ipc.sequences import EngineInfo
+from ..models.common.specs import ExpertsSpec
 from .checkpoints.checkpoint import WeightCount
 from .footprint import weight_bytes
 from .rank_setup import RankSetup
@@ -34,7 +35,7 @@ class MemoryNeeds:
     """What a back end takes on one rank."""
 
     page_size: int
-    head_bytes: int  # of one head's key or value in the pool
+    token_bytes: int  # of one token's KV in the pool
     value_bytes: int  # of a number of KV outside the pool
     bytes_per_weight: float  # unless its format is one of `kept_formats`
     kept_formats: frozenset[str] = frozenset()
@@ -60,18 +61,13 @@ class MemoryPlan:
     @staticmethod
     def of(setup: RankSetup, needs_of: NeedsOf, stored: Stored, free: int) -> "MemoryPlan":
         needs = needs_of(setup)
-        kept = [tally for kind, tally in stored.items() if kind in needs.kept_formats]
+        kept = [count for kind, count in stored.items() if kind in needs.kept_formats]
         weights = weight_bytes(setup.config, setup.shard, kept, needs.bytes_per_weight)
         length = setup.settings.max_prefill_length or LONGEST_PREFILL[setup.device_type]
         plan = MemoryPlan(setup, needs_of, stored, needs, free, weights, length)
-        while plan._prefill_is_dear() and (shorter := plan.with_shorter_prefill()):
+        while plan._prefill_takes_too_much() and (shorter := plan.with_shorter_prefill()):
             plan = shorter
         return plan
-
-    @property
-    def token_bytes(self) -> int:
-        layers, heads = self.setup.config.num_hidden_layers, self.setup.shard.kv_heads
-        return layers * 2 * len(heads) * self.needs.head_bytes
 
     @property
     def work_bytes(self) -> int:
@@ -92,13 +88,13 @@ class MemoryPlan:
         return self.num_pages * self.needs.page_size >= self.setup.max_context
 
     @property
-    def has_neighbours(self) -> bool:
-        """Other replicas may hold memory already, of which `free_bytes` then counts too little."""
+    def shares_memory(self) -> bool:
+        """Whether other replicas use the same memory. `free_bytes` may then be too low."""
         placement = self.setup.placement
         return self.setup.device_type == "cpu" and placement.local_count > placement.tp_size
 
     @property
-    def expanded_formats(self) -> str:
+    def dequantized_formats(self) -> str:
         return ", ".join(sorted(self.stored.keys() - self.needs.kept_formats))
 
     def with_shorter_prefill(self) -> "MemoryPlan | None":
@@ -111,7 +107,7 @@ class MemoryPlan:
     def measured(self, left_bytes: int) -> "MemoryPlan":
         """Where less was really left for the pool than planned, the measurement counts."""
         missing = self.left_bytes - left_bytes
-        if missing < 0 and self.has_neighbours:
+        if missing < 0 and self.shares_memory:
             return replace(self, free_bytes=self.free_bytes - missing)
         return replace(self, unplanned_bytes=max(missing, 0))
 
@@ -119,7 +115,10 @@ class MemoryPlan:
         """Why the model does not fit, if it does not."""
         settings, left = self.setup.settings, max(self.left_bytes, 0)
         if self.weight_bytes > self.free_bytes:
-            why = self.expanded_formats and f" with those in {self.expanded_formats} dequantised"
+            why = (
+                self.dequantized_formats
+                and f" with those in {self.dequantized_formats} dequantised"
+            )
             return (
                 f"the weights need {size(self.weight_bytes)} of {self.setup.device_type} "
                 f"memory{why}, but {size(self.free_bytes)} are free"
@@ -155,7 +154,7 @@ class MemoryPlan:
         return ", or with ".join(filter(None, found))
 
     def info(self, backend: str) -> EngineInfo:
-        """Of an engine that follows this plan on every rank."""
+        """Checks the plan, and describes an engine with the pages that every rank has room for."""
         self.check()
         return self.info_with(backend, self.setup.least_of_ranks(self.num_pages))
 
@@ -172,8 +171,8 @@ class MemoryPlan:
             max_prefill_length=self.max_prefill_length,
             kv_dtype="float32" if self.needs.value_bytes == 4 else "bfloat16",
             narrow_kv_dtype=None if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype,
-            has_experts=bool(config.mixture and config.mixture.layers),
-            kv_values=config.num_hidden_layers * 2 * config.num_key_value_heads * config.head_dim,
+            has_experts=any(isinstance(mlp, ExpertsSpec) for mlp in config.mlps),
+            kv_values=config.kv_layout.num_values,
             speculates=settings.speculation == "ngram"
             or (settings.speculation == "auto" and setup.device_type == "cpu"),
             memory=MemoryUse(
@@ -188,7 +187,7 @@ class MemoryPlan:
 
     @property
     def _page_bytes(self) -> int:
-        return self.needs.page_size * self.token_bytes
+        return self.needs.page_size * self.needs.token_bytes
 
     @property
     def _prefill_bytes(self) -> int:
@@ -199,7 +198,7 @@ class MemoryPlan:
         given = self.setup.settings.memory_ratio
         return given or DEFAULT_MEMORY_RATIO[self.setup.device_type]
 
-    def _prefill_is_dear(self) -> bool:
+    def _prefill_takes_too_much(self) -> bool:
         share = PREFILL_SHARE * (self.left_bytes + self._prefill_bytes)
         return self._prefill_bytes > share or self.shortfall() is not None
 

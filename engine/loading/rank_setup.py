@@ -1,6 +1,8 @@
-"""The model that a back end is asked to run, with the sizes that follow from the settings."""
+"""All that one rank knows before it loads: the model, the settings, its device and its shard."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,16 +11,18 @@ from msgspec import structs
 from ...ipc.errors import StartupError
 from ...ipc.sequences import EngineInfo
 from ...ipc.settings import EngineSettings, Placement
+from ..cache.spec import KvLayout
 from ..hardware import host
 from ..hardware.device import DeviceType
 from ..models.common.config import ModelConfig
-from .builder import ReportProgress
 from .checkpoints.checkpoint import Checkpoint
 from .checkpoints.opening import config_at, open_checkpoint
 from .shard import Shard, shard_of
 
 if TYPE_CHECKING:
     import torch
+
+ReportProgress = Callable[[str, int, int], None]  # (phase, done, total)
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,17 @@ class RankSetup:
             return torch.device("cpu")
         return torch.device("cuda", self.placement.local_index)
 
+    @cached_property
+    def kv_layout(self) -> KvLayout:
+        """The caches of this rank's heads."""
+        return KvLayout(tuple(map(self.shard.cache, self.config.attentions)))
+
+    @cached_property
+    def num_heads(self) -> int:
+        """This rank's query heads. The back ends need as many in every layer."""
+        (count,) = {len(self.shard.heads(spec)) for spec in self.config.attentions}
+        return count
+
     @property
     def max_context(self) -> int:
         return self.settings.max_seq_len_override or self.config.max_position_embeddings
@@ -68,7 +83,7 @@ class RankSetup:
         return host.free_memory() // self.placement.local_count
 
     def with_device_bytes(self, info: EngineInfo) -> EngineInfo:
-        """Once all is loaded. The ranks hold equal shares, near enough."""
+        """Adds the GPU memory in use once all is loaded, taking each rank's to equal this one's."""
         if self.device_type != "cuda":
             return info
         import torch
@@ -84,7 +99,7 @@ class RankSetup:
         return smallest(value)
 
     def open_checkpoint(self) -> Checkpoint:
-        checkpoint = open_checkpoint(self.settings, self.config)
+        checkpoint = open_checkpoint(self.settings)
         if checkpoint.quantized and self.settings.quantization != "none":
             types = ", ".join(sorted(checkpoint.quantized))
             raise StartupError(

@@ -1,74 +1,75 @@
 """Which part of the model each tensor-parallel rank holds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...ipc.errors import StartupError
+from ..cache.spec import CacheSpec
 from ..models.common.config import ModelConfig
+from ..models.common.specs import AttentionSpec, Channels, MlpSpec, QueryHeads
 
 MLP_GRANULE = 32  # shards are cut where the matrix kernels' tiles end
 
 
 @dataclass(frozen=True, slots=True)
 class Shard:
-    heads: range
-    kv_heads: range
-    mlp: range
-    expert: range  # of each expert's width, so that ranks have equal work however tokens are routed
-    vocabulary: range
+    rank: int
+    size: int  # the number of ranks
 
-    def num_weights(self, config: ModelConfig) -> int:
-        """In this rank's matrices."""
-        layers, mixture = config.num_hidden_layers, config.mixture
-        attention = 2 * (len(self.heads) + len(self.kv_heads)) * config.head_dim
-        mlps = [3 * len(self.mlp)] * layers
-        if mixture:
-            for layer in mixture.layers:
-                mlps[layer] = mixture.count * (3 * len(self.expert) + 1)  # 1 is the router's row
-        vocabulary = len(self.vocabulary) * (1 if config.tie_word_embeddings else 2)
-        return (layers * attention + sum(mlps) + vocabulary) * config.hidden_size
+    def kv_heads(self, spec: AttentionSpec) -> range:
+        """Uneven shares if need be. With more ranks than KV heads, several replicate one."""
+        count = spec.cache.num_kv_heads
+        if self.size <= count:
+            return _part(count, self.rank, self.size)
+        head = next(head for head in range(count) if self.rank in _part(self.size, head, count))
+        return range(head, head + 1)
+
+    def heads(self, spec: AttentionSpec) -> range:
+        """The query heads of its KV heads. Ranks that replicate one divide these among them."""
+        count, kv_heads = spec.cache.num_kv_heads, self.kv_heads(spec)
+        group = spec.num_heads // count
+        heads = range(kv_heads.start * group, kv_heads.stop * group)
+        if self.size <= count:
+            return heads
+        ranks = _part(self.size, kv_heads.start, count)
+        own = _part(group, self.rank - ranks.start, len(ranks))
+        return heads[own.start : own.stop]
+
+    def cache(self, spec: AttentionSpec) -> CacheSpec:
+        return replace(spec.cache, num_kv_heads=len(self.kv_heads(spec)))
+
+    def mlp(self, width: int) -> range:
+        """Every expert is cut so too, which gives ranks equal work however tokens are routed."""
+        granules = _part(_granules(width), self.rank, self.size)
+        return range(granules.start * MLP_GRANULE, min(granules.stop * MLP_GRANULE, width))
+
+    def channels(self, channels: Channels) -> range:
+        if isinstance(channels, MlpSpec):
+            return self.mlp(channels.width)
+        spec = channels.attention
+        heads = self.heads(spec) if isinstance(channels, QueryHeads) else self.kv_heads(spec)
+        return range(heads.start * spec.cache.head_dim, heads.stop * spec.cache.head_dim)
+
+    def vocabulary(self, vocab_size: int) -> range:
+        """All parts but the last are equally long, so gathered logits only need their end cut."""
+        width = -(-vocab_size // self.size)
+        return range(self.rank * width, min((self.rank + 1) * width, vocab_size))
+
+
+WHOLE = Shard(0, 1)
 
 
 def shard_of(config: ModelConfig, rank: int, size: int) -> Shard:
-    mlp, expert = config.intermediate_size, config.mixture.width if config.mixture else 0
-    most = min(config.num_attention_heads, _granules(mlp), _granules(expert or mlp))
+    most = min(
+        *(attention.num_heads for attention in config.attentions),
+        *(_granules(mlp.width) for mlp in config.mlps),
+    )
     if size > most:
         raise StartupError(f"--tp-size is {size}, but this model splits {most} ways at most")
-    heads, kv_heads = _heads(config.num_attention_heads, config.num_key_value_heads, rank, size)
-    return Shard(
-        heads,
-        kv_heads,
-        _mlp_part(mlp, rank, size),
-        _mlp_part(expert, rank, size),
-        vocabulary_part(config.vocab_size, rank, size),
-    )
-
-
-def vocabulary_part(vocab_size: int, rank: int, size: int) -> range:
-    """All parts but the last are equally long, so that gathered logits only need their end cut."""
-    width = -(-vocab_size // size)
-    return range(rank * width, min((rank + 1) * width, vocab_size))
-
-
-def _heads(num_heads: int, num_kv_heads: int, rank: int, size: int) -> tuple[range, range]:
-    group = num_heads // num_kv_heads
-    if size <= num_kv_heads:  # whole KV groups, unevenly if need be
-        kv_heads = _part(num_kv_heads, rank, size)
-        return range(kv_heads.start * group, kv_heads.stop * group), kv_heads
-    # Several ranks replicate one KV head and divide its query heads.
-    kv_head = next(h for h in range(num_kv_heads) if rank in _part(size, h, num_kv_heads))
-    ranks = _part(size, kv_head, num_kv_heads)
-    heads = _part(group, rank - ranks.start, len(ranks))
-    first = kv_head * group
-    return range(first + heads.start, first + heads.stop), range(kv_head, kv_head + 1)
+    return Shard(rank, size)
 
 
 def _granules(width: int) -> int:
     return -(-width // MLP_GRANULE)
-
-
-def _mlp_part(width: int, rank: int, size: int) -> range:
-    granules = _part(_granules(width), rank, size)
-    return range(granules.start * MLP_GRANULE, min(granules.stop * MLP_GRANULE, width))
 
 
 def _part(total: int, index: int, count: int) -> range:

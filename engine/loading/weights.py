@@ -1,14 +1,13 @@
 """Loads a rank's weights into a back end, once the memory plan says that they fit."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import replace
 
 from ...ipc.memory import size
-from ..models.registry import FAMILIES
-from .builder import Builder
-from .footprint import CPU_KINDS
-from .layers import Layers, X
+from ..models.common.builder import CausalLM, X
+from .builder import build_model
+from .formats.gguf_blocks import CPU_KINDS
+from .layers import Layers
 from .memory import MemoryPlan, NeedsOf
 from .rank_setup import RankSetup
 
@@ -17,20 +16,18 @@ log = logging.getLogger(__name__)
 
 def load_weights(
     setup: RankSetup, layers: Layers[X], needs_of: NeedsOf
-) -> tuple[Callable[[], X], MemoryPlan]:
-    """Returns the forward pass too."""
+) -> tuple[CausalLM[X], MemoryPlan]:
     checkpoint = setup.open_checkpoint()
     plan = MemoryPlan.of(setup, needs_of, checkpoint.quantized, setup.free_memory())
     plan = replace(plan, max_prefill_length=setup.least_of_ranks(plan.max_prefill_length))
-    if plan.weight_bytes > plan.free_bytes or not plan.has_neighbours:  # else once it is measured
+    if plan.weight_bytes > plan.free_bytes or not plan.shares_memory:  # else once it is measured
         plan.check()
-    if plan.expanded_formats and setup.placement.rank == 0:
+    if plan.dequantized_formats and setup.placement.rank == 0:
         log.warning(
             "WARNING: dequantising the %s weights, so that the model takes %s: "
             "only the cpu back end keeps weights quantised, and only %s",
-            plan.expanded_formats,
+            plan.dequantized_formats,
             size(plan.weight_bytes),
             ", ".join(sorted(CPU_KINDS)),
         )
-    builder = Builder(setup.config, checkpoint, layers, setup.shard, setup.report)
-    return FAMILIES[setup.config.model_type](builder), plan
+    return build_model(setup.config, checkpoint, layers, setup.shard, setup.report), plan

@@ -1,38 +1,63 @@
 """Gemma 3's text model: local and global layers, with a norm on both sides of each sublayer."""
 
-import dataclasses
-from typing import ClassVar, Generic
+from typing import Any, ClassVar, Generic
 
+import numpy as np
 from msgspec import convert
-from msgspec.structs import replace
+from numpy.typing import NDArray
 
-from ..loading.builder import Builder
-from ..loading.checkpoints.tying import root_of
-from ..loading.layers import X
+from .common.builder import Builder, CausalLM, X
 from .common.config import Count, Fields, ModelConfig
-from .common.rope import Positive
+from .common.gguf import GgufArchitecture
+from .common.rope import Positive, Rope
+from .common.specs import AttentionSpec, MlpSpec, NormSpec
 from .common.windows import Windows
 from .gemma3_ropes import global_rope, local_rope
+from .llama import GGUF_ATTENTION, GGUF_MLP, SelfAttention, gated_mlp
+from .qwen3 import GGUF_QK_NORMS
+
+# The text model on its own, and in the two spellings of a multimodal checkpoint.
+ROOTS = ("model", "language_model.model", "model.language_model")
+HEADS = ("lm_head", "language_model.lm_head")
+WINDOW_PATTERN = 6  # the last layer of every so many is global
+LAYERS_OF_27B = 62  # the one size whose scores are not scaled by its heads' width
+GGUF_NORMS = {
+    "post_attention_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+}
 
 
-class LocalLayers(Windows, kw_only=True):
-    sliding_window_pattern: Count = 6  # the last layer of every so many is global
+class Gemma3Gguf(GgufArchitecture):
+    name = "gemma3"
+    layer_names = GGUF_ATTENTION | GGUF_QK_NORMS | GGUF_MLP | GGUF_NORMS
+
+    def own_fields(self) -> Fields:
+        slides = WINDOW_PATTERN if self.window_pattern is None else self.window_pattern
+        if isinstance(slides, int):
+            slides = [(layer + 1) % slides > 0 for layer in range(self.block_count)]
+        is_27b = self.block_count == LAYERS_OF_27B
+        divisor = self.embedding_length // self.heads if is_27b else self.head_dim
+        return {
+            "query_pre_attn_scalar": divisor,
+            "sliding_window": self.window or None,
+            "layer_types": [
+                "sliding_attention" if self.window and each else "full_attention" for each in slides
+            ],
+            "rope_local_base_freq": self.window_theta,
+        }
+
+    def restore(self, tensor: str, values: NDArray[Any]) -> NDArray[Any]:
+        """The file has the norms' offset of 1 folded in."""
+        return values.astype(np.float32) - 1 if tensor.endswith("norm.weight") else values
+
+
+class Gemma3Fields(Windows, kw_only=True):
+    sliding_window_pattern: Count = WINDOW_PATTERN
     query_pre_attn_scalar: Positive = 256
 
 
-class Gemma3Block(Generic[X]):
-    def __init__(self, build: Builder[X], name: str, layer: int) -> None:
-        self.pre_attention_norm = build.norm(f"{name}.input_layernorm")
-        self.qkv = build.qkv(f"{name}.self_attn")
-        self.attend = build.attention(f"{name}.self_attn", layer, qk_norm=True)
-        self.attention_out = build.attention_out(f"{name}.self_attn.o_proj")
-        self.post_attention_norm = build.norm(f"{name}.post_attention_layernorm")
-        self.pre_mlp_norm = build.norm(f"{name}.pre_feedforward_layernorm")
-        self.mlp = build.mlp(f"{name}.mlp")
-        self.post_mlp_norm = build.norm(f"{name}.post_feedforward_layernorm")
-
-
-class Gemma3(Generic[X]):
+class Gemma3Config(ModelConfig, frozen=True, kw_only=True):
     defaults: ClassVar[Fields] = {  # a multimodal config omits whatever equals these
         "vocab_size": 262208,
         "hidden_size": 2304,
@@ -48,39 +73,89 @@ class Gemma3(Generic[X]):
     }
     activation_field = "hidden_activation"
     activations = ("gelu_pytorch_tanh", "gelu_new")
-    rope = staticmethod(global_rope)
+    gguf = Gemma3Gguf
+    read_rope = staticmethod(global_rope)
+
+    local_rope: Rope  # of the layers that have a window
+    score_divisor: float
 
     @staticmethod
-    def configure(config: ModelConfig, fields: Fields) -> ModelConfig:
-        local = convert(fields, LocalLayers)
-        return replace(
-            config,
-            windows=local.of_layers(lambda layer: (layer + 1) % local.sliding_window_pattern > 0),
-            local_rope=local_rope(fields),
-            score_divisor=local.query_pre_attn_scalar,
-            gate="gelu_tanh",
+    def unwrap(fields: Fields) -> Fields | None:
+        if fields.get("model_type") != "gemma3":
+            return None
+        whole = ("quantization_config", "tie_word_embeddings", "is_causal", "configuration_files")
+        outer = {name: fields[name] for name in whole if fields.get(name) is not None}
+        implied = {"model_type": "gemma3_text", "tie_word_embeddings": True}
+        return dict(fields.get("text_config") or {}) | implied | outer
+
+    @staticmethod
+    def read_own(fields: Fields) -> Fields:
+        own = convert(fields, Gemma3Fields)
+        return {
+            "windows": own.of_layers(lambda layer: (layer + 1) % own.sliding_window_pattern > 0),
+            "local_rope": local_rope(fields),
+            "score_divisor": own.query_pre_attn_scalar,
+        }
+
+    @property
+    def norm(self) -> NormSpec:
+        return NormSpec(self.rms_norm_eps, offset=1.0)
+
+    def attention(self, layer: int) -> AttentionSpec:
+        return AttentionSpec(
+            layer=layer,
+            num_heads=self.num_attention_heads,
+            cache=self.cache(layer),
+            rope=self.local_rope if self.cache(layer).window else self.rope,
+            scale=self.score_divisor**-0.5,
+            qk_norm=self.norm,
+            qkv_bias=self.attention_bias,
+            out_bias=self.attention_bias,
         )
 
-    def __init__(self, build: Builder[X]) -> None:
-        build = dataclasses.replace(build, norm_offset=1.0)
-        root = root_of(build.checkpoint)
-        self.embed, self.unembed = build.vocabulary(scale=build.config.hidden_size**0.5)
-        self.blocks = [Gemma3Block(build, f"{root}.layers.{n}", n) for n in build.layers()]
-        self.norm = build.norm(f"{root}.norm")
-        self.keep_outputs = build.keep_outputs
-        build.finish()
+    def mlp(self, layer: int) -> MlpSpec:
+        return MlpSpec(self.intermediate_size, "gelu_tanh")
 
-    def __call__(self) -> X:
-        """The logits of the step's output rows, [outputs, vocabulary]."""
-        x = self.embed()  # [tokens, hidden]
+    def model(self, build: Builder[X]) -> CausalLM[X]:
+        root = next((name for name in ROOTS if build.has(f"{name}.norm.weight")), ROOTS[0])
+        lm_head = next((name for name in HEADS if build.has(f"{name}.weight")), HEADS[0])
+        embed, head = build.vocabulary(f"{root}.embed_tokens", lm_head, self.hidden_size**0.5)
+        return CausalLM(embed, Gemma3(self, build.at(root)), head)
+
+    def ropes(self) -> dict[str, Rope]:
+        return {"": self.rope, "local": self.local_rope}
+
+    def describe(self) -> str:
+        return f" score_divisor={self.score_divisor:.9g}" + super().describe()
+
+
+class Gemma3Block(Generic[X]):
+    def __init__(self, config: Gemma3Config, build: Builder[X], layer: int) -> None:
+        build = build.at(f"layers.{layer}")
+        self.pre_attention_norm = build.norm("input_layernorm", config.norm)
+        self.attention = SelfAttention(build.at("self_attn"), config.attention(layer))
+        self.post_attention_norm = build.norm("post_attention_layernorm", config.norm)
+        self.pre_mlp_norm = build.norm("pre_feedforward_layernorm", config.norm)
+        self.mlp = gated_mlp(build.at("mlp"), config.mlp(layer))
+        self.post_mlp_norm = build.norm("post_feedforward_layernorm", config.norm)
+
+
+class Gemma3(Generic[X]):
+    def __init__(self, config: Gemma3Config, build: Builder[X]) -> None:
+        layers = build.progress(config.num_hidden_layers)
+        self.blocks = [Gemma3Block(config, build, layer) for layer in layers]
+        self.norm = build.norm("norm", config.norm)
+        self.keep_outputs = build.keep_outputs()
+
+    def __call__(self, x: X) -> X:
         residual: X | None = None
         for block in self.blocks:
-            x, residual = block.pre_attention_norm(x, residual)
-            x = block.attend(block.qkv(x))  # [tokens, heads * head_dim]
+            x, residual = block.pre_attention_norm(x, residual)  # [tokens, hidden]
+            x = block.attention.attend(block.attention.qkv(x))  # [tokens, heads * head_dim]
             if block is self.blocks[-1]:  # all KV is stored, so the other rows are done
                 x, residual = self.keep_outputs(x), self.keep_outputs(residual)
-            x, _ = block.post_attention_norm(block.attention_out(x), None)
+            x, _ = block.post_attention_norm(block.attention.out(x), None)
             x, residual = block.pre_mlp_norm(x, residual)
             x, _ = block.post_mlp_norm(block.mlp(x), None)
         x, _ = self.norm(x, residual)
-        return self.unembed(x)
+        return x

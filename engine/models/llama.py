@@ -3,58 +3,106 @@
 from collections.abc import Callable
 from typing import ClassVar, Generic
 
-from ..loading.builder import Builder
-from ..loading.layers import X
+import numpy as np
+from numpy.typing import NDArray
+
+from .common.builder import Builder, CausalLM, Op, X
 from .common.config import Fields, ModelConfig
-from .common.rope import only_rope
+from .common.gguf import GgufArchitecture
+from .common.specs import AttentionSpec, KvHeads, MlpSpec, NormSpec, QueryHeads
+
+GGUF_ATTENTION = {
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+    "post_attention_layernorm": "ffn_norm",
+}
+GGUF_MLP = {"mlp.gate_proj": "ffn_gate", "mlp.up_proj": "ffn_up", "mlp.down_proj": "ffn_down"}
+
+
+class LlamaGguf(GgufArchitecture):
+    name = "llama"
+    layer_names = GGUF_ATTENTION | GGUF_MLP
+    biased = ("attn_q", "attn_k", "attn_v", "attn_output")
+
+    def row_order(self, tensor: str, num_rows: int) -> NDArray[np.intp] | None:
+        if ".q_proj." not in tensor and ".k_proj." not in tensor:
+            return None
+        # llama.cpp rotates neighbours together, so its files interleave each head's halves.
+        return np.arange(num_rows).reshape(-1, self.head_dim // 2, 2).swapaxes(1, 2).ravel()
+
+
+class LlamaConfig(ModelConfig, frozen=True):
+    gguf: ClassVar[type[GgufArchitecture] | None] = LlamaGguf
+
+    @staticmethod
+    def read_own(fields: Fields) -> Fields:
+        if fields.get("mlp_bias"):
+            raise ValueError("biases in the MLP (mlp_bias) are not supported")
+        return {}
+
+    def attention(self, layer: int) -> AttentionSpec:
+        return AttentionSpec(
+            layer=layer,
+            num_heads=self.num_attention_heads,
+            cache=self.cache(layer),
+            rope=self.rope,
+            scale=self.head_dim**-0.5,
+            qkv_bias=self.attention_bias,
+            out_bias=self.attention_bias,
+        )
+
+    def mlp(self, layer: int) -> MlpSpec:
+        return MlpSpec(self.intermediate_size, "silu")
+
+    def model(self, build: Builder[X]) -> CausalLM[X]:
+        embed, head = build.vocabulary("model.embed_tokens", "lm_head")
+        return CausalLM(embed, Llama(self, build.at("model"), gated_mlp), head)
+
+
+MakeMlp = Callable[[Builder[X], MlpSpec], Op[X]]
+
+
+def gated_mlp(build: Builder[X], spec: MlpSpec) -> Op[X]:
+    gate_up = build.gated_linear("gate_proj", "up_proj", spec)
+    down = build.linear_from("down_proj", spec)
+    return lambda x: down(gate_up(x))
+
+
+class SelfAttention(Generic[X]):
+    def __init__(self, build: Builder[X], spec: AttentionSpec) -> None:
+        q, kv = QueryHeads(spec), KvHeads(spec)
+        self.qkv = build.linear_to({"q_proj": q, "k_proj": kv, "v_proj": kv}, bias=spec.qkv_bias)
+        self.attend = build.attention(spec, "q_norm", "k_norm")
+        self.out = build.linear_from("o_proj", q, bias=spec.out_bias)
 
 
 class LlamaBlock(Generic[X]):
-    def __init__(self, model: "Llama[X]", build: Builder[X], layer: int) -> None:
-        name = f"model.layers.{layer}"
-        self.attention_norm = build.norm(f"{name}.input_layernorm")
-        self.qkv = build.qkv(f"{name}.self_attn", bias=model.qkv_bias)
-        self.attend = build.attention(f"{name}.self_attn", layer, qk_norm=model.qk_norm)
-        self.attention_out = build.attention_out(f"{name}.self_attn.o_proj")
-        self.mlp_norm = build.norm(f"{name}.post_attention_layernorm")
-        self.mlp = model.mlp(build, f"{name}.mlp", layer)
+    def __init__(self, config: ModelConfig, build: Builder[X], layer: int, mlp: MakeMlp[X]) -> None:
+        build, norm = build.at(f"layers.{layer}"), NormSpec(config.rms_norm_eps)
+        self.attention_norm = build.norm("input_layernorm", norm)
+        self.attention = SelfAttention(build.at("self_attn"), config.attention(layer))
+        self.mlp_norm = build.norm("post_attention_layernorm", norm)
+        self.mlp = mlp(build.at("mlp"), config.mlp(layer))
 
 
 class Llama(Generic[X]):
-    defaults: ClassVar[Fields] = {}  # of fields that config.json leaves out
-    activation_field = "hidden_act"
-    activations = ("silu", "swish")  # the names of the one that runs
-    rope = staticmethod(only_rope)
-    qkv_bias = False  # whether q, k and v have biases even without `attention_bias`
-    qk_norm = False
+    def __init__(self, config: ModelConfig, build: Builder[X], mlp: MakeMlp[X]) -> None:
+        layers = build.progress(config.num_hidden_layers)
+        self.blocks = [LlamaBlock(config, build, layer, mlp) for layer in layers]
+        self.norm = build.norm("norm", NormSpec(config.rms_norm_eps))
+        self.keep_outputs = build.keep_outputs()
 
-    @staticmethod
-    def configure(config: ModelConfig, fields: Fields) -> ModelConfig:
-        """Add what only this family's `fields` say. Raises ValueError if they make no sense."""
-        if fields.get("mlp_bias"):
-            raise ValueError("biases in the MLP (mlp_bias) are not supported")
-        return config
-
-    def __init__(self, build: Builder[X]) -> None:
-        self.embed, self.unembed = build.vocabulary()
-        self.blocks = [LlamaBlock(self, build, layer) for layer in build.layers()]
-        self.norm = build.norm("model.norm")
-        self.keep_outputs = build.keep_outputs
-        build.finish()
-
-    def mlp(self, build: Builder[X], name: str, layer: int) -> Callable[[X], X]:
-        return build.mlp(name)
-
-    def __call__(self) -> X:
-        """The logits of the step's output rows, [outputs, vocabulary]."""
-        x = self.embed()  # [tokens, hidden]
+    def __call__(self, x: X) -> X:
         residual: X | None = None
         for block in self.blocks:
-            x, residual = block.attention_norm(x, residual)
-            x = block.attend(block.qkv(x))  # [tokens, heads * head_dim]
+            x, residual = block.attention_norm(x, residual)  # [tokens, hidden]
+            x = block.attention.attend(block.attention.qkv(x))  # [tokens, heads * head_dim]
             if block is self.blocks[-1]:  # all KV is stored, so the other rows are done
                 x, residual = self.keep_outputs(x), self.keep_outputs(residual)
-            x, residual = block.mlp_norm(block.attention_out(x), residual)
+            x, residual = block.mlp_norm(block.attention.out(x), residual)
             x = block.mlp(x)
         x, _ = self.norm(x, residual)
-        return self.unembed(x)
+        return x

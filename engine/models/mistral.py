@@ -3,18 +3,17 @@
 from typing import ClassVar
 
 from msgspec import convert
-from msgspec.structs import replace
 
-from ..loading.layers import X
-from .common.config import Fields, ModelConfig
+from .common.config import Fields
 from .common.windows import Windows
-from .llama import Llama
+from .llama import LlamaConfig
 
 
-class Mistral(Llama[X]):
+class MistralConfig(LlamaConfig, frozen=True):
     defaults: ClassVar[Fields] = {"num_key_value_heads": 8, "max_position_embeddings": 131072}
+    gguf = None  # llama.cpp stores it as a Llama
 
     @staticmethod
-    def configure(config: ModelConfig, fields: Fields) -> ModelConfig:
+    def read_own(fields: Fields) -> Fields:
         windows = convert(fields, Windows).of_layers_from(0)
-        return replace(config, windows=windows, attention_bias=False)  # whatever the field says
+        return {"windows": windows, "attention_bias": False}  # whatever the field says

@@ -1,14 +1,15 @@
 """The Qwen2 architecture, which is Qwen2.5's too: Llama with biases on queries, keys and values."""
 
+from dataclasses import replace
 from typing import ClassVar
 
 from msgspec import convert
-from msgspec.structs import replace
 
-from ..loading.layers import X
-from .common.config import Fields, ModelConfig
+from .common.config import Fields
+from .common.gguf import GgufArchitecture
+from .common.specs import AttentionSpec
 from .common.windows import Windows
-from .llama import Llama
+from .llama import GGUF_ATTENTION, GGUF_MLP, LlamaConfig
 
 
 class QwenWindows(Windows, kw_only=True):
@@ -23,12 +24,20 @@ class QwenWindows(Windows, kw_only=True):
         return self.of_layers_from(self.max_window_layers or 0)
 
 
-class Qwen2(Llama[X]):
+class Qwen2Gguf(GgufArchitecture):
+    name = "qwen2"
+    layer_names = GGUF_ATTENTION | GGUF_MLP
+    biased = ("attn_q", "attn_k", "attn_v")
+
+
+class Qwen2Config(LlamaConfig, frozen=True):
     defaults: ClassVar[Fields] = {"max_position_embeddings": 32768}
-    qkv_bias = True
+    gguf = Qwen2Gguf
 
     @staticmethod
-    def configure(config: ModelConfig, fields: Fields) -> ModelConfig:
-        windows = convert(fields, QwenWindows).of_late_layers()
+    def read_own(fields: Fields) -> Fields:
         # Some conversions set attention_bias to mean q, k and v. The output never has a bias.
-        return replace(config, windows=windows, attention_bias=False)
+        return {"windows": convert(fields, QwenWindows).of_late_layers(), "attention_bias": False}
+
+    def attention(self, layer: int) -> AttentionSpec:
+        return replace(super().attention(layer), qkv_bias=True)

@@ -1,19 +1,43 @@
 """The Qwen3-MoE architecture: Qwen3 with each token routed to a few of many small MLPs."""
 
-from collections.abc import Callable
 from typing import ClassVar
 
 from msgspec import Struct, convert
 from msgspec.structs import replace
 
-from ..loading.builder import Builder
-from ..loading.layers import X
-from .common.config import Count, Fields, Mixture, ModelConfig
+from .common.builder import Builder, CausalLM, Op, X
+from .common.config import Count, Fields
+from .common.specs import ExpertsSpec, MlpSpec
+from .llama import GGUF_ATTENTION, Llama, gated_mlp
 from .qwen2 import QwenWindows
-from .qwen3 import Qwen3
+from .qwen3 import GGUF_QK_NORMS, Qwen3Config, Qwen3Gguf
+
+GGUF_EXPERTS = {
+    "mlp.gate": "ffn_gate_inp",
+    "mlp.experts.{}.gate_proj": "ffn_gate_exps",
+    "mlp.experts.{}.up_proj": "ffn_up_exps",
+    "mlp.experts.{}.down_proj": "ffn_down_exps",
+}
+
+
+class Qwen3MoeGguf(Qwen3Gguf):
+    name = "qwen3moe"
+    layer_names = GGUF_ATTENTION | GGUF_QK_NORMS | GGUF_EXPERTS
+
+    def own_fields(self) -> Fields:
+        width = self.feed_forward_length // max(self.expert_used_count, 1)
+        return {
+            "num_experts": self.expert_count,
+            "num_experts_per_tok": self.expert_used_count,
+            "moe_intermediate_size": self.expert_feed_forward_length or width,
+            "norm_topk_prob": True,
+        }
 
 
 class Routing(Struct):
+    """The fields of config.json about experts."""
+
+    num_hidden_layers: int
     num_experts: Count = 128
     num_local_experts: Count | None = None  # the same, as transformers 5 spells it
     num_experts_per_tok: Count = 8
@@ -22,39 +46,56 @@ class Routing(Struct):
     decoder_sparse_step: Count = 1
     mlp_only_layers: list[int] | None = None
 
-    def mixture(self, num_layers: int) -> Mixture:
-        count, step = self.num_local_experts or self.num_experts, self.decoder_sparse_step
-        if self.num_experts_per_tok > count:
-            raise ValueError(f"a token cannot take {self.num_experts_per_tok} of {count} experts")
-        dense = self.mlp_only_layers or []
-        return Mixture(
-            count=count,
-            top_k=self.num_experts_per_tok,
-            width=self.moe_intermediate_size,
-            normalize=self.norm_topk_prob,
-            layers=tuple(n for n in range(step - 1, num_layers, step) if n not in dense),
-        )
+    def experts(self) -> ExpertsSpec:
+        count, top_k = self.num_local_experts or self.num_experts, self.num_experts_per_tok
+        if top_k > count:
+            raise ValueError(f"a token cannot take {top_k} of {count} experts")
+        width = self.moe_intermediate_size
+        return ExpertsSpec(width, count=count, top_k=top_k, normalize=self.norm_topk_prob)
+
+    def routed(self) -> tuple[bool, ...]:
+        step, dense = self.decoder_sparse_step, self.mlp_only_layers or []
+        return tuple((n + 1) % step == 0 and n not in dense for n in range(self.num_hidden_layers))
 
 
-class Qwen3Moe(Qwen3[X]):
+class Qwen3MoeConfig(Qwen3Config, frozen=True, kw_only=True):
     defaults: ClassVar[Fields] = {
         "intermediate_size": 6144,
         "num_key_value_heads": 4,
         "max_position_embeddings": 32768,
     }
+    gguf = Qwen3MoeGguf
+
+    experts: ExpertsSpec
+    routed: tuple[bool, ...]  # for each layer, whether experts take the place of its MLP
 
     @staticmethod
-    def configure(config: ModelConfig, fields: Fields) -> ModelConfig:
+    def read_own(fields: Fields) -> Fields:
         # All layers have the window or none has: transformers does not look at their types.
-        windows = replace(convert(fields, QwenWindows), layer_types=None)
-        return replace(
-            config,
-            windows=windows.of_layers_from(0),
-            mixture=convert(fields, Routing).mixture(config.num_hidden_layers),
+        windows = replace(convert(fields, QwenWindows), layer_types=None).of_layers_from(0)
+        routing = convert(fields, Routing)
+        return {"windows": windows, "experts": routing.experts(), "routed": routing.routed()}
+
+    def mlp(self, layer: int) -> MlpSpec:
+        return self.experts if self.routed[layer] else super().mlp(layer)
+
+    def model(self, build: Builder[X]) -> CausalLM[X]:
+        embed, head = build.vocabulary("model.embed_tokens", "lm_head")
+        return CausalLM(embed, Llama(self, build.at("model"), experts_or_mlp), head)
+
+    def describe(self) -> str:
+        experts, routed = self.experts, "".join(f"{each:d}" for each in self.routed)
+        return super().describe() + (
+            f" experts={experts.count} top_k={experts.top_k} expert_mlp={experts.width}"
+            f" normalize={experts.normalize:d} routed={routed}"
         )
 
-    def mlp(self, build: Builder[X], name: str, layer: int) -> Callable[[X], X]:
-        mixture = build.config.mixture
-        if mixture and layer in mixture.layers:
-            return build.experts(name, mixture)
-        return super().mlp(build, name, layer)
+
+def experts_or_mlp(build: Builder[X], spec: MlpSpec) -> Op[X]:
+    if not isinstance(spec, ExpertsSpec):
+        return gated_mlp(build, spec)
+    if build.has("experts.gate_up_proj") and not build.has("experts.0.up_proj.weight"):
+        # As transformers 5 holds them in memory.
+        return build.stacked_experts(spec, "gate", "experts.gate_up_proj", "experts.down_proj")
+    names = "experts.{}.gate_proj", "experts.{}.up_proj", "experts.{}.down_proj"
+    return build.experts(spec, "gate", *names)

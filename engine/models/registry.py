@@ -2,29 +2,28 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from msgspec.structs import asdict, replace
 
 from ...ipc.errors import StartupError
-from .common.config import Count, Fields, ModelConfig, Shared
+from .common.config import Count, Fields, ModelConfig, SharedFields
 from .common.rope import Rope
 from .common.unsupported import unsupported_field, unsupported_shape
-from .gemma3 import Gemma3
-from .llama import Llama
-from .mistral import Mistral
-from .qwen2 import Qwen2
-from .qwen3 import Qwen3
-from .qwen3_moe import Qwen3Moe
+from .gemma3 import Gemma3Config
+from .llama import LlamaConfig
+from .mistral import MistralConfig
+from .qwen2 import Qwen2Config
+from .qwen3 import Qwen3Config
+from .qwen3_moe import Qwen3MoeConfig
 
-FAMILIES: dict[str, type[Llama[Any] | Gemma3[Any]]] = {
-    "llama": Llama,
-    "mistral": Mistral,
-    "qwen2": Qwen2,
-    "qwen3": Qwen3,
-    "qwen3_moe": Qwen3Moe,
-    "gemma3_text": Gemma3,
+FAMILIES: dict[str, type[ModelConfig]] = {  # by config.json's model_type
+    "llama": LlamaConfig,
+    "mistral": MistralConfig,
+    "qwen2": Qwen2Config,
+    "qwen3": Qwen3Config,
+    "qwen3_moe": Qwen3MoeConfig,
+    "gemma3_text": Gemma3Config,
 }
 
 
@@ -51,8 +50,8 @@ def config_from(fields: Fields, source: str) -> ModelConfig:
                 f"Stoker runs {', '.join(FAMILIES)}"
             )
         fields = family.defaults | fields
-        shared = _shared_part(fields, family.rope(fields))
-        config = _with_yarn_context(family.configure(shared, fields))
+        shared = _shared_fields(fields, family.read_rope(fields))
+        config = _with_yarn_context(family(**shared | family.read_own(fields)))
         problem = unsupported_field(fields, family.activations, family.activation_field)
         problem = problem or unsupported_shape(config)
     except (ValueError, TypeError, ArithmeticError, RecursionError, msgspec.MsgspecError) as error:
@@ -63,23 +62,18 @@ def config_from(fields: Fields, source: str) -> ModelConfig:
 
 
 def text_part(fields: Fields) -> Fields:
-    """A multimodal Gemma 3 nests its text model's fields, except those about the whole file."""
-    if fields.get("model_type") != "gemma3":
-        return fields
-    whole = ("quantization_config", "tie_word_embeddings", "is_causal", "configuration_files")
-    outer = {name: fields[name] for name in whole if fields.get(name) is not None}
-    implied = {"model_type": "gemma3_text", "tie_word_embeddings": True}
-    return dict(fields.get("text_config") or {}) | implied | outer
+    """The fields of the text model, which a multimodal one nests in its own."""
+    return next(filter(None, (family.unwrap(fields) for family in FAMILIES.values())), fields)
 
 
-def _shared_part(fields: Fields, rope: Rope) -> ModelConfig:
+def _shared_fields(fields: Fields, rope: Rope) -> Fields:
     """What all families spell alike, with the values that are implied."""
     fields = {name: value for name, value in fields.items() if value is not None}
     heads, hidden = fields.get("num_attention_heads"), fields.get("hidden_size")
     if isinstance(heads, int) and isinstance(hidden, int) and heads > 0:
         fields.setdefault("num_key_value_heads", heads)
         fields.setdefault("head_dim", hidden // heads)
-    return ModelConfig(**asdict(msgspec.convert(fields | {"rope": rope}, Shared)))
+    return asdict(msgspec.convert(fields | {"rope": rope}, SharedFields))
 
 
 def _with_yarn_context(config: ModelConfig) -> ModelConfig:

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from stoker.engine.loading.checkpoints.checkpoint import Safetensors
+from stoker.engine.loading.checkpoints.safetensors import Safetensors
 from stoker.hub.files import files_at
 from stoker.hub.find import find_model
 from stoker.ipc.errors import StartupError

@@ -7,6 +7,7 @@ So a wrong page, a missed copy or a wrong order changes the output.
 from collections import deque
 from dataclasses import dataclass, field
 
+from stoker.engine.cache.spec import CacheSpec, KvLayout
 from stoker.engine.cache.tiers.disk.model import KvModel
 from stoker.engine.step import MAX_SCORED_TOKENS, NO_TOKEN, StepResult, mask_bytes
 from stoker.ipc.sampling import Logprobs, Sampling
@@ -37,7 +38,9 @@ def engine_info(
 
 
 def kv_model(weights="fake"):
-    return KvModel((1, 2, 1, 4), "BF16", VOCAB_SIZE + 1, lambda: {"weights": weights})
+    return KvModel(
+        KvLayout((CacheSpec(1, 4),)), "BF16", VOCAB_SIZE + 1, lambda: {"weights": weights}
+    )
 
 
 def encode_kv(kv):

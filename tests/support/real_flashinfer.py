@@ -67,6 +67,7 @@ def plan(shape, num_sms):
     heads = Heads(*shape, BF16, BF16, frozenset({None, WINDOW}))
     inputs, rng = Inputs(INFO, heads.windows, torch.device("cpu")), random.Random(0)
     attention, captured, levels = PagedAttention(heads, inputs, SLOTS), {}, set()
+    split_rows = heads.most_split_rows(torch.device("cpu"))
 
     def run(layout, for_graph):
         """Returns the most parts into which a prefix of the cascade is split."""
@@ -93,13 +94,16 @@ def plan(shape, num_sms):
             real = rng.randint(size // 2 + 1, size)
             lengths = [int(longest ** rng.random()) + 1 for _ in range(real)]
             step, table = _step(rng, lengths, prefixes)
-            run(BatchLayout.of(step, table, [0] * (size - real), heads.windows), for_graph=True)
+            run(
+                BatchLayout.of(step, table, [0] * (size - real), heads.windows, split_rows),
+                for_graph=True,
+            )
             if real < SLOTS:
                 rows = rng.choice((1, 128, 16384))
                 step.chunks = [Chunk(real, rng.choice((0, 32768)), [0] * rows, True)]
-            run(BatchLayout.of(step, table, [], heads.windows), for_graph=False)
+            run(BatchLayout.of(step, table, [], heads.windows, split_rows), for_graph=False)
     step, table = _step(rng, [100_000, *[500] * 63], prefixes=0)
-    parts = run(BatchLayout.of(step, table, [], heads.windows), for_graph=True)
+    parts = run(BatchLayout.of(step, table, [], heads.windows, split_rows), for_graph=True)
     return {"levels": sorted(levels), "parts_of_a_long_row": parts}
 
 

@@ -11,19 +11,19 @@ from ...models.common.config import ModelConfig
 if TYPE_CHECKING:
     from torch import Tensor
 
-# [tokens, layers, keys or values, kv_heads, head_dim], as integers of equal width
-Kv = NDArray[Any]
+Kv = NDArray[Any]  # [tokens, *KvLayout.token_shape], as integers of equal width
 
 
 class KvExchange:
     def __init__(self, config: ModelConfig, shard: Shard, bytes_per_value: int) -> None:
-        self._shape = (config.num_hidden_layers, 2, config.num_key_value_heads, config.head_dim)
+        self._shape = config.kv_layout.token_shape
         self._dtype = np.dtype(f"int{8 * bytes_per_value}")
-        self._heads = slice(shard.kv_heads.start, shard.kv_heads.stop)
-        self.sharded = len(shard.heads) < config.num_attention_heads
-        # Of the ranks that replicate a KV head, the first speaks for it.
-        group = config.num_attention_heads // config.num_key_value_heads
-        self._speaks = shard.heads.start % group == 0
+        spec = config.attentions[0]  # the one shape means that all layers are sharded alike
+        own = shard.kv_heads(spec)
+        self._heads = slice(own.start, own.stop)
+        self.sharded = shard.size > 1
+        # Of the ranks that replicate a KV head, only the first sends it.
+        self._sends = shard.heads(spec).start % (spec.num_heads // spec.cache.num_kv_heads) == 0
 
     def own_heads(self, data: bytes) -> Kv:
         return np.frombuffer(data, self._dtype).reshape(-1, *self._shape)[:, :, :, self._heads]
@@ -37,7 +37,7 @@ class KvExchange:
         from ...distributed.collectives import all_reduce
 
         whole = own.new_zeros(len(own), *self._shape)
-        if self._speaks:
+        if self._sends:
             whole[:, :, :, self._heads] = own
         all_reduce(whole.view(torch.int32))  # as integers, so that every bit survives
         return whole

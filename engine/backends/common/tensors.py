@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from ml_dtypes import bfloat16
 
-from ...loading.formats.gguf_blocks import dense
-from ...loading.layers import Matrix
+from ...loading.formats.matrix import Matrix, dense
 
 
 def to_tensor(parts: Sequence[Matrix], device: torch.device, dtype: torch.dtype) -> torch.Tensor:

@@ -102,11 +102,11 @@ class ThreadedRunner:
         """In rounds, since a token's penalties depend on the tokens before it."""
         slots, positions = batch.sample_slots.tolist(), batch.sample_positions.tolist()
         num_first = first = len(slots) - sum(map(len, plan.drafts.values()))
-        # By draw: the token guessed for it, the draw that follows if that is right, and whose.
-        sequels: dict[int, tuple[int, int, int]] = {}
+        # By draw: the token drafted for it, the draw that follows if that is right, and whose.
+        follow_ups: dict[int, tuple[int, int, int]] = {}
         for index, draft in plan.drafts.items():
             chain = [index, *range(first, first + len(draft))]
-            sequels |= {chain[i]: (token, chain[i + 1], index) for i, token in enumerate(draft)}
+            follow_ups |= {chain[i]: (token, chain[i + 1], index) for i, token in enumerate(draft)}
             first += len(draft)
 
         result, draws = StepResult([]), list(range(num_first))
@@ -117,9 +117,9 @@ class ThreadedRunner:
             places, limits = [positions[draw] for draw in draws], list(map(masks.get, draws))
             tokens = self._draw(rows, states, places, limits, result)
             right = [
-                sequels[draw]
+                follow_ups[draw]
                 for draw, token in zip(draws, tokens, strict=True)
-                if draw in sequels and sequels[draw][0] == token
+                if draw in follow_ups and follow_ups[draw][0] == token
             ]
             draws = [draw for _, draw, _ in right]
             result.accepted += [index for _, _, index in right]

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from ...loading.footprint import CPU_KINDS, INT8_BYTES
+from ...loading.formats.gguf_blocks import CPU_KINDS
 from ...loading.memory import MemoryNeeds
 from ...loading.rank_setup import RankSetup
 from ...loading.weights import load_weights
@@ -16,6 +16,7 @@ from .sampler import NativeSampler
 from .selection import choose_instruction_set
 
 BYTES_PER_VALUE = 2  # of an unquantised weight, and of KV on its way in and out
+INT8_BYTES = 1.07  # for a weight and its share of a scale, under --quantization int8
 
 
 def load(setup: RankSetup) -> Runner:
@@ -33,13 +34,13 @@ def load(setup: RankSetup) -> Runner:
 
 def needs(setup: RankSetup, chosen: str | None = None) -> MemoryNeeds:
     """The form of KV depends on the `chosen` instruction set."""
-    settings = setup.settings
+    settings, program = setup.settings, _new_program(setup, chosen or choose_instruction_set(), 1)
     savings = [
         name for name in ("kv_cache_dtype", "quantization") if getattr(settings, name) != "int8"
     ]
     return MemoryNeeds(
         page_size=PAGE_SIZE,
-        head_bytes=_new_program(setup, chosen or choose_instruction_set(), 1).kv_head_bytes,
+        token_bytes=setup.kv_layout.num_vectors * program.kv_head_bytes,
         value_bytes=BYTES_PER_VALUE,
         bytes_per_weight=INT8_BYTES if settings.quantization == "int8" else BYTES_PER_VALUE,
         kept_formats=CPU_KINDS,
@@ -48,6 +49,6 @@ def needs(setup: RankSetup, chosen: str | None = None) -> MemoryNeeds:
 
 
 def _new_program(setup: RankSetup, instruction_set: str, threads: int) -> Program:
-    config, shard = setup.config, setup.shard
-    shape = config.num_hidden_layers, len(shard.heads), len(shard.kv_heads), config.head_dim
+    layers, _, kv_heads, head_dim = setup.kv_layout.token_shape
+    shape = layers, setup.num_heads, kv_heads, head_dim
     return Program(instruction_set, threads, *shape, setup.settings.kv_cache_dtype == "int8")

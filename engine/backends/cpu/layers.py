@@ -3,7 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from ...loading.layers import Attention, Experts, Gate, Matrix, Norm, Weight
+from ...loading.formats.matrix import Matrix, Weight
+from ...loading.layers import AttentionShard, ExpertsShard
+from ...models.common.builder import Norm
+from ...models.common.specs import Gate
 from ._native import Program, Rows
 from .packer import Packer, Projection, floats
 
@@ -67,7 +70,7 @@ class RecordingLayers:
     ) -> Callable[[Activation], Activation]:
         return self._product(self._packer.gated(gate, up, function), len(gate))
 
-    def experts(self, spec: Experts) -> Callable[[Activation], Activation]:
+    def experts(self, spec: ExpertsShard) -> Callable[[Activation], Activation]:
         # The router is small, and rounding it would change which experts are chosen.
         router = Packer(self._program, quantize=False).plain([spec.router])
         route = self._product(router, len(spec.router))
@@ -88,10 +91,10 @@ class RecordingLayers:
 
         return mix
 
-    def attention(self, spec: Attention) -> Callable[[Activation], Activation]:
-        layer, eps, width = spec.layer, spec.eps, spec.num_heads * spec.head_dim
+    def attention(self, spec: AttentionShard) -> Callable[[Activation], Activation]:
+        layer, eps, width = spec.layer, spec.eps, spec.num_heads * spec.cache.head_dim
         q_norm, k_norm = [floats(w) for w in spec.qk_norm] if spec.qk_norm else ([], [])
-        scale, window = spec.scale, min(spec.window or NO_WINDOW, NO_WINDOW)
+        scale, window = spec.scale, min(spec.cache.window or NO_WINDOW, NO_WINDOW)
         frequencies = tuple(floats(spec.frequencies))
 
         def attend(qkv: Activation) -> Activation:

@@ -8,13 +8,13 @@ import numpy as np
 from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
-from ...loading.footprint import CPU_KINDS
-from ...loading.formats.gguf_blocks import GgufBlocks, dense
-from ...loading.layers import Gate, Matrix, Weight
+from ...loading.formats.gguf_blocks import CPU_KINDS, GgufBlocks
+from ...loading.formats.matrix import Matrix, Weight, dense
+from ...models.common.specs import Gate
 from . import _native
 from ._native import Program, Role
 
-Projection = list[_native.Matrix]  # fills one output between them
+Projection = list[_native.Matrix]  # whose results stand side by side in one output
 
 
 @dataclass(frozen=True, slots=True)

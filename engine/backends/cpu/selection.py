@@ -7,12 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....ipc.errors import StartupError
-from ...loading.builder import Builder
-from ...loading.checkpoints.checkpoint import RandomWeights
-from ...loading.shard import shard_of
-from ...models.common.config import ModelConfig
+from ...loading.builder import build_model
+from ...loading.checkpoints.random_weights import RandomWeights
 from ...models.common.rope import Rope
-from ...models.llama import Llama
+from ...models.llama import LlamaConfig
 from ._native import PAGE_SIZE, Program, instruction_sets
 from .layers import RecordingLayers
 
@@ -21,7 +19,7 @@ log = logging.getLogger(__name__)
 OVERRIDE = "STOKER_CPU_KERNELS"
 TOLERANCE = 0.06  # of the largest logit: several times the rounding, far below any real fault
 TRIAL_TOKENS = 139  # more than a block of keys, and no whole number of any tile
-TRIAL = ModelConfig(
+TRIAL = LlamaConfig(
     model_type="llama",
     vocab_size=150,
     hidden_size=96,
@@ -59,8 +57,7 @@ def trial_logits(instruction_set: str) -> NDArray[np.float32]:
 def _logits(instruction_set: str, in_bytes: bool) -> NDArray[np.float32]:
     program = Program(instruction_set, 1, 1, TRIAL.num_attention_heads, 1, TRIAL.head_dim, in_bytes)
     recorder = RecordingLayers(program, quantize=in_bytes)
-    builder = Builder(TRIAL, RandomWeights(), recorder, shard_of(TRIAL, 0, 1), lambda *_: None)
-    logits = Llama(builder)()
+    logits = build_model(TRIAL, RandomWeights(), recorder)()
     pages = np.arange(-(-TRIAL_TOKENS // PAGE_SIZE), dtype=np.int32)
     program.allocate_pool(len(pages))
     rows = np.arange(TRIAL_TOKENS, dtype=np.int32)

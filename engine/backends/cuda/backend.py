@@ -53,7 +53,8 @@ def _load_model(setup: RankSetup, dtype: torch.dtype) -> tuple[CudaModel, Memory
     layers = CudaLayers(device, dtype, max_outputs, sharded=setup.placement.tp_size > 1)
     forward, plan = load_weights(setup, layers, needs)
     exchange = KvExchange(config, setup.shard, dtype.itemsize)
-    return CudaModel(layers, forward, heads, config.num_hidden_layers, device, exchange), plan
+    split_rows = setup.least_of_ranks(heads.most_split_rows(device))
+    return CudaModel(layers, forward, heads, setup.kv_layout, device, exchange, split_rows), plan
 
 
 def _rehearsed(plan: MemoryPlan, model: CudaModel) -> MemoryPlan:

@@ -9,7 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...distributed import collectives
-from ...loading.layers import Attention, Experts, Gate, Matrix, Norm, Weight
+from ...loading.formats.matrix import Matrix, Weight
+from ...loading.layers import AttentionShard, ExpertsShard
+from ...models.common.builder import Norm
+from ...models.common.specs import Gate
 from ..common.tensors import to_tensor
 from .attention.paged import Attend
 from .kernels.experts import mix
@@ -100,7 +103,7 @@ class CudaLayers:
 
         return project
 
-    def experts(self, spec: Experts) -> Callable[[Tensor], Tensor]:
+    def experts(self, spec: ExpertsShard) -> Callable[[Tensor], Tensor]:
         halves = [half for pair in zip(spec.gates, spec.ups, strict=True) for half in pair]
         router, by_expert = self._own(spec.router), (len(spec.router), -1)
         gate_up = self._own(*halves).unflatten(0, by_expert)
@@ -108,12 +111,13 @@ class CudaLayers:
         top_k, normalize = spec.top_k, spec.normalize  # `spec` would keep the checkpoint mapped
         return lambda x: mix(x, x @ router.T, gate_up, down, top_k, normalize=normalize)
 
-    def attention(self, spec: Attention) -> Callable[[Tensor], Tensor]:
+    def attention(self, spec: AttentionShard) -> Callable[[Tensor], Tensor]:
+        layer, heads = spec.layer, spec.num_heads
+        dim, window = spec.cache.head_dim, spec.cache.window
         norms = spec.qk_norm and (self._exact(spec.qk_norm[0]), self._exact(spec.qk_norm[1]))
         frequencies = self._exact(spec.frequencies)
         # FlashInfer scales scores by head_dim ** -0.5; the queries carry what differs from that.
-        rotary = Rotary(frequencies, norms, spec.eps, spec.scale / spec.head_dim**-0.5)
-        layer, heads, dim, window = spec.layer, spec.num_heads, spec.head_dim, spec.window
+        rotary = Rotary(frequencies, norms, spec.eps, spec.scale / dim**-0.5)
 
         def attend(qkv: Tensor) -> Tensor:
             step = self.step

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ....ipc.sequences import EngineInfo
-from ...loading.builder import ReportProgress
+from ...cache.spec import KvLayout
+from ...loading.rank_setup import ReportProgress
 from ...step import Masks, PendingStep, Slot, StepPlan, StepResult
 from ..common.batch import PageTable
 from ..common.kv_exchange import KvExchange
@@ -37,9 +38,10 @@ class CudaModel:
     layers: CudaLayers
     forward: Callable[[], Tensor]
     heads: Heads
-    num_layers: int
+    kv_layout: KvLayout
     device: torch.device
     exchange: KvExchange
+    most_split_rows: int  # the least of the ranks' `Heads.most_split_rows`
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +92,7 @@ class CudaRunner:
 
     def __init__(self, info: EngineInfo, model: CudaModel) -> None:
         self.info, self._model = info, model
-        self._pool = model.heads.new_pool(model.num_layers, info.num_pages + 1, model.device)
+        self._pool = model.heads.new_pool(model.kv_layout, info.num_pages + 1, model.device)
         # Capturing a cascade takes a shared page and one more, however short the context is.
         roomy = replace(info, context_length=max(info.context_length, 2 * info.page_size))
         self._table = PageTable(replace(roomy, num_slots=info.num_slots + 1))
@@ -174,7 +176,8 @@ class CudaRunner:
     def _run(self, plan: StepPlan) -> Callable[[Masks | None], _Drawn]:
         size = self._graph_size(plan)
         padding = [self.info.num_slots] * (size - len(plan.decode_slots) if size else 0)
-        layout = BatchLayout.of(plan, self._table, padding, self._model.heads.windows)
+        windows, split_rows = self._model.heads.windows, self._model.most_split_rows
+        layout = BatchLayout.of(plan, self._table, padding, windows, split_rows)
         attend = self._prepare(layout, for_graph=bool(size), awaits_masks=plan.awaits_masks)
         if size:
             graph, logits = self._graphs[size, layout.shared is not None]

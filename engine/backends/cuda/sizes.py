@@ -2,8 +2,8 @@
 
 from ...loading.memory import MemoryNeeds
 from ...loading.rank_setup import RankSetup
+from ...models.common.specs import ExpertsSpec
 from ...step import MAX_SCORED_TOKENS
-from .attention.sharing import MAX_GROUPS
 
 PAGE_SIZE = 16
 PAGES_AT_ONCE = 16  # that move in or out of the pool; they pass through temporaries
@@ -12,6 +12,9 @@ VECTOR = 8  # values that FlashInfer's activation loads at once
 DEFAULT_GRAPH_MAX_BS = 256
 QUERY_TILE = 128  # FlashInfer's largest
 BLOCKS_PER_SM = 2  # it splits long contexts only while a launch has fewer blocks than this
+MAX_SHARED = 8  # prefixes that several sequences share, in a cascade's launch
+MAX_LONG = 8  # long sequences in that launch
+MAX_GROUPS = MAX_SHARED + MAX_LONG
 
 MOST_SMS = 170  # an RTX 5090's
 WRAPPER_BYTES = 8 * 2**20  # each of FlashInfer's wrappers takes this for its schedule
@@ -20,9 +23,9 @@ NCCL_BYTES = 500 * 10**6  # an allowance too
 
 
 def shape_obstacle(setup: RankSetup) -> str | None:
-    config = setup.config
-    if config.head_dim not in HEAD_DIMS:
-        return f"FlashInfer takes head sizes {HEAD_DIMS}, and this model's is {config.head_dim}"
+    config, head_dim = setup.config, setup.kv_layout.token_shape[-1]
+    if head_dim not in HEAD_DIMS:
+        return f"FlashInfer takes head sizes {HEAD_DIMS}, and this model's is {head_dim}"
     if config.intermediate_size % VECTOR:
         return f"the MLP's width, {config.intermediate_size}, is not a multiple of {VECTOR}"
     return None
@@ -53,7 +56,7 @@ def needs(setup: RankSetup) -> MemoryNeeds:
     is_fp8 = setup.settings.kv_cache_dtype == "fp8"
     return MemoryNeeds(
         page_size=PAGE_SIZE,
-        head_bytes=setup.config.head_dim * (1 if is_fp8 else 2),
+        token_bytes=setup.kv_layout.token_bytes(1 if is_fp8 else 2),
         value_bytes=2,
         bytes_per_weight=2,
         work_bytes=_sampling_bytes(setup) + _attention_bytes(setup) + _other_bytes(setup),
@@ -73,13 +76,8 @@ def _sampling_bytes(setup: RankSetup) -> int:
 
 
 def _attention_bytes(setup: RankSetup) -> int:
-    config, shard, slots = (
-        setup.config,
-        setup.shard,
-        setup.settings.max_running_requests,
-    )
-    heads = len(shard.heads), len(shard.kv_heads), config.head_dim
-    windows = set(config.windows or [None])
+    slots, windows = setup.settings.max_running_requests, setup.kv_layout.windows
+    heads = setup.num_heads, *setup.kv_layout.token_shape[2:]
     levels = len(windows) + (None in windows)  # layers without a window have the cascade too
     wrappers = (len(graph_sizes(setup)) + 1) * levels + len(windows)
     page_lists = 4 * slots * setup.max_context // PAGE_SIZE
@@ -87,19 +85,20 @@ def _attention_bytes(setup: RankSetup) -> int:
 
 
 def _other_bytes(setup: RankSetup) -> int:
-    config, slots = setup.config, setup.settings.max_running_requests
-    page_bytes = PAGE_SIZE * config.num_hidden_layers * 4 * config.num_key_value_heads
-    moves = 3 * PAGES_AT_ONCE * page_bytes * config.head_dim
+    slots = setup.settings.max_running_requests
+    moves = 3 * PAGES_AT_ONCE * PAGE_SIZE * setup.config.kv_layout.token_bytes(2)
     decodes = 2 * slots * _bytes_per_token(setup)  # in graphs, and beside a prompt
     return moves + decodes + LIBRARY_BYTES + NCCL_BYTES * (setup.placement.tp_size > 1)
 
 
 def _bytes_per_token(setup: RankSetup) -> int:
     """The residual stream and a layer's input, with the widest layer's temporaries."""
-    config, shard, mixture = setup.config, setup.shard, setup.config.mixture
-    widths = [2 * (len(shard.heads) + len(shard.kv_heads)) * config.head_dim]
-    if not mixture or len(mixture.layers) < config.num_hidden_layers:
-        widths.append(3 * len(shard.mlp))
-    if mixture and mixture.layers:
-        widths.append(mixture.top_k * (len(shard.expert) + config.hidden_size) + 3 * mixture.count)
-    return 2 * (max(widths) + 3 * config.hidden_size)
+    hidden, (*_, kv_heads, head_dim) = setup.config.hidden_size, setup.kv_layout.token_shape
+    widths = [2 * (setup.num_heads + kv_heads) * head_dim]
+    for mlp in setup.config.mlps:
+        own = len(setup.shard.channels(mlp))
+        if isinstance(mlp, ExpertsSpec):
+            widths.append(mlp.top_k * (own + hidden) + 3 * mlp.count)
+        else:
+            widths.append(3 * own)
+    return 2 * (max(widths) + 3 * hidden)

@@ -9,10 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...distributed import collectives
-from ...loading.layers import Attention, Experts, Gate, Matrix, Norm, Weight
+from ...loading.formats.matrix import Matrix, Weight
+from ...loading.layers import AttentionShard, ExpertsShard
 from ...loading.memory import MemoryNeeds
 from ...loading.rank_setup import RankSetup
 from ...loading.weights import load_weights
+from ...models.common.builder import Norm
+from ...models.common.specs import Gate
 from ...sampling.state import Logits
 from ...step import MAX_SCORED_TOKENS, PageId, Runner
 from ..common.batch import Batch, PageTable
@@ -45,20 +48,17 @@ def load(
 
 def needs(setup: RankSetup, dtype: torch.dtype | None = None) -> MemoryNeeds:
     """Temporaries are counted as float32, and generously."""
-    config, shard, slots = (
-        setup.config,
-        setup.shard,
-        setup.settings.max_running_requests,
-    )
-    size, dim = (dtype or _usual_dtype(setup)).itemsize, config.head_dim
-    heads, kv_heads = len(shard.heads), len(shard.kv_heads)
-    per_token = 16 * max(len(shard.mlp), (heads + kv_heads) * dim) + 24 * config.hidden_size
+    config, layout, slots = setup.config, setup.kv_layout, setup.settings.max_running_requests
+    size, heads = (dtype or _usual_dtype(setup)).itemsize, setup.num_heads
+    *_, kv_heads, dim = layout.token_shape
+    width = max(len(setup.shard.mlp(config.intermediate_size)), (heads + kv_heads) * dim)
+    per_token = 16 * width + 24 * config.hidden_size
     attention = 12 * heads * MOST_SCORES + 24 * MOST_KEYS * kv_heads * dim
     logits = 8 * (slots + MAX_SCORED_TOKENS) * config.vocab_size
     places = 8 * slots * setup.max_context
     return MemoryNeeds(
         page_size=PAGE_SIZE,
-        head_bytes=dim * size,
+        token_bytes=layout.token_bytes(size),
         value_bytes=size,
         bytes_per_weight=size,
         work_bytes=attention + logits + places + slots * per_token,
@@ -77,14 +77,14 @@ class ReferenceModel:
     _pool: Tensor  # [layers, keys or values, pages * page_size, kv_heads, head_dim]
 
     def __init__(self, setup: RankSetup, dtype: torch.dtype) -> None:
-        self._blueprint = setup
+        self._setup = setup
         self._device = setup.device
         self._dtype = dtype
         self._exchange = KvExchange(setup.config, setup.shard, dtype.itemsize)
 
     def allocate_pool(self, num_pages: int) -> None:
-        config, kv_heads = self._blueprint.config, len(self._blueprint.shard.kv_heads)
-        shape = (config.num_hidden_layers, 2, num_pages * PAGE_SIZE, kv_heads, config.head_dim)
+        layers, parts, *heads = self._setup.kv_layout.token_shape
+        shape = (layers, parts, num_pages * PAGE_SIZE, *heads)
         self._pool = torch.empty(shape, dtype=self._dtype, device=self._device)
 
     def save_pages(self, pages: list[PageId]) -> bytes:
@@ -138,7 +138,7 @@ class ReferenceModel:
         gates, ups = self._own(gate), self._own(up)
         return lambda x: GATES[function](x @ gates.T) * (x @ ups.T)
 
-    def experts(self, spec: Experts) -> Callable[[Tensor], Tensor]:
+    def experts(self, spec: ExpertsShard) -> Callable[[Tensor], Tensor]:
         router, top_k, normalize = self._own(spec.router), spec.top_k, spec.normalize
         mlps = [
             (self.gated_linear(gate, up, "silu"), self.linear([down], None))
@@ -158,10 +158,10 @@ class ReferenceModel:
 
         return mix
 
-    def attention(self, spec: Attention) -> Callable[[Tensor], Tensor]:
-        layer, eps, dim = spec.layer, spec.eps, spec.head_dim
-        scale, window = spec.scale, spec.window
-        heads = [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
+    def attention(self, spec: AttentionShard) -> Callable[[Tensor], Tensor]:
+        layer, eps, dim = spec.layer, spec.eps, spec.cache.head_dim
+        scale, window = spec.scale, spec.cache.window
+        heads = [spec.num_heads, spec.cache.num_kv_heads, spec.cache.num_kv_heads]
         frequencies = self._exact(spec.frequencies)
         norms = spec.qk_norm and [self._exact(weight) for weight in spec.qk_norm]
 

@@ -5,7 +5,9 @@ from pathlib import Path
 from ....ipc.settings import EngineSettings
 from ...models.common.config import ModelConfig
 from ...models.registry import config_from, read_config
-from .checkpoint import Checkpoint, RandomWeights, Safetensors
+from .checkpoint import Checkpoint
+from .random_weights import RandomWeights
+from .safetensors import Safetensors
 
 # The GGUF modules are imported late: their library takes a tenth of a second.
 
@@ -19,7 +21,7 @@ def config_at(path: Path) -> ModelConfig:
     return config_from(config_fields(GgufFile(path)), str(path))
 
 
-def open_checkpoint(settings: EngineSettings, config: ModelConfig) -> Checkpoint:
+def open_checkpoint(settings: EngineSettings) -> Checkpoint:
     path = Path(settings.model_path)
     if settings.dummy_weight:
         return RandomWeights()
@@ -28,7 +30,7 @@ def open_checkpoint(settings: EngineSettings, config: ModelConfig) -> Checkpoint
     from .gguf.checkpoint import GgufCheckpoint
     from .gguf.file import GgufFile
 
-    return GgufCheckpoint(GgufFile(path), config.head_dim)
+    return GgufCheckpoint(GgufFile(path))
 
 
 def quantization_of(settings: EngineSettings, checkpoint: Checkpoint) -> str:

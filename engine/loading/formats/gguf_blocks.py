@@ -1,10 +1,12 @@
 """A matrix in one of GGUF's block formats, which can be cut without being decoded."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+# The types that the cpu back end has kernels for. Others are decoded as they are loaded.
+CPU_KINDS = frozenset({"Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +41,3 @@ class GgufBlocks:
         data = np.ascontiguousarray(self.blocks).reshape(len(self), -1)
         values: NDArray[np.float32] = dequantize(data, GGMLQuantizationType[self.kind])
         return values[:, self.lead : self.lead + self.depth]
-
-
-def dense(matrix: NDArray[Any] | GgufBlocks) -> NDArray[Any]:
-    return matrix.dequantize() if isinstance(matrix, GgufBlocks) else matrix

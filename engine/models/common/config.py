@@ -1,27 +1,21 @@
-"""A model's shape, the same whichever family and file it comes from."""
+"""What every family's config provides, whichever file it comes from."""
 
-from typing import Annotated, Any
+from functools import cached_property
+from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, Struct
 
-from ...loading.layers import Gate
-from .rope import Rope
+from ...cache.spec import CacheSpec, KvLayout
+from .builder import Builder, CausalLM, X
+from .gguf import GgufArchitecture
+from .rope import Rope, only_rope
+from .specs import AttentionSpec, MlpSpec
 
 Count = Annotated[int, Meta(gt=0, lt=2**31)]  # the back ends count in 32 bits
 Fields = dict[str, Any]  # as in config.json
 
 
-class Mixture(Struct, frozen=True, kw_only=True):
-    """Experts, which take the place of the MLP in some layers."""
-
-    count: int
-    top_k: int
-    width: int
-    normalize: bool
-    layers: tuple[int, ...]
-
-
-class Shared(Struct, frozen=True, kw_only=True):
+class SharedFields(Struct, frozen=True, kw_only=True):
     """The fields that all families have, under their config.json names."""
 
     model_type: str
@@ -39,21 +33,62 @@ class Shared(Struct, frozen=True, kw_only=True):
     attention_bias: bool = False
 
 
-class ModelConfig(Shared, frozen=True, kw_only=True):
-    """Each family derives these from fields of its own."""
+class ModelConfig(SharedFields, frozen=True, kw_only=True, dict=True):
+    """A family subclasses this, and writes at least `attention`, `mlp` and `model`."""
+
+    defaults: ClassVar[Fields] = {}  # of the fields that config.json leaves out
+    activation_field: ClassVar[str] = "hidden_act"
+    activations: ClassVar[tuple[str, ...]] = ("silu", "swish")  # the names of the one that runs
+    gguf: ClassVar[type[GgufArchitecture] | None] = None
 
     windows: tuple[int | None, ...] = ()  # one for each layer, or none at all
-    local_rope: Rope | None = None  # in place of `rope`, in the layers that have a window
-    score_divisor: float | None = None  # in place of head_dim, under the root that scales scores
-    gate: Gate = "silu"  # of the MLPs
-    mixture: Mixture | None = None
 
-    def window(self, layer: int) -> int | None:
-        return self.windows[layer] if self.windows else None
+    @staticmethod
+    def unwrap(fields: Fields) -> Fields | None:
+        """The text model's fields, if `fields` are of a multimodal model around this family."""
+        return None
 
-    def rope_of(self, layer: int) -> Rope:
-        return self.local_rope if self.local_rope and self.window(layer) else self.rope
+    @staticmethod
+    def read_rope(fields: Fields) -> Rope:
+        return only_rope(fields)
 
-    def score_scale(self, layer: int) -> float:
-        plain: float = (self.score_divisor or self.head_dim) ** -0.5
-        return plain * self.rope_of(layer).magnitude ** 2  # once for queries, once for keys
+    @staticmethod
+    def read_own(fields: Fields) -> Fields:
+        """The attributes that this family adds or overrides. Raises ValueError on bad `fields`."""
+        return {}
+
+    def attention(self, layer: int) -> AttentionSpec:
+        raise NotImplementedError
+
+    def mlp(self, layer: int) -> MlpSpec:
+        raise NotImplementedError
+
+    def model(self, build: Builder[X]) -> CausalLM[X]:
+        raise NotImplementedError
+
+    def ropes(self) -> dict[str, Rope]:
+        """All that the layers use, by their labels in the fingerprint."""
+        return {"": self.rope}
+
+    def describe(self) -> str:
+        """For the fingerprint: all that changes the KV, beyond the shared fields and the ropes."""
+        if not self.windows:
+            return ""
+        sliding = "".join("1" if window else "0" for window in self.windows)
+        return f" window={max(filter(None, self.windows))} sliding={sliding}"
+
+    def cache(self, layer: int) -> CacheSpec:
+        window = self.windows[layer] if self.windows else None
+        return CacheSpec(self.num_key_value_heads, self.head_dim, window)
+
+    @cached_property
+    def attentions(self) -> list[AttentionSpec]:
+        return [self.attention(layer) for layer in range(self.num_hidden_layers)]
+
+    @cached_property
+    def mlps(self) -> list[MlpSpec]:
+        return [self.mlp(layer) for layer in range(self.num_hidden_layers)]
+
+    @property
+    def kv_layout(self) -> KvLayout:
+        return KvLayout(tuple(attention.cache for attention in self.attentions))

@@ -15,7 +15,7 @@ ORIGINAL = "original_max_position_embeddings"
 DEFAULT_THETA = 1e4
 LAYER_TYPES = ("full_attention", "sliding_attention")
 # Found in published ropes, and of no effect on text in transformers.
-REMARKS = ("type", "attn_factor", "finetuned", "mrope_section", "mrope_interleaved")
+IGNORED_FIELDS = ("type", "attn_factor", "finetuned", "mrope_section", "mrope_interleaved")
 
 
 class Rope(Struct, frozen=True, kw_only=True):
@@ -84,7 +84,7 @@ class Rope(Struct, frozen=True, kw_only=True):
 
 
 def only_rope(fields: dict[str, Any]) -> Rope:
-    """Of a family whose layers all have the same."""
+    """Reads the rope of a family whose layers all use the same one."""
     old, new = (dict(fields.get(name) or {}) for name in ("rope_scaling", "rope_parameters"))
     if new.keys() & LAYER_TYPES:
         raise ValueError("rope_parameters differ by type of layer, but this family has one rope")
@@ -113,7 +113,7 @@ def read_rope(own: dict[str, Any], fields: dict[str, Any], theta: float) -> Rope
         own.setdefault(ORIGINAL, context)
     if own["rope_type"] == "yarn":
         own.setdefault("factor", context / (own[ORIGINAL] or context))
-    unknown = own.keys() - {*Rope.__struct_fields__, *REMARKS}
+    unknown = own.keys() - {*Rope.__struct_fields__, *IGNORED_FIELDS}
     if unknown and own["rope_type"] in Rope.TYPES:  # another type is refused by its name
         raise ValueError(f"the rope has the field {min(unknown)!r}, which is not supported")
     return msgspec.convert(own, Rope)

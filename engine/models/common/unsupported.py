@@ -26,7 +26,7 @@ _UNDERSTOOD = ("rope_scaling", "scale_attn_weights")  # the second is what every
 
 
 def unsupported_field(fields: Fields, activations: tuple[str, ...], name: str) -> str | None:
-    """`name` is that of the family's field for its `activations`."""
+    """The field called `name` must hold one of `activations`."""
     if quantization := fields.get("quantization_config"):
         method = dict(quantization).get("quant_method")
         return f"{method!r} quantisation" if method else "quantisation (quantization_config)"
@@ -43,7 +43,7 @@ def unsupported_field(fields: Fields, activations: tuple[str, ...], name: str) -
 
 
 def unsupported_shape(config: ModelConfig) -> str | None:
-    for rope in filter(None, (config.rope, config.local_rope)):
+    for rope in config.ropes().values():
         if rope.rope_type not in Rope.TYPES:
             return f"{rope.rope_type!r} rope scaling"
         if rope.partial_rotary_factor != 1:

@@ -9,7 +9,7 @@ from .config import Count
 
 
 class Windows(Struct, kw_only=True):
-    """The fields of config.json that say so."""
+    """The fields of config.json about windows."""
 
     num_hidden_layers: int
     sliding_window: Count | None = 4096

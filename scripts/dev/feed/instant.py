@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NoReturn
 
+from ....engine.cache.spec import CacheSpec, KvLayout
 from ....engine.cache.tiers.disk.model import KvModel
 from ....engine.step import Masks, PendingStep, StepPlan, StepResult
 from ....ipc.sequences import EngineInfo
@@ -47,7 +48,9 @@ class InstantRunner:
 
 
 def main(child: Child) -> NoReturn:
-    no_kv = KvModel(shape=(1, 2, 1, 1), dtype="BF16", vocab_size=VOCAB_SIZE, identify=dict)
+    no_kv = KvModel(
+        KvLayout((CacheSpec(1, 1),)), dtype="BF16", vocab_size=VOCAB_SIZE, identify=dict
+    )
     schedule(child, InstantRunner(LIKE_A_GPU), child.wait_for_settings().engine, no_kv)
 
 

@@ -36,8 +36,8 @@ def load_on_gpu(
 def load_oracle(config: Config, placement: Placement = ALONE, **options: Any) -> Runner:
     """The reference back end on the GPU, with the same weights, computing in float32."""
     with settings_for(config, **options) as settings:
-        blueprint = RankSetup.read(settings, placement, "cuda", lambda *_: None)
-    return load_reference(blueprint, torch.float32, _QuickScores())
+        setup = RankSetup.read(settings, placement, "cuda", lambda *_: None)
+    return load_reference(setup, torch.float32, _QuickScores())
 
 
 class _QuickScores(ReferenceSampler):

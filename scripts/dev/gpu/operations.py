@@ -15,7 +15,7 @@ from ....engine.backends.cuda.startup.modules import build_modules
 from ....engine.backends.cuda.startup.toolchain import prepare_toolchain
 from ....engine.backends.reference.backend import GATES, rms_norm
 from ....engine.backends.reference.sampler import ReferenceSampler
-from ....engine.loading.layers import Experts
+from ....engine.loading.layers import ExpertsShard
 from ....engine.sampling.state import SamplingState
 from ....engine.step import NO_TOKEN, Admission
 from ....ipc.sampling import Sampling
@@ -132,7 +132,7 @@ def experts_error(
     gate, up = noise(2, *shape, scale=hidden**-0.5)
     down = noise(count, hidden, width, scale=width**-0.5)
     gates, ups, downs = (list(tensor.cpu().numpy()) for tensor in (gate, up, down))
-    spec = Experts(router.cpu().numpy(), gates, ups, downs, top_k, normalize)
+    spec = ExpertsShard(router.cpu().numpy(), gates, ups, downs, top_k, normalize)
     actual = CudaLayers(device, dtype, rows).experts(spec)(x.to(dtype))
 
     logits = (x.to(dtype) @ router.to(dtype).T).float()  # rounded alike, so that both choose alike

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
-from stoker.engine.loading.checkpoints.checkpoint import Safetensors
+from stoker.engine.loading.checkpoints.safetensors import Safetensors
 from stoker.engine.loading.checkpoints.tying import vocabulary_names
 from stoker.engine.models.registry import FAMILIES, config_from, read_config
 from stoker.ipc.errors import StartupError
@@ -140,7 +140,7 @@ def test_a_head_that_differs_in_one_row_is_used_by_every_rank(tmp_path, monkeypa
     folder = Folder(tmp_path, tie_word_embeddings=True, vocab_size=1500, intermediate_size=64)
     folder.weights[HEAD] = folder.weights[EMBEDDING].clone()
     path = folder.save()
-    assert vocabulary_names(read_config(path), Safetensors(path)) == (EMBEDDING, None)
+    assert vocabulary_names(read_config(path), Safetensors(path), EMBEDDING, HEAD) == (EMBEDDING,)
     folder.weights[HEAD][-1] *= 30
     logprobs = score(load_ranks(monkeypatch, folder.save(), "reference", 2), TOKENS)
     assert np.abs(logprobs - expected(path)).max() < 1e-3

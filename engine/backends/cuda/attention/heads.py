@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ....cache.spec import KvLayout
 from ....loading.rank_setup import RankSetup
-from ..sizes import PAGE_SIZE
+from ..sizes import PAGE_SIZE, most_split_rows
 from .layout import Windows
 
 FP8 = torch.float8_e4m3fn
@@ -23,13 +24,16 @@ class Heads:
 
     @staticmethod
     def of(setup: RankSetup, dtype: torch.dtype) -> "Heads":
-        config, shard = setup.config, setup.shard
+        *_, kv_heads, head_dim = setup.kv_layout.token_shape
         kv_dtype = FP8 if setup.settings.kv_cache_dtype == "fp8" else dtype
-        windows = frozenset(config.windows or [None])
-        return Heads(
-            len(shard.heads), len(shard.kv_heads), config.head_dim, dtype, kv_dtype, windows
-        )
+        return Heads(setup.num_heads, kv_heads, head_dim, dtype, kv_dtype, setup.kv_layout.windows)
 
-    def new_pool(self, num_layers: int, num_pages: int, device: torch.device) -> Tensor:
-        shape = (num_layers, 2, num_pages, self.num_kv_heads, PAGE_SIZE, self.head_dim)
+    def most_split_rows(self, device: torch.device) -> int:
+        """The largest batch of decodes whose long contexts FlashInfer still splits on this card."""
+        num_sms = torch.cuda.get_device_properties(device).multi_processor_count
+        return most_split_rows(num_sms, self.num_kv_heads)
+
+    def new_pool(self, layout: KvLayout, num_pages: int, device: torch.device) -> Tensor:
+        layers, parts, kv_heads, head_dim = layout.token_shape
+        shape = (layers, parts, num_pages, kv_heads, PAGE_SIZE, head_dim)
         return torch.empty(shape, dtype=self.kv_dtype, device=device)

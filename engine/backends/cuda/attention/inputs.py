@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .....ipc.sequences import EngineInfo
 from ....step import MAX_SCORED_TOKENS
+from ..sizes import MAX_GROUPS
 from .layout import BatchLayout, Reads, Windows, widest_of
-from .sharing import MAX_GROUPS
 
 LEVELS = ("decodes", "shared", "recent", "chunks")
 ALIGNMENT = 4  # values; Triton compiles a kernel anew for a pointer off a 16-byte boundary

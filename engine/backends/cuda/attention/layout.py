@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from ....step import StepPlan
 from ...common.batch import Batch, Ints, PageTable
-from .sharing import MAX_GROUPS, PrefixGroup, find_groups, most_groups
+from ..sizes import MAX_GROUPS
+from .sharing import PrefixGroup, find_groups, most_groups
 
 Windows = frozenset[int | None]  # those of a model's layers; None: a layer sees every key
 
@@ -43,11 +44,14 @@ class BatchLayout:
     chunks: Reads | None
 
     @staticmethod
-    def of(plan: StepPlan, table: PageTable, padding: list[int], windows: Windows) -> "BatchLayout":
+    def of(
+        plan: StepPlan, table: PageTable, padding: list[int], windows: Windows, most_split_rows: int
+    ) -> "BatchLayout":
         """`padding` holds a slot for each further row, which decodes at position 0."""
         slots = np.array(plan.decode_slots, np.int32)
         positions = np.array(plan.decode_positions, np.int32)
-        groups = find_groups(table, slots, positions) if None in windows else []
+        room = most_split_rows - len(padding)  # FlashInfer counts the padding too
+        groups = find_groups(table, slots, positions, room) if None in windows else []
         return BatchLayout.grouped(plan, table, padding, windows, groups)
 
     @staticmethod

@@ -9,7 +9,7 @@ from flashinfer import BatchDecodeWithPagedKVCacheWrapper as Decode
 from flashinfer import BatchPrefillWithPagedKVCacheWrapper as Prefill
 from torch import Tensor
 
-from ..sizes import PAGE_SIZE, most_split_rows, workspace_bytes
+from ..sizes import PAGE_SIZE, workspace_bytes
 from .heads import Heads
 from .inputs import Inputs
 from .layout import BatchLayout
@@ -77,7 +77,7 @@ class PagedAttention:
         self._heads, self._inputs = heads, inputs
         device = inputs.pages.device
         num_sms = torch.cuda.get_device_properties(device).multi_processor_count
-        self._most_split_rows = most_split_rows(num_sms, heads.num_kv_heads)
+        self._most_split_rows = heads.most_split_rows(device)
         shape = heads.num_heads, heads.num_kv_heads, heads.head_dim
         size = workspace_bytes(*shape, num_slots, num_sms)
         self._workspace = torch.zeros(size, dtype=torch.uint8, device=device)

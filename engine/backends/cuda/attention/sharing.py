@@ -10,14 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...common.batch import Ints, PageTable
+from ..sizes import MAX_GROUPS, MAX_LONG, MAX_SHARED
 
-MAX_SHARED = 8
-MAX_LONG = 8
-MAX_GROUPS = MAX_SHARED + MAX_LONG
 MIN_SHARED_PAGES = 16
 # Cascade attention costs three more launches a layer. In tokens, so that all ranks decide alike.
 MIN_SAVED_TOKENS = 16384
-SMALL_BATCH = 16  # up to here, FlashInfer has blocks to spare and splits long contexts itself
+SMALL_BATCH = 16  # up to here FlashInfer splits long contexts well itself, if it splits at all
 MIN_LONG_TOKENS = 4096
 UNSPLIT_SHARE = 1 / 8  # of the card's bandwidth, about, that the blocks of one sequence can draw
 
@@ -28,11 +26,17 @@ class PrefixGroup:
     num_pages: int  # at the start of each member's page table; all are full and only read
 
 
-def find_groups(table: PageTable, slots: Ints, positions: Ints) -> list[PrefixGroup]:
-    """Disjoint groups, or none where they would not pay."""
+def find_groups(
+    table: PageTable, slots: Ints, positions: Ints, most_split_rows: int
+) -> list[PrefixGroup]:
+    """Disjoint groups, or none where they would not pay.
+
+    FlashInfer splits no context of more than `most_split_rows` decodes. The groups order the rows,
+    so every rank must be given the same number.
+    """
     full_pages = positions // table.page_size
     shared = _shared_groups(table, slots, full_pages)
-    if len(slots) <= SMALL_BATCH or positions.max() < MIN_LONG_TOKENS:
+    if len(slots) <= min(SMALL_BATCH, most_split_rows) or positions.max() < MIN_LONG_TOKENS:
         return shared
     own_pages = full_pages.copy()
     for group in shared:
@@ -49,7 +53,7 @@ def most_groups(num_rows: int) -> int:
 
 
 def _long_rows(lengths: NDArray[np.int64]) -> NDArray[np.intp]:
-    """Those that would still be read when all the shorter ones are done."""
+    """The rows that would still be reading their KV when all the shorter ones are done."""
     order = np.argsort(-lengths, kind="stable")[:MAX_LONG]
     longest = lengths[order]
     shorter = lengths.sum() - longest.cumsum()

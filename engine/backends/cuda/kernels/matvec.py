@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ....loading.layers import Gate
+from ....models.common.specs import Gate
 from .launch import early_start, wait_for_inputs
 
 TILE_ROWS = 2

@@ -8,8 +8,8 @@ from functools import partial
 import torch
 
 from ....hardware import host
-from ....loading.builder import ReportProgress
-from ....loading.layers import Gate
+from ....loading.rank_setup import ReportProgress
+from ....models.common.specs import Gate
 from ..attention.heads import Heads
 
 PHASE = "building FlashInfer modules"

@@ -19,7 +19,7 @@ def obstacle(setup: RankSetup, dtype: torch.dtype = torch.bfloat16) -> str | Non
     try:
         heads = Heads.of(setup, dtype)
         prepare_toolchain(capability)
-        build_modules([heads], [setup.config.gate], setup.report)
+        build_modules([heads], {mlp.gate for mlp in setup.config.mlps}, setup.report)
         from .selfcheck import TOLERANCE, attention_error
 
         error = attention_error(heads, setup.device, qk_norm=True)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .....ipc.sequences import EngineInfo
-from ....loading.layers import Attention
+from ....cache.spec import CacheSpec, KvLayout
+from ....loading.layers import AttentionShard
 from ....step import Chunk, PageUpdate, StepPlan
 from ...common.batch import PageTable
 from ...reference.attention import causal_attention
@@ -19,7 +20,7 @@ from ..attention.layout import BatchLayout
 from ..attention.paged import PagedAttention
 from ..attention.sharing import PrefixGroup
 from ..layers import CudaLayers, StepTensors
-from ..sizes import PAGE_SIZE, most_split_rows
+from ..sizes import PAGE_SIZE
 
 TOLERANCE = 0.03  # bfloat16 rounding comes to under 0.01, and a misplaced key to over 0.1
 WINDOW = 3  # in place of the model's, which these few tokens would not fill
@@ -65,13 +66,12 @@ def attention_error(heads: Heads, device: torch.device, *, qk_norm: bool) -> flo
     weights = (1 + torch.randn(2, dim, generator=generator) / 4).to(heads.dtype).float().numpy()
     frequencies = 0.8 ** np.arange(dim // 2, dtype=np.float32)
     norms = (weights[0], weights[1]) if qk_norm else None
-    shape = heads.num_heads, heads.num_kv_heads, dim
+    caches = [CacheSpec(heads.num_kv_heads, dim, window) for window in heads.windows]
     specs = [
-        Attention(0, *shape, frequencies, norms, 1e-6, 0.8 * dim**-0.5, window)
-        for window in heads.windows
+        AttentionShard(0, heads.num_heads, cache, frequencies, norms, 1e-6, 0.8 * dim**-0.5)
+        for cache in caches
     ]
-    num_sms = torch.cuda.get_device_properties(device).multi_processor_count
-    num_slots = max(most_split_rows(num_sms, heads.num_kv_heads) + 1, len(_PAGES))
+    num_slots = max(heads.most_split_rows(device) + 1, len(_PAGES))
     info = EngineInfo(
         backend="",
         vocab_size=1,
@@ -83,7 +83,7 @@ def attention_error(heads: Heads, device: torch.device, *, qk_norm: bool) -> flo
     )
     table, inputs = PageTable(info), Inputs(info, heads.windows, device)
     attention, layers = PagedAttention(heads, inputs, num_slots), CudaLayers(device, heads.dtype, 0)
-    pool = heads.new_pool(1, info.num_pages, device)
+    pool = heads.new_pool(KvLayout((caches[0],)), info.num_pages, device)
     noise = torch.randn(pool.shape, generator=generator).to(heads.kv_dtype)
     pool.copy_(noise)
     kv = noise[0].float().transpose(2, 3).flatten(1, 2)  # the reference's
@@ -114,11 +114,12 @@ def _reference(
     layout: BatchLayout,
     table: PageTable,
     pool: Tensor,
-    spec: Attention,
+    spec: AttentionShard,
     stored: torch.dtype,
 ) -> Tensor:
-    batch, heads = layout.batch, [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
-    q, k, v = torch.split(qkv.view(len(qkv), -1, spec.head_dim), heads, dim=1)
+    batch, cache = layout.batch, spec.cache
+    heads = [spec.num_heads, cache.num_kv_heads, cache.num_kv_heads]
+    q, k, v = torch.split(qkv.view(len(qkv), -1, cache.head_dim), heads, dim=1)
     if spec.qk_norm:
         q_gain, k_gain = map(torch.from_numpy, spec.qk_norm)
         q, k = rms_norm(q, q_gain, spec.eps), rms_norm(k, k_gain, spec.eps)
@@ -130,5 +131,5 @@ def _reference(
     queries = torch.split(rotate(q, angles), batch.counts.tolist())
     for rows, slot, end in zip(queries, batch.slots, batch.starts + batch.counts, strict=True):
         places = torch.from_numpy(table.locate(slot, np.arange(end, dtype=np.int32)))
-        outputs.append(causal_attention(rows, pool, places, spec.scale, spec.window))
+        outputs.append(causal_attention(rows, pool, places, spec.scale, cache.window))
     return torch.cat(outputs).flatten(1)

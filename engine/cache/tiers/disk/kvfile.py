@@ -81,7 +81,7 @@ class KvWriter:
             _Header(
                 metadata,
                 _Tensor("I32", (count,), (0, len(tokens))),
-                _Tensor(model.dtype, (count, *model.shape), (len(tokens), kv_end)),
+                _Tensor(model.dtype, (count, *model.layout.token_shape), (len(tokens), kv_end)),
                 _Tensor("U32", (self._num_checksums,), (kv_end, end)),
             )
         )
@@ -135,7 +135,7 @@ class KvFile:
     def read(self, index: int) -> bytes:
         """The KV of one span, in the pool's dtype."""
         stored, wanted = DTYPES[self._dtype], DTYPES[self._model.dtype]
-        token_bytes, first = prod(self._model.shape) * stored.itemsize, index * SPAN_TOKENS
+        token_bytes, first = self._model.layout.token_bytes(stored.itemsize), index * SPAN_TOKENS
         count = min(SPAN_TOKENS, self.num_tokens - first)
         with self._path.open("rb") as file:
             file.seek(self._kv_at + first * token_bytes)
@@ -205,8 +205,8 @@ def _check_model(header: _Header, model: KvModel) -> None:
                 f"it is from another model: its fingerprint has the {name} {theirs[:200]!r}, "
                 f"and this model's has {ours!r}"
             )
-    if header.kv.shape[1:] != model.shape:
-        raise UnusableError(f"its KV has the shape {header.kv.shape[1:]}, not {model.shape}")
+    if header.kv.shape[1:] != (shape := model.layout.token_shape):
+        raise UnusableError(f"its KV has the shape {header.kv.shape[1:]}, not {shape}")
 
 
 def _check_finite(data: bytes | memoryview, dtype: str) -> None:

@@ -4,17 +4,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import sha256
-from math import prod
 
 import numpy as np
 from ml_dtypes import bfloat16
+
+from ...spec import KvLayout
 
 DTYPES = {"BF16": np.dtype(bfloat16), "F32": np.dtype(np.float32)}  # by their safetensors names
 
 
 @dataclass
 class KvModel:
-    shape: tuple[int, int, int, int]  # of one token's KV: layers, 2, kv_heads, head_dim
+    layout: KvLayout
     dtype: str  # of the pool; a file may have another
     vocab_size: int
     identify: Callable[[], dict[str, str]]
@@ -23,7 +24,7 @@ class KvModel:
 
     @property
     def token_bytes(self) -> int:
-        return prod(self.shape) * int(DTYPES[self.dtype].itemsize)
+        return self.layout.token_bytes(DTYPES[self.dtype].itemsize)
 
     @cached_property
     def fingerprint(self) -> dict[str, str]:

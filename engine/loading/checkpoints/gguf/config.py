@@ -1,19 +1,17 @@
 """States a GGUF file's model as its config.json would."""
 
-from typing import Annotated, Any
-
-from msgspec import Meta, Struct, field
-
 from .....ipc.errors import StartupError
-from . import names
+from ....models.common.config import Fields
+from ....models.common.gguf import GgufArchitecture
+from ....models.registry import FAMILIES
+from ..checkpoint import DTYPES
 from .file import GgufFile
 
-Count = Annotated[int, Meta(gt=0, le=2**24)]
-
-MODEL_TYPES = {"qwen3moe": "qwen3_moe", "gemma3": "gemma3_text"}  # where the two differ
-GEMMA_27B_LAYERS = 62  # the one size whose scores are not scaled by its heads' width
-# In these architectures, llama.cpp computes the same with them and without.
-REMARKS = (
+EMBEDDING, HEAD, ROPE_FACTORS = "token_embd.weight", "output.weight", "rope_freqs.weight"
+ARCHITECTURES = {family.gguf.name: family.gguf for family in FAMILIES.values() if family.gguf}
+MODEL_TYPES = {family.gguf.name: name for name, family in FAMILIES.items() if family.gguf}
+# In our architectures, llama.cpp computes the same with these keys and without.
+IGNORED_KEYS = (
     "vocab_size",
     "tensor_data_layout",
     "use_parallel_residual",
@@ -26,135 +24,89 @@ REMARKS = (
 )
 
 
-class _Shape(Struct, kw_only=True):
-    """The keys under the architecture's name."""
-
-    block_count: Annotated[int, Meta(gt=0, le=4096)]
-    context_length: Annotated[int, Meta(gt=0)]
-    embedding_length: Count
-    feed_forward_length: Count
-    heads: Count = field(name="attention.head_count")
-    kv_heads: Count | None = field(name="attention.head_count_kv", default=None)
-    key_length: Count | None = field(name="attention.key_length", default=None)
-    value_length: Count | None = field(name="attention.value_length", default=None)
-    eps: float = field(name="attention.layer_norm_rms_epsilon")
-    causal: bool = field(name="attention.causal", default=True)
-    # llama.cpp has windows in Gemma alone, and passes these over in the others.
-    window: int = field(name="attention.sliding_window", default=0)
-    pattern: Count | list[bool] = field(name="attention.sliding_window_pattern", default=6)
-    expert_count: int = 0
-    expert_used_count: int = 0
-    expert_feed_forward_length: int = 0
-    rotated: Count | None = field(name="rope.dimension_count", default=None)
-    theta: float = field(name="rope.freq_base", default=10000.0)
-    window_theta: float = field(name="rope.freq_base_swa", default=10000.0)
-    scaling: str = field(name="rope.scaling.type", default="linear")
-    factor: float = field(name="rope.scaling.factor", default=0.0)
-    old_factor: float = field(name="rope.scale_linear", default=0.0)
-    original_length: int = field(name="rope.scaling.original_context_length", default=0)
-    gain: float = field(name="rope.scaling.attn_factor", default=1.0)
-
-    @property
-    def head_dim(self) -> int:
-        return self.key_length or self.embedding_length // self.heads
-
-
-def architecture_of(file: GgufFile) -> str:
-    architecture = file.get("general.architecture")
-    if not isinstance(architecture, str) or architecture not in names.LAYERS:
+def architecture_of(file: GgufFile) -> type[GgufArchitecture]:
+    name = file.get("general.architecture")
+    if not isinstance(name, str) or name not in ARCHITECTURES:
         raise StartupError(
-            f"the architecture {architecture!r} in {file.path} is not supported; "
-            f"from GGUF, Stoker runs {', '.join(names.LAYERS)}"
+            f"the architecture {name!r} in {file.path} is not supported; "
+            f"from GGUF, Stoker runs {', '.join(ARCHITECTURES)}"
         )
-    return architecture
+    return ARCHITECTURES[name]
 
 
-def config_fields(file: GgufFile) -> dict[str, Any]:
+def read_architecture(file: GgufFile) -> GgufArchitecture:
     architecture = architecture_of(file)
-    if names.EMBEDDING not in file.tensors:
-        raise StartupError(f"{file.path} is not a whole model: it lacks {names.EMBEDDING}")
-    shape = file.section(f"{architecture}.", _Shape)
-    if problem := _unsupported(file, architecture, shape):
+    if EMBEDDING not in file.tensors:
+        raise StartupError(f"{file.path} is not a whole model: it lacks {EMBEDDING}")
+    return file.section(f"{architecture.name}.", architecture)
+
+
+def config_fields(file: GgufFile) -> Fields:
+    model = read_architecture(file)
+    if problem := _unsupported(file, model):
         raise StartupError(f"{file.path} has {problem}, which is not supported")
-    fields = {
-        "model_type": MODEL_TYPES.get(architecture, architecture),
-        "vocab_size": int(file.tensors[names.EMBEDDING].shape[-1]),
-        "hidden_size": shape.embedding_length,
-        "intermediate_size": shape.feed_forward_length,
-        "num_hidden_layers": shape.block_count,
-        "num_attention_heads": shape.heads,
-        "num_key_value_heads": shape.kv_heads or shape.heads,
-        "head_dim": shape.head_dim,
-        "max_position_embeddings": shape.context_length,
-        "rms_norm_eps": shape.eps,
-        "tie_word_embeddings": names.HEAD not in file.tensors,
-        "rope_theta": shape.theta,
-        "rope_scaling": _rope_scaling(file, shape),
-    }
-    if architecture != "qwen2":  # which always has them
-        fields["attention_bias"] = any(name.endswith(".bias") for name in file.tensors)
-    if architecture == "qwen3moe":
-        width = shape.feed_forward_length // max(shape.expert_used_count, 1)
-        fields |= {
-            "num_experts": shape.expert_count,
-            "num_experts_per_tok": shape.expert_used_count,
-            "moe_intermediate_size": shape.expert_feed_forward_length or width,
-            "norm_topk_prob": True,
-        }
-    return fields | _gemma_fields(shape) if architecture == "gemma3" else fields
-
-
-def _gemma_fields(shape: _Shape) -> dict[str, Any]:
-    slides = shape.pattern
-    if isinstance(slides, int):
-        slides = [(layer + 1) % slides > 0 for layer in range(shape.block_count)]
-    is_27b = shape.block_count == GEMMA_27B_LAYERS
     return {
-        "query_pre_attn_scalar": shape.embedding_length // shape.heads
-        if is_27b
-        else shape.head_dim,
-        "sliding_window": shape.window or None,
-        "layer_types": [
-            "sliding_attention" if shape.window and each else "full_attention" for each in slides
-        ],
-        "rope_local_base_freq": shape.window_theta,
-    }
+        "model_type": MODEL_TYPES[model.name],
+        "vocab_size": file.tensors[EMBEDDING].shape[0],
+        "hidden_size": model.embedding_length,
+        "intermediate_size": model.feed_forward_length,
+        "num_hidden_layers": model.block_count,
+        "num_attention_heads": model.heads,
+        "num_key_value_heads": model.kv_heads or model.heads,
+        "head_dim": model.head_dim,
+        "max_position_embeddings": model.context_length,
+        "rms_norm_eps": model.eps,
+        "tie_word_embeddings": HEAD not in file.tensors,
+        "attention_bias": any(name.endswith(".bias") for name in file.tensors),
+        "rope_theta": model.theta,
+        "rope_scaling": _rope_scaling(file, model),
+    } | model.own_fields()
 
 
-def _rope_scaling(file: GgufFile, shape: _Shape) -> dict[str, Any] | None:
-    factor = 1.0 if shape.scaling == "none" else shape.factor or shape.old_factor or 1.0
-    if (divisors := file.tensors.get(names.ROPE_FACTORS)) is not None:
-        return {"rope_type": "factors", "factor": factor, "factors": divisors.data.tolist()}
-    if shape.scaling != "yarn":
+def _rope_scaling(file: GgufFile, model: GgufArchitecture) -> Fields | None:
+    factor = 1.0 if model.scaling == "none" else model.factor or model.old_factor or 1.0
+    if tensor := file.tensors.get(ROPE_FACTORS):
+        divisors = tensor.data.view(DTYPES[tensor.kind.name]).reshape(tensor.shape)
+        return {"rope_type": "factors", "factor": factor, "factors": divisors.tolist()}
+    if model.scaling != "yarn":
         return None if factor == 1 else {"rope_type": "linear", "factor": factor}
     return {
         "rope_type": "yarn",
         "factor": factor,
-        "original_max_position_embeddings": shape.original_length or shape.context_length,
+        "original_max_position_embeddings": model.original_length or model.context_length,
     }
 
 
-def _unsupported(file: GgufFile, architecture: str, shape: _Shape) -> str | None:
+def _unsupported(file: GgufFile, model: GgufArchitecture) -> str | None:
     """Whatever is not understood may change the maths, unless it is zero."""
-    for key in file.keys(f"{architecture}."):
-        if key not in (*_Shape.__struct_encode_fields__, *REMARKS) and (
-            value := file.get(f"{architecture}.{key}")
+    for key in file.keys(f"{model.name}."):
+        if key not in (*model.__struct_encode_fields__, *IGNORED_KEYS) and (
+            value := file.get(f"{model.name}.{key}")
         ):
-            return f"{architecture}.{key} = {value!r:.40}"
-    if shape.expert_count and architecture != "qwen3moe":
-        return f"experts in the architecture {architecture!r}"
-    if not shape.causal:
+            return f"{model.name}.{key} = {value!r:.40}"
+    if model.expert_count and not any("{}" in name for name in model.layer_names):
+        return f"experts in the architecture {model.name!r}"
+    if not model.causal:
         return "attention that is not causal"
-    if shape.value_length not in (None, shape.head_dim):
-        return f"keys {shape.head_dim} wide and values {shape.value_length} wide"
-    if shape.rotated not in (None, shape.head_dim):
-        return f"a rotary embedding on {shape.rotated} of a head's {shape.head_dim} channels"
-    if shape.scaling not in ("none", "linear", "yarn"):
-        return f"{shape.scaling!r} rope scaling"
-    if shape.gain != 1:
-        return f"{architecture}.rope.scaling.attn_factor = {shape.gain:g}"
-    if shape.scaling == "yarn" and names.ROPE_FACTORS in file.tensors:
-        return f"YaRN on top of {names.ROPE_FACTORS}"
-    if unknown := file.tensors.keys() - names.known_names(architecture, shape.block_count):
+    if model.value_length not in (None, model.head_dim):
+        return f"keys {model.head_dim} wide and values {model.value_length} wide"
+    if model.rotated not in (None, model.head_dim):
+        return f"a rotary embedding on {model.rotated} of a head's {model.head_dim} channels"
+    if model.scaling not in ("none", "linear", "yarn"):
+        return f"{model.scaling!r} rope scaling"
+    if model.gain != 1:
+        return f"{model.name}.rope.scaling.attn_factor = {model.gain:g}"
+    if (factors := file.tensors.get(ROPE_FACTORS)) and model.scaling == "yarn":
+        return f"YaRN on top of {ROPE_FACTORS}"
+    if factors and factors.kind.name not in DTYPES:
+        return f"{ROPE_FACTORS} in {factors.kind.name}"
+    if unknown := file.tensors.keys() - _known_tensors(model):
         return f"the tensor {min(unknown)!r}"
     return None
+
+
+def _known_tensors(model: GgufArchitecture) -> set[str]:
+    inner = [f"{name}.weight" for name in model.layer_names.values()]
+    inner += [f"{name}.bias" for name in model.biased]
+    layers = (f"blk.{layer}.{name}" for layer in range(model.block_count) for name in inner)
+    return {*(f"{name}.weight" for name in model.outer_names.values()), ROPE_FACTORS, *layers}

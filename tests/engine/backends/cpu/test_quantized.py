@@ -6,8 +6,8 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from stoker.engine.backends.cpu._native import Program
 from stoker.engine.backends.cpu.layers import Activation, RecordingLayers
-from stoker.engine.loading.footprint import CPU_KINDS
-from stoker.engine.loading.formats.gguf_blocks import GgufBlocks, dense
+from stoker.engine.loading.formats.gguf_blocks import CPU_KINDS, GgufBlocks
+from stoker.engine.loading.formats.matrix import dense
 
 KINDS = sorted(CPU_KINDS)
 FP16_FIELDS = {"Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208], "Q4_1": [0, 2]}  # else just [0]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from stoker.engine.loading.layers import Experts
+from stoker.engine.loading.layers import ExpertsShard
 from stoker.engine.step import NO_TOKEN, Admission
 from stoker.ipc.sampling import Sampling
 from stoker.scripts.dev.gpu.operations import experts_error, layer_errors, wrong_draws
@@ -45,7 +45,7 @@ def test_fused_weights_are_allocated_once():
     layers, matrix = CudaLayers(CPU, torch.float16, 1), np.ones((64, 64), np.float32)
     with torch.profiler.profile(profile_memory=True) as profile:
         layers.gated_linear(matrix, matrix, "silu")
-        layers.experts(Experts(matrix[:2], *[[matrix] * 2] * 3, 1, True))
+        layers.experts(ExpertsShard(matrix[:2], *[[matrix] * 2] * 3, 1, True))
     allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
     assert allocated == 2 * (8 * matrix.size + matrix[:2].size)
 

@@ -8,10 +8,12 @@ import pytest
 from stoker.engine.backends.common.batch import PageTable
 from stoker.engine.backends.cuda.attention import sharing
 from stoker.engine.backends.cuda.attention.layout import BatchLayout
+from stoker.engine.backends.cuda.sizes import most_split_rows
 from stoker.engine.step import PageUpdate, StepPlan
 from stoker.ipc.sequences import EngineInfo
 
 PAGE = 16
+SPLIT_ROWS = most_split_rows(num_sms=132, num_kv_heads=8)
 
 
 def decoding(page_lists, offset=3):
@@ -35,9 +37,10 @@ def decoding(page_lists, offset=3):
     return plan, table
 
 
-def groups(page_lists):
+def groups(page_lists, split_rows=SPLIT_ROWS):
     plan, table = decoding(page_lists)
-    found = sharing.find_groups(table, np.array(plan.decode_slots), np.array(plan.decode_positions))
+    slots, positions = np.array(plan.decode_slots), np.array(plan.decode_positions)
+    found = sharing.find_groups(table, slots, positions, split_rows)
     return [(group.members.tolist(), group.num_pages) for group in found]
 
 
@@ -67,6 +70,19 @@ def test_a_long_sequence_in_a_large_batch_is_a_group_of_its_own():
     assert groups([*crowd(8), run(1, 4000)]) == []  # FlashInfer splits it
 
 
+@pytest.mark.parametrize(
+    ("num_sms", "kv_heads", "rows", "padding", "is_grouped"),
+    [(132, 32, 8, 0, False), (132, 32, 9, 0, True), (132, 16, 9, 7, False), (108, 16, 9, 7, True)],
+)
+def test_many_kv_heads_fill_the_card_with_a_small_batch(
+    num_sms, kv_heads, rows, padding, is_grouped
+):
+    plan, table = decoding([*crowd(rows - 1), run(1, 4000)])
+    split_rows = most_split_rows(num_sms, kv_heads)
+    layout = BatchLayout.of(plan, table, [rows] * padding, frozenset({None}), split_rows)
+    assert (layout.shared is not None) == is_grouped
+
+
 def test_sequences_that_fill_the_card_together_are_not_split():
     assert groups(crowd(20, pages=4000)) == []
 
@@ -89,7 +105,7 @@ def test_every_row_reads_exactly_its_own_tokens(seed, monkeypatch):
             pages[rng.randrange(len(pages))] = 1000 * user + 999
         page_lists.append(pages)
     plan, table = decoding(page_lists, offset=rng.choice([0, PAGE - 1]))
-    layout = BatchLayout.of(plan, table, [len(page_lists)] * 2, frozenset({None}))
+    layout = BatchLayout.of(plan, table, [len(page_lists)] * 2, frozenset({None}), SPLIT_ROWS)
 
     pages, lengths = ([[] for _ in layout.places] for _ in range(2))
     for reads in filter(None, [layout.shared, layout.decodes]):
@@ -106,7 +122,7 @@ def test_every_row_reads_exactly_its_own_tokens(seed, monkeypatch):
 @pytest.mark.parametrize(("window", "first"), [(1, 3), (4, 3), (5, 2), (20, 2), (21, 1), (99, 0)])
 def test_a_window_reads_from_the_page_of_its_first_key(window, first):
     plan, table = decoding([run(10, 4)])
-    layout = BatchLayout.of(plan, table, [], frozenset({window}))
+    layout = BatchLayout.of(plan, table, [], frozenset({window}), SPLIT_ROWS)
     assert layout.decodes is None
     assert layout.recent.pages.tolist() == run(10, 4)[first:]
     assert layout.recent.num_tokens.tolist() == [(3 - first) * PAGE + 4]

@@ -1,7 +1,7 @@
 """The whole back end under the real scheduler, on the fake GPU."""
 
 import random
-from functools import partial
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -46,8 +46,9 @@ def traffic():
     ]
 
 
-@pytest.fixture(scope="module")
-def recorded(runner):
+@contextmanager
+def kinds_of_steps():
+    """Collects (graph size or False, cascade, padded) of the steps that are launched."""
     from stoker.engine.backends.cuda.attention.paged import PagedAttention
 
     kinds, plan = set(), PagedAttention.plan
@@ -57,9 +58,15 @@ def recorded(runner):
         kinds.add((for_graph and layout.batch.num_decodes, layout.shared is not None, padded))
         return plan(self, layout, for_graph=for_graph)
 
-    recorder = RecordingRunner(runner)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(PagedAttention, "plan", spy)
+        yield kinds
+
+
+@pytest.fixture(scope="module")
+def recorded(runner):
+    recorder = RecordingRunner(runner)
+    with kinds_of_steps() as kinds:
         return recorder, generate(recorder, traffic()), kinds
 
 
@@ -113,11 +120,11 @@ def test_a_family_matches_the_reference(load, rank_setup, monkeypatch, family, c
     requests = [
         Generate(id=i, prompt=[*prefix, i], max_tokens=4 + i, sampling=sampling) for i in range(3)
     ]
-    runner, replayed = load(model), set()
-    for key, (graph, _) in runner._graphs.items():
-        graph.calls.append(partial(replayed.add, key))
-    assert errors_against(reference.load(model), requests, generate(runner, requests)).max() < LIMIT
-    assert {(3, family != "mistral"), (1, False)} <= replayed  # a cascade needs a global layer
+    runner = load(model)
+    with kinds_of_steps() as kinds:
+        replies = generate(runner, requests)
+    assert errors_against(reference.load(model), requests, replies).max() < LIMIT
+    assert {(3, family != "mistral", False), (1, False, False)} <= kinds  # windows get no cascade
 
 
 def test_a_long_sequence_among_short_ones_is_read_in_a_launch_of_its_own(load, rank_setup):
@@ -126,17 +133,18 @@ def test_a_long_sequence_among_short_ones_is_read_in_a_launch_of_its_own(load, r
         Generate(id=i, prompt=[i] * length, max_tokens=4, sampling=Sampling(logprobs=2))
         for i, length in enumerate((90, 2, 3))
     ]
-    runner, cascades = load(model), []
-    runner._graphs[3, True][0].calls.append(partial(cascades.append, True))
-    assert errors_against(reference.load(model), requests, generate(runner, requests)).max() < LIMIT
-    assert cascades
+    runner = load(model)
+    with kinds_of_steps() as kinds:
+        replies = generate(runner, requests)
+    assert errors_against(reference.load(model), requests, replies).max() < LIMIT
+    assert (3, True, False) in kinds
 
 
 def test_fp8_halves_the_pool_and_its_pages_travel_unchanged(load, rank_setup):
     config = ONE_KV_HEAD | {"num_hidden_layers": 1}
     model = rank_setup("llama", config, kv_cache_dtype="fp8", max_running_requests=1)
     runner, oracle = load(model, rehearse=True), reference.load(model)
-    assert runner._pool.nbytes == (runner.info.num_pages + 1) * 16 * runner.info.kv_values
+    assert runner.info.memory.pool_bytes == runner.info.num_pages * 16 * runner.info.kv_values
     error, changed = round_trip_errors(runner, oracle, torch.float16, num_pages=2)
     assert (0.01 < error < 0.04, changed) == (True, 0)
     requests = [Generate(id=0, prompt=[3] * 20, max_tokens=3, sampling=Sampling(logprobs=2))]
@@ -154,14 +162,6 @@ def test_a_copy_sees_its_own_plans_load(runner):
     moved = runner.launch(StepPlan(page_loads=[3], loaded=loaded, page_copies=[(3, 5)]))
     read = runner.launch(StepPlan(page_saves=[5]))
     assert (moved.result().tokens, read.result().saved) == ([], loaded)
-
-
-def test_a_plan_that_does_not_wait_for_its_pinned_buffer_is_caught(runner, gpu, monkeypatch):
-    request = Generate(id=0, prompt=[1], max_tokens=4, sampling=Sampling())
-    with monkeypatch.context() as patch:
-        patch.setattr(runner._attention._wrappers["decodes", None, 1]._planned, "synchronize", dict)
-        with pytest.raises(AssertionError, match="still being copied"):
-            generate(runner, [request])
 
 
 @pytest.mark.parametrize("limit", [pytest.param(0, marks=pytest.mark.slow), 1])

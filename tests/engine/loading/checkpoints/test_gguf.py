@@ -13,10 +13,11 @@ from msgspec.structs import replace
 
 from stoker.engine.cache.tiers.disk.kvfile import KvFile, KvWriter, UnusableError
 from stoker.engine.hardware import host
-from stoker.engine.loading.checkpoints.checkpoint import Safetensors
 from stoker.engine.loading.checkpoints.opening import config_at, open_checkpoint, quantization_of
+from stoker.engine.loading.checkpoints.safetensors import Safetensors
 from stoker.engine.loading.fingerprint import describe
-from stoker.engine.loading.formats.gguf_blocks import GgufBlocks, dense
+from stoker.engine.loading.formats.gguf_blocks import GgufBlocks
+from stoker.engine.loading.formats.matrix import dense
 from stoker.engine.models.registry import read_config
 from stoker.ipc.errors import StartupError
 from stoker.ipc.settings import EngineSettings
@@ -35,7 +36,7 @@ def llama(tmp_path_factory):
 
 
 def checkpoint_at(path):
-    return open_checkpoint(EngineSettings(model_path=str(path)), config_at(path))
+    return open_checkpoint(EngineSettings(model_path=str(path)))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,40 @@
+"""The weights of --dummy-weight, which need no file."""
+
+import zlib
+
+import numpy as np
+from ml_dtypes import bfloat16
+
+from ..formats.matrix import Matrix, Weight
+from .checkpoint import WeightCount
+
+
+class RandomWeights:
+    """Seeded by name, so that every rank, device and run sees the same model."""
+
+    ROW_SHIFT = 8
+
+    def __init__(self) -> None:
+        self.quantized: dict[str, WeightCount] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return False  # none is stored: each is made when it is asked for
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {}
+
+    def matrix(self, name: str, rows: int, depth: int) -> Matrix:
+        return self.tensor(name, rows, depth)
+
+    def digest(self) -> str:
+        return "random"
+
+    def tensor(self, name: str, *shape: int) -> Weight:
+        # These scales keep activations near 1 through any depth, as a trained model's are.
+        mean, deviation = (1.0, 0.1) if "norm" in name else (0.0, shape[-1] ** -0.5)
+        # Rows are overlapping windows on one random run: billions of draws would take minutes.
+        rows = shape[0] if len(shape) == 2 else 1
+        generator = np.random.default_rng(zlib.crc32(name.encode()))
+        run = generator.normal(mean, deviation, (rows - 1) * self.ROW_SHIFT + shape[-1])
+        windows = np.lib.stride_tricks.sliding_window_view(run.astype(bfloat16), shape[-1])
+        return windows[:: self.ROW_SHIFT].reshape(shape)

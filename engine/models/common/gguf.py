@@ -1,0 +1,69 @@
+"""How a family is stored in a GGUF file, which is llama.cpp's format."""
+
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+from msgspec import Meta, Struct, field
+from numpy.typing import NDArray
+
+Size = Annotated[int, Meta(gt=0, le=2**24)]
+
+
+class GgufArchitecture(Struct, kw_only=True):
+    """A family subclasses this. The fields are the metadata's keys under the architecture's name.
+
+    A file with a key or a tensor that its class does not name is refused.
+    """
+
+    name: ClassVar[str]  # the value of general.architecture
+    # GGUF's names for modules, by those in safetensors. {} stands for an expert's number.
+    outer_names: ClassVar[dict[str, str]] = {
+        "model.embed_tokens": "token_embd",
+        "model.norm": "output_norm",
+        "lm_head": "output",
+    }
+    layer_names: ClassVar[dict[str, str]]
+    biased: ClassVar[tuple[str, ...]] = ()  # those of a layer that may have a bias
+
+    block_count: Annotated[int, Meta(gt=0, le=4096)]
+    context_length: Annotated[int, Meta(gt=0)]
+    embedding_length: Size
+    feed_forward_length: Size
+    heads: Size = field(name="attention.head_count")
+    kv_heads: Size | None = field(name="attention.head_count_kv", default=None)
+    key_length: Size | None = field(name="attention.key_length", default=None)
+    value_length: Size | None = field(name="attention.value_length", default=None)
+    eps: float = field(name="attention.layer_norm_rms_epsilon")
+    causal: bool = field(name="attention.causal", default=True)
+    # As in llama.cpp, an architecture without windows passes these over.
+    window: int = field(name="attention.sliding_window", default=0)
+    window_pattern: Size | list[bool] | None = field(
+        name="attention.sliding_window_pattern", default=None
+    )
+    window_theta: float = field(name="rope.freq_base_swa", default=10000.0)
+    expert_count: int = 0
+    expert_used_count: int = 0
+    expert_feed_forward_length: int = 0
+    rotated: Size | None = field(name="rope.dimension_count", default=None)
+    theta: float = field(name="rope.freq_base", default=10000.0)
+    scaling: str = field(name="rope.scaling.type", default="linear")
+    factor: float = field(name="rope.scaling.factor", default=0.0)
+    old_factor: float = field(name="rope.scale_linear", default=0.0)
+    original_length: int = field(name="rope.scaling.original_context_length", default=0)
+    gain: float = field(name="rope.scaling.attn_factor", default=1.0)
+
+    @property
+    def head_dim(self) -> int:
+        return self.key_length or self.embedding_length // self.heads
+
+    def own_fields(self) -> dict[str, Any]:
+        """What this family's config.json would say, beyond the fields that all families have."""
+        return {}
+
+    def row_order(self, tensor: str, num_rows: int) -> NDArray[np.intp] | None:
+        """Undoes the converter's reordering of a tensor, which is named as in safetensors."""
+        return None
+
+    def restore(self, tensor: str, values: NDArray[Any]) -> NDArray[Any]:
+        """Undoes the converter's arithmetic on a small tensor, such as a norm's weight."""
+        return values
