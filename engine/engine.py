@@ -110,12 +110,11 @@ class Engine:
         output = StepOutput()
         self._stalled = False
         if isinstance(message, Generate):
-            sequence = Sequence(
-                message, digest(message.cache.namespace), self.context.make_proposer
-            )
+            namespace = digest(message.cache.namespace)
+            sequence = Sequence(message, namespace, self.context.make_proposer)
             self._add(sequence, message.grammar, output)
             if sequence.reads_cache and not sequence.finished and not sequence.has_output:
-                self.pins.count_hits(sequence.namespace, message.prompt)
+                self.pins.count_hits(namespace, message.prompt)
         elif isinstance(message, Abort):
             self._processor.abort(message.ids, output)
             self._grammar_queue.poll(output)

@@ -8,7 +8,7 @@ from .keys import Key, num_common_tokens, pack
 from .pool import PagePool
 from .tree import Node, Root
 
-# Fewer tokens than this are computed again sooner than waited a step for.
+# It is quicker to compute fewer tokens than this again than to wait a step for them.
 MIN_TOKENS_WORTH_A_WAIT = 4
 
 
@@ -31,7 +31,7 @@ class PrefixMatch:
 
     @property
     def num_pages(self) -> int:
-        """That all of the tokens take beside the system prompt's."""
+        """The pages that all of the tokens need, other than the system prompt's."""
         return len(self.keys) - self.root.base
 
     @property
@@ -50,7 +50,7 @@ class PrefixMatch:
 
 @dataclass(slots=True, eq=False)
 class Lease:
-    """The system prompt's pages first, then shared ones, then private ones.
+    """A sequence's pages: the system prompt's first, then shared ones, then private ones.
 
     A prompt's whole pages enter the tree before they are computed. Whoever is planned first fills
     them and the others skip ahead, so a prefix is computed once whatever becomes of any one holder.

@@ -30,10 +30,9 @@ class AdmissionController:
         self, cache: PrefixCache, loader: Loader, pins: PinnedPages, num_slots: int
     ) -> None:
         self.cache, self._pool = cache, cache.pool
-        self._loader = loader
+        self._loader, self._pins = loader, pins
         self.running: dict[SequenceId, Running] = {}  # in the order of admission
         self.num_preemptions = 0
-        self._pins = pins
         self.waiting = WaitingQueue()
         self._free_slots = list(reversed(range(num_slots)))
         self._num_running: Counter[str] = Counter()  # by user

@@ -14,7 +14,7 @@ from .scheduler import Scheduler
 @dataclass(slots=True)
 class _Launched:
     step: ScheduledStep
-    pending: PendingStep | None = None  # None during each call, so for good if one raises
+    pending: PendingStep | None = None  # unset around each call, so None marks one that raised
 
 
 class InFlightSteps:
