@@ -2,9 +2,11 @@
 
 import asyncio
 import itertools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from typing import TypeVar
+
+from msgspec.structs import replace
 
 from ...ipc.calls import Call, CallAnswer, CallId, Declined, Prepare, SaveCache
 from ...ipc.channels import Sender
@@ -42,8 +44,9 @@ class SchedulerCalls(PendingAnswers[CallAnswer]):
         every = range(self.num_replicas)
         return [replica for replica in every if replica not in self._down] or list(every)
 
-    async def ask(self, make: Callable[[CallId], Call], replica: int = 0) -> CallAnswer:
-        call = make(next(self._ids))
+    async def ask(self, call: Call, replica: int = 0) -> CallAnswer:
+        """Sends a copy of the call under an id of its own, so the given id may be anything."""
+        call = replace(call, id=next(self._ids))
         if not isinstance(call, SaveCache):
             self.check_open()
         elif replica in self._down:
@@ -81,8 +84,8 @@ class SchedulerCalls(PendingAnswers[CallAnswer]):
             if entry.replica == replica and not entry.is_sent:
                 self._send(entry)
 
-    async def ask_all(self, make: Callable[[CallId], Call]) -> list[CallAnswer]:
-        return await asyncio.gather(*(self.ask(make, i) for i in range(self.num_replicas)))
+    async def ask_all(self, call: Call) -> list[CallAnswer]:
+        return await asyncio.gather(*(self.ask(call, i) for i in range(self.num_replicas)))
 
     def _send(self, entry: _OpenCall) -> None:
         self._replicas[entry.replica].send(entry.call)

@@ -78,7 +78,7 @@ class EngineClient:
             self.readiness.on_loading(
                 Loading(f"computing the system prompt ({len(tokens)} tokens)")
             )
-        for answer in await self.calls.ask_all(lambda id: Prepare(id, tokens)):
+        for answer in await self.calls.ask_all(Prepare(0, tokens)):
             if isinstance(answer, Declined):
                 raise StartupError(f"--system-prompt-file cannot be used: {answer.message}")
         self._schedulers.on_ready(model.engine, time.monotonic())
@@ -146,7 +146,7 @@ class EngineClient:
 
     async def save_cache(self) -> list[str]:
         """Has the replicas write their caches to disk, after `close`. Returns what went wrong."""
-        answers = await self.calls.ask_all(SaveCache)
+        answers = await self.calls.ask_all(SaveCache(0))
         return [answer.message for answer in answers if isinstance(answer, Declined)]
 
     async def listen(self, on_failure: Callable[[Role, str], None]) -> NoReturn:

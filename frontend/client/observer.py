@@ -30,7 +30,7 @@ class Observer:
     def on_close(self, generation: Generation, now: float) -> None:
         """Comes once for each request, when its last sequence has finished."""
 
-    def on_restart(self, worker: str) -> None:
+    def on_restart(self) -> None:
         """A worker is being replaced."""
 
     def on_down(self, replica: int) -> None:

@@ -42,7 +42,7 @@ class Outages:
     def begin(self, inbox: str, name: str) -> bool:
         """Returns whether the worker was running only a request that is suspected of crashes."""
         for observer in self._observers:
-            observer.on_restart(name)
+            observer.on_restart()
         if inbox in self.down:  # it died during its restart, which is no request's fault
             return False
         self.down[inbox] = name
@@ -69,7 +69,7 @@ class Outages:
         """Hands the held work to the new worker. Returns what went wrong, if anything."""
         if (replica := self._replicas.get(inbox)) is not None:
             tokens, pins = self._readiness.model.system_prompt, self._pins.records(replica)
-            answer = await self._calls.ask(lambda id: Prepare(id, tokens, pins), replica)
+            answer = await self._calls.ask(Prepare(0, tokens, pins), replica)
             if isinstance(answer, Declined):
                 return answer.message
             self._calls.resume(replica)

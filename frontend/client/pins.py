@@ -12,7 +12,6 @@ from weakref import WeakValueDictionary
 from msgspec.structs import replace
 
 from ...ipc.calls import (
-    Call,
     CallAnswer,
     Declined,
     Done,
@@ -72,24 +71,23 @@ class ReplicatedPins:
 
     async def export(self, key: PinKey, path: Path, user: str) -> None:
         call = Export(id=0, namespace=key.namespace, name=key.name, path=str(path), user=user)
-        expect(await self._with_lock(key, lambda: self._ask(call, self._calls.readable[0])), Done)
+        answer = await self._with_lock(key, lambda: self._calls.ask(call, self._calls.readable[0]))
+        expect(answer, Done)
 
     async def describe(self, namespace: str) -> list[PinInfo]:
         call, copies = ListPins(id=0, namespace=namespace), defaultdict(list)
-        for answer in await asyncio.gather(*(self._ask(call, i) for i in self._calls.readable)):
+        asked = (self._calls.ask(call, replica) for replica in self._calls.readable)
+        for answer in await asyncio.gather(*asked):
             for pin in expect(answer, PinList).pins:
                 copies[pin.name].append(pin)
         return [_merge(copies[name]) for name in sorted(copies)]
-
-    async def _ask(self, call: Call, replica: int) -> CallAnswer:
-        return await self._calls.ask(lambda id: replace(call, id=id), replica)
 
     async def _unpin_all(self, key: PinKey) -> list[CallAnswer]:
         return await self._change_all(key, Unpin(id=0, namespace=key.namespace, name=key.name))
 
     async def _change_all(self, key: PinKey, call: Pin | Unpin) -> list[CallAnswer]:
         async def change(replica: int, kept: dict[PinKey, Pinned]) -> CallAnswer:
-            answer = await self._ask(call, replica)
+            answer = await self._calls.ask(call, replica)
             if isinstance(answer, Pinned):
                 _forget_expired(kept, time.time())
                 kept[key] = answer

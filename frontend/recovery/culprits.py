@@ -29,8 +29,8 @@ class Culprits:
 
 def culprit_error() -> ApiError:
     message = (
-        f"A worker crashed {CULPRIT_CRASHES} times in a row while it ran this request, also with no "
-        f"other beside it. The request is refused for {REFUSAL_SECONDS / 60:.0f} minutes; "
+        f"A worker crashed {CULPRIT_CRASHES} times in a row while it ran this request, also with "
+        f"no other beside it. The request is refused for {REFUSAL_SECONDS / 60:.0f} minutes; "
         "the server's log says how the worker ended."
     )
     return ApiError(500, message, code="worker_crashed")

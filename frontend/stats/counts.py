@@ -20,8 +20,8 @@ TOKENS = _bounds((1, 2, 5), range(6))  # 1 to 500,000
 class Histogram:
     """Counts values by bucket, for prometheus-client to render.
 
-    That library's own histogram takes locks and one value a call. For the gaps between tokens it
-    costs 2.6 microseconds a token, more than all else that the frontend does to take a token in.
+    That library's own histogram takes locks, and one value a call. With 256 streams it would add
+    1.3 microseconds to the 9.6 of CPU time that a token costs the frontend.
     """
 
     def __init__(self, bounds: list[float]) -> None:
@@ -68,6 +68,12 @@ class ReplicaCounts:
     finish_reasons: Counter[str] = field(default_factory=Counter)  # of its sequences
     histograms: Histograms = field(default_factory=Histograms)
 
+    @property
+    def pool(self) -> dict[str, int]:
+        """The KV pool's tokens, by their use."""
+        uses = "running", "pinned", "cached", "free"
+        return {use: getattr(self.status, f"{use}_tokens") for use in uses}
+
     def update(self, status: ReplicaStatus) -> int:
         """Returns the tokens that were prefilled since the status before."""
         last = self.status
@@ -82,7 +88,7 @@ class ReplicaCounts:
 
 
 @dataclass(slots=True)
-class RequestTotals:
+class RequestCounts:
     """Counts whole requests, whose choices may run on several replicas. The names are public."""
 
     active: int = 0

@@ -76,54 +76,35 @@ class Metrics(Collector):
                 for labels, replica in self._labelled:
                     family.add_metric(labels, read(replica))
                 yield family
-        yield from (
-            self._pool(),
-            self._config(),
-            self._finish_reasons(),
-            self._restarts(),
-            self._held(),
-        )
+        yield from self._with_further_labels()
+        yield from self._of_whole_server()
         for name, meaning in HISTOGRAMS.items():
             yield self._histogram(name, meaning)
 
-    def _pool(self) -> Metric:
-        family = GaugeMetricFamily("stoker_kv_tokens", "The KV pool.", labels=[*LABELS, "use"])
-        for labels, replica in self._labelled:
-            family.add_metric([*labels, "running"], replica.status.running_tokens)
-            family.add_metric([*labels, "pinned"], replica.status.pinned_tokens)
-            family.add_metric([*labels, "cached"], replica.status.cached_tokens)
-            family.add_metric([*labels, "free"], replica.status.free_tokens)
-        return family
-
-    def _config(self) -> Metric:
+    def _with_further_labels(self) -> Iterator[Metric]:
+        pool = GaugeMetricFamily("stoker_kv_tokens", "The KV pool.", labels=[*LABELS, "use"])
         names = [*LABELS, "block_size", "num_gpu_blocks", "cache_dtype", "enable_prefix_caching"]
-        family = GaugeMetricFamily("vllm:cache_config_info", "The KV pool's shape.", labels=names)
-        engine = self._engine
-        size, dtype = engine.page_size, engine.narrow_kv_dtype or engine.kv_dtype
-        for labels, replica in self._labelled:
-            values = size, replica.status.total_tokens // size, dtype, True
-            family.add_metric([*labels, *map(str, values)], 1)
-        return family
-
-    def _finish_reasons(self) -> Metric:
+        config = GaugeMetricFamily("vllm:cache_config_info", "The KV pool's shape.", labels=names)
         names = [*LABELS, "finished_reason"]
-        family = CounterMetricFamily("vllm:request_success", "Choices that ended.", labels=names)
+        finished = CounterMetricFamily("vllm:request_success", "Choices that ended.", labels=names)
+        size, dtype = self._engine.page_size, self._engine.narrow_kv_dtype or self._engine.kv_dtype
         for labels, replica in self._labelled:
+            for use, count in replica.pool.items():
+                pool.add_metric([*labels, use], count)
+            values = size, replica.status.total_tokens // size, dtype, True
+            config.add_metric([*labels, *map(str, values)], 1)
             for reason in get_args(FinishReason):
-                family.add_metric([*labels, reason], replica.finish_reasons[reason])
-        return family
+                finished.add_metric([*labels, reason], replica.finish_reasons[reason])
+        yield from (pool, config, finished)
 
-    def _restarts(self) -> Metric:
+    def _of_whole_server(self) -> Iterator[Metric]:
         meaning = "Workers that were replaced."
-        family = CounterMetricFamily("stoker_worker_restarts", meaning, labels=LABELS[:1])
-        family.add_metric([self._model_name], self._tracker.restarts.total())
-        return family
-
-    def _held(self) -> Metric:
+        restarts = CounterMetricFamily("stoker_worker_restarts", meaning, labels=LABELS[:1])
+        restarts.add_metric([self._model_name], self._tracker.num_restarts)
         meaning = "Sequences that wait for a recovery, in no replica's queue."
-        family = GaugeMetricFamily("stoker_held_sequences", meaning, labels=LABELS[:1])
-        family.add_metric([self._model_name], self._tracker.num_held)
-        return family
+        held = GaugeMetricFamily("stoker_held_sequences", meaning, labels=LABELS[:1])
+        held.add_metric([self._model_name], self._tracker.num_held)
+        yield from (restarts, held)
 
     def _histogram(self, name: str, meaning: str) -> Metric:
         family = HistogramMetricFamily(f"vllm:{name}", meaning, labels=LABELS)

@@ -20,12 +20,8 @@ def summarize(
     statuses = [replica.status for replica in tracker.replicas]
     sampling = structs.asdict(defaults)
     del sampling["end_tokens"], sampling["stop"], sampling["logit_bias"]
-    pool = {
-        "running_tokens": sum(status.running_tokens for status in statuses),
-        "pinned_tokens": sum(status.pinned_tokens for status in statuses),
-        "cached_tokens": sum(status.cached_tokens for status in statuses),
-        "free_tokens": sum(status.free_tokens for status in statuses),
-    }
+    pools = [replica.pool for replica in tracker.replicas]
+    pool = {f"{use}_tokens": sum(each[use] for each in pools) for use in pools[0]}
     return {
         "model": {
             "id": model_name,
@@ -53,7 +49,7 @@ def summarize(
             "preemptions_total": sum(replica.preemptions for replica in tracker.replicas),
         },
         "recovery": {
-            "restarts_total": tracker.restarts.total(),
+            "restarts_total": tracker.num_restarts,
             "replays_total": sum(replica.replays for replica in tracker.replicas),
         },
         "speculation": {

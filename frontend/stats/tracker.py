@@ -9,7 +9,7 @@ from ...ipc.text import StepText
 from ..client.generation import Generation
 from ..client.observer import Observer, SentSequences
 from ..client.sequence import ClientSequence
-from .counts import Rate, ReplicaCounts, RequestTotals
+from .counts import Rate, ReplicaCounts, RequestCounts
 
 NUM_RECENT = 512
 
@@ -19,13 +19,13 @@ class Tracker(Observer):
 
     def __init__(self, num_replicas: int) -> None:
         self.ready_at = 0.0
-        self.totals = RequestTotals()
+        self.totals = RequestCounts()
         self.replicas = [ReplicaCounts(ReplicaStatus(replica=i)) for i in range(num_replicas)]
         self.prefill_rate, self.decode_rate = Rate(), Rate()
         # Of the latest completed requests: seconds to the first reply, and to the last.
         self.recent: deque[tuple[float, float]] = deque(maxlen=NUM_RECENT)
         self.num_held = 0
-        self.restarts: Counter[str] = Counter()  # by worker
+        self.num_restarts = 0
         # When each open sequence and request last had output, if it has had any.
         self._output_at: dict[ClientSequence | Generation, float] = {}
 
@@ -36,8 +36,8 @@ class Tracker(Observer):
                 free_tokens = engine.num_pages * engine.page_size
                 replica.status = ReplicaStatus(replica=number, free_tokens=free_tokens)
 
-    def on_restart(self, worker: str) -> None:
-        self.restarts[worker] += 1
+    def on_restart(self) -> None:
+        self.num_restarts += 1
 
     def on_held(self, count: int) -> None:
         self.num_held = count

@@ -9,7 +9,8 @@ from msgspec import Meta, Struct
 from ....ipc.prompts import ToolCall
 from ...errors import ApiError
 from ...limits import MAX_MESSAGES
-from ..common.turns import Turns, required
+from ..common.fields import required
+from ..common.turns import Turns
 from .signatures import omitted_text
 
 # Claude Code opens its system prompt with this line. It differs in every request, so that no

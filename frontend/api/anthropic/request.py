@@ -14,8 +14,8 @@ from ...http.tenants import Tenant
 from ...http.wire import Json, convert
 from ..common.blocks import parse_sampling
 from ..common.caching import parse_caching, parse_caller
-from ..common.fields import Unsupported, refuse_unless
-from ..common.turns import Turns, required
+from ..common.fields import Unsupported, refuse_unless, required
+from ..common.turns import Turns
 from .history import CacheControl, MessageHistory
 
 UNSUPPORTED: Unsupported = {

@@ -1,6 +1,6 @@
 """Reads the sampling fields that every API takes, and refuses those that we cannot honour."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, json
 
@@ -9,6 +9,7 @@ from ...errors import ApiError
 from ...http.wire import convert
 from . import llamacpp_fields
 
+Value = TypeVar("Value")
 NumAlternatives = Annotated[int, Meta(ge=0, le=20)]
 
 # Fields that we cannot honour, each with the values at which it asks for nothing.
@@ -47,6 +48,13 @@ def parse_options(fields: dict[str, Any]) -> Options:
     options = convert(fields, Options)
     refuse_unless("best_of", fields.get("best_of", 1), (1, options.n))
     return options
+
+
+def required(value: Value | None, field: str) -> Value:
+    """Checks that a field is given, where only some uses of its object need it."""
+    if value is None:
+        raise ApiError.invalid(field, "it is required")
+    return value
 
 
 def refuse_unsupported(fields: dict[str, Any], unsupported: Unsupported) -> None:

@@ -1,4 +1,4 @@
-"""The request fields that constrain a reply: OpenAI's, vLLM's, SGLang's and llama.cpp's."""
+"""The request fields that set a reply's format: OpenAI's, vLLM's, SGLang's and llama.cpp's."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal

@@ -1,20 +1,8 @@
 """Gathers the blocks of Anthropic's and the Responses API's histories into chat messages."""
 
-from typing import TypeVar
-
 from ....ipc.prompts import Message, ToolCall
-from ...errors import ApiError
 
 PARAGRAPH = "\n\n"
-
-Value = TypeVar("Value")
-
-
-def required(value: Value | None, field: str) -> Value:
-    """Checks that a field is given, where only some types of block need it."""
-    if value is None:
-        raise ApiError.invalid(field, "it is required")
-    return value
 
 
 class Turns:

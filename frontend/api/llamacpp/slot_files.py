@@ -36,12 +36,10 @@ class SlotFiles:
     ) -> int:
         """Returns the file's size. An older file of that name stays until the new one is whole."""
 
-        def store(id: int) -> Store:
-            where = {"namespace": caller.namespace, "user": caller.user}
-            return Store(id=id, tokens=tokens, path=str(part), **where)
-
         async def write() -> int:
             if tokens:
+                where = {"namespace": caller.namespace, "user": caller.user}
+                store = Store(id=0, tokens=tokens, path=str(part), **where)
                 expect(await calls.ask(store, replica), Done)
             return await asyncio.to_thread(_publish, part, path)
 
@@ -52,10 +50,7 @@ class SlotFiles:
         self, calls: SchedulerCalls, caller: Caller, path: Path
     ) -> tuple[list[int], int]:
         """Returns its tokens and its size. Every replica reads it, so any can go on from it."""
-
-        def restore(id: int) -> Restore:
-            return Restore(id=id, namespace=caller.namespace, path=str(path), user=caller.user)
-
+        restore = Restore(id=0, namespace=caller.namespace, path=str(path), user=caller.user)
         async with self._lock(path):
             if not (size := await asyncio.to_thread(_inspect, path)):
                 return [], 0

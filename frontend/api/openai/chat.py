@@ -12,7 +12,7 @@ from ...http.tenants import Tenant
 from ...http.wire import convert
 from ...limits import MAX_MESSAGES
 from ..common.caching import parse_caller, parse_chat_caching
-from ..common.fields import NumAlternatives, parse_options, refuse_unless
+from ..common.fields import NumAlternatives, parse_options, refuse_unless, required
 from .tools import PastCall, parse_chat_rules, parse_tools
 
 RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
@@ -109,8 +109,8 @@ def _for_template(message: _Message, field: str) -> Message:
     if message.prompt_cache_breakpoint is not None:
         raise ApiError.invalid(f"{field}.prompt_cache_breakpoint", "it belongs in a content part")
     content = message.content
-    if content is None and message.role != "assistant":
-        raise ApiError.invalid(f"{field}.content", "it is required")
+    if message.role != "assistant":
+        required(content, f"{field}.content")
     if isinstance(content, list):
         content = "".join(_text(part, f"{field}.content[{i}]") for i, part in enumerate(content))
     result = Message(role=message.role, content=content or "")
@@ -133,6 +133,4 @@ def _text(part: _Part, field: str) -> str:
         return part.refusal or ""
     if part.type != "text":
         raise ApiError.unsupported_content(f"{field}.type", part.type)
-    if part.text is None:
-        raise ApiError.invalid(f"{field}.text", "it is required")
-    return part.text
+    return required(part.text, f"{field}.text")

@@ -1,15 +1,16 @@
 """The routes of the OpenAI API."""
 
 import time
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
 from aiohttp import web
 
 from ...client.request import Request
 from ...http.queueing import queued
 from ...http.streaming import parse_delivery
-from ...http.tenants import tenant_of
-from ...http.wire import json_response, read_fields, translate
+from ...http.tenants import Tenant, tenant_of
+from ...http.wire import Json, json_response, read_fields, translate
 from ..common.base import Api
 from .chat import parse_chat
 from .chat_reply import ChatReply
@@ -20,12 +21,14 @@ from .reply import OpenAIReply, parse_stream_options
 class OpenAIApi(Api):
     def add_to(self, app: web.Application) -> None:
         self._started_at = int(time.time())
+        chat = queued(partial(self._answer, parse_chat, ChatReply))
+        completion = queued(partial(self._answer, parse_completion, CompletionReply))
         app.router.add_get("/v1/models", self.models)
         app.router.add_get("/models", self.models)
         app.router.add_get("/v1/models/{name:.+}", self.model)
-        app.router.add_post("/v1/chat/completions", queued(self.chat))
-        app.router.add_post("/chat/completions", queued(self.chat))
-        app.router.add_post("/v1/completions", queued(self.completion))
+        app.router.add_post("/v1/chat/completions", chat)
+        app.router.add_post("/chat/completions", chat)
+        app.router.add_post("/v1/completions", completion)
 
     async def models(self, _: web.Request) -> web.Response:
         return json_response({"object": "list", "data": [self._describe_model()]})
@@ -33,25 +36,17 @@ class OpenAIApi(Api):
     async def model(self, _: web.Request) -> web.Response:
         return json_response(self._describe_model())
 
-    async def chat(self, http: web.Request) -> web.StreamResponse:
-        fields = await read_fields(http)
-        request = await translate(http, parse_chat, fields, tenant_of(http))
-        return await self._answer(http, fields, request, ChatReply)
-
-    async def completion(self, http: web.Request) -> web.StreamResponse:
-        fields = await read_fields(http)
-        request = await translate(http, parse_completion, fields, tenant_of(http))
-        return await self._answer(http, fields, request, CompletionReply)
-
     async def _answer(
-        self, http: web.Request, fields: dict[str, Any], request: Request, kind: type[OpenAIReply]
+        self, parse: Callable[[Json, Tenant], Request], kind: type[OpenAIReply], http: web.Request
     ) -> web.StreamResponse:
+        fields = await read_fields(http)
+        request = await translate(http, parse, fields, tenant_of(http))
         delivery, options = parse_delivery(fields), parse_stream_options(fields)
         request.reports_progress = delivery.reports_progress
         async with self._generate(http, request) as generation:
             return await kind(self._settings.model_name, generation).send(http, delivery, options)
 
-    def _describe_model(self) -> dict[str, Any]:
+    def _describe_model(self) -> Json:
         engine = self._client.model().engine
         return {
             "id": self._settings.model_name,

@@ -10,6 +10,7 @@ from ....ipc.prompts import Tool
 from ....ipc.replies import ReplyRules
 from ...errors import ApiError
 from ...http.wire import convert
+from ..common.fields import required
 from ..common.formats import parse_output_format
 
 
@@ -85,6 +86,4 @@ def _function_of(tool: _Tool, field: str) -> _Function:
     if tool.type != "function":
         problem = f"only 'function' is supported, not {tool.type[:40]!r}"
         raise ApiError.invalid(f"{field}.type", problem)
-    if tool.function is None:
-        raise ApiError.invalid(f"{field}.function", "it is required")
-    return tool.function
+    return required(tool.function, f"{field}.function")

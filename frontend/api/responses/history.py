@@ -7,7 +7,8 @@ from msgspec import Meta, Struct
 from ....ipc.prompts import ToolCall
 from ...errors import ApiError
 from ...limits import MAX_MESSAGES
-from ..common.turns import PARAGRAPH, Turns, required
+from ..common.fields import required
+from ..common.turns import PARAGRAPH, Turns
 from .tools import full_name
 
 STATELESS = "this server stores no responses; send the whole conversation in 'input'"

@@ -12,9 +12,9 @@ from ...http.tenants import Tenant
 from ...http.wire import Json, convert
 from ..common.blocks import parse_sampling
 from ..common.caching import parse_caller, parse_chat_caching
-from ..common.fields import Unsupported
+from ..common.fields import Unsupported, required
 from ..common.formats import ANY_OBJECT
-from ..common.turns import Turns, required
+from ..common.turns import Turns
 from .history import STATELESS, InputHistory
 from .tools import Tools, full_name
 

@@ -9,8 +9,7 @@ from ....ipc.prompts import Tool
 from ...errors import ApiError
 from ...http.wire import Json
 from ...limits import MAX_TOOL_NAME_CHARACTERS
-from ..common.fields import refuse_unless
-from ..common.turns import required
+from ..common.fields import refuse_unless, required
 
 
 class _Function(Struct):

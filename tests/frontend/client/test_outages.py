@@ -22,10 +22,6 @@ async def settle():
         await asyncio.sleep(0)
 
 
-def unpin(id):
-    return Unpin(id=id, name="rules")
-
-
 def encode(tokenizers, text):
     return asyncio.create_task(tokenizers.encode([text], "", 100, None))
 
@@ -33,7 +29,7 @@ def encode(tokenizers, text):
 def test_a_call_goes_to_the_next_scheduler_and_the_dead_ones_answer_is_ignored():
     async def scenario():
         calls = SchedulerCalls([replica := Replica()])
-        task = asyncio.create_task(calls.ask(unpin))
+        task = asyncio.create_task(calls.ask(Unpin(id=0, name="rules")))
         call = await replica.get()
         calls.suspend(0)
         calls.on_answer(Done(call.id))
@@ -50,13 +46,13 @@ def test_a_call_goes_to_the_next_scheduler_and_the_dead_ones_answer_is_ignored()
 def test_a_call_that_is_open_at_three_crashes_fails():
     async def scenario():
         calls = SchedulerCalls([replica := Replica()])
-        task = asyncio.create_task(calls.ask(unpin))
+        task = asyncio.create_task(calls.ask(Unpin(id=0, name="rules")))
         for _ in range(3):
             calls.resume(0)
             await replica.get()
             calls.suspend(0)
         assert (await task).message == "the scheduler crashed 3 times during this request"
-        assert (await calls.ask(SaveCache)).reason == "failed"
+        assert (await calls.ask(SaveCache(0))).reason == "failed"
 
     play(scenario)
 
