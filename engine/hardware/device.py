@@ -35,7 +35,7 @@ def asked_device(settings: EngineSettings) -> DeviceType | None:
 
 
 def use_expandable_segments() -> None:
-    """Before torch is imported. With fixed segments, steps of varying sizes would come to hold
+    """Call before torch is imported. With fixed segments, steps of varying sizes would come to hold
     several times the memory of the largest one."""
     name = "PYTORCH_ALLOC_CONF" if "PYTORCH_ALLOC_CONF" in os.environ else "PYTORCH_CUDA_ALLOC_CONF"
     if "expandable_segments" not in (given := os.environ.get(name, "")):

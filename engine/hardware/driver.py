@@ -15,7 +15,7 @@ NO_DEVICE = 100  # a status of cuInit
 
 
 def has_card() -> bool:
-    """Whether or not it can be used. Under WSL only nvidia-smi sees it."""
+    """Whether there is an NVIDIA card, usable or not. Under WSL only nvidia-smi sees it."""
     for device in PCI_DEVICES.glob("*"):
         with suppress(OSError):  # a sandbox may hide these files
             vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))

@@ -9,7 +9,7 @@ from .shard import WHOLE, Shard
 def weight_bytes(
     config: ModelConfig, shard: Shard, kept: list[WeightCount], dense_bytes: float
 ) -> int:
-    """Of a shard, if the `kept` weights stay quantised and each other one takes `dense_bytes`."""
+    """A shard's bytes, if `kept` weights stay quantised and each other one takes `dense_bytes`."""
     total = num_weights(config, WHOLE)
     num_dense = total - sum(count.weights for count in kept)
     size = num_dense * dense_bytes + sum(count.size for count in kept)
@@ -17,7 +17,7 @@ def weight_bytes(
 
 
 def num_weights(config: ModelConfig, shard: Shard) -> int:
-    """In a shard's matrices. One side of each is the hidden state, so the other sides add up."""
+    """In a shard's matrices: each has the hidden size as one side, so the other sides add up."""
     sides = len(shard.vocabulary(config.vocab_size)) * (1 if config.tie_word_embeddings else 2)
     for spec in config.attentions:  # queries and the output, keys and values
         sides += 2 * len(shard.channels(QueryHeads(spec))) + 2 * len(shard.channels(KvHeads(spec)))

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def load(setup: RankSetup, dtype: torch.dtype = torch.bfloat16) -> Runner:
-    """`readiness.obstacle` must have found none."""
+    """Call this only if `startup.readiness.obstacle` has found no obstacle."""
     card = torch.cuda.get_device_name(setup.device)
     try:
         model, plan = _load_model(setup, dtype)

@@ -35,6 +35,8 @@ CHECKED_LOGITS = 4096  # of each row
 
 @dataclass(frozen=True, slots=True)
 class CudaModel:
+    """A loaded model, without the pool and graphs that each `CudaRunner` makes for it."""
+
     layers: CudaLayers
     forward: Callable[[], Tensor]
     heads: Heads
@@ -69,14 +71,14 @@ class _Drawn:
 class _Pending:
     started: torch.cuda.Event
     saved: list[Tensor]
-    rest: Callable[[Masks | None], _Drawn] | None  # queues what follows the forward pass
+    finish: Callable[[Masks | None], _Drawn] | None  # queues what follows the forward pass
     drawn: _Drawn | None = None
     ended: torch.cuda.Event | None = None
 
     @torch.inference_mode()
     def set_masks(self, masks: Masks | None) -> None:
-        self.drawn = self.rest(masks) if self.rest else None
-        self.rest, self.ended = None, _mark()  # which lets go of the logits
+        self.drawn = self.finish(masks) if self.finish else None
+        self.finish, self.ended = None, _record_event()  # which lets go of the logits
 
     def result(self) -> StepResult:
         assert self.ended is not None
@@ -163,12 +165,12 @@ class CudaRunner:
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> PendingStep:
         self._table.update(plan)
-        started = _mark()
+        started = _record_event()
         if plan.admissions:
             self._sampler.admit(plan.admissions)
         saved = move_pages(plan, self._pool, self._model.exchange, self._model.heads.dtype)
-        rest = self._run(plan) if plan.decode_slots or plan.chunks else None
-        pending = _Pending(started, saved, rest)
+        finish = self._run(plan) if plan.decode_slots or plan.chunks else None
+        pending = _Pending(started, saved, finish)
         if not plan.awaits_masks:
             pending.set_masks(None)
         return pending
@@ -254,7 +256,7 @@ class CudaRunner:
         return batch.scored, Scores.of(logits[batch.num_samples :], targets, counts)
 
 
-def _mark() -> torch.cuda.Event:
+def _record_event() -> torch.cuda.Event:
     """An event behind all that is queued so far."""
     event = torch.cuda.Event(enable_timing=True)
     event.record()

@@ -33,7 +33,7 @@ class Scores:
         return Scores(download(own), download(top.indices), download(top.values), counts)
 
     def read(self) -> list[Logprobs]:
-        """Only once the step has ended."""
+        """May be called only after the step has run."""
         columns = self.own.tolist(), self.top_tokens.tolist(), self.top_logprobs.tolist()
         return [
             Logprobs(own, tokens[:count], logprobs[:count])

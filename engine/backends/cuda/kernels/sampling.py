@@ -65,8 +65,8 @@ def draw(
     rows, vocab_size = logits.shape
     blocks = triton.cdiv(vocab_size, RACE_BLOCK)
     adjusted = logits.new_empty((rows, vocab_size), dtype=torch.float32)  # of the filtered rows
-    heats = logits.new_empty((rows, blocks, 4), dtype=torch.float32)
-    common = (slots, positions, rules, history, adjusted, heats)
+    partials = logits.new_empty((rows, blocks, 4), dtype=torch.float32)
+    common = (slots, positions, rules, history, adjusted, partials)
     _race_blocks[blocks, rows](*common, logits, bias, logits.stride(0), vocab_size, RACE_BLOCK)
     _choose[(rows,)](
         *common,
@@ -74,8 +74,8 @@ def draw(
         out,
         VOCAB=vocab_size,
         BLOCK=min(SCAN_BLOCK, triton.next_power_of_2(vocab_size)),
-        NUM_HEATS=blocks,
-        HEATS=triton.next_power_of_2(blocks),
+        NUM_PARTIALS=blocks,
+        PARTIALS=triton.next_power_of_2(blocks),
         num_warps=16,
     )
 
@@ -87,14 +87,14 @@ def _race_blocks(
     rules,
     history,
     adjusted,
-    heats,
+    partials,
     logits,
     bias,
     stride,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Writes a block's heat: (greatest logit, best score, the token with that score)."""
+    """Writes one block's result: (greatest logit, best score, the token with that score)."""
     block, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
     slot, position = tl.load(slots + row).to(tl.int64), tl.load(positions + row)
     rules += slot * FIELDS
@@ -109,10 +109,10 @@ def _race_blocks(
         tl.store(adjusted + row * VOCAB + tokens, x, inside)
     scores = _scores(x, tokens, rules, position)
     best = tl.max(scores)
-    heat = heats + (row * tl.num_programs(0) + block) * 4
-    tl.store(heat, tl.max(x))
-    tl.store(heat + 1, best)
-    tl.store(heat + 2, tl.min(tl.where(scores == best, tokens, VOCAB)).to(tl.float32))
+    partial = partials + (row * tl.num_programs(0) + block) * 4
+    tl.store(partial, tl.max(x))
+    tl.store(partial + 1, best)
+    tl.store(partial + 2, tl.min(tl.where(scores == best, tokens, VOCAB)).to(tl.float32))
 
 
 @triton.jit
@@ -122,21 +122,21 @@ def _choose(
     rules,
     history,
     adjusted,
-    heats,
+    partials,
     last_tokens,
     out,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
-    NUM_HEATS: tl.constexpr,
-    HEATS: tl.constexpr,
+    NUM_PARTIALS: tl.constexpr,
+    PARTIALS: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)
     slot, position = tl.load(slots + row).to(tl.int64), tl.load(positions + row)
     rules += slot * FIELDS
-    heat = heats + (row * NUM_HEATS + tl.arange(0, HEATS)) * 4
-    real = tl.arange(0, HEATS) < NUM_HEATS
-    tops, scores = tl.load(heat, real, -INFINITY), tl.load(heat + 1, real, -INFINITY)
-    winners = tl.load(heat + 2, real, 0.0).to(tl.int32)
+    partial = partials + (row * NUM_PARTIALS + tl.arange(0, PARTIALS)) * 4
+    real = tl.arange(0, PARTIALS) < NUM_PARTIALS
+    tops, scores = tl.load(partial, real, -INFINITY), tl.load(partial + 1, real, -INFINITY)
+    winners = tl.load(partial + 2, real, 0.0).to(tl.int32)
     token = tl.min(tl.where(real & (scores == tl.max(scores)), winners, VOCAB))
     if tl.abs(tl.max(tops)) < INFINITY:
         if tl.load(rules + FILTERED) != 0:

@@ -19,7 +19,7 @@ USERS_JOBS = os.environ.get("MAX_JOBS", "")
 
 
 def build_modules(kinds: Iterable[Heads], gates: Iterable[Gate], report: ReportProgress) -> None:
-    """Ahead of use, at which they would compile mid-request. The toolchain must be prepared."""
+    """Builds them now, so that no request waits for one. Call `prepare_toolchain` first."""
     from flashinfer import activation, cascade, norm, prefill
 
     def build_attention(dtype: torch.dtype, kv_dtype: torch.dtype, dim: int, window: bool) -> None:

@@ -30,7 +30,7 @@ def prepare_toolchain(capability: tuple[int, int]) -> None:
 
 
 def _pip_toolkit() -> Path | None:
-    """It comes first: it is of torch's own version of CUDA, which the driver is known to run."""
+    """The toolkit from pip. It is preferred: it has torch's CUDA version, which the driver runs."""
     major = (torch.version.cuda or "").partition(".")[0]
     home = WHEELS / f"cu{major}"
     if not (home / "bin" / "nvcc").exists():

@@ -144,6 +144,23 @@ def test_a_header_that_leaves_out_a_tensor_is_refused(tmp_path):
         config_at(path)
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "problem"),
+    [
+        (b"GGUF\3\0\0\0", b"GGUF\0\0\0\3", "it is big-endian"),
+        (b"GGUF\3", b"GGUF\1", "it is of version 1"),
+        (b"llama.rope.freq_base", b"llama.context_length", "'llama.context_length' twice"),
+        (b"blk.1.attn_k.weight", b"blk.0.attn_k.weight", "is damaged"),
+        (b"output_norm.weight\1", b"output_norm.weight\5", "has 5 dimensions"),
+    ],
+)
+def test_a_header_that_breaks_the_format_is_refused(llama, tmp_path, old, new, problem):
+    path = convert(llama, tmp_path / "a.gguf")
+    path.write_bytes(path.read_bytes().replace(old, new, 1))
+    with pytest.raises(StartupError, match=problem):
+        config_at(path)
+
+
 def test_a_file_cut_anywhere_is_called_truncated(llama, tmp_path):
     path = convert(llama, tmp_path / "a.gguf")
     for size in [path.stat().st_size - 1, 20_000, *range(9000, 4, -331), 4]:
