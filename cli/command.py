@@ -57,6 +57,6 @@ def run(arguments: list[str]) -> int:
             settings = read_serve_flags(flags)
             serve(settings, plan_workers(settings))
     except StartupError as error:
-        print("stoker: error:", " ".join(str(error).splitlines()), file=sys.stderr)
+        print("stoker: error:", error, file=sys.stderr)
         return 1
     return 0

@@ -31,7 +31,10 @@ def read_text(flag: str, name: str) -> str:
 
 
 def read_api_keys(values: list[str], files: list[str]) -> list[str]:
-    """No error repeats a key. Each source must give one, lest a slip leave the server open."""
+    """A flag or file without a key is refused, since it could leave the server open.
+
+    No error message repeats a key.
+    """
     keys = [key.strip() for value in values for key in value.split(",")]
     if not all(map(_KEY.fullmatch, keys)):
         raise StartupError(f"an --api-key is empty or not valid: {_KEY_RULE}")

@@ -1,44 +1,65 @@
-"""The flags of `stoker serve`."""
+"""The flags of `stoker serve`.
+
+A flag sets the settings field of the same name, and has that field's default and choices. So a new
+setting is one flag here and one field; `settings.py` deals only with flags that need more.
+"""
 
 import argparse
-from collections.abc import Callable
-from typing import get_args
+from inspect import signature
+from typing import Any, get_args
 
-from ..ipc.settings import (
-    BackendName,
-    Device,
-    EngineSettings,
-    KvCacheDtype,
-    Quantization,
-    ReasoningParser,
-    Speculation,
-    ToolCallParser,
-)
-from ..launcher.nodes.topology import Topology
-from . import llama_flags
-from .http_flags import add_http_flags
+from ..frontend.http.settings import HttpSettings
+from ..ipc.lifecycle import WorkerSettings
+from ..ipc.settings import EngineSettings
+from ..launcher.settings import RecoverySettings, ServerSettings
+from ..launcher.topology import Topology
 from .llama_advice import add_llama_advice
-from .recovery_flags import add_recovery_flags
-from .values import address, gpu_list, or_automatic, positive, whole
+from .llama_flags import add_llama_flags
+from .values import AddFlag, address, gpu_list, or_automatic, origins, positive, whole
 
 MAX_PROCESSES = 256  # so that a slip of the finger cannot start thousands
-DEFAULT_ENGINE = EngineSettings(model_path="")
+DEFAULT_DISK_GB = EngineSettings(model_path="").cache_disk_gb
+SETTINGS = ServerSettings, HttpSettings, RecoverySettings, Topology, WorkerSettings, EngineSettings
+FIELDS = {name: field for kind in SETTINGS for name, field in signature(kind).parameters.items()}
 
 
 def add_serve_flags(parser: argparse.ArgumentParser) -> None:
-    _add_model_flags(parser.add_argument_group("model").add_argument)
-    add_http_flags(parser.add_argument_group("network").add_argument)
-    _add_hardware_flags(parser.add_argument_group("hardware").add_argument)
-    _add_topology_flags(parser.add_argument_group("several devices").add_argument)
-    _add_capacity_flags(parser.add_argument_group("memory and batching").add_argument)
-    _add_cache_flags(parser.add_argument_group("prompt caching").add_argument)
-    add_recovery_flags(parser.add_argument_group("recovery and stopping").add_argument)
+    _add_model_flags(_group(parser, "model"))
+    _add_http_flags(_group(parser, "network"))
+    _add_hardware_flags(_group(parser, "hardware"))
+    _add_topology_flags(_group(parser, "several devices"))
+    _add_capacity_flags(_group(parser, "memory and batching"))
+    _add_cache_flags(_group(parser, "prompt caching"))
+    _add_recovery_flags(_group(parser, "recovery and stopping"))
     summary = "Most other flags of llama-server work too; see docs/llama-cpp.md."
-    llama_flags.add_llama_flags(parser.add_argument_group("llama.cpp", summary).add_argument)
+    add_llama_flags(_group(parser, "llama.cpp", summary))
     add_llama_advice(parser.add_argument)
 
 
-def _add_model_flags(add: Callable[..., object]) -> None:
+def _group(parser: argparse.ArgumentParser, title: str, summary: str | None = None) -> AddFlag:
+    """Returns an `add_argument` that takes a flag's default and choices from its field."""
+    group = parser.add_argument_group(title, summary)
+
+    def add(*names: str, **options: Any) -> None:
+        flag = group.add_argument(*names, **options)
+        if (field := FIELDS.get(flag.dest)) and isinstance(field.default, str | int | float):
+            flag.default = options.get("default", field.default)
+            flag.choices = get_args(field.annotation) or None
+        if type(flag.default) in (int, float):
+            flag.help = f"{flag.help} (default: %(default)s)"
+
+    return add
+
+
+def _count(*bounds: int) -> dict[str, object]:
+    return {"type": whole(*bounds), "metavar": "N"}
+
+
+def _seconds(lowest: int) -> dict[str, object]:
+    return {"type": whole(lowest), "metavar": "SECONDS"}
+
+
+def _add_model_flags(add: AddFlag) -> None:
     add(
         "-m", "--model", help="a folder, a GGUF file, or REPO or REPO:QUANT on the Hugging Face hub"
     )
@@ -51,34 +72,55 @@ def _add_model_flags(add: Callable[..., object]) -> None:
     add("--chat-template", metavar="FILE", help="a Jinja file to use in place of the model's")
     add(
         "--max-seq-len-override",
-        type=whole(2),
-        metavar="N",
+        **_count(2),
         help="the context length in tokens, in place of the model's",
     )
     add("--dummy-weight", action="store_true", help="random weights; needs only config.json")
+    add("--quantization", help="quantise the weights as they load; for the cpu back end")
     add(
-        "--quantization",
-        choices=get_args(Quantization),
-        default="none",
-        help="quantise the weights as they load; for the cpu back end",
-    )
-    add(
-        "--tool-call-parser",
-        choices=get_args(ToolCallParser),
-        default="auto",
-        help="how the model writes tool calls (default: by its chat template)",
+        "--tool-call-parser", help="how the model writes tool calls (default: by its chat template)"
     )
     add(
         "--reasoning-parser",
-        choices=get_args(ReasoningParser),
-        default="auto",
         help="how the model marks its reasoning (default: by its chat template)",
     )
 
 
-def _add_hardware_flags(add: Callable[..., object]) -> None:
-    add("--device", choices=get_args(Device), default="auto", help="where the model runs")
-    add("--backend", choices=get_args(BackendName), default="auto", help="whose kernels run it")
+def _add_http_flags(add: AddFlag) -> None:
+    add("--host", help="the address to listen on (default: %(default)s)")
+    add("--port", type=whole(0, 65535), help="0 picks a free one")
+    repeatable = {"action": "append", "default": []}
+    add("--api-key", **repeatable, metavar="KEY", help="a key that clients must send; repeatable")
+    add("--api-key-file", **repeatable, metavar="FILE", help="a file with one key on each line")
+    add(
+        "--cors-origins",
+        type=origins,
+        action="extend",
+        default=[],
+        metavar="ORIGINS",
+        help="sites whose pages may use the server, as in https://a.example,http://b:81; or *",
+    )
+    add(
+        "--max-queued-requests",
+        **_count(0),
+        help="answer 429 when this many requests wait for their turn",
+    )
+    add(
+        "--client-timeout",
+        type=positive(86_400),
+        metavar="SECONDS",
+        help="drop a client that stalls this long in sending or reading",
+    )
+    add(
+        "--sse-ping-interval",
+        **_seconds(-1),
+        help="ping a stream that is silent this long; -1 and 0 are off",
+    )
+
+
+def _add_hardware_flags(add: AddFlag) -> None:
+    add("--device", help="where the model runs")
+    add("--backend", help="whose kernels run it")
     add("--gpu", type=gpu_list, metavar="0,1", help="the GPUs to use; implies --device cuda")
     add(
         "-t",
@@ -87,48 +129,28 @@ def _add_hardware_flags(add: Callable[..., object]) -> None:
         metavar="N",
         help="CPU threads (default: the usable cores)",
     )
-    add(
-        "--num-tokenizer",
-        type=whole(1),
-        default=1,
-        metavar="N",
-        help="tokenizer processes (default: %(default)s)",
-    )
+    add("--num-tokenizer", **_count(1), help="tokenizer processes")
     add(
         "--cuda-graph-max-bs",
-        type=whole(0),
-        metavar="N",
+        **_count(0),
         help="the largest batch to capture as a CUDA graph; 0 turns graphs off",
     )
 
 
-def _add_topology_flags(add: Callable[..., object]) -> None:
-    count = {"type": whole(1, MAX_PROCESSES), "default": 1, "metavar": "N"}
-    add("--tp-size", **count, help="split the model over N ranks, a GPU each (default: 1)")
-    add("--dp-size", **count, help="run N replicas behind the one port (default: 1)")
-    add("--nnodes", **count, help="spread each replica's ranks over N machines (default: 1)")
-    add(
-        "--node-rank",
-        type=whole(0),
-        default=0,
-        metavar="N",
-        help="this machine's number; 0 serves HTTP (default: 0)",
-    )
+def _add_topology_flags(add: AddFlag) -> None:
+    count = _count(1, MAX_PROCESSES)
+    add("--tp-size", **count, help="split the model over N ranks, a GPU each")
+    add("--dp-size", **count, help="run N replicas behind the one port")
+    add("--nnodes", **count, help="spread each replica's ranks over N machines")
+    add("--node-rank", **_count(0), help="this machine's number; 0 serves HTTP")
     add("--dist-init-addr", type=address, metavar="HOST:PORT", help="where node 0 meets the others")
-    add(
-        "--dist-timeout",
-        type=whole(1),
-        default=Topology.seconds_to_join,
-        metavar="SECONDS",
-        help="how long to wait for a node or a rank to join (default: %(default)s)",
-    )
+    add("--dist-timeout", **_seconds(1), help="how long to wait for a node or a rank to join")
 
 
-def _add_capacity_flags(add: Callable[..., object]) -> None:
+def _add_capacity_flags(add: AddFlag) -> None:
     add(
         "--num-tokens",
-        type=whole(2),
-        metavar="N",
+        **_count(2),
         help="the KV pool's size in tokens (default: by --memory-ratio)",
     )
     add(
@@ -139,34 +161,26 @@ def _add_capacity_flags(add: Callable[..., object]) -> None:
         "(default: 0.5 on a CPU, 0.9 on a GPU)",
     )
     add(
-        "--kv-cache-dtype",
-        choices=get_args(KvCacheDtype),
-        default="auto",
-        help="int8 on a CPU, or fp8 on a GPU, halves the memory of a token's KV",
+        "--kv-cache-dtype", help="int8 on a CPU, or fp8 on a GPU, halves the memory of a token's KV"
     )
     add(
         "--speculation",
-        choices=get_args(Speculation),
-        default="auto",
-        help="guess tokens from the request's own text; the output is the same "
+        help="draft tokens from the request's own text; the output is the same "
         "(default: ngram on a CPU, none on a GPU)",
     )
     add(
         "--max-running-requests",
-        type=whole(1, 65536),
-        default=256,
-        metavar="N",
-        help="sequences that generate at once; more wait their turn (default: %(default)s)",
+        **_count(1, 65536),
+        help="sequences that generate at once; more wait their turn",
     )
     add(
         "--max-prefill-length",
-        type=whole(1),
-        metavar="N",
+        **_count(1),
         help="the most prompt tokens in one step (default: chosen for the device)",
     )
 
 
-def _add_cache_flags(add: Callable[..., object]) -> None:
+def _add_cache_flags(add: AddFlag) -> None:
     add(
         "--system-prompt-file",
         metavar="FILE",
@@ -176,7 +190,23 @@ def _add_cache_flags(add: Callable[..., object]) -> None:
     add(
         "--cache-disk-gb",
         type=positive(10**9),
+        default=None,  # to tell whether it was given
         metavar="GB",
-        help=f"the size limit of --cache-dir (default: {DEFAULT_ENGINE.cache_disk_gb:g})",
+        help=f"the size limit of --cache-dir (default: {DEFAULT_DISK_GB:g})",
     )
     add("--enable-cache-report", action="store_true", help="cached tokens are always reported")
+
+
+def _add_recovery_flags(add: AddFlag) -> None:
+    add(
+        "--stall-timeout",
+        **_seconds(0),
+        help="replace a worker that has work and makes no progress for this long; 0 is never",
+    )
+    add(
+        "--max-restarts",
+        **_count(0),
+        help="exit when workers need more restarts within --restart-window",
+    )
+    add("--restart-window", **_seconds(1), help="how long a restart counts towards --max-restarts")
+    add("--drain-timeout", **_seconds(0), help="how long open requests may go on after SIGTERM")

@@ -1,12 +1,12 @@
-"""Answers each other flag of llama.cpp's server with one line on what Stoker does instead."""
+"""The flags of llama.cpp's server that Stoker ignores or refuses, each with a line of advice."""
 
 import argparse
 import contextlib
 import logging
-from collections.abc import Callable
 from typing import Any
 
 from ..ipc.errors import StartupError
+from .values import AddFlag
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ _CONTEXT = "context is never dropped: a reply ends when it is full"
 _SAMPLER = "Stoker has no such sampler"
 _REQUEST = "set it in each request"
 _THREADS = "--threads sets the threads for all of the model's work, and taskset chooses their cores"
-_DRAFT = "there is no draft model; --speculation guesses tokens from the request's own text"
+_DRAFT = "there is no draft model; --speculation drafts tokens from the request's own text"
 _LOG = "the log goes to standard error, at one level of detail"
 _LOADING = "Stoker chooses how to hold the weights in memory"
 _JINJA = "the chat template is always rendered with Jinja"
@@ -106,7 +106,7 @@ class _GpuLayers(argparse.Action):
             log.info("%s changes nothing: %s", flag, _WHOLE)
 
 
-def add_llama_advice(add: Callable[..., object]) -> None:
+def add_llama_advice(add: AddFlag) -> None:
     layers = {"dest": "no_gpu_layers", "default": False, "help": argparse.SUPPRESS}
     add("-ngl", "--gpu-layers", "--n-gpu-layers", action=_GpuLayers, **layers)
     hidden = dict.fromkeys(("help", "dest", "default"), argparse.SUPPRESS)

@@ -1,15 +1,14 @@
 """The flags of llama.cpp's server that `stoker serve` honours."""
 
 import argparse
-from collections.abc import Callable
 from pathlib import Path
 
+from ..frontend.http.settings import HttpSettings
 from ..ipc.errors import StartupError
 from ..ipc.files import user_path
 from ..ipc.settings import KvCacheDtype, ReasoningParser
-from .values import between, one_of, or_automatic, whole
+from .values import AddFlag, between, one_of, or_automatic, whole
 
-DEFAULT_NUM_SLOTS = 4
 MAX_NUM_SLOTS = 1024
 CACHE_TYPES: dict[str, KvCacheDtype] = {"f16": "auto", "bf16": "auto", "q8_0": "int8"}
 REASONING_FORMATS: dict[str, ReasoningParser] = {"auto": "auto", "deepseek": "auto", "none": "none"}
@@ -23,8 +22,8 @@ SAMPLING: dict[str, tuple[tuple[str, ...], float, float]] = {
 }
 
 
-def add_llama_flags(add: Callable[..., object]) -> None:
-    """After our own, whose defaults stand where these are other names for them."""
+def add_llama_flags(add: AddFlag) -> None:
+    """Several of these are only other names for a flag of ours."""
     add(
         "-c",
         "--ctx-size",
@@ -37,7 +36,7 @@ def add_llama_flags(add: Callable[..., object]) -> None:
         "-np",
         type=or_automatic("-1", whole(1, MAX_NUM_SLOTS)),
         metavar="N",
-        help=f"the slots that /slots lists; it limits nothing (default: {DEFAULT_NUM_SLOTS})",
+        help=f"the slots that /slots lists; it limits nothing (default: {HttpSettings.num_slots})",
     )
     add("--slot-save-path", metavar="DIR", help="the folder in which slots are saved")
     hidden = {"help": argparse.SUPPRESS}
@@ -55,7 +54,7 @@ def add_llama_flags(add: Callable[..., object]) -> None:
 
 
 def read_model(flags: argparse.Namespace) -> str:
-    """As `--model` spells it."""
+    """Returns the model that the flags name, as `--model` would spell it."""
     if flags.hf_file and not flags.hf_repo:
         raise StartupError("--hf-file names a file of --hf-repo, which is not given")
     if flags.hf_repo and flags.model:

@@ -7,7 +7,7 @@ import sys
 
 def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
-    is_server = arguments[:1] == ["serve"]  # which is meant to end by a signal; a client is not
+    is_server = arguments[:1] == ["serve"]  # a signal is how a server ends, so its status is 0
     # Until a worker is started there is nothing to tidy up. The imports wait for these handlers,
     # because a KeyboardInterrupt inside one comes out as a traceback.
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -53,7 +53,7 @@ def plan(flags: argparse.Namespace) -> str:
 
 
 def _free_bytes(card: str) -> int:
-    """Cards are sold in GB of 2**30 bytes."""
+    """Parses --card. A card's GB is 2**30 bytes, as its makers count."""
     name = card.lower().replace(" ", "")
     try:
         gib = CARDS[name] / 1024 if name in CARDS else float(name.rstrip("gib"))

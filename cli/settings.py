@@ -1,51 +1,72 @@
 """Turns the flags of `stoker serve` into settings, refusing those that do not go together."""
 
 import argparse
+import inspect
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
+from ..frontend.http.settings import HttpSettings
 from ..ipc.errors import StartupError
 from ..ipc.files import user_path
+from ..ipc.lifecycle import WorkerSettings
 from ..ipc.settings import Device, EngineSettings
-from ..launcher.nodes.topology import Topology
-from ..launcher.settings import ServerSettings
+from ..launcher.settings import RecoverySettings, ServerSettings
+from ..launcher.topology import Topology
 from . import llama_flags
-from .files import read_text
-from .flags import DEFAULT_ENGINE, MAX_PROCESSES
-from .http_flags import read_http_flags
-from .recovery_flags import read_recovery_flags
+from .files import read_api_keys, read_text
+from .flags import DEFAULT_DISK_GB, MAX_PROCESSES
+
+Settings = TypeVar("Settings")
 
 
 def read_serve_flags(flags: argparse.Namespace) -> ServerSettings:
     model = llama_flags.read_model(flags)
-    name = Path(model).name if model.lower().endswith(".gguf") and ":" not in model else model
-    engine, topology = _read_engine(flags), _read_topology(flags)
-
-    def read(flag: str, name: str | None) -> str | None:
-        return None if name is None or topology.node_rank else read_text(flag, name)
-
-    system_prompt = read("--system-prompt-file", flags.system_prompt_file)
-    return ServerSettings(
+    return _from_flags(
+        ServerSettings,
+        flags,
         model=model,
         revision=flags.revision or None,
-        served_model_name=flags.served_model_name or name,
-        host=flags.host,
-        port=flags.port,
-        http=read_http_flags(flags),
-        recovery=read_recovery_flags(flags),
-        num_tokenizer=flags.num_tokenizer,
-        gpus=flags.gpu,
-        topology=topology,
+        topology=_read_topology(flags),
+        workers=_read_workers(flags),
+        http=_read_http(flags, model),
+        recovery=_from_flags(RecoverySettings, flags),
+    )
+
+
+def _from_flags(
+    kind: Callable[..., Settings], flags: argparse.Namespace, **derived: object
+) -> Settings:
+    """Each field that is not among `derived` takes the value of the flag of the same name."""
+    names = inspect.signature(kind).parameters
+    return kind(**{name: getattr(flags, name) for name in names if name in flags} | derived)
+
+
+def _read_http(flags: argparse.Namespace, model: str) -> HttpSettings:
+    name = Path(model).name if model.lower().endswith(".gguf") and ":" not in model else model
+    is_head = flags.node_rank == 0  # the other nodes serve no HTTP, and need not have these files
+    return _from_flags(
+        HttpSettings,
+        flags,
+        model_name=flags.served_model_name or name,
+        api_keys=read_api_keys(flags.api_key, flags.api_key_file) if is_head else [],
+        num_slots=flags.parallel or HttpSettings.num_slots,
+        slot_folder=llama_flags.make_slot_folder(flags.slot_save_path) if is_head else None,
+    )
+
+
+def _read_workers(flags: argparse.Namespace) -> WorkerSettings:
+    def read(flag: str, name: str | None) -> str | None:
+        return None if name is None or flags.node_rank else read_text(flag, name)
+
+    system_prompt = read("--system-prompt-file", flags.system_prompt_file)
+    return _from_flags(
+        WorkerSettings,
+        flags,
+        engine=_read_engine(flags),
         chat_template=read("--chat-template", flags.chat_template),
         system_prompt=system_prompt and system_prompt.strip(),
-        tool_call_parser=flags.tool_call_parser,
-        reasoning_parser=flags.reasoning_parser,
-        sampling_defaults=llama_flags.read_sampling_defaults(flags),
-        num_slots=flags.parallel or llama_flags.DEFAULT_NUM_SLOTS,
-        lists_slots=flags.lists_slots is not False,
-        slot_folder=None
-        if topology.node_rank
-        else llama_flags.make_slot_folder(flags.slot_save_path),
-        engine=engine,
+        defaults=llama_flags.read_sampling_defaults(flags),
     )
 
 
@@ -56,23 +77,15 @@ def _read_engine(flags: argparse.Namespace) -> EngineSettings:
         raise StartupError("--cache-dir is empty; name a folder")
     if flags.cache_disk_gb is not None and flags.cache_dir is None:
         raise StartupError("--cache-disk-gb limits the size of --cache-dir, which is not given")
-    return EngineSettings(
+    return _from_flags(
+        EngineSettings,
+        flags,
         model_path="",
         device=_read_device(flags),
-        backend=flags.backend,
-        quantization=flags.quantization,
         kv_cache_dtype=llama_flags.read_kv_cache_dtype(flags),
-        speculation=flags.speculation,
-        threads=flags.threads,
         max_seq_len_override=llama_flags.read_context_length(flags),
-        num_tokens=flags.num_tokens,
-        memory_ratio=flags.memory_ratio,
-        max_running_requests=flags.max_running_requests,
-        max_prefill_length=flags.max_prefill_length,
-        dummy_weight=flags.dummy_weight,
-        cuda_graph_max_bs=flags.cuda_graph_max_bs,
         cache_dir=flags.cache_dir and str(user_path(flags.cache_dir).absolute()),
-        cache_disk_gb=flags.cache_disk_gb or DEFAULT_ENGINE.cache_disk_gb,
+        cache_disk_gb=flags.cache_disk_gb or DEFAULT_DISK_GB,
     )
 
 
@@ -86,14 +99,7 @@ def _read_device(flags: argparse.Namespace) -> Device:
 
 
 def _read_topology(flags: argparse.Namespace) -> Topology:
-    topology = Topology(
-        tp_size=flags.tp_size,
-        dp_size=flags.dp_size,
-        nnodes=flags.nnodes,
-        node_rank=flags.node_rank,
-        address=flags.dist_init_addr,
-        seconds_to_join=flags.dist_timeout,
-    )
+    topology = _from_flags(Topology, flags)
     if topology.local_count > MAX_PROCESSES:
         raise StartupError(
             f"--tp-size and --dp-size make {topology.local_count} ranks on this machine; "

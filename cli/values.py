@@ -3,6 +3,13 @@
 import argparse
 import contextlib
 from collections.abc import Callable, Mapping
+from urllib.parse import urlsplit
+
+from ..frontend.http.settings import ANY_ORIGIN
+
+AddFlag = Callable[..., object]  # the `add_argument` of a parser or of one of its groups
+
+DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 def whole(lowest: int, highest: int = 2**31 - 1) -> Callable[[str], int]:
@@ -66,4 +73,23 @@ def gpu_list(text: str) -> list[int]:
 
 
 def or_automatic(word: str, parse: Callable[[str], int]) -> Callable[[str], int | None]:
+    """Also accepts `word`, which leaves the choice to the program and is read as None."""
     return lambda text: None if text == word else parse(text)
+
+
+def origins(text: str) -> list[str]:
+    return [_origin(each.strip()) for each in text.split(",")]
+
+
+def _origin(text: str) -> str:
+    """Returns it spelled as browsers send it."""
+    if text in (ANY_ORIGIN, "null", "file://"):  # a local file's, in a browser or in Electron
+        return text
+    with contextlib.suppress(ValueError):
+        url = urlsplit(text.lower())
+        origin = f"{url.scheme}://{url.netloc}"
+        is_plain = text.isascii() and set(text).isdisjoint("*@ ")
+        if url.hostname and is_plain and text.lower().removesuffix("/") == origin:
+            is_usual = url.port == DEFAULT_PORTS.get(url.scheme)
+            return origin.removesuffix(f":{url.port}") if is_usual else origin
+    raise argparse.ArgumentTypeError(f"{text!r} is neither SCHEME://HOST[:PORT] in ASCII, nor *")

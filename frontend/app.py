@@ -1,18 +1,23 @@
 """The HTTP application: every API's routes, behind what they all share."""
 
+import contextlib
+import ipaddress
+import logging
+import socket
+from collections.abc import AsyncIterator
 from functools import partial
 
 from aiohttp import web
 from msgspec.structs import asdict
 
-from .api.common.base import ApiSettings
 from .api.failures import errors_as_json
 from .api.registry import APIS
 from .client.client import EngineClient
 from .errors import ApiError
 from .http.bodies import limit_bodies
-from .http.connections import tell_connection
+from .http.connections import Connections, track_requests
 from .http.gate import Gate
+from .http.listener import listen
 from .http.origins import Origins
 from .http.queueing import QUEUE, RequestQueue
 from .http.settings import HttpSettings
@@ -22,23 +27,42 @@ from .http.wire import json_response
 from .page.routes import add_page
 from .stats.routes import add_stats
 
+log = logging.getLogger(__name__)
+
+
+@contextlib.asynccontextmanager
+async def serve_http(
+    port: socket.socket, client: EngineClient, gate: Gate, settings: HttpSettings
+) -> AsyncIterator[str]:
+    """Answers requests on a listening socket until the block ends. Yields the server's URL."""
+    host, number = port.getsockname()[:2]
+    url = f"http://[{host}]:{number}" if ":" in host else f"http://{host}:{number}"
+    is_loopback = ipaddress.ip_address(host).is_loopback
+    app = create_app(client, gate, settings, is_loopback)
+    async with listen(app, port, Connections(settings.client_timeout)):
+        log.info("listening on %s", url)
+        if not (settings.api_keys or is_loopback):
+            log.warning(
+                "WARNING: there is no --api-key, so whoever can reach %s can use the model, and "
+                "can list, export and delete the pinned prompts",
+                url,
+            )
+        yield url
+
 
 def create_app(
-    client: EngineClient,
-    gate: Gate,
-    origins: Origins,
-    settings: HttpSettings,
-    api_settings: ApiSettings,
+    client: EngineClient, gate: Gate, settings: HttpSettings, is_loopback: bool
 ) -> web.Application:
-    apis = [kind(client, api_settings) for kind in APIS]
-    max_running = api_settings.max_running_requests * client.num_replicas
+    apis = [kind(client, settings) for kind in APIS]
+    max_running = settings.max_running_requests * client.num_replicas
     app = web.Application(middlewares=[errors_as_json])
     app[PING_INTERVAL] = settings.sse_ping_interval
     app[QUEUE] = RequestQueue(client, max_running, settings.max_queued_requests)
     # First, so that it sees the others' refusals.
-    add_stats(app, client, api_settings.model_name, lambda r: any(a.is_poll(r) for a in apis))
-    app.middlewares.append(tell_connection)
-    origins.add_to(app)  # ahead of the keys, since a preflight carries none
+    add_stats(app, client, settings.model_name, lambda r: any(a.is_poll(r) for a in apis))
+    track_requests(app)
+    # Ahead of the keys, since a preflight carries none.
+    Origins(settings.cors_origins, bool(settings.api_keys), is_loopback).add_to(app)
     require_keys(app, settings.api_keys)
     app.middlewares.append(gate.middleware)
     limit_bodies(app, settings.client_timeout)

@@ -1,1 +1,5 @@
-"""From a model's name to its files."""
+"""Turns a model's name into its files on this machine.
+
+Start at `find.py`. `files.py` decides which files are the model, `download.py` fetches them from
+the Hugging Face hub, and `held.py` keeps them unchanged while a server runs.
+"""

@@ -11,7 +11,7 @@ from huggingface_hub import errors
 
 from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Loading
-from .cache import Cached, NotCachedError, Offline
+from .cache import CachedRepo, NotCachedError, OfflineRepo
 from .files import (
     CONFIG,
     OLDER_DOCUMENTS,
@@ -23,7 +23,7 @@ from .files import (
     require_tokenizer,
 )
 from .gguf_names import DEFAULT_TAGS, choose_gguf, gguf_models, split_parts
-from .remote import Remote
+from .remote import RemoteRepo
 
 CACHE_FAILURES = (NotCachedError, StartupError, OSError, errors.HFValidationError)
 
@@ -38,6 +38,8 @@ class _Found(NamedTuple):
 
 @dataclass(frozen=True)
 class HubModel:
+    """A model on the hub. `find` tries the cache, then the hub, then the cache as it is."""
+
     repo: str
     tag: str  # picks a GGUF file
     revision: str | None
@@ -49,22 +51,22 @@ class HubModel:
 
     def find(self, report: Callable[[Loading], None]) -> Path:
         with suppress(*CACHE_FAILURES):
-            return self._gather(Cached(self.repo, self.revision))
+            return self._gather(CachedRepo(self.repo, self.revision))
         report(Loading(f"looking up {self}"))
         cached = self._gather_offline()
         # A cached model is completed at its own commit, so that it does not change by itself.
-        remote = Remote(self.repo, cached.commit if cached else self.revision, report)
+        remote = RemoteRepo(self.repo, cached.commit if cached else self.revision, report)
         try:
             if cached and not remote.names:  # a mirror may serve branches only
-                remote = Remote(self.repo, self.revision, report)
+                remote = RemoteRepo(self.repo, self.revision, report)
             try:
                 return self._gather(remote)
             finally:
-                remote.remember()
+                remote.save_listing()
         except StartupError:
             raise
         except Exception as error:  # the kinds of network error differ between the hub's versions
-            # A hub that has been answering may have that file, which a read-only cache never gets.
+            # If the hub was answering, the file that failed may exist, so the cache may lack it.
             is_incomplete = remote.absent and remote.last_asked not in OLDER_DOCUMENTS
             # Gathered again, since the hub may have listed its files before it refused them.
             if is_incomplete or (cached := self._gather_offline()) is None:
@@ -78,7 +80,7 @@ class HubModel:
 
     def _gather_offline(self) -> _Found | None:
         try:
-            source = Offline(self.repo, self.revision)
+            source = OfflineRepo(self.repo, self.revision)
             return _Found(self._gather(source), source.commit)
         except CACHE_FAILURES:
             return None
@@ -98,7 +100,7 @@ class HubModel:
             refuse_adapter(source)
         if (config := source.get(CONFIG)) is None:
             raise self._no_such_model()
-        if isinstance(source, Remote) or (gguf_models(source.names) and not self.with_weights):
+        if isinstance(source, RemoteRepo) or (gguf_models(source.names) and not self.with_weights):
             self.check(config.parent)
         documents = choose_documents(source)
         if self.with_weights:

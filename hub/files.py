@@ -28,15 +28,15 @@ LFS_POINTER = b"version https://git-lfs"
 
 
 class ModelSource(Protocol):
-    """A folder, or a repository on the hub. In messages it is its `str`."""
+    """A folder, or a repository on the hub. Its `str` names it in messages."""
 
     @property
     def names(self) -> list[str]:
-        """Of its files, as far as it lists them. Some mirrors of the hub list none."""
+        """The names of its files. Empty for a mirror of the hub that cannot list them."""
         ...
 
     def get(self, name: str) -> Path | None:
-        """None if there is no such file."""
+        """Returns the file's path on this machine, or None if there is no such file."""
         ...
 
 
@@ -47,13 +47,13 @@ class ModelFiles(NamedTuple):
 
 
 def files_at(path: Path, with_weights: bool = True) -> ModelFiles:
-    """Of a folder or a GGUF file. The latter holds its config, so it is needed in any case."""
+    """Lists a local model's files. A GGUF file holds its config, so it is always listed."""
     try:
         if path.is_file():
             parts = [name for name in split_parts(path.name) if path.with_name(name).is_file()]
             files = ModelFiles(path.parent, [], parts)
         else:
-            folder = Folder(path)
+            folder = LocalFolder(path)
             index, weights = choose_weights(folder) if with_weights else ([], [])
             files = ModelFiles(path, choose_documents(folder) + index, weights)
         for name in [*files.documents, *files.weights]:
@@ -77,7 +77,7 @@ def require_tokenizer(source: ModelSource, documents: list[str]) -> None:
 
 
 def choose_weights(source: ModelSource) -> tuple[list[str], list[str]]:
-    """The index, if one is used, and the safetensors. Whatever else lies there is not the model."""
+    """Returns the index, if one is used, and the safetensors files that are the model."""
     refuse_adapter(source)
     config = source.get(CONFIG)
     named = _field(config, "transformers_weights") if config else None
@@ -91,7 +91,7 @@ def choose_weights(source: ModelSource) -> tuple[list[str], list[str]]:
         if path:
             return [], [name]
     others = [name for name in source.names if name.endswith(".safetensors")]
-    if named is None and isinstance(source, Folder) and _is_only_model(others, source.names):
+    if named is None and isinstance(source, LocalFolder) and _is_only_model(others, source.names):
         return [], others
     hint = "weights in other formats are not loaded"
     if others:
@@ -100,7 +100,7 @@ def choose_weights(source: ModelSource) -> tuple[list[str], list[str]]:
 
 
 def refuse_adapter(source: ModelSource) -> None:
-    """transformers would apply it, so the weights beside it are not the model."""
+    """transformers would apply an adapter, so the weights beside one are not the whole model."""
     if source.get(ADAPTER_CONFIG) and any(map(source.get, ADAPTER_WEIGHTS)):
         raise StartupError(
             f"{source} holds an adapter ({ADAPTER_CONFIG}), which Stoker cannot apply; merge it "
@@ -112,7 +112,9 @@ def lacks(source: ModelSource, what: str) -> StartupError:
     return StartupError(f"{source} cannot be served: it has no {what}")
 
 
-class Folder:
+class LocalFolder:
+    """A `ModelSource` on this machine."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self.names = sorted(each.name for each in path.glob("[!.]*"))

@@ -6,7 +6,7 @@ from pathlib import Path
 from ..ipc.errors import StartupError
 from ..ipc.files import user_path
 from ..ipc.lifecycle import Loading
-from .files import CONFIG, Folder, refuse_adapter
+from .files import CONFIG, LocalFolder, refuse_adapter
 from .gguf_names import gguf_models
 
 
@@ -17,9 +17,9 @@ def find_model(
     check: Callable[[Path], None] = lambda folder: None,
     revision: str | None = None,
 ) -> Path:
-    """A model that is whole in the hub's cache is found without a network call.
+    """Returns the model's path, with no network call if it is whole in the hub's cache.
 
-    Before anything large is downloaded, `check` is given the folder with config.json to refuse.
+    Before anything large is downloaded, `check` gets the folder with config.json, and may raise.
     """
     if path := _find_locally(model):
         if revision:
@@ -52,7 +52,7 @@ def _find_locally(model: str) -> Path | None:
 
 
 def _find_in_folder(path: Path) -> Path:
-    folder = Folder(path)
+    folder = LocalFolder(path)
     if folder.get(CONFIG):
         return path
     models = gguf_models(folder.names)

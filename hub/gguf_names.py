@@ -20,7 +20,7 @@ def split_parts(name: str) -> list[str]:
 
 
 def gguf_models(names: Iterable[str]) -> list[str]:
-    """The first file of each."""
+    """The first file of each GGUF model among `names`."""
     files = (name for name in names if name.lower().endswith(".gguf"))
     models = (name for name in files if not _COMPANION.search(PurePath(name).name))
     return sorted({split_parts(name)[0] for name in models})

@@ -74,7 +74,7 @@ def find_change(settings: EngineSettings, reads_weights: bool) -> str | None:
 
 
 def guarded(read: Callable[[], Result], settings: EngineSettings) -> Callable[[], Result]:
-    """For what reads the weights long after they were loaded. It raises `OSError` if changed."""
+    """Wraps a later reader of the weights, so that it raises `OSError` if they have changed."""
 
     def check() -> None:
         if change := find_change(settings, reads_weights=True):
@@ -91,7 +91,7 @@ def guarded(read: Callable[[], Result], settings: EngineSettings) -> Callable[[]
 
 
 def with_original_paths(message: str, directory: Path) -> str:
-    """An operator knows the files by where they came from."""
+    """Replaces the private folder's paths in a message with those that the operator knows."""
     return message.replace(str(_held_path(directory, Path("/"))), "")
 
 
@@ -100,10 +100,10 @@ def _held_path(directory: Path, origin: Path) -> Path:
 
 
 def _lasting_path(origin: Path) -> Path:
-    """Where there is no /proc to open it by, a replaced file counts as overwritten."""
+    """Opens the file, and returns its path under /proc, or `origin` if workers cannot use that."""
     lasting = Path(f"/proc/{os.getpid()}/fd/{os.open(origin, os.O_RDONLY)}")
     with suppress(OSError):
-        # Of a process with capabilities, the folder is root's, and closed to the workers.
+        # If this process has capabilities, root owns the folder and workers cannot read it.
         if lasting.parent.stat().st_uid == os.geteuid() and lasting.samefile(origin):
             return lasting
     return origin

@@ -9,14 +9,14 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 
 from ..ipc.lifecycle import Loading
-from .cache import Contents
+from .cache import Listing
 
 SECONDS_TO_LIST = 10
-NO_LIST = (401, 403, 404, 405, 501)  # as mirrors answer that serve files only by name
+NO_LIST = (401, 403, 404, 405, 501)  # the statuses of mirrors that cannot list a repository
 
 
-class Remote:
-    """A `ModelSource`."""
+class RemoteRepo:
+    """A `ModelSource` that downloads each file when it is asked for."""
 
     def __init__(self, repo: str, revision: str | None, report: Callable[[Loading], None]) -> None:
         self._repo = repo
@@ -54,10 +54,10 @@ class Remote:
         self._commit = commit
         return path
 
-    def remember(self) -> None:
-        """So that `Cached` can give the same answers."""
+    def save_listing(self) -> None:
+        """Records what the hub answered, so that `CachedRepo` can give the same answers."""
         if commit := self._commit or next(iter(self._listed), None):
-            Contents(self._listed.get(commit, []), self.absent).save(self._repo, commit)
+            Listing(self._listed.get(commit, []), self.absent).save(self._repo, commit)
 
     def _download(self, name: str) -> Path | None:
         bar = _progress_bar(name, self._report)

@@ -35,7 +35,7 @@ class Sender:
         self._send(msgpack.encode(message))
 
     def probe(self) -> None:
-        """The frontend gets `Alive` when the inbox's owner has read this far."""
+        """Has the inbox's owner send `Alive` to the frontend once it has read this far."""
         self._send(_PROBE)
 
     def reset(self) -> None:

@@ -7,7 +7,7 @@ class StartupError(Exception):
     """The server cannot start. The message says why and what to do, so no traceback is shown."""
 
     def __init__(self, message: str) -> None:
-        """It may quote a file, which can hold anything."""
+        """Makes the message one short, printable line, since it may quote any file."""
         if len(message) > MAX_CHARACTERS:
             message = f"{message[: MAX_CHARACTERS // 4]} ... {message[-MAX_CHARACTERS // 4 :]}"
         line = " ".join(message.splitlines())

@@ -9,7 +9,7 @@ from .settings import EngineSettings, Placement, ReasoningParser, Rendezvous, To
 
 
 class Role(Struct, frozen=True, kw_only=True):
-    """On a worker's command line. It is known before the model is, so imports start at once."""
+    """Which worker a process is. Given on its command line, so it can start before the model."""
 
     name: str  # in messages to the operator, and of the worker's inbox
     placement: Placement = Placement()  # for schedulers
@@ -17,14 +17,14 @@ class Role(Struct, frozen=True, kw_only=True):
 
 
 class WorkerSettings(Struct, frozen=True, kw_only=True):
-    """One line on a worker's standard input, once the model is on disk."""
+    """Sent as one line on a worker's standard input, once the model is on disk."""
 
     engine: EngineSettings
     chat_template: str | None = None  # in place of the model's: Jinja source, or JSON that holds it
     system_prompt: str | None = None  # for chats that bring none
     tool_call_parser: ToolCallParser = "auto"
     reasoning_parser: ReasoningParser = "auto"
-    defaults: dict[str, int | float] = {}  # the operator's, for these fields of `ModelDefaults`
+    defaults: dict[str, int | float] = {}  # flags that override fields of `ModelDefaults`
     rendezvous: Rendezvous | None = None  # when a replica has several ranks
 
 
@@ -81,6 +81,6 @@ class Failed(Struct, tag=True):
 
 
 class Alive(Struct, tag=True):
-    """The answer to a probe: the worker's loop has come round to its inbox."""
+    """The answer to a probe, which shows that the worker still reads its inbox."""
 
     worker: str

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 
 class MemoryUse(Struct, frozen=True, kw_only=True):
-    """On one rank."""
+    """What one rank's memory is spent on."""
 
     free_bytes: int  # before the weights were loaded
     weight_bytes: int

@@ -18,8 +18,8 @@ ReasoningParser = Literal["auto", "qwen3", "deepseek_r1", "none"]
 class Stamp(Struct, frozen=True, kw_only=True):
     """How one of the model's files looked when the server started."""
 
-    path: str  # by which the workers open it
-    origin: str  # by which the operator knows it
+    path: str  # in the private folder, where the workers open it
+    origin: str  # where it came from, for messages
     is_weights: bool
     size: int
     modified_ns: int
@@ -31,7 +31,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     """How to run the model. None means that the engine chooses."""
 
     model_path: str  # a folder with config.json and the weights, or a GGUF file
-    stamps: tuple[Stamp, ...] = ()  # of its files, once a server holds them
+    stamps: tuple[Stamp, ...] = ()  # one for each of the model's files, if a server holds them
     device: Device = "auto"
     backend: BackendName = "auto"
     quantization: Quantization = "none"  # of weights that are stored unquantised
@@ -50,7 +50,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
 
 
 class Placement(Struct, frozen=True, kw_only=True):
-    """Where one scheduler process stands among the others."""
+    """Which replica and rank a scheduler process is."""
 
     replica: int = 0
     rank: int = 0  # within its replica
@@ -61,7 +61,7 @@ class Placement(Struct, frozen=True, kw_only=True):
 
 
 class Rendezvous(Struct, frozen=True):
-    """Where the ranks find each other. Each rank 0 keeps a store, so no replica needs another."""
+    """Where the ranks find each other: at a torch.distributed store on each replica's rank 0."""
 
     host: str  # of the stores
     ports: list[int]  # by replica

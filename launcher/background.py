@@ -22,7 +22,7 @@ class BackgroundTasks:
         return task
 
     async def in_thread(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        """On a daemon thread, so that Ctrl-C need not wait for a download."""
+        """Like `asyncio.to_thread`, whose threads would make Ctrl-C wait for a whole download."""
         outcome: asyncio.Queue[Result | Exception] = asyncio.Queue()
 
         def work() -> None:

@@ -1,22 +1,24 @@
-"""The parent process's event loop, from the first /health to the last open request."""
+"""The life of the parent process, from loading the model to stopping the server."""
 
 import asyncio
 import contextlib
+import dataclasses
 import gc
 import logging
 import signal
 from functools import partial
+from pathlib import Path
 
 from msgspec.structs import replace
 
+from ..frontend.app import serve_http
 from ..frontend.client.client import EngineClient
 from ..frontend.http.gate import Gate
 from ..hub.find import find_model
 from ..hub.held import hold
 from ..ipc.errors import StartupError
-from ..ipc.lifecycle import Loading, Role, WorkerSettings
+from ..ipc.lifecycle import Loading, Role
 from .background import BackgroundTasks
-from .http import serve_http
 from .log import background_log
 from .nodes.agreement import shared_settings
 from .nodes.link import Leaving
@@ -33,22 +35,8 @@ from .workers import WorkerPlan
 log = logging.getLogger(__name__)
 
 
-async def run_server(
-    settings: ServerSettings,
-    plan: WorkerPlan,
-    supervisor: Supervisor,
-    sockets: Sockets,
-    early_signals: list[int],
-) -> None:
-    server = Launcher(settings, plan, supervisor, sockets)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, server.on_signal, number)
-    if not early_signals:
-        await server.run()
-
-
 class Launcher:
-    """On a node other than 0 it serves no HTTP, and only looks after its ranks."""
+    """Loads the model's workers, serves HTTP, and stops. Only node 0 serves HTTP."""
 
     def __init__(
         self, settings: ServerSettings, plan: WorkerPlan, supervisor: Supervisor, sockets: Sockets
@@ -56,7 +44,7 @@ class Launcher:
         self._settings = settings
         self._plan = plan
         self._supervisor = supervisor
-        self._http = sockets.http
+        self._port = sockets.http
         self._client = EngineClient(
             supervisor.directory,
             workers=[worker.role.name for worker in plan.workers],
@@ -66,50 +54,52 @@ class Launcher:
         self._shutdown = shutdown = Shutdown()
         self._tasks = BackgroundTasks(shutdown.stop)
         self._node = (
-            FollowerNode(settings.topology, shutdown, self._on_order)
+            FollowerNode(settings.topology, shutdown, self._on_restart_order)
             if settings.topology.node_rank
             else HeadNode(settings.topology, sockets, shutdown, self._on_loss)
         )
         self._recovery = Recovery(
             settings.recovery, plan, supervisor, self._client.outages, self._node, self._tasks
         )
-        self._gate = Gate()
         self._is_serving = False
-        self._is_leaving = False  # and waits for node 0 to drain
+        self._is_leaving = False  # this node got SIGTERM, and waits for node 0 to drain
 
-    async def run(self) -> None:
-        settings, client, shutdown, tasks = (
-            self._settings,
-            self._client,
-            self._shutdown,
-            self._tasks,
-        )
+    async def run(self, early_signals: list[int]) -> None:
+        """Returns at once if a signal came before the event loop could take signals over."""
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+        if early_signals:
+            return
+        settings, client, gate = self._settings, self._client, Gate()
+        shutdown, tasks = self._shutdown, self._tasks
         self._supervisor.watch(partial(tasks.call_from_thread, self._on_loss))
         starting = [tasks.start(self._load())]
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(background_log())
             stack.callback(tasks.start(client.listen(self._on_loss)).cancel)
             url = None
-            if self._http is not None:
-                parts = settings, client, self._gate, self._supervisor.directory
-                url = await stack.enter_async_context(serve_http(self._http, *parts))
-            starting.append(tasks.start(self._prepare(url)))
+            if self._port is not None:
+                # The cache folder is on a disk, whereas the temporary one may be held in memory.
+                folder = Path(settings.engine.cache_dir or self._supervisor.directory) / "transfers"
+                http = dataclasses.replace(settings.http, transfer_folder=folder)
+                url = await stack.enter_async_context(serve_http(self._port, client, gate, http))
+            starting.append(tasks.start(self._become_ready(url)))
 
             await shutdown.begun.wait()
             for task in starting:
                 task.cancel()
-            await shutdown.drain(self._gate, settings.recovery.drain_timeout)
+            await shutdown.drain(gate, settings.recovery.drain_timeout)
             self._recovery.end()
             cause = f": {shutdown.cause}" if shutdown.cause else ""
             client.close(f"The server is shutting down{cause}.")
             if self._is_serving and settings.engine.cache_dir:
                 await shutdown.save_cache(client, settings.engine.cache_dir)
-            failure = shutdown.cause  # what dies from here on is no failure
+            failure = shutdown.cause  # a worker that dies from here on is not a failure
             self._node.leave(failure)
         if failure and not self._is_leaving:
             raise failure
 
-    def on_signal(self, number: int) -> None:
+    def _on_signal(self, number: int) -> None:
         drains = number == signal.SIGTERM
         may_wait = drains and not self._is_leaving
         if may_wait and isinstance(self._node, FollowerNode) and self._node.tell(Leaving()):
@@ -121,8 +111,8 @@ class Launcher:
     def _on_loss(self, role: Role, how: str) -> None:
         self._recovery.on_loss(role, how)
 
-    def _on_order(self, replica: int, epoch: int) -> None:
-        self._recovery.on_order(replica, epoch)
+    def _on_restart_order(self, replica: int, epoch: int) -> None:
+        self._recovery.on_restart_order(replica, epoch)
 
     async def _load(self) -> None:
         settings, topology = self._settings, self._settings.topology
@@ -138,23 +128,13 @@ class Launcher:
         if topology.tp_size > 1:
             on_loading(Loading("joining the ranks"))
             shared = await self._tasks.in_thread(shared_settings, engine, topology)
-            rendezvous = await self._node.meet(shared)
+            rendezvous = await self._node.join(shared)
         on_loading(Loading("starting the engine"))
-        self._recovery.configure(
-            WorkerSettings(
-                engine=engine,
-                chat_template=settings.chat_template,
-                system_prompt=settings.system_prompt,
-                tool_call_parser=settings.tool_call_parser,
-                reasoning_parser=settings.reasoning_parser,
-                defaults=settings.sampling_defaults,
-                rendezvous=rendezvous,
-            )
-        )
+        self._recovery.configure(replace(settings.workers, engine=engine, rendezvous=rendezvous))
         if rendezvous is not None:
-            await self._call_roll(rendezvous.seconds)
+            await self._check_ranks_joined(rendezvous.seconds)
 
-    async def _call_roll(self, seconds: int) -> None:
+    async def _check_ranks_joined(self, seconds: int) -> None:
         await asyncio.sleep(seconds)
         names = [worker.role.name for worker in self._plan.schedulers]
         if absent := [name for name in names if name not in self._client.readiness.joining]:
@@ -162,11 +142,11 @@ class Launcher:
                 f"{' and '.join(absent)} did not join within --dist-timeout ({seconds} s)"
             )
 
-    async def _prepare(self, url: str | None) -> None:
+    async def _become_ready(self, url: str | None) -> None:
         model = await self._client.prepare()
         if url is not None:
             self._is_serving = True
             self._recovery.begin()
-        gc.freeze()  # what is loaded stays, and walking it would pause the streams
+        gc.freeze()  # later collections, which pause the streams, skip all that is loaded by now
         can_chat = bool(model.text.chat_template)
         log.info("%s", summarize(self._settings, model.engine, url, can_chat=can_chat))

@@ -15,8 +15,9 @@ SECONDS_TO_FLUSH = 1.0
 class BackgroundHandler(logging.Handler):
     """Drops lines while too many wait, and then says how many.
 
-    It writes to the descriptor: a thread stuck inside `sys.stderr` would hold that object's lock,
-    which Python needs in order to exit.
+    With `logging.handlers.QueueListener` and a `StreamHandler`, a process whose log pipe is full
+    never exits: `stop` and `logging.shutdown` both wait for the stuck write. This handler writes
+    to the descriptor, holding no lock, and is waited for at most `SECONDS_TO_FLUSH`.
     """
 
     def __init__(self, descriptor: int) -> None:

@@ -1,4 +1,7 @@
-"""Checks a config.json in a process of its own, which keeps the engine's libraries out of ours."""
+"""Refuses an unsupported model by its config.json, before its weights are downloaded.
+
+The check runs in a child process, so that the parent never imports the engine's libraries.
+"""
 
 import subprocess
 import sys

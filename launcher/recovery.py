@@ -15,29 +15,29 @@ from ..ipc.lifecycle import Role, WorkerSettings
 from .background import BackgroundTasks
 from .nodes.link import Lost
 from .nodes.membership import FollowerNode, HeadNode
-from .restart_policy import RestartBudget, Silence, seconds_before_restart, seconds_to_reload
+from .restart_policy import RestartBudget, StallTimer, seconds_before_restart, seconds_to_reload
 from .settings import RecoverySettings
 from .supervisor import Supervisor
 from .workers import RestartGroup, WorkerPlan
 
-SECONDS_A_TICK = 0.25
+TICK_SECONDS = 0.25
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class _State:
+class _GroupState:
     group: RestartGroup
     epoch: int = 0
     num_failed_starts: int = 0  # in a row
     down_since: float | None = None
     restarting: asyncio.Future[None] | None = None
     is_loading: bool = False
-    silence: Silence = field(default_factory=Silence)
+    stall: StallTimer = field(default_factory=StallTimer)
 
 
 class Recovery:
-    """Node 0 decides. Any other reports its losses there, and restarts what it is told to."""
+    """Node 0 decides on restarts. Other nodes report dead ranks to it, and follow its orders."""
 
     def __init__(
         self,
@@ -53,22 +53,25 @@ class Recovery:
         self._outages = outages
         self._node = node
         self._tasks = tasks
-        self._states = [_State(group) for group in plan.restart_groups]
+        self._states = [_GroupState(group) for group in plan.restart_groups]
         self._budget = RestartBudget(settings.max_restarts, settings.restart_window)
         self._stage: Literal["starting", "serving", "stopping"] = "starting"
         self._worker_settings: WorkerSettings | None = None
 
     def configure(self, settings: WorkerSettings) -> None:
+        """Sends the workers their settings, which restarted ones will get too."""
         self._worker_settings = settings
         self._configured_at = time.monotonic()
         self._supervisor.configure(settings)
 
     def begin(self) -> None:
-        """Once the server is ready."""
+        """Starts replacing workers. Until the server is ready, any death ends it."""
         self._stage = "serving"
         if timeout := self._settings.stall_timeout:
             first_start_seconds = time.monotonic() - self._configured_at
-            self._tasks.start(self._watch(timeout, seconds_to_reload(timeout, first_start_seconds)))
+            self._tasks.start(
+                self._watch_for_stalls(timeout, seconds_to_reload(timeout, first_start_seconds))
+            )
 
     def end(self) -> None:
         self._stage = "stopping"
@@ -77,7 +80,7 @@ class Recovery:
                 state.restarting.cancel()
 
     def on_loss(self, role: Role, how: str) -> None:
-        """A worker has died, or cannot start."""
+        """Called when a worker has died or cannot start. `how` says so for the log."""
         state = next(state for state in self._states if state.group.includes(role))
         if role.epoch != state.epoch:
             return
@@ -94,43 +97,43 @@ class Recovery:
         if not (isinstance(self._node, FollowerNode) and self._node.tell(Lost(role, how))):
             self._replace(state, how)
 
-    def on_order(self, replica: int, epoch: int) -> None:
-        """From node 0."""
+    def on_restart_order(self, replica: int, epoch: int) -> None:
+        """Called on the other nodes when node 0 has restarted its own ranks of a replica."""
         state = self._states[replica]
         log.warning("WARNING: restarting %s, as node 0 asks", state.group.name)
         state.epoch = epoch
         if state.restarting:
             state.restarting.cancel()
-        state.restarting = self._tasks.start(self._obey(state))
+        state.restarting = self._tasks.start(self._restart_for_head(state))
 
     def _find_change(self, group: RestartGroup) -> str | None:
         if self._worker_settings is None:
             return None
         return find_change(self._worker_settings.engine, reads_weights=group.replica is not None)
 
-    def _replace(self, state: _State, how: str) -> None:
+    def _replace(self, state: _GroupState, how: str) -> None:
         group, now = state.group, time.monotonic()
-        state.epoch += 1  # what is heard of the old processes from now on is ignored
+        state.epoch += 1  # from now on, messages from the old processes are ignored
         if self._stage != "serving":
-            # Of a server that stops, only the replicas that can save their caches are needed.
+            # While stopping, a death is a failure only if it loses a replica's cache.
             can_save = group.replica is not None and state.down_since is None
             if self._stage == "starting" or can_save:
                 self._tasks.fail(StartupError(how))
             return
         state.num_failed_starts += state.down_since is not None
-        # Singling out a culprit takes crashes of our own making, which prove nothing more.
+        # A crash while a suspect request runs alone is expected, and costs no restart.
         was_trial = self._outages.begin(group.inbox, group.name)
         if not was_trial and (reason := self._budget.refusal(now, state.num_failed_starts)):
             self._tasks.fail(StartupError(f"{how}; giving up, since {reason}"))
         else:
             log.warning("WARNING: %s; restarting %s", how, group.name)
             state.down_since = state.down_since or now
-            state.is_loading, state.silence = True, Silence()
+            state.is_loading, state.stall = True, StallTimer()
             if state.restarting:
                 state.restarting.cancel()
             state.restarting = self._tasks.start(self._restart(state, state.down_since))
 
-    async def _restart(self, state: _State, down_since: float) -> None:
+    async def _restart(self, state: _GroupState, down_since: float) -> None:
         group, outages = state.group, self._outages
         await self._end_processes(group)
         await asyncio.sleep(seconds_before_restart(state.num_failed_starts))
@@ -144,39 +147,38 @@ class Recovery:
         if group.replica is not None and isinstance(self._node, HeadNode):
             self._node.restart(group.replica, state.epoch)
         await outages.wait_loaded(group.names)
-        state.is_loading, state.silence = False, Silence()
+        state.is_loading, state.stall = False, StallTimer()
         if problem := await outages.end(group.inbox):
             self._replace(state, f"{group.name} could not take up its work again: {problem}")
             return
         log.info("recovered %s in %.1f s", group.name, time.monotonic() - down_since)
         state.down_since, state.num_failed_starts = None, 0
 
-    async def _obey(self, state: _State) -> None:
+    async def _restart_for_head(self, state: _GroupState) -> None:
         await self._end_processes(state.group)
         assert self._worker_settings is not None
         self._supervisor.restart(state.group.names, state.epoch, self._worker_settings)
 
     async def _end_processes(self, group: RestartGroup) -> None:
-        """Their locks and their GPUs' memory are free only once they are gone."""
+        """Kills them, and waits, since only then are their locks and GPU memory free."""
         await self._tasks.in_thread(self._supervisor.kill(group.names))
 
-    async def _watch(self, timeout: float, reload_timeout: float) -> NoReturn:
+    async def _watch_for_stalls(self, timeout: float, reload_timeout: float) -> NoReturn:
         outages = self._outages
         while True:
-            await asyncio.sleep(SECONDS_A_TICK)
+            await asyncio.sleep(TICK_SECONDS)
             heard = outages.take_heard()
             for state in self._states:
-                group, silence = state.group, state.silence
+                group, stall = state.group, state.stall
                 if state.is_loading:
-                    silence.tick(SECONDS_A_TICK, has_work=True, was_heard=False)
-                    if silence.seconds >= reload_timeout:
+                    stall.tick(TICK_SECONDS, has_work=True, was_heard=False)
+                    if stall.seconds >= reload_timeout:
                         how = f"was not ready {reload_timeout:.0f} s after its restart"
                         self._replace(state, f"{group.description} {how}")
                     continue
-                if silence.tick(
-                    SECONDS_A_TICK, outages.has_work(group.inbox), group.inbox in heard
-                ):
+                has_work = outages.has_work(group.inbox)
+                if stall.tick(TICK_SECONDS, has_work, was_heard=group.inbox in heard):
                     outages.probe(group.inbox)
-                if silence.seconds >= timeout:
+                if stall.seconds >= timeout:
                     how = f"made no progress within --stall-timeout ({timeout} s)"
                     self._replace(state, f"{group.description} {how}")

@@ -9,7 +9,7 @@ RELOAD_FACTOR = 5  # times the first start, which may have found the weights in 
 
 
 class RestartBudget:
-    """One for the whole server."""
+    """Limits how often workers restart, counted over the whole server."""
 
     def __init__(self, max_restarts: int, window: float) -> None:
         self._max_restarts = max_restarts
@@ -35,23 +35,21 @@ class RestartBudget:
 
 
 def seconds_before_restart(num_failed_starts: int) -> float:
-    """What made a start fail, such as memory that is not yet free, may take a while to pass."""
-    return (
-        min(FIRST_DELAY * 2 ** min(num_failed_starts - 1, 16), MAX_DELAY)
-        if num_failed_starts
-        else 0
-    )
+    """Backs off, since what made a start fail, such as memory still in use, may pass."""
+    if not num_failed_starts:
+        return 0
+    return min(FIRST_DELAY * 2.0 ** min(num_failed_starts - 1, 16), MAX_DELAY)
 
 
 def seconds_to_reload(stall_timeout: float, first_start_seconds: float) -> float:
-    """Loading shows too little progress to be judged by it."""
+    """The time that a restarted worker has to load, during which it answers no probe."""
     return stall_timeout + max(MIN_SECONDS_TO_RELOAD, RELOAD_FACTOR * first_start_seconds)
 
 
-class Silence:
+class StallTimer:
     """How long one worker has left a probe unanswered.
 
-    That goes on when its work is withdrawn, or clients that give up sooner would hide a stall.
+    It keeps running if the work is aborted, or clients that give up early would hide a stall.
     It adds up ticks and reads no clock, so a machine that was suspended sees no stall on waking.
     """
 

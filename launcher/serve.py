@@ -19,9 +19,12 @@ def serve(settings: ServerSettings, plan: WorkerPlan) -> None:
                 # Imported only now, while the scheduler is busy with its own imports.
                 import uvloop
 
-                from .launcher import run_server
+                from .launcher import Launcher
 
-                uvloop.run(run_server(settings, plan, supervisor, sockets, early_signals))
+                async def run() -> None:
+                    await Launcher(settings, plan, supervisor, sockets).run(early_signals)
+
+                uvloop.run(run())
             finally:
                 for number in (signal.SIGINT, signal.SIGTERM):
                     signal.signal(number, signal.SIG_IGN)  # so that none cuts the tidying short

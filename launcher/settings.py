@@ -1,16 +1,16 @@
-"""All that the flags say about one server."""
+"""Everything that the flags say about one server."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from ..frontend.http.settings import HttpSettings
-from ..ipc.settings import EngineSettings, ReasoningParser, ToolCallParser
-from .nodes.topology import Topology
+from ..ipc.lifecycle import WorkerSettings
+from ..ipc.settings import EngineSettings
+from .topology import Topology
 
 
 @dataclass(frozen=True, kw_only=True)
 class RecoverySettings:
-    """All but `max_restarts` are in seconds."""
+    """When workers are restarted, and how long a stop may take. Times are in seconds."""
 
     stall_timeout: int = 120
     max_restarts: int = 10
@@ -22,20 +22,15 @@ class RecoverySettings:
 class ServerSettings:
     model: str
     revision: str | None
-    served_model_name: str
-    host: str
-    port: int
+    host: str = "127.0.0.1"
+    port: int = 8000
+    num_tokenizer: int = 1
+    gpu: list[int] | None
+    topology: Topology
+    workers: WorkerSettings  # the launcher adds the model's path, once it has found the model
     http: HttpSettings
     recovery: RecoverySettings
-    num_tokenizer: int
-    gpus: list[int] | None
-    topology: Topology
-    chat_template: str | None  # Jinja source
-    system_prompt: str | None
-    tool_call_parser: ToolCallParser
-    reasoning_parser: ReasoningParser
-    sampling_defaults: dict[str, float]
-    num_slots: int
-    lists_slots: bool
-    slot_folder: Path | None
-    engine: EngineSettings  # its model_path is filled in once the model is found
+
+    @property
+    def engine(self) -> EngineSettings:
+        return self.workers.engine

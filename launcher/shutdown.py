@@ -1,4 +1,4 @@
-"""The stages of a server's end, each of which a second signal or a failure cuts short."""
+"""Stops a server in stages: drain, then save the cache. A second signal or a failure skips them."""
 
 import asyncio
 import logging
@@ -17,17 +17,17 @@ log = logging.getLogger(__name__)
 
 class Shutdown:
     def __init__(self) -> None:
-        self.failure: BaseException | None = None
+        self._failure: BaseException | None = None
         self.begun = asyncio.Event()
         self._drains = False
         self._is_signalled = False
-        self._left: BaseException | None = None  # another node's operator has stopped it
-        self._hurry: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._other_node_cause: BaseException | None = None
+        self._stop_now: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     @property
     def cause(self) -> BaseException | None:
-        """None if this node's operator asked for the end, and nothing failed."""
-        return self.failure or (None if self._is_signalled else self._left)
+        """Why the server stops. None if it was signalled here, and nothing failed."""
+        return self._failure or (None if self._is_signalled else self._other_node_cause)
 
     def on_signal(self, drains: bool) -> None:
         if self._is_signalled:
@@ -36,19 +36,19 @@ class Shutdown:
         self._begin(drains)
 
     def on_leaving(self, cause: BaseException) -> None:
-        """Another node got SIGTERM, as this one may at any moment."""
-        self._left = self._left or cause
+        """Drains because another node got SIGTERM. That is no failure if this one gets it too."""
+        self._other_node_cause = self._other_node_cause or cause
         self._begin(drains=True)
 
     def stop(self, failure: BaseException | None = None) -> None:
-        """At once."""
-        if not self._hurry.done():
-            self.failure = failure
-            self._hurry.set_result(None)
+        """Stops at once, without draining or saving the cache."""
+        if not self._stop_now.done():
+            self._failure = failure
+            self._stop_now.set_result(None)
         self._begin(drains=False)
 
     async def drain(self, gate: Gate, seconds: int) -> None:
-        if not (self._drains and seconds and gate.num_open) or self._hurry.done():
+        if not (self._drains and seconds and gate.num_open) or self._stop_now.done():
             return
         log.info(
             "draining: %d open requests have up to %d s; signal again to stop at once",
@@ -60,13 +60,13 @@ class Shutdown:
             log.warning("WARNING: %d requests were still open, and are failed", gate.num_open)
 
     async def save_cache(self, client: EngineClient, folder: str) -> None:
-        if self._hurry.done():
+        if self._stop_now.done():
             return
         log.info("saving the cache to %s; press Ctrl-C again to stop at once", folder)
         problems = await self._within(SECONDS_TO_SAVE, client.save_cache())
         if problems is None:
             late = f"it took over {SECONDS_TO_SAVE} s"
-            problems = ["it was interrupted" if self._hurry.done() else late]
+            problems = ["it was interrupted" if self._stop_now.done() else late]
         if problems:
             log.warning("WARNING: not all of the cache was saved: %s", problems[0])
         else:
@@ -78,7 +78,8 @@ class Shutdown:
             self.begun.set()
 
     async def _within(self, seconds: int, work: Awaitable[Result]) -> Result | None:
+        """Returns None if the work runs out of time, or the server must stop at once."""
         task = asyncio.ensure_future(work)
-        either: list[asyncio.Future[Any]] = [task, self._hurry]
+        either: list[asyncio.Future[Any]] = [task, self._stop_now]
         await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         return None if task.cancel() else task.result()

@@ -17,11 +17,11 @@ MAX_OPEN_FILES = 2**20  # where the system sets no limit
 
 @dataclass
 class Sockets:
-    """Only node 0 has any."""
+    """The listening sockets. Only node 0 has any."""
 
     http: socket.socket | None = None
     nodes: socket.socket | None = None  # for the other launchers
-    # By replica, for torch.distributed, which would bind every address.
+    # One for each replica's torch.distributed store, which by itself would bind every address.
     stores: list[socket.socket] = field(default_factory=list)
 
 
@@ -35,8 +35,8 @@ def open_sockets(settings: ServerSettings) -> Iterator[Sockets]:
                 _listen(settings.host, settings.port, "--host", "--port")
             )
             host, flag = "127.0.0.1", "--dist-init-addr"
-            if topology.address is not None:
-                sockets.nodes = stack.enter_context(_listen(*topology.address, flag, flag))
+            if topology.dist_init_addr is not None:
+                sockets.nodes = stack.enter_context(_listen(*topology.dist_init_addr, flag, flag))
                 host = sockets.nodes.getsockname()[0]
                 if ipaddress.ip_address(host).is_unspecified:
                     raise StartupError(f"{flag} must be an address of node 0, which {host} is not")
@@ -46,7 +46,7 @@ def open_sockets(settings: ServerSettings) -> Iterator[Sockets]:
 
 
 def allow_many_sockets() -> None:
-    """The usual soft limit would stop a process at about 1,000 connections."""
+    """Raises the limit on open files, which usually allows only about 1,000 connections."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else hard
     with suppress(ValueError, OSError):

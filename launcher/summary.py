@@ -27,8 +27,8 @@ def summarize(settings: ServerSettings, engine: EngineInfo, url: str | None, can
 
 
 def fact_lines(settings: ServerSettings, engine: EngineInfo) -> list[str]:
-    """`stoker plan` prints them too."""
-    topology, name, memory = settings.topology, settings.served_model_name, engine.memory
+    """The table of model, back end and memory, which `stoker plan` prints too."""
+    topology, name, memory = settings.topology, settings.http.model_name, engine.memory
     ranks = f", split over {topology.tp_size} ranks" if topology.tp_size > 1 else ""
     replicas = f" in each of {topology.dp_size} replicas" if topology.dp_size > 1 else ""
     longest = memory.max_context if memory else 0

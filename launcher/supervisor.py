@@ -26,6 +26,8 @@ OnDeath = Callable[[Role, str], None]
 
 @dataclass(frozen=True)
 class Worker:
+    """How to start one worker process."""
+
     module: str
     role: Role
     environment: dict[str, str] = field(default_factory=dict)
@@ -56,7 +58,7 @@ class Supervisor:
         shutil.rmtree(self.directory, ignore_errors=True)
 
     def configure(self, settings: WorkerSettings) -> None:
-        """Let the workers load."""
+        """Sends the workers their settings, on which they begin to load."""
         for process in self._processes.values():
             _configure(process, settings)
 
@@ -83,7 +85,10 @@ class Supervisor:
         return wait
 
     def restart(self, names: list[str], epoch: int, settings: WorkerSettings) -> None:
-        """Of workers that are gone. On the main thread: a scheduler dies with its parent thread."""
+        """Starts killed workers again.
+
+        Call it on the main thread, since a scheduler dies with the thread that started it.
+        """
         for name in names:
             worker = self._workers[name]
             role = replace(worker.role, epoch=epoch)
@@ -116,7 +121,7 @@ class Supervisor:
 
 
 def _configure(process: subprocess.Popen[bytes], settings: WorkerSettings) -> None:
-    """The worker's input stays open: its end tells the worker that we have died."""
+    """Leaves the worker's input open: when it closes, the worker knows that we have died."""
 
     def write() -> None:  # on a thread, since a long line waits for its reader
         assert process.stdin is not None

@@ -21,6 +21,7 @@ class RestartGroup:
 
     @property
     def inbox(self) -> str:
+        """The name of the process that takes the group's work."""
         return self.names[0]
 
     @property
@@ -29,20 +30,22 @@ class RestartGroup:
         return f"the {self.name} process" if is_alone else f"{self.name} ({', '.join(self.names)})"
 
     def includes(self, role: Role) -> bool:
-        """Also the ranks on other machines."""
+        """Whether the worker belongs to this group, here or as a rank on another machine."""
         is_rank = role.placement.tp_size > 1
         return role.placement.replica == self.replica if is_rank else role.name in self.names
 
 
 @dataclass(frozen=True)
 class WorkerPlan:
+    """The workers that run on this machine."""
+
     schedulers: list[Worker]
     tokenizers: list[Worker]
     detokenizers: list[Worker]  # one, on node 0
 
     @property
     def workers(self) -> list[Worker]:
-        """Those that take longest to start come first."""
+        """All of them, beginning with those that take longest to start."""
         return [*self.schedulers, *self.tokenizers, *self.detokenizers]
 
     @property
@@ -52,29 +55,24 @@ class WorkerPlan:
 
     @property
     def restart_groups(self) -> list[RestartGroup]:
-        """The replicas come first, in order."""
+        """The replicas come first, so a replica's number is its index."""
         ranks = defaultdict(list)
         for worker in self.schedulers:
             ranks[worker.role.placement.replica].append(worker.role.name)
         others = [worker.role.name for worker in [*self.tokenizers, *self.detokenizers]]
         return [
-            *(
-                RestartGroup(
-                    "scheduler" if len(ranks) == 1 else f"replica-{replica}", names, replica
-                )
-                for replica, names in ranks.items()
-            ),
-            *(RestartGroup(name, [name]) for name in others),
-        ]
+            RestartGroup("scheduler" if len(ranks) == 1 else f"replica-{replica}", names, replica)
+            for replica, names in ranks.items()
+        ] + [RestartGroup(name, [name]) for name in others]
 
 
 def plan_workers(settings: ServerSettings) -> WorkerPlan:
-    devices = {"CUDA_VISIBLE_DEVICES": _visible_devices(settings.gpus)} if settings.gpus else {}
+    devices = {"CUDA_VISIBLE_DEVICES": _visible_devices(settings.gpu)} if settings.gpu else {}
     roles = settings.topology.roles(settings.topology.node_rank)
     schedulers = [Worker("stoker.workers.scheduler", role, devices) for role in roles]
     if settings.topology.node_rank:
         return WorkerPlan(schedulers, tokenizers=[], detokenizers=[])
-    no_thread_pool = {"TOKENIZERS_PARALLELISM": "false"}  # the cores are the model's
+    no_thread_pool = {"TOKENIZERS_PARALLELISM": "false"}  # leave the cores to the model
     return WorkerPlan(
         schedulers,
         tokenizers=[

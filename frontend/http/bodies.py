@@ -22,26 +22,26 @@ class Body:
 
 
 @dataclass(slots=True)
-class _Intake:
+class _BodyLimits:
     timeout: float
     num_held_bytes: int = 0
 
 
 _BODY = web.RequestKey("body", Body)
-_INTAKE = web.AppKey("intake", _Intake)
+_LIMITS = web.AppKey("body limits", _BodyLimits)
 
 
 def limit_bodies(app: web.Application, timeout: float) -> None:
-    app[_INTAKE] = _Intake(timeout)
+    app[_LIMITS] = _BodyLimits(timeout)
     app.middlewares.append(_release)
 
 
 async def read_pieces(request: web.Request, max_bytes: int, advice: str) -> AsyncIterator[bytes]:
-    """Decompressed. Only the time spent waiting for the client counts against it."""
+    """Yields the decompressed body. Only time spent waiting for the client counts as slowness."""
     too_large = f"The body is larger than {max_bytes} bytes{advice}."
     if (request.content_length or 0) > max_bytes:
         raise ApiError(413, too_large)
-    loop, timeout = asyncio.get_running_loop(), request.app[_INTAKE].timeout
+    loop, timeout = asyncio.get_running_loop(), request.app[_LIMITS].timeout
     seconds_left, bytes_due = timeout, MIN_BYTES_A_TIMEOUT
     while not request.content.at_eof():
         began = loop.time()
@@ -64,17 +64,17 @@ async def read_pieces(request: web.Request, max_bytes: int, advice: str) -> Asyn
 
 
 async def read_body(request: web.Request) -> Body:
-    """For JSON. Asking again gives the same."""
+    """Reads a JSON body whole. A second call returns the same `Body`."""
     if _BODY in request:
         return request[_BODY]
     request[_BODY] = body = Body()
-    intake = request.app[_INTAKE]
+    limits = request.app[_LIMITS]
     async for piece in read_pieces(request, MAX_BODY_BYTES, ""):
         body.shape.feed(piece)
         body.data += piece
         body.num_held_bytes += len(piece)
-        intake.num_held_bytes += len(piece)
-        if body.num_held_bytes > SMALL_BODY_BYTES and intake.num_held_bytes > MAX_HELD_BODY_BYTES:
+        limits.num_held_bytes += len(piece)
+        if body.num_held_bytes > SMALL_BODY_BYTES and limits.num_held_bytes > MAX_HELD_BODY_BYTES:
             problem = f"open requests have brought over {MAX_HELD_BODY_BYTES} bytes"
             raise ApiError.busy(429, problem, "queue_full")
     return body
@@ -86,5 +86,5 @@ async def _release(request: web.Request, handler: Handler) -> web.StreamResponse
         return await handler(request)
     finally:
         if body := request.pop(_BODY, None):
-            request.app[_INTAKE].num_held_bytes -= body.num_held_bytes
+            request.app[_LIMITS].num_held_bytes -= body.num_held_bytes
             body.data.clear()  # an error's traceback may keep it until a garbage collection

@@ -1,174 +1,195 @@
-"""Drops clients that dawdle over their headers or stop reading, and refuses one too many."""
+"""Drops clients that are too slow to send their headers or to read, and refuses excess ones."""
 
 import asyncio
 import contextlib
+import enum
 import fcntl
-import logging
+import resource
 import socket
 import struct
 import termios
 from functools import partial
-from typing import Any, NoReturn, cast
+from typing import NoReturn, cast
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
+from aiohttp.abc import AbstractAccessLogger
 from aiohttp.typedefs import Handler
 
 from ..errors import ApiError
-from ..limits import MAX_IDLE_SECONDS
-from .garbage import space_full_collections
-from .pacing import Pacer, is_health_check
+from ..limits import MAX_CONNECTIONS
+from .pacing import Pacer, is_health_check, space_full_collections
 from .tenants import HEALTH_PATHS
 
-LOOKS_A_TIMEOUT = 8
+CHECKS_PER_TIMEOUT = 8
+SHARE_OF_FILES = 0.75  # the rest are for the workers' sockets, KV files, /health and refusals
 
 _TOO_SLOW = b"HTTP/1.1 408 Request Timeout\r\nConnection: close\r\nContent-Length: 0\r\n\r\n"
 _RESET = struct.pack("ii", 1, 0)  # SO_LINGER for no time, so that the kernel frees its buffer too
 
 
-def _is_our_fault(record: logging.LogRecord) -> bool:
-    """A malformed request is not: its sender gets a 400."""
-    error = record.exc_info[1] if record.exc_info else None
-    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
-
-
-log = logging.getLogger("aiohttp.server")
-log.addFilter(_is_our_fault)
-
-
 class Connections:
-    """One task looks at them all, so neither a request nor a token touches a timer.
+    """All open connections. One task checks them, so no request or token has to reset a timer.
 
-    Time is counted in looks, so a pause of our own is held against no client.
+    Time is counted in checks, so a pause of the server's own does not count against a client.
     """
 
-    def __init__(self, timeout: float, max_open: int) -> None:
+    def __init__(self, timeout: float, max_open: int | None = None) -> None:
         self.timeout = timeout
-        self.max_open = max_open
+        self.max_open = max_open or _max_connections()
         self.open: set[Connection] = set()
         self.idle: dict[Connection, None] = {}  # since a reply; the longest idle comes first
         self.pacer = Pacer()
 
     def admit(self, connection: "Connection") -> bool:
-        """Whether there is room for it. An idle connection gives way."""
+        """Returns whether there is room for it, closing the longest idle one if need be."""
         is_full = len(self.open) >= self.max_open
         self.open.add(connection)
         if is_full and (oldest := next(iter(self.idle), None)):
             del self.idle[oldest]
-            oldest.force_close()
+            oldest.transport.close()
             return True
         return not is_full
 
     async def watch(self) -> NoReturn:
         while True:
-            await asyncio.sleep(self.timeout / LOOKS_A_TIMEOUT)
+            await asyncio.sleep(self.timeout / CHECKS_PER_TIMEOUT)
             for connection in list(self.open):
-                connection.look()
+                connection.check_progress()
 
 
-class Connection(web.RequestHandler):
-    def __init__(self, server: web.Server, peers: Connections) -> None:
-        super().__init__(
-            server,
-            loop=asyncio.get_running_loop(),
-            keepalive_timeout=MAX_IDLE_SECONDS,
-            access_log=None,  # type: ignore[arg-type]
-            logger=log,
-        )
-        self._peers = peers
-        self._is_one_too_many = False
-        self._is_between_requests = True
-        self._has_part_of_a_request = False
-        self._awaits_headers = True
-        self._looks_at_headers = self._looks_at_unsent = 0
+class _Phase(enum.Enum):
+    NEW = enum.auto()  # no byte has come yet
+    POSTPONED = enum.auto()  # a request's first bytes wait for the pacer
+    HEADERS = enum.auto()  # part of a request has come
+    HANDLING = enum.auto()
+    IDLE = enum.auto()  # kept alive after a reply
+
+
+class Connection(asyncio.Protocol):
+    """Stands between a transport and aiohttp's protocol, which cannot time out slow clients."""
+
+    def __init__(self, server: web.Server, connections: Connections) -> None:
+        self.aiohttp = server()
+        self._all = connections
+        self._phase = _Phase.NEW
+        self._num_header_checks = self._num_stuck_checks = 0
         self._num_unsent = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        # aiohttp lets go of a transport that it closes, which stays open until all is sent.
-        self._wire = cast(asyncio.Transport, transport)
-        self._is_one_too_many = not self._peers.admit(self)
-        super().connection_made(transport)
+        self.transport = cast(asyncio.Transport, transport)
+        self.is_excess = not self._all.admit(self)
+        self.aiohttp.connection_made(transport)
 
-    def connection_lost(self, exc: BaseException | None) -> None:
-        self._peers.open.discard(self)
-        self._peers.idle.pop(self, None)
-        super().connection_lost(exc)
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._all.open.discard(self)
+        self._all.idle.pop(self, None)
+        self.aiohttp.connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if data and self._is_between_requests and not self._has_part_of_a_request:
-            self._peers.idle.pop(self, None)
-            self._awaits_headers = self._has_part_of_a_request = True
-            if not (is_health_check(data) or self._peers.pacer.take_turn()):
-                self._awaits_headers = False  # the wait is not the client's fault
-                self._wire.pause_reading()
-                self._peers.pacer.postpone(partial(self._begin, data))
-                return
-        super().data_received(data)
+        is_new_request = self._phase in (_Phase.NEW, _Phase.IDLE)
+        if is_new_request and not (is_health_check(data) or self._all.pacer.take_turn()):
+            self._enter(_Phase.POSTPONED)
+            self.transport.pause_reading()
+            self._all.pacer.postpone(partial(self._resume, data))
+        else:
+            self._pass_on(data)
+
+    def pause_writing(self) -> None:
+        self.aiohttp.pause_writing()
 
     def resume_writing(self) -> None:
-        self._looks_at_unsent = 0
-        super().resume_writing()
+        self._num_stuck_checks = 0
+        self.aiohttp.resume_writing()
 
     def on_request(self, request: web.Request) -> None:
-        self._is_between_requests = self._awaits_headers = self._has_part_of_a_request = False
-        self._looks_at_headers = 0
-        self._peers.idle.pop(self, None)  # it may have come before the last reply had ended
-        space_full_collections(len(self._peers.open) - len(self._peers.idle))
-        if self._is_one_too_many and request.path not in HEALTH_PATHS:
-            problem = f"it has {self._peers.max_open} connections, which is the most"
+        self._enter(_Phase.HANDLING)
+        self._num_header_checks = 0
+        space_full_collections(len(self._all.open) - len(self._all.idle))
+        if self.is_excess and request.path not in HEALTH_PATHS:
+            problem = f"it has {self._all.max_open} connections, which is the most"
             raise ApiError.busy(503, problem, "too_many_connections")
 
-    async def finish_response(
-        self, request: web.BaseRequest, resp: web.StreamResponse, start_time: float | None
-    ) -> Any:
-        is_unread = not request.content.is_eof()
-        if is_unread or self._is_one_too_many:
-            resp.force_close()
-        if is_unread and "Content-Encoding" in request.headers:
-            self.close()  # the rest is still taken off the wire, but no longer decompressed
-        outcome = await super().finish_response(request, resp, start_time)
-        self._is_between_requests = resp.keep_alive is True
-        if self._is_between_requests and self.transport is not None:
-            self._peers.idle[self] = None
-        return outcome
+    def on_idle(self) -> None:
+        self._enter(_Phase.IDLE)
+        self._all.idle[self] = None
 
-    def look(self) -> None:
+    def check_progress(self) -> None:
         num_unsent = self._count_unsent()
         is_stuck = num_unsent >= max(self._num_unsent, 1)
         self._num_unsent = num_unsent
-        self._looks_at_unsent = self._looks_at_unsent + 1 if is_stuck else 0
-        self._looks_at_headers += self._awaits_headers
-        if self._looks_at_unsent > LOOKS_A_TIMEOUT:
-            self._reset()
-        elif self._looks_at_headers > LOOKS_A_TIMEOUT:
-            if self._has_part_of_a_request and not self._wire.is_closing():
-                self._wire.write(_TOO_SLOW)
-            self.force_close()
+        self._num_stuck_checks = self._num_stuck_checks + 1 if is_stuck else 0
+        self._num_header_checks += self._phase in (_Phase.NEW, _Phase.HEADERS)
+        if self._num_stuck_checks > CHECKS_PER_TIMEOUT:
+            with contextlib.suppress(OSError):
+                client = self.transport.get_extra_info("socket")
+                client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET)
+            self.transport.abort()
+        elif self._num_header_checks > CHECKS_PER_TIMEOUT and not self.transport.is_closing():
+            if self._phase is _Phase.HEADERS:
+                self.transport.write(_TOO_SLOW)
+            self.transport.close()
 
-    def _begin(self, data: bytes) -> None:
-        if not self._wire.is_closing():
-            # Not if these bytes turned out to be the body of a request that was pipelined.
-            self._awaits_headers = self._is_between_requests
-            self._wire.resume_reading()
-            super().data_received(data)
+    def _enter(self, phase: _Phase) -> None:
+        self._phase = phase
+        self._all.idle.pop(self, None)
+
+    def _resume(self, data: bytes) -> None:
+        if not self.transport.is_closing():
+            self.transport.resume_reading()
+            self._pass_on(data)
+
+    def _pass_on(self, data: bytes) -> None:
+        if self._phase is not _Phase.HANDLING:  # or else it is a body, or a pipelined request
+            self._enter(_Phase.HEADERS)
+        self.aiohttp.data_received(data)
 
     def _count_unsent(self) -> int:
-        """With the kernel's bytes, since it takes more of ours only once a megabyte is read."""
-        if count := self._wire.get_write_buffer_size():
+        """Includes the kernel's bytes, since it takes more of ours only once a megabyte is read."""
+        if count := self.transport.get_write_buffer_size():
             with contextlib.suppress(OSError):  # only Linux tells
-                wire = self._wire.get_extra_info("socket")
-                count += struct.unpack("i", fcntl.ioctl(wire, termios.TIOCOUTQ, bytes(4)))[0]
+                client = self.transport.get_extra_info("socket")
+                count += struct.unpack("i", fcntl.ioctl(client, termios.TIOCOUTQ, bytes(4)))[0]
         return count
 
-    def _reset(self) -> None:
-        with contextlib.suppress(OSError):
-            wire = self._wire.get_extra_info("socket")
-            wire.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET)
-        self._wire.abort()
+
+def track_requests(app: web.Application) -> None:
+    """Tells each `Connection` when a request begins. `ReplySent` tells it when one has ended."""
+    app.middlewares.append(_begin_request)
+    app.on_response_prepare.append(_close_if_not_reusable)
+
+
+class ReplySent(AbstractAccessLogger):
+    """Logs nothing. The access log is aiohttp's only hook after a reply's last byte."""
+
+    def log(self, request: web.BaseRequest, response: web.StreamResponse, time: float) -> None:
+        if response.keep_alive and (connection := _connection_of(request)):
+            connection.on_idle()
 
 
 @web.middleware
-async def tell_connection(request: web.Request, handler: Handler) -> web.StreamResponse:
-    if isinstance(request.protocol, Connection):
-        request.protocol.on_request(request)
+async def _begin_request(request: web.Request, handler: Handler) -> web.StreamResponse:
+    if connection := _connection_of(request):
+        connection.on_request(request)
     return await handler(request)
+
+
+async def _close_if_not_reusable(request: web.Request, response: web.StreamResponse) -> None:
+    is_unread = not request.content.is_eof()
+    if (connection := _connection_of(request)) and (is_unread or connection.is_excess):
+        response.force_close()
+        response.headers["Connection"] = "close"
+        if is_unread and "Content-Encoding" in request.headers:
+            connection.aiohttp.close()  # the rest is still received, but no longer decompressed
+
+
+def _connection_of(request: web.BaseRequest) -> Connection | None:
+    """Returns None if the client has left."""
+    protocol = request.transport and request.transport.get_protocol()
+    return protocol if isinstance(protocol, Connection) else None
+
+
+def _max_connections() -> int:
+    max_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if max_files == resource.RLIM_INFINITY:
+        return MAX_CONNECTIONS
+    return min(MAX_CONNECTIONS, int(max_files * SHARE_OF_FILES))

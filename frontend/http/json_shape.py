@@ -11,7 +11,7 @@ _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes
 
 
 class JsonShape:
-    """Follows a text piece by piece. No step loops over its bytes in Python."""
+    """Counts the depth and the values of JSON as it arrives, without a Python loop over bytes."""
 
     def __init__(self) -> None:
         self.num_nodes = 0
@@ -36,12 +36,12 @@ class JsonShape:
             raise ApiError(413, f"The body's JSON has over {MAX_JSON_VALUES} values.")
 
     def _outside_strings(self, piece: bytes) -> bytes:
-        """The brackets, commas and colons."""
+        """Returns the brackets, commas and colons that are not inside a string."""
         piece = self._backslash + piece
         if b"\\" in piece:
             piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
         self._backslash = b"\\" if piece.endswith(b"\\") else b""
-        # Without two quotes in a row, every other mark stays on its side.
+        # Dropping pairs of adjacent quotes leaves every other mark inside or outside as it was.
         parts = piece.translate(None, _UNSTRUCTURED).replace(b'""', b"").split(b'"')
         outside = parts[self._is_in_string :: 2]
         self._is_in_string ^= len(parts) % 2 == 0

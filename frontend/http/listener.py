@@ -1,89 +1,130 @@
-"""Accepts connections far faster than they can be set up, so that none hides a health check."""
+"""Accepts a socket's connections, and hands them to aiohttp."""
 
 import asyncio
 import contextlib
+import logging
 import selectors
 import socket
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 
-from .connections import Connections
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from ..limits import MAX_IDLE_SECONDS
+from .connections import Connection, Connections, ReplySent
 from .pacing import MAX_HEALTH_CHECK_BYTES, is_health_check
 
 BACKLOG = 4096
-ACCEPTS_A_TURN = 256  # of the event loop
+ACCEPTS_PER_TURN = 256  # of the event loop
 SPARE_SHARE = 0.125  # of connections beyond the most, for /health and for refusals
-SECONDS_TO_REST = 0.05  # when there is no file to spare; meanwhile clients wait in the backlog
+SECONDS_TO_PAUSE = 0.05  # when there is no file to spare; meanwhile clients wait in the backlog
+SECONDS_TO_FLUSH = 1.0  # for open requests to be told that the server is going
 
 
-class Listener:
+@contextlib.asynccontextmanager
+async def listen(
+    app: web.Application, port: socket.socket, connections: Connections
+) -> AsyncIterator[None]:
+    """Serves `app`, which must have `track_requests`, until the block ends."""
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+    runner = web.AppRunner(
+        app,
+        handler_cancellation=True,  # a client that leaves stops its work
+        keepalive_timeout=MAX_IDLE_SECONDS,
+        shutdown_timeout=SECONDS_TO_FLUSH,
+        access_log_class=ReplySent,
+    )
+    await runner.setup()
+    assert runner.server is not None
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(runner.cleanup)
+        stack.callback(asyncio.create_task(connections.watch()).cancel)
+        make = partial(Connection, runner.server, connections)
+        stack.callback(_AcceptLoop(port, connections, make).close)
+        yield
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """Keeps malformed requests out of the log. Their senders get a 400."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
+
+
+class _AcceptLoop:
+    """Accepts connections at once but sets them up at the pacer's rate, health checks first.
+
+    `loop.create_server` takes them strictly in order. In a burst of 2,000 connections, /health
+    then waited for 600 to 900 ms of the frontend's CPU time; with this loop, for about 20 ms.
+    """
+
     def __init__(
-        self, port: socket.socket, peers: Connections, make: Callable[[], asyncio.Protocol]
+        self, port: socket.socket, connections: Connections, make: Callable[[], asyncio.Protocol]
     ) -> None:
-        self._port, self._peers, self._make = port, peers, make
+        self._port, self._connections, self._make = port, connections, make
         self._loop = asyncio.get_running_loop()
-        self._parked: set[socket.socket] = set()  # until the pacer gives them a turn
-        self._silent = selectors.DefaultSelector()  # those of them that have yet to send
+        self._postponed: set[socket.socket] = set()  # until the pacer gives them a turn
+        self._unread = selectors.DefaultSelector()  # those whose first bytes have yet to come
         self._setting_up: set[asyncio.Task[None]] = set()
-        self._resting: asyncio.TimerHandle | None = None
+        self._resume_timer: asyncio.TimerHandle | None = None
         port.setblocking(False)
         port.listen(BACKLOG)
-        self._loop.add_reader(self._silent.fileno(), self._find_health_checks)
+        self._loop.add_reader(self._unread.fileno(), self._find_health_checks)
         self._listen()
 
     def close(self) -> None:
-        if self._resting:
-            self._resting.cancel()
+        if self._resume_timer:
+            self._resume_timer.cancel()
         self._loop.remove_reader(self._port.fileno())
-        self._loop.remove_reader(self._silent.fileno())
-        self._silent.close()
-        for each in (self._port, *self._parked):
+        self._loop.remove_reader(self._unread.fileno())
+        self._unread.close()
+        for each in (self._port, *self._postponed):
             each.close()
-        self._parked.clear()
+        self._postponed.clear()
 
     def _listen(self) -> None:
         self._loop.add_reader(self._port.fileno(), self._accept)
 
-    def _rest(self) -> None:
+    def _pause(self) -> None:
         self._loop.remove_reader(self._port.fileno())
-        self._resting = self._loop.call_later(SECONDS_TO_REST, self._listen)
+        self._resume_timer = self._loop.call_later(SECONDS_TO_PAUSE, self._listen)
 
     def _accept(self) -> None:
-        num_open = len(self._peers.open) + len(self._parked) + len(self._setting_up)
-        room = int(self._peers.max_open * (1 + SPARE_SHARE)) + 1 - num_open
+        num_open = len(self._connections.open) + len(self._postponed) + len(self._setting_up)
+        room = int(self._connections.max_open * (1 + SPARE_SHARE)) + 1 - num_open
         if room <= 0:
-            self._rest()
-        for _ in range(min(room, ACCEPTS_A_TURN)):
+            self._pause()
+        for _ in range(min(room, ACCEPTS_PER_TURN)):
             try:
                 client, _ = self._port.accept()
             except (BlockingIOError, ConnectionError):
                 return
             except OSError:
-                self._rest()
+                self._pause()
                 return
-            if self._peers.pacer.take_turn():
+            if self._connections.pacer.take_turn():
                 self._set_up(client)
             else:
-                self._parked.add(client)
-                self._silent.register(client, selectors.EVENT_READ, client)
-                self._peers.pacer.postpone(partial(self._on_turn, client))
+                self._postponed.add(client)
+                self._unread.register(client, selectors.EVENT_READ, client)
+                self._connections.pacer.postpone(partial(self._on_turn, client))
 
     def _on_turn(self, client: socket.socket) -> None:
-        if client in self._parked:
-            self._unpark(client)
+        if client in self._postponed:
+            self._release(client)
 
     def _find_health_checks(self) -> None:
-        for key, _ in self._silent.select(0):
-            self._silent.unregister(key.data)
+        for key, _ in self._unread.select(0):
+            self._unread.unregister(key.data)
             with contextlib.suppress(OSError):
                 flags = socket.MSG_PEEK | socket.MSG_DONTWAIT
                 if is_health_check(key.data.recv(MAX_HEALTH_CHECK_BYTES, flags)):
-                    self._unpark(key.data)
+                    self._release(key.data)
 
-    def _unpark(self, client: socket.socket) -> None:
-        self._parked.remove(client)
-        if client.fileno() in self._silent.get_map():
-            self._silent.unregister(client)
+    def _release(self, client: socket.socket) -> None:
+        self._postponed.remove(client)
+        if client.fileno() in self._unread.get_map():
+            self._unread.unregister(client)
         self._set_up(client)
 
     def _set_up(self, client: socket.socket) -> None:

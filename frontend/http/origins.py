@@ -24,7 +24,7 @@ _PREFLIGHT = {
 
 
 class Origins:
-    """With keys, CORS is all there is to it: a browser sends none that a page does not know."""
+    """Handles CORS. Without API keys, it also refuses requests that other sites' pages send."""
 
     def __init__(self, allowed: Iterable[str], has_keys: bool, is_loopback: bool) -> None:
         self._allowed = frozenset(allowed)
@@ -54,7 +54,7 @@ class Origins:
         return origin is not None and not self._allowed.isdisjoint((origin, ANY_ORIGIN))
 
     def _check_host(self, host: str) -> None:
-        """A site can point its own name at 127.0.0.1, and is then no other site to the browser."""
+        """Guards against DNS rebinding, in which a site points its own name at 127.0.0.1."""
         name = _hostname(f"//{host}")
         is_private = "." not in name or name.endswith(PRIVATE_DOMAINS) or _is_address(name)
         if not (is_private or name in self._hosts):
@@ -82,7 +82,7 @@ class Origins:
 
 
 def _is_from_another_site(request: web.Request) -> bool:
-    """By headers that only browsers send, and that no page can set for another origin."""
+    """Goes by headers that only browsers send, and that a page cannot forge."""
     headers = request.headers
     if site := headers.get("Sec-Fetch-Site"):
         is_link = request.method == "GET" and headers.get("Sec-Fetch-Dest") == "document"

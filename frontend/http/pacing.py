@@ -1,13 +1,16 @@
-"""Lets a burst of new work in a little at a time, so that /health and the streams get turns."""
+"""Keeps a burst of requests from holding up /health and the open streams."""
 
 import asyncio
+import gc
 from collections import deque
 from collections.abc import Callable
 
 from .tenants import HEALTH_PATHS
 
-STARTS_A_TURN = 2  # of the event loop
+STARTS_PER_TURN = 2  # of the event loop
+REQUESTS_PER_YOUNG_COLLECTION = 4
 
+_USUAL_THRESHOLDS = gc.get_threshold()
 _HEALTH_CHECKS = tuple(
     f"{method} {path}".encode() for method in ("GET", "HEAD") for path in HEALTH_PATHS
 )
@@ -15,18 +18,34 @@ MAX_HEALTH_CHECK_BYTES = max(map(len, _HEALTH_CHECKS))
 
 
 def is_health_check(first_bytes: bytes) -> bool:
-    """Told before any parsing, which for thousands of requests would take too long."""
+    """Looks at raw bytes, since parsing thousands of requests first would take too long."""
     return first_bytes.startswith(_HEALTH_CHECKS)
 
 
+def space_full_collections(num_requests: int) -> None:
+    """Makes Python's full garbage collections rarer, the more requests are open.
+
+    One walks them all. With Python's thresholds, every burst of 2,000 connections met one, which
+    held up /health and the streams for 35 to 60 ms of CPU time; with these, none did.
+    """
+    young, middle, full = _USUAL_THRESHOLDS
+    gc.set_threshold(young, middle, full + num_requests // REQUESTS_PER_YOUNG_COLLECTION)
+
+
 class Pacer:
+    """Starts a few connections or requests in each turn of the event loop, and queues the rest.
+
+    In a burst of 2,000 connections, /health waits for about 20 ms of the frontend's CPU time.
+    Without pacing it waited for 600 to 1,000 ms.
+    """
+
     def __init__(self) -> None:
         self._waiting: deque[Callable[[], None]] = deque()
         self._num_started = 0  # in this turn
 
     def take_turn(self) -> bool:
-        """Whether something may start at once, as whatever comes alone may."""
-        if self._waiting or self._num_started >= STARTS_A_TURN:
+        """Returns whether one more may start now. Outside a burst it always may."""
+        if self._waiting or self._num_started >= STARTS_PER_TURN:
             return False
         if not self._num_started:
             asyncio.get_running_loop().call_soon(self._next_turn)
@@ -34,12 +53,12 @@ class Pacer:
         return True
 
     def postpone(self, start: Callable[[], None]) -> None:
-        """For one that was refused its turn."""
+        """Calls `start` in a later turn. For use after `take_turn` has returned False."""
         self._waiting.append(start)
 
     def _next_turn(self) -> None:
         loop = asyncio.get_running_loop()
-        self._num_started = min(len(self._waiting), STARTS_A_TURN)
+        self._num_started = min(len(self._waiting), STARTS_PER_TURN)
         for _ in range(self._num_started):
             loop.call_soon(self._waiting.popleft())
         if self._num_started:

@@ -1,14 +1,22 @@
-"""What the flags say about who reaches the server over HTTP, and with how much."""
+"""What the flags say about the HTTP API."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 ANY_ORIGIN = "*"
 
 
 @dataclass(frozen=True, kw_only=True)
 class HttpSettings:
+    model_name: str
+    max_running_requests: int  # on each replica
+    transfer_folder: Path = Path()  # for KV files on their way in or out; the launcher sets it
     api_keys: list[str] = field(default_factory=list, repr=False)
     cors_origins: list[str] = field(default_factory=list)
     max_queued_requests: int = 4096
     client_timeout: float = 30
     sse_ping_interval: int = 30
+    # For llama.cpp's /slots.
+    num_slots: int = 4
+    lists_slots: bool = True
+    slot_folder: Path | None = None

@@ -1,1 +1,4 @@
-"""The built-in web page: a chat and a dashboard."""
+"""The built-in web page: a chat and a dashboard.
+
+`routes.py` serves the files in `static/`, where `index.html` loads `main.js`.
+"""

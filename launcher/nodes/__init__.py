@@ -1,1 +1,4 @@
-"""One server on several machines."""
+"""Joins the launchers of several machines into one server.
+
+Start at `membership.py`; `link.py` has the messages that they exchange.
+"""

@@ -8,17 +8,17 @@ from msgspec.structs import asdict
 
 from ...hub.files import CONFIG
 from ...ipc.settings import EngineSettings, Stamp
-from .topology import Topology
+from ..topology import Topology
 
 SharedSettings = dict[str, str]  # by the name that an operator knows each by
 
-EACH_NODES_OWN = ("model_path", "stamps", "threads", "memory_ratio", "cache_dir", "cache_disk_gb")
+MAY_DIFFER = ("model_path", "stamps", "threads", "memory_ratio", "cache_dir", "cache_disk_gb")
 
 
 def shared_settings(engine: EngineSettings, topology: Topology) -> SharedSettings:
-    """Once the model's files are held."""
+    """`engine` must come from `hold`, whose stamps identify the model's files."""
     flags = {"nnodes": topology.nnodes, "tp_size": topology.tp_size, "dp_size": topology.dp_size}
-    flags |= {name: value for name, value in asdict(engine).items() if name not in EACH_NODES_OWN}
+    flags |= {name: value for name, value in asdict(engine).items() if name not in MAY_DIFFER}
     model = Path(engine.model_path)
     weights = [stamp for stamp in engine.stamps if stamp.is_weights]
     config = [stamp for stamp in engine.stamps if Path(stamp.path) == model / CONFIG] or weights[:1]
@@ -35,7 +35,7 @@ def shared_settings(engine: EngineSettings, topology: Topology) -> SharedSetting
 
 
 def disagreement(ours: SharedSettings, theirs: SharedSettings, node: int) -> str | None:
-    """Between node 0, whose shared are `ours`, and another."""
+    """Names the first setting on which node 0 (`ours`) and `node` differ, if there is one."""
     for name, value in ours.items():
         if (other := theirs.get(name)) != value:
             return f"the nodes disagree on {name}: {value} on node 0, {other} on node {node}"

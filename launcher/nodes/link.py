@@ -8,17 +8,19 @@ from msgspec import DecodeError, Struct, json
 from ...ipc.lifecycle import Role
 from .agreement import SharedSettings
 
-# A machine that loses power closes nothing, so the kernel probes it: silent for 20 s is gone.
+# A machine that loses power closes nothing, so the kernel probes it and gives up after 20 s.
 KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 20_000}
 
 
 class Hello(Struct, tag=True):
+    """To node 0: a node asks to join."""
+
     node: int
     shared: SharedSettings
 
 
 class AllJoined(Struct, tag=True):
-    """Every node has come, and they agree."""
+    """From node 0: every node has joined, and their settings agree."""
 
     store_ports: list[int]
 
@@ -31,7 +33,7 @@ class Lost(Struct, tag=True):
 
 
 class Restart(Struct, tag=True):
-    """From node 0, whose own ranks of that replica have been replaced."""
+    """From node 0: restart your ranks of this replica, as it has restarted its own."""
 
     replica: int
     epoch: int
@@ -59,7 +61,7 @@ class Link:
                 connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
     def address(self, end: str) -> str:
-        """Of the "sockname" or the "peername"."""
+        """The IP address of this end ("sockname") or of the other ("peername")."""
         return str(self._writer.get_extra_info(end)[0])
 
     def send(self, message: Message) -> None:
@@ -67,7 +69,7 @@ class Link:
             self._writer.write(json.encode(message) + b"\n")
 
     async def receive(self) -> Message | None:
-        """None if the other end has gone, or is no launcher."""
+        """Returns None if the other end has gone, or is not a launcher."""
         try:
             message: Message = json.decode(await self._reader.readline(), type=Message)
         except (OSError, ValueError, DecodeError):

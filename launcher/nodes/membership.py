@@ -1,4 +1,4 @@
-"""The launchers of one server meet before their ranks do, and all stop when one of them stops."""
+"""The launchers of one server join node 0 before their ranks start, and all stop together."""
 
 import asyncio
 import logging
@@ -9,9 +9,9 @@ from ...ipc.lifecycle import Role
 from ...ipc.settings import Rendezvous
 from ..shutdown import Shutdown
 from ..sockets import Sockets
+from ..topology import Topology
 from .agreement import SharedSettings, disagreement
 from .link import AllJoined, Hello, Leaving, Link, Lost, Restart, Stop
-from .topology import Topology
 
 SECONDS_BETWEEN_ATTEMPTS = 0.25
 SECONDS_TO_SAY_HELLO = 10
@@ -34,28 +34,28 @@ class HeadNode:
         self._shutdown = shutdown
         self._on_loss = on_loss
         self._links: dict[int, Link] = {}
-        self._all_came = asyncio.Event()
+        self._all_joined = asyncio.Event()
 
-    async def meet(self, shared: SharedSettings) -> Rendezvous:
+    async def join(self, shared: SharedSettings) -> Rendezvous:
         topology, stores = self._topology, self._sockets.stores
         if self._sockets.nodes is not None:
             self._shared = shared
             where = "{} port {}".format(*self._sockets.nodes.getsockname())
             log.info("waiting for the other nodes on %s", where)
-            self._server = await asyncio.start_server(self._attend, sock=self._sockets.nodes)
+            self._server = await asyncio.start_server(self._on_connection, sock=self._sockets.nodes)
             try:
-                await asyncio.wait_for(self._all_came.wait(), topology.seconds_to_join)
+                await asyncio.wait_for(self._all_joined.wait(), topology.dist_timeout)
             except TimeoutError:
                 absent = [node for node in range(1, topology.nnodes) if node not in self._links]
                 raise StartupError(
                     f"{' and '.join(map(topology.describe, absent))} did not join at {where} "
-                    f"within --dist-timeout ({topology.seconds_to_join} s)"
+                    f"within --dist-timeout ({topology.dist_timeout} s)"
                 ) from None
         host, ports = stores[0].getsockname()[0], [store.getsockname()[1] for store in stores]
         for link in self._links.values():
             link.send(AllJoined(ports))
         listeners = [store.fileno() for store in stores]
-        return Rendezvous(host, ports, host, topology.seconds_to_join, listeners)
+        return Rendezvous(host, ports, host, topology.dist_timeout, listeners)
 
     def restart(self, replica: int, epoch: int) -> None:
         for link in self._links.values():
@@ -66,11 +66,13 @@ class HeadNode:
             link.send(Stop(None if failure is None else str(failure)))
             link.close()
 
-    async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _on_connection(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
         link = Link(reader, writer)
-        impatience = asyncio.get_running_loop().call_later(SECONDS_TO_SAY_HELLO, link.close)
+        timeout = asyncio.get_running_loop().call_later(SECONDS_TO_SAY_HELLO, link.close)
         hello = await link.receive()
-        impatience.cancel()
+        timeout.cancel()
         if isinstance(hello, Hello) and self._admit(hello, link):
             await self._listen(link, hello.node)
         link.close()
@@ -87,7 +89,7 @@ class HeadNode:
         self._shutdown.stop(StartupError(message.failure or f"{name} was stopped"))
 
     def _admit(self, hello: Hello, link: Link) -> bool:
-        if self._all_came.is_set() or hello.node in self._links:
+        if self._all_joined.is_set() or hello.node in self._links:
             link.send(Stop(f"node 0 is not waiting for a --node-rank {hello.node}; is it taken?"))
         elif reason := disagreement(self._shared, hello.shared, hello.node):
             link.send(Stop(reason))
@@ -95,39 +97,41 @@ class HeadNode:
         elif 0 < hello.node < self._topology.nnodes:
             self._links[hello.node] = link
             if len(self._links) == self._topology.nnodes - 1:
-                self._all_came.set()
+                self._all_joined.set()
             return True
         return False
 
 
 class FollowerNode:
+    """Any node but 0. It runs ranks, and does as node 0 says."""
+
     def __init__(
-        self, topology: Topology, shutdown: Shutdown, on_order: Callable[[int, int], None]
+        self, topology: Topology, shutdown: Shutdown, on_restart_order: Callable[[int, int], None]
     ) -> None:
         self._topology = topology
         self._shutdown = shutdown
-        self._on_order = on_order
+        self._on_restart_order = on_restart_order
         self._is_started = False
         self._link: Link | None = None
         self._problem = "it did not answer"
 
-    async def meet(self, shared: SharedSettings) -> Rendezvous:
+    async def join(self, shared: SharedSettings) -> Rendezvous:
         topology = self._topology
-        assert topology.address is not None
-        where = "{} port {}".format(*topology.address)
+        assert topology.dist_init_addr is not None
+        where = "{} port {}".format(*topology.dist_init_addr)
         log.info("joining node 0 at %s", where)
         self._started: asyncio.Future[Rendezvous] = asyncio.get_running_loop().create_future()
-        self._following = asyncio.create_task(self._follow(shared, *topology.address))
+        self._following = asyncio.create_task(self._follow(shared, *topology.dist_init_addr))
         try:
-            return await asyncio.wait_for(asyncio.shield(self._started), topology.seconds_to_join)
+            return await asyncio.wait_for(asyncio.shield(self._started), topology.dist_timeout)
         except TimeoutError:
             raise StartupError(
                 f"{topology.describe(0)} at {where} did not start the server within "
-                f"--dist-timeout ({topology.seconds_to_join} s): {self._problem}"
+                f"--dist-timeout ({topology.dist_timeout} s): {self._problem}"
             ) from None
 
     def tell(self, message: Lost | Leaving) -> bool:
-        """False until node 0 has started the server."""
+        """Sends it to node 0. Returns False, having sent nothing, until all nodes have joined."""
         if self._link is not None and self._is_started:
             self._link.send(message)
         return self._is_started
@@ -145,11 +149,11 @@ class FollowerNode:
         link.send(Hello(self._topology.node_rank, shared))
         message = await link.receive()
         if isinstance(message, AllJoined):
-            seconds = self._topology.seconds_to_join
+            seconds = self._topology.dist_timeout
             self._started.set_result(Rendezvous(first, message.store_ports, own, seconds))
             self._is_started = True
             while isinstance(message := await link.receive(), Restart):
-                self._on_order(message.replica, message.epoch)
+                self._on_restart_order(message.replica, message.epoch)
         if not isinstance(message, Stop):
             message = Stop(f"the connection to {self._topology.describe(0)} was lost")
         if message.failure is None:
@@ -157,7 +161,7 @@ class FollowerNode:
         self._shutdown.stop(None if message.failure is None else StartupError(message.failure))
 
     async def _connect(self, host: str, port: int) -> Link:
-        """Launchers may start in any order, and a host's name may appear only with its machine."""
+        """Keeps trying, since node 0 may start later, and its name may not resolve until then."""
         while True:
             try:
                 return Link(*await asyncio.open_connection(host, port))

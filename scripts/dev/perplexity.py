@@ -47,7 +47,7 @@ def losses(runner: Runner, chunk: list[int]) -> Iterator[float]:
 
 def measure(flags: argparse.Namespace) -> None:
     settings = read_serve_flags(flags)
-    if settings.topology.local_count > 1 or settings.topology.nnodes > 1 or settings.gpus:
+    if settings.topology.local_count > 1 or settings.topology.nnodes > 1 or settings.gpu:
         raise StartupError("perplexity is measured in one process, on the first device")
     length = settings.engine.max_seq_len_override or DEFAULT_CHUNK_LENGTH
     path = find_model(settings.model, not settings.engine.dummy_weight, revision=settings.revision)

@@ -21,7 +21,7 @@ def settings_for(flags):
 def test_defaults_are_loopback_and_the_engines_own():
     settings = settings_for("")
     assert (settings.host, settings.port) == ("127.0.0.1", 8000)
-    assert settings.served_model_name == "org/name"
+    assert settings.http.model_name == "org/name"
     assert settings.engine == EngineSettings(model_path="")
 
 
@@ -94,7 +94,10 @@ def test_files_read_the_same_however_they_were_saved(tmp_path, encoding, newline
         return tmp_path / "file"
 
     prompt = saved("Sei höflich.\n\n  猫 \n")
-    assert settings_for(f"--system-prompt-file {prompt}").system_prompt == "Sei höflich.\n\n  猫"
+    assert (
+        settings_for(f"--system-prompt-file {prompt}").workers.system_prompt
+        == "Sei höflich.\n\n  猫"
+    )
     keys = saved("# Zoë's keys\n sk-1 \n\nsk#2=\t# spare\nsk-3")
     settings = settings_for(f"--api-key-file {keys} --api-key a,b --api-key c")
     assert settings.http.api_keys == ["a", "b", "c", "sk-1", "sk#2=", "sk-3"]

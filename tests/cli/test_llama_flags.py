@@ -20,7 +20,7 @@ def settings_for(flags):
 def test_flags_are_honoured_in_both_spellings(flags):
     settings = settings_for(flags)
     assert (settings.engine.max_seq_len_override, settings.engine.threads) == (99, 3)
-    assert (settings.num_slots, settings.served_model_name) == (2, "x")
+    assert (settings.http.num_slots, settings.http.model_name) == (2, "x")
     assert settings.engine.max_running_requests == 256
 
 
@@ -28,7 +28,7 @@ def test_automatic_values_are_the_defaults():
     assert settings_for("-c 0 -np -1 -t -1 --slots") == settings_for("")
     assert settings_for("--threads -1 --dry-base 1.75 --no-perf -ctk f16") == settings_for("")
     assert settings_for("--top-k -1") == settings_for("--top-k 0")
-    assert not settings_for("--no-slots").lists_slots
+    assert not settings_for("--no-slots").http.lists_slots
 
 
 def test_no_gpu_layers_means_the_cpu():
@@ -81,7 +81,7 @@ def test_a_quantised_cache_and_the_reasoning_format_are_honoured():
 )
 def test_a_gguf_model_is_named_as_llama_cpp_names_it(flags, model, name):
     settings = read_serve_flags(build_parser().parse_args(["serve", *flags.split()]))
-    assert (settings.model, settings.served_model_name) == (model, name)
+    assert (settings.model, settings.http.model_name) == (model, name)
 
 
 def test_stoker_parallel_passes_them_on_and_keeps_its_own():

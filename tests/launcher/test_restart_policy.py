@@ -1,4 +1,4 @@
-from stoker.launcher.restart_policy import RestartBudget, Silence, seconds_before_restart
+from stoker.launcher.restart_policy import RestartBudget, StallTimer, seconds_before_restart
 
 
 def test_only_the_restarts_within_the_window_count():
@@ -19,13 +19,13 @@ def test_the_first_restart_is_at_once_and_later_ones_wait_ever_longer():
 
 
 def test_idleness_is_no_silence_and_sends_no_probe():
-    silence = Silence()
+    silence = StallTimer()
     assert not any(silence.tick(1, has_work=False, was_heard=False) for _ in range(5))
     assert silence.seconds == 0
 
 
 def test_silence_counts_from_a_probe_until_the_worker_is_heard():
-    silence = Silence()
+    silence = StallTimer()
     probes = [silence.tick(1, has_work=True, was_heard=False) for _ in range(4)]
     assert (probes, silence.seconds) == ([True, False, False, False], 3)
     assert silence.tick(1, has_work=True, was_heard=True)
@@ -33,7 +33,7 @@ def test_silence_counts_from_a_probe_until_the_worker_is_heard():
 
 
 def test_clients_that_give_up_before_the_timeout_do_not_hide_a_stall():
-    silence = Silence()
+    silence = StallTimer()
     for has_work in (True, True, False, True, False):
         silence.tick(1, has_work, was_heard=False)
     assert silence.seconds == 4

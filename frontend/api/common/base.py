@@ -1,11 +1,9 @@
-"""What an API implements, and what it is given."""
+"""What an API implements."""
 
 import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from pathlib import Path
 from typing import ClassVar
 
 from aiohttp import web
@@ -15,17 +13,8 @@ from ...client.generation import Generation
 from ...client.request import Request
 from ...errors import ApiError
 from ...http.record import RECORD
+from ...http.settings import HttpSettings
 from ...http.wire import Json
-
-
-@dataclass(frozen=True, kw_only=True)
-class ApiSettings:
-    model_name: str
-    max_running_requests: int  # on each replica
-    transfer_folder: Path  # for KV files on their way to or from a client
-    num_slots: int  # those that /slots lists
-    lists_slots: bool
-    slot_folder: Path | None
 
 
 class Api(ABC):
@@ -34,7 +23,7 @@ class Api(ABC):
     # The paths, known or not, whose errors are worded by `error_body`.
     error_paths: ClassVar[re.Pattern[str] | None] = None
 
-    def __init__(self, client: EngineClient, settings: ApiSettings) -> None:
+    def __init__(self, client: EngineClient, settings: HttpSettings) -> None:
         self._client = client
         self._settings = settings
 

@@ -9,9 +9,10 @@ from msgspec import Struct
 from ...client.client import EngineClient
 from ...client.request import Caller
 from ...errors import ApiError
+from ...http.settings import HttpSettings
 from ...http.tenants import tenant_of
 from ...http.wire import Json, convert, json_response, milliseconds, read_fields, read_query
-from ..common.base import Api, ApiSettings
+from ..common.base import Api
 from ..common.caching import parse_caller
 from .settings import describe_settings
 from .slot_files import SlotFiles
@@ -27,7 +28,7 @@ class _Named(Struct):
 
 
 class SlotRoutes(Api):
-    def __init__(self, client: EngineClient, settings: ApiSettings, slots: Slots) -> None:
+    def __init__(self, client: EngineClient, settings: HttpSettings, slots: Slots) -> None:
         super().__init__(client, settings)
         self._slots = slots
         self._files = SlotFiles(settings.slot_folder) if settings.slot_folder else None

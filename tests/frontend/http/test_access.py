@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from stoker.cli.http_flags import add_http_flags
+from stoker.cli.flags import add_serve_flags
 from tests.frontend.api.test_any_request import ROUTES
 from tests.support.apis import CHAT, REQUESTS, error_type
 from tests.support.scripted import ScriptedServer
@@ -205,7 +205,7 @@ def test_control_tokens_stay_text_in_every_field_of_every_api(thinker):
 )
 def test_what_no_browser_sends_as_an_origin_is_refused_as_one(text, capsys):
     parser = argparse.ArgumentParser()
-    add_http_flags(parser.add_argument)
+    add_serve_flags(parser)
     with pytest.raises(SystemExit):
         parser.parse_args(["--cors-origins", text])
     assert "SCHEME://HOST[:PORT]" in capsys.readouterr().err
@@ -213,5 +213,5 @@ def test_what_no_browser_sends_as_an_origin_is_refused_as_one(text, capsys):
 
 def test_a_desktop_applications_origin_can_be_allowed():
     parser, origins = argparse.ArgumentParser(), ["file://", "null", "tauri://localhost"]
-    add_http_flags(parser.add_argument)
+    add_serve_flags(parser)
     assert parser.parse_args(["--cors-origins", ",".join(origins)]).cors_origins == origins

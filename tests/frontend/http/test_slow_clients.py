@@ -12,7 +12,8 @@ from aiohttp import ClientSession, web
 
 from stoker.frontend.api.failures import errors_as_json
 from stoker.frontend.http import bodies
-from stoker.frontend.http.connections import LOOKS_A_TIMEOUT, Connections, tell_connection
+from stoker.frontend.http.connections import CHECKS_PER_TIMEOUT, Connections, track_requests
+from stoker.frontend.http.listener import listen
 from stoker.frontend.http.origins import Origins
 from stoker.frontend.http.record import RECORD, RequestRecord
 from stoker.frontend.http.streaming import Delivery, event_stream, frame
@@ -20,7 +21,6 @@ from stoker.frontend.http.tenants import Tenant
 from stoker.frontend.http.transfers import Transfers, receive_file, send_file
 from stoker.frontend.http.wire import json_response, read_fields
 from stoker.frontend.limits import MIN_BYTES_A_TIMEOUT, SMALL_BODY_BYTES
-from stoker.launcher.http import listen
 from tests.support.apis import REQUESTS, error_type
 
 TIMEOUT = 0.2
@@ -41,7 +41,8 @@ class Site:
             self.ends.put_nowait(None)
             return response
 
-        self.app = web.Application(middlewares=[errors_as_json, tell_connection])
+        self.app = web.Application(middlewares=[errors_as_json])
+        track_requests(self.app)
         if origins:
             origins.add_to(self.app)
         bodies.limit_bodies(self.app, timeout)
@@ -191,10 +192,10 @@ def test_a_reader_is_kept_that_frees_too_little_for_the_kernel_to_ask_for_more()
             wire.setblocking(False)
             await site.ends.get()
             (connection,) = site.connections.open
-            for _ in range(3 * LOOKS_A_TIMEOUT):
+            for _ in range(3 * CHECKS_PER_TIMEOUT):
                 for _ in range(4):
                     assert await loop.sock_recv(wire, 2**12)
-                connection.look()
+                connection.check_progress()
             assert not connection.transport.is_closing()
 
     Site(flood, timeout=60).run(client)
@@ -242,7 +243,7 @@ def test_the_connection_that_is_idle_longest_gives_way_to_a_new_one():
             pairs.append(await site.connect(head()))
             assert b" 200 " in await pairs[-1][0].readuntil(b"{}")
         # Otherwise it is kept for longer than any usual proxy would reuse it.
-        assert min(each.keepalive_timeout for each in site.connections.open) > 600
+        assert min(each.aiohttp.keepalive_timeout for each in site.connections.open) > 600
         (first, _), (second, writer), _ = pairs
         assert await first.read() == b""
         writer.write(head())

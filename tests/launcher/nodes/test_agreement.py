@@ -1,16 +1,15 @@
 from stoker.hub.held import hold
 from stoker.ipc.settings import EngineSettings
 from stoker.launcher.nodes.agreement import disagreement, shared_settings
-from stoker.launcher.nodes.topology import Topology
+from stoker.launcher.topology import Topology
 
 
 def test_nodes_compare_every_part_of_a_gguf_model_whatever_its_name(tmp_path):
     def shared(name, *parts):
         for number, data in enumerate(parts, 1):
             (path := tmp_path / f"{name}-{number:05}-of-00002.gguf").write_bytes(data)
-        return shared_settings(
-            hold(EngineSettings(model_path=str(path)), tmp_path / "held"), Topology()
-        )
+        engine = hold(EngineSettings(model_path=str(path)), tmp_path / "held")
+        return shared_settings(engine, Topology())
 
     ours = shared("a", b"one", b"two")
     assert disagreement(ours, shared("b", b"one", b"two"), 1) is None

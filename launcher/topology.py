@@ -2,21 +2,21 @@
 
 from dataclasses import dataclass
 
-from ...ipc.errors import StartupError
-from ...ipc.lifecycle import Role
-from ...ipc.settings import Placement
+from ..ipc.errors import StartupError
+from ..ipc.lifecycle import Role
+from ..ipc.settings import Placement
 
 
 @dataclass(frozen=True, kw_only=True)
 class Topology:
-    """Every node holds an equal part of every replica, so each rank 0 is beside the frontend."""
+    """Every node holds an equal part of every replica, so each rank 0 is on the frontend's node."""
 
     tp_size: int = 1
     dp_size: int = 1
     nnodes: int = 1
     node_rank: int = 0
-    address: tuple[str, int] | None = None  # where node 0 waits for the others
-    seconds_to_join: int = 600
+    dist_init_addr: tuple[str, int] | None = None  # where node 0 waits for the others
+    dist_timeout: int = 600
 
     def __post_init__(self) -> None:
         if self.node_rank >= self.nnodes:
@@ -26,13 +26,14 @@ class Topology:
                 f"--tp-size {self.tp_size} must be a multiple of --nnodes {self.nnodes}; to run "
                 "whole replicas on several machines, start a server on each behind a proxy"
             )
-        if self.nnodes > 1 and self.address is None:
+        if self.nnodes > 1 and self.dist_init_addr is None:
             raise StartupError(f"--nnodes {self.nnodes} needs --dist-init-addr, node 0's HOST:PORT")
-        if self.nnodes == 1 and self.address is not None:
+        if self.nnodes == 1 and self.dist_init_addr is not None:
             raise StartupError("--dist-init-addr is for several machines; give --nnodes too")
 
     @property
     def local_count(self) -> int:
+        """The number of ranks on each node."""
         return self.dp_size * self.tp_size // self.nnodes
 
     def roles(self, node: int) -> list[Role]:
