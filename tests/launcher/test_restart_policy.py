@@ -18,22 +18,22 @@ def test_the_first_restart_is_at_once_and_later_ones_wait_ever_longer():
     assert delays == [0, 0.5, 1, 2, 10, 10]
 
 
-def test_idleness_is_no_silence_and_sends_no_probe():
-    silence = StallTimer()
-    assert not any(silence.tick(1, has_work=False, was_heard=False) for _ in range(5))
-    assert silence.seconds == 0
+def test_idleness_is_no_stall_and_sends_no_probe():
+    timer = StallTimer()
+    assert not any(timer.tick(1, has_work=False, was_heard=False) for _ in range(5))
+    assert timer.seconds == 0
 
 
-def test_silence_counts_from_a_probe_until_the_worker_is_heard():
-    silence = StallTimer()
-    probes = [silence.tick(1, has_work=True, was_heard=False) for _ in range(4)]
-    assert (probes, silence.seconds) == ([True, False, False, False], 3)
-    assert silence.tick(1, has_work=True, was_heard=True)
-    assert silence.seconds == 0
+def test_a_stall_counts_from_a_probe_until_the_worker_is_heard():
+    timer = StallTimer()
+    probes = [timer.tick(1, has_work=True, was_heard=False) for _ in range(4)]
+    assert (probes, timer.seconds) == ([True, False, False, False], 3)
+    assert timer.tick(1, has_work=True, was_heard=True)
+    assert timer.seconds == 0
 
 
 def test_clients_that_give_up_before_the_timeout_do_not_hide_a_stall():
-    silence = StallTimer()
+    timer = StallTimer()
     for has_work in (True, True, False, True, False):
-        silence.tick(1, has_work, was_heard=False)
-    assert silence.seconds == 4
+        timer.tick(1, has_work, was_heard=False)
+    assert timer.seconds == 4
