@@ -1,4 +1,4 @@
 """Proposes tokens that a sequence may draw next, so that one step can check several.
 
-ChunkStart at `proposer.py`. Which of them are worth a row is decided in `scheduler/drafts.py`.
+Start at `proposer.py`. Which of them are worth a row is decided in `scheduler/drafts.py`.
 """
