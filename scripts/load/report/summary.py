@@ -11,11 +11,11 @@ from .caveats import measurement_caveats
 from .results import (
     Failure,
     Level,
+    LevelTotals,
     Limits,
     Load,
     Measure,
     RequestResult,
-    LevelTotals,
     Spread,
     Throughput,
 )

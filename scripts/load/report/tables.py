@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import astuple
 
 from ...client.terminal import Table
-from .results import Level, Limits, Measure, LevelTotals, Results, Spread
+from .results import Level, LevelTotals, Limits, Measure, Results, Spread
 
 TITLES: dict[Measure, str] = {
     "ttft": "Time to first token",
