@@ -1,7 +1,7 @@
 """Rank 0 alone schedules; the other ranks launch the plans that it sends them."""
 
 import zlib
-from dataclasses import dataclass
+from collections import deque
 from typing import NoReturn, TypeVar
 
 import torch
@@ -46,38 +46,27 @@ class Leader:
         self.info = runner.info
         self._runner = runner
         self._channel = channel
-        self._num_pending = 0
+        self._pending: deque[PendingStep] = deque()
         self._checksum = 0
 
     def launch(self, plan: StepPlan) -> PendingStep:
+        """Stands in for the step itself: masks are for the latest, and results come in order."""
         self._channel.send(plan, self._checksum)
-        self._num_pending += 1
-        return _LedStep(self, self._runner.launch(plan))
+        self._pending.append(self._runner.launch(plan))
+        return self
 
-    def set_masks(self, step: PendingStep, masks: Masks) -> None:
+    def set_masks(self, masks: Masks) -> None:
         self._channel.send(masks, self._checksum)
-        step.set_masks(masks)
+        self._pending[-1].set_masks(masks)
 
-    def wait_for(self, step: PendingStep) -> StepResult:
-        self._num_pending -= 1
-        if not self._num_pending:
+    def result(self) -> StepResult:
+        step = self._pending.popleft()
+        if not self._pending:
             # No plan makes the others read this step's result, so its failure there would hang us.
             self._channel.send(None, self._checksum)
         result = step.result()
         self._checksum = _checksum(result)
         return result
-
-
-@dataclass(slots=True)
-class _LedStep:
-    leader: Leader
-    step: PendingStep
-
-    def set_masks(self, masks: Masks) -> None:
-        self.leader.set_masks(self.step, masks)
-
-    def result(self) -> StepResult:
-        return self.leader.wait_for(self.step)
 
 
 def follow(runner: Runner, channel: PlanChannel) -> NoReturn:

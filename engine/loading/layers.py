@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ..cache.spec import CacheSpec
-from ..models.common.builder import Norm, X
+from ..models.common.builder import Norm, Op, X
 from ..models.common.specs import Gate
 from .formats.matrix import Matrix, Weight
 
@@ -42,7 +42,7 @@ class ExpertsShard:
 class Layers(Protocol[X]):
     def vocabulary(
         self, embedding: Matrix, head: Matrix | None, first_token: int, scale: float
-    ) -> tuple[Callable[[], X], Callable[[X], X]]:
+    ) -> tuple[Callable[[], X], Op[X]]:
         """Returns (embed the step's tokens, project to logits). No `head` means that it is tied.
 
         Row 0 of both matrices is `first_token`. A token outside them embeds to zeros.
@@ -52,19 +52,19 @@ class Layers(Protocol[X]):
 
     def norm(self, weight: Weight, eps: float) -> Norm[X]: ...
 
-    def linear(self, parts: Sequence[Matrix], bias: Weight | None) -> Callable[[X], X]:
+    def linear(self, parts: Sequence[Matrix], bias: Weight | None) -> Op[X]:
         """x @ weight.T + bias, where the weight is `parts` one above the other."""
         ...
 
-    def gated_linear(self, gate: Matrix, up: Matrix, function: Gate) -> Callable[[X], X]:
+    def gated_linear(self, gate: Matrix, up: Matrix, function: Gate) -> Op[X]:
         """function(x @ gate.T) * (x @ up.T)."""
         ...
 
-    def experts(self, spec: ExpertsShard) -> Callable[[X], X]:
+    def experts(self, spec: ExpertsShard) -> Op[X]:
         """The weighted sum of down(silu(gate(x)) * up(x)) over each token's chosen experts."""
         ...
 
-    def attention(self, spec: AttentionShard) -> Callable[[X], X]:
+    def attention(self, spec: AttentionShard) -> Op[X]:
         """Takes rows of [q | k | v]: rotates q and k, stores k and v, and attends causally."""
         ...
 

@@ -115,10 +115,8 @@ class MemoryPlan:
         """Why the model does not fit, if it does not."""
         settings, left = self.setup.settings, max(self.left_bytes, 0)
         if self.weight_bytes > self.free_bytes:
-            why = (
-                self.dequantized_formats
-                and f" with those in {self.dequantized_formats} dequantised"
-            )
+            formats = self.dequantized_formats
+            why = f" with those in {formats} dequantised" if formats else ""
             return (
                 f"the weights need {size(self.weight_bytes)} of {self.setup.device_type} "
                 f"memory{why}, but {size(self.free_bytes)} are free"

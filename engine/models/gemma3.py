@@ -1,5 +1,6 @@
 """Gemma 3's text model: local and global layers, with a norm on both sides of each sublayer."""
 
+from dataclasses import replace
 from typing import Any, ClassVar, Generic
 
 import numpy as np
@@ -7,13 +8,13 @@ from msgspec import convert
 from numpy.typing import NDArray
 
 from .common.builder import Builder, CausalLM, X
-from .common.config import Count, Fields, ModelConfig
+from .common.config import Count, Fields
 from .common.gguf import GgufArchitecture
 from .common.rope import Positive, Rope
 from .common.specs import AttentionSpec, MlpSpec, NormSpec
 from .common.windows import Windows
 from .gemma3_ropes import global_rope, local_rope
-from .llama import GGUF_ATTENTION, GGUF_MLP, SelfAttention, gated_mlp
+from .llama import GGUF_ATTENTION, GGUF_MLP, LlamaConfig, SelfAttention
 from .qwen3 import GGUF_QK_NORMS
 
 # The text model on its own, and in the two spellings of a multimodal checkpoint.
@@ -57,7 +58,7 @@ class Gemma3Fields(Windows, kw_only=True):
     query_pre_attn_scalar: Positive = 256
 
 
-class Gemma3Config(ModelConfig, frozen=True, kw_only=True):
+class Gemma3Config(LlamaConfig, frozen=True, kw_only=True):
     defaults: ClassVar[Fields] = {  # a multimodal config omits whatever equals these
         "vocab_size": 262208,
         "hidden_size": 2304,
@@ -102,16 +103,9 @@ class Gemma3Config(ModelConfig, frozen=True, kw_only=True):
         return NormSpec(self.rms_norm_eps, offset=1.0)
 
     def attention(self, layer: int) -> AttentionSpec:
-        return AttentionSpec(
-            layer=layer,
-            num_heads=self.num_attention_heads,
-            cache=self.cache(layer),
-            rope=self.local_rope if self.cache(layer).window else self.rope,
-            scale=self.score_divisor**-0.5,
-            qk_norm=self.norm,
-            qkv_bias=self.attention_bias,
-            out_bias=self.attention_bias,
-        )
+        spec, scale = super().attention(layer), self.score_divisor**-0.5
+        rope = self.local_rope if spec.cache.window else self.rope
+        return replace(spec, rope=rope, scale=scale, qk_norm=self.norm)
 
     def mlp(self, layer: int) -> MlpSpec:
         return MlpSpec(self.intermediate_size, "gelu_tanh")
@@ -136,7 +130,7 @@ class Gemma3Block(Generic[X]):
         self.attention = SelfAttention(build.at("self_attn"), config.attention(layer))
         self.post_attention_norm = build.norm("post_attention_layernorm", config.norm)
         self.pre_mlp_norm = build.norm("pre_feedforward_layernorm", config.norm)
-        self.mlp = gated_mlp(build.at("mlp"), config.mlp(layer))
+        self.mlp = config.build_mlp(build.at("mlp"), config.mlp(layer))
         self.post_mlp_norm = build.norm("post_feedforward_layernorm", config.norm)
 
 

@@ -1,6 +1,5 @@
 """The Llama architecture, which the other families vary."""
 
-from collections.abc import Callable
 from typing import ClassVar, Generic
 
 import numpy as np
@@ -59,16 +58,12 @@ class LlamaConfig(ModelConfig, frozen=True):
 
     def model(self, build: Builder[X]) -> CausalLM[X]:
         embed, head = build.vocabulary("model.embed_tokens", "lm_head")
-        return CausalLM(embed, Llama(self, build.at("model"), gated_mlp), head)
+        return CausalLM(embed, Llama(self, build.at("model")), head)
 
-
-MakeMlp = Callable[[Builder[X], MlpSpec], Op[X]]
-
-
-def gated_mlp(build: Builder[X], spec: MlpSpec) -> Op[X]:
-    gate_up = build.gated_linear("gate_proj", "up_proj", spec)
-    down = build.linear_from("down_proj", spec)
-    return lambda x: down(gate_up(x))
+    def build_mlp(self, build: Builder[X], spec: MlpSpec) -> Op[X]:
+        gate_up = build.gated_linear("gate_proj", "up_proj", spec)
+        down = build.linear_from("down_proj", spec)
+        return lambda x: down(gate_up(x))
 
 
 class SelfAttention(Generic[X]):
@@ -80,18 +75,18 @@ class SelfAttention(Generic[X]):
 
 
 class LlamaBlock(Generic[X]):
-    def __init__(self, config: ModelConfig, build: Builder[X], layer: int, mlp: MakeMlp[X]) -> None:
+    def __init__(self, config: LlamaConfig, build: Builder[X], layer: int) -> None:
         build, norm = build.at(f"layers.{layer}"), NormSpec(config.rms_norm_eps)
         self.attention_norm = build.norm("input_layernorm", norm)
         self.attention = SelfAttention(build.at("self_attn"), config.attention(layer))
         self.mlp_norm = build.norm("post_attention_layernorm", norm)
-        self.mlp = mlp(build.at("mlp"), config.mlp(layer))
+        self.mlp = config.build_mlp(build.at("mlp"), config.mlp(layer))
 
 
 class Llama(Generic[X]):
-    def __init__(self, config: ModelConfig, build: Builder[X], mlp: MakeMlp[X]) -> None:
+    def __init__(self, config: LlamaConfig, build: Builder[X]) -> None:
         layers = build.progress(config.num_hidden_layers)
-        self.blocks = [LlamaBlock(config, build, layer, mlp) for layer in layers]
+        self.blocks = [LlamaBlock(config, build, layer) for layer in layers]
         self.norm = build.norm("norm", NormSpec(config.rms_norm_eps))
         self.keep_outputs = build.keep_outputs()
 

@@ -5,10 +5,10 @@ from typing import ClassVar
 from msgspec import Struct, convert
 from msgspec.structs import replace
 
-from .common.builder import Builder, CausalLM, Op, X
+from .common.builder import Builder, Op, X
 from .common.config import Count, Fields
 from .common.specs import ExpertsSpec, MlpSpec
-from .llama import GGUF_ATTENTION, Llama, gated_mlp
+from .llama import GGUF_ATTENTION
 from .qwen2 import QwenWindows
 from .qwen3 import GGUF_QK_NORMS, Qwen3Config, Qwen3Gguf
 
@@ -79,9 +79,14 @@ class Qwen3MoeConfig(Qwen3Config, frozen=True, kw_only=True):
     def mlp(self, layer: int) -> MlpSpec:
         return self.experts if self.routed[layer] else super().mlp(layer)
 
-    def model(self, build: Builder[X]) -> CausalLM[X]:
-        embed, head = build.vocabulary("model.embed_tokens", "lm_head")
-        return CausalLM(embed, Llama(self, build.at("model"), experts_or_mlp), head)
+    def build_mlp(self, build: Builder[X], spec: MlpSpec) -> Op[X]:
+        if not isinstance(spec, ExpertsSpec):
+            return super().build_mlp(build, spec)
+        if build.has("experts.gate_up_proj") and not build.has("experts.0.up_proj.weight"):
+            # As transformers 5 holds them in memory.
+            return build.stacked_experts(spec, "gate", "experts.gate_up_proj", "experts.down_proj")
+        names = "experts.{}.gate_proj", "experts.{}.up_proj", "experts.{}.down_proj"
+        return build.experts(spec, "gate", *names)
 
     def describe(self) -> str:
         experts, routed = self.experts, "".join(f"{each:d}" for each in self.routed)
@@ -89,13 +94,3 @@ class Qwen3MoeConfig(Qwen3Config, frozen=True, kw_only=True):
             f" experts={experts.count} top_k={experts.top_k} expert_mlp={experts.width}"
             f" normalize={experts.normalize:d} routed={routed}"
         )
-
-
-def experts_or_mlp(build: Builder[X], spec: MlpSpec) -> Op[X]:
-    if not isinstance(spec, ExpertsSpec):
-        return gated_mlp(build, spec)
-    if build.has("experts.gate_up_proj") and not build.has("experts.0.up_proj.weight"):
-        # As transformers 5 holds them in memory.
-        return build.stacked_experts(spec, "gate", "experts.gate_up_proj", "experts.down_proj")
-    names = "experts.{}.gate_proj", "experts.{}.up_proj", "experts.{}.down_proj"
-    return build.experts(spec, "gate", *names)

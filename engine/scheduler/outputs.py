@@ -7,8 +7,7 @@ from ...ipc.sequences import Finished, FinishReason, Launched, Prefilled, Sequen
 from ..cache.lease import ComputedPrefix
 from ..step import NO_TOKEN, Chunk, StepResult
 from .admission import AdmissionController
-from .scheduled_step import ScheduledStep
-from .sequence import Sequence
+from .sequence import ScheduledStep, Sequence
 
 _NOT_FINITE = "the model's logits are not finite"
 

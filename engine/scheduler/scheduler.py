@@ -11,8 +11,7 @@ from .cost import CostModel, measure
 from .drafts import Drafter
 from .outputs import OutputProcessor
 from .prefill_order import PrefillOrder
-from .scheduled_step import ScheduledStep
-from .sequence import Running
+from .sequence import Running, ScheduledStep
 
 
 class Scheduler:

@@ -88,6 +88,11 @@ class PageTable:
         places: NDArray[np.int64] = self.pages[slots, index].astype(np.int64) * self.page_size
         return places + offset
 
+    def contexts(self, batch: Batch) -> list[NDArray[np.int64]]:
+        """For each sequence, where the KV of all its tokens lies."""
+        ends = zip(batch.slots, batch.starts + batch.counts, strict=True)
+        return [self.locate(slot, np.arange(end, dtype=np.int32)) for slot, end in ends]
+
 
 def _ints(values: list[int]) -> Ints:
     return np.array(values, np.int32)

@@ -1,28 +1,45 @@
 """Hands weights over to the back ends that compute in torch."""
 
 import warnings
-from collections.abc import Sequence
 
 import numpy as np
 import torch
 from ml_dtypes import bfloat16
+from torch import Tensor
 
-from ...loading.formats.matrix import Matrix, dense
-
-
-def to_tensor(parts: Sequence[Matrix], device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-    """A contiguous copy of `parts`, one above the other, with no reference to the checkpoint.
-
-    It is allocated once: copies that were joined on the device would leave holes there.
-    """
-    heights = [len(part) for part in parts]
-    whole = torch.empty((sum(heights), *parts[0].shape[1:]), dtype=dtype, device=device)
-    for rows, part in zip(whole.split(heights), parts, strict=True):
-        rows.copy_(_view(part, device))
-    return whole
+from ...distributed import collectives
+from ...loading.formats.matrix import Matrix, Weight, dense
 
 
-def _view(matrix: Matrix, device: torch.device) -> torch.Tensor:
+class TorchLayers:
+    """The part of `Layers` that is the same for all of them."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._device, self._dtype = device, dtype
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return collectives.all_reduce(x)
+
+    def all_gather(self, logits: Tensor, vocab_size: int) -> Tensor:
+        return collectives.all_gather(logits, vocab_size)
+
+    def _own(self, *parts: Matrix, dtype: torch.dtype | None = None) -> Tensor:
+        """A contiguous copy of `parts`, one above the other, with no reference to the checkpoint.
+
+        It is allocated once: copies that were joined on the device would leave holes there.
+        """
+        heights = [len(part) for part in parts]
+        shape = (sum(heights), *parts[0].shape[1:])
+        whole = torch.empty(shape, dtype=dtype or self._dtype, device=self._device)
+        for rows, part in zip(whole.split(heights), parts, strict=True):
+            rows.copy_(_view(part, self._device))
+        return whole
+
+    def _exact(self, weight: Weight) -> Tensor:
+        return self._own(weight, dtype=torch.float32)
+
+
+def _view(matrix: Matrix, device: torch.device) -> Tensor:
     weight = dense(matrix)
     is_bf16 = weight.dtype == bfloat16  # torch does not know numpy's kind
     with warnings.catch_warnings(action="ignore"):  # that the view is read-only

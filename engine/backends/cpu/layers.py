@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from ...loading.formats.matrix import Matrix, Weight
 from ...loading.layers import AttentionShard, ExpertsShard
-from ...models.common.builder import Norm
+from ...models.common.builder import Norm, Op
 from ...models.common.specs import Gate
 from ._native import Program, Rows
 from .packer import Packer, Projection, floats
@@ -38,7 +38,7 @@ class RecordingLayers:
 
     def vocabulary(
         self, embedding: Matrix, head: Matrix | None, first_token: int, scale: float
-    ) -> tuple[Callable[[], Activation], Callable[[Activation], Activation]]:
+    ) -> tuple[Callable[[], Activation], Op[Activation]]:
         size, hidden = embedding.shape
         table = self._packer.plain([embedding])
 
@@ -60,17 +60,13 @@ class RecordingLayers:
 
         return add_norm
 
-    def linear(
-        self, parts: Sequence[Matrix], bias: Weight | None
-    ) -> Callable[[Activation], Activation]:
+    def linear(self, parts: Sequence[Matrix], bias: Weight | None) -> Op[Activation]:
         return self._product(self._packer.plain(parts, bias), sum(map(len, parts)))
 
-    def gated_linear(
-        self, gate: Matrix, up: Matrix, function: Gate
-    ) -> Callable[[Activation], Activation]:
+    def gated_linear(self, gate: Matrix, up: Matrix, function: Gate) -> Op[Activation]:
         return self._product(self._packer.gated(gate, up, function), len(gate))
 
-    def experts(self, spec: ExpertsShard) -> Callable[[Activation], Activation]:
+    def experts(self, spec: ExpertsShard) -> Op[Activation]:
         # The router is small, and rounding it would change which experts are chosen.
         router = Packer(self._program, quantize=False).plain([spec.router])
         route = self._product(router, len(spec.router))
@@ -91,7 +87,7 @@ class RecordingLayers:
 
         return mix
 
-    def attention(self, spec: AttentionShard) -> Callable[[Activation], Activation]:
+    def attention(self, spec: AttentionShard) -> Op[Activation]:
         layer, eps, width = spec.layer, spec.eps, spec.num_heads * spec.cache.head_dim
         q_norm, k_norm = [floats(w) for w in spec.qk_norm] if spec.qk_norm else ([], [])
         scale, window = spec.scale, min(spec.cache.window or NO_WINDOW, NO_WINDOW)
@@ -135,7 +131,7 @@ class RecordingLayers:
         self._program.call(gather)
         return out
 
-    def _product(self, matrices: Projection, width: int) -> Callable[[Activation], Activation]:
+    def _product(self, matrices: Projection, width: int) -> Op[Activation]:
         def linear(x: Activation) -> Activation:
             out = self._new(width)
             self._program.linear(matrices, x.rows, out.rows)

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from ....ipc.errors import StartupError
 from ....ipc.sampling import Sampling
-from ....ipc.sequences import EngineInfo
 from ...loading.memory import MemoryPlan
 from ...loading.rank_setup import RankSetup
 from ...loading.weights import load_weights
@@ -18,7 +17,7 @@ from ..common.kv_exchange import KvExchange
 from .attention.heads import Heads
 from .layers import CudaLayers
 from .runner import CudaModel, CudaRunner
-from .sizes import PAGE_SIZE, PAGES_AT_ONCE, graph_sizes, needs
+from .sizes import PAGES_AT_ONCE, graph_sizes, needs
 
 GRAPH_TOLERANCE = 0.03  # the kernels are the same, but cuBLAS may sum in another order
 
@@ -80,15 +79,7 @@ def _free_at_peak(plan: MemoryPlan, model: CudaModel) -> int:
     _release_memory()
     setup, length = plan.setup, plan.max_prefill_length
     slots = setup.settings.max_running_requests
-    info = EngineInfo(
-        backend="rehearsal",
-        vocab_size=setup.config.vocab_size,
-        context_length=max(setup.max_context, length),
-        num_pages=1,
-        page_size=PAGE_SIZE,
-        num_slots=slots,
-        max_prefill_length=length,
-    )
+    info = replace(plan.info_with("rehearsal", 1), context_length=max(setup.max_context, length))
     runner = CudaRunner(info, model)
     runner.capture(
         graph_sizes(setup), lambda _, *progress: setup.report("measuring memory", *progress)

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...distributed import collectives
 from ...loading.formats.matrix import Matrix, Weight
 from ...loading.layers import AttentionShard, ExpertsShard
-from ...models.common.builder import Norm
+from ...models.common.builder import Norm, Op
 from ...models.common.specs import Gate
-from ..common.tensors import to_tensor
+from ..common.tensors import TorchLayers
 from .attention.paged import Attend
 from .kernels.experts import mix
 from .kernels.matvec import matvec
@@ -34,19 +33,19 @@ class StepTensors:
     attend: Attend
 
 
-class CudaLayers:
+class CudaLayers(TorchLayers):
     step: StepTensors  # set for the length of a forward pass
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, max_outputs: int, *, sharded: bool = False
     ) -> None:
-        self._device, self._dtype, self._max_outputs = device, dtype, max_outputs
-        self._sharded = sharded
+        super().__init__(device, dtype)
+        self._max_outputs, self._sharded = max_outputs, sharded
         self._logits: dict[int, Tensor] = {}
 
     def vocabulary(
         self, embedding: Matrix, head: Matrix | None, first_token: int, scale: float
-    ) -> tuple[Callable[[], Tensor], Callable[[Tensor], Tensor]]:
+    ) -> tuple[Callable[[], Tensor], Op[Tensor]]:
         table = self._own(embedding)
         projection = table if head is None else self._own(head)
 
@@ -81,7 +80,7 @@ class CudaLayers:
 
         return add_norm
 
-    def linear(self, parts: Sequence[Matrix], bias: Weight | None) -> Callable[[Tensor], Tensor]:
+    def linear(self, parts: Sequence[Matrix], bias: Weight | None) -> Op[Tensor]:
         matrix, offset = self._own(*parts), None if bias is None else self._own(bias)
 
         def project(x: Tensor) -> Tensor:
@@ -91,7 +90,7 @@ class CudaLayers:
 
         return project
 
-    def gated_linear(self, gate: Matrix, up: Matrix, function: Gate) -> Callable[[Tensor], Tensor]:
+    def gated_linear(self, gate: Matrix, up: Matrix, function: Gate) -> Op[Tensor]:
         weight = self._own(gate, up)
         activate = getattr(flashinfer, f"{function}_and_mul")
 
@@ -103,7 +102,7 @@ class CudaLayers:
 
         return project
 
-    def experts(self, spec: ExpertsShard) -> Callable[[Tensor], Tensor]:
+    def experts(self, spec: ExpertsShard) -> Op[Tensor]:
         halves = [half for pair in zip(spec.gates, spec.ups, strict=True) for half in pair]
         router, by_expert = self._own(spec.router), (len(spec.router), -1)
         gate_up = self._own(*halves).unflatten(0, by_expert)
@@ -111,7 +110,7 @@ class CudaLayers:
         top_k, normalize = spec.top_k, spec.normalize  # `spec` would keep the checkpoint mapped
         return lambda x: mix(x, x @ router.T, gate_up, down, top_k, normalize=normalize)
 
-    def attention(self, spec: AttentionShard) -> Callable[[Tensor], Tensor]:
+    def attention(self, spec: AttentionShard) -> Op[Tensor]:
         layer, heads = spec.layer, spec.num_heads
         dim, window = spec.cache.head_dim, spec.cache.window
         norms = spec.qk_norm and (self._exact(spec.qk_norm[0]), self._exact(spec.qk_norm[1]))
@@ -132,18 +131,9 @@ class CudaLayers:
         rows = self.step.output_rows
         return x if rows is None else x.index_select(0, rows)
 
-    def all_reduce(self, x: Tensor) -> Tensor:
-        return collectives.all_reduce(x)
-
     def all_gather(self, logits: Tensor, vocab_size: int) -> Tensor:
-        gathered = collectives.all_gather(logits, vocab_size)
+        gathered = super().all_gather(logits, vocab_size)
         return self._logits_buffer(len(logits), vocab_size).copy_(gathered)
-
-    def _own(self, *parts: Matrix) -> Tensor:
-        return to_tensor(parts, self._device, self._dtype)
-
-    def _exact(self, weight: Weight) -> Tensor:
-        return to_tensor([weight], self._device, torch.float32)
 
     def _rounding(self, values: Tensor) -> float:
         return float((values - values.to(self._dtype)).norm())

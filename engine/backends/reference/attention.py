@@ -1,11 +1,41 @@
 """Attention in blocks, so that its memory does not grow with the context."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
+
+from ...loading.formats.matrix import Weight
+from ...loading.layers import AttentionShard
+from ..common.batch import Batch
 
 QUERY_BLOCK = 256
 MOST_KEYS = 8192  # in a block
 MOST_SCORES = 2**19  # of one head in a block
+
+
+def attention_layer(
+    spec: AttentionShard, copy: Callable[[Weight], Tensor]
+) -> Callable[[Tensor, Batch, list[Tensor], Tensor], Tensor]:
+    """`Layers.attention`, also given the batch, each sequence's places and the layer's cache."""
+    eps, scale, dim, window = spec.eps, spec.scale, spec.cache.head_dim, spec.cache.window
+    heads = [spec.num_heads, spec.cache.num_kv_heads, spec.cache.num_kv_heads]
+    frequencies = copy(spec.frequencies)
+    norms = spec.qk_norm and [copy(weight) for weight in spec.qk_norm]
+
+    def attend(qkv: Tensor, batch: Batch, places: list[Tensor], cache: Tensor) -> Tensor:
+        q, k, v = qkv.unflatten(1, (-1, dim)).split(heads, dim=1)  # [tokens, heads, head_dim]
+        if norms:
+            q, k = rms_norm(q, norms[0], eps), rms_norm(k, norms[1], eps)
+        angles = torch.as_tensor(batch.positions, device=qkv.device)[:, None, None] * frequencies
+        q, k, counts = rotate(q, angles), rotate(k, angles), batch.counts.tolist()
+        new = torch.cat([p[-n:] for p, n in zip(places, counts, strict=True)])
+        cache[0, new], cache[1, new] = k.to(cache.dtype), v.to(cache.dtype)
+        sequences = zip(q.split(counts), places, strict=True)
+        outputs = [causal_attention(q, cache, p, scale, window) for q, p in sequences]
+        return torch.cat(outputs).flatten(1)
+
+    return attend
 
 
 def causal_attention(
@@ -42,3 +72,14 @@ def _attend(q: Tensor, start: int, cache: Tensor, places: Tensor, window: int | 
         total = total * fading + torch.einsum("hgrk,khd->hgrd", shares, v)
         peak = new_peak
     return (total / weight).permute(2, 0, 1, 3).flatten(1, 2)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(x.dtype)
+
+
+def rotate(x: Tensor, angles: Tensor) -> Tensor:
+    a, b = x.float().chunk(2, dim=-1)
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)

@@ -3,30 +3,28 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...distributed import collectives
 from ...loading.formats.matrix import Matrix, Weight
 from ...loading.layers import AttentionShard, ExpertsShard
 from ...loading.memory import MemoryNeeds
 from ...loading.rank_setup import RankSetup
 from ...loading.weights import load_weights
-from ...models.common.builder import Norm
+from ...models.common.builder import Norm, Op
 from ...models.common.specs import Gate
 from ...sampling.state import Logits
 from ...step import MAX_SCORED_TOKENS, PageId, Runner
 from ..common.batch import Batch, PageTable
 from ..common.kv_exchange import KvExchange
-from ..common.tensors import to_tensor
+from ..common.tensors import TorchLayers
 from ..common.threaded import ThreadedRunner
-from .attention import MOST_KEYS, MOST_SCORES, causal_attention
+from .attention import MOST_KEYS, MOST_SCORES, attention_layer, rms_norm
 from .sampler import ReferenceSampler
 
 PAGE_SIZE = 16
-GATES: dict[Gate, Callable[[Tensor], Tensor]] = {
+GATES: dict[Gate, Op[Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
@@ -70,47 +68,41 @@ def _usual_dtype(setup: RankSetup) -> torch.dtype:
     return torch.float32 if setup.device_type == "cpu" else torch.bfloat16
 
 
-class ReferenceModel:
+class ReferenceModel(TorchLayers):
     compute: Callable[[], Tensor]  # the forward pass, built from the layers below
     _batch: Batch
     _places: list[Tensor]  # for each sequence, where the KV of all its tokens lies in the pool
-    _pool: Tensor  # [layers, keys or values, pages * page_size, kv_heads, head_dim]
+    _pool: Tensor  # [layers, keys or values, pages, page_size, kv_heads, head_dim]
 
     def __init__(self, setup: RankSetup, dtype: torch.dtype) -> None:
+        super().__init__(setup.device, dtype)
         self._setup = setup
-        self._device = setup.device
-        self._dtype = dtype
         self._exchange = KvExchange(setup.config, setup.shard, dtype.itemsize)
 
     def allocate_pool(self, num_pages: int) -> None:
         layers, parts, *heads = self._setup.kv_layout.token_shape
-        shape = (layers, parts, num_pages * PAGE_SIZE, *heads)
+        shape = (layers, parts, num_pages, PAGE_SIZE, *heads)
         self._pool = torch.empty(shape, dtype=self._dtype, device=self._device)
 
     def save_pages(self, pages: list[PageId]) -> bytes:
-        own = self._pool.unflatten(2, (-1, PAGE_SIZE))[:, :, pages].flatten(2, 3).movedim(2, 0)
+        own = self._pool[:, :, pages].flatten(2, 3).movedim(2, 0)
         return self._exchange.all_heads(own).contiguous().view(torch.uint8).cpu().numpy().tobytes()
 
     def load_pages(self, pages: list[PageId], data: bytes) -> None:
         own = torch.tensor(self._exchange.own_heads(data), device=self._device).view(self._dtype)
-        paged = own.movedim(0, 2).unflatten(2, (-1, PAGE_SIZE))
-        self._pool.unflatten(2, (-1, PAGE_SIZE))[:, :, pages] = paged
+        self._pool[:, :, pages] = own.movedim(0, 2).unflatten(2, (-1, PAGE_SIZE))
 
     def copy_page(self, source: PageId, destination: PageId) -> None:
-        pages = self._pool.unflatten(2, (-1, PAGE_SIZE))
-        pages[:, :, destination] = pages[:, :, source]
+        self._pool[:, :, destination] = self._pool[:, :, source]
 
     def forward(self, batch: Batch, table: PageTable) -> Logits:
         self._batch = batch
-        self._places = [
-            self._indices(table.locate(slot, np.arange(end, dtype=np.int32)))
-            for slot, end in zip(batch.slots, batch.starts + batch.counts, strict=True)
-        ]
+        self._places = [self._indices(places) for places in table.contexts(batch)]
         return self.compute().float().cpu().numpy()
 
     def vocabulary(
         self, embedding: Matrix, head: Matrix | None, first_token: int, scale: float
-    ) -> tuple[Callable[[], Tensor], Callable[[Tensor], Tensor]]:
+    ) -> tuple[Callable[[], Tensor], Op[Tensor]]:
         table = self._own(embedding)
         projection = table if head is None else self._own(head)
 
@@ -130,15 +122,15 @@ class ReferenceModel:
 
         return add_norm
 
-    def linear(self, parts: Sequence[Matrix], bias: Weight | None) -> Callable[[Tensor], Tensor]:
+    def linear(self, parts: Sequence[Matrix], bias: Weight | None) -> Op[Tensor]:
         matrix, offset = self._own(*parts), None if bias is None else self._own(bias)
         return lambda x: functional.linear(x, matrix, offset)
 
-    def gated_linear(self, gate: Matrix, up: Matrix, function: Gate) -> Callable[[Tensor], Tensor]:
+    def gated_linear(self, gate: Matrix, up: Matrix, function: Gate) -> Op[Tensor]:
         gates, ups = self._own(gate), self._own(up)
         return lambda x: GATES[function](x @ gates.T) * (x @ ups.T)
 
-    def experts(self, spec: ExpertsShard) -> Callable[[Tensor], Tensor]:
+    def experts(self, spec: ExpertsShard) -> Op[Tensor]:
         router, top_k, normalize = self._own(spec.router), spec.top_k, spec.normalize
         mlps = [
             (self.gated_linear(gate, up, "silu"), self.linear([down], None))
@@ -158,54 +150,12 @@ class ReferenceModel:
 
         return mix
 
-    def attention(self, spec: AttentionShard) -> Callable[[Tensor], Tensor]:
-        layer, eps, dim = spec.layer, spec.eps, spec.cache.head_dim
-        scale, window = spec.scale, spec.cache.window
-        heads = [spec.num_heads, spec.cache.num_kv_heads, spec.cache.num_kv_heads]
-        frequencies = self._exact(spec.frequencies)
-        norms = spec.qk_norm and [self._exact(weight) for weight in spec.qk_norm]
-
-        def attend(qkv: Tensor) -> Tensor:
-            q, k, v = qkv.unflatten(1, (-1, dim)).split(heads, dim=1)  # [tokens, heads, head_dim]
-            if norms:
-                q, k = rms_norm(q, norms[0], eps), rms_norm(k, norms[1], eps)
-            angles = self._indices(self._batch.positions)[:, None, None] * frequencies
-            q, k = rotate(q, angles), rotate(k, angles)
-            cache, counts = self._pool[layer], self._batch.counts.tolist()
-            new = torch.cat([p[-n:] for p, n in zip(self._places, counts, strict=True)])
-            cache[0, new], cache[1, new] = k, v
-            sequences = zip(q.split(counts), self._places, strict=True)
-            return torch.cat(
-                [causal_attention(q, cache, p, scale, window) for q, p in sequences]
-            ).flatten(1)
-
-        return attend
+    def attention(self, spec: AttentionShard) -> Op[Tensor]:
+        layer, attend = spec.layer, attention_layer(spec, self._exact)
+        return lambda qkv: attend(qkv, self._batch, self._places, self._pool[layer].flatten(1, 2))
 
     def keep_outputs(self, x: Tensor) -> Tensor:
         return x[self._indices(self._batch.output_rows)]
 
-    def all_reduce(self, x: Tensor) -> Tensor:
-        return collectives.all_reduce(x)
-
-    def all_gather(self, logits: Tensor, vocab_size: int) -> Tensor:
-        return collectives.all_gather(logits, vocab_size)
-
-    def _own(self, *parts: Matrix) -> Tensor:
-        return to_tensor(parts, self._device, self._dtype)
-
-    def _exact(self, weight: Weight) -> Tensor:
-        return to_tensor([weight], self._device, torch.float32)
-
     def _indices(self, values: object) -> Tensor:
         return torch.as_tensor(values, dtype=torch.int64, device=self._device)
-
-
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    wide = x.float()
-    return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(x.dtype)
-
-
-def rotate(x: Tensor, angles: Tensor) -> Tensor:
-    a, b = x.float().chunk(2, dim=-1)
-    cos, sin = angles.cos(), angles.sin()
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)

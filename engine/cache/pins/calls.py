@@ -6,24 +6,7 @@ from pathlib import Path
 
 from msgspec import msgpack
 
-from ....ipc.calls import (
-    Call,
-    CallAnswer,
-    Declined,
-    Done,
-    Export,
-    ListPins,
-    Pin,
-    PinInfo,
-    PinList,
-    Pinned,
-    Prepare,
-    Restore,
-    Restored,
-    SaveCache,
-    Store,
-    Unpin,
-)
+from ....ipc import calls
 from ....ipc.sequences import EngineInfo
 from ...tasks import wait
 from ..keys import SYSTEM, digest
@@ -47,36 +30,36 @@ class CallHandler:
     transfer: KvTransfer | None  # None: the runner has no KV to move
     clock: Callable[[], float]
 
-    async def answer(self, call: Call) -> CallAnswer:
+    async def answer(self, call: calls.Call) -> calls.CallAnswer:
         try:
             match call:
-                case Prepare():
+                case calls.Prepare():
                     if call.system_prompt:
                         self._check_length(SYSTEM, call.system_prompt, "the system prompt")
                     records = [msgpack.decode(pin, type=PinRecord) for pin in call.pins]
                     await self.store.prepare(call.system_prompt, records)
-                case Pin():
+                case calls.Pin():
                     return await self._pin(call)
-                case Unpin():
+                case calls.Unpin():
                     await self._unpin(call)
-                case ListPins():
+                case calls.ListPins():
                     pins = map(self._describe, self.pins.in_namespace(digest(call.namespace)))
-                    return PinList(call.id, sorted(pins, key=lambda pin: pin.name))
-                case Export():
+                    return calls.PinList(call.id, sorted(pins, key=lambda pin: pin.name))
+                case calls.Export():
                     record = self._find(call).record
                     await self._export(record.namespace, record.tokens, call)
-                case Store():
+                case calls.Store():
                     await self._export(digest(call.namespace), call.tokens, call)
-                case Restore():
+                case calls.Restore():
                     return await self._restore(call)
-                case SaveCache():
+                case calls.SaveCache():
                     if not await self.store.save_cache():
                         raise DeclineError("failed", "the cache folder could not be written")
         except DeclineError as error:
-            return Declined(call.id, error.reason, str(error))
-        return Done(call.id)
+            return calls.Declined(call.id, error.reason, str(error))
+        return calls.Done(call.id)
 
-    async def _pin(self, call: Pin) -> Pinned:
+    async def _pin(self, call: calls.Pin) -> calls.Pinned:
         now, namespace = self.clock(), digest(call.namespace)
         if isinstance(call.source, str):
             tokens, imported = await self._open(Path(call.source))
@@ -92,17 +75,17 @@ class CallHandler:
         )
         pin = PinnedPrefix(record)
         num_cached = await self.store.pin(pin, call.user, imported)
-        return Pinned(call.id, self._describe(pin), num_cached, msgpack.encode(record))
+        return calls.Pinned(call.id, self._describe(pin), num_cached, msgpack.encode(record))
 
-    async def _restore(self, call: Restore) -> Restored:
+    async def _restore(self, call: calls.Restore) -> calls.Restored:
         namespace = digest(call.namespace)
         tokens, imported = await self._open(Path(call.path))
         self._check_length(namespace, tokens, "the file")
         lease, _ = await self.store.compute(namespace, tokens, call.user, imported)
         self.cache.unlock(lease)
-        return Restored(call.id, tokens)
+        return calls.Restored(call.id, tokens)
 
-    async def _unpin(self, call: Unpin) -> None:
+    async def _unpin(self, call: calls.Unpin) -> None:
         try:
             if erasing := self.store.unpin(self._find(call)):
                 await wait(erasing)
@@ -121,7 +104,9 @@ class CallHandler:
         except OSError as error:
             raise DeclineError("failed", f"cannot read the KV file: {reason_of(error)}") from None
 
-    async def _export(self, namespace: str, tokens: list[int], call: Export | Store) -> None:
+    async def _export(
+        self, namespace: str, tokens: list[int], call: calls.Export | calls.Store
+    ) -> None:
         transfer = self._need_transfer()
         self._check_length(namespace, tokens, "the prompt")
         lease, _ = await self.store.compute(namespace, tokens, call.user, [])
@@ -137,7 +122,7 @@ class CallHandler:
             raise DeclineError("failed", "this back end cannot export or import KV")
         return self.transfer
 
-    def _find(self, call: Unpin | Export) -> PinnedPrefix:
+    def _find(self, call: calls.Unpin | calls.Export) -> PinnedPrefix:
         if pin := self.pins.by_name.get((digest(call.namespace), call.name)):
             return pin
         raise DeclineError("not_found", f"no prompt is pinned as {call.name!r}")
@@ -161,9 +146,9 @@ class CallHandler:
                 f"{room * pool.page_size}; raise --num-tokens",
             )
 
-    def _describe(self, pin: PinnedPrefix) -> PinInfo:
+    def _describe(self, pin: PinnedPrefix) -> calls.PinInfo:
         record = pin.record
-        return PinInfo(
+        return calls.PinInfo(
             name=record.name,
             num_tokens=len(record.tokens),
             num_bytes=len(record.tokens) * self.token_bytes,

@@ -21,9 +21,7 @@ class PinnedPrefix:
     record: PinRecord
     key: Key = field(init=False)  # its tokens, packed
     lease: Lease | None = None  # while it is held in the pool
-    blocks: list[DiskBlock] = field(
-        default_factory=list
-    )  # pinned on disk: for all its tokens, or none
+    blocks: list[DiskBlock] = field(default_factory=list)  # pinned on disk: all its KV, or none
     recorded: bool = False  # its record is on disk
     hits: int = 0
 

@@ -1,6 +1,6 @@
 """The interface to a model's stored tensors, whatever files they are in."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 from typing import NamedTuple, Protocol
@@ -22,19 +22,19 @@ class WeightCount(NamedTuple):
 class Checkpoint(Protocol):
     """Names and conventions are those of the model's safetensors on the hub."""
 
-    quantized: dict[str, WeightCount]  # what is stored in each of GGUF's block formats
+    quantized: Mapping[str, WeightCount] = {}  # what is stored in each of GGUF's block formats
 
     def __contains__(self, name: str) -> bool: ...
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of each stored tensor. Empty if the reader itself refuses unknown tensors."""
-        ...
+        return {}
 
     def tensor(self, name: str, *shape: int) -> Weight: ...
 
     def matrix(self, name: str, rows: int, depth: int) -> Matrix:
         """Like `tensor`, but left quantised if it is stored so."""
-        ...
+        return self.tensor(name, rows, depth)
 
     def digest(self) -> str:
         """A hash of every tensor's bytes, the same however they are spread over files."""

@@ -5,26 +5,17 @@ import zlib
 import numpy as np
 from ml_dtypes import bfloat16
 
-from ..formats.matrix import Matrix, Weight
-from .checkpoint import WeightCount
+from ..formats.matrix import Weight
+from .checkpoint import Checkpoint
 
 
-class RandomWeights:
+class RandomWeights(Checkpoint):
     """Seeded by name, so that every rank, device and run sees the same model."""
 
     ROW_SHIFT = 8
 
-    def __init__(self) -> None:
-        self.quantized: dict[str, WeightCount] = {}
-
     def __contains__(self, name: str) -> bool:
         return False  # none is stored: each is made when it is asked for
-
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {}
-
-    def matrix(self, name: str, rows: int, depth: int) -> Matrix:
-        return self.tensor(name, rows, depth)
 
     def digest(self) -> str:
         return "random"

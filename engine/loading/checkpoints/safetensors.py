@@ -10,8 +10,8 @@ from safetensors import SafetensorError, safe_open
 
 from ....hub.files import files_at
 from ....ipc.errors import StartupError
-from ..formats.matrix import Matrix, Weight
-from .checkpoint import DTYPES, WeightCount, digest_of
+from ..formats.matrix import Weight
+from .checkpoint import DTYPES, Checkpoint, digest_of
 
 
 class _Entry(msgspec.Struct):
@@ -20,11 +20,10 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[int, int]
 
 
-class Safetensors:
+class Safetensors(Checkpoint):
     """Tensors are views of the mapped files, so a rank reads only the parts that it slices out."""
 
     def __init__(self, folder: Path, files: list[str] | None = None) -> None:
-        self.quantized: dict[str, WeightCount] = {}
         self._folder = folder
         self._entries: dict[str, tuple[_Entry, memoryview]] = {}
         for path in (folder / name for name in files or files_at(folder).weights):
@@ -51,9 +50,6 @@ class Safetensors:
         if entry.dtype not in DTYPES:
             raise StartupError(f"{name} is stored as {entry.dtype}; use bf16, fp16 or fp32")
         return np.frombuffer(data, DTYPES[entry.dtype]).reshape(shape)
-
-    def matrix(self, name: str, rows: int, depth: int) -> Matrix:
-        return self.tensor(name, rows, depth)
 
     def digest(self) -> str:
         def describe(name: str) -> str:

@@ -13,12 +13,8 @@ from .specs import AttentionSpec, Channels, ExpertsSpec, MlpSpec, NormSpec
 
 X = TypeVar("X")
 Op = Callable[[X], X]
-
-
-class Norm(Protocol[X]):
-    def __call__(self, x: X, residual: X | None, /) -> tuple[X, X]:
-        """Add `x` to the residual stream. Returns (RMS norm of the sum, the sum)."""
-        ...
+# Adds x to the residual stream, if there is one yet. Returns (RMS norm of the sum, the sum).
+Norm = Callable[[X, X | None], tuple[X, X]]
 
 
 class Builder(Protocol[X]):

@@ -7,16 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....engine.engine import drain
-from ....engine.step import (
-    Admission,
-    Chunk,
-    Masks,
-    PageUpdate,
-    PendingStep,
-    Runner,
-    StepPlan,
-    StepResult,
-)
+from ....engine.step import Admission, Chunk, PageUpdate, Runner, StepPlan
 from ....ipc.sampling import Logprobs, Sampling
 from ....ipc.sequences import Generate
 
@@ -85,39 +76,3 @@ def _errors(pairs: list[tuple[Logprobs, Logprobs]]) -> Errors:
             value - known.get(token, b.top_logprobs[-1]) for token, value in alternatives
         ]
     return np.array(list(map(abs, differences)))
-
-
-class RecordingRunner:
-    """A runner that notes its steps, so that they can be run again without overlap."""
-
-    def __init__(self, runner: Runner) -> None:
-        self.info, self._runner = runner.info, runner
-        self.plans: list[StepPlan] = []
-        self._results: list[StepResult] = []
-
-    def launch(self, plan: StepPlan) -> PendingStep:
-        self.plans.append(plan)
-        return _RecordedStep(self._runner.launch(plan), self._results)
-
-    def steps_that_differ_alone(self) -> int:
-        differing = 0
-        for plan, overlapped in zip(self.plans, self._results, strict=True):
-            alone = self._runner.launch(plan).result()
-            alone.seconds = overlapped.seconds
-            differing += alone != overlapped
-        return differing
-
-
-@dataclass
-class _RecordedStep:
-    pending: PendingStep
-    results: list[StepResult]
-
-    def set_masks(self, masks: Masks) -> None:
-        self.pending.set_masks(masks)
-
-    def result(self) -> StepResult:
-        result = self.pending.result()
-        result.seconds = 0  # or the machine's speed would decide how prompts are cut into steps
-        self.results.append(result)
-        return result

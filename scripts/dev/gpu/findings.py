@@ -1,5 +1,6 @@
 """What a section reports."""
 
+from statistics import median_low
 from typing import Any
 
 Finding = dict[str, Any]  # has a "name"; "ok" is False where a check failed
@@ -12,5 +13,5 @@ def within(name: str, error: float, limit: float) -> Finding:
 def rate(name: str, rates: list[float], targets: dict[str, int] | None = None) -> Finding:
     """A speed is reported and never fails: each target holds for one card."""
     runs = [round(value, 1) for value in rates]
-    finding = {"name": name, "tokens_per_second": sorted(runs)[(len(runs) - 1) // 2], "runs": runs}
+    finding = {"name": name, "tokens_per_second": median_low(runs), "runs": runs}
     return finding | ({"targets": targets} if targets else {})

@@ -14,14 +14,14 @@ import torch.distributed as dist
 from ....ipc.sampling import Sampling
 from ....ipc.sequences import Generate
 from ....ipc.settings import Placement
-from .compare import Errors, RecordingRunner, errors_against, errors_between, generate
+from .compare import Errors, errors_against, errors_between, generate
 from .findings import Finding, within
 from .loading import ALONE, load_on_gpu, load_oracle
 from .masks import draws_changed_by_masks
+from .overlap import RecordingRunner, WaitNotingRunner
 from .round_trip import round_trip_errors
 from .scale import scaled
 from .shapes import GEMMA3_1B, LLAMA_8B, MISTRAL_7B, QWEN2_05B, QWEN3_06B, QWEN3_30B_A3B, Config
-from .waits import WaitNotingRunner
 
 
 class Tolerances(NamedTuple):

@@ -13,15 +13,16 @@ from torch.nn import functional
 from ....engine.backends.cuda.attention.heads import FP8, Heads
 from ....engine.backends.cuda.startup.modules import build_modules
 from ....engine.backends.cuda.startup.toolchain import prepare_toolchain
-from ....engine.backends.reference.backend import GATES, rms_norm
+from ....engine.backends.reference.attention import rms_norm
+from ....engine.backends.reference.backend import GATES
 from ....engine.backends.reference.sampler import ReferenceSampler
 from ....engine.loading.layers import ExpertsShard
 from ....engine.sampling.state import SamplingState
 from ....engine.step import NO_TOKEN, Admission
 from ....ipc.sampling import Sampling
 from .findings import Finding, within
+from .overlap import noting_waits
 from .scale import DEVICE, IS_REHEARSAL, scaled
-from .waits import noting_waits
 
 LIMIT = 0.01  # relative; one rounding to bfloat16 is 0.002
 
@@ -57,10 +58,9 @@ def check() -> Iterator[Finding]:
     yield {"name": "FlashInfer modules", "seconds": round(time.perf_counter() - start, 1)}
     from ....engine.backends.cuda.startup.selfcheck import TOLERANCE, attention_error
 
+    hidden, mlp = scaled((4096, 14336), (72, 40))
     for rows in (1, 37):
-        for name, error in layer_errors(
-            device, dtype, rows, *scaled((4096, 14336), (72, 40))
-        ).items():
+        for name, error in layer_errors(device, dtype, rows, hidden, mlp).items():
             yield within(f"{name}, {rows} rows", error, LIMIT)
     for rows, width, normalize in ((1, 768, True), (37, 200, False), (scaled(1500, 50), 768, True)):
         shape = scaled((60, width, 2048), (10, 40, 72))

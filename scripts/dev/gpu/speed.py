@@ -18,22 +18,20 @@ from .findings import Finding, rate
 from .loading import load_on_gpu
 from .scale import scaled
 from .shapes import QWEN3_06B, QWEN3_30B_A3B
-from .workloads import BATCH, ONE_STREAM, SAMPLING, SHARED_PREFIX
+from .workloads import BATCH, ONE_STREAM, SAMPLING, SHARED_PREFIX, Workload
 
 FILTERED = replace(SAMPLING, top_k=20, top_p=0.95)
 
 
 def one_stream() -> Iterator[Finding]:
     runner = load_on_gpu(ONE_STREAM.config)
-    rates = [_measure(runner, ONE_STREAM.requests(run)) for run in range(3)]
-    yield rate("one stream, engine", rates)
+    yield rate("one stream, engine", _three_runs(runner, ONE_STREAM))
     yield rate("one stream, top-k and top-p", [_measure(runner, ONE_STREAM.requests(0, FILTERED))])
 
 
 def batch() -> Iterator[Finding]:
     runner = load_on_gpu(BATCH.config)
-    rates = [_measure(runner, BATCH.requests(run)) for run in range(3)]
-    yield rate("batch, engine", rates)
+    yield rate("batch, engine", _three_runs(runner, BATCH))
     yield rate("batch, top-k and top-p", [_measure(runner, BATCH.requests(0, FILTERED))])
     yield rate("shared prefix", [_measure(runner, SHARED_PREFIX.requests(0))])
     with mock.patch.object(sharing, "MIN_SAVED_TOKENS", math.inf):
@@ -53,14 +51,12 @@ def long_context() -> Iterator[Finding]:
 
 def fp8() -> Iterator[Finding]:
     runner = load_on_gpu(BATCH.config, kv_cache_dtype="fp8")
-    yield rate("batch, fp8 KV", [_measure(runner, BATCH.requests(run)) for run in range(3)])
+    yield rate("batch, fp8 KV", _three_runs(runner, BATCH))
 
 
 def experts() -> Iterator[Finding]:
     runner = load_on_gpu(QWEN3_30B_A3B)
-    yield rate(
-        "experts, one stream", [_measure(runner, ONE_STREAM.requests(run)) for run in range(3)]
-    )
+    yield rate("experts, one stream", _three_runs(runner, ONE_STREAM))
     yield rate("experts, 64 requests", [_measure(runner, BATCH.requests(0)[:64])])
 
 
@@ -77,6 +73,10 @@ def _step_ms(runner: Runner, lengths: list[int]) -> float:
     )
     seconds = [runner.launch(plan).result().seconds for _ in range(scaled(21, 1))]
     return round(1000 * median(seconds), 2)
+
+
+def _three_runs(runner: Runner, workload: Workload) -> list[float]:
+    return [_measure(runner, workload.requests(run)) for run in range(3)]
 
 
 def _measure(runner: Runner, requests: list[Generate]) -> float:

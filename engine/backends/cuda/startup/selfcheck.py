@@ -5,15 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from .....ipc.sequences import EngineInfo
 from ....cache.spec import CacheSpec, KvLayout
 from ....loading.layers import AttentionShard
 from ....step import Chunk, PageUpdate, StepPlan
 from ...common.batch import PageTable
-from ...reference.attention import causal_attention
-from ...reference.backend import rms_norm, rotate
+from ...reference.attention import attention_layer
 from ..attention.heads import Heads
 from ..attention.inputs import Inputs
 from ..attention.layout import BatchLayout
@@ -86,7 +84,7 @@ def attention_error(heads: Heads, device: torch.device, *, qk_norm: bool) -> flo
     pool = heads.new_pool(KvLayout((caches[0],)), info.num_pages, device)
     noise = torch.randn(pool.shape, generator=generator).to(heads.kv_dtype)
     pool.copy_(noise)
-    kv = noise[0].float().transpose(2, 3).flatten(1, 2)  # the reference's
+    kv = noise[0].transpose(2, 3).flatten(1, 2)  # the reference's
 
     errors = []
     for plan, groups in _steps(num_slots):
@@ -95,41 +93,14 @@ def attention_error(heads: Heads, device: torch.device, *, qk_norm: bool) -> flo
             plan, table, [], heads.windows, groups if None in heads.windows else []
         )
         inputs.send(layout)
-        rows = len(layout.places)
-        tokens, positions, places = (
-            inputs.field(n, rows) for n in ("tokens", "positions", "places")
-        )
+        rows, field = len(layout.places), inputs.field
+        tokens, positions, places = (field(n, rows) for n in ("tokens", "positions", "places"))
         attend = attention.plan(layout, for_graph=not (plan.chunks or groups))
         layers.step = StepTensors(tokens, positions, places, None, pool, attend)
         qkv = torch.randn(rows, width, generator=generator).to(heads.dtype)
+        contexts = list(map(torch.from_numpy, table.contexts(layout.batch)))
         for spec in specs:
-            expected = _reference(qkv.float(), layout, table, kv, spec, heads.kv_dtype)
+            expected = attention_layer(spec, torch.tensor)(qkv.float(), layout.batch, contexts, kv)
             actual = layers.attention(spec)(qkv.to(device, copy=True)).cpu()
             errors.append((actual - expected).norm(dim=1) / expected.norm(dim=1))
     return float(torch.cat(errors).max())
-
-
-def _reference(
-    qkv: Tensor,
-    layout: BatchLayout,
-    table: PageTable,
-    pool: Tensor,
-    spec: AttentionShard,
-    stored: torch.dtype,
-) -> Tensor:
-    batch, cache = layout.batch, spec.cache
-    heads = [spec.num_heads, cache.num_kv_heads, cache.num_kv_heads]
-    q, k, v = torch.split(qkv.view(len(qkv), -1, cache.head_dim), heads, dim=1)
-    if spec.qk_norm:
-        q_gain, k_gain = map(torch.from_numpy, spec.qk_norm)
-        q, k = rms_norm(q, q_gain, spec.eps), rms_norm(k, k_gain, spec.eps)
-    angles = torch.from_numpy(batch.positions)[:, None, None] * torch.from_numpy(spec.frequencies)
-    pool[:, torch.from_numpy(layout.places)] = (
-        torch.stack([rotate(k, angles), v]).to(stored).float()
-    )
-    outputs = []
-    queries = torch.split(rotate(q, angles), batch.counts.tolist())
-    for rows, slot, end in zip(queries, batch.slots, batch.starts + batch.counts, strict=True):
-        places = torch.from_numpy(table.locate(slot, np.arange(end, dtype=np.int32)))
-        outputs.append(causal_attention(rows, pool, places, spec.scale, cache.window))
-    return torch.cat(outputs).flatten(1)

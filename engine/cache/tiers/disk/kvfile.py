@@ -187,12 +187,10 @@ def _check_layout(header: _Header, num_data_bytes: int) -> None:
     )
     end = 0
     for tensor in sorted([tokens, kv, checksums], key=lambda tensor: tensor.data_offsets):
-        if not sound or tensor.data_offsets != (
-            end,
-            end + prod(tensor.shape) * _ITEM_BYTES[tensor.dtype],
-        ):
+        start, stop = tensor.data_offsets
+        if not (sound and start == end == stop - prod(tensor.shape) * _ITEM_BYTES[tensor.dtype]):
             raise UnusableError("it is corrupt: the shapes and places of its tensors do not agree")
-        end = tensor.data_offsets[1]
+        end = stop
     if num_data_bytes != end:
         fault = "truncated" if num_data_bytes < end else "corrupt"
         raise UnusableError(f"it is {fault}: it holds {num_data_bytes} bytes of data, not {end}")

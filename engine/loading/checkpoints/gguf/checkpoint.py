@@ -11,7 +11,7 @@ from gguf.quants import dequantize
 from .....ipc.errors import StartupError
 from ...formats.gguf_blocks import GgufBlocks
 from ...formats.matrix import Matrix, Weight, dense
-from ..checkpoint import DTYPES, WeightCount, digest_of
+from ..checkpoint import DTYPES, Checkpoint, WeightCount, digest_of
 from .config import read_architecture
 from .file import GgufFile
 from .header import GgufTensor
@@ -20,7 +20,7 @@ _IN_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
 _EXPERT = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
-class GgufCheckpoint:
+class GgufCheckpoint(Checkpoint):
     def __init__(self, file: GgufFile) -> None:
         self._file = file
         self._architecture = read_architecture(file)
@@ -36,9 +36,6 @@ class GgufCheckpoint:
 
     def __contains__(self, name: str) -> bool:
         return self._stored_name(name)[0] in self._file.tensors
-
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {}
 
     def tensor(self, name: str, *shape: int) -> Weight:
         self._file.release()  # every layer has norms, so the file is never resident as a whole

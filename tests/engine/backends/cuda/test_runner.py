@@ -12,8 +12,9 @@ from stoker.engine.step import NO_TOKEN, Admission, Chunk, PageUpdate, StepPlan
 from stoker.ipc.sampling import Sampling
 from stoker.ipc.sequences import Generate
 from stoker.ipc.settings import Placement
-from stoker.scripts.dev.gpu.compare import RecordingRunner, errors_against, errors_between, generate
+from stoker.scripts.dev.gpu.compare import errors_against, errors_between, generate
 from stoker.scripts.dev.gpu.masks import draws_changed_by_masks
+from stoker.scripts.dev.gpu.overlap import RecordingRunner
 from stoker.scripts.dev.gpu.round_trip import round_trip_errors
 
 LIMIT = 0.03  # on a logprob, in float16
