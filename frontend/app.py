@@ -8,9 +8,9 @@ from collections.abc import AsyncIterator
 from functools import partial
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from msgspec.structs import asdict
 
-from .api.failures import errors_as_json
 from .api.registry import APIS
 from .client.client import EngineClient
 from .errors import ApiError
@@ -25,7 +25,7 @@ from .http.streaming import PING_INTERVAL
 from .http.tenants import HEALTH_PATHS, require_keys
 from .http.wire import json_response
 from .page.routes import add_page
-from .stats.routes import add_stats
+from .stats.routes import StatsRoutes
 
 log = logging.getLogger(__name__)
 
@@ -57,9 +57,9 @@ def create_app(
     max_running = settings.max_running_requests * client.num_replicas
     app = web.Application(middlewares=[errors_as_json])
     app[PING_INTERVAL] = settings.sse_ping_interval
-    app[QUEUE] = RequestQueue(client, max_running, settings.max_queued_requests)
+    app[QUEUE] = RequestQueue(client.schedulers, max_running, settings.max_queued_requests)
     # First, so that it sees the others' refusals.
-    add_stats(app, client, settings.model_name, lambda r: any(a.is_poll(r) for a in apis))
+    StatsRoutes(client, settings.model_name, lambda r: any(a.is_poll(r) for a in apis)).add_to(app)
     track_requests(app)
     # Ahead of the keys, since a preflight carries none.
     Origins(settings.cors_origins, bool(settings.api_keys), is_loopback).add_to(app)
@@ -85,3 +85,30 @@ async def _health(client: EngineClient, gate: Gate, _: web.Request) -> web.Respo
         progress = asdict(client.readiness.loading)
         return json_response({"status": "loading"} | progress | error.body(), error.status)
     return json_response({"status": "ok"})
+
+
+@web.middleware
+async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Answers whatever a handler raises with an error in the shape of the route's API."""
+    try:
+        return await handler(request)
+    except ApiError as error:
+        return _respond(request, error)
+    except web.HTTPClientError as error:
+        message = f"{error.reason}: {request.method} {request.rel_url.raw_path!a}"
+        response = _respond(request, ApiError(error.status, message))
+        if "Allow" in error.headers:
+            response.headers["Allow"] = error.headers["Allow"]
+        return response
+    except Exception as error:
+        if request.transport is None or request.writer.output_size:
+            raise  # too late for a status: aiohttp logs it and cuts the reply short
+        return _respond(request, ApiError.unexpected(error))
+
+
+def _respond(request: web.Request, error: ApiError) -> web.Response:
+    owners = (api for api in APIS if api.error_paths and api.error_paths.fullmatch(request.path))
+    body = next((api.error_body(error) for api in owners), error.body())
+    response = json_response(body, error.status)
+    response.headers.update(error.headers)
+    return response

@@ -43,7 +43,12 @@ class Prepare(Struct, tag=True):
     pins: list[bytes] = []  # after a restart: each `Pinned.record` that still stands
 
 
-class Pin(Struct, tag=True, kw_only=True):
+class _InNamespace(Struct, tag=True, kw_only=True):
+    id: CallId = 0  # set when it is sent
+    namespace: str = ""  # as in `CacheOptions`
+
+
+class Pin(_InNamespace, kw_only=True):
     """Compute a prefix and keep it. `Pinned` comes once it is computed and, if it can be, on disk.
 
     It replaces a pin of the same namespace and name, which stays as it was if this is declined.
@@ -51,8 +56,6 @@ class Pin(Struct, tag=True, kw_only=True):
     or are declined as "no_room".
     """
 
-    id: CallId
-    namespace: str = ""  # as in `CacheOptions`
     name: str  # any text
     # The tokens (within the vocabulary), or the path of a KV file to import them from with their
     # KV. The whole file is checked before any of it is used: "invalid" gives the reason.
@@ -61,46 +64,35 @@ class Pin(Struct, tag=True, kw_only=True):
     user: str = ""  # against whose share the computing counts, as in `Generate`
 
 
-class Unpin(Struct, tag=True, kw_only=True):
+class Unpin(_InNamespace, kw_only=True):
     """Answered by `Done` or "not_found". The prefix stays cached like any other."""
 
-    id: CallId
-    namespace: str = ""
     name: str
 
 
-class ListPins(Struct, tag=True, kw_only=True):
+class ListPins(_InNamespace, kw_only=True):
     """Answered by `PinList`."""
 
-    id: CallId
-    namespace: str = ""
 
-
-class Export(Struct, tag=True, kw_only=True):
+class Export(_InNamespace, kw_only=True):
     """Write a pin to a new KV file. It is whole at `Done`, and may be partly there otherwise."""
 
-    id: CallId
-    namespace: str = ""
     name: str
     path: str
     user: str = ""
 
 
-class Store(Struct, tag=True, kw_only=True):
+class Store(_InNamespace, kw_only=True):
     """As `Export`, for tokens that no pin holds. What the cache lacks of them is computed."""
 
-    id: CallId
-    namespace: str = ""
     tokens: list[int]
     path: str
     user: str = ""
 
 
-class Restore(Struct, tag=True, kw_only=True):
+class Restore(_InNamespace, kw_only=True):
     """Put a KV file into the cache, unpinned, checked as for `Pin`. Answered by `Restored`."""
 
-    id: CallId
-    namespace: str = ""
     path: str
     user: str = ""
 

@@ -27,6 +27,7 @@ class Sender:
     """Writes to an inbox, from any thread. Messages queue until the inbox exists."""
 
     def __init__(self, directory: Path, name: str) -> None:
+        self.name = name
         self._address = f"ipc://{directory / name}"
         self._lock = threading.Lock()
         self._connect()

@@ -44,10 +44,6 @@ class Chat(Struct, kw_only=True):
     breakpoints: list[tuple[int, int]] = []  # a message's index, and an offset in its content
     is_prefix: bool = False  # encode just what every conversation that continues it begins with
 
-    @property
-    def num_characters(self) -> int:
-        return len(msgpack.encode(self))
-
 
 class Tokenize(Struct, tag=True):
     """Answered by `Tokenized` or `TooLong`."""
@@ -57,12 +53,6 @@ class Tokenize(Struct, tag=True):
     context_length: int
     namespace: str = ""  # as in `CacheOptions`
     rules: ReplyRules | None = None  # None: no reply will be made
-
-    @property
-    def num_characters(self) -> int:
-        if isinstance(self.prompts, Chat):
-            return self.prompts.num_characters
-        return sum(map(len, self.prompts))
 
 
 class Tokenized(Struct, tag=True):
@@ -88,11 +78,6 @@ class Encode(Struct, tag=True):
     add_special: bool = False  # BOS and its like, around a content's first part if that is text
     parse_special: bool = True  # False: a control token's spelling is text like any other
 
-    @property
-    def num_characters(self) -> int:
-        parts = (part for content in self.contents for part in content)
-        return sum(max(len(p), CHARACTERS_A_TEXT) if isinstance(p, str) else 1 for p in parts)
-
 
 class Decode(Struct, tag=True):
     """Answered by `Converted.pieces`: the bytes of each token."""
@@ -100,20 +85,12 @@ class Decode(Struct, tag=True):
     id: int
     tokens: list[int]
 
-    @property
-    def num_characters(self) -> int:
-        return len(self.tokens)
-
 
 class Render(Struct, tag=True):
     """Answered by `Converted.text`."""
 
     id: int
     chat: Chat
-
-    @property
-    def num_characters(self) -> int:
-        return self.chat.num_characters
 
 
 class Converted(Struct, tag=True):
@@ -130,3 +107,17 @@ class Refused(Struct, tag=True):
 
 
 Convert = Encode | Decode | Render
+
+
+def num_characters(job: Tokenize | Convert) -> int:
+    """The size of a job, by which the tokenizers' work is shared out. A token counts as one."""
+    match job:
+        case Tokenize(prompts=list(texts)):
+            return sum(map(len, texts))
+        case Tokenize(prompts=chat) | Render(chat=chat):
+            return len(msgpack.encode(chat))
+        case Encode():
+            parts = (part for content in job.contents for part in content)
+            return sum(max(len(p), CHARACTERS_A_TEXT) if isinstance(p, str) else 1 for p in parts)
+        case Decode():
+            return len(job.tokens)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ..ipc.channels import Inbox
 from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Ready, TextInfo
-from ..ipc.prompts import Chat, Tokenize
+from ..ipc.prompts import Chat, Tokenize, num_characters
 from .chat.template import ChatTemplate
 from .child import Child, run_child
 from .grammar.build import needs_grammar
@@ -83,7 +83,7 @@ def _serve(
     pools = ThreadPools(answer, child.frontend.send)
     while True:
         request = inbox.receive()
-        size = request.num_characters
+        size = num_characters(request)
         pool: PoolName | None = None
         if isinstance(request, Tokenize) and _has_grammar(request):
             pool = "grammar"

@@ -1,6 +1,7 @@
 """Checks a request against the loaded model, and makes the sequences that the engine can trust."""
 
 import math
+import re
 import secrets
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -9,15 +10,17 @@ from itertools import takewhile
 from msgspec.structs import replace
 
 from ...ipc.lifecycle import ModelDefaults, TextInfo
-from ...ipc.prompts import Chat, Tokenized
+from ...ipc.prompts import Chat, Tokenized, Tool
 from ...ipc.sampling import Sampling
 from ...ipc.sequences import CacheOptions, EngineInfo, Generate, SequenceId, TextOptions
 from ..errors import ApiError
-from ..limits import MAX_BIASES, MAX_PROMPT_TOKENS
+from ..limits import MAX_BIASES, MAX_PROMPT_TOKENS, MAX_TOOL_NAME_CHARACTERS, MAX_TOOLS
 from .request import Options, Request, prompt_field
 
 MIN_TEMPERATURE = 1e-5  # anything lower is greedy, and dividing by it could overflow
 LAST_RESORT_BIAS = -1e9  # in place of a ban, where a format may allow no other token
+# Wider than OpenAI's, since MCP servers' names are. Every call syntax can write these unescaped.
+TOOL_NAME = re.compile(rf"[A-Za-z0-9_.:/-]{{1,{MAX_TOOL_NAME_CHARACTERS}}}")
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,30 @@ def check_prompt(prompt: list[int], field: str, engine: EngineInfo) -> None:
     if len(prompt) >= engine.context_length:
         raise ApiError.too_long(field, len(prompt), engine.context_length)
     check_tokens(prompt, field, engine.vocab_size)
+
+
+def check_tools(tools: list[Tool]) -> None:
+    if len(tools) > MAX_TOOLS:
+        raise ApiError.invalid("tools", f"there are {len(tools)}, and the most is {MAX_TOOLS}")
+    seen = set()
+    for tool in tools:
+        if not TOOL_NAME.fullmatch(tool.name):
+            rule = f"1 to {MAX_TOOL_NAME_CHARACTERS} letters, digits and _.:/-"
+            raise ApiError.invalid("tools", f"the name {tool.name[:40]!r} is not {rule}")
+        if tool.name in seen:
+            raise ApiError.invalid("tools", f"two are named {tool.name!r}")
+        seen.add(tool.name)
+
+
+def check_tool_choice(request: Request) -> None:
+    rules, prompts = request.rules, request.prompts
+    if rules.tool_choice != "required":
+        return
+    names = [tool.name for tool in prompts.tools] if isinstance(prompts, Chat) else []
+    if not names:
+        raise ApiError.invalid("tool_choice", "it asks for a call, but there are no tools")
+    if rules.tool_name is not None and rules.tool_name not in names:
+        raise ApiError.invalid("tool_choice", f"no tool is named {rules.tool_name[:40]!r}")
 
 
 def _check_room(prompt: list[int], reads_cache: bool, field: str, model: LoadedModel) -> None:

@@ -18,7 +18,7 @@ from ...ipc.replies import ReplyRules
 from ...ipc.sequences import EngineInfo
 from ...ipc.text import StepText
 from ..errors import ApiError
-from .admission import LoadedModel, check_prompt, make_sequences
+from .admission import LoadedModel, check_prompt, check_tool_choice, check_tools, make_sequences
 from .calls import SchedulerCalls
 from .generation import Generation
 from .observer import Observer
@@ -28,7 +28,6 @@ from .readiness import Readiness
 from .request import Options, Prompts, Request, prompt_field
 from .schedulers import Schedulers
 from .tokenizers import Answer, Tokenizers
-from .tool_checks import check_tool_choice, check_tools
 
 WorkerMessage = StepText | Answer | CallAnswer | Loading | Joining | Ready | Failed | Alive
 
@@ -51,37 +50,28 @@ class EngineClient:
         by_name = {name: Sender(directory, name) for name in [*tokenizers, *replicas, DETOKENIZER]}
         self._tokenizers = Tokenizers([by_name[name] for name in tokenizers])
         senders = [by_name[name] for name in replicas]
-        self._schedulers = Schedulers(senders, self.observers)
+        self.schedulers = Schedulers(senders, self.observers)
         self.calls = SchedulerCalls(senders)
         self._pins = ReplicatedPins(self.calls)
-        parts = self.readiness, self._schedulers, self.calls, self._pins, self._tokenizers
-        self.outages = Outages(by_name, replicas, *parts, self.observers)
+        parts = self.readiness, self.schedulers, self.calls, self._pins, self._tokenizers
+        numbers = {name: number for number, name in enumerate(replicas)}
+        self.outages = Outages(by_name, numbers, *parts, self.observers)
         self._is_prepared = False
         self._closed_because: str | None = None
 
-    @property
-    def num_waiting_sequences(self) -> int:
-        return self._schedulers.num_waiting
-
-    @property
-    def num_launched_requests(self) -> int:
-        """Those within `generate` that have left the queue."""
-        return len(self._schedulers.launched)
-
     async def prepare(self) -> LoadedModel:
         """Wait for the workers and have the system prompt computed. Then requests are taken."""
-        await self.readiness.wait()
+        await self.readiness.wait_for(self.readiness.workers)
         model = self.readiness.model
         tokens = model.system_prompt
         if tokens:
             _check_system_prompt(len(tokens), model.engine)
-            self.readiness.on_loading(
-                Loading(f"computing the system prompt ({len(tokens)} tokens)")
-            )
+            phase = f"computing the system prompt ({len(tokens)} tokens)"
+            self.readiness.on_loading(Loading(phase))
         for answer in await self.calls.ask_all(Prepare(0, tokens)):
             if isinstance(answer, Declined):
                 raise StartupError(f"--system-prompt-file cannot be used: {answer.message}")
-        self._schedulers.on_ready(model.engine, time.monotonic())
+        self.schedulers.on_ready(model.engine, time.monotonic())
         for callback in self.when_ready:
             callback()
         self._is_prepared = True
@@ -117,14 +107,14 @@ class EngineClient:
         encoded = await self._encode(request.prompts, request.caller.namespace, request.rules)
         if request.options.text_bias:
             await self._bias_texts(request.options)
-        messages = make_sequences(request, encoded, self.model(), self._schedulers.ids)
+        messages = make_sequences(request, encoded, self.model(), self.schedulers.ids)
         generation = Generation(request, messages, arrived_at, queued_at=time.monotonic())
         generation.num_marked_tokens = encoded.breakpoint or 0
-        self._schedulers.submit(generation)
+        self.schedulers.submit(generation)
         try:
             yield generation
         finally:
-            self._schedulers.release(generation)
+            self.schedulers.release(generation)
 
     async def encode_prefix(self, prefix: Chat | str | list[int], namespace: str) -> list[int]:
         """The tokens of a prefix, checked like a prompt, since one will have to begin with it."""
@@ -141,7 +131,7 @@ class EngineClient:
         """Fail every open request, and all that follow."""
         self._closed_because = reason
         self._tokenizers.close(ApiError(503, reason))
-        self._schedulers.fail_all(ApiError(503, reason))
+        self.schedulers.fail_all(ApiError(503, reason))
         self.calls.close(ApiError(503, reason))
 
     async def save_cache(self) -> list[str]:
@@ -185,7 +175,7 @@ class EngineClient:
         match message:
             case StepText():
                 self.outages.heard.add(DETOKENIZER)
-                self._schedulers.on_step(message, time.monotonic())
+                self.schedulers.on_step(message, time.monotonic())
             case Loading():
                 self.readiness.on_loading(message)
             case Joining():
@@ -197,7 +187,8 @@ class EngineClient:
             case Alive():
                 self.outages.heard.add(message.worker)
             case Tokenized() | Converted() | TooLong() | Refused():
-                self._tokenizers.on_answer(message)
+                if tokenizer := self._tokenizers.on_answer(message):
+                    self.outages.heard.add(tokenizer.name)
             case _:
                 self.calls.on_answer(message)
 
@@ -205,9 +196,8 @@ class EngineClient:
 def _check_system_prompt(num_tokens: int, engine: EngineInfo) -> None:
     if num_tokens >= engine.context_length:
         is_pool = engine.context_length == engine.num_pages * engine.page_size
-        limit, flag = (
-            ("KV pool", "--num-tokens") if is_pool else ("context", "--max-seq-len-override")
-        )
+        limit = "KV pool" if is_pool else "context"
+        flag = "--num-tokens" if is_pool else "--max-seq-len-override"
         raise StartupError(
             f"--system-prompt-file has {num_tokens} tokens, which leaves no room for a chat in a "
             f"{limit} of {engine.context_length}; shorten it or raise {flag}"

@@ -1,5 +1,7 @@
 """The launcher's view of the client: it reports here that a worker is gone, and is back."""
 
+from dataclasses import dataclass, field
+
 from ...ipc.calls import Declined, Prepare
 from ...ipc.channels import DETOKENIZER, Sender
 from .calls import SchedulerCalls
@@ -10,6 +12,7 @@ from .schedulers import Schedulers
 from .tokenizers import Tokenizers
 
 
+@dataclass(eq=False)
 class Outages:
     """Holds a lost worker's work, and hands it to the one that takes its place.
 
@@ -17,27 +20,16 @@ class Outages:
     A worker is known by its inbox, and a replica by that of its rank 0.
     """
 
-    def __init__(
-        self,
-        senders: dict[str, Sender],
-        replicas: list[str],
-        readiness: Readiness,
-        schedulers: Schedulers,
-        calls: SchedulerCalls,
-        pins: ReplicatedPins,
-        tokenizers: Tokenizers,
-        observers: list[Observer],
-    ) -> None:
-        self.down: dict[str, str] = {}  # what the operator calls each
-        self.heard: set[str] = set()  # those that have shown progress
-        self._senders = senders
-        self._replicas = {inbox: replica for replica, inbox in enumerate(replicas)}
-        self._readiness = readiness
-        self._schedulers = schedulers
-        self._calls = calls
-        self._pins = pins
-        self._tokenizers = tokenizers
-        self._observers = observers
+    _senders: dict[str, Sender]
+    _replicas: dict[str, int]  # each one's number
+    _readiness: Readiness
+    _schedulers: Schedulers
+    _calls: SchedulerCalls
+    _pins: ReplicatedPins
+    _tokenizers: Tokenizers
+    _observers: list[Observer]
+    down: dict[str, str] = field(default_factory=dict)  # what the operator calls each
+    heard: set[str] = field(default_factory=set)  # those that have shown progress
 
     def begin(self, inbox: str, name: str) -> bool:
         """Returns whether the worker was running only a request that is suspected of crashes."""
@@ -83,9 +75,9 @@ class Outages:
 
     def has_work(self, inbox: str) -> bool:
         if (replica := self._replicas.get(inbox)) is not None:
-            return bool(self._schedulers.num_sent(replica)) or self._calls.has_work(replica)
+            return self._schedulers.loads[replica] > 0 or self._calls.has_work(replica)
         if inbox == DETOKENIZER:
-            return any(map(self._schedulers.num_sent, self._replicas.values()))
+            return any(self._schedulers.loads)
         return self._tokenizers.has_work(self._senders[inbox])
 
     def probe(self, inbox: str) -> None:
@@ -97,5 +89,4 @@ class Outages:
         Not only a probe counts, since it waits behind all the work that came before it.
         """
         heard, self.heard = self.heard, set()
-        answered = self._tokenizers.take_heard()
-        return heard | {inbox for inbox, sender in self._senders.items() if sender in answered}
+        return heard

@@ -52,7 +52,7 @@ class ReplicatedPins:
     ) -> tuple[PinInfo, int]:
         """Returns the pin, and how many of its tokens no replica had to compute."""
         origin = str(source) if isinstance(source, Path) else source
-        call = Pin(id=0, namespace=key.namespace, name=key.name, source=origin, ttl=ttl, user=user)
+        call = Pin(namespace=key.namespace, name=key.name, source=origin, ttl=ttl, user=user)
 
         async def pin_all_or_none() -> list[CallAnswer]:
             answers = await self._change_all(key, call)
@@ -70,12 +70,12 @@ class ReplicatedPins:
             expect(answer, Done)
 
     async def export(self, key: PinKey, path: Path, user: str) -> None:
-        call = Export(id=0, namespace=key.namespace, name=key.name, path=str(path), user=user)
+        call = Export(namespace=key.namespace, name=key.name, path=str(path), user=user)
         answer = await self._with_lock(key, lambda: self._calls.ask(call, self._calls.readable[0]))
         expect(answer, Done)
 
     async def describe(self, namespace: str) -> list[PinInfo]:
-        call, copies = ListPins(id=0, namespace=namespace), defaultdict(list)
+        call, copies = ListPins(namespace=namespace), defaultdict(list)
         asked = (self._calls.ask(call, replica) for replica in self._calls.readable)
         for answer in await asyncio.gather(*asked):
             for pin in expect(answer, PinList).pins:
@@ -83,7 +83,7 @@ class ReplicatedPins:
         return [_merge(copies[name]) for name in sorted(copies)]
 
     async def _unpin_all(self, key: PinKey) -> list[CallAnswer]:
-        return await self._change_all(key, Unpin(id=0, namespace=key.namespace, name=key.name))
+        return await self._change_all(key, Unpin(namespace=key.namespace, name=key.name))
 
     async def _change_all(self, key: PinKey, call: Pin | Unpin) -> list[CallAnswer]:
         async def change(replica: int, kept: dict[PinKey, Pinned]) -> CallAnswer:

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterable
 
 from msgspec.structs import replace
 
@@ -17,7 +16,8 @@ log = logging.getLogger(__name__)
 
 
 class Readiness:
-    def __init__(self, workers: Iterable[str]) -> None:
+    def __init__(self, workers: list[str]) -> None:
+        self.workers = workers
         self.loading = Loading("starting")
         self._system_prompt: list[int] = []
         self.joining: set[str] = set()  # the ranks that have come to the rendezvous
@@ -59,12 +59,9 @@ class Readiness:
             self._epochs[worker] = epoch
             self._ready[worker].clear()
 
-    async def wait_for(self, workers: Iterable[str]) -> None:
+    async def wait_for(self, workers: list[str]) -> None:
         for worker in workers:
             await self._ready[worker].wait()
-
-    async def wait(self) -> None:
-        await self.wait_for(self._ready)
 
     @property
     def model(self) -> LoadedModel:

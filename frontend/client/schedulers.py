@@ -54,7 +54,7 @@ class Schedulers:
         self._observers = observers
         self._open: dict[ClientSequence, Generation] = {}  # sent or in the backlog
         self._sent: dict[SequenceId, tuple[ClientSequence, Generation]] = {}
-        self._loads = [0] * len(senders)  # each replica's share of `_sent`
+        self.loads = [0] * len(senders)  # each replica's unfinished sequences
         self._trials: dict[int, ClientSequence] = {}  # the suspect that has each replica to itself
         self._backlog: Backlog[ClientSequence] = Backlog()
         self._num_held = 0  # the backlog's length, which is dear to count at every step
@@ -66,10 +66,6 @@ class Schedulers:
     def num_waiting(self) -> int:
         """The sequences that are in the replicas' queues or in the backlog."""
         return sum(replica.num_waiting for replica in self._replicas) + self._num_held
-
-    def num_sent(self, replica: int) -> int:
-        """The sequences that the replica has been sent, and has not finished."""
-        return self._loads[replica]
 
     def on_ready(self, engine: EngineInfo, now: float) -> None:
         self._context_length = engine.context_length
@@ -256,7 +252,7 @@ class Schedulers:
                 cleared = trials.pop(number)
                 if replica.takes_suspects:
                     self._take_back([cleared])
-            if replica.takes_suspects and backlog.has_suspects and not self._loads[number]:
+            if replica.takes_suspects and backlog.has_suspects and not self.loads[number]:
                 trials[number] = backlog.pop_suspect()
                 self._send(trials[number], [number])
         usable = [number for number in up if number not in trials]
@@ -269,7 +265,7 @@ class Schedulers:
     def _send(self, sequence: ClientSequence, usable: list[int]) -> None:
         first = sequence.message
         sequence.replica = number = self._router.route(
-            first.prompt, self._loads, first.cache, usable
+            first.prompt, self.loads, first.cache, usable
         )
         replica = self._replicas[number]
         replica.sender.send(
@@ -283,7 +279,7 @@ class Schedulers:
             )
         )
         self._sent[sequence.id] = sequence, self._open[sequence]
-        self._loads[number] += 1
+        self.loads[number] += 1
         if sequence.was_sent:
             for observer in self._observers:
                 observer.on_replay(sequence)
@@ -312,7 +308,7 @@ class Schedulers:
         by_replica = defaultdict(list)
         for sequence in sequences:
             del self._sent[sequence.id]
-            self._loads[sequence.replica] -= 1
+            self.loads[sequence.replica] -= 1
             self._trials.pop(sequence.replica, None)
             by_replica[sequence.replica].append(sequence.id)
         for number, ids in by_replica.items():

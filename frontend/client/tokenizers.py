@@ -18,6 +18,7 @@ from ...ipc.prompts import (
     Tokenize,
     Tokenized,
     TooLong,
+    num_characters,
 )
 from ...ipc.replies import ReplyRules
 from ..errors import ApiError
@@ -47,17 +48,12 @@ class Tokenizers(PendingAnswers[Answer | None]):
         self._loads = dict.fromkeys(senders, 0)
         self._ids = itertools.count()
         self._jobs: dict[int, _Job] = {}
-        self._heard: set[Sender | None] = set()
         self._suspects = asyncio.Lock()
 
-    def on_answer(self, answer: Answer) -> None:
-        if job := self._jobs.get(answer.id):
-            self._heard.add(job.tokenizer)
-            self.resolve(answer.id, answer)
-
-    def take_heard(self) -> set[Sender | None]:
-        heard, self._heard = self._heard, set()
-        return heard
+    def on_answer(self, answer: Answer) -> Sender | None:
+        """Returns the tokenizer that has the job, if anyone still waits for it."""
+        self.resolve(answer.id, answer)
+        return job.tokenizer if (job := self._jobs.get(answer.id)) else None
 
     def has_work(self, tokenizer: Sender) -> bool:
         return any(job.tokenizer is tokenizer for job in self._jobs.values())
@@ -80,14 +76,12 @@ class Tokenizers(PendingAnswers[Answer | None]):
     async def encode(
         self, prompts: Prompts, namespace: str, context_length: int, rules: ReplyRules | None
     ) -> Tokenized:
-        if isinstance(prompts, Chat):
-            return await self._tokenize(
-                Tokenize(next(self._ids), prompts, context_length, namespace, rules)
-            )
-        texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+        texts = prompts if isinstance(prompts, Chat) else [p for p in prompts if isinstance(p, str)]
         message = Tokenize(next(self._ids), texts, context_length, namespace, rules)
         has_work = texts or (rules and rules.output_format)
         answer = await self._tokenize(message) if has_work else Tokenized(message.id, [])
+        if isinstance(prompts, Chat):
+            return answer
         encoded = iter(answer.prompts)
         ids = [next(encoded) if isinstance(prompt, str) else prompt for prompt in prompts]
         return replace(answer, prompts=ids)
@@ -110,7 +104,7 @@ class Tokenizers(PendingAnswers[Answer | None]):
 
     async def _tokenize(self, message: Tokenize) -> Tokenized:
         field = prompt_field(message.prompts)
-        answer = await self._ask(field, message, message.num_characters)
+        answer = await self._ask(field, message, num_characters(message))
         if isinstance(answer, TooLong):
             count, limit = answer.min_num_tokens, message.context_length
             raise ApiError.too_long(field, count, limit, is_exact=False)
@@ -118,7 +112,7 @@ class Tokenizers(PendingAnswers[Answer | None]):
         return answer
 
     async def _convert(self, field: str, message: Convert) -> Converted:
-        if (size := message.num_characters) > MAX_TRANSCRIBED:
+        if (size := num_characters(message)) > MAX_TRANSCRIBED:
             problem = f"it has over {MAX_TRANSCRIBED} characters or tokens; send it in parts"
             raise ApiError.invalid(field, problem)
         answer = await self._ask(field, message, size)

@@ -107,11 +107,7 @@ class _AcceptLoop:
             else:
                 self._postponed.add(client)
                 self._unread.register(client, selectors.EVENT_READ, client)
-                self._connections.pacer.postpone(partial(self._on_turn, client))
-
-    def _on_turn(self, client: socket.socket) -> None:
-        if client in self._postponed:
-            self._release(client)
+                self._connections.pacer.postpone(partial(self._release, client))
 
     def _find_health_checks(self) -> None:
         for key, _ in self._unread.select(0):
@@ -122,6 +118,8 @@ class _AcceptLoop:
                     self._release(key.data)
 
     def _release(self, client: socket.socket) -> None:
+        if client not in self._postponed:  # a health check has gone ahead of its turn
+            return
         self._postponed.remove(client)
         if client.fileno() in self._unread.get_map():
             self._unread.unregister(client)

@@ -69,7 +69,7 @@ class Origins:
             raise _not_allowed(request)
         response = web.Response(status=204, headers=_PREFLIGHT)
         asked = request.headers.get("Access-Control-Request-Headers", "")
-        if asked and _can_be_echoed(asked):  # each SDK adds headers of its own
+        if asked and asked.isascii() and asked.isprintable():  # each SDK adds headers of its own
             response.headers["Access-Control-Allow-Headers"] = asked
         return response
 
@@ -115,7 +115,3 @@ def _is_address(name: str) -> bool:
     except ValueError:
         return False
     return True
-
-
-def _can_be_echoed(value: str) -> bool:
-    return value.isascii() and value.isprintable()

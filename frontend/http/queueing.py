@@ -1,37 +1,32 @@
 """Refuses a request at once when too many already wait for the model."""
 
+from dataclasses import dataclass
 from functools import wraps
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from ..client.client import EngineClient
+from ..client.schedulers import Schedulers
 from ..errors import ApiError
 from .bodies import read_body
 
 
+@dataclass
 class RequestQueue:
     """A request counts from when its body has arrived, so a slow sender takes nobody's place."""
 
-    def __init__(self, client: EngineClient, max_running: int, max_queued: int) -> None:
-        self._client = client
-        self._max_running = max_running  # over all replicas
-        self._max_queued = max_queued
-        self._num_open = 0
+    schedulers: Schedulers
+    max_running: int  # over all replicas
+    max_queued: int
+    num_open: int = 0
 
-    def enter(self) -> None:
-        if self._num_open >= self._max_running + self._max_queued or self._is_backed_up():
-            problem = f"its queue is full (--max-queued-requests is {self._max_queued})"
+    def check_room(self) -> None:
+        # Fewer than the most may be running, for want of KV or since some have many choices.
+        num_queued = min(self.schedulers.num_waiting, self.num_open - len(self.schedulers.launched))
+        is_backed_up = num_queued >= max(self.max_queued, 1)
+        if is_backed_up or self.num_open >= self.max_running + self.max_queued:
+            problem = f"its queue is full (--max-queued-requests is {self.max_queued})"
             raise ApiError.busy(429, problem, "queue_full")
-        self._num_open += 1
-
-    def leave(self) -> None:
-        self._num_open -= 1
-
-    def _is_backed_up(self) -> bool:
-        """Fewer than the most may be running, for want of KV or since some have many choices."""
-        num_requests = self._num_open - self._client.num_launched_requests
-        return min(self._client.num_waiting_sequences, num_requests) >= max(self._max_queued, 1)
 
 
 QUEUE = web.AppKey("queue", RequestQueue)
@@ -44,10 +39,11 @@ def queued(handler: Handler) -> Handler:
     async def take_place(request: web.Request) -> web.StreamResponse:
         queue = request.app[QUEUE]
         await read_body(request)
-        queue.enter()
+        queue.check_room()
+        queue.num_open += 1
         try:
             return await handler(request)
         finally:
-            queue.leave()
+            queue.num_open -= 1
 
     return take_place

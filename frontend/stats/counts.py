@@ -16,6 +16,21 @@ def _bounds(mantissas: tuple[float, ...], exponents: range) -> list[float]:
 SECONDS = _bounds((1, 1.5, 2, 3, 5, 7.5), range(-3, 3))  # 1 ms to 750 s
 TOKENS = _bounds((1, 2, 5), range(6))  # 1 to 500,000
 
+# Each replica has these, under vLLM's names for them.
+HISTOGRAMS = {
+    "time_to_first_token_seconds": "From a request's arrival to a choice's first token.",
+    "inter_token_latency_seconds": "Between two tokens of a choice.",
+    "request_time_per_output_token_seconds": "A choice's mean time between tokens.",
+    "e2e_request_latency_seconds": "From a request's arrival to a choice's end.",
+    "request_queue_time_seconds": "From queueing a choice to its first step.",
+    "request_prefill_time_seconds": "From a choice's first step to its first token.",
+    "request_decode_time_seconds": "From a choice's first token to its last.",
+    "request_inference_time_seconds": "From a choice's first step to its last token.",
+    "request_prompt_tokens": "The length of a choice's prompt.",
+    "request_generation_tokens": "The length of a choice's output.",
+    "iteration_tokens_total": "Tokens computed in one step.",
+}
+
 
 class Histogram:
     """Counts values by bucket, for prometheus-client to render.
@@ -34,21 +49,8 @@ class Histogram:
         self.sum += value * count
 
 
-class Histograms:
-    """One replica's histograms, each under vLLM's name for it."""
-
-    def __init__(self) -> None:
-        self.time_to_first_token_seconds = Histogram(SECONDS)
-        self.inter_token_latency_seconds = Histogram(SECONDS)
-        self.request_time_per_output_token_seconds = Histogram(SECONDS)
-        self.e2e_request_latency_seconds = Histogram(SECONDS)
-        self.request_queue_time_seconds = Histogram(SECONDS)
-        self.request_prefill_time_seconds = Histogram(SECONDS)
-        self.request_decode_time_seconds = Histogram(SECONDS)
-        self.request_inference_time_seconds = Histogram(SECONDS)
-        self.request_prompt_tokens = Histogram(TOKENS)
-        self.request_generation_tokens = Histogram(TOKENS)
-        self.iteration_tokens_total = Histogram(TOKENS)
+def _new_histograms() -> dict[str, Histogram]:
+    return {name: Histogram(SECONDS if "seconds" in name else TOKENS) for name in HISTOGRAMS}
 
 
 @dataclass(slots=True)
@@ -66,7 +68,7 @@ class ReplicaCounts:
     prefilled_tokens: int = 0
     restored_tokens: int = 0
     finish_reasons: Counter[str] = field(default_factory=Counter)  # of its sequences
-    histograms: Histograms = field(default_factory=Histograms)
+    histograms: dict[str, Histogram] = field(default_factory=_new_histograms)
 
     @property
     def pool(self) -> dict[str, int]:

@@ -4,17 +4,12 @@ from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import get_args
 
-from prometheus_client import generate_latest
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from ...ipc.sequences import EngineInfo, FinishReason
-from .counts import Histogram, ReplicaCounts
+from .counts import HISTOGRAMS, ReplicaCounts
 from .tracker import Tracker
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -43,19 +38,6 @@ COUNTERS: dict[str, tuple[str, Read]] = {
     "vllm:spec_decode_num_accepted_tokens": ("Right guesses.", lambda r: r.accepted_tokens),
     "stoker_disk_restored_tokens": ("Tokens read back from disk.", lambda r: r.restored_tokens),
     "stoker_replayed_sequences": ("Sequences carried on after a restart.", lambda r: r.replays),
-}
-HISTOGRAMS = {
-    "time_to_first_token_seconds": "From a request's arrival to a choice's first token.",
-    "inter_token_latency_seconds": "Between two tokens of a choice.",
-    "request_time_per_output_token_seconds": "A choice's mean time between tokens.",
-    "e2e_request_latency_seconds": "From a request's arrival to a choice's end.",
-    "request_queue_time_seconds": "From queueing a choice to its first step.",
-    "request_prefill_time_seconds": "From a choice's first step to its first token.",
-    "request_decode_time_seconds": "From a choice's first token to its last.",
-    "request_inference_time_seconds": "From a choice's first step to its last token.",
-    "request_prompt_tokens": "The length of a choice's prompt.",
-    "request_generation_tokens": "The length of a choice's output.",
-    "iteration_tokens_total": "Tokens computed in one step.",
 }
 
 
@@ -109,7 +91,7 @@ class Metrics(Collector):
     def _histogram(self, name: str, meaning: str) -> Metric:
         family = HistogramMetricFamily(f"vllm:{name}", meaning, labels=LABELS)
         for labels, replica in self._labelled:
-            histogram: Histogram = getattr(replica.histograms, name)
+            histogram = replica.histograms[name]
             bounds = [*map(str, histogram.bounds), "+Inf"]
             buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
             family.add_metric(labels, buckets, histogram.sum)

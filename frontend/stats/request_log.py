@@ -5,40 +5,14 @@ from datetime import UTC, datetime
 from itertools import islice
 
 from aiohttp import web
-from msgspec import Struct
 
 from ..client.generation import Generation
 from ..http.record import RequestRecord
-from ..http.wire import milliseconds
+from ..http.wire import Json, milliseconds
 from .tracker import NUM_RECENT
 
 CLIENT_LEFT = 499  # nginx's status for it
 MAX_PATH_LENGTH = 200
-
-
-class LogEntry(Struct, kw_only=True):
-    """One request, with nothing of its body or query, nor an error's message that quotes them."""
-
-    id: str
-    ts: str
-    method: str
-    path: str
-    status: int
-    model: str
-    stream: bool
-    duration_ms: float
-    queue_ms: float | None
-    ttft_ms: float | None
-    prompt_tokens: int | None
-    cached_tokens: int | None
-    completion_tokens: int | None
-    error: str | None
-
-    def line(self) -> str:
-        named = (f"{name}={v}" for name in _LOGGED if (v := getattr(self, name)) is not None)
-        return f"{self.method} {self.path} {self.status} {' '.join(named)}"
-
-
 _LOGGED = (
     *("id", "duration_ms", "queue_ms", "ttft_ms"),
     *("prompt_tokens", "cached_tokens", "completion_tokens", "error"),
@@ -47,8 +21,11 @@ _LOGGED = (
 
 def make_entry(
     request: web.Request, record: RequestRecord, status: int, model: str, now: float
-) -> LogEntry:
-    """A stream that went wrong after its 200 gets the status that it would have had."""
+) -> Json:
+    """Holds nothing of the request's body or query, nor an error's message that quotes them.
+
+    A stream that went wrong after its 200 gets the status that it would have had.
+    """
     generation, error = record.generation, None
     if cause := record.error or (generation and generation.error):
         status, error = cause.status, cause.code or cause.body()["error"]["type"]
@@ -56,22 +33,27 @@ def make_entry(
         status, error = CLIENT_LEFT, "client_disconnected"
     path = request.rel_url.raw_path[:MAX_PATH_LENGTH].encode("unicode_escape").decode()
     first_at = generation.first_at if generation else None
-    return LogEntry(
-        id=record.id,
-        ts=datetime.now(UTC).isoformat(timespec="milliseconds"),
-        method=request.method,
-        path=path,
-        status=status,
-        model=model,
-        stream=record.stream,
-        duration_ms=milliseconds(now - record.arrived_at),
-        queue_ms=milliseconds(generation.queue_seconds) if generation and first_at else None,
-        ttft_ms=first_at and milliseconds(first_at - record.arrived_at),
-        prompt_tokens=generation.num_prompt_tokens if generation else None,
-        cached_tokens=_num_cached_tokens(generation) if generation else None,
-        completion_tokens=generation.num_completion_tokens if generation else None,
-        error=error,
-    )
+    return {
+        "id": record.id,
+        "ts": datetime.now(UTC).isoformat(timespec="milliseconds"),
+        "method": request.method,
+        "path": path,
+        "status": status,
+        "model": model,
+        "stream": record.stream,
+        "duration_ms": milliseconds(now - record.arrived_at),
+        "queue_ms": milliseconds(generation.queue_seconds) if generation and first_at else None,
+        "ttft_ms": first_at and milliseconds(first_at - record.arrived_at),
+        "prompt_tokens": generation.num_prompt_tokens if generation else None,
+        "cached_tokens": _num_cached_tokens(generation) if generation else None,
+        "completion_tokens": generation.num_completion_tokens if generation else None,
+        "error": error,
+    }
+
+
+def log_line(entry: Json) -> str:
+    named = " ".join(f"{name}={entry[name]}" for name in _LOGGED if entry[name] is not None)
+    return f"{entry['method']} {entry['path']} {entry['status']} {named}"
 
 
 def _num_cached_tokens(generation: Generation) -> int:
@@ -83,14 +65,14 @@ class RequestLog:
     """Each tenant has a ring and a cursor of its own, so none learns of another's traffic."""
 
     def __init__(self) -> None:
-        self._rings: dict[str, deque[LogEntry]] = defaultdict(lambda: deque(maxlen=NUM_RECENT))
+        self._rings: dict[str, deque[Json]] = defaultdict(lambda: deque(maxlen=NUM_RECENT))
         self._counts: dict[str, int] = defaultdict(int)
 
-    def add(self, tenant: str, entry: LogEntry) -> None:
+    def add(self, tenant: str, entry: Json) -> None:
         self._rings[tenant].append(entry)
         self._counts[tenant] += 1
 
-    def read(self, tenant: str, since: int, limit: int) -> tuple[list[LogEntry], int]:
+    def read(self, tenant: str, since: int, limit: int) -> tuple[list[Json], int]:
         """The oldest entries from number `since` on, and the number of the one after them."""
         ring, count = self._rings[tenant], self._counts[tenant]
         oldest = count - len(ring)

@@ -22,7 +22,7 @@ from ..http.record import RECORD, RequestRecord
 from ..http.tenants import HEALTH_PATHS, tenant_of
 from ..http.wire import convert, json_response, read_query
 from ..page.routes import is_page_path
-from .request_log import CLIENT_LEFT, RequestLog, make_entry
+from .request_log import CLIENT_LEFT, RequestLog, log_line, make_entry
 from .summary import summarize
 from .tracker import NUM_RECENT, Tracker
 
@@ -40,24 +40,12 @@ class _Page(Struct):
     limit: Annotated[int, Meta(ge=1)] = 100
 
 
-def add_stats(
-    app: web.Application, client: EngineClient, model_name: str, is_api_poll: IsPoll
-) -> None:
-    """Middlewares that are added later may refuse a request, which is then noted too."""
-    routes = _StatsRoutes(client, model_name, is_api_poll)
-    app.middlewares.append(routes.note)
-    app.on_response_prepare.append(_add_id)
-    app.router.add_get("/v1/stats", routes.stats)
-    app.router.add_get("/v1/requests", routes.requests)
-    app.router.add_get("/metrics", routes.metrics)
-
-
 async def _add_id(request: web.Request, response: web.StreamResponse) -> None:
     if record := request.get(RECORD):
         response.headers["X-Request-Id"] = record.id
 
 
-class _StatsRoutes:
+class StatsRoutes:
     def __init__(self, client: EngineClient, model_name: str, is_api_poll: IsPoll) -> None:
         self._client = client
         self._tracker = Tracker(client.num_replicas)
@@ -66,6 +54,14 @@ class _StatsRoutes:
         self._model_name = model_name
         self._instance_id = str(uuid.uuid4())
         self._request_log = RequestLog()
+
+    def add_to(self, app: web.Application) -> None:
+        """Middlewares that are added later may refuse a request, which is then noted too."""
+        app.middlewares.append(self.note)
+        app.on_response_prepare.append(_add_id)
+        app.router.add_get("/v1/stats", self.stats)
+        app.router.add_get("/v1/requests", self.requests)
+        app.router.add_get("/metrics", self.metrics)
 
     @web.middleware
     async def note(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -91,7 +87,7 @@ class _StatsRoutes:
             raise
         finally:
             entry = make_entry(request, record, status, self._model_name, time.monotonic())
-            log.info("%s", entry.line())
+            log.info("%s", log_line(entry))
             with contextlib.suppress(ApiError):  # without a valid key, it is nobody's to read
                 self._request_log.add(tenant_of(request).id, entry)
             # An error's traceback leads back here, and a cycle would wait for the collector.

@@ -84,7 +84,7 @@ class Tracker(Observer):
                 replica.accepted_tokens += num_accepted
                 num_computed += num_drafted - num_accepted
         if num_computed:
-            replica.histograms.iteration_tokens_total.add(num_computed)
+            replica.histograms["iteration_tokens_total"].add(num_computed)
 
     def on_finish(
         self, sequence: ClientSequence, generation: Generation, reason: FinishReason, now: float
@@ -130,14 +130,14 @@ class Tracker(Observer):
         self.decode_rate.add(num_decoded, now)
         replica.completion_tokens += counts.total()
         for gap, count in Counter(gaps).items():  # nearly all ran in the step before
-            replica.histograms.inter_token_latency_seconds.add(gap, count)
+            replica.histograms["inter_token_latency_seconds"].add(gap, count)
         return len(gaps)
 
     def _on_first_output(
         self, sequence: ClientSequence, generation: Generation, now: float
     ) -> None:
         seconds = now - generation.arrived_at
-        self.replicas[sequence.replica].histograms.time_to_first_token_seconds.add(seconds)
+        self.replicas[sequence.replica].histograms["time_to_first_token_seconds"].add(seconds)
         if generation not in self._output_at:
             self._output_at[generation] = now
             self.totals.prefilled += 1
@@ -148,12 +148,13 @@ class Tracker(Observer):
         histograms, num_tokens = self.replicas[sequence.replica].histograms, len(sequence.output)
         launched_at, first_at = sequence.launched_at or now, sequence.first_at or now
         decode_seconds = sequence.last_at - first_at
-        histograms.e2e_request_latency_seconds.add(now - generation.arrived_at)
-        histograms.request_queue_time_seconds.add(launched_at - generation.queued_at)
-        histograms.request_prefill_time_seconds.add(first_at - launched_at)
-        histograms.request_decode_time_seconds.add(decode_seconds)
-        histograms.request_inference_time_seconds.add(sequence.last_at - launched_at)
-        histograms.request_prompt_tokens.add(len(sequence.prompt))
-        histograms.request_generation_tokens.add(num_tokens)
+        histograms["e2e_request_latency_seconds"].add(now - generation.arrived_at)
+        histograms["request_queue_time_seconds"].add(launched_at - generation.queued_at)
+        histograms["request_prefill_time_seconds"].add(first_at - launched_at)
+        histograms["request_decode_time_seconds"].add(decode_seconds)
+        histograms["request_inference_time_seconds"].add(sequence.last_at - launched_at)
+        histograms["request_prompt_tokens"].add(len(sequence.prompt))
+        histograms["request_generation_tokens"].add(num_tokens)
         if num_tokens > 1:
-            histograms.request_time_per_output_token_seconds.add(decode_seconds / (num_tokens - 1))
+            mean_gap = decode_seconds / (num_tokens - 1)
+            histograms["request_time_per_output_token_seconds"].add(mean_gap)

@@ -1,4 +1,4 @@
-"""Sends a generation as the reply of /v1/messages."""
+"""Sends a generation, or an error, as the reply of /v1/messages."""
 
 import secrets
 
@@ -6,11 +6,12 @@ from msgspec import json
 
 from ....ipc.replies import CallPart, ReasoningPart
 from ...client.generation import Event, Generation
-from ...errors import ApiError
+from ...errors import KINDS, ApiError
 from ...http.wire import Json
 from ..common.blocks import BlockReply, ContentBlock
-from .errors import error_body
 from .signatures import sign
+
+ERROR_KINDS = KINDS | {413: "request_too_large", 503: "overloaded_error"}
 
 
 class MessageReply(BlockReply):
@@ -61,9 +62,7 @@ class MessageReply(BlockReply):
 
     def whole(self, last: Event) -> Json:
         content = [self._content(block) for block in self._blocks]
-        return (
-            self._head | {"content": content} | self._stop_reason(last) | {"usage": self._usage()}
-        )
+        return {**self._head, "content": content, **self._stop_reason(last), "usage": self._usage()}
 
     def _content(self, block: ContentBlock) -> Json:
         """The block as JSON, with its text so far."""
@@ -102,6 +101,18 @@ class MessageReply(BlockReply):
             "cache_creation_input_tokens": created,
             "cache_read_input_tokens": read,
         }
+
+
+def error_body(error: ApiError) -> Json:
+    kind = "invalid_request_error" if error.status < 500 else "api_error"
+    message = str(error)
+    if error.code == "context_length_exceeded":  # agents know an overflow by Anthropic's phrase
+        count, limit = error.counts["n_prompt_tokens"], error.counts["n_ctx"]
+        message = f"prompt is too long: {count} tokens > {limit - 1} maximum"
+    return {
+        "type": "error",
+        "error": {"type": ERROR_KINDS.get(error.status, kind), "message": message},
+    }
 
 
 def _delta(block: ContentBlock, kind: str, **fields: str) -> Json:

@@ -11,8 +11,7 @@ from ...http.tenants import tenant_of
 from ...http.wire import json_response, read_fields, translate
 from ..common.base import Api
 from ..common.caching import parse_caller
-from .errors import error_body
-from .reply import MessageReply
+from .reply import MessageReply, error_body
 from .request import omits_thinking, parse_conversation, parse_message
 
 

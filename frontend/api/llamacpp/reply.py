@@ -1,5 +1,6 @@
-"""Sends a generation as the reply of /completion."""
+"""Sends a generation, or an error, as the reply of /completion."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 from aiohttp import web
@@ -9,31 +10,26 @@ from ....ipc.prompts import Chat
 from ....ipc.text import TokenLogprobs
 from ...client.client import EngineClient
 from ...client.generation import Event, Generation
+from ...errors import KINDS, ApiError
 from ...http.streaming import Delivery, EventStream, event_stream, frame
 from ...http.wire import Json, json_response
 from ..common.timings import make_timings
 from .completion import ReplyFields
-from .errors import error_body
 from .settings import describe_settings
 
+ERROR_KINDS = KINDS | {501: "not_supported_error"}
 STOP_TYPES = {"end_token": "eos", "stop_string": "word", "limit": "limit", None: "none"}
 
 
+@dataclass
 class NativeReply:
-    def __init__(
-        self,
-        client: EngineClient,
-        model_name: str,
-        generation: Generation,
-        slot: int,
-        delivery: Delivery,
-        wanted: ReplyFields,
-    ) -> None:
-        self._client, self._model_name = client, model_name
-        self._request, self._generation = generation.request, generation
-        self._delivery, self._wanted = delivery, wanted
-        self._slot = slot
-        self._with_new_line: set[int] = set()  # choices
+    _client: EngineClient
+    _model_name: str
+    _generation: Generation
+    _slot: int
+    _delivery: Delivery
+    _wanted: ReplyFields
+    _with_new_line: set[int] = field(default_factory=set)  # choices
 
     async def send(self, http: web.Request) -> web.StreamResponse:
         if not self._delivery.stream:
@@ -104,19 +100,21 @@ class NativeReply:
         }
 
     def _settings(self) -> Json:
-        options, format = self._request.options, self._request.rules.output_format
+        request = self._generation.request
+        options, format = request.options, request.rules.output_format
         return describe_settings(options, self._client.model()) | {
             "stop": options.stop,
             "grammar": format.source if format and format.kind == "gbnf" else "",
             "logit_bias": [{"token": t, "bias": bias} for t, bias in options.logit_bias.items()],
-            "n_probs": self._request.logprobs or 0,
+            "n_probs": request.logprobs or 0,
             "stream": self._delivery.stream,
             "timings_per_token": self._delivery.timings_per_token,
         }
 
     async def _prompt_text(self, choice: int) -> str:
-        assert not isinstance(self._request.prompts, Chat)
-        prompt = self._request.prompts[choice // self._request.options.n]
+        request = self._generation.request
+        assert not isinstance(request.prompts, Chat)
+        prompt = request.prompts[choice // request.options.n]
         if isinstance(prompt, str):
             return prompt
         pieces = await self._client.tokenizers().decode("prompt", prompt)
@@ -146,3 +144,10 @@ def _probabilities(entries: list[TokenLogprobs]) -> list[Json]:
         | {"top_logprobs": [describe(*other) for other in entry.top]}
         for entry in entries
     ]
+
+
+def error_body(error: ApiError) -> Json:
+    kind = ERROR_KINDS.get(error.status, error.body()["error"]["type"])
+    if error.code == "context_length_exceeded":
+        kind = "exceed_context_size_error"
+    return {"error": {"code": error.status, "message": str(error), "type": kind} | error.counts}

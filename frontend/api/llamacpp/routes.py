@@ -12,8 +12,7 @@ from ...http.tenants import tenant_of
 from ...http.wire import convert, json_response, read_fields, translate
 from ..common.base import Api
 from .completion import ReplyFields, encode_mixed, parse_completion
-from .errors import error_body
-from .reply import NativeReply
+from .reply import NativeReply, error_body
 from .settings import describe_settings, with_defaults
 from .slot_routes import SlotRoutes
 from .slots import Slots

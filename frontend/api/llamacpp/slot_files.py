@@ -22,8 +22,8 @@ LLAMA_CPP_MAGICS = (b"qsgg", b"nsgg")
 class SlotFiles:
     """An empty slot is an empty file. Our own folders begin with a dot, which no name may."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, calls: SchedulerCalls) -> None:
+        self._folder, self._calls = folder, calls
         self.unfinished = Transfers(folder / ".unfinished")
         self._locks: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
 
@@ -31,30 +31,26 @@ class SlotFiles:
         _check_name(name)
         return self._folder / (f".{caller.namespace[:32]}" if caller.namespace else "") / name
 
-    async def save(
-        self, calls: SchedulerCalls, caller: Caller, path: Path, tokens: list[int], replica: int
-    ) -> int:
+    async def save(self, caller: Caller, path: Path, tokens: list[int], replica: int) -> int:
         """Returns the file's size. An older file of that name stays until the new one is whole."""
 
         async def write() -> int:
             if tokens:
-                where = {"namespace": caller.namespace, "user": caller.user}
-                store = Store(id=0, tokens=tokens, path=str(part), **where)
-                expect(await calls.ask(store, replica), Done)
+                namespace, user = caller.namespace, caller.user
+                store = Store(namespace=namespace, tokens=tokens, path=str(part), user=user)
+                expect(await self._calls.ask(store, replica), Done)
             return await asyncio.to_thread(_publish, part, path)
 
         async with self._lock(path), self.unfinished.file(Tenant(caller.tenant)) as part:
             return await uninterrupted(write())
 
-    async def restore(
-        self, calls: SchedulerCalls, caller: Caller, path: Path
-    ) -> tuple[list[int], int]:
+    async def restore(self, caller: Caller, path: Path) -> tuple[list[int], int]:
         """Returns its tokens and its size. Every replica reads it, so any can go on from it."""
-        restore = Restore(id=0, namespace=caller.namespace, path=str(path), user=caller.user)
+        restore = Restore(namespace=caller.namespace, path=str(path), user=caller.user)
         async with self._lock(path):
             if not (size := await asyncio.to_thread(_inspect, path)):
                 return [], 0
-            answers = await uninterrupted(calls.ask_all(restore))
+            answers = await uninterrupted(self._calls.ask_all(restore))
         restored = [expect(answer, Restored) for answer in answers]
         return restored[0].tokens, size
 

@@ -30,8 +30,8 @@ class _Named(Struct):
 class SlotRoutes(Api):
     def __init__(self, client: EngineClient, settings: HttpSettings, slots: Slots) -> None:
         super().__init__(client, settings)
-        self._slots = slots
-        self._files = SlotFiles(settings.slot_folder) if settings.slot_folder else None
+        self._slots, folder = slots, settings.slot_folder
+        self._files = SlotFiles(folder, client.calls) if folder else None
 
     def add_to(self, app: web.Application) -> None:
         if self._files:
@@ -72,7 +72,7 @@ class SlotRoutes(Api):
         path = files.path_of(caller, name)
         slot = await self._when_idle(caller, id)
         began, tokens = time.monotonic(), slot.tokens.tolist()
-        size = await files.save(self._client.calls, caller, path, tokens, slot.replica)
+        size = await files.save(caller, path, tokens, slot.replica)
         timings = {"save_ms": milliseconds(time.monotonic() - began)}
         return {"n_saved": len(tokens), "n_written": size, "timings": timings}
 
@@ -80,7 +80,7 @@ class SlotRoutes(Api):
         path = files.path_of(caller, name)
         await self._when_idle(caller, id)
         began = time.monotonic()
-        tokens, size = await files.restore(self._client.calls, caller, path)
+        tokens, size = await files.restore(caller, path)
         self._slots.put(caller, id, tokens)
         timings = {"restore_ms": milliseconds(time.monotonic() - began)}
         return {"n_restored": len(tokens), "n_read": size, "timings": timings}

@@ -6,9 +6,8 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from ....ipc.prompts import Chat
-from ...client.admission import check_tokens
+from ...client.admission import check_tokens, check_tools
 from ...client.tokenizers import MAX_TRANSCRIBED
-from ...client.tool_checks import check_tools
 from ...http.tenants import tenant_of
 from ...http.wire import convert, json_response, read_fields, translate
 from ..common.base import Api

@@ -38,10 +38,8 @@ export async function request(path, { method, body, signal, key = apiKey.get() }
 const READ_TIMEOUT_MS = 5000;
 
 export async function read(path, options = {}) {
-  const response = await request(path, {
-    signal: AbortSignal.timeout(READ_TIMEOUT_MS),
-    ...options,
-  });
+  const signal = AbortSignal.timeout(READ_TIMEOUT_MS);
+  const response = await request(path, { signal, ...options });
   return response.json().catch(lost);
 }
 

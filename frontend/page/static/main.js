@@ -1,17 +1,7 @@
-// Starts each part of the page.
+// Each part of the page starts as it is imported. The views come before the chat takes the focus.
 
-import { startChat } from "./chat/chat.js";
-import { startDashboard } from "./dashboard/dashboard.js";
-import { startKeyDialog } from "./shell/key.js";
-import { startMonitor } from "./shell/monitor.js";
-import { startStatus } from "./shell/status.js";
-import { startTheme } from "./shell/theme.js";
-import { startViews } from "./shell/views.js";
-
-startTheme();
-startViews();
-startKeyDialog();
-startStatus();
-startChat();
-startDashboard();
-startMonitor();
+import "./shell/theme.js";
+import "./shell/views.js";
+import "./shell/status.js";
+import "./chat/chat.js";
+import "./dashboard/dashboard.js";

@@ -10,7 +10,7 @@ import pytest
 import uvloop
 from aiohttp import ClientSession, web
 
-from stoker.frontend.api.failures import errors_as_json
+from stoker.frontend.app import errors_as_json
 from stoker.frontend.http import bodies
 from stoker.frontend.http.connections import CHECKS_PER_TIMEOUT, Connections, track_requests
 from stoker.frontend.http.listener import listen

@@ -164,13 +164,13 @@ async def test_any_mix_of_requests_adds_up_and_leaves_nothing_behind(client):
         finished = [FinishedText(each.id, "stop") for each, _ in step if rng.random() < 0.2]
         client.on_step(StepText(ids=[each.id for each, _ in step], finished=finished), now)
     totals, times = client.tracker.totals, [each for each in heard.values() if each]
-    assert totals.active == client.schedulers.num_sent(0) == client.schedulers.num_sent(1) == 0
+    assert totals.active == client.schedulers.loads[0] == client.schedulers.loads[1] == 0
     assert 0 < totals.aborted == len(heard) - totals.completed
     assert totals.prefill_seconds_total == sum(each[0] - 10 for each in times)
     assert totals.decode_seconds_total == sum(each[-1] - each[0] for each in times)
     assert totals.decode_tokens_total == sum(len(each) - each.count(each[0]) for each in times)
     gaps = sum(
-        sum(r.histograms.inter_token_latency_seconds.counts) for r in client.tracker.replicas
+        sum(r.histograms["inter_token_latency_seconds"].counts) for r in client.tracker.replicas
     )
     assert gaps == sum(max(0, len(s.output) - 1) for each in heard for s in each.sequences)
 
@@ -188,7 +188,7 @@ async def test_replicas_are_summed_and_rates_fall_to_zero_with_no_step(client):
     assert (early["vram_bytes"], early["uptime_s"]) == (2000, 15)
     assert early["throughput"] == {"prefill_tps": 12, "decode_tps": 0.2, "prefill_tokens_total": 60}
     assert late["throughput"] == {"prefill_tps": 0, "decode_tps": 0, "prefill_tokens_total": 60}
-    assert [r.histograms.iteration_tokens_total.sum for r in client.tracker.replicas] == [0, 61]
+    assert [r.histograms["iteration_tokens_total"].sum for r in client.tracker.replicas] == [0, 61]
 
 
 def test_a_cursor_reads_each_entry_of_the_ring_once():
@@ -219,5 +219,5 @@ async def test_tokens_that_come_in_one_step_share_its_time(client):
     assert stats(client)["speculation"] == {"enabled": False, "draft_n": 7, "draft_n_accepted": 3}
     assert nonzero(client)["decode_tokens_total"] == 5
     histograms = client.tracker.replicas[0].histograms
-    assert max(histograms.inter_token_latency_seconds.counts) == 5
-    assert histograms.iteration_tokens_total.sum == 3 + 6
+    assert max(histograms["inter_token_latency_seconds"].counts) == 5
+    assert histograms["iteration_tokens_total"].sum == 3 + 6

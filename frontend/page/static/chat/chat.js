@@ -6,7 +6,7 @@ import { focusComposer, showBusy, startComposer } from "./composer.js";
 import { followEnd } from "./follow.js";
 import { generate } from "./generate.js";
 import { newReply } from "./reply.js";
-import { readSettings, showSettings, startSettings } from "./settings.js";
+import { readSettings, showSettings } from "./settings.js";
 import { describeState, ReplyTurn, userTurn } from "./turns.js";
 
 const saved = keptInTab("conversation", []);
@@ -88,17 +88,14 @@ function startOver() {
   focusComposer();
 }
 
-export function startChat() {
-  startSettings();
-  startComposer({ onSend: send, onStop: stop });
-  byId("new-chat").addEventListener("click", startOver);
-  for (const example of byId("examples").children) {
-    example.addEventListener("click", () => send(example.textContent));
-  }
-  // A phone may discard a hidden tab without another word.
-  document.addEventListener("visibilitychange", save);
-  addEventListener("pagehide", save);
-  for (const turn of saved.get()) {
-    add(turn.role === "user" || turn.ending ? turn : { ...turn, ending: "stopped", notice: "" });
-  }
+startComposer({ onSend: send, onStop: stop });
+byId("new-chat").addEventListener("click", startOver);
+for (const example of byId("examples").children) {
+  example.addEventListener("click", () => send(example.textContent));
+}
+// A phone may discard a hidden tab without another word.
+document.addEventListener("visibilitychange", save);
+addEventListener("pagehide", save);
+for (const turn of saved.get()) {
+  add(turn.role === "user" || turn.ending ? turn : { ...turn, ending: "stopped", notice: "" });
 }

@@ -14,28 +14,19 @@ function figure(unit) {
   return { node, show };
 }
 
+const BAR = { class: "bar", role: "progressbar", "aria-label": "Prompt" };
+
 export class Meter {
   #cached = element("span", { class: "cached" });
   #computed = element("span", { class: "computed" });
-  #bar = element(
-    "span",
-    { class: "bar", role: "progressbar", "aria-label": "Prompt" },
-    this.#cached,
-    this.#computed,
-  );
+  #bar = element("span", BAR, this.#cached, this.#computed);
   #words = element("span");
   #prompt = element("span", { class: "prompt" }, this.#bar, this.#words);
   #firstToken = figure("to first token");
   #speed = figure("tokens/s");
   #length = figure("tokens");
-  node = element(
-    "div",
-    { class: "meter" },
-    this.#firstToken.node,
-    this.#speed.node,
-    this.#length.node,
-    this.#prompt,
-  );
+  #figures = [this.#firstToken.node, this.#speed.node, this.#length.node];
+  node = element("div", { class: "meter" }, this.#figures, this.#prompt);
 
   show(reply) {
     const isPrefilling = reply.firstTokenMs === null && !reply.ending;

@@ -52,20 +52,18 @@ export function showSettings(isShown) {
   byId("chat-view").classList.toggle("with-settings", isShown);
 }
 
-export function startSettings() {
-  byId("sliders").append(...Object.entries(SLIDERS).map(slider));
-  form.addEventListener("input", onInput);
-  byId("reset-settings").addEventListener("click", () => {
-    chosen.set({ system: chosen.get().system });
-    showAll();
-  });
-  byId("show-settings").addEventListener("click", ({ currentTarget }) => {
-    showSettings(currentTarget.ariaExpanded !== "true");
-  });
-  onPoll(({ stats }) => {
-    if (!stats || JSON.stringify(stats.model.sampling) === JSON.stringify(modelDefaults)) return;
-    modelDefaults = stats.model.sampling;
-    showSliders();
-  });
+byId("sliders").append(...Object.entries(SLIDERS).map(slider));
+form.addEventListener("input", onInput);
+byId("reset-settings").addEventListener("click", () => {
+  chosen.set({ system: chosen.get().system });
   showAll();
-}
+});
+byId("show-settings").addEventListener("click", ({ currentTarget }) => {
+  showSettings(currentTarget.ariaExpanded !== "true");
+});
+onPoll(({ stats }) => {
+  if (!stats || JSON.stringify(stats.model.sampling) === JSON.stringify(modelDefaults)) return;
+  modelDefaults = stats.model.sampling;
+  showSliders();
+});
+showAll();

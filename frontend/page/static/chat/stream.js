@@ -1,7 +1,7 @@
 // Reads one streamed chat completion. The browser's EventSource cannot send a body or a key.
 
 import { ApiError, lost, request } from "../api.js";
-import { PING_INTERVAL_S, Watchdog } from "./watchdog.js";
+import { PING_INTERVAL_S, watchStream } from "./watchdog.js";
 
 const DELIVERY = {
   stream: true,
@@ -13,18 +13,16 @@ const DELIVERY = {
 /** Yields the chunks. Throws an ApiError, or ConnectionLost if the stream breaks off or dies. */
 export async function* streamChat(fields, stopped) {
   const connection = new AbortController();
-  const watchdog = new Watchdog(() => connection.abort());
+  const heard = watchStream(connection.signal, () => connection.abort());
   const signal = AbortSignal.any([stopped, connection.signal]);
   try {
-    const response = await request("v1/chat/completions", {
-      body: { ...fields, ...DELIVERY },
-      signal,
-    });
+    const body = { ...fields, ...DELIVERY };
+    const response = await request("v1/chat/completions", { body, signal });
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
     let unfinished = "";
     let isDone = false;
     for (;;) {
-      watchdog.heard();
+      heard();
       const { value, done } = await reader.read().catch(lost);
       if (done) return isDone || lost(); // hanging up sooner would count as an abort
       const lines = (unfinished + value).split("\n");
@@ -37,7 +35,6 @@ export async function* streamChat(fields, stopped) {
       }
     }
   } finally {
-    watchdog.stop();
     connection.abort();
   }
 }

@@ -11,12 +11,8 @@ const ENDINGS = { length: "The reply reached the token limit.", stopped: "Stoppe
 const speaker = (name) => element("h2", { class: "unseen" }, name);
 
 export function userTurn({ content }) {
-  return element(
-    "article",
-    { class: "user" },
-    speaker("You"),
-    element("p", { dir: "auto" }, content),
-  );
+  const text = element("p", { dir: "auto" }, content);
+  return element("article", { class: "user" }, speaker("You"), text);
 }
 
 export const describeState = (reply) => reply.notice || (ENDINGS[reply.ending] ?? "");

@@ -5,35 +5,25 @@ export const PING_INTERVAL_S = 1;
 const DEAD_AFTER_MS = 3000;
 const THAW_MS = 500; // for a tab that was frozen to read what came meanwhile
 
-export class Watchdog {
-  #onDead;
-  #heardAt = performance.now();
-  #timer;
-
-  constructor(onDead) {
-    this.#onDead = onDead;
-    document.addEventListener("visibilitychange", this.#onVisibility);
-  }
-
-  heard() {
-    this.#heardAt = performance.now();
-  }
-
-  stop() {
-    clearTimeout(this.#timer);
-    document.removeEventListener("visibilitychange", this.#onVisibility);
-  }
-
-  #onVisibility = () => {
-    clearTimeout(this.#timer);
-    if (!document.hidden) this.#timer = setTimeout(() => this.#check(performance.now()), THAW_MS);
-  };
+/** Watches until `signal` is aborted. Returns a function to call whenever bytes have come. */
+export function watchStream(signal, onDead) {
+  let heardAt = performance.now();
+  let timer;
 
   /** Only bytes that come after `thawedAt` prove that the stream lives. */
-  #check(thawedAt) {
-    if (this.#heardAt > thawedAt) return;
-    const leftMs = this.#heardAt + DEAD_AFTER_MS - performance.now();
-    if (leftMs <= 0) this.#onDead();
-    else this.#timer = setTimeout(() => this.#check(thawedAt), leftMs);
+  function check(thawedAt) {
+    if (heardAt > thawedAt) return;
+    const leftMs = heardAt + DEAD_AFTER_MS - performance.now();
+    if (leftMs <= 0) onDead();
+    else timer = setTimeout(() => check(thawedAt), leftMs);
   }
+
+  function onVisibility() {
+    clearTimeout(timer);
+    if (!document.hidden) timer = setTimeout(() => check(performance.now()), THAW_MS);
+  }
+
+  document.addEventListener("visibilitychange", onVisibility, { signal });
+  signal.addEventListener("abort", () => clearTimeout(timer));
+  return () => (heardAt = performance.now());
 }

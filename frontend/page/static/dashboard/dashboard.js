@@ -6,18 +6,17 @@ import { count, duration, percent, rate, short } from "../format.js";
 import { onPoll } from "../shell/monitor.js";
 import { currentView } from "../shell/views.js";
 import { History } from "./history.js";
-import { refreshPins, startPins } from "./pins.js";
+import { refreshPins } from "./pins.js";
 import { Plot } from "./plot.js";
 import { refreshRequests } from "./requests.js";
 import { showTotals } from "./totals.js";
 
 const series = (key, label, color) => ({ key, label, color });
 
-// An axis ends at `top`, or grows with the values from `least` on.
+// An axis ends at `top`, or grows with the values from `least` on. The default style is lines.
 const PLOTS = [
   {
     title: "Prefill speed",
-    style: "lines",
     series: [series("prefill", "tokens/s", "blue")],
     format: rate,
     tick: short,
@@ -25,7 +24,6 @@ const PLOTS = [
   },
   {
     title: "Decode speed",
-    style: "lines",
     series: [series("decode", "tokens/s", "ember")],
     format: rate,
     tick: short,
@@ -40,14 +38,12 @@ const PLOTS = [
   },
   {
     title: "Requests",
-    style: "lines",
     series: [series("running", "running", "ember"), series("waiting", "waiting", "blue")],
     format: count,
     least: 4,
   },
   {
     title: "Cache hit rate",
-    style: "lines",
     series: [series("hitRate", "of prompt tokens", "teal")],
     format: percent,
     top: 1,
@@ -65,32 +61,28 @@ const PLOTS = [
   },
 ];
 
-export function startDashboard() {
-  const history = new History();
-  const plots = PLOTS.map((spec) => new Plot(spec));
-  let latest = null;
-  let isListing = false;
+const history = new History();
+const plots = PLOTS.map((spec) => new Plot({ style: "lines", ...spec }));
+let latest = null;
+let isListing = false;
 
-  async function refresh() {
-    if (currentView() !== "dashboard" || document.hidden) return;
-    for (const plot of plots) plot.show(history.points, performance.now());
-    if (!latest) return;
-    showTotals(latest);
-    if (isListing) return;
-    isListing = true;
-    // The banner tells of a server that fails, and the next poll tries again.
-    const lists = [refreshRequests(latest.instance_id), refreshPins()];
-    await Promise.all(lists.map((list) => list.catch(expectFailure))).finally(
-      () => (isListing = false),
-    );
-  }
-
-  byId("plots").append(...plots.map(({ node }) => node));
-  startPins();
-  addEventListener("hashchange", refresh);
-  onPoll(({ stats }) => {
-    latest = stats;
-    if (stats) history.add(stats, performance.now());
-    refresh();
-  });
+async function refresh() {
+  if (currentView() !== "dashboard" || document.hidden) return;
+  for (const plot of plots) plot.show(history.points, performance.now());
+  if (!latest) return;
+  showTotals(latest);
+  if (isListing) return;
+  isListing = true;
+  // The banner tells of a server that fails, and the next poll tries again.
+  const lists = [refreshRequests(latest.instance_id), refreshPins()];
+  const listed = Promise.all(lists.map((list) => list.catch(expectFailure)));
+  await listed.finally(() => (isListing = false));
 }
+
+byId("plots").append(...plots.map(({ node }) => node));
+addEventListener("hashchange", refresh);
+onPoll(({ stats }) => {
+  latest = stats;
+  if (stats) history.add(stats, performance.now());
+  refresh();
+});

@@ -16,10 +16,8 @@ export class History {
   add(stats, time) {
     if (this.#polls.at(-1)?.stats.instance_id !== stats.instance_id) this.#polls = [];
     if (this.#polls.length) this.points.push(this.#measure(stats, time));
-    this.#polls = [
-      ...this.#polls.filter((poll) => time - poll.time < HIT_SPAN_MS),
-      { stats, time },
-    ];
+    this.#polls = this.#polls.filter((poll) => time - poll.time < HIT_SPAN_MS);
+    this.#polls.push({ stats, time });
     while (this.points[1]?.time < time - WINDOW_MS) this.points.shift();
   }
 
@@ -31,18 +29,14 @@ export class History {
       return { growth, seconds: (time - then.time) / 1000 };
     };
     const [last, speed, hits] = [since(0), since(SPEED_SPAN_MS), since(HIT_SPAN_MS)];
+    const waitedMs = 1000 * last.growth("requests", "prefill_seconds_total");
+    const numCached = hits.growth("requests", "cached_prompt_tokens_total");
     return {
       time,
       prefill: ratio(speed.growth("throughput", "prefill_tokens_total"), speed.seconds),
       decode: ratio(speed.growth("requests", "decode_tokens_total"), speed.seconds),
-      firstToken: ratio(
-        1000 * last.growth("requests", "prefill_seconds_total"),
-        last.growth("requests", "prefilled"),
-      ),
-      hitRate: ratio(
-        hits.growth("requests", "cached_prompt_tokens_total"),
-        hits.growth("requests", "prompt_tokens_total"),
-      ),
+      firstToken: ratio(waitedMs, last.growth("requests", "prefilled")),
+      hitRate: ratio(numCached, hits.growth("requests", "prompt_tokens_total")),
       running: stats.sequences.running,
       waiting: stats.sequences.waiting,
       ...stats.kv,

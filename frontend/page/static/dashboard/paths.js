@@ -6,13 +6,10 @@ export const xOf = (time, now) => 100 - (100 * (now - time)) / WINDOW_MS;
 
 /** A round top for the axis, whose half is round as well. */
 export function roundUp(value) {
-  const power = 10 ** Math.floor(Math.log10(Math.max(value, 2)));
-  return (
-    power *
-    [1, 2, 3, 4, 6, 8, 10].find(
-      (step) => step * power >= Math.max(value, 2) && (step * power) % 2 === 0,
-    )
-  );
+  const least = Math.max(value, 2);
+  const power = 10 ** Math.floor(Math.log10(least));
+  const tops = [1, 2, 3, 4, 6, 8, 10].map((step) => step * power);
+  return tops.find((top) => top >= least && top % 2 === 0);
 }
 
 /** Splits a series where it has no value. Each point is [x, low, high], with y pointing down. */
@@ -28,21 +25,10 @@ export function runsOf(points, now, top, key, keysBelow) {
 }
 
 const highs = (run) => run.map(([x, , high]) => `${x},${high}`).join(" ");
-const lowsBack = (run) =>
-  run
-    .map(([x, low]) => `${x},${low}`)
-    .reverse()
-    .join(" ");
+const lows = (run) => run.map(([x, low]) => `${x},${low}`).join(" ");
+const pathOf = (items, draw) => items.map(draw).join("");
 
-export const line = (runs) => runs.map((run) => `M${highs(run)}h0`).join("");
-export const area = (runs) => runs.map((run) => `M${highs(run)} ${lowsBack(run)}Z`).join("");
-export const dots = (runs) =>
-  runs
-    .flat()
-    .map(([x, , high]) => `M${x},${high}h0`)
-    .join("");
-export const stems = (runs) =>
-  runs
-    .flat()
-    .map(([x, low, high]) => `M${x},${low}V${high}`)
-    .join("");
+export const line = (runs) => pathOf(runs, (run) => `M${highs(run)}h0`);
+export const area = (runs) => pathOf(runs, (run) => `M${highs(run)} ${lows(run.toReversed())}Z`);
+export const dots = (runs) => pathOf(runs.flat(), ([x, , high]) => `M${x},${high}h0`);
+export const stems = (runs) => pathOf(runs.flat(), ([x, low, high]) => `M${x},${low}V${high}`);

@@ -3,7 +3,7 @@
 import { expectFailure, lost, read, request } from "../api.js";
 import { byId, element, iconButton, setText } from "../dom.js";
 import { bytes, count, counted, duration } from "../format.js";
-import { FormDialog } from "../shell/dialog.js";
+import { formDialog } from "../shell/dialog.js";
 
 const NUM_SHOWN = 200;
 const TIERS = { memory: "in memory", disk: "on disk", none: "not computed" };
@@ -47,25 +47,17 @@ function action(iconName, verb, name, work) {
 function newItem(name) {
   const facts = element("span", { class: "faint" });
   const text = element("div", {}, element("bdi", { title: name }, name), facts);
-  const actions = [
-    action("export", "Export", name, download),
-    action("delete", "Delete", name, unpin),
-  ];
-  return { facts, node: element("li", {}, text, actions) };
+  const exporting = action("export", "Export", name, download);
+  const deleting = action("delete", "Delete", name, unpin);
+  return { facts, node: element("li", {}, text, exporting, deleting) };
 }
 
 function describe(pin) {
-  const facts = [
-    counted(pin.tokens, "token"),
-    `${bytes(pin.bytes)} ${TIERS[pin.tier]}`,
-    counted(pin.hits, "hit"),
-  ];
-  if (pin.expires_at) {
-    facts.push(
-      `${duration(1000 * Math.max(Math.round(pin.expires_at - Date.now() / 1000), 1))} left`,
-    );
-  }
-  return facts.join(" · ");
+  const size = `${counted(pin.tokens, "token")} · ${bytes(pin.bytes)} ${TIERS[pin.tier]}`;
+  const facts = `${size} · ${counted(pin.hits, "hit")}`;
+  if (!pin.expires_at) return facts;
+  const secondsLeft = Math.max(Math.round(pin.expires_at - Date.now() / 1000), 1);
+  return `${facts} · ${duration(1000 * secondsLeft)} left`;
 }
 
 export async function refreshPins() {
@@ -88,12 +80,9 @@ export async function refreshPins() {
   else more.remove();
 }
 
-export function startPins() {
-  const dialog = new FormDialog(byId("pin-dialog"), "Computing…", async ({ pin, text }) => {
-    await request("v1/prompts", {
-      body: { name: pin, messages: [{ role: "system", content: text }] },
-    });
-    await refreshPins().catch(expectFailure);
-  });
-  byId("new-pin").addEventListener("click", () => dialog.open());
-}
+const openDialog = formDialog(byId("pin-dialog"), "Computing…", async ({ pin, text }) => {
+  const messages = [{ role: "system", content: text }];
+  await request("v1/prompts", { body: { name: pin, messages } });
+  await refreshPins().catch(expectFailure);
+});
+byId("new-pin").addEventListener("click", openDialog);

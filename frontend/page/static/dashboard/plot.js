@@ -8,10 +8,12 @@ import { area, dots, line, roundUp, runsOf, stems, xOf } from "./paths.js";
 // The paths that draw one series, by their CSS classes.
 const STYLES = { lines: { area, line }, stack: { band: area }, dots: { stems, dots } };
 
+const span = (text = "") => element("span", {}, text);
+
 export class Plot {
   #spec;
   #series;
-  #ticks = [element("span"), element("span")];
+  #ticks = [span(), span()];
   #when = element("span", { class: "when" });
   #cursor = shape("path", { class: "cursor" });
   #pointerX = null;
@@ -29,7 +31,7 @@ export class Plot {
       ),
     }));
     const values = this.#series.map(({ value, label, color }) =>
-      element("li", { class: color }, value, " ", element("span", {}, label)),
+      element("li", { class: color }, value, " ", span(label)),
     );
     const drawing = shape(
       "svg",
@@ -43,13 +45,9 @@ export class Plot {
       this.#series.flatMap(({ paths }) => paths),
       this.#cursor,
     );
-    const ticks = element("div", { class: "ticks" }, this.#ticks, element("span", {}, "0"));
-    const times = element(
-      "div",
-      { class: "times" },
-      element("span", {}, `${WINDOW_MS / 1000} s ago`),
-      element("span", {}, "now"),
-    );
+    const ticks = element("div", { class: "ticks" }, this.#ticks, span("0"));
+    const oldest = `${WINDOW_MS / 1000} s ago`;
+    const times = element("div", { class: "times" }, span(oldest), span("now"));
     this.node = element(
       "section",
       { class: "card plot", "aria-label": spec.title },
@@ -67,9 +65,8 @@ export class Plot {
     this.#ticks.forEach((label, index) => setText(label, tick(top / (index + 1))));
     this.#series.forEach(({ key, paths }, index) => {
       const runs = runsOf(points, now, top, key, style === "stack" ? keys.slice(0, index) : []);
-      Object.values(STYLES[style]).forEach((draw, place) =>
-        paths[place].setAttribute("d", draw(runs)),
-      );
+      const draws = Object.values(STYLES[style]);
+      paths.forEach((path, place) => path.setAttribute("d", draws[place](runs)));
     });
     this.#showValues();
   }
@@ -97,9 +94,7 @@ export class Plot {
       setText(value, point ? this.#spec.format(point[key]) : NONE);
     const ageS = point ? Math.round((this.#now - point.time) / 1000) : 0;
     setText(this.#when, ageS ? `${duration(1000 * ageS)} ago` : "");
-    this.#cursor.setAttribute(
-      "d",
-      point && isPointing ? `M${xOf(point.time, this.#now)},0V100` : "",
-    );
+    const cursor = point && isPointing ? `M${xOf(point.time, this.#now)},0V100` : "";
+    this.#cursor.setAttribute("d", cursor);
   }
 }

@@ -12,30 +12,24 @@ const rows = byId("requests");
 let cursor = 0;
 let cursorOwner = null; // a cursor holds for one run of the server and one key
 
-function number(value, format) {
-  return element("td", { class: "number" }, value === null ? NONE : format(value));
+function numberCells(format, ...values) {
+  return values.map((n) => element("td", { class: "number" }, n === null ? NONE : format(n)));
 }
 
 function row(entry) {
   const tone = entry.status < 400 ? "good" : entry.status === CLIENT_LEFT ? "" : "bad";
-  const status = [entry.status, entry.status === CLIENT_LEFT ? "left" : entry.error]
-    .filter(Boolean)
-    .join(" ");
+  const reason = entry.status === CLIENT_LEFT ? "left" : entry.error;
+  const status = reason ? `${entry.status} ${reason}` : `${entry.status}`;
+  const time = new Date(entry.ts).toLocaleTimeString([], { hourCycle: "h23" });
   const route = [element("span", { class: "faint" }, entry.method), ` ${entry.path}`];
   return element(
     "tr",
     {},
-    element(
-      "td",
-      { class: "faint" },
-      new Date(entry.ts).toLocaleTimeString([], { hourCycle: "h23" }),
-    ),
+    element("td", { class: "faint" }, time),
     element("td", { class: "route", title: `${entry.path}\nid ${entry.id}` }, route),
     element("td", {}, element("span", { class: `tag ${tone}` }, status)),
-    [entry.prompt_tokens, entry.cached_tokens, entry.completion_tokens].map((value) =>
-      number(value, count),
-    ),
-    [entry.ttft_ms, entry.duration_ms].map((value) => number(value, duration)),
+    numberCells(count, entry.prompt_tokens, entry.cached_tokens, entry.completion_tokens),
+    numberCells(duration, entry.ttft_ms, entry.duration_ms),
   );
 }
 

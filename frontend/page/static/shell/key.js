@@ -2,9 +2,9 @@
 
 import { apiKey, read } from "../api.js";
 import { byId } from "../dom.js";
-import { FormDialog } from "./dialog.js";
+import { formDialog } from "./dialog.js";
 
-const dialog = new FormDialog(byId("key-dialog"), "Checking…", async (values) => {
+const openDialog = formDialog(byId("key-dialog"), "Checking…", async (values) => {
   const key = values.key.trim();
   try {
     await read("v1/requests?limit=1", { key }); // which answers while the model loads, too
@@ -18,10 +18,8 @@ const dialog = new FormDialog(byId("key-dialog"), "Checking…", async (values) 
 /** Resolves to whether the user gave a valid key. */
 export function askForKey() {
   byId("change-key").hidden = false;
-  return dialog.open();
+  return openDialog();
 }
 
-export function startKeyDialog() {
-  byId("change-key").hidden = !apiKey.get();
-  byId("change-key").addEventListener("click", askForKey);
-}
+byId("change-key").hidden = !apiKey.get();
+byId("change-key").addEventListener("click", askForKey);

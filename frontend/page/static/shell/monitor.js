@@ -18,6 +18,8 @@ async function poll() {
   for (const listener of listeners) listener({ stats: stats.value, problem });
 }
 
-export function startMonitor() {
-  poll().finally(() => setTimeout(startMonitor, POLL_MS));
+function keepPolling() {
+  poll().finally(() => setTimeout(keepPolling, POLL_MS));
 }
+
+keepPolling();

@@ -17,15 +17,13 @@ function describeLoad({ sequences, throughput }) {
   return `${count(sequences.running)} running · ${rate(throughput.decode_tps)} tokens/s`;
 }
 
-export function startStatus() {
-  let wasLocked = false;
-  onPoll(({ stats, problem }) => {
-    byId("server").dataset.state = !problem ? "ready" : problem.body ? "busy" : "down";
-    setText(byId("banner"), problem ? explain(problem) : "");
-    setText(byId("load"), problem ? "not ready" : describeLoad(stats));
-    if (stats) setText(byId("model"), stats.model.id);
-    const isLocked = problem?.status === 401;
-    if (isLocked && !wasLocked) askForKey();
-    wasLocked = isLocked;
-  });
-}
+let wasLocked = false;
+onPoll(({ stats, problem }) => {
+  byId("server").dataset.state = !problem ? "ready" : problem.body ? "busy" : "down";
+  setText(byId("banner"), problem ? explain(problem) : "");
+  setText(byId("load"), problem ? "not ready" : describeLoad(stats));
+  if (stats) setText(byId("model"), stats.model.id);
+  const isLocked = problem?.status === 401;
+  if (isLocked && !wasLocked) askForKey();
+  wasLocked = isLocked;
+});

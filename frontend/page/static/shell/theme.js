@@ -3,22 +3,20 @@
 import { byId } from "../dom.js";
 import { keptInBrowser } from "../storage.js";
 
-export function startTheme() {
-  const chosen = keptInBrowser("theme", "");
-  const prefersDark = matchMedia("(prefers-color-scheme: dark)");
-  const systemTheme = () => (prefersDark.matches ? "dark" : "light");
-  const theme = () => chosen.get() || systemTheme();
+const chosen = keptInBrowser("theme", "");
+const prefersDark = matchMedia("(prefers-color-scheme: dark)");
+const systemTheme = () => (prefersDark.matches ? "dark" : "light");
+const theme = () => chosen.get() || systemTheme();
 
-  function show() {
-    document.documentElement.style.colorScheme = chosen.get();
-    byId("theme").ariaPressed = theme() === "dark";
-  }
-
-  byId("theme").addEventListener("click", () => {
-    const other = theme() === "dark" ? "light" : "dark";
-    chosen.set(other === systemTheme() ? "" : other);
-    show();
-  });
-  prefersDark.addEventListener("change", show);
-  show();
+function show() {
+  document.documentElement.style.colorScheme = chosen.get();
+  byId("theme").ariaPressed = theme() === "dark";
 }
+
+byId("theme").addEventListener("click", () => {
+  const other = theme() === "dark" ? "light" : "dark";
+  chosen.set(other === systemTheme() ? "" : other);
+  show();
+});
+prefersDark.addEventListener("change", show);
+show();

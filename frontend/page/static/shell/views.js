@@ -13,7 +13,5 @@ function show() {
   }
 }
 
-export function startViews() {
-  addEventListener("hashchange", show);
-  show();
-}
+addEventListener("hashchange", show);
+show();
