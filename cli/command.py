@@ -12,6 +12,10 @@ from .flags import add_serve_flags
 from .plan import add_plan_flags, plan
 from .settings import read_serve_flags
 
+SERVER_COMMANDS = {
+    "serve": ("serve a model over an OpenAI-compatible API", add_serve_flags),
+    "plan": ("say how a model would fit a card, from its config alone", add_plan_flags),
+}
 # Each is a module of clients/, imported only to be run, so that a server's start pays nothing.
 TOOLS = {
     "chat": "talk to a running server, or to one that it starts",
@@ -23,15 +27,9 @@ TOOLS = {
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="stoker", description="An LLM inference server.")
     commands = parser.add_subparsers(dest="command", required=True)
-    summary = "serve a model over an OpenAI-compatible API"
-    # No abbreviations: a new flag could make one ambiguous, and break a command line in use.
-    add_serve_flags(
-        commands.add_parser("serve", help=summary, description=summary, allow_abbrev=False)
-    )
-    summary = "say how a model would fit a card, from its config alone"
-    add_plan_flags(
-        commands.add_parser("plan", help=summary, description=summary, allow_abbrev=False)
-    )
+    for name, (summary, add_flags) in SERVER_COMMANDS.items():
+        # No abbreviations: a new flag could make one ambiguous, and break a command line in use.
+        add_flags(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
     for name, summary in TOOLS.items():
         commands.add_parser(name, help=summary)
     return parser

@@ -1,10 +1,7 @@
 """Turns the flags of `stoker serve` into settings, refusing those that do not go together."""
 
 import argparse
-import inspect
-from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 from ..frontend.http.settings import HttpSettings
 from ..ipc.errors import StartupError
@@ -16,13 +13,12 @@ from ..launcher.topology import Topology
 from . import llama_flags
 from .files import read_api_keys, read_text
 from .flags import DEFAULT_DISK_GB, MAX_PROCESSES
-
-Settings = TypeVar("Settings")
+from .values import from_flags
 
 
 def read_serve_flags(flags: argparse.Namespace) -> ServerSettings:
     model = llama_flags.read_model(flags)
-    return _from_flags(
+    return from_flags(
         ServerSettings,
         flags,
         model=model,
@@ -30,22 +26,14 @@ def read_serve_flags(flags: argparse.Namespace) -> ServerSettings:
         topology=_read_topology(flags),
         workers=_read_workers(flags),
         http=_read_http(flags, model),
-        recovery=_from_flags(RecoverySettings, flags),
+        recovery=from_flags(RecoverySettings, flags),
     )
-
-
-def _from_flags(
-    kind: Callable[..., Settings], flags: argparse.Namespace, **derived: object
-) -> Settings:
-    """Each field that is not among `derived` takes the value of the flag of the same name."""
-    names = inspect.signature(kind).parameters
-    return kind(**{name: getattr(flags, name) for name in names if name in flags} | derived)
 
 
 def _read_http(flags: argparse.Namespace, model: str) -> HttpSettings:
     name = Path(model).name if model.lower().endswith(".gguf") and ":" not in model else model
     is_head = flags.node_rank == 0  # the other nodes serve no HTTP, and need not have these files
-    return _from_flags(
+    return from_flags(
         HttpSettings,
         flags,
         model_name=flags.served_model_name or name,
@@ -60,7 +48,7 @@ def _read_workers(flags: argparse.Namespace) -> WorkerSettings:
         return None if name is None or flags.node_rank else read_text(flag, name)
 
     system_prompt = read("--system-prompt-file", flags.system_prompt_file)
-    return _from_flags(
+    return from_flags(
         WorkerSettings,
         flags,
         engine=_read_engine(flags),
@@ -77,7 +65,7 @@ def _read_engine(flags: argparse.Namespace) -> EngineSettings:
         raise StartupError("--cache-dir is empty; name a folder")
     if flags.cache_disk_gb is not None and flags.cache_dir is None:
         raise StartupError("--cache-disk-gb limits the size of --cache-dir, which is not given")
-    return _from_flags(
+    return from_flags(
         EngineSettings,
         flags,
         model_path="",
@@ -99,7 +87,7 @@ def _read_device(flags: argparse.Namespace) -> Device:
 
 
 def _read_topology(flags: argparse.Namespace) -> Topology:
-    topology = _from_flags(Topology, flags)
+    topology = from_flags(Topology, flags)
     if topology.local_count > MAX_PROCESSES:
         raise StartupError(
             f"--tp-size and --dp-size make {topology.local_count} ranks on this machine; "

@@ -1,15 +1,24 @@
-"""Parses the values of flags."""
+"""Parses the values of flags, and fills settings with them."""
 
 import argparse
 import contextlib
+import inspect
 from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from ..frontend.http.settings import ANY_ORIGIN
 
 AddFlag = Callable[..., object]  # the `add_argument` of a parser or of one of its groups
+Settings = TypeVar("Settings")
 
 DEFAULT_PORTS = {"http": 80, "https": 443}
+
+
+def from_flags(kind: Callable[..., Settings], flags: argparse.Namespace, **given: Any) -> Settings:
+    """Each field that is not `given` takes the value of the flag of the same name."""
+    names = inspect.signature(kind).parameters
+    return kind(**{name: getattr(flags, name) for name in names if name in flags} | given)
 
 
 def whole(lowest: int, highest: int = 2**31 - 1) -> Callable[[str], int]:

@@ -11,17 +11,9 @@ from huggingface_hub import errors
 
 from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Loading
+from . import files
 from .cache import CachedRepo, NotCachedError, OfflineRepo
-from .files import (
-    CONFIG,
-    OLDER_DOCUMENTS,
-    ModelSource,
-    choose_documents,
-    choose_weights,
-    lacks,
-    refuse_adapter,
-    require_tokenizer,
-)
+from .files import CONFIG, OLDER_DOCUMENTS, ModelSource
 from .gguf_names import DEFAULT_TAGS, choose_gguf, gguf_models, split_parts
 from .remote import RemoteRepo
 
@@ -97,15 +89,15 @@ class HubModel:
 
     def _gather_folder(self, source: ModelSource) -> Path:
         if self.with_weights:
-            refuse_adapter(source)
+            files.refuse_adapter(source)
         if (config := source.get(CONFIG)) is None:
             raise self._no_such_model()
         if isinstance(source, RemoteRepo) or (gguf_models(source.names) and not self.with_weights):
             self.check(config.parent)
-        documents = choose_documents(source)
+        documents = files.choose_documents(source)
         if self.with_weights:
-            require_tokenizer(source, documents)
-            choose_weights(source)
+            files.require_tokenizer(source, documents)
+            files.choose_weights(source)
         return config.parent
 
     def _gather_gguf(self, source: ModelSource) -> Path:
@@ -121,7 +113,7 @@ class HubModel:
         paths = []
         for name in split_parts(first):
             if (path := source.get(name)) is None:
-                raise lacks(source, name)
+                raise files.lacks(source, name)
             paths.append(path)
         return paths[0]
 

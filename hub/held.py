@@ -110,7 +110,11 @@ def _lasting_path(origin: Path) -> Path:
 
 
 def _stamp(path: Path, origin: str, is_weights: bool) -> Stamp:
-    status = path.stat()
+    """Its samples tell a model from its fine-tunes without reading gigabytes."""
+    status, digest = path.stat(), hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        for offset in range(0, status.st_size, max(status.st_size // NUM_SAMPLES, SAMPLE_BYTES)):
+            digest.update(os.pread(file.fileno(), SAMPLE_BYTES, offset))
     return Stamp(
         path=str(path),
         origin=origin,
@@ -118,15 +122,5 @@ def _stamp(path: Path, origin: str, is_weights: bool) -> Stamp:
         size=status.st_size,
         modified_ns=status.st_mtime_ns,
         changed_ns=status.st_ctime_ns,
-        samples=_sample(path),
+        samples=digest.hexdigest(),
     )
-
-
-def _sample(path: Path) -> str:
-    """A digest that tells a model from its fine-tunes without reading gigabytes."""
-    digest = hashlib.sha256()
-    with path.open("rb", buffering=0) as file:
-        size = file.seek(0, os.SEEK_END)
-        for offset in range(0, size, max(size // NUM_SAMPLES, SAMPLE_BYTES)):
-            digest.update(os.pread(file.fileno(), SAMPLE_BYTES, offset))
-    return digest.hexdigest()

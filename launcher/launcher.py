@@ -17,7 +17,7 @@ from ..frontend.http.gate import Gate
 from ..hub.find import find_model
 from ..hub.held import hold
 from ..ipc.errors import StartupError
-from ..ipc.lifecycle import Loading, Role
+from ..ipc.lifecycle import Loading
 from .background import BackgroundTasks
 from .log import background_log
 from .nodes.agreement import shared_settings
@@ -53,12 +53,13 @@ class Launcher:
         )
         self._shutdown = shutdown = Shutdown()
         self._tasks = BackgroundTasks(shutdown.stop)
-        self._node = (
-            FollowerNode(settings.topology, shutdown, self._on_restart_order)
-            if settings.topology.node_rank
-            else HeadNode(settings.topology, sockets, shutdown, self._on_loss)
+        topology = settings.topology
+        self._node: HeadNode | FollowerNode = (
+            FollowerNode(topology, shutdown, lambda *order: self._recovery.on_restart_order(*order))
+            if topology.node_rank
+            else HeadNode(topology, sockets, shutdown, lambda *loss: self._recovery.on_loss(*loss))
         )
-        self._recovery = Recovery(
+        self._recovery: Recovery = Recovery(
             settings.recovery, plan, supervisor, self._client.outages, self._node, self._tasks
         )
         self._is_serving = False
@@ -72,11 +73,11 @@ class Launcher:
             return
         settings, client, gate = self._settings, self._client, Gate()
         shutdown, tasks = self._shutdown, self._tasks
-        self._supervisor.watch(partial(tasks.call_from_thread, self._on_loss))
+        self._supervisor.watch(partial(tasks.call_from_thread, self._recovery.on_loss))
         starting = [tasks.start(self._load())]
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(background_log())
-            stack.callback(tasks.start(client.listen(self._on_loss)).cancel)
+            stack.callback(tasks.start(client.listen(self._recovery.on_loss)).cancel)
             url = None
             if self._port is not None:
                 # The cache folder is on a disk, whereas the temporary one may be held in memory.
@@ -107,12 +108,6 @@ class Launcher:
             self._is_leaving = True
         else:
             self._shutdown.on_signal(drains)
-
-    def _on_loss(self, role: Role, how: str) -> None:
-        self._recovery.on_loss(role, how)
-
-    def _on_restart_order(self, replica: int, epoch: int) -> None:
-        self._recovery.on_restart_order(replica, epoch)
 
     async def _load(self) -> None:
         settings, topology = self._settings, self._settings.topology

@@ -36,27 +36,22 @@ class _GroupState:
     stall: StallTimer = field(default_factory=StallTimer)
 
 
+@dataclass
 class Recovery:
     """Node 0 decides on restarts. Other nodes report dead ranks to it, and follow its orders."""
 
-    def __init__(
-        self,
-        settings: RecoverySettings,
-        plan: WorkerPlan,
-        supervisor: Supervisor,
-        outages: Outages,
-        node: HeadNode | FollowerNode,
-        tasks: BackgroundTasks,
-    ) -> None:
-        self._settings = settings
-        self._supervisor = supervisor
-        self._outages = outages
-        self._node = node
-        self._tasks = tasks
-        self._states = [_GroupState(group) for group in plan.restart_groups]
-        self._budget = RestartBudget(settings.max_restarts, settings.restart_window)
-        self._stage: Literal["starting", "serving", "stopping"] = "starting"
-        self._worker_settings: WorkerSettings | None = None
+    _settings: RecoverySettings
+    _plan: WorkerPlan
+    _supervisor: Supervisor
+    _outages: Outages
+    _node: HeadNode | FollowerNode
+    _tasks: BackgroundTasks
+    _stage: Literal["starting", "serving", "stopping"] = "starting"
+    _worker_settings: WorkerSettings | None = None
+
+    def __post_init__(self) -> None:
+        self._states = [_GroupState(group) for group in self._plan.restart_groups]
+        self._budget = RestartBudget(self._settings.max_restarts, self._settings.restart_window)
 
     def configure(self, settings: WorkerSettings) -> None:
         """Sends the workers their settings, which restarted ones will get too."""

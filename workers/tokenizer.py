@@ -65,15 +65,7 @@ def main(child: Child) -> NoReturn:
             )
     converter = Converter(encoder, prompts.renderer, files.tokenizer_json())
     child.announce(ready)
-    _serve(child, inbox, prompts, converter)
 
-
-def _serve(
-    child: Child,
-    inbox: Inbox[Job],
-    prompts: PromptEncoder,
-    converter: Converter,
-) -> NoReturn:
     def answer(request: Job) -> Answer:
         if isinstance(request, Tokenize):
             return prompts.answer(request)
@@ -84,17 +76,18 @@ def _serve(
     while True:
         request = inbox.receive()
         size = num_characters(request)
-        pool: PoolName | None = None
-        if isinstance(request, Tokenize) and _has_grammar(request):
-            pool = "grammar"
-        elif size > MAX_SHORT_CHARACTERS or converter.must_load_for(request):
-            pool = "long" if isinstance(request, Tokenize) else "conversion"
-        pools.start(request, size, pool)
+        pools.start(request, size, _pool_for(request, size, converter))
 
 
-def _has_grammar(request: Tokenize) -> bool:
+def _pool_for(request: Job, size: int, converter: Converter) -> PoolName | None:
+    """None for a request that is quick enough to be answered at once."""
+    is_long = size > MAX_SHORT_CHARACTERS
+    if not isinstance(request, Tokenize):
+        return "conversion" if is_long or converter.must_load_for(request) else None
     tools = request.prompts.tools if isinstance(request.prompts, Chat) else []
-    return request.rules is not None and needs_grammar(request.rules, tools)
+    if request.rules and needs_grammar(request.rules, tools):
+        return "grammar"
+    return "long" if is_long else None
 
 
 if __name__ == "__main__":

@@ -11,10 +11,10 @@ from ...scripts.client.errors import CommandError
 from ...scripts.client.run import run_command
 from ...scripts.load.bench import MIN_REQUESTS, REQUESTS_PER_CLIENT, BenchSettings, run_bench
 from ...scripts.load.files import check_outputs
-from ...scripts.load.report.results import Limits, Load, Measure
+from ...scripts.load.report.results import Limits, Load, Measure, Pace
 from ...scripts.load.workloads.scenarios import Scenario, ScenarioName, Span
 from ...scripts.load.workloads.trace import MAX_TOKENS, Trace, read_trace
-from ..values import between, text, whole
+from ..values import AddFlag, between, from_flags, text, whole
 from .target_flags import MAX_CLIENTS, MAX_COUNT, add_request_flags, add_target_flags, read_target
 
 PROMPT_TOKENS = Span(256, 256)
@@ -50,7 +50,7 @@ def add_bench_flags(parser: argparse.ArgumentParser) -> None:
     add("--html", type=user_path, metavar="FILE", help="write a report with plots")
 
 
-def _add_workload_flags(add: Callable[..., object]) -> None:
+def _add_workload_flags(add: AddFlag) -> None:
     add("--scenario", choices=get_args(ScenarioName), help="(default: random)")
     add(
         "--trace",
@@ -75,14 +75,14 @@ def _add_workload_flags(add: Callable[..., object]) -> None:
     add("--seed", type=whole(0, 2**53), metavar="N", help="(default: a new one each run)")
 
 
-def _add_pace_flags(add: Callable[..., object]) -> None:
+def _add_pace_flags(add: AddFlag) -> None:
     clients, factors = _sweep(whole(1, MAX_CLIENTS)), _sweep(between(0.001, 10**6))
     add("--concurrency", type=clients, metavar="N,...", help="closed-loop clients (default: 1)")
     add("--rate", type=factors, metavar="R,...", help="Poisson arrivals, in requests a second")
     add("--speed", type=factors, metavar="X,...", help="replay a trace's timestamps (default: 1)")
 
 
-def _add_length_flags(add: Callable[..., object]) -> None:
+def _add_length_flags(add: AddFlag) -> None:
     add(
         "--requests",
         type=whole(1, MAX_COUNT),
@@ -108,26 +108,19 @@ def _add_length_flags(add: Callable[..., object]) -> None:
 
 def read_bench_flags(flags: argparse.Namespace) -> BenchSettings:
     check_outputs({"--json": flags.json, "--html": flags.html}, flags.trace)
-    loads = (
-        [Load("concurrency", value) for value in flags.concurrency or []]
-        + [Load("rate", value) for value in flags.rate or []]
-        + [Load("speed", value) for value in flags.speed or []]
-    )
+    loads = [Load(pace, value) for pace in get_args(Pace) for value in getattr(flags, pace) or []]
     workload = _read_trace(flags, is_swept=len(loads) > 1) if flags.trace else _read_scenario(flags)
     is_timed = isinstance(workload, Trace) and workload.has_timestamps
     if flags.speed and not is_timed:
         raise CommandError("--speed needs a --trace with timestamps")
-    return BenchSettings(
+    return from_flags(
+        BenchSettings,
+        flags,
         target=read_target(flags, {"ignore_eos": None if flags.no_ignore_eos else True}),
         workload=workload,
         loads=loads or [Load("speed" if is_timed else "concurrency", 1)],
-        requests=flags.requests,
-        duration=flags.duration,
-        warmup=flags.warmup,
         seed=secrets.randbelow(10**9) if flags.seed is None else flags.seed,
         limits=flags.goodput,
-        json=flags.json,
-        html=flags.html,
     )
 
 

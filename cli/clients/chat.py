@@ -7,7 +7,7 @@ import sys
 from ...scripts.chat.session import ChatSettings, run_chat
 from ...scripts.client.errors import CommandError
 from ...scripts.client.terminal import Terminal
-from ..values import between, or_automatic, text, whole
+from ..values import between, from_flags, or_automatic, text, whole
 from .server_flags import add_model_flags, parse_flags
 from .target_flags import MAX_COUNT, add_target_flags, read_target
 
@@ -20,7 +20,8 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     # An exception, unlike a sudden exit, lets the line editor put the terminal back.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        run_chat(read_chat_flags(flags), terminal)
+        target = read_target(flags, {"temperature": flags.temp, "seed": flags.seed})
+        run_chat(from_flags(ChatSettings, flags, target=target), terminal)
     except CommandError as error:
         terminal.fail(error)
         return 1
@@ -39,18 +40,10 @@ def add_chat_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "-n",
         "--n-predict",
+        dest="max_tokens",
         type=or_automatic("-1", whole(1, MAX_COUNT)),
         metavar="N",
         help="the most tokens in a reply (default: -1, no limit)",
     )
     add("--temp", type=between(0, 2), metavar="T", help="(default: the server's)")
     add("-s", "--seed", type=whole(0, 2**53), metavar="N", help="makes the replies repeatable")
-
-
-def read_chat_flags(flags: argparse.Namespace) -> ChatSettings:
-    return ChatSettings(
-        target=read_target(flags, {"temperature": flags.temp, "seed": flags.seed}),
-        serve_flags=flags.serve_flags,
-        system_prompt=flags.system_prompt,
-        max_tokens=flags.n_predict,
-    )

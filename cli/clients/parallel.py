@@ -1,7 +1,6 @@
 """The flags of `stoker parallel`, which follow those of llama.cpp's `parallel` example."""
 
 import argparse
-from collections.abc import Callable
 
 from ...ipc.files import user_path
 from ...scripts.client.errors import CommandError
@@ -9,7 +8,7 @@ from ...scripts.client.run import run_command
 from ...scripts.load.files import read_lines
 from ...scripts.load.parallel import ParallelSettings, run_parallel
 from ...scripts.load.workloads.questions import QUESTIONS, SYSTEM_PROMPT
-from ..values import between, text, whole
+from ..values import AddFlag, between, text, whole
 from .server_flags import add_model_flags, parse_flags
 from .target_flags import MAX_CLIENTS, MAX_COUNT, add_request_flags, add_target_flags, read_target
 
@@ -28,7 +27,7 @@ def add_parallel_flags(parser: argparse.ArgumentParser) -> None:
     _add_workload_flags(parser.add_argument_group("workload").add_argument)
 
 
-def _add_workload_flags(add: Callable[..., object]) -> None:
+def _add_workload_flags(add: AddFlag) -> None:
     def count(*names: str, lowest: int = 1, highest: int, default: int, help: str) -> None:
         kind = whole(lowest, highest)
         add(*names, type=kind, default=default, metavar="N", help=f"{help} (default: {default})")

@@ -3,17 +3,16 @@
 import argparse
 import contextlib
 import re
-from collections.abc import Callable
 
 from ...ipc.errors import StartupError
 from ..llama_flags import read_model
-from ..values import text
+from ..values import AddFlag, text
 
 SHORT_FLAG = re.compile("-[a-z][a-z-]*")
 EPILOG = "With -m or -hf and no --url, all other flags go to `stoker serve`."
 
 
-def add_model_flags(add: Callable[..., object]) -> None:
+def add_model_flags(add: AddFlag) -> None:
     add(
         "-m",
         "--model",

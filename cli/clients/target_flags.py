@@ -2,7 +2,6 @@
 
 import argparse
 import os
-from collections.abc import Callable
 from typing import Any, get_args
 
 from msgspec import DecodeError, json
@@ -10,14 +9,14 @@ from yarl import URL
 
 from ...scripts.client.client import Endpoint, Target, checked_key
 from ...scripts.client.errors import CommandError
-from ..values import between, text
+from ..values import AddFlag, between, text
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 MAX_CLIENTS = 100_000
 MAX_COUNT = 10**9
 
 
-def add_target_flags(add: Callable[..., object]) -> None:
+def add_target_flags(add: AddFlag) -> None:
     add("--url", type=api_root, help=f"with or without /v1 (default: {DEFAULT_URL})")
     add("--api-key", metavar="KEY", help="sent as a bearer token")
     add("--api-key-env", metavar="NAME", help="take the key from this environment variable")
@@ -30,7 +29,7 @@ def add_target_flags(add: Callable[..., object]) -> None:
     )
 
 
-def add_request_flags(add: Callable[..., object]) -> None:
+def add_request_flags(add: AddFlag) -> None:
     add("--endpoint", choices=get_args(Endpoint), default="chat", help="(default: %(default)s)")
     add(
         "--timeout",

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from ...ipc.errors import StartupError
 from ...ipc.lifecycle import Role
@@ -19,22 +20,16 @@ SECONDS_TO_SAY_HELLO = 10
 log = logging.getLogger(__name__)
 
 
+@dataclass
 class HeadNode:
     """Node 0, which on a single machine has nobody to wait for."""
 
-    def __init__(
-        self,
-        topology: Topology,
-        sockets: Sockets,
-        shutdown: Shutdown,
-        on_loss: Callable[[Role, str], None],
-    ) -> None:
-        self._topology = topology
-        self._sockets = sockets
-        self._shutdown = shutdown
-        self._on_loss = on_loss
-        self._links: dict[int, Link] = {}
-        self._all_joined = asyncio.Event()
+    _topology: Topology
+    _sockets: Sockets
+    _shutdown: Shutdown
+    _on_loss: Callable[[Role, str], None]
+    _links: dict[int, Link] = field(default_factory=dict)  # by node
+    _all_joined: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def join(self, shared: SharedSettings) -> Rendezvous:
         topology, stores = self._topology, self._sockets.stores
@@ -102,25 +97,22 @@ class HeadNode:
         return False
 
 
+@dataclass
 class FollowerNode:
     """Any node but 0. It runs ranks, and does as node 0 says."""
 
-    def __init__(
-        self, topology: Topology, shutdown: Shutdown, on_restart_order: Callable[[int, int], None]
-    ) -> None:
-        self._topology = topology
-        self._shutdown = shutdown
-        self._on_restart_order = on_restart_order
-        self._is_started = False
-        self._link: Link | None = None
-        self._problem = "it did not answer"
+    _topology: Topology
+    _shutdown: Shutdown
+    _on_restart_order: Callable[[int, int], None]
+    _link: Link | None = None
+    _started: asyncio.Future[Rendezvous] = field(default_factory=asyncio.Future)
+    _problem: str = "it did not answer"  # why it has not started yet
 
     async def join(self, shared: SharedSettings) -> Rendezvous:
         topology = self._topology
         assert topology.dist_init_addr is not None
         where = "{} port {}".format(*topology.dist_init_addr)
         log.info("joining node 0 at %s", where)
-        self._started: asyncio.Future[Rendezvous] = asyncio.get_running_loop().create_future()
         self._following = asyncio.create_task(self._follow(shared, *topology.dist_init_addr))
         try:
             return await asyncio.wait_for(asyncio.shield(self._started), topology.dist_timeout)
@@ -132,9 +124,9 @@ class FollowerNode:
 
     def tell(self, message: Lost | Leaving) -> bool:
         """Sends it to node 0. Returns False, having sent nothing, until all nodes have joined."""
-        if self._link is not None and self._is_started:
+        if self._link is not None and self._started.done():
             self._link.send(message)
-        return self._is_started
+        return self._started.done()
 
     def leave(self, failure: BaseException | None) -> None:
         if self._link is not None:
@@ -151,7 +143,6 @@ class FollowerNode:
         if isinstance(message, AllJoined):
             seconds = self._topology.dist_timeout
             self._started.set_result(Rendezvous(first, message.store_ports, own, seconds))
-            self._is_started = True
             while isinstance(message := await link.receive(), Restart):
                 self._on_restart_order(message.replica, message.epoch)
         if not isinstance(message, Stop):

@@ -23,7 +23,12 @@ def read_typed() -> str:
     lines = [_read_line("> ")]
     while lines[-1].endswith("\\"):
         lines[-1:] = lines[-1][:-1], _read_line(". ")
-    return _checked("\n".join(lines))
+    text = "\n".join(lines)
+    try:
+        text.encode()
+    except UnicodeError:
+        raise CommandError(NOT_TEXT) from None
+    return text.replace("\r\n", "\n").strip()
 
 
 def read_piped() -> str:
@@ -41,11 +46,3 @@ def _read_line(prompt: str) -> str:
         return input(prompt)
     print(prompt, end="", file=sys.stderr, flush=True)  # and not among the answers
     return input()
-
-
-def _checked(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeError:
-        raise CommandError(NOT_TEXT) from None
-    return text.replace("\r\n", "\n").strip()

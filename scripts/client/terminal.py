@@ -5,7 +5,7 @@ import math
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import rich.box
@@ -106,8 +106,5 @@ class Terminal:
                 self.note(f"{label}: {status}")
                 printed = now()
 
-        if self._err.is_interactive:
-            with bar:
-                yield advance
-        else:
+        with bar if self._err.is_interactive else nullcontext():
             yield advance

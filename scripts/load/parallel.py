@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..client.client import Client, Target
+from ..client.client import Target
 from ..client.exchange import Message, RequestSpec, message, text_of
 from ..client.own_server import connect_or_start
 from ..client.terminal import Table, Terminal
@@ -33,12 +33,6 @@ class ParallelSettings:
     seed: int
 
 
-async def run_parallel(settings: ParallelSettings, terminal: Terminal) -> bool:
-    """Returns whether every request succeeded."""
-    async with connect_or_start(settings.target, settings.serve_flags, terminal.note) as client:
-        return await _run(settings, client, terminal)
-
-
 def conversations(settings: ParallelSettings) -> Iterator[Conversation]:
     """No question comes again before all have been asked."""
     rng = random.Random(settings.seed)
@@ -54,23 +48,26 @@ def conversations(settings: ParallelSettings) -> Iterator[Conversation]:
         yield [RequestSpec(messages, settings.max_tokens)]
 
 
-async def _run(settings: ParallelSettings, client: Client, terminal: Terminal) -> bool:
+async def run_parallel(settings: ParallelSettings, terminal: Terminal) -> bool:
+    """Returns whether every request succeeded."""
+
     def show(outcome: Outcome) -> None:
         _show_exchange(outcome, f"{len(traffic.exchanges)}/{settings.requests}", terminal)
 
-    terminal.facts([("Server", client.target.url), ("Model", client.model)])
-    traffic = Traffic(client, show)
-    before, after = await server_stats.poll(client), None
-    try:
-        await traffic.closed_loop(conversations(settings), settings.clients)
-        after = before and await server_stats.poll(client)
-    except asyncio.CancelledError:
-        terminal.note("Interrupted.")
-        raise
-    finally:
-        load = Load("concurrency", settings.clients)
-        level = summarize(traffic, load, {}, server_stats.subtract(after, before))
-        _show_totals(level, terminal)
+    async with connect_or_start(settings.target, settings.serve_flags, terminal.note) as client:
+        terminal.facts([("Server", client.target.url), ("Model", client.model)])
+        traffic = Traffic(client, show)
+        before, after = await server_stats.poll(client), None
+        try:
+            await traffic.closed_loop(conversations(settings), settings.clients)
+            after = before and await server_stats.poll(client)
+        except asyncio.CancelledError:
+            terminal.note("Interrupted.")
+            raise
+        finally:
+            load = Load("concurrency", settings.clients)
+            level = summarize(traffic, load, {}, server_stats.subtract(after, before))
+            _show_totals(level, terminal)
     return not level.failed
 
 

@@ -42,15 +42,15 @@ class ParsedStream(TextStream):
 
     def _flush(self, last: FinishedText) -> FinishedText:
         last.text = self._plain_text(self._parser.finish(last.text))
-        last.parts, last.has_calls = self.parts or None, self._parser.has_calls
+        last.parts, last.has_calls = self.parts or None, self._parser.calls.is_whole
         stop_string = self._parser.stops.found or last.stop_string
         if last.reason in ("stop", "length") and stop_string:
             last.reason, last.stop_string = self._stop_reason(), stop_string
         return last
 
     def _stop_reason(self) -> FinishReason:
-        if self._parser.num_calls:
-            return "stop" if self._parser.has_calls else "length"
+        if self._parser.calls.num_calls:
+            return "stop" if self._parser.calls.is_whole else "length"
         return super()._stop_reason()
 
     def _plain_text(self, parts: list[Part]) -> str:

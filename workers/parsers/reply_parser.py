@@ -1,6 +1,6 @@
 """Splits a reply's text into reasoning, text and tool calls as it comes."""
 
-from ...ipc.replies import Markup, Part, ReasoningPart, TextPart
+from ...ipc.replies import Markup, Part, ReasoningPart
 from .calls import CallReader
 from .families import format_named
 from .reasoning import ReasoningReader
@@ -20,21 +20,10 @@ class ReplyParser:
         self.may_stop = True
         self._parts: list[Part] = []
         self._splitting = self.reasoning.read(self._add_reasoning, self._find_stops)
-        self._calls = None
+        self.calls = CallReader(markup.tools, format.make_id, self._parts)
+        self._reading_calls = _read_answer(format, self.calls) if markup.tools else None
         if markup.tools:
             self.markers += format.openers + format.other_markers
-            self._calls = CallReader(markup.tools, format.make_id, self._parts)
-            self._reading_calls = _read_answer(format, self._calls)
-
-    @property
-    def num_calls(self) -> int:
-        """The calls that have begun, finished or not."""
-        return self._calls.num_calls if self._calls else 0
-
-    @property
-    def has_calls(self) -> bool:
-        """Whether there are calls, and the last of them is whole."""
-        return self._calls is not None and self._calls.is_whole
 
     def feed(self, text: str) -> list[Part]:
         self.reasoning.text += text
@@ -46,8 +35,7 @@ class ReplyParser:
     def finish(self, text: str = "") -> list[Part]:
         self.reasoning.is_over = True
         parts = self.feed(text)
-        if self._calls:
-            self._calls.is_over = True
+        self.calls.is_over = True
         self._add_answer(self.stops.held)
         return parts + self._parts
 
@@ -60,11 +48,11 @@ class ReplyParser:
             self._add_answer(self.stops.feed(text) if self.may_stop else text)
 
     def _add_answer(self, text: str) -> None:
-        if self._calls:
-            self._calls.text += text
+        if self._reading_calls:
+            self.calls.text += text
             next(self._reading_calls, None)
-        elif text:
-            self._parts.append(TextPart(text))
+        else:
+            self.calls.add_text(text)
 
 
 def _read_answer(format: ReplyFormat, reader: CallReader) -> Wait[None]:

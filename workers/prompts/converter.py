@@ -1,8 +1,9 @@
 """Converts between text and tokens for clients that want to see the result."""
 
+from dataclasses import dataclass
 from functools import cached_property
 
-from ...ipc.prompts import Convert, Converted, Decode, Encode, Render, Tokenize
+from ...ipc.prompts import Convert, Converted, Decode, Encode, Render
 from ..chat.renderer import ChatRenderer
 from ..tokens.encoder import Encoder
 from ..tokens.vocabulary import Vocabulary
@@ -10,15 +11,13 @@ from ..tokens.vocabulary import Vocabulary
 NO_TEMPLATE = "this model has no chat template"
 
 
+@dataclass
 class Converter:
-    def __init__(
-        self, encoder: Encoder, renderer: ChatRenderer | None, tokenizer_json: str
-    ) -> None:
-        self._encoder = encoder
-        self._renderer = renderer
-        self._tokenizer_json = tokenizer_json
+    encoder: Encoder
+    renderer: ChatRenderer | None
+    tokenizer_json: str
 
-    def must_load_for(self, request: Tokenize | Convert) -> bool:
+    def must_load_for(self, request: Convert) -> bool:
         """Whether the request would build the vocabulary, which is slow and waits for its use."""
         return isinstance(request, Decode) and "_vocabulary" not in vars(self)
 
@@ -26,7 +25,7 @@ class Converter:
         match request:
             case Encode():
                 tokens = [
-                    self._encoder.encode_parts(parts, request.add_special, request.parse_special)
+                    self.encoder.encode_parts(parts, request.add_special, request.parse_special)
                     for parts in request.contents
                 ]
                 return Converted(request.id, tokens=tokens)
@@ -34,11 +33,11 @@ class Converter:
                 pieces = list(map(self._vocabulary.piece, request.tokens))
                 return Converted(request.id, pieces=pieces)
             case Render():
-                if self._renderer is None:
+                if self.renderer is None:
                     raise ValueError(f"{NO_TEMPLATE}; start the server with --chat-template")
-                text = self._encoder.unescape(self._renderer.render(request.chat))
+                text = self.encoder.unescape(self.renderer.render(request.chat))
                 return Converted(request.id, text=text)
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
-        return Vocabulary(self._tokenizer_json)
+        return Vocabulary(self.tokenizer_json)

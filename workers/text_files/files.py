@@ -2,22 +2,19 @@
 
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from ...hub.files import TOKENIZERS
 from ...ipc.errors import StartupError
 from ...ipc.settings import EngineSettings
 from ..tokens.encoder import Encoder
-from . import dummy as dummy
+from . import dummy
 from .documents import Documents
 from .generation_config import GenerationConfig
 from .json_files import TokenizerJsonFile, VocabAndMerges
 from .tekken_file import TekkenFile
 from .template_files import TemplateSources, read_templates
 from .tokenizer_config import TokenizerConfig
-
-if TYPE_CHECKING:
-    from .gguf_text import GgufText
 
 
 class _Reader(Protocol):
@@ -31,24 +28,24 @@ class TextFiles:
 
     def __init__(self, settings: EngineSettings) -> None:
         self._path = Path(settings.model_path)
-        self._gguf: GgufText | None = None
+        self._gguf = None
         if self._path.is_file():
-            from . import gguf_text
+            from .gguf_text import GgufText
 
-            self._gguf = gguf_text.GgufText(self._path)
+            self._gguf = GgufText(self._path)
         self._name = next((name for name in TOKENIZERS if (self._path / name).exists()), None)
         self._is_dummy = settings.dummy_weight and not (self._gguf or self._name)
 
     def encoder(self) -> Encoder:
         if self._is_dummy:
             return Encoder(self.tokenizer_json())
-        return (self._gguf or self._reader(self._config())).encoder()
+        return (self._gguf or self._reader(TokenizerConfig(self._documents))).encoder()
 
     def tokenizer_json(self) -> str:
         """Any model's tokenizer as a tokenizer.json, fit only for decoding."""
         if self._is_dummy:
             return dummy.tokenizer_json(self._vocab_size())
-        return (self._gguf or self._reader(self._config())).tokenizer_json()
+        return (self._gguf or self._reader(TokenizerConfig(self._documents))).tokenizer_json()
 
     def chat_templates(self) -> TemplateSources:
         found = read_templates(self._documents)
@@ -57,7 +54,7 @@ class TextFiles:
 
     def special_tokens(self) -> dict[str, str]:
         """The text of `bos_token` and its like, by name."""
-        config = self._config()
+        config = TokenizerConfig(self._documents)
         if self._name:
             self._reader(config)  # whose file may name some
         return config.special_tokens()
@@ -68,9 +65,6 @@ class TextFiles:
     @cached_property
     def _documents(self) -> Documents:
         return Documents(self._path, self._gguf.documents() if self._gguf else None)
-
-    def _config(self) -> TokenizerConfig:
-        return TokenizerConfig(self._documents)
 
     def _reader(self, config: TokenizerConfig) -> _Reader:
         match self._name:

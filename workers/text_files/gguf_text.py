@@ -100,9 +100,7 @@ class GgufText:
         if keys.model == "gpt2":
             merges = self._section(_Merges).merges
             source = tokens.bpe_json(PRE_TOKENIZERS[keys.pre], merges)
-            tokenizer = JsonTokenizer(source, self._name)
-            tokenizer.opening, tokenizer.closing = tokens.opening, tokens.closing
-            return Encoder(tokenizer, opens_chats=True)
+            return Encoder(JsonTokenizer(source, self._name, tokens.edges), opens_chats=True)
         from ..tokens.sentencepiece_tokenizer import SentencePieceTokenizer
 
         model = _to_sentencepiece(keys, tokens)
@@ -159,7 +157,7 @@ def _to_tokens(keys: _Keys, model_name: str) -> TokenTable:
     bos, eos = keys.bos_token_id, keys.eos_token_id
     opening = [bos] if adds_bos and bos is not None else []
     closing = [eos] if keys.add_eos_token and eos is not None else []
-    return TokenTable(pieces, added, opening, closing, from_gguf=True)
+    return TokenTable(pieces, added, (opening, closing), from_gguf=True)
 
 
 def _to_sentencepiece(keys: _Keys, tokens: TokenTable) -> Any:

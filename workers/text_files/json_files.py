@@ -8,17 +8,14 @@ from ...ipc.errors import StartupError
 from ..tokens.encoder import Encoder
 from ..tokens.json_tokenizer import JsonTokenizer
 from ..tokens.pre_tokenizers import PRE_TOKENIZERS
-from ..tokens.table import BYTE_LEVEL, Spacing, byte_level_steps, sentencepiece_steps
+from ..tokens.table import BYTE_LEVEL, Spacing, TokenId, byte_level_steps, sentencepiece_steps
+from ..tokens.vocabulary import TokenizerModel
 from .documents import Documents
-from .tokenizer_config import AddedToken, TokenId, TokenizerConfig
-
-
-class _Model(Struct):
-    vocab: dict[str, TokenId] | list[tuple[str, float]]
+from .tokenizer_config import AddedToken, TokenizerConfig
 
 
 class _Tokens(Struct):
-    model: _Model
+    model: TokenizerModel
     added_tokens: list[AddedToken] = []
 
 
@@ -40,10 +37,7 @@ class TokenizerJsonFile:
 
     def tokenizer_json(self) -> str:
         file = self._documents.decode(self.NAME, _Tokens)
-        vocab = file.model.vocab
-        if isinstance(vocab, list):
-            vocab = {piece: token for token, (piece, _) in enumerate(vocab)}
-        added = self._config.added_tokens(vocab, file.added_tokens)
+        added = self._config.added_tokens(file.model.ids(), file.added_tokens)
         parts = self._documents.decode(self.NAME, dict[str, Raw])
         if self._config.kind == "Llama":
             parts |= _llama_steps(self._config.llama_spacing())
@@ -73,10 +67,8 @@ class VocabAndMerges:
         lines = self._documents.text("merges.txt").split("\n")
         source = self._describe([each for each in lines if each and each[:8] != "#version"])
         name = f"{self._documents.where(self.NAME)} with merges.txt"
-        tokenizer = JsonTokenizer(json.encode(source).decode(), name)
         ids = {token.content: token.id for token in source["added_tokens"]}
-        tokenizer.opening, tokenizer.closing = self._config.edges(ids)
-        return Encoder(tokenizer)
+        return Encoder(JsonTokenizer(json.encode(source).decode(), name, self._config.edges(ids)))
 
     def _describe(self, merges: list[str]) -> dict[str, Any]:
         vocab = self._documents.decode(self.NAME, dict[str, TokenId])

@@ -5,10 +5,10 @@ from msgspec import Struct
 from ..tokens.encoder import Encoder
 from ..tokens.json_tokenizer import JsonTokenizer
 from ..tokens.pre_tokenizers import PreTokenizer
-from ..tokens.table import TokenTable
+from ..tokens.table import TokenId, TokenTable
 from ..tokens.vocabulary import BYTE_CHARACTERS
 from .documents import Documents
-from .tokenizer_config import AddedToken, TokenId, TokenizerConfig
+from .tokenizer_config import AddedToken, TokenizerConfig
 
 FIRST_CONTROLS = (  # of the files from before they listed their own
     *("<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]"),
@@ -64,9 +64,7 @@ class TekkenFile:
             if word[:cut] in known and word[cut:] in known
         ]
         name = str(self._documents.where(self.NAME))
-        tokenizer = JsonTokenizer(tokens.bpe_json(pre, merges), name)
-        tokenizer.opening, tokenizer.closing = tokens.opening, tokens.closing
-        return Encoder(tokenizer)
+        return Encoder(JsonTokenizer(tokens.bpe_json(pre, merges), name, tokens.edges))
 
     def _read(self) -> tuple[TokenTable, list[str], PreTokenizer]:
         file: _File = self._documents.decode(self.NAME, _File)

@@ -1,20 +1,18 @@
 """Reads tokenizer_config.json and the two files that came before it, as transformers does."""
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any
+from typing import Any
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ...ipc.errors import StartupError
-from ..tokens.table import AddedFlags, Spacing, TokenTable
+from ..tokens.table import AddedFlags, Edges, Spacing, TokenId, TokenTable
 from .documents import Documents
 
-CONFIG, SPECIAL_TOKENS, ADDED_TOKENS = (
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-)
+CONFIG = "tokenizer_config.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
+ADDED_TOKENS = "added_tokens.json"
 NAMES = tuple(f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 
 # The classes of transformers that have rules of their own, with the tokens that they name.
@@ -27,8 +25,6 @@ CLASSES = {
 }
 _USUAL_CLASSES = {"qwen3": "Qwen2", "qwen3_moe": "Qwen2", "gemma3": "Gemma", "gemma3_text": "Gemma"}
 _IMPOSED_CLASSES = {"qwen2": "Qwen2", "mistral": ""}  # whatever the files say
-
-TokenId = Annotated[int, Meta(ge=0, lt=2**24)]
 
 
 class AddedToken(Struct):
@@ -124,10 +120,10 @@ class TokenizerConfig:
             if token.id == len(pieces):
                 pieces.append(token.content)
             added[token.id] = AddedFlags(token.special, token.lstrip, token.rstrip)
-        opening, closing = self.edges({pieces[token]: token for token in added})
-        return TokenTable(pieces, added, opening, closing, num_appended=len(pieces) - len(ids))
+        edges = self.edges({pieces[token]: token for token in added})
+        return TokenTable(pieces, added, edges, num_appended=len(pieces) - len(ids))
 
-    def edges(self, ids: Mapping[str, int]) -> tuple[list[int], list[int]]:
+    def edges(self, ids: Mapping[str, int]) -> Edges:
         """What stands before and after a prompt, if no tokenizer.json says so."""
         named, options = self.special_tokens(), self.options
 

@@ -11,21 +11,21 @@ from typing import Protocol
 
 from .json_tokenizer import JsonTokenizer
 from .prefix_memo import PrefixMemo
+from .table import Edges
 
 TAIL_CHARACTERS = 64  # of a text, whose tokens could depend on what follows
 
 
 class Tokenizer(Protocol):
     controls: list[str]  # the spellings of control tokens
-    opening: list[int]  # BOS, if a prompt begins with one
-    closing: list[int]
+    edges: Edges
 
     def delete_mark(self, mark: str) -> None:
         """Has `encode` delete this text, but only after it has found the added tokens."""
         ...
 
     def encode(self, text: str) -> list[int]:
-        """The text's tokens, without `opening` and `closing`."""
+        """The text's tokens, without the `edges`."""
         ...
 
     def token_id(self, piece: str) -> int | None: ...
@@ -41,7 +41,7 @@ class Encoder:
     def __init__(self, tokenizer: Tokenizer | str, opens_chats: bool = False) -> None:
         """A string is a tokenizer.json. With `opens_chats`, a chat that lacks BOS is given one."""
         if isinstance(tokenizer, str):
-            tokenizer = JsonTokenizer(tokenizer)
+            tokenizer = JsonTokenizer(tokenizer, "tokenizer.json")
         self._tokenizer = tokenizer
         # A mark inside a control token's spelling hides it, and is then deleted, which leaves the
         # spelling to be encoded as text.
@@ -51,9 +51,8 @@ class Encoder:
         self._controls = sorted(tokenizer.controls)
         self._longest_head = max(map(len, self._controls), default=1) - 1
         self._control_firsts = {text[0] for text in self._controls if text[1:]}
-        self._opening, self._closing = tokenizer.opening, tokenizer.closing
-        self._chat_opening = tokenizer.opening if opens_chats else []
-        self._encode_afresh = tokenizer.encode
+        self._opening, self._closing = tokenizer.edges
+        self._chat_opening = self._opening if opens_chats else []
         self._memo = PrefixMemo(tokenizer.encode)
 
     @cached_property
@@ -90,7 +89,7 @@ class Encoder:
             if isinstance(part, int):
                 ids.append(part)
                 continue
-            own = self._encode_afresh(part if parse_special else self.escape(part))
+            own = self._tokenizer.encode(part if parse_special else self.escape(part))
             ids += self._opening + own + self._closing if add_special and not index else own
         return ids
 
@@ -106,9 +105,9 @@ class Encoder:
         self, text: str, sequels: Iterable[str], namespace: str | None
     ) -> list[int]:
         """As `encode_chat`, less the last tokens that any of the sequels would change."""
-        tail = text[-TAIL_CHARACTERS:]
-        alone = self._encode_afresh(tail)
-        num_kept = min(common_length(alone, self._encode_afresh(tail + each)) for each in sequels)
+        tail, encode = text[-TAIL_CHARACTERS:], self._tokenizer.encode
+        alone = encode(tail)
+        num_kept = min(common_length(alone, encode(tail + each)) for each in sequels)
         ids = self.encode_chat(text, namespace)
         return ids[: max(len(ids) - len(alone) + num_kept, 0)]
 

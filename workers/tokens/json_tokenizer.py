@@ -4,11 +4,11 @@ import tokenizers
 from tokenizers import normalizers
 
 from ...ipc.errors import StartupError
-from .table import is_control
+from .table import Edges, is_control
 
 
 class JsonTokenizer:
-    def __init__(self, source: str, name: str = "tokenizer.json") -> None:
+    def __init__(self, source: str, name: str, edges: Edges | None = None) -> None:
         self._tokenizer = tokenizer = load_json(source, name)
         tokenizer.no_truncation()
         tokenizer.no_padding()
@@ -25,8 +25,7 @@ class JsonTokenizer:
         own = [index for index, added in enumerate(sample.special_tokens_mask) if not added]
         if not own:
             raise StartupError(f"{name} is not valid: it has no token for the letter a")
-        self.opening: list[int] = sample.ids[: own[0]]
-        self.closing: list[int] = sample.ids[own[-1] + 1 :]
+        self.edges: Edges = edges or (sample.ids[: own[0]], sample.ids[own[-1] + 1 :])
 
     def delete_mark(self, mark: str) -> None:
         tokenizer = self._tokenizer

@@ -31,7 +31,7 @@ class SentencePieceTokenizer:
         self._tokens = tokens
         self._added = _longest_of(tokens.pieces[token] for token in tokens.added)
         self._mark = ""
-        self.opening, self.closing = tokens.opening, tokens.closing
+        self.edges = tokens.edges
 
     def delete_mark(self, mark: str) -> None:
         self._mark = mark
@@ -39,12 +39,12 @@ class SentencePieceTokenizer:
     def encode(self, text: str) -> list[int]:
         parts = self._added.split(text)  # texts, with an added token between each two
         between = [self._tokens.ids[piece] for piece in parts[1::2]]
-        edges = [_PLAIN, *(self._tokens.added[token] for token in between), _PLAIN]
+        flags = [_PLAIN, *(self._tokens.added[token] for token in between), _PLAIN]
         spaces = string.whitespace if self._tokens.from_gguf else None
         ids: list[int] = []
         for index, part in enumerate(parts[::2]):
-            part = part.lstrip(spaces) if edges[index].rstrip else part
-            part = part.rstrip(spaces) if edges[index + 1].lstrip else part
+            part = part.lstrip(spaces) if flags[index].rstrip else part
+            part = part.rstrip(spaces) if flags[index + 1].lstrip else part
             if part:
                 adds_space = self._spacing.later if index else self._spacing.first
                 adds_space &= self._spacing.doubles or part[0] not in " ▁"

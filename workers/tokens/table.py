@@ -3,14 +3,23 @@
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from msgspec import json
+from msgspec import Meta, json
 
 from .pre_tokenizers import PreTokenizer
 
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+SENTENCEPIECE_DECODERS: list[dict[str, Any]] = [
+    {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+    {"type": "ByteFallback"},
+    {"type": "Fuse"},
+    {"type": "Strip", "content": " ", "start": 1, "stop": 0},  # the leading space
+]
 _BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # with ASCII's bars, or full-width ones
+
+TokenId = Annotated[int, Meta(ge=0, lt=2**24)]
+Edges = tuple[list[int], list[int]]  # the tokens before a prompt, such as BOS, and those after it
 
 
 def is_control(spelling: str, is_special: bool) -> bool:
@@ -25,13 +34,7 @@ def byte_level_steps(patterns: list[str], to_bytes: dict[str, Any] = BYTE_LEVEL)
 
 
 def sentencepiece_steps(adds_leading_space: bool) -> dict[str, Any]:
-    steps: list[dict[str, Any]] = [
-        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
-        {"type": "ByteFallback"},
-        {"type": "Fuse"},
-    ]
-    if adds_leading_space:
-        steps.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    steps = SENTENCEPIECE_DECODERS if adds_leading_space else SENTENCEPIECE_DECODERS[:-1]
     return {
         "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
         "decoder": {"type": "Sequence", "decoders": steps},
@@ -62,8 +65,7 @@ class AddedFlags(NamedTuple):
 class TokenTable:
     pieces: list[str]  # by id; empty where an id only pads the vocabulary
     added: dict[int, AddedFlags]
-    opening: list[int]  # around a prompt
-    closing: list[int]
+    edges: Edges
     num_appended: int = 0  # of the last pieces, which are only added tokens
     from_gguf: bool = False  # then added tokens skip the decoder, and strip only ASCII's spaces
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from ...ipc.errors import StartupError
 from .json_tokenizer import load_json
-from .table import is_control
+from .table import SENTENCEPIECE_DECODERS, TokenId, is_control
 
 
 def _byte_characters() -> list[str]:
@@ -21,13 +21,7 @@ def _byte_characters() -> list[str]:
 BYTE_CHARACTERS = _byte_characters()
 _BYTE_OF_CHARACTER = {character: byte for byte, character in enumerate(BYTE_CHARACTERS)}
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_SENTENCEPIECE_STEPS: dict[str, dict[str, Any]] = {
-    "Metaspace": {"replacement": "▁"},
-    "Replace": {"pattern": {"String": "▁"}, "content": " "},
-    "ByteFallback": {},
-    "Fuse": {},
-    "Strip": {"content": " ", "start": 1, "stop": 0},
-}
+_SENTENCEPIECE_STEPS = [*SENTENCEPIECE_DECODERS, {"type": "Metaspace", "replacement": "▁"}]
 
 
 class _AddedToken(Struct):
@@ -38,12 +32,19 @@ class _AddedToken(Struct):
     verbatim: bool = False  # our own field: it skips the decoder
 
 
-class _Model(Struct):
-    vocab: dict[str, int] | list[tuple[str, float]]
+class TokenizerModel(Struct):
+    """The `model` of a tokenizer.json. A Unigram model lists its pieces, with their scores."""
+
+    vocab: dict[str, TokenId] | list[tuple[str, float]]
+
+    def ids(self) -> dict[str, int]:
+        if isinstance(self.vocab, dict):
+            return self.vocab
+        return {piece: token for token, (piece, _) in enumerate(self.vocab)}
 
 
 class _TokenizerFile(Struct):
-    model: _Model
+    model: TokenizerModel
     normalizer: dict[str, Any] | None = None
     decoder: dict[str, Any] | None = None
     added_tokens: list[_AddedToken] = []
@@ -55,9 +56,7 @@ class Vocabulary:
             file = msgspec.json.decode(tokenizer_json, type=_TokenizerFile)
         except msgspec.DecodeError as error:
             raise StartupError(f"tokenizer.json is not valid: {error}") from None
-        vocab = file.model.vocab
-        if isinstance(vocab, list):
-            vocab = {piece: token for token, (piece, _) in enumerate(vocab)}
+        vocab = file.model.ids()
         decoder = file.decoder or {"type": "none"}
         steps = {step["type"]: step for step in decoder.get("decoders", [decoder])}
         to_bytes = _choose_decoding(steps)
@@ -107,8 +106,7 @@ def _choose_decoding(steps: dict[str, dict[str, Any]]) -> Callable[[str], bytes]
 
 
 def _is_usual(step: dict[str, Any]) -> bool:
-    usual = _SENTENCEPIECE_STEPS.get(step["type"])
-    return usual is not None and usual.items() <= step.items()
+    return any(usual.items() <= step.items() for usual in _SENTENCEPIECE_STEPS)
 
 
 def _from_byte_level(piece: str) -> bytes:

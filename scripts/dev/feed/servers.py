@@ -16,9 +16,9 @@ from . import OUTPUT_LENGTH, instant
 def run_stoker(port: int, folder: str) -> None:
     flags = ["serve", "--model", folder, "--dummy-weight", "--port", str(port)]
     settings = read_serve_flags(build_parser().parse_args(flags))
-    layout = plan_workers(settings)
-    schedulers = [dataclasses.replace(each, module=instant.__name__) for each in layout.schedulers]
-    serve(settings, dataclasses.replace(layout, schedulers=schedulers))
+    plan = plan_workers(settings)
+    schedulers = [dataclasses.replace(each, module=instant.__name__) for each in plan.schedulers]
+    serve(settings, dataclasses.replace(plan, schedulers=schedulers))
 
 
 def run_bare(port: int, chunk: bytes) -> None:

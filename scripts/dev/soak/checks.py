@@ -79,12 +79,8 @@ def _accounts(found: Findings) -> Verdict:
     completed, aborted = (new[name] - old[name] for name in ("completed", "aborted"))
     if completed + aborted != len(accepted) or completed < statuses[200]:
         problems.append(f"{completed} completed and {aborted} aborted, but listed are {statuses}")
-    figures = ", ".join(
-        f"{expected[total]:,} {name}"
-        for name, total in zip(
-            ("prompt tokens", "of them cached", "generated"), TOTALS, strict=True
-        )
-    )
+    prompt, cached, generated = (expected[total] for total in TOTALS)
+    figures = f"{prompt:,} prompt tokens, {cached:,} of them cached, {generated:,} generated"
     return Verdict("Accounts", figures, problems)
 
 

@@ -8,12 +8,13 @@ from ..workloads.scenarios import Scenario
 
 VERSION = 1
 
+Pace = Literal["concurrency", "rate", "speed"]
 Measure = Literal["ttft", "gap", "tpot", "latency"]
 Limits = dict[Measure, float]  # in milliseconds
 
 
 class Load(Struct, frozen=True):
-    kind: Literal["concurrency", "rate", "speed"]
+    kind: Pace
     value: float
 
     def __str__(self) -> str:

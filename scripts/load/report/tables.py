@@ -86,13 +86,13 @@ def sweep_table(levels: list[Level]) -> Table:
     return Table(head, [row(level) for level in levels])
 
 
-def _totals_column(account: LevelTotals) -> dict[str, float | None]:
+def _totals_column(totals: LevelTotals) -> dict[str, float | None]:
     return {
-        "Completed requests": account.requests,
-        "Prompt tokens": account.prompt_tokens,
-        "  of them cached": account.cached_tokens,
-        "Output tokens": account.output_tokens,
-        "Mean time to first token, ms": account.mean_ttft_ms,
-        "  of it in the queue": account.mean_queue_ms,
-        "Decode tokens/s of one stream": account.decode_tokens_per_second,
+        "Completed requests": totals.requests,
+        "Prompt tokens": totals.prompt_tokens,
+        "  of them cached": totals.cached_tokens,
+        "Output tokens": totals.output_tokens,
+        "Mean time to first token, ms": totals.mean_ttft_ms,
+        "  of it in the queue": totals.mean_queue_ms,
+        "Decode tokens/s of one stream": totals.decode_tokens_per_second,
     }

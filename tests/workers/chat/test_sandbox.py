@@ -149,7 +149,7 @@ def test_a_control_token_that_sentencepiece_has_as_a_symbol_stays_text():
         model.pieces.add(piece=piece, type=kind)
     model.normalizer_spec.add_dummy_prefix = False
     tokens, spacing = (
-        TokenTable(pieces, {1: AddedFlags(special=True)}, [], []),
+        TokenTable(pieces, {1: AddedFlags(special=True)}, ([], [])),
         Spacing(False, False, False),
     )
     encoder = Encoder(SentencePieceTokenizer(model, tokens, "tokenizer.model", spacing))

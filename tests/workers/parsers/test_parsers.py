@@ -107,7 +107,7 @@ def parse(markup, pieces, stop=()):
     parts = [part for piece in pieces for part in parser.feed(piece)] + parser.finish()
     assert all(isinstance(part, CallPart) or part.text for part in parts)
     plain = {TextPart: lambda p: p.text, CallPart: lambda p: (p.name, p.arguments)}
-    return [plain.get(type(p), lambda p: p)(p) for p in join_parts(parts)], parser.has_calls
+    return [plain.get(type(p), lambda p: p)(p) for p in join_parts(parts)], parser.calls.is_whole
 
 
 def is_json(text):
