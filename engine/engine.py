@@ -10,18 +10,18 @@ from typing import NoReturn
 
 from ..ipc.calls import Call, CallAnswer, Wake
 from ..ipc.sampling import Grammar, Sampling
-from ..ipc.sequences import Abort, Generate, ReplicaStatus, Report, StepOutput
+from ..ipc.sequences import Abort, Generate, ReplicaStatus, ReportStatus, StepOutput
 from .cache.keys import digest
 from .cache.lease import ComputedPrefix
 from .cache.loader import Loader
 from .cache.pins.calls import CallHandler
 from .cache.pins.maintenance import PinMaintenance
+from .cache.pins.placer import PinPlacer
 from .cache.pins.registry import PinRegistry
-from .cache.pins.store import PinStore
 from .cache.prefix_cache import PrefixCache
 from .cache.saver import Saver
 from .cache.tier import BlockMatch
-from .cache.tiers.disk.model import KvModel
+from .cache.tiers.disk.identity import KvIdentity
 from .cache.tiers.disk.tier import DiskOptions, DiskTier
 from .cache.tiers.disk.transfer import KvTransfer
 from .scheduler.admission import AdmissionController
@@ -37,7 +37,7 @@ from .speculation.proposer import MakeProposer
 from .step import Runner, is_out_of_memory
 from .tasks import TaskLoop
 
-Message = Generate | Abort | Report | Call | Wake
+Message = Generate | Abort | ReportStatus | Call | Wake
 Receive = Callable[[bool], list[Message]]
 
 _NOTHING = StepOutput()
@@ -53,7 +53,7 @@ class EngineContext:
     make_proposer: MakeProposer = NgramProposer
     replica: int = 0
     is_only_rank: bool = False  # so no other is left waiting when a step fails here
-    model: KvModel | None = None
+    identity: KvIdentity | None = None
     disk: DiskOptions | None = None
     transfers: Executor = field(default_factory=lambda: ThreadPoolExecutor(2, "transfer"))
     clock: Callable[[], float] = time.time
@@ -64,8 +64,8 @@ class Engine:
 
     def __init__(self, runner: Runner, context: EngineContext | None = None) -> None:
         self.context = context = context or EngineContext()
-        info, model = runner.info, context.model
-        token_bytes = model.token_bytes if model else 1
+        info, identity = runner.info, context.identity
+        token_bytes = identity.token_bytes if identity else 1
         self.tasks = tasks = TaskLoop(context.wake)
 
         saver = Saver(info.page_size, token_bytes, tasks)
@@ -74,10 +74,10 @@ class Engine:
         self.cache = cache = PrefixCache(info.num_pages, info.page_size, saver, disk, context.clock)
 
         self.pins = pins = PinRegistry(cache)
-        store = PinStore(cache, pins, disk, self._compute)
-        self._maintenance = PinMaintenance(store, pins, disk, tasks)
-        transfer = KvTransfer(model, saver, context.transfers) if model else None
-        self._calls = CallHandler(info, token_bytes, cache, pins, store, transfer, context.clock)
+        placer = PinPlacer(cache, pins, disk, self._compute)
+        self._maintenance = PinMaintenance(placer, pins, disk, tasks)
+        transfer = KvTransfer(identity, saver, context.transfers) if identity else None
+        self._calls = CallHandler(info, token_bytes, cache, pins, placer, transfer, context.clock)
 
         self.admission = admission = AdmissionController(cache, loader, pins, info.num_slots)
         self._processor = processor = OutputProcessor(admission, info.context_length)
@@ -118,7 +118,7 @@ class Engine:
         elif isinstance(message, Abort):
             self._processor.abort(message.ids, output)
             self._grammar_queue.poll(output)
-        elif isinstance(message, Report):
+        elif isinstance(message, ReportStatus):
             return StepOutput(status=self.status())
         elif not isinstance(message, Wake):
             self.tasks.spawn(self._answer(message))
@@ -234,7 +234,7 @@ def _sleep(engine: Engine, receive: Receive) -> list[Message]:
         alarm.cancel()
 
 
-def drain(
+def run_to_completion(
     runner: Runner, requests: list[Generate], compile: Compile | None = None
 ) -> Iterator[StepOutput]:
     """Run `requests` until they finish, starting from an empty cache."""

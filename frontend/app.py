@@ -16,7 +16,7 @@ from .client.client import EngineClient
 from .errors import ApiError
 from .http.bodies import limit_bodies
 from .http.connections import Connections, track_requests
-from .http.gate import Gate
+from .http.gate import DrainGate
 from .http.listener import listen
 from .http.origins import Origins
 from .http.queueing import QUEUE, RequestQueue
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 @contextlib.asynccontextmanager
 async def serve_http(
-    port: socket.socket, client: EngineClient, gate: Gate, settings: HttpSettings
+    port: socket.socket, client: EngineClient, gate: DrainGate, settings: HttpSettings
 ) -> AsyncIterator[str]:
     """Answers requests on a listening socket until the block ends. Yields the server's URL."""
     host, number = port.getsockname()[:2]
@@ -51,7 +51,7 @@ async def serve_http(
 
 
 def create_app(
-    client: EngineClient, gate: Gate, settings: HttpSettings, is_loopback: bool
+    client: EngineClient, gate: DrainGate, settings: HttpSettings, is_loopback: bool
 ) -> web.Application:
     apis = [kind(client, settings) for kind in APIS]
     max_running = settings.max_running_requests * client.num_replicas
@@ -74,7 +74,7 @@ def create_app(
     return app
 
 
-async def _health(client: EngineClient, gate: Gate, _: web.Request) -> web.Response:
+async def _health(client: EngineClient, gate: DrainGate, _: web.Request) -> web.Response:
     try:
         client.model()
         gate.check()

@@ -113,7 +113,7 @@ class HubModel:
         paths = []
         for name in split_parts(first):
             if (path := source.get(name)) is None:
-                raise files.lacks(source, name)
+                raise files.missing_file_error(source, name)
             paths.append(path)
         return paths[0]
 

@@ -71,9 +71,9 @@ def choose_documents(source: ModelSource) -> list[str]:
 
 def require_tokenizer(source: ModelSource, documents: list[str]) -> None:
     if not set(TOKENIZERS) & set(documents):
-        raise lacks(source, " or ".join(TOKENIZERS))
+        raise missing_file_error(source, " or ".join(TOKENIZERS))
     if "vocab.json" in documents and MERGES not in documents:
-        raise lacks(source, f"{MERGES} beside its vocab.json")
+        raise missing_file_error(source, f"{MERGES} beside its vocab.json")
 
 
 def choose_weights(source: ModelSource) -> tuple[list[str], list[str]]:
@@ -96,7 +96,7 @@ def choose_weights(source: ModelSource) -> tuple[list[str], list[str]]:
     hint = "weights in other formats are not loaded"
     if others:
         hint = f"without one it is not certain that {others[0]} is the model"
-    raise lacks(source, f"{' or '.join(choices)}; {hint}")
+    raise missing_file_error(source, f"{' or '.join(choices)}; {hint}")
 
 
 def refuse_adapter(source: ModelSource) -> None:
@@ -108,7 +108,7 @@ def refuse_adapter(source: ModelSource) -> None:
         )
 
 
-def lacks(source: ModelSource, what: str) -> StartupError:
+def missing_file_error(source: ModelSource, what: str) -> StartupError:
     return StartupError(f"{source} cannot be served: it has no {what}")
 
 
@@ -148,7 +148,7 @@ def _shards(source: ModelSource, index: Path) -> list[str]:
     shards = sorted({_inside(name, str(index)) for name in places.values()})
     for name in shards:
         if not source.get(name):
-            raise lacks(source, f"{name}, which {index.name} names")
+            raise missing_file_error(source, f"{name}, which {index.name} names")
     return shards
 
 

@@ -1,7 +1,7 @@
 """Calls from the frontend to a scheduler about its cache.
 
 A call goes to the scheduler's inbox. Exactly one answer with its `id` comes straight to the
-frontend's: the one that its docstring names, or `Declined`. Calls overlap, are answered in any
+frontend's: the one that its docstring names, or `CallRefused`. Calls overlap, are answered in any
 order and cannot be aborted, so the frontend has at most one open for any one pin's name.
 
 Restarts. The calls that a dead scheduler left open go to the next, so each must bear repeating.
@@ -11,9 +11,9 @@ streams that file from or to its client on a thread, and deletes it once the ans
 A slot's file is the exception: it is read where it lies.
 
 Replicas. Each has its own pool and its own part of the cache folder, and none reads another's KV.
-So the frontend sends every call but `Export` and `Store` to all, and any replica can serve any pin.
-If one declines a `Pin` that another took, the frontend sends `Unpin` to all. Listed pins are merged
-by name, with their hits summed. `Export` goes to any one. Replica 0 records the pins on disk and
+So the frontend sends every call but the two exports to all, and any replica can serve any pin.
+If one refuses a `Pin` that another took, the frontend sends `Unpin` to all. Listed pins are merged
+by name, with their hits summed. `ExportPin` goes to any one. Replica 0 records the pins on disk and
 all replicas read those records when they start, so the number of replicas may change.
 """
 
@@ -25,7 +25,7 @@ CallId = int
 
 # memory: held in the pool. disk: read back when a request needs it. none: a request needed the
 # whole pool, or the file was lost; it is computed again by itself or by the next request.
-Tier = Literal["memory", "disk", "none"]
+PinLocation = Literal["memory", "disk", "none"]
 
 
 class Prepare(Struct, tag=True):
@@ -51,9 +51,9 @@ class _InNamespace(Struct, tag=True, kw_only=True):
 class Pin(_InNamespace, kw_only=True):
     """Compute a prefix and keep it. `Pinned` comes once it is computed and, if it can be, on disk.
 
-    It replaces a pin of the same namespace and name, which stays as it was if this is declined.
+    It replaces a pin of the same namespace and name, which stays as it was if this is refused.
     Pins hold at most half of the pool that the system prompt leaves. Past that they live on disk,
-    or are declined as "no_room".
+    or are refused as "no_room".
     """
 
     name: str  # any text
@@ -74,7 +74,7 @@ class ListPins(_InNamespace, kw_only=True):
     """Answered by `PinList`."""
 
 
-class Export(_InNamespace, kw_only=True):
+class ExportPin(_InNamespace, kw_only=True):
     """Write a pin to a new KV file. It is whole at `Done`, and may be partly there otherwise."""
 
     name: str
@@ -82,16 +82,16 @@ class Export(_InNamespace, kw_only=True):
     user: str = ""
 
 
-class Store(_InNamespace, kw_only=True):
-    """As `Export`, for tokens that no pin holds. What the cache lacks of them is computed."""
+class ExportTokens(_InNamespace, kw_only=True):
+    """As `ExportPin`, for tokens that no pin holds. What the cache lacks of them is computed."""
 
     tokens: list[int]
     path: str
     user: str = ""
 
 
-class Restore(_InNamespace, kw_only=True):
-    """Put a KV file into the cache, unpinned, checked as for `Pin`. Answered by `Restored`."""
+class ImportKv(_InNamespace, kw_only=True):
+    """Put a KV file into the cache, unpinned, checked as for `Pin`. Answered by `Imported`."""
 
     path: str
     user: str = ""
@@ -111,7 +111,7 @@ class PinInfo(Struct, kw_only=True):
     name: str
     num_tokens: int
     num_bytes: int  # of its KV, counting what it shares with other pins
-    tier: Tier
+    tier: PinLocation
     on_disk: bool  # whether its KV outlives the process; False after a failed write
     hits: int  # sequences since the server started whose prompts began with all of it
     created_at: float  # Unix time
@@ -134,12 +134,12 @@ class PinList(Struct, tag=True):
     pins: list[PinInfo]  # sorted by name
 
 
-class Restored(Struct, tag=True):
+class Imported(Struct, tag=True):
     id: CallId
     tokens: list[int]
 
 
-class Declined(Struct, tag=True):
+class CallRefused(Struct, tag=True):
     """invalid: the prompt is empty or too long, or the file cannot be used. not_found: no such pin.
     no_room: neither the pool nor the disk can take it. failed: the fault is the server's.
     """
@@ -153,5 +153,5 @@ class Wake(Struct, tag=True):
     """From a scheduler's own threads to its inbox: file work has ended. It has no answer."""
 
 
-Call = Prepare | Pin | Unpin | ListPins | Export | Store | Restore | SaveCache
-CallAnswer = Done | Pinned | PinList | Restored | Declined
+Call = Prepare | Pin | Unpin | ListPins | ExportPin | ExportTokens | ImportKv | SaveCache
+CallAnswer = Done | Pinned | PinList | Imported | CallRefused

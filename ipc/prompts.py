@@ -1,4 +1,4 @@
-"""Messages to and from a tokenizer. Each question gets exactly one answer, or `Refused`."""
+"""Messages to and from a tokenizer. Each question gets exactly one answer, or `PromptRefused`."""
 
 from typing import NotRequired, TypedDict
 
@@ -45,7 +45,7 @@ class Chat(Struct, kw_only=True):
     is_prefix: bool = False  # encode just what every conversation that continues it begins with
 
 
-class Tokenize(Struct, tag=True):
+class PreparePrompt(Struct, tag=True):
     """Answered by `Tokenized` or `TooLong`."""
 
     id: int
@@ -70,7 +70,7 @@ class TooLong(Struct, tag=True):
     min_num_tokens: int
 
 
-class Encode(Struct, tag=True):
+class EncodeText(Struct, tag=True):
     """Answered by `Converted.tokens`: a list for each content, whose own ids pass through."""
 
     id: int
@@ -100,23 +100,23 @@ class Converted(Struct, tag=True):
     text: str = ""
 
 
-class Refused(Struct, tag=True):
+class PromptRefused(Struct, tag=True):
     id: int
     message: str
     field: str | None = None  # the one at fault, if it is not the prompt
 
 
-Convert = Encode | Decode | Render
+Convert = EncodeText | Decode | Render
 
 
-def num_characters(job: Tokenize | Convert) -> int:
+def num_characters(job: PreparePrompt | Convert) -> int:
     """The size of a job, by which the tokenizers' work is shared out. A token counts as one."""
     match job:
-        case Tokenize(prompts=list(texts)):
+        case PreparePrompt(prompts=list(texts)):
             return sum(map(len, texts))
-        case Tokenize(prompts=chat) | Render(chat=chat):
+        case PreparePrompt(prompts=chat) | Render(chat=chat):
             return len(msgpack.encode(chat))
-        case Encode():
+        case EncodeText():
             parts = (part for content in job.contents for part in content)
             return sum(max(len(p), CHARACTERS_A_TEXT) if isinstance(p, str) else 1 for p in parts)
         case Decode():

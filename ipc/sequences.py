@@ -60,7 +60,7 @@ class Abort(Struct, tag=True):
     ids: list[SequenceId]
 
 
-class Report(Struct, tag=True):
+class ReportStatus(Struct, tag=True):
     """Frontend to scheduler: send your status, changed or not."""
 
 
@@ -81,7 +81,7 @@ class Finished(Struct, array_like=True):
     is_invalid: bool = False  # the error is the request's own, so sending it again cannot help
 
 
-class Launched(Struct, array_like=True):
+class Started(Struct, array_like=True):
     """A sequence has left the queue. Comes once, with the output of its first step."""
 
     id: SequenceId
@@ -119,7 +119,7 @@ class ReplicaStatus(Struct, frozen=True, kw_only=True):
 class StepOutput(Struct, tag=True, kw_only=True):
     """Scheduler to detokenizer: all that one step produced, to be read in field order."""
 
-    launched: list[Launched] = []
+    started: list[Started] = []
     progress: list[tuple[SequenceId, int]] = []  # tokens computed of prompts that are not yet whole
     prefilled: list[Prefilled] = []
     drafted: list[tuple[SequenceId, int]] = []  # draft tokens that were checked, right or wrong

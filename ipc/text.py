@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from .replies import Part
-from .sequences import FinishReason, Launched, ReplicaStatus, SequenceId
+from .sequences import FinishReason, ReplicaStatus, SequenceId, Started
 
 
 class TokenLogprobs(Struct, array_like=True):
@@ -39,7 +39,7 @@ class FinishedText(Struct, array_like=True):
 class StepText(Struct, tag=True):
     """`StepOutput` with its text: all that one step produced, to be read in field order."""
 
-    launched: list[Launched] = []
+    started: list[Started] = []
     progress: list[tuple[SequenceId, int]] = []  # tokens computed of prompts that are not yet whole
     prefilled: list[PrefilledText] = []
     ids: list[SequenceId] = []  # one for each token, even if it has no text to show

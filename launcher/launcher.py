@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from ..frontend.app import serve_http
 from ..frontend.client.client import EngineClient
-from ..frontend.http.gate import Gate
+from ..frontend.http.gate import DrainGate
 from ..hub.find import find_model
-from ..hub.held import hold
+from ..hub.snapshot import snapshot_files
 from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Loading
 from .background import BackgroundTasks
@@ -71,7 +71,7 @@ class Launcher:
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         if early_signals:
             return
-        settings, client, gate = self._settings, self._client, Gate()
+        settings, client, gate = self._settings, self._client, DrainGate()
         shutdown, tasks = self._shutdown, self._tasks
         self._supervisor.watch(partial(tasks.call_from_thread, self._recovery.on_loss))
         starting = [tasks.start(self._load())]
@@ -118,7 +118,7 @@ class Launcher:
             find_model, settings.model, with_weights, report, check_config, settings.revision
         )
         engine = replace(settings.engine, model_path=str(path))
-        engine = await self._tasks.in_thread(hold, engine, self._supervisor.directory)
+        engine = await self._tasks.in_thread(snapshot_files, engine, self._supervisor.directory)
         rendezvous = None
         if topology.tp_size > 1:
             on_loading(Loading("joining the ranks"))

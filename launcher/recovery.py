@@ -9,7 +9,7 @@ from typing import Literal, NoReturn
 from msgspec.structs import replace
 
 from ..frontend.client.outages import Outages
-from ..hub.held import find_change
+from ..hub.snapshot import find_change
 from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Role, WorkerSettings
 from .background import BackgroundTasks
@@ -137,7 +137,7 @@ class Recovery:
         if (num_tokens := outages.pool_tokens(group.inbox)) and not state.num_failed_starts:
             # The memory that is free has changed, but what was admitted must still fit.
             settings = replace(settings, engine=replace(settings.engine, num_tokens=num_tokens))
-        outages.expect(group.inbox, group.names, state.epoch)
+        outages.begin_epoch(group.inbox, group.names, state.epoch)
         self._supervisor.restart(group.names, state.epoch, settings)
         if group.replica is not None and isinstance(self._node, HeadNode):
             self._node.restart(group.replica, state.epoch)
@@ -162,7 +162,7 @@ class Recovery:
         outages = self._outages
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            heard = outages.take_heard()
+            responsive = outages.pop_responsive_workers()
             for state in self._states:
                 group, stall = state.group, state.stall
                 if state.is_loading:
@@ -172,7 +172,7 @@ class Recovery:
                         self._replace(state, f"{group.description} {how}")
                     continue
                 has_work = outages.has_work(group.inbox)
-                if stall.tick(TICK_SECONDS, has_work, was_heard=group.inbox in heard):
+                if stall.tick(TICK_SECONDS, has_work, was_heard=group.inbox in responsive):
                     outages.probe(group.inbox)
                 if stall.seconds >= timeout:
                     how = f"made no progress within --stall-timeout ({timeout} s)"

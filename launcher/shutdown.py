@@ -6,7 +6,7 @@ from collections.abc import Awaitable
 from typing import Any, TypeVar
 
 from ..frontend.client.client import EngineClient
-from ..frontend.http.gate import Gate
+from ..frontend.http.gate import DrainGate
 
 SECONDS_TO_SAVE = 600  # the cache, after which a scheduler is taken to be stuck
 
@@ -47,7 +47,7 @@ class Shutdown:
             self._stop_now.set_result(None)
         self._begin(drains=False)
 
-    async def drain(self, gate: Gate, seconds: int) -> None:
+    async def drain(self, gate: DrainGate, seconds: int) -> None:
         if not (self._drains and seconds and gate.num_open) or self._stop_now.done():
             return
         log.info(

@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from msgspec import json
 
-from ..hub.held import find_change, with_original_paths
+from ..hub.snapshot import find_change, with_original_paths
 from ..ipc.channels import FRONTEND, Sender
 from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Failed, Ready, Role, WorkerSettings

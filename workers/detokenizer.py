@@ -9,7 +9,7 @@ from ..ipc.lifecycle import Ready
 from ..ipc.sequences import Generate, StepOutput
 from .child import Child, run_child
 from .detokenize.detokenizer import Detokenizer
-from .text_files.files import TextFiles
+from .tokenizer_files.files import TextFiles
 from .tokens.vocabulary import Vocabulary
 
 

@@ -11,12 +11,12 @@ from typing import NoReturn
 from msgspec import msgpack
 
 from ..engine.cache.tiers.disk.folder import CacheFolder, lock
-from ..engine.cache.tiers.disk.model import KvModel
+from ..engine.cache.tiers.disk.identity import KvIdentity
 from ..engine.cache.tiers.disk.tier import DiskOptions
 from ..engine.engine import Engine, EngineContext, Message, run
 from ..engine.hardware.device import use_expandable_segments
 from ..engine.step import Runner
-from ..hub.held import guarded
+from ..hub.snapshot import guarded
 from ..ipc.calls import Wake
 from ..ipc.channels import DETOKENIZER, Inbox, Sender
 from ..ipc.lifecycle import Loading, Ready
@@ -38,7 +38,7 @@ def main(child: Child) -> NoReturn:
 
     # The engine's imports take time, in which the parent finds the model.
     from ..engine.backends.load import load_runner
-    from ..engine.loading.fingerprint import describe
+    from ..engine.loading.fingerprint import make_kv_identity
 
     placement = child.role.placement
 
@@ -57,21 +57,25 @@ def main(child: Child) -> NoReturn:
     with lock(Path(top), placement.replica) if top else nullcontext():
         if placement.tp_size == 1:
             runner = load_runner(engine, placement, report)
-            schedule(child, runner, engine, describe(engine, runner.info))
+            schedule(child, runner, engine, make_kv_identity(engine, runner.info))
         with joined(child, settings) as channel:
             runner = load_runner(engine, placement, report)
             if placement.rank == 0:
-                schedule(child, Leader(runner, channel), engine, describe(engine, runner.info))
+                schedule(
+                    child, Leader(runner, channel), engine, make_kv_identity(engine, runner.info)
+                )
             child.announce(Ready(child.role.name, engine=runner.info))
             follow(runner, channel)
 
 
-def schedule(child: Child, runner: Runner, settings: EngineSettings, model: KvModel) -> NoReturn:
+def schedule(
+    child: Child, runner: Runner, settings: EngineSettings, identity: KvIdentity
+) -> NoReturn:
     name, placement = child.role.name, child.role.placement
     inbox: Inbox[Message] = Inbox(child.directory, name, msgpack.Decoder(Message))
     itself = Sender(child.directory, name)
     # Without a disk tier, the weights are hashed at the first export or import.
-    model.identify = guarded(model.identify, settings)
+    identity.identify = guarded(identity.identify, settings)
     compiler = Compiler(settings, runner.info.vocab_size)
     context = EngineContext(
         answer=child.frontend.send,
@@ -79,8 +83,8 @@ def schedule(child: Child, runner: Runner, settings: EngineSettings, model: KvMo
         compile=compiler.compile,
         replica=placement.replica,
         is_only_rank=placement.tp_size == 1,
-        model=model,
-        disk=open_disk(settings, placement, model),
+        identity=identity,
+        disk=open_disk(settings, placement, identity),
     )
     engine = Engine(runner, context)
     detokenizer = Sender(child.directory, DETOKENIZER)
@@ -88,11 +92,13 @@ def schedule(child: Child, runner: Runner, settings: EngineSettings, model: KvMo
     run(engine, inbox.receive_all, detokenizer.send)
 
 
-def open_disk(settings: EngineSettings, placement: Placement, model: KvModel) -> DiskOptions | None:
+def open_disk(
+    settings: EngineSettings, placement: Placement, identity: KvIdentity
+) -> DiskOptions | None:
     """This replica's part of the cache folder, and of its size limit."""
     if not settings.cache_dir:
         return None
-    folder = CacheFolder(Path(settings.cache_dir), model, placement.replica, placement.dp_size)
+    folder = CacheFolder(Path(settings.cache_dir), identity, placement.replica, placement.dp_size)
     return DiskOptions(folder, int(settings.cache_disk_gb * 1e9) // placement.dp_size)
 
 

@@ -10,15 +10,15 @@ from msgspec.structs import replace
 from ..ipc.channels import Inbox
 from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Ready, TextInfo
-from ..ipc.prompts import Chat, Tokenize, num_characters
+from ..ipc.prompts import Chat, PreparePrompt, num_characters
 from .chat.template import ChatTemplate
 from .child import Child, run_child
 from .grammar.build import needs_grammar
 from .prompts.converter import Converter
 from .prompts.prompt_encoder import PromptEncoder
 from .prompts.thread_pools import Answer, Job, PoolName, ThreadPools
-from .text_files.files import TextFiles
-from .text_files.template_files import unpack
+from .tokenizer_files.files import TextFiles
+from .tokenizer_files.template_files import unpack
 
 MAX_SHORT_CHARACTERS = 16_384  # about 10 ms of work
 GIL_SWITCH_SECONDS = 0.0005  # a turn at the GIL, for which a short prompt waits several times
@@ -67,7 +67,7 @@ def main(child: Child) -> NoReturn:
     child.announce(ready)
 
     def answer(request: Job) -> Answer:
-        if isinstance(request, Tokenize):
+        if isinstance(request, PreparePrompt):
             return prompts.answer(request)
         return converter.answer(request)
 
@@ -82,7 +82,7 @@ def main(child: Child) -> NoReturn:
 def _pool_for(request: Job, size: int, converter: Converter) -> PoolName | None:
     """None for a request that is quick enough to be answered at once."""
     is_long = size > MAX_SHORT_CHARACTERS
-    if not isinstance(request, Tokenize):
+    if not isinstance(request, PreparePrompt):
         return "conversion" if is_long or converter.must_load_for(request) else None
     tools = request.prompts.tools if isinstance(request.prompts, Chat) else []
     if request.rules and needs_grammar(request.rules, tools):

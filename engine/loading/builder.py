@@ -57,7 +57,7 @@ class ShardBuilder(Generic[X]):
             yield layer
             self.report("loading weights", layer + 1, num_layers)
 
-    def vocabulary(
+    def embedding_and_head(
         self, embedding: str, head: str, scale: float = 1.0
     ) -> tuple[Callable[[], X], Op[X]]:
         backend, size = self.backend, self.config.vocab_size
@@ -67,7 +67,9 @@ class ShardBuilder(Generic[X]):
             self._matrix(name, size, self.config.hidden_size)[part.start : part.stop]
             for name in vocabulary_names(self.config, self.checkpoint, *names)
         )
-        embed, unembed = backend.vocabulary(table, untied[0] if untied else None, part.start, scale)
+        embed, unembed = backend.embedding_and_head(
+            table, untied[0] if untied else None, part.start, scale
+        )
         if self.shard == WHOLE:
             return embed, unembed
         return lambda: backend.all_reduce(embed()), lambda x: backend.all_gather(unembed(x), size)
@@ -119,8 +121,8 @@ class ShardBuilder(Generic[X]):
         downs = self._tensor(down, spec.count, hidden, width)[:, :, part]
         return self._mixture(spec, router, list(gates), list(ups), list(downs))
 
-    def keep_outputs(self) -> Op[X]:
-        return self.backend.keep_outputs
+    def select_logit_rows(self) -> Op[X]:
+        return self.backend.select_logit_rows
 
     def _mixture(self, spec: ExpertsSpec, router: str, *matrices: Sequence[Matrix]) -> Op[X]:
         gates, ups, downs = matrices

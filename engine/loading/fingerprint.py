@@ -8,21 +8,21 @@ import numpy as np
 from ...ipc.errors import StartupError
 from ...ipc.sequences import EngineInfo
 from ...ipc.settings import EngineSettings
-from ..cache.tiers.disk.model import KvModel
+from ..cache.tiers.disk.identity import KvIdentity
 from ..models.common.config import ModelConfig
 from ..models.common.rope import Rope
 from .checkpoints.opening import config_at, open_checkpoint, quantization_of
-from .first_release import misread_config, misread_weights
+from .legacy_fingerprints import misread_config, misread_weights
 
 
-def describe(settings: EngineSettings, info: EngineInfo) -> KvModel:
+def make_kv_identity(settings: EngineSettings, info: EngineInfo) -> KvIdentity:
     """Maps the weights now, in case their files are replaced, but reads them only when asked."""
     config = config_at(Path(settings.model_path))
     checkpoint = open_checkpoint(settings)
     quantization = quantization_of(settings, checkpoint)
     if settings.kv_cache_dtype != "auto":  # its rounding in one layer changes the next one's KV
         quantization += f" kv={settings.kv_cache_dtype}"
-    return KvModel(
+    return KvIdentity(
         layout=config.kv_layout,
         dtype="F32" if info.kv_dtype == "float32" else "BF16",
         vocab_size=config.vocab_size,
@@ -52,7 +52,8 @@ def _architecture(config: ModelConfig) -> str:
         f"{config.model_type} layers={config.num_hidden_layers} hidden={config.hidden_size} "
         f"mlp={config.intermediate_size} heads={config.num_attention_heads} "
         f"kv_heads={config.num_key_value_heads} head_dim={config.head_dim} "
-        f"bias={config.attention_bias:d} eps={config.rms_norm_eps:.9g}{config.describe()}"
+        f"bias={config.attention_bias:d} eps={config.rms_norm_eps:.9g}"
+        f"{config.kv_fingerprint_extras()}"
     )
 
 

@@ -40,7 +40,7 @@ class ExpertsShard:
 
 
 class Layers(Protocol[X]):
-    def vocabulary(
+    def embedding_and_head(
         self, embedding: Matrix, head: Matrix | None, first_token: int, scale: float
     ) -> tuple[Callable[[], X], Op[X]]:
         """Returns (embed the step's tokens, project to logits). No `head` means that it is tied.
@@ -68,7 +68,7 @@ class Layers(Protocol[X]):
         """Takes rows of [q | k | v]: rotates q and k, stores k and v, and attends causally."""
         ...
 
-    def keep_outputs(self, x: X) -> X:
+    def select_logit_rows(self, x: X) -> X:
         """Only the rows that need logits, in the order of `Batch.output_rows`."""
         ...
 

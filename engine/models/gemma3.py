@@ -113,14 +113,16 @@ class Gemma3Config(LlamaConfig, frozen=True, kw_only=True):
     def model(self, build: Builder[X]) -> CausalLM[X]:
         root = next((name for name in ROOTS if build.has(f"{name}.norm.weight")), ROOTS[0])
         lm_head = next((name for name in HEADS if build.has(f"{name}.weight")), HEADS[0])
-        embed, head = build.vocabulary(f"{root}.embed_tokens", lm_head, self.hidden_size**0.5)
+        embed, head = build.embedding_and_head(
+            f"{root}.embed_tokens", lm_head, self.hidden_size**0.5
+        )
         return CausalLM(embed, Gemma3(self, build.at(root)), head)
 
     def ropes(self) -> dict[str, Rope]:
         return {"": self.rope, "local": self.local_rope}
 
-    def describe(self) -> str:
-        return f" score_divisor={self.score_divisor:.9g}" + super().describe()
+    def kv_fingerprint_extras(self) -> str:
+        return f" score_divisor={self.score_divisor:.9g}" + super().kv_fingerprint_extras()
 
 
 class Gemma3Block(Generic[X]):
@@ -139,7 +141,7 @@ class Gemma3(Generic[X]):
         layers = build.progress(config.num_hidden_layers)
         self.blocks = [Gemma3Block(config, build, layer) for layer in layers]
         self.norm = build.norm("norm", config.norm)
-        self.keep_outputs = build.keep_outputs()
+        self.select_logit_rows = build.select_logit_rows()
 
     def __call__(self, x: X) -> X:
         residual: X | None = None
@@ -147,7 +149,7 @@ class Gemma3(Generic[X]):
             x, residual = block.pre_attention_norm(x, residual)  # [tokens, hidden]
             x = block.attention.attend(block.attention.qkv(x))  # [tokens, heads * head_dim]
             if block is self.blocks[-1]:  # all KV is stored, so the other rows are done
-                x, residual = self.keep_outputs(x), self.keep_outputs(residual)
+                x, residual = self.select_logit_rows(x), self.select_logit_rows(residual)
             x, _ = block.post_attention_norm(block.attention.out(x), None)
             x, residual = block.pre_mlp_norm(x, residual)
             x, _ = block.post_mlp_norm(block.mlp(x), None)

@@ -57,7 +57,7 @@ class LlamaConfig(ModelConfig, frozen=True):
         return MlpSpec(self.intermediate_size, "silu")
 
     def model(self, build: Builder[X]) -> CausalLM[X]:
-        embed, head = build.vocabulary("model.embed_tokens", "lm_head")
+        embed, head = build.embedding_and_head("model.embed_tokens", "lm_head")
         return CausalLM(embed, Llama(self, build.at("model")), head)
 
     def build_mlp(self, build: Builder[X], spec: MlpSpec) -> Op[X]:
@@ -88,7 +88,7 @@ class Llama(Generic[X]):
         layers = build.progress(config.num_hidden_layers)
         self.blocks = [LlamaBlock(config, build, layer) for layer in layers]
         self.norm = build.norm("norm", NormSpec(config.rms_norm_eps))
-        self.keep_outputs = build.keep_outputs()
+        self.select_logit_rows = build.select_logit_rows()
 
     def __call__(self, x: X) -> X:
         residual: X | None = None
@@ -96,7 +96,7 @@ class Llama(Generic[X]):
             x, residual = block.attention_norm(x, residual)  # [tokens, hidden]
             x = block.attention.attend(block.attention.qkv(x))  # [tokens, heads * head_dim]
             if block is self.blocks[-1]:  # all KV is stored, so the other rows are done
-                x, residual = self.keep_outputs(x), self.keep_outputs(residual)
+                x, residual = self.select_logit_rows(x), self.select_logit_rows(residual)
             x, residual = block.mlp_norm(block.attention.out(x), residual)
             x = block.mlp(x)
         x, _ = self.norm(x, residual)

@@ -88,9 +88,9 @@ class Qwen3MoeConfig(Qwen3Config, frozen=True, kw_only=True):
         names = "experts.{}.gate_proj", "experts.{}.up_proj", "experts.{}.down_proj"
         return build.experts(spec, "gate", *names)
 
-    def describe(self) -> str:
+    def kv_fingerprint_extras(self) -> str:
         experts, routed = self.experts, "".join(f"{each:d}" for each in self.routed)
-        return super().describe() + (
+        return super().kv_fingerprint_extras() + (
             f" experts={experts.count} top_k={experts.top_k} expert_mlp={experts.width}"
             f" normalize={experts.normalize:d} routed={routed}"
         )

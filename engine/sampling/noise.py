@@ -18,7 +18,7 @@ def sequence_key(sampling: Sampling) -> int:
     return _mix64(_mix64(sampling.seed) + sampling.choice)
 
 
-def waiting_times(key: int, position: int, vocab_size: int) -> NDArray[np.float64]:
+def exponential_noise(key: int, position: int, vocab_size: int) -> NDArray[np.float64]:
     """For each token that competes for `position`."""
     key_high, key_low = divmod(key, 2**32)
     low = _mix32(np.array([position ^ key_low], np.uint32))

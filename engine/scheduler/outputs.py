@@ -3,7 +3,7 @@
 import math
 
 from ...ipc.sampling import Logprobs
-from ...ipc.sequences import Finished, FinishReason, Launched, Prefilled, SequenceId, StepOutput
+from ...ipc.sequences import Finished, FinishReason, Prefilled, SequenceId, Started, StepOutput
 from ..cache.lease import ComputedPrefix
 from ..step import NO_TOKEN, Chunk, StepResult
 from .admission import AdmissionController
@@ -45,8 +45,8 @@ class OutputProcessor:
                 self.finish(sequence, output, "abort")
 
     def commit(self, step: ScheduledStep, result: StepResult, output: StepOutput) -> None:
-        output.launched += [
-            Launched(sequence.id, step.launched_at, position)
+        output.started += [
+            Started(sequence.id, step.launched_at, position)
             for sequence, position in step.newcomers
             if not sequence.finished
         ]

@@ -26,7 +26,7 @@ class _Lane:
 
 
 class WaitingQueue:
-    """The lowest priority first, within which users take turns."""
+    """The smallest priority number first, within which users take turns."""
 
     def __init__(self) -> None:
         self._lanes: dict[tuple[int, str], _Lane] = {}
@@ -67,7 +67,7 @@ class WaitingQueue:
         return next(iter(self._turns[priority])).entries[0][2]
 
     def peek_past(self, users: Container[str]) -> Sequence | None:
-        """The next of the lowest priority that belongs to none of `users`."""
+        """The next with the smallest priority number that belongs to none of `users`."""
         lanes = self._turns[self._priorities[0]] if self._turns else ()
         return next((lane.entries[0][2] for lane in lanes if lane.user not in users), None)
 

@@ -4,7 +4,7 @@ from .anthropic.routes import AnthropicApi
 from .common.base import Api
 from .llamacpp.routes import LlamaCppApi
 from .openai.routes import OpenAIApi
-from .prompts.routes import PromptsApi
+from .pins.routes import PinsApi
 from .responses.routes import ResponsesApi
 
-APIS: list[type[Api]] = [LlamaCppApi, OpenAIApi, ResponsesApi, AnthropicApi, PromptsApi]
+APIS: list[type[Api]] = [LlamaCppApi, OpenAIApi, ResponsesApi, AnthropicApi, PinsApi]

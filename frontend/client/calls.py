@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from ...ipc.calls import Call, CallAnswer, CallId, Declined, Prepare, SaveCache
+from ...ipc.calls import Call, CallAnswer, CallId, CallRefused, Prepare, SaveCache
 from ...ipc.channels import Sender
 from ..errors import ApiError
 from .answers import MAX_CRASHES, PendingAnswers
@@ -39,7 +39,7 @@ class SchedulerCalls(PendingAnswers[CallAnswer]):
         self._down: set[int] = set()
 
     @property
-    def readable(self) -> list[int]:
+    def replicas_to_ask(self) -> list[int]:
         """The replicas to ask what they hold: those that are up, or else all."""
         every = range(self.num_replicas)
         return [replica for replica in every if replica not in self._down] or list(every)
@@ -50,7 +50,7 @@ class SchedulerCalls(PendingAnswers[CallAnswer]):
         if not isinstance(call, SaveCache):
             self.check_open()
         elif replica in self._down:
-            return Declined(call.id, "failed", "a scheduler was being restarted")
+            return CallRefused(call.id, "failed", "a scheduler was being restarted")
         self._open[call.id] = entry = _OpenCall(call, replica)
         try:
             if replica not in self._down or isinstance(call, Prepare):
@@ -76,7 +76,7 @@ class SchedulerCalls(PendingAnswers[CallAnswer]):
                 entry.num_crashes += 1
                 if entry.num_crashes == MAX_CRASHES:
                     problem = f"the scheduler crashed {MAX_CRASHES} times during this request"
-                    self.resolve(id, Declined(id, "failed", problem))
+                    self.resolve(id, CallRefused(id, "failed", problem))
 
     def resume(self, replica: int) -> None:
         self._down.discard(replica)
@@ -102,8 +102,8 @@ async def uninterrupted(work: Awaitable[Result]) -> Result:
 
 
 def expect(answer: CallAnswer, kind: type[Expected]) -> Expected:
-    """Returns the answer if it is of that kind, and raises its `ApiError` if it is `Declined`."""
-    if isinstance(answer, Declined):
+    """Returns the answer if it is of that kind, and raises an `ApiError` for `CallRefused`."""
+    if isinstance(answer, CallRefused):
         raise ApiError(STATUS[answer.reason], answer.message, code=answer.reason)
     assert isinstance(answer, kind)
     return answer

@@ -9,16 +9,15 @@ from typing import NoReturn
 
 from msgspec import msgpack
 
-from ...ipc.calls import CallAnswer, Declined, Prepare, SaveCache
+from ...ipc.calls import CallAnswer, CallRefused, Prepare, SaveCache
 from ...ipc.channels import DETOKENIZER, FRONTEND, Inbox, Sender
 from ...ipc.errors import StartupError
 from ...ipc.lifecycle import Alive, Failed, Joining, Loading, Ready, Role
-from ...ipc.prompts import Chat, Converted, Refused, Tokenized, TooLong
+from ...ipc.prompts import Chat, Converted, PromptRefused, Tokenized, TooLong
 from ...ipc.replies import ReplyRules
 from ...ipc.sequences import EngineInfo
 from ...ipc.text import StepText
 from ..errors import ApiError
-from .admission import LoadedModel, check_prompt, check_tool_choice, check_tools, make_sequences
 from .calls import SchedulerCalls
 from .generation import Generation
 from .observer import Observer
@@ -28,6 +27,7 @@ from .readiness import Readiness
 from .request import Options, Prompts, Request, prompt_field
 from .schedulers import Schedulers
 from .tokenizers import Answer, Tokenizers
+from .validation import LoadedModel, check_prompt, check_tool_choice, check_tools, make_sequences
 
 WorkerMessage = StepText | Answer | CallAnswer | Loading | Joining | Ready | Failed | Alive
 
@@ -69,7 +69,7 @@ class EngineClient:
             phase = f"computing the system prompt ({len(tokens)} tokens)"
             self.readiness.on_loading(Loading(phase))
         for answer in await self.calls.ask_all(Prepare(0, tokens)):
-            if isinstance(answer, Declined):
+            if isinstance(answer, CallRefused):
                 raise StartupError(f"--system-prompt-file cannot be used: {answer.message}")
         self.schedulers.on_ready(model.engine, time.monotonic())
         for callback in self.when_ready:
@@ -137,7 +137,7 @@ class EngineClient:
     async def save_cache(self) -> list[str]:
         """Has the replicas write their caches to disk, after `close`. Returns what went wrong."""
         answers = await self.calls.ask_all(SaveCache(0))
-        return [answer.message for answer in answers if isinstance(answer, Declined)]
+        return [answer.message for answer in answers if isinstance(answer, CallRefused)]
 
     async def listen(self, on_failure: Callable[[Role, str], None]) -> NoReturn:
         """The one loop that hears every message of the workers."""
@@ -174,7 +174,7 @@ class EngineClient:
     def _handle(self, message: WorkerMessage, on_failure: Callable[[Role, str], None]) -> None:
         match message:
             case StepText():
-                self.outages.heard.add(DETOKENIZER)
+                self.outages.responsive.add(DETOKENIZER)
                 self.schedulers.on_step(message, time.monotonic())
             case Loading():
                 self.readiness.on_loading(message)
@@ -185,10 +185,10 @@ class EngineClient:
             case Failed():
                 on_failure(message.role, message.message)
             case Alive():
-                self.outages.heard.add(message.worker)
-            case Tokenized() | Converted() | TooLong() | Refused():
+                self.outages.responsive.add(message.worker)
+            case Tokenized() | Converted() | TooLong() | PromptRefused():
                 if tokenizer := self._tokenizers.on_answer(message):
-                    self.outages.heard.add(tokenizer.name)
+                    self.outages.responsive.add(tokenizer.name)
             case _:
                 self.calls.on_answer(message)
 

@@ -87,9 +87,9 @@ class Generation:
 
     @property
     def queue_seconds(self) -> float:
-        """How long it waited until its first sequence was launched, or 0 if none was."""
-        launches = (each.launched_at for each in self.sequences if each.launched_at is not None)
-        return min(launches, default=self.queued_at) - self.queued_at
+        """How long it waited until its first sequence started, or 0 if none was."""
+        starts = (each.started_at for each in self.sequences if each.started_at is not None)
+        return min(starts, default=self.queued_at) - self.queued_at
 
     def add_progress(self, sequence: ClientSequence, num_processed: int, now: float) -> None:
         """Progress never goes back, even when the prompt is computed again."""
@@ -97,7 +97,7 @@ class Generation:
         if is_wanted and num_processed > sequence.num_processed:
             sequence.num_processed = num_processed
             total, cache = len(sequence.prompt), sequence.num_cached_tokens
-            time_ms = round(1000 * (now - (sequence.launched_at or now)))
+            time_ms = round(1000 * (now - (sequence.started_at or now)))
             progress = Progress(total, cache, num_processed, time_ms)
             self._add(Event(sequence.index, "", progress=progress))
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ...ipc.calls import Declined, Prepare
+from ...ipc.calls import CallRefused, Prepare
 from ...ipc.channels import DETOKENIZER, Sender
 from .calls import SchedulerCalls
 from .observer import Observer
@@ -16,8 +16,8 @@ from .tokenizers import Tokenizers
 class Outages:
     """Holds a lost worker's work, and hands it to the one that takes its place.
 
-    A restart is `begin`, `expect`, `wait_loaded`, `end`. The other methods serve to notice a stall.
-    A worker is known by its inbox, and a replica by that of its rank 0.
+    A restart is `begin`, `begin_epoch`, `wait_loaded`, `end`. The other methods serve to notice a
+    stall. A worker is known by its inbox, and a replica by that of its rank 0.
     """
 
     _senders: dict[str, Sender]
@@ -29,7 +29,7 @@ class Outages:
     _tokenizers: Tokenizers
     _observers: list[Observer]
     down: dict[str, str] = field(default_factory=dict)  # what the operator calls each
-    heard: set[str] = field(default_factory=set)  # those that have shown progress
+    responsive: set[str] = field(default_factory=set)  # those that have shown progress
 
     def begin(self, inbox: str, name: str) -> bool:
         """Returns whether the worker was running only a request that is suspected of crashes."""
@@ -49,10 +49,10 @@ class Outages:
         """The size of the KV pool that the worker last had, if it is a scheduler."""
         return self._readiness.pools.get(inbox)
 
-    def expect(self, inbox: str, workers: list[str], epoch: int) -> None:
+    def begin_epoch(self, inbox: str, workers: list[str], epoch: int) -> None:
         """The old processes are gone, and these new ones are about to start."""
         self._senders[inbox].reset()
-        self._readiness.expect(workers, epoch)
+        self._readiness.begin_epoch(workers, epoch)
 
     async def wait_loaded(self, workers: list[str]) -> None:
         await self._readiness.wait_for(workers)
@@ -62,7 +62,7 @@ class Outages:
         if (replica := self._replicas.get(inbox)) is not None:
             tokens, pins = self._readiness.model.system_prompt, self._pins.records(replica)
             answer = await self._calls.ask(Prepare(0, tokens, pins), replica)
-            if isinstance(answer, Declined):
+            if isinstance(answer, CallRefused):
                 return answer.message
             self._calls.resume(replica)
             self._schedulers.resume(replica, self._readiness.model.engine.context_length)
@@ -83,10 +83,10 @@ class Outages:
     def probe(self, inbox: str) -> None:
         self._senders[inbox].probe()
 
-    def take_heard(self) -> set[str]:
+    def pop_responsive_workers(self) -> set[str]:
         """The workers that have answered anything since the last call.
 
         Not only a probe counts, since it waits behind all the work that came before it.
         """
-        heard, self.heard = self.heard, set()
-        return heard
+        responsive, self.responsive = self.responsive, set()
+        return responsive

@@ -13,15 +13,15 @@ from msgspec.structs import replace
 
 from ...ipc.calls import (
     CallAnswer,
-    Declined,
+    CallRefused,
     Done,
-    Export,
+    ExportPin,
     ListPins,
     Pin,
     PinInfo,
     PinList,
+    PinLocation,
     Pinned,
-    Tier,
     Unpin,
 )
 from .calls import SchedulerCalls, expect, uninterrupted
@@ -56,7 +56,7 @@ class ReplicatedPins:
 
         async def pin_all_or_none() -> list[CallAnswer]:
             answers = await self._change_all(key, call)
-            if {Pinned, Declined} <= set(map(type, answers)):
+            if {Pinned, CallRefused} <= set(map(type, answers)):
                 await self._unpin_all(key)
             return answers
 
@@ -65,18 +65,20 @@ class ReplicatedPins:
 
     async def unpin(self, key: PinKey) -> None:
         answers = await self._with_lock(key, lambda: self._unpin_all(key))
-        known = [a for a in answers if not (isinstance(a, Declined) and a.reason == "not_found")]
+        known = [a for a in answers if not (isinstance(a, CallRefused) and a.reason == "not_found")]
         for answer in known or answers:
             expect(answer, Done)
 
     async def export(self, key: PinKey, path: Path, user: str) -> None:
-        call = Export(namespace=key.namespace, name=key.name, path=str(path), user=user)
-        answer = await self._with_lock(key, lambda: self._calls.ask(call, self._calls.readable[0]))
+        call = ExportPin(namespace=key.namespace, name=key.name, path=str(path), user=user)
+        answer = await self._with_lock(
+            key, lambda: self._calls.ask(call, self._calls.replicas_to_ask[0])
+        )
         expect(answer, Done)
 
     async def describe(self, namespace: str) -> list[PinInfo]:
         call, copies = ListPins(namespace=namespace), defaultdict(list)
-        asked = (self._calls.ask(call, replica) for replica in self._calls.readable)
+        asked = (self._calls.ask(call, replica) for replica in self._calls.replicas_to_ask)
         for answer in await asyncio.gather(*asked):
             for pin in expect(answer, PinList).pins:
                 copies[pin.name].append(pin)
@@ -111,7 +113,7 @@ def _merge(copies: list[PinInfo]) -> PinInfo:
     """One pin from its copies on the replicas. Its tier is the slowest of theirs."""
     return replace(
         copies[0],
-        tier=max((copy.tier for copy in copies), key=get_args(Tier).index),
+        tier=max((copy.tier for copy in copies), key=get_args(PinLocation).index),
         on_disk=all(copy.on_disk for copy in copies),
         hits=sum(copy.hits for copy in copies),
     )

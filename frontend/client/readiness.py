@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ...ipc.lifecycle import Loading, ModelDefaults, Ready, TextInfo
 from ...ipc.sequences import EngineInfo
-from .admission import LoadedModel
+from .validation import LoadedModel
 
 SECONDS_BETWEEN_LINES = 2.0
 
@@ -53,7 +53,7 @@ class Readiness:
         self._system_prompt = ready.system_prompt or self._system_prompt
         self._ready[ready.worker].set()
 
-    def expect(self, workers: list[str], epoch: int) -> None:
+    def begin_epoch(self, workers: list[str], epoch: int) -> None:
         """The workers are being restarted, and only a `Ready` of this epoch counts."""
         for worker in workers:
             self._epochs[worker] = epoch

@@ -8,7 +8,14 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from ...ipc.channels import Sender
-from ...ipc.sequences import Abort, EngineInfo, FinishReason, ReplicaStatus, Report, SequenceId
+from ...ipc.sequences import (
+    Abort,
+    EngineInfo,
+    FinishReason,
+    ReplicaStatus,
+    ReportStatus,
+    SequenceId,
+)
 from ...ipc.text import FinishedText, StepText
 from ..errors import ApiError
 from ..recovery.backlog import Backlog
@@ -49,7 +56,7 @@ class Schedulers:
 
     def __init__(self, senders: list[Sender], observers: list[Observer]) -> None:
         self.ids = itertools.count()  # for new sequences too
-        self.launched: set[Generation] = set()  # past the queue, and not yet released
+        self.started: set[Generation] = set()  # past the queue, and not yet released
         self._replicas = [_Replica(sender) for sender in senders]
         self._observers = observers
         self._open: dict[ClientSequence, Generation] = {}  # sent or in the backlog
@@ -87,7 +94,7 @@ class Schedulers:
 
     def release(self, generation: Generation) -> None:
         """Its reader has left. Aborts whatever of it is still running."""
-        self.launched.discard(generation)
+        self.started.discard(generation)
         self._close(generation, time.monotonic())
         self._dispatch()
 
@@ -126,7 +133,7 @@ class Schedulers:
         self._dispatch()
         for replica in self._replicas:
             if replica.is_up:
-                replica.sender.send(Report())
+                replica.sender.send(ReportStatus())
 
     def on_step(self, step: StepText, now: float) -> None:
         self._add_prompts(step, now)
@@ -145,13 +152,13 @@ class Schedulers:
 
     def _add_prompts(self, step: StepText, now: float) -> None:
         find = self._sent.get
-        for launched in step.launched:
-            if (found := find(launched.id)) and not found[0].is_replayed:
+        for started in step.started:
+            if (found := find(started.id)) and not found[0].is_replayed:
                 sequence, generation = found
-                sequence.launched_at = launched.time
-                sequence.num_cached_tokens = launched.num_cached_tokens
-                generation.add_progress(sequence, launched.num_cached_tokens, launched.time)
-                self.launched.add(generation)
+                sequence.started_at = started.time
+                sequence.num_cached_tokens = started.num_cached_tokens
+                generation.add_progress(sequence, started.num_cached_tokens, started.time)
+                self.started.add(generation)
         for id, num_processed in step.progress:
             if found := find(id):
                 sequence, generation = found
@@ -289,7 +296,7 @@ class Schedulers:
         """Returns sequences that were sent to the backlog, under new ids."""
         self._withdraw(sequences, aborts=True)
         for sequence in sequences:
-            sequence.id, sequence.is_replayed = next(self.ids), sequence.launched_at is not None
+            sequence.id, sequence.is_replayed = next(self.ids), sequence.started_at is not None
         self._backlog.take_back(sequences)
         self._finish_oversized(sequences)
 

@@ -26,7 +26,7 @@ class ClientSequence:
     num_drafted: int = 0
     num_accepted: int = 0
 
-    launched_at: float | None = None  # when it left the queue
+    started_at: float | None = None  # when it left the queue
     first_at: float | None = None  # of its first token, or of its finish if it asked for none
     last_at: float = 0.0  # of its latest token
 

@@ -12,10 +12,10 @@ from ...ipc.prompts import (
     Convert,
     Converted,
     Decode,
-    Encode,
-    Refused,
+    EncodeText,
+    PreparePrompt,
+    PromptRefused,
     Render,
-    Tokenize,
     Tokenized,
     TooLong,
     num_characters,
@@ -25,7 +25,7 @@ from ..errors import ApiError
 from .answers import MAX_CRASHES, PendingAnswers
 from .request import Prompts, prompt_field
 
-Answer = Tokenized | Converted | TooLong | Refused
+Answer = Tokenized | Converted | TooLong | PromptRefused
 
 # In characters or tokens. No context bounds these, and encoding takes over 100 bytes a character.
 MAX_TRANSCRIBED = 2**20
@@ -33,7 +33,7 @@ MAX_TRANSCRIBED = 2**20
 
 @dataclass(slots=True)
 class _Job:
-    message: Tokenize | Convert
+    message: PreparePrompt | Convert
     size: int
     is_suspect: bool = False  # a tokenizer has died while it had this job
     tokenizer: Sender | None = None  # None: it waits for one
@@ -77,7 +77,7 @@ class Tokenizers(PendingAnswers[Answer | None]):
         self, prompts: Prompts, namespace: str, context_length: int, rules: ReplyRules | None
     ) -> Tokenized:
         texts = prompts if isinstance(prompts, Chat) else [p for p in prompts if isinstance(p, str)]
-        message = Tokenize(next(self._ids), texts, context_length, namespace, rules)
+        message = PreparePrompt(next(self._ids), texts, context_length, namespace, rules)
         has_work = texts or (rules and rules.output_format)
         answer = await self._tokenize(message) if has_work else Tokenized(message.id, [])
         if isinstance(prompts, Chat):
@@ -93,7 +93,7 @@ class Tokenizers(PendingAnswers[Answer | None]):
         add_special: bool = False,
         parse_special: bool = True,
     ) -> list[list[int]]:
-        message = Encode(next(self._ids), contents, add_special, parse_special)
+        message = EncodeText(next(self._ids), contents, add_special, parse_special)
         return (await self._convert(field, message)).tokens
 
     async def decode(self, field: str, tokens: list[int]) -> list[bytes]:
@@ -102,7 +102,7 @@ class Tokenizers(PendingAnswers[Answer | None]):
     async def render(self, chat: Chat) -> str:
         return (await self._convert("messages", Render(next(self._ids), chat))).text
 
-    async def _tokenize(self, message: Tokenize) -> Tokenized:
+    async def _tokenize(self, message: PreparePrompt) -> Tokenized:
         field = prompt_field(message.prompts)
         answer = await self._ask(field, message, num_characters(message))
         if isinstance(answer, TooLong):
@@ -119,7 +119,7 @@ class Tokenizers(PendingAnswers[Answer | None]):
         assert isinstance(answer, Converted)
         return answer
 
-    async def _ask(self, field: str, message: Tokenize | Convert, size: int) -> Answer:
+    async def _ask(self, field: str, message: PreparePrompt | Convert, size: int) -> Answer:
         answer = await self._attempt(_Job(message, size))
         for _ in range(MAX_CRASHES - 1):
             if answer is None:
@@ -127,7 +127,7 @@ class Tokenizers(PendingAnswers[Answer | None]):
                     answer = await self._attempt(_Job(message, size, is_suspect=True))
         if answer is None:
             raise ApiError(500, f"The tokenizer crashed {MAX_CRASHES} times during this request.")
-        if isinstance(answer, Refused):
+        if isinstance(answer, PromptRefused):
             raise ApiError.invalid(answer.field or field, answer.message)
         return answer
 

@@ -17,7 +17,7 @@ from aiohttp.typedefs import Handler
 
 from ..errors import ApiError
 from ..limits import MAX_CONNECTIONS
-from .pacing import Pacer, is_health_check, space_full_collections
+from .pacing import Pacer, defer_full_gc, is_health_check
 from .tenants import HEALTH_PATHS
 
 CHECKS_PER_TIMEOUT = 8
@@ -104,7 +104,7 @@ class Connection(asyncio.Protocol):
     def on_request(self, request: web.Request) -> None:
         self._enter(_Phase.HANDLING)
         self._num_header_checks = 0
-        space_full_collections(len(self._all.open) - len(self._all.idle))
+        defer_full_gc(len(self._all.open) - len(self._all.idle))
         if self.is_excess and request.path not in HEALTH_PATHS:
             problem = f"it has {self._all.max_open} connections, which is the most"
             raise ApiError.busy(503, problem, "too_many_connections")

@@ -10,7 +10,7 @@ from ..errors import ApiError
 READING = ("GET", "HEAD", "OPTIONS")  # still served, so that a drain can be watched
 
 
-class Gate:
+class DrainGate:
     def __init__(self) -> None:
         self.num_open = 0
         self._is_shut = False

@@ -22,7 +22,7 @@ def is_health_check(first_bytes: bytes) -> bool:
     return first_bytes.startswith(_HEALTH_CHECKS)
 
 
-def space_full_collections(num_requests: int) -> None:
+def defer_full_gc(num_requests: int) -> None:
     """Makes Python's full garbage collections rarer, the more requests are open.
 
     One walks them all. With Python's thresholds, every burst of 2,000 connections met one, which

@@ -22,7 +22,7 @@ class RequestQueue:
 
     def check_room(self) -> None:
         # Fewer than the most may be running, for want of KV or since some have many choices.
-        num_queued = min(self.schedulers.num_waiting, self.num_open - len(self.schedulers.launched))
+        num_queued = min(self.schedulers.num_waiting, self.num_open - len(self.schedulers.started))
         is_backed_up = num_queued >= max(self.max_queued, 1)
         if is_backed_up or self.num_open >= self.max_running + self.max_queued:
             problem = f"its queue is full (--max-queued-requests is {self.max_queued})"

@@ -39,7 +39,7 @@ async def read_fields(request: web.Request) -> dict[str, Any]:
     return {name: value for name, value in body.items() if value is not None}
 
 
-async def translate(request: web.Request, parse: Callable[..., Body], *arguments: Any) -> Body:
+async def translate_body(request: web.Request, parse: Callable[..., Body], *arguments: Any) -> Body:
     """Calls `parse`: on a thread, if the body has so many parts that the streams would notice."""
     if (await read_body(request)).shape.num_nodes <= MAX_NODES_ON_THE_LOOP:
         return parse(*arguments)

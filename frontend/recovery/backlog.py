@@ -16,7 +16,7 @@ MAX_UNTRIED = 16
 
 class Replayable(Protocol):
     message: Generate
-    launched_at: float | None  # None: it has never left a queue
+    started_at: float | None  # None: it has never left a queue
 
     @property
     def num_crashes(self) -> int: ...
@@ -94,7 +94,7 @@ class Backlog(Generic[Held]):
 
 
 def _was_never_launched(sequence: Replayable) -> bool:
-    return sequence.launched_at is None
+    return sequence.started_at is None
 
 
 def _queue_key(sequence: Replayable) -> tuple[int, str]:

@@ -146,13 +146,13 @@ class Tracker(Observer):
 
     def _observe(self, sequence: ClientSequence, generation: Generation, now: float) -> None:
         histograms, num_tokens = self.replicas[sequence.replica].histograms, len(sequence.output)
-        launched_at, first_at = sequence.launched_at or now, sequence.first_at or now
+        started_at, first_at = sequence.started_at or now, sequence.first_at or now
         decode_seconds = sequence.last_at - first_at
         histograms["e2e_request_latency_seconds"].add(now - generation.arrived_at)
-        histograms["request_queue_time_seconds"].add(launched_at - generation.queued_at)
-        histograms["request_prefill_time_seconds"].add(first_at - launched_at)
+        histograms["request_queue_time_seconds"].add(started_at - generation.queued_at)
+        histograms["request_prefill_time_seconds"].add(first_at - started_at)
         histograms["request_decode_time_seconds"].add(decode_seconds)
-        histograms["request_inference_time_seconds"].add(sequence.last_at - launched_at)
+        histograms["request_inference_time_seconds"].add(sequence.last_at - started_at)
         histograms["request_prompt_tokens"].add(len(sequence.prompt))
         histograms["request_generation_tokens"].add(num_tokens)
         if num_tokens > 1:

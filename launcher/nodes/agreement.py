@@ -16,7 +16,7 @@ MAY_DIFFER = ("model_path", "stamps", "threads", "memory_ratio", "cache_dir", "c
 
 
 def shared_settings(engine: EngineSettings, topology: Topology) -> SharedSettings:
-    """`engine` must come from `hold`, whose stamps identify the model's files."""
+    """`engine` must come from `snapshot_files`, whose stamps identify the model's files."""
     flags = {"nnodes": topology.nnodes, "tp_size": topology.tp_size, "dp_size": topology.dp_size}
     flags |= {name: value for name, value in asdict(engine).items() if name not in MAY_DIFFER}
     model = Path(engine.model_path)

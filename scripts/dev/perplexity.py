@@ -18,14 +18,14 @@ from ...cli.flags import add_serve_flags
 from ...cli.settings import read_serve_flags
 from ...cli.values import whole
 from ...engine.backends.load import load_runner
-from ...engine.engine import drain
+from ...engine.engine import run_to_completion
 from ...engine.step import Runner
 from ...hub.find import find_model
 from ...ipc.errors import StartupError
 from ...ipc.sampling import Sampling
 from ...ipc.sequences import Generate
 from ...ipc.settings import Placement
-from ...workers.text_files.files import TextFiles
+from ...workers.tokenizer_files.files import TextFiles
 
 DEFAULT_CHUNK_LENGTH = 512
 
@@ -39,7 +39,7 @@ def cut(tokens: list[int], length: int, opening: list[int]) -> list[list[int]]:
 def losses(runner: Runner, chunk: list[int]) -> Iterator[float]:
     """Of each token that is predicted from the second half."""
     request = Generate(id=0, prompt=chunk, max_tokens=0, sampling=Sampling(prompt_logprobs=0))
-    for output in drain(runner, [request]):
+    for output in run_to_completion(runner, [request]):
         for prefilled in output.prefilled:
             scored = (prefilled.prompt_logprobs or [])[len(chunk) // 2 :]  # begins at token 1
             yield from (-entry.logprob for entry in scored)

@@ -2,7 +2,7 @@ from itertools import count
 
 import pytest
 
-from stoker.engine.engine import Engine, drain, run
+from stoker.engine.engine import Engine, run, run_to_completion
 from stoker.ipc.sampling import Sampling
 from stoker.ipc.sequences import Abort, Finished, Generate
 from tests.support.fake_model import FakeRunner, solo
@@ -59,13 +59,13 @@ def test_an_abort_right_behind_its_request_is_answered_without_a_step():
 
 def test_the_next_step_is_launched_before_this_one_is_read():
     runner = FakeRunner()
-    list(drain(runner, [request(0, 5)]))
+    list(run_to_completion(runner, [request(0, 5)]))
     assert runner.num_overlapped == len(runner.plans) - 1 > 0
 
 
 def test_each_drain_starts_with_an_empty_cache():
     runner = FakeRunner()
     for _ in range(2):
-        outputs = list(drain(runner, [request(0, 5)]))
+        outputs = list(run_to_completion(runner, [request(0, 5)]))
         assert outputs[0].prefilled[0].num_cached_tokens == 0
         assert outputs[-1].finished == [Finished(0, "length")]

@@ -15,7 +15,7 @@ from stoker.frontend.stats.summary import summarize
 from stoker.frontend.stats.tracker import Tracker
 from stoker.ipc.lifecycle import ModelDefaults
 from stoker.ipc.sampling import Sampling
-from stoker.ipc.sequences import Generate, Report, TextOptions
+from stoker.ipc.sequences import Generate, ReportStatus, TextOptions
 from stoker.workers.detokenize.detokenizer import Detokenizer
 from stoker.workers.tokens.vocabulary import Vocabulary
 from tests.support.fake_model import FakeRunner, engine_info, make_matcher
@@ -66,7 +66,7 @@ class Replica:
             send(output)
         if (status := self.engine.status()) != self._reported:
             self._reported = status
-            send(self.engine.accept(Report()))
+            send(self.engine.accept(ReportStatus()))
 
 
 class System:

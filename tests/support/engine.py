@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from stoker.engine.backends.load import load_runner
-from stoker.engine.engine import drain
+from stoker.engine.engine import run_to_completion
 from stoker.ipc.sampling import Sampling
 from stoker.ipc.sequences import Generate
 from stoker.ipc.settings import EngineSettings, Placement
@@ -36,7 +36,7 @@ def generate(runner, requests, compile=None):
             (*r, None) for r in requests
         )
     ]
-    for output in drain(runner, messages, compile):
+    for output in run_to_completion(runner, messages, compile):
         for prefilled in output.prefilled:
             replies[prefilled.id].num_cached = prefilled.num_cached_tokens
             replies[prefilled.id].prompt_logprobs = prefilled.prompt_logprobs

@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from stoker.engine.cache.spec import CacheSpec, KvLayout
-from stoker.engine.cache.tiers.disk.model import KvModel
+from stoker.engine.cache.tiers.disk.identity import KvIdentity
 from stoker.engine.step import MAX_SCORED_TOKENS, NO_TOKEN, StepResult, mask_bytes
 from stoker.ipc.sampling import Logprobs, Sampling
 from stoker.ipc.sequences import EngineInfo
@@ -37,8 +37,8 @@ def engine_info(
     )
 
 
-def kv_model(weights="fake"):
-    return KvModel(
+def kv_identity(weights="fake"):
+    return KvIdentity(
         KvLayout((CacheSpec(1, 4),)), "BF16", VOCAB_SIZE + 1, lambda: {"weights": weights}
     )
 

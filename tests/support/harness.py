@@ -17,7 +17,7 @@ from tests.support.fake_model import (
     FakeRunner,
     Reply,
     engine_info,
-    kv_model,
+    kv_identity,
     make_matcher,
     solo,
 )
@@ -94,7 +94,7 @@ class Harness:
         folder=None,
         disk_bytes=10**9,
         block_tokens=64,
-        model=None,
+        identity=None,
         system_prompt=(),
         now=0.0,
         **info,
@@ -105,15 +105,15 @@ class Harness:
         self.writer, self.readers = Threads(), Threads()
         self.jobs_per_step = lambda: 1000
         self.requests, self.replies, self.outputs, self.answers = [], [], [], {}
-        model, disk = model or kv_model(), None
+        identity, disk = identity or kv_identity(), None
         if folder:
-            folder = CacheFolder(folder, model)
+            folder = CacheFolder(folder, identity)
             disk = DiskOptions(folder, disk_bytes, block_tokens, self.writer, self.readers)
         context = EngineContext(
             answer=self._answer,
             is_only_rank=True,
             compile=partial(self.readers.submit, make_matcher),
-            model=model,
+            identity=identity,
             disk=disk,
             transfers=self.readers,
             clock=lambda: self.now,

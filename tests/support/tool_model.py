@@ -4,7 +4,7 @@ import json
 
 from tokenizers import Tokenizer
 
-from stoker.ipc.prompts import Chat, Tokenize, Tool
+from stoker.ipc.prompts import Chat, PreparePrompt, Tool
 from stoker.ipc.replies import ReplyRules, TextPart, join_parts
 from stoker.ipc.sampling import Sampling
 from stoker.ipc.sequences import Finished, Generate, StepOutput, TextOptions
@@ -39,7 +39,7 @@ class ToolModel:
 
     def ask(self, messages=(QUESTION,), rules=None, **fields):
         chat = Chat(messages=list(messages), **fields)
-        return self.prompts.answer(Tokenize(0, chat, 8192, rules=rules or ReplyRules()))
+        return self.prompts.answer(PreparePrompt(0, chat, 8192, rules=rules or ReplyRules()))
 
     def text(self, tokens):
         return b"".join(map(self.vocabulary.piece, tokens)).decode()

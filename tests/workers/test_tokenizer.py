@@ -11,14 +11,14 @@ from transformers import PreTrainedTokenizerFast
 from stoker.ipc.channels import FRONTEND, Inbox, Sender
 from stoker.ipc.errors import StartupError
 from stoker.ipc.lifecycle import Failed, Ready, Role, WorkerSettings
-from stoker.ipc.prompts import Chat, Refused, Tokenize, Tokenized
+from stoker.ipc.prompts import Chat, PreparePrompt, PromptRefused, Tokenized
 from stoker.ipc.replies import OutputFormat, ReplyRules
 from stoker.ipc.settings import EngineSettings
 from stoker.launcher.supervisor import Supervisor, Worker
 from stoker.workers.chat.template import ChatTemplate
 from stoker.workers.prompts.prompt_encoder import PromptEncoder
-from stoker.workers.text_files.files import TextFiles
-from stoker.workers.text_files.template_files import unpack
+from stoker.workers.tokenizer_files.files import TextFiles
+from stoker.workers.tokenizer_files.template_files import unpack
 from stoker.workers.tokens.encoder import Encoder
 from tests.support.tiny_tokenizer import CHAT_TEMPLATE, END, TOKENIZER, write_tokenizer
 
@@ -43,7 +43,7 @@ def files_of(folder):
 
 
 def encode(prompts, **chat):
-    return prompts.answer(Tokenize(0, Chat(**chat), 8192))
+    return prompts.answer(PreparePrompt(0, Chat(**chat), 8192))
 
 
 @pytest.fixture(scope="module", params=["byte level", "sentencepiece"])
@@ -124,7 +124,7 @@ def test_a_continued_message_is_trimmed_if_the_template_trims():
 def test_a_chat_that_cannot_be_rendered_is_refused_with_the_reason(source, reason):
     prompts = PromptEncoder(Encoder(TOKENIZER.to_str()), source and ChatTemplate(source, {}))
     answer = encode(prompts, messages=HELLO)
-    assert isinstance(answer, Refused)
+    assert isinstance(answer, PromptRefused)
     assert reason in answer.message
 
 
@@ -173,10 +173,10 @@ def test_a_short_prompt_overtakes_a_huge_one_and_a_grammar(smol_folder):
         supervisor.configure(WorkerSettings(engine=EngineSettings(model_path=str(smol_folder))))
         assert inbox.receive().defaults.end_tokens == {2}
         sender = Sender(supervisor.directory, "tokenizer")
-        sender.send(Tokenize(1, ["a b " * 200_000], 8192))
+        sender.send(PreparePrompt(1, ["a b " * 200_000], 8192))
         rules = ReplyRules(output_format=OutputFormat("regex", "a+", "regex"))
-        sender.send(Tokenize(2, [], 8192, rules=rules))
-        sender.send(Tokenize(3, ["short"], 8192))
+        sender.send(PreparePrompt(2, [], 8192, rules=rules))
+        sender.send(PreparePrompt(3, ["short"], 8192))
         first, *others = (inbox.receive().id for _ in range(3))
         assert (first, sorted(others)) == (3, [1, 2])
 

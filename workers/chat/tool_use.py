@@ -7,8 +7,8 @@ import msgspec
 
 from ...ipc.prompts import Message, Tool, ToolCall
 from ...ipc.settings import ToolCallParser
-from ..parsers.families import REPLY_FORMATS, format_named
 from ..parsers.reply_format import Arguments
+from ..parsers.reply_formats import REPLY_FORMATS, format_named
 from .generic_tools import Escape, Json, as_plain_turns, with_prompt
 from .sandbox import OutOfTime
 from .template import ChatTemplate

@@ -39,7 +39,7 @@ class Detokenizer:
         return reply if reply.finished else None
 
     def step(self, output: StepOutput) -> StepText:
-        reply = StepText(launched=output.launched, progress=output.progress, status=output.status)
+        reply = StepText(started=output.started, progress=output.progress, status=output.status)
         reply.drafted = output.drafted
         streams = self._streams
         for prefilled in output.prefilled:

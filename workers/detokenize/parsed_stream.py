@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from ...ipc.replies import Markup, Part, TextPart
 from ...ipc.sequences import Finished, FinishReason, Generate
 from ...ipc.text import FinishedText
-from ..parsers.families import format_named
+from ..parsers.reply_formats import format_named
 from ..parsers.reply_parser import ReplyParser
 from ..tokens.vocabulary import Vocabulary
 from .text_stream import TextStream

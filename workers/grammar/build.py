@@ -12,9 +12,9 @@ import msgspec
 from ...ipc.prompts import Tool
 from ...ipc.replies import OutputFormat, ReasoningStart, ReplyRules
 from ...ipc.sampling import Grammar
-from ..parsers.families import REPLY_FORMATS
 from ..parsers.lark import ANY_TEXT, Lark, Schema, Tools, literal
 from ..parsers.reply_format import ReplyFormat
+from ..parsers.reply_formats import REPLY_FORMATS
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer

@@ -10,7 +10,7 @@ from llguidance import LLMatcher, LLParserLimits
 from ...engine.scheduler.grammar import Matcher
 from ...ipc.sampling import Grammar
 from ...ipc.settings import EngineSettings
-from ..text_files.files import TextFiles
+from ..tokenizer_files.files import TextFiles
 from .llguidance_tokenizer import make_llguidance_tokenizer
 from .matcher import LlguidanceMatcher
 

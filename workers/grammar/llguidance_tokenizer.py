@@ -2,7 +2,7 @@
 
 from llguidance import LLTokenizer, TokenizerWrapper
 
-from ..text_files.files import TextFiles
+from ..tokenizer_files.files import TextFiles
 from ..tokens.vocabulary import Vocabulary
 
 

@@ -1,9 +1,9 @@
 """The reply format of Hermes, Qwen2.5 and Qwen3, and of models that have none of their own."""
 
-from .calls import CallReader
 from .lark import Lark, Tools
 from .reply_format import Arguments, ReplyFormat
 from .scanner import Wait
+from .tool_calls import CallReader
 
 
 class HermesFormat(ReplyFormat):

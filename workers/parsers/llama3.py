@@ -1,9 +1,9 @@
 """The reply format of Llama 3."""
 
-from .calls import CallReader
 from .lark import Lark, Tools
 from .reply_format import Arguments, ReplyFormat
 from .scanner import Wait
+from .tool_calls import CallReader
 
 
 class Llama3Format(ReplyFormat):

@@ -5,10 +5,10 @@ import re
 import secrets
 import string
 
-from .calls import CallReader
 from .lark import Lark, Tools, literal
 from .reply_format import Arguments, ReplyFormat
 from .scanner import Wait
+from .tool_calls import CallReader
 
 ID_CHARACTERS = string.ascii_letters + string.digits
 

@@ -2,11 +2,11 @@
 
 import json
 
-from .calls import CallReader
 from .lark import Lark, Schema, Tools, literal
 from .parameters import TEXT, alternatives, is_bare_text, to_json
 from .reply_format import Arguments, ReplyFormat
 from .scanner import Wait
+from .tool_calls import CallReader
 
 END = "</parameter>"
 # What a schema may say of the parameters as a whole, since each is enforced by itself.

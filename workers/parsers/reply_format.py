@@ -5,10 +5,10 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 from ...ipc.replies import ReplyFormatName
-from .calls import CallReader
 from .lark import Lark, Tools
 from .reasoning import ThinkBlock
 from .scanner import Wait
+from .tool_calls import CallReader
 
 
 class Arguments(dict[str, Any]):

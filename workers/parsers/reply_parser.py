@@ -1,12 +1,12 @@
 """Splits a reply's text into reasoning, text and tool calls as it comes."""
 
 from ...ipc.replies import Markup, Part, ReasoningPart
-from .calls import CallReader
-from .families import format_named
 from .reasoning import ReasoningReader
 from .reply_format import ReplyFormat
+from .reply_formats import format_named
 from .scanner import WHITESPACE, Wait
 from .stops import StopFinder
+from .tool_calls import CallReader
 
 
 class ReplyParser:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from ...ipc.prompts import Convert, Converted, Decode, Encode, Render
+from ...ipc.prompts import Convert, Converted, Decode, EncodeText, Render
 from ..chat.renderer import ChatRenderer
 from ..tokens.encoder import Encoder
 from ..tokens.vocabulary import Vocabulary
@@ -23,7 +23,7 @@ class Converter:
 
     def answer(self, request: Convert) -> Converted:
         match request:
-            case Encode():
+            case EncodeText():
                 tokens = [
                     self.encoder.encode_parts(parts, request.add_special, request.parse_special)
                     for parts in request.contents

@@ -1,7 +1,7 @@
 """Turns a request's texts or chat into the prompts that the engine takes."""
 
 from ...ipc.errors import StartupError
-from ...ipc.prompts import Chat, Refused, Tokenize, Tokenized, TooLong
+from ...ipc.prompts import Chat, PreparePrompt, PromptRefused, Tokenized, TooLong
 from ..chat.renderer import ChatRenderer, Parsers
 from ..chat.sandbox import OutOfTime
 from ..chat.template import ChatTemplate
@@ -30,15 +30,15 @@ class PromptEncoder:
             else None
         )
 
-    def answer(self, request: Tokenize) -> Tokenized | TooLong | Refused:
+    def answer(self, request: PreparePrompt) -> Tokenized | TooLong | PromptRefused:
         try:
             if isinstance(request.prompts, Chat):
                 return self._tokenize_chat(request, request.prompts)
             return self._tokenize_texts(request, request.prompts)
         except GrammarError as error:
-            return Refused(request.id, str(error), error.field)
+            return PromptRefused(request.id, str(error), error.field)
         except Exception as error:  # a template is a program, and may raise anything
-            return Refused(request.id, str(error) or type(error).__name__)
+            return PromptRefused(request.id, str(error) or type(error).__name__)
 
     def encode_system_prompt(self, text: str) -> list[int]:
         problem = "--system-prompt-file cannot be used"
@@ -53,7 +53,7 @@ class PromptEncoder:
             reason = str(error)
         raise StartupError(f"{problem}: the chat template has no system role ({reason})")
 
-    def _tokenize_texts(self, request: Tokenize, texts: list[str]) -> Tokenized | TooLong:
+    def _tokenize_texts(self, request: PreparePrompt, texts: list[str]) -> Tokenized | TooLong:
         if too_long := self._too_long(request, max(texts, key=len, default="")):
             return too_long
         answer = Tokenized(request.id, [self._encoder.encode(t, request.namespace) for t in texts])
@@ -61,7 +61,7 @@ class PromptEncoder:
             _, answer.grammar = plan_reply(request.rules, self._encoder.token_id, tools=[])
         return answer
 
-    def _tokenize_chat(self, request: Tokenize, chat: Chat) -> Tokenized | TooLong:
+    def _tokenize_chat(self, request: PreparePrompt, chat: Chat) -> Tokenized | TooLong:
         if self.renderer is None:
             raise ValueError(
                 f"{NO_TEMPLATE}; use /v1/completions, or start the server with --chat-template"
@@ -86,7 +86,7 @@ class PromptEncoder:
             )
         return answer
 
-    def _too_long(self, request: Tokenize, text: str) -> TooLong | None:
+    def _too_long(self, request: PreparePrompt, text: str) -> TooLong | None:
         """Refuses a huge text, having encoded no more of it than overflows the context."""
         length = MAX_COUNTED_CHARACTERS
         while length < len(text):

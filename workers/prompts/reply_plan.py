@@ -9,9 +9,9 @@ from ...ipc.replies import Markup, ReasoningStart, ReplyRules
 from ...ipc.sampling import Grammar
 from ..grammar.build import GrammarSpec, needs_grammar
 from ..grammar.isolation import make_grammar_in_subprocess
-from ..parsers.families import REPLY_FORMATS
 from ..parsers.parameters import parameter_types
 from ..parsers.reply_format import ReplyFormat
+from ..parsers.reply_formats import REPLY_FORMATS
 
 
 def plan_reply(

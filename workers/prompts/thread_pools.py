@@ -4,11 +4,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
-from ...ipc.prompts import Convert, Converted, Refused, Tokenize, Tokenized, TooLong
+from ...ipc.prompts import Convert, Converted, PreparePrompt, PromptRefused, Tokenized, TooLong
 from ..chat.sandbox import OutOfTime, time_limit
 
-Job = Tokenize | Convert
-Answer = Tokenized | TooLong | Converted | Refused
+Job = PreparePrompt | Convert
+Answer = Tokenized | TooLong | Converted | PromptRefused
 PoolName = Literal["long", "grammar", "conversion", "slow template"]
 
 NUM_THREADS: dict[PoolName, int] = {
@@ -44,7 +44,7 @@ class ThreadPools:
             if seconds is not None:
                 self._threads["slow template"].submit(self._try, job, None)
                 return
-            answer = Refused(job.id, str(error))
+            answer = PromptRefused(job.id, str(error))
         except Exception as error:  # a template may raise anything
-            answer = Refused(job.id, str(error) or type(error).__name__)
+            answer = PromptRefused(job.id, str(error) or type(error).__name__)
         self._send(answer)

@@ -36,7 +36,7 @@ class RecordingLayers:
         self._spare: dict[int, list[Rows]] = defaultdict(list)  # by width
         self._rotary: dict[tuple[float, ...], Rows] = {}  # by frequencies
 
-    def vocabulary(
+    def embedding_and_head(
         self, embedding: Matrix, head: Matrix | None, first_token: int, scale: float
     ) -> tuple[Callable[[], Activation], Op[Activation]]:
         size, hidden = embedding.shape
@@ -102,7 +102,7 @@ class RecordingLayers:
 
         return attend
 
-    def keep_outputs(self, x: Activation) -> Activation:
+    def select_logit_rows(self, x: Activation) -> Activation:
         out = self._new(x.width)
         self._program.keep_outputs(x.rows, out.rows)
         return out

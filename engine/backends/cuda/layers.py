@@ -43,7 +43,7 @@ class CudaLayers(TorchLayers):
         self._max_outputs, self._sharded = max_outputs, sharded
         self._logits: dict[int, Tensor] = {}
 
-    def vocabulary(
+    def embedding_and_head(
         self, embedding: Matrix, head: Matrix | None, first_token: int, scale: float
     ) -> tuple[Callable[[], Tensor], Op[Tensor]]:
         table = self._own(embedding)
@@ -127,7 +127,7 @@ class CudaLayers(TorchLayers):
 
         return attend
 
-    def keep_outputs(self, x: Tensor) -> Tensor:
+    def select_logit_rows(self, x: Tensor) -> Tensor:
         rows = self.step.output_rows
         return x if rows is None else x.index_select(0, rows)
 

@@ -100,7 +100,7 @@ class ReferenceModel(TorchLayers):
         self._places = [self._indices(places) for places in table.contexts(batch)]
         return self.compute().float().cpu().numpy()
 
-    def vocabulary(
+    def embedding_and_head(
         self, embedding: Matrix, head: Matrix | None, first_token: int, scale: float
     ) -> tuple[Callable[[], Tensor], Op[Tensor]]:
         table = self._own(embedding)
@@ -154,7 +154,7 @@ class ReferenceModel(TorchLayers):
         layer, attend = spec.layer, attention_layer(spec, self._exact)
         return lambda qkv: attend(qkv, self._batch, self._places, self._pool[layer].flatten(1, 2))
 
-    def keep_outputs(self, x: Tensor) -> Tensor:
+    def select_logit_rows(self, x: Tensor) -> Tensor:
         return x[self._indices(self._batch.output_rows)]
 
     def _indices(self, values: object) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ....ipc.sampling import Logprobs
-from ...sampling.noise import waiting_times
+from ...sampling.noise import exponential_noise
 from ...sampling.state import Logits, SamplingState
 from ...step import NO_TOKEN
 
@@ -36,7 +36,7 @@ def _draw(logits: Logits, state: SamplingState, position: int) -> int:
         mass = ranked.cumsum()
         weights[weights < ranked[mass.searchsorted(sampling.top_p * mass[-1])]] = 0
     weights[weights < sampling.min_p] = 0
-    return int((weights / waiting_times(state.key, position, len(logits))).argmax())
+    return int((weights / exponential_noise(state.key, position, len(logits))).argmax())
 
 
 @np.errstate(invalid="ignore")

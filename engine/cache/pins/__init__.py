@@ -1,4 +1,4 @@
 """Keeps named prefixes computed, and answers the frontend's calls about the cache.
 
-Start at `calls.py`. `registry.py` lists the pins, and `store.py` puts their KV in pool and disk.
+Start at `calls.py`. `registry.py` lists the pins, and `placer.py` puts their KV in pool and disk.
 """

@@ -16,8 +16,8 @@ from ..tiers.disk.folder import reason_of
 from ..tiers.disk.kvfile import UnusableError
 from ..tiers.disk.records import PinRecord
 from ..tiers.disk.transfer import KvTransfer
+from .placer import CallRefusedError, PinPlacer
 from .registry import PinnedPrefix, PinRegistry
-from .store import DeclineError, PinStore
 
 
 @dataclass
@@ -26,7 +26,7 @@ class CallHandler:
     token_bytes: int
     cache: PrefixCache
     pins: PinRegistry
-    store: PinStore
+    placer: PinPlacer
     transfer: KvTransfer | None  # None: the runner has no KV to move
     clock: Callable[[], float]
 
@@ -37,7 +37,7 @@ class CallHandler:
                     if call.system_prompt:
                         self._check_length(SYSTEM, call.system_prompt, "the system prompt")
                     records = [msgpack.decode(pin, type=PinRecord) for pin in call.pins]
-                    await self.store.prepare(call.system_prompt, records)
+                    await self.placer.prepare(call.system_prompt, records)
                 case calls.Pin():
                     return await self._pin(call)
                 case calls.Unpin():
@@ -45,18 +45,18 @@ class CallHandler:
                 case calls.ListPins():
                     pins = map(self._describe, self.pins.in_namespace(digest(call.namespace)))
                     return calls.PinList(call.id, sorted(pins, key=lambda pin: pin.name))
-                case calls.Export():
+                case calls.ExportPin():
                     record = self._find(call).record
                     await self._export(record.namespace, record.tokens, call)
-                case calls.Store():
+                case calls.ExportTokens():
                     await self._export(digest(call.namespace), call.tokens, call)
-                case calls.Restore():
-                    return await self._restore(call)
+                case calls.ImportKv():
+                    return await self._import_kv(call)
                 case calls.SaveCache():
-                    if not await self.store.save_cache():
-                        raise DeclineError("failed", "the cache folder could not be written")
-        except DeclineError as error:
-            return calls.Declined(call.id, error.reason, str(error))
+                    if not await self.placer.save_cache():
+                        raise CallRefusedError("failed", "the cache folder could not be written")
+        except CallRefusedError as error:
+            return calls.CallRefused(call.id, error.reason, str(error))
         return calls.Done(call.id)
 
     async def _pin(self, call: calls.Pin) -> calls.Pinned:
@@ -74,23 +74,23 @@ class CallHandler:
             expires_at=None if call.ttl is None else now + call.ttl,
         )
         pin = PinnedPrefix(record)
-        num_cached = await self.store.pin(pin, call.user, imported)
+        num_cached = await self.placer.pin(pin, call.user, imported)
         return calls.Pinned(call.id, self._describe(pin), num_cached, msgpack.encode(record))
 
-    async def _restore(self, call: calls.Restore) -> calls.Restored:
+    async def _import_kv(self, call: calls.ImportKv) -> calls.Imported:
         namespace = digest(call.namespace)
         tokens, imported = await self._open(Path(call.path))
         self._check_length(namespace, tokens, "the file")
-        lease, _ = await self.store.compute(namespace, tokens, call.user, imported)
+        lease, _ = await self.placer.compute(namespace, tokens, call.user, imported)
         self.cache.unlock(lease)
-        return calls.Restored(call.id, tokens)
+        return calls.Imported(call.id, tokens)
 
     async def _unpin(self, call: calls.Unpin) -> None:
         try:
-            if erasing := self.store.unpin(self._find(call)):
+            if erasing := self.placer.unpin(self._find(call)):
                 await wait(erasing)
         except OSError as error:
-            raise DeclineError(
+            raise CallRefusedError(
                 "failed",
                 "the prompt is unpinned, but will return at the next start, since its record "
                 f"cannot be deleted: {reason_of(error)}",
@@ -100,38 +100,42 @@ class CallHandler:
         try:
             return await self._need_transfer().open(path)
         except UnusableError as error:
-            raise DeclineError("invalid", f"the KV file cannot be used: {error}") from None
+            raise CallRefusedError("invalid", f"the KV file cannot be used: {error}") from None
         except OSError as error:
-            raise DeclineError("failed", f"cannot read the KV file: {reason_of(error)}") from None
+            raise CallRefusedError(
+                "failed", f"cannot read the KV file: {reason_of(error)}"
+            ) from None
 
     async def _export(
-        self, namespace: str, tokens: list[int], call: calls.Export | calls.Store
+        self, namespace: str, tokens: list[int], call: calls.ExportPin | calls.ExportTokens
     ) -> None:
         transfer = self._need_transfer()
         self._check_length(namespace, tokens, "the prompt")
-        lease, _ = await self.store.compute(namespace, tokens, call.user, [])
+        lease, _ = await self.placer.compute(namespace, tokens, call.user, [])
         try:
             await transfer.export(lease, tokens, Path(call.path))
         except (OSError, UnusableError) as error:
-            raise DeclineError("failed", f"cannot write the KV file: {reason_of(error)}") from None
+            raise CallRefusedError(
+                "failed", f"cannot write the KV file: {reason_of(error)}"
+            ) from None
         finally:
             self.cache.unlock(lease)
 
     def _need_transfer(self) -> KvTransfer:
         if self.transfer is None:
-            raise DeclineError("failed", "this back end cannot export or import KV")
+            raise CallRefusedError("failed", "this back end cannot export or import KV")
         return self.transfer
 
-    def _find(self, call: calls.Unpin | calls.Export) -> PinnedPrefix:
+    def _find(self, call: calls.Unpin | calls.ExportPin) -> PinnedPrefix:
         if pin := self.pins.by_name.get((digest(call.namespace), call.name)):
             return pin
-        raise DeclineError("not_found", f"no prompt is pinned as {call.name!r}")
+        raise CallRefusedError("not_found", f"no prompt is pinned as {call.name!r}")
 
     def _check_length(self, namespace: str, tokens: list[int], what: str) -> None:
         if not tokens:
-            raise DeclineError("invalid", f"{what} is empty")
+            raise CallRefusedError("invalid", f"{what} is empty")
         if len(tokens) >= self.info.context_length:
-            raise DeclineError(
+            raise CallRefusedError(
                 "invalid",
                 f"{what} has {len(tokens)} tokens, and must be shorter than the context of "
                 f"{self.info.context_length}",
@@ -140,7 +144,7 @@ class CallHandler:
         # The system prompt must leave a page for requests to run in.
         room = pool.num_usable - (namespace == SYSTEM)
         if self.cache.match(namespace, tokens, len(tokens) - 1).num_pages > room:
-            raise DeclineError(
+            raise CallRefusedError(
                 "no_room",
                 f"{what} has {len(tokens)} tokens, and the KV pool has room for "
                 f"{room * pool.page_size}; raise --num-tokens",

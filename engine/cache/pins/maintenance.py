@@ -4,15 +4,15 @@ from contextlib import suppress
 
 from ...tasks import TaskLoop, wait
 from ..tiers.disk.tier import DiskTier
+from .placer import CallRefusedError, PinPlacer
 from .registry import PinnedPrefix, PinRegistry
-from .store import DeclineError, PinStore
 
 
 class PinMaintenance:
     def __init__(
-        self, store: PinStore, pins: PinRegistry, disk: DiskTier | None, tasks: TaskLoop
+        self, placer: PinPlacer, pins: PinRegistry, disk: DiskTier | None, tasks: TaskLoop
     ) -> None:
-        self._store, self._pins, self._disk = store, pins, disk
+        self._placer, self._pins, self._disk = placer, pins, disk
         self._tasks = tasks
         self._is_refilling = False
         if disk:
@@ -21,14 +21,14 @@ class PinMaintenance:
     @property
     def has_work(self) -> bool:
         # Ahead of the system prompt, a pin that begins with it would take pages of its own for it.
-        must_wait = self._is_refilling or self._store.is_preparing or self._pins.displaced
+        must_wait = self._is_refilling or self._placer.is_preparing or self._pins.displaced
         return self._pins.needs_refill and not must_wait
 
     def poll(self, now: float) -> None:
         """Called between steps."""
         pins = self._pins
         while pin := pins.expired(now):
-            self._store.unpin(pin)
+            self._placer.unpin(pin)
         if self.has_work:
             self._is_refilling = True
             self._tasks.spawn(self._refill(pins.may_be_unwritten))
@@ -44,11 +44,11 @@ class PinMaintenance:
                 pins.may_be_unwritten |= also_on_disk
                 break
             if also_on_disk and not pin.on_disk:
-                await self._store.record(pin)
+                await self._placer.record(pin)
             can_be_stored = also_on_disk and self._can_be_stored(pin)
             if pins.is_listed(pin) and (can_be_stored or (not pin.lease and pins.may_fit(pin))):
-                with suppress(DeclineError):  # the context may have shrunk since it was pinned
-                    await self._store.refill(pin)
+                with suppress(CallRefusedError):  # the context may have shrunk since it was pinned
+                    await self._placer.refill(pin)
         self._is_refilling = False
 
     def _can_be_stored(self, pin: PinnedPrefix) -> bool:

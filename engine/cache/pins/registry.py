@@ -5,7 +5,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from ....ipc.calls import Tier
+from ....ipc.calls import PinLocation
 from ....ipc.sequences import SequenceId
 from ..keys import TOKEN_BYTES, Key, num_common_tokens, pack
 from ..lease import Lease, PrefixMatch
@@ -37,7 +37,7 @@ class PinnedPrefix:
         return self.recorded and self.stored
 
     @property
-    def tier(self) -> Tier:
+    def tier(self) -> PinLocation:
         return "memory" if self.lease else "disk" if self.stored else "none"
 
 
@@ -141,7 +141,7 @@ class PinRegistry:
         self._resident[pin] = None
         return True
 
-    def give_way(self, sequence: SequenceId) -> bool:
+    def release_pin_for(self, sequence: SequenceId) -> bool:
         """Release a pin's pages until a sequence has finished. False if no pin holds any."""
         if not self._resident:
             return False

@@ -28,7 +28,7 @@ class Builder(Protocol[X]):
         """Counts through the layers, and reports each as loaded."""
         ...
 
-    def vocabulary(
+    def embedding_and_head(
         self, embedding: str, head: str, scale: float = 1.0
     ) -> tuple[Callable[[], X], Op[X]]:
         """Returns (embed the step's tokens and multiply by `scale`, project to logits)."""
@@ -60,7 +60,7 @@ class Builder(Protocol[X]):
         """`gate_up` and `down` are whole names of tensors that hold all experts, gates first."""
         ...
 
-    def keep_outputs(self) -> Op[X]:
+    def select_logit_rows(self) -> Op[X]:
         """Drops the rows whose logits nobody needs."""
         ...
 

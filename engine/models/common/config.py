@@ -70,7 +70,7 @@ class ModelConfig(SharedFields, frozen=True, kw_only=True, dict=True):
         """All that the layers use, by their labels in the fingerprint."""
         return {"": self.rope}
 
-    def describe(self) -> str:
+    def kv_fingerprint_extras(self) -> str:
         """For the fingerprint: all that changes the KV, beyond the shared fields and the ropes."""
         if not self.windows:
             return ""

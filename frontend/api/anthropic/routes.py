@@ -8,7 +8,7 @@ from ...http.queueing import queued
 from ...http.record import RECORD
 from ...http.streaming import parse_delivery
 from ...http.tenants import tenant_of
-from ...http.wire import json_response, read_fields, translate
+from ...http.wire import json_response, read_fields, translate_body
 from ..common.base import Api
 from ..common.caching import parse_caller
 from .reply import MessageReply, error_body
@@ -26,7 +26,7 @@ class AnthropicApi(Api):
 
     async def message(self, http: web.Request) -> web.StreamResponse:
         fields = await read_fields(http)
-        request = await translate(http, parse_message, fields, tenant_of(http))
+        request = await translate_body(http, parse_message, fields, tenant_of(http))
         delivery = parse_delivery(fields)
         async with self._generate(http, request) as generation:
             reply = MessageReply(self._settings.model_name, generation, omits_thinking(fields))
@@ -34,7 +34,7 @@ class AnthropicApi(Api):
 
     async def count_tokens(self, http: web.Request) -> web.Response:
         fields = await read_fields(http)
-        chat = await translate(http, parse_conversation, fields)
+        chat = await translate_body(http, parse_conversation, fields)
         caller = parse_caller(fields, tenant_of(http))
         chat.breakpoints = []
         count = await self._client.count_tokens(chat, caller.namespace)

@@ -33,21 +33,21 @@ def make_timings(generation: Generation, event: Event | None = None) -> Timings:
     predicted_n = event.num_choice_tokens if event else generation.num_completion_tokens
 
     queued_at = generation.queued_at
-    launches = [each.launched_at for each in sequences if each.launched_at is not None]
-    launched_at = min(launches, default=queued_at)
+    starts = [each.started_at for each in sequences if each.started_at is not None]
+    started_at = min(starts, default=queued_at)
     firsts = [each.first_at for each in sequences if each.first_at is not None]
-    first_at = min(firsts, default=launched_at)
-    prefilled_at = max(each.first_at or launched_at for each in prompts)
+    first_at = min(firsts, default=started_at)
+    prefilled_at = max(each.first_at or started_at for each in prompts)
     last_at = max(first_at, event.time if event else max(each.last_at for each in sequences))
     num_decoded = max(0, predicted_n - firsts.count(first_at))
     num_drafted = sum(each.num_drafted for each in sequences)
     return Timings(
         cache_n,
         prompt_n,
-        *_speed(prompt_n, prefilled_at - launched_at),
+        *_speed(prompt_n, prefilled_at - started_at),
         predicted_n,
         *_speed(num_decoded, last_at - first_at),
-        milliseconds(launched_at - queued_at),
+        milliseconds(started_at - queued_at),
         num_drafted or None,
         sum(each.num_accepted for each in sequences) if num_drafted else None,
     )

@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from ...client.admission import LoadedModel
 from ...client.request import Prompts, Request
 from ...client.tokenizers import Tokenizers
+from ...client.validation import LoadedModel
 from ...errors import ApiError
 from ...http.tenants import Tenant
 from ...http.wire import convert

@@ -9,7 +9,7 @@ from ...client.request import Options
 from ...http.queueing import queued
 from ...http.streaming import parse_delivery
 from ...http.tenants import tenant_of
-from ...http.wire import convert, json_response, read_fields, translate
+from ...http.wire import convert, json_response, read_fields, translate_body
 from ..common.base import Api
 from .completion import ReplyFields, encode_mixed, parse_completion
 from .reply import NativeReply, error_body
@@ -41,7 +41,9 @@ class LlamaCppApi(Api):
     async def completion(self, http: web.Request) -> web.StreamResponse:
         client, fields = self._client, await read_fields(http)
         delivery, wanted = parse_delivery(fields), convert(fields, ReplyFields)
-        request = await translate(http, parse_completion, fields, tenant_of(http), client.model())
+        request = await translate_body(
+            http, parse_completion, fields, tenant_of(http), client.model()
+        )
         request.prompts = await encode_mixed(request.prompts, client.tokenizers())
         request.reports_progress = delivery.reports_progress
         async with self._generate(http, request) as generation:

@@ -4,8 +4,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ...client.admission import LoadedModel
 from ...client.request import Options
+from ...client.validation import LoadedModel
 from ..common.llamacpp_fields import RANDOM_SEEDS, USUAL_LAST_N
 
 # Where neither the request, the operator nor the model's makers say otherwise.

@@ -7,7 +7,7 @@ import unicodedata
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from ....ipc.calls import Done, Restore, Restored, Store
+from ....ipc.calls import Done, ExportTokens, Imported, ImportKv
 from ...client.calls import SchedulerCalls, expect, uninterrupted
 from ...client.request import Caller
 from ...errors import ApiError
@@ -37,8 +37,8 @@ class SlotFiles:
         async def write() -> int:
             if tokens:
                 namespace, user = caller.namespace, caller.user
-                store = Store(namespace=namespace, tokens=tokens, path=str(part), user=user)
-                expect(await self._calls.ask(store, replica), Done)
+                export = ExportTokens(namespace=namespace, tokens=tokens, path=str(part), user=user)
+                expect(await self._calls.ask(export, replica), Done)
             return await asyncio.to_thread(_publish, part, path)
 
         async with self._lock(path), self.unfinished.file(Tenant(caller.tenant)) as part:
@@ -46,13 +46,13 @@ class SlotFiles:
 
     async def restore(self, caller: Caller, path: Path) -> tuple[list[int], int]:
         """Returns its tokens and its size. Every replica reads it, so any can go on from it."""
-        restore = Restore(namespace=caller.namespace, path=str(path), user=caller.user)
+        call = ImportKv(namespace=caller.namespace, path=str(path), user=caller.user)
         async with self._lock(path):
             if not (size := await asyncio.to_thread(_inspect, path)):
                 return [], 0
-            answers = await uninterrupted(self._calls.ask_all(restore))
-        restored = [expect(answer, Restored) for answer in answers]
-        return restored[0].tokens, size
+            answers = await uninterrupted(self._calls.ask_all(call))
+        imported = [expect(answer, Imported) for answer in answers]
+        return imported[0].tokens, size
 
     def _lock(self, path: Path) -> asyncio.Lock:
         return self._locks.setdefault(path, asyncio.Lock())

@@ -6,10 +6,10 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from ....ipc.prompts import Chat
-from ...client.admission import check_tokens, check_tools
 from ...client.tokenizers import MAX_TRANSCRIBED
+from ...client.validation import check_tokens, check_tools
 from ...http.tenants import tenant_of
-from ...http.wire import convert, json_response, read_fields, translate
+from ...http.wire import convert, json_response, read_fields, translate_body
 from ..common.base import Api
 from ..openai.chat import parse_chat
 from .completion import PromptPiece
@@ -51,7 +51,7 @@ class TextRoutes(Api):
 
     async def apply_template(self, http: web.Request) -> web.Response:
         fields = await read_fields(http)
-        chat = (await translate(http, parse_chat, fields, tenant_of(http))).prompts
+        chat = (await translate_body(http, parse_chat, fields, tenant_of(http))).prompts
         assert isinstance(chat, Chat)
         check_tools(chat.tools)
         if fields.keys().isdisjoint(("add_generation_prompt", "continue_final_message")):

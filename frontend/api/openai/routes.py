@@ -10,7 +10,7 @@ from ...client.request import Request
 from ...http.queueing import queued
 from ...http.streaming import parse_delivery
 from ...http.tenants import Tenant, tenant_of
-from ...http.wire import Json, json_response, read_fields, translate
+from ...http.wire import Json, json_response, read_fields, translate_body
 from ..common.base import Api
 from .chat import parse_chat
 from .chat_reply import ChatReply
@@ -40,7 +40,7 @@ class OpenAIApi(Api):
         self, parse: Callable[[Json, Tenant], Request], kind: type[OpenAIReply], http: web.Request
     ) -> web.StreamResponse:
         fields = await read_fields(http)
-        request = await translate(http, parse, fields, tenant_of(http))
+        request = await translate_body(http, parse, fields, tenant_of(http))
         delivery, options = parse_delivery(fields), parse_stream_options(fields)
         request.reports_progress = delivery.reports_progress
         async with self._generate(http, request) as generation:

@@ -8,7 +8,7 @@ from ...errors import ApiError
 from ...http.queueing import queued
 from ...http.streaming import parse_delivery
 from ...http.tenants import tenant_of
-from ...http.wire import read_fields, translate
+from ...http.wire import read_fields, translate_body
 from ..common.base import Api
 from .history import STATELESS
 from .reply import ResponseReply
@@ -22,7 +22,7 @@ class ResponsesApi(Api):
 
     async def create(self, http: web.Request) -> web.StreamResponse:
         fields = await read_fields(http)
-        request = await translate(http, parse_response, fields, tenant_of(http))
+        request = await translate_body(http, parse_response, fields, tenant_of(http))
         delivery = parse_delivery(fields)
         try:
             async with self._generate(http, request) as generation:

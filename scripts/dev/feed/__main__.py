@@ -19,7 +19,7 @@ from typing import Any
 import aiohttp
 import uvloop
 
-from ....engine.engine import drain
+from ....engine.engine import run_to_completion
 from ....ipc.sampling import Sampling
 from ....ipc.sequences import Generate
 from ...client.sse import SseReader
@@ -66,7 +66,7 @@ def _time_steps() -> Iterator[float]:
     ]
     gc.freeze()  # as the server does once it is loaded
     start = time.perf_counter()
-    for output in drain(InstantRunner(LIKE_A_GPU), requests):
+    for output in run_to_completion(InstantRunner(LIKE_A_GPU), requests):
         if len(output.tokens) == NUM_STREAMS:
             yield time.perf_counter() - start
         start = time.perf_counter()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from ....engine.cache.spec import CacheSpec, KvLayout
-from ....engine.cache.tiers.disk.model import KvModel
+from ....engine.cache.tiers.disk.identity import KvIdentity
 from ....engine.step import Masks, PendingStep, StepPlan, StepResult
 from ....ipc.sequences import EngineInfo
 from ....workers.child import Child, run_child
@@ -48,7 +48,7 @@ class InstantRunner:
 
 
 def main(child: Child) -> NoReturn:
-    no_kv = KvModel(
+    no_kv = KvIdentity(
         KvLayout((CacheSpec(1, 1),)), dtype="BF16", vocab_size=VOCAB_SIZE, identify=dict
     )
     schedule(child, InstantRunner(LIKE_A_GPU), child.wait_for_settings().engine, no_kv)

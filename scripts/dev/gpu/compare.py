@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from ....engine.engine import drain
+from ....engine.engine import run_to_completion
 from ....engine.step import Admission, Chunk, PageUpdate, Runner, StepPlan
 from ....ipc.sampling import Logprobs, Sampling
 from ....ipc.sequences import Generate
@@ -22,7 +22,7 @@ class Generated:
 
 def generate(runner: Runner, requests: list[Generate]) -> list[Generated]:
     replies: defaultdict[int, Generated] = defaultdict(Generated)
-    for output in drain(runner, requests):
+    for output in run_to_completion(runner, requests):
         for prefilled in output.prefilled:
             replies[prefilled.id].logprobs += prefilled.prompt_logprobs or []
         for id, token in zip(output.ids, output.tokens, strict=True):

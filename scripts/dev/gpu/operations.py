@@ -93,7 +93,7 @@ def layer_errors(
     weight, bias = noise(hidden), noise(mlp)
     gate, up = noise(2, mlp, hidden, scale=hidden**-0.5)
     gains, biases, gates, ups = (tensor.cpu().numpy() for tensor in (weight, bias, gate, up))
-    norm, unembed = layers.norm(gains, 1e-5), layers.vocabulary(gates, ups, 0, 1.0)[1]
+    norm, unembed = layers.norm(gains, 1e-5), layers.embedding_and_head(gates, ups, 0, 1.0)[1]
     normed, total = norm(x.to(dtype), residual.to(dtype))
     offset_norm = layers.norm(1 + gains / 64, 1e-5)  # as Gemma's are
     offset_normed = offset_norm(x.to(dtype), residual.to(dtype))[0]

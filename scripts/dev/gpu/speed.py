@@ -11,7 +11,7 @@ from unittest import mock
 from msgspec.structs import replace
 
 from ....engine.backends.cuda.attention import sharing
-from ....engine.engine import drain
+from ....engine.engine import run_to_completion
 from ....engine.step import PageUpdate, Runner, StepPlan
 from ....ipc.sequences import Generate
 from .findings import Finding, rate
@@ -82,7 +82,7 @@ def _three_runs(runner: Runner, workload: Workload) -> list[float]:
 def _measure(runner: Runner, requests: list[Generate]) -> float:
     gc.freeze()  # as the server does once it is loaded
     start = time.perf_counter()
-    tokens = sum(len(output.tokens) for output in drain(runner, requests))
+    tokens = sum(len(output.tokens) for output in run_to_completion(runner, requests))
     seconds = time.perf_counter() - start
     if tokens != (asked := sum(request.max_tokens for request in requests)):
         raise RuntimeError(f"{tokens} tokens came of {asked}")

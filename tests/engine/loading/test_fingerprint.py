@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from stoker.engine.loading.fingerprint import describe
+from stoker.engine.loading.fingerprint import make_kv_identity
 from stoker.ipc.settings import EngineSettings
 from tests.support.checkpoints import DEFAULTS, FAMILIES
 from tests.support.fake_model import engine_info
@@ -19,7 +19,7 @@ def fingerprint(tmp_path):
         config = DEFAULTS | {"model_type": family} | FAMILIES.get(family, {}) | dict(fields)
         (tmp_path / "config.json").write_text(json.dumps(config))
         engine = EngineSettings(model_path=str(tmp_path), dummy_weight=True, **settings)
-        return describe(engine, engine_info()).fingerprint
+        return make_kv_identity(engine, engine_info()).fingerprint
 
     return of
 

@@ -75,8 +75,8 @@ def test_steps_that_fail_at_random_change_no_reply_and_spoil_no_cache(stage, see
     harness.finish()
     assert any(failed)
     harness.check_replies()
-    launched = {each.id for output in harness.outputs for each in output.launched}
-    assert all(id in launched for id, reply in enumerate(harness.replies) if reply.tokens)
+    started = {each.id for output in harness.outputs for each in output.started}
+    assert all(id in started for id, reply in enumerate(harness.replies) if reply.tokens)
 
 
 def test_steps_shrink_until_they_fit_and_grow_again():

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from stoker.engine.cache import loader, saver
-from stoker.ipc.calls import Export, Pin, Pinned, Unpin
+from stoker.ipc.calls import ExportPin, Pin, Pinned, Unpin
 from tests.support.fake_model import GPU, POISON, SLOW_CPU, VOCAB_SIZE, Device
 from tests.support.harness import Harness
 
@@ -61,12 +61,12 @@ def call_random(harness, rng, open_calls, exports):
     if name in open_calls and not harness.answers[open_calls[name]]:
         return
     fields = {"name": name, "namespace": rng.choice(NAMESPACES)}
-    kind = rng.choice([Pin, Pin, Pin, Unpin, Export])
+    kind = rng.choice([Pin, Pin, Pin, Unpin, ExportPin])
     if kind is Pin:
         files = [str(path) for path in sorted(exports.iterdir())]
         source = rng.choice(files) if files and rng.random() < 0.3 else random_prompt(harness, rng)
         fields |= {"source": source, "ttl": rng.choice([None, 20])}
-    elif kind is Export:
+    elif kind is ExportPin:
         fields["path"] = str(exports / str(len(harness.answers)))
     open_calls[name] = harness.send(kind, **fields)
 

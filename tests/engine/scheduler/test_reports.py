@@ -20,9 +20,9 @@ def test_a_long_prompt_reports_its_launch_and_its_progress():
     assert not harness.outputs
     before = time.monotonic()
     harness.ask(text(130, 0))
-    (launched,) = [entry for output in harness.outputs for entry in output.launched]
-    assert (launched.id, launched.num_cached_tokens) == (0, 30)
-    assert before <= launched.time <= time.monotonic()
+    (started,) = [entry for output in harness.outputs for entry in output.started]
+    assert (started.id, started.num_cached_tokens) == (0, 30)
+    assert before <= started.time <= time.monotonic()
     assert [entry for output in harness.outputs for entry in output.progress] == [(0, 70), (0, 110)]
 
 
@@ -31,7 +31,7 @@ def test_a_preempted_sequence_is_launched_once_and_counted():
     for seed in range(4):
         harness.submit(text(8, seed), 70)
     num_admissions = sum(len(plan.admissions) for plan in harness.finish())
-    assert [entry.id for output in harness.outputs for entry in output.launched] == [0, 1, 2, 3]
+    assert [entry.id for output in harness.outputs for entry in output.started] == [0, 1, 2, 3]
     assert harness.engine.status().num_preemptions == num_admissions - 4 > 0
 
 

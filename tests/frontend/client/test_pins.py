@@ -7,7 +7,7 @@ import pytest
 from stoker.frontend.client.calls import SchedulerCalls
 from stoker.frontend.client.pins import PinKey, ReplicatedPins
 from stoker.frontend.errors import ApiError
-from stoker.ipc.calls import Declined, Done, Pin, PinInfo, PinList, Pinned, Unpin
+from stoker.ipc.calls import CallRefused, Done, Pin, PinInfo, PinList, Pinned, Unpin
 
 KEY = PinKey("mine", "rules")
 
@@ -42,10 +42,10 @@ def pinned(id):
 
 
 def no_room(id):
-    return Declined(id, "no_room", "too large")
+    return CallRefused(id, "no_room", "too large")
 
 
-def test_a_pin_that_one_replica_declines_is_taken_back_from_all():
+def test_a_pin_that_one_replica_refuses_is_taken_back_from_all():
     async def scenario(pins, answer, _):
         task = asyncio.create_task(pins.pin(KEY, [1], None, ""))
         assert await answer(pinned, no_room) == [Pin, Pin]
@@ -60,7 +60,7 @@ def test_a_pin_that_one_replica_declines_is_taken_back_from_all():
 def test_an_unpinning_fails_if_it_does_on_any_replica_that_had_the_pin(reason, fails):
     async def scenario(pins, answer, _):
         task = asyncio.create_task(pins.unpin(KEY))
-        await answer(Done, lambda id: Declined(id, reason, "why"))
+        await answer(Done, lambda id: CallRefused(id, reason, "why"))
         (outcome,) = await asyncio.gather(task, return_exceptions=True)
         assert isinstance(outcome, ApiError) == fails
 

@@ -16,7 +16,7 @@ from stoker.frontend.stats.summary import summarize
 from stoker.frontend.stats.tracker import Tracker
 from stoker.ipc.lifecycle import ModelDefaults
 from stoker.ipc.sampling import Sampling
-from stoker.ipc.sequences import EngineInfo, Generate, Launched, ReplicaStatus
+from stoker.ipc.sequences import EngineInfo, Generate, ReplicaStatus, Started
 from stoker.ipc.text import FinishedText, PrefilledText, StepText
 from tests.support.crashing import REQUEST, in_loop
 
@@ -60,11 +60,11 @@ def client(monkeypatch):
 
 
 def prompt_done(ids, status=None):
-    launched, prefilled = (
-        [Launched(id, 13.0, 40) for id in ids],
+    started, prefilled = (
+        [Started(id, 13.0, 40) for id in ids],
         [PrefilledText(id, 40) for id in ids],
     )
-    return StepText(launched=launched, prefilled=prefilled, ids=ids, status=status)
+    return StepText(started=started, prefilled=prefilled, ids=ids, status=status)
 
 
 def stats(client, now=100.0):
@@ -106,9 +106,9 @@ async def test_a_request_is_split_into_queue_prefill_and_decode(client):
 async def test_choices_share_their_requests_clock_and_their_prompts_count(client):
     generation = client.admit([0, 1, 2, 3], n=2)
     client.on_step(prompt_done([0, 1]), 14.0)
-    launched = [Launched(2, 13.5, 0), Launched(3, 13.5, 99)]
+    started = [Started(2, 13.5, 0), Started(3, 13.5, 99)]
     prefilled = [PrefilledText(2, 0), PrefilledText(3, 99)]
-    client.on_step(StepText(launched=launched, prefilled=prefilled, ids=[0, 1, 2, 3]), 16.0)
+    client.on_step(StepText(started=started, prefilled=prefilled, ids=[0, 1, 2, 3]), 16.0)
     client.on_step(StepText(finished=[FinishedText(id, "length") for id in range(4)]), 16.0)
     totals = nonzero(client)
     assert (totals["completed"], totals["prefill_seconds_total"]) == (1, 4)
@@ -125,9 +125,9 @@ async def test_choices_share_their_requests_clock_and_their_prompts_count(client
 @in_loop
 async def test_a_request_for_no_tokens_is_timed_to_its_end(client):
     generation = client.admit([0])
-    launched, prefilled = [Launched(0, 13.0, 0)], [PrefilledText(0, 0)]
+    started, prefilled = [Started(0, 13.0, 0)], [PrefilledText(0, 0)]
     client.on_step(
-        StepText(launched=launched, prefilled=prefilled, finished=[FinishedText(0, "length")]), 15.0
+        StepText(started=started, prefilled=prefilled, finished=[FinishedText(0, "length")]), 15.0
     )
     assert (client.tracker.totals.completed, client.tracker.totals.prefill_seconds_total) == (1, 5)
     timings = make_timings(generation)
@@ -138,7 +138,7 @@ async def test_a_request_for_no_tokens_is_timed_to_its_end(client):
 async def test_a_request_that_ends_before_its_output_adds_no_time(client):
     failing, leaving, cut_off = client.admit([0, 1]), client.admit([2]), client.admit([3])
     client.on_step(
-        StepText(launched=[Launched(0, 12.0, 0)], finished=[FinishedText(0, "error")]), 13.0
+        StepText(started=[Started(0, 12.0, 0)], finished=[FinishedText(0, "error")]), 13.0
     )
     cut_off.fail(ApiError(503, "shutting down"))
     for generation in (failing, leaving, cut_off):

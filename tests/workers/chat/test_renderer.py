@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from stoker.ipc.errors import StartupError
-from stoker.ipc.prompts import Chat, Tokenize
+from stoker.ipc.prompts import Chat, PreparePrompt
 from stoker.workers.chat.template import ChatTemplate
 from stoker.workers.prompts.prompt_encoder import PromptEncoder
 from stoker.workers.tokens.encoder import Encoder
@@ -51,7 +51,7 @@ class Model:
         return self.prompts
 
     def answer(self, messages, **fields):
-        return self.prompts.answer(Tokenize(0, Chat(messages=messages, **fields), 8192))
+        return self.prompts.answer(PreparePrompt(0, Chat(messages=messages, **fields), 8192))
 
     def ids(self, messages, **fields):
         return self.answer(messages, **fields).prompts[0]

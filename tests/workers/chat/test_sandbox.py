@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-from stoker.ipc.prompts import Chat, Refused, Tokenize, Tokenized, TooLong
+from stoker.ipc.prompts import Chat, PreparePrompt, PromptRefused, Tokenized, TooLong
 from stoker.workers.chat import sandbox
 from stoker.workers.chat.template import ChatTemplate
 from stoker.workers.prompts.prompt_encoder import PromptEncoder
@@ -34,7 +34,7 @@ def prompts_for(source):
 def question(id=0, contents=("hi",), is_prefix=False, **variables):
     messages = [{"role": "user", "content": content} for content in contents]
     chat = Chat(messages=messages, variables=json.dumps(variables).encode(), is_prefix=is_prefix)
-    return Tokenize(id, chat, 512)
+    return PreparePrompt(id, chat, 512)
 
 
 @pytest.mark.parametrize("source", ENDLESS)
@@ -45,7 +45,7 @@ def test_an_endless_template_is_overtaken_and_then_refused(source, monkeypatch):
     pools.start(question(1, asked=True), 0, None)
     pools.start(question(2), 0, None)
     assert answers.get(timeout=60).id == 2
-    refusal = Refused(1, "the chat template takes over 0.1 s on this conversation")
+    refusal = PromptRefused(1, "the chat template takes over 0.1 s on this conversation")
     assert answers.get(timeout=60) == refusal
 
 
@@ -81,7 +81,7 @@ def test_only_rendering_counts_against_a_template(monkeypatch):
 def test_a_template_that_never_ends_does_not_stop_the_start(monkeypatch):
     monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.02)
     prompts = PromptEncoder(Encoder(TOKENIZER.to_str()), ChatTemplate(ENDLESS[0], {}))
-    assert isinstance(prompts.answer(Tokenize(0, ["The"], 512)), Tokenized)
+    assert isinstance(prompts.answer(PreparePrompt(0, ["The"], 512)), Tokenized)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from stoker.ipc.sampling import Logprobs, Sampling
 from stoker.ipc.sequences import Finished, Generate, StepOutput
 from stoker.workers.detokenize.detokenizer import Detokenizer
 from stoker.workers.parsers.stops import StopFinder
-from stoker.workers.text_files import dummy
+from stoker.workers.tokenizer_files import dummy
 from stoker.workers.tokens.vocabulary import Vocabulary
 from tests.support.tiny_tokenizer import TOKENIZER, tokens_of
 

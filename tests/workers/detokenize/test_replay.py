@@ -5,7 +5,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from stoker.engine.engine import drain
+from stoker.engine.engine import run_to_completion
 from stoker.ipc.replies import CallPart
 from stoker.ipc.sampling import Logprobs, Sampling
 from stoker.ipc.sequences import Finished, Generate, Prefilled, StepOutput, TextOptions
@@ -89,7 +89,7 @@ def engine(tmp_path_factory):
 def test_the_engine_goes_on_from_any_token(engine, options, grammar, reason):
     def run(requests):
         replies = {request.id: [] for request in requests}
-        for output in drain(runner, requests, engine.compile):
+        for output in run_to_completion(runner, requests, engine.compile):
             for index, (id, token) in enumerate(zip(output.ids, output.tokens, strict=True)):
                 replies[id].append((token, output.logprobs[index]))
             for finished in output.finished:

@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 from llguidance import LLMatcher
 
-from stoker.ipc.prompts import Refused, Tokenize, Tool
+from stoker.ipc.prompts import PreparePrompt, PromptRefused, Tool
 from stoker.ipc.replies import CallPart, OutputFormat, ReplyRules
 from stoker.workers.grammar.llguidance_tokenizer import make_llguidance_tokenizer
 from stoker.workers.tokens.encoder import Encoder
@@ -54,7 +54,7 @@ class Bound(ToolModel):
 
     def bind(self, tools=(), **rules):
         self.asked = self.ask(tools=list(tools), rules=ReplyRules(**rules))
-        assert not isinstance(self.asked, Refused), self.asked
+        assert not isinstance(self.asked, PromptRefused), self.asked
 
     def allows(self, text):
         matcher = LLMatcher(self.guide, self.asked.grammar, log_level=0)
@@ -177,7 +177,7 @@ def test_each_kind_of_format(kind, source, good, bad):
 )
 def test_a_format_that_cannot_be_enforced_is_refused_with_the_reason(kind, source, reason):
     rules = ReplyRules(output_format=OutputFormat(kind, source, "field"))
-    answer = ToolModel("qwen3").prompts.answer(Tokenize(0, [], 99, rules=rules))
+    answer = ToolModel("qwen3").prompts.answer(PreparePrompt(0, [], 99, rules=rules))
     assert answer.field == "field"
     assert reason in answer.message
 

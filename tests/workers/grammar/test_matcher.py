@@ -14,7 +14,7 @@ from stoker.ipc.settings import EngineSettings
 from stoker.workers.grammar import compiler as compiler_module
 from stoker.workers.grammar import matcher as matcher_module
 from stoker.workers.grammar.compiler import Compiler
-from stoker.workers.text_files.files import TextFiles
+from stoker.workers.tokenizer_files.files import TextFiles
 from stoker.workers.tokens.vocabulary import Vocabulary
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engine import generate, load

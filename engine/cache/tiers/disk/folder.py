@@ -12,9 +12,9 @@ from typing import BinaryIO
 
 from .....ipc.errors import StartupError
 from . import records
+from .identity import KvIdentity
 from .index import DiskBlock
 from .kvfile import KvFile, KvWriter, LaterVersionError, UnusableError
-from .model import KvModel
 from .records import PinRecord
 
 log = logging.getLogger(__name__)
@@ -52,9 +52,11 @@ def reason_of(error: Exception) -> str:
 
 
 class CacheFolder:
-    def __init__(self, top: Path, model: KvModel, replica: int = 0, num_replicas: int = 1) -> None:
-        self.model = model
-        self.path = top / model.folder_name / f"replica-{replica}"
+    def __init__(
+        self, top: Path, identity: KvIdentity, replica: int = 0, num_replicas: int = 1
+    ) -> None:
+        self.identity = identity
+        self.path = top / identity.folder_name / f"replica-{replica}"
         self._pins = self.path.with_name("pins")
         self._carried_over = self.path.with_name("pins-carried-over")
         self._is_first = replica == 0
@@ -69,7 +71,7 @@ class CacheFolder:
         found = []
         for path in _named(self.path, _BLOCK):
             try:
-                file = KvFile(path, self.model)
+                file = KvFile(path, self.identity)
                 block = DiskBlock(file.start, "stored", file.prefix, file.key, file.num_bytes)
                 block.used_at = path.stat().st_mtime_ns
                 if block.file_name != path.name:
@@ -94,11 +96,11 @@ class CacheFolder:
     def write(self, block: DiskBlock, kv: memoryview) -> None:
         path = self.path / block.file_name
         with _replacing(path) as file:
-            KvWriter(file, self.model, block.key, block.start, block.prefix).append(kv)
+            KvWriter(file, self.identity, block.key, block.start, block.prefix).append(kv)
         os.utime(path, ns=(block.used_at, block.used_at))
 
     def read(self, block: DiskBlock) -> bytes:
-        file = KvFile(self.path / block.file_name, self.model)
+        file = KvFile(self.path / block.file_name, self.identity)
         if (file.prefix, file.key) != (block.prefix, block.key):
             raise UnusableError("it holds other tokens than its name says")
         return file.read(0)
@@ -162,7 +164,7 @@ class CacheFolder:
                 if record.file_name != path.name:
                     raise UnusableError("it records another pin than its name says")
                 if not record.tokens or not all(
-                    0 <= token < self.model.vocab_size for token in record.tokens
+                    0 <= token < self.identity.vocab_size for token in record.tokens
                 ):
                     raise UnusableError("its tokens are not this model's")
                 found[path.name] = record
@@ -176,7 +178,7 @@ class CacheFolder:
         others = {pins for pins in others if _named(pins, _RECORD)}
         if not others or os.access(self._carried_over, os.F_OK):
             return None
-        former = self.model.former  # asked last, since it may mean reading weights
+        former = self.identity.former  # asked last, since it may mean reading weights
         return pins if former and (pins := top / former.folder_name / "pins") in others else None
 
     def _carry_over(self, former: Path, pins: list[PinRecord]) -> None:

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from .model import DTYPES, KvModel, canonical
+from .identity import DTYPES, KvIdentity, canonical
 
 FORMAT = "stoker-kv"
 VERSION = 1
@@ -67,21 +67,23 @@ class KvWriter:
     """Writes a file from front to back. It is whole once every span has been appended."""
 
     def __init__(
-        self, file: BinaryIO, model: KvModel, tokens: bytes, start: int = 0, prefix: str = ""
+        self, file: BinaryIO, identity: KvIdentity, tokens: bytes, start: int = 0, prefix: str = ""
     ) -> None:
         count = len(tokens) // 4
         metadata = {"format": FORMAT, "version": str(VERSION), "start": str(start)}
-        metadata |= {"prefix": prefix} | FEATURES | model.fingerprint
-        self._file, self._dtype = file, model.dtype
+        metadata |= {"prefix": prefix} | FEATURES | identity.fingerprint
+        self._file, self._dtype = file, identity.dtype
         self._num_checksums = 1 + -(-count // SPAN_TOKENS)
         self._checksums = [zlib.crc32(canonical(metadata) + tokens)]
-        kv_end = len(tokens) + count * model.token_bytes
+        kv_end = len(tokens) + count * identity.token_bytes
         end = kv_end + 4 * self._num_checksums
         header = msgspec.json.encode(
             _Header(
                 metadata,
                 _Tensor("I32", (count,), (0, len(tokens))),
-                _Tensor(model.dtype, (count, *model.layout.token_shape), (len(tokens), kv_end)),
+                _Tensor(
+                    identity.dtype, (count, *identity.layout.token_shape), (len(tokens), kv_end)
+                ),
                 _Tensor("U32", (self._num_checksums,), (kv_end, end)),
             )
         )
@@ -100,8 +102,8 @@ class KvWriter:
 class KvFile:
     """A file of this model whose header and tokens are sound. Its KV is checked as it is read."""
 
-    def __init__(self, path: Path, model: KvModel) -> None:
-        self._path, self._model = path, model
+    def __init__(self, path: Path, identity: KvIdentity) -> None:
+        self._path, self._identity = path, identity
         with path.open("rb") as file:
             header = _read_header(file)
             origin = file.tell()
@@ -117,9 +119,9 @@ class KvFile:
         metadata = header.metadata
         if zlib.crc32(canonical(metadata) + self.key) != first:
             raise UnusableError("it is corrupt: the checksum of its header and tokens is wrong")
-        _check_model(header, model)
-        if np.frombuffer(self.key, "<u4").max() >= model.vocab_size:
-            raise UnusableError(f"it holds tokens outside the vocabulary of {model.vocab_size}")
+        _check_identity(header, identity)
+        if np.frombuffer(self.key, "<u4").max() >= identity.vocab_size:
+            raise UnusableError(f"it holds tokens outside the vocabulary of {identity.vocab_size}")
         start = metadata.get("start", "")
         if not (start.isascii() and start.isdigit() and len(start) < 10):
             raise UnusableError("it states no valid start")
@@ -134,8 +136,8 @@ class KvFile:
 
     def read(self, index: int) -> bytes:
         """The KV of one span, in the pool's dtype."""
-        stored, wanted = DTYPES[self._dtype], DTYPES[self._model.dtype]
-        token_bytes, first = self._model.layout.token_bytes(stored.itemsize), index * SPAN_TOKENS
+        stored, wanted = DTYPES[self._dtype], DTYPES[self._identity.dtype]
+        token_bytes, first = self._identity.layout.token_bytes(stored.itemsize), index * SPAN_TOKENS
         count = min(SPAN_TOKENS, self.num_tokens - first)
         with self._path.open("rb") as file:
             file.seek(self._kv_at + first * token_bytes)
@@ -151,7 +153,7 @@ class KvFile:
 
     def verify(self) -> None:
         for index in range(len(self._checksums)):
-            _check_finite(self.read(index), self._model.dtype)
+            _check_finite(self.read(index), self._identity.dtype)
 
 
 def _read_header(file: BinaryIO) -> _Header:
@@ -196,14 +198,14 @@ def _check_layout(header: _Header, num_data_bytes: int) -> None:
         raise UnusableError(f"it is {fault}: it holds {num_data_bytes} bytes of data, not {end}")
 
 
-def _check_model(header: _Header, model: KvModel) -> None:
-    for name, ours in model.fingerprint.items():
+def _check_identity(header: _Header, identity: KvIdentity) -> None:
+    for name, ours in identity.fingerprint.items():
         if (theirs := header.metadata.get(name, "")) != ours:
             raise OtherModelError(
                 f"it is from another model: its fingerprint has the {name} {theirs[:200]!r}, "
                 f"and this model's has {ours!r}"
             )
-    if header.kv.shape[1:] != (shape := model.layout.token_shape):
+    if header.kv.shape[1:] != (shape := identity.layout.token_shape):
         raise UnusableError(f"its KV has the shape {header.kv.shape[1:]}, not {shape}")
 
 

@@ -240,4 +240,4 @@ class DiskTier:
         self._disk.writer.submit(self._folder.delete, block)
 
     def _size_of(self, block: DiskBlock) -> int:
-        return HEADER_BYTES + block.num_tokens * (TOKEN_BYTES + self._folder.model.token_bytes)
+        return HEADER_BYTES + block.num_tokens * (TOKEN_BYTES + self._folder.identity.token_bytes)

@@ -10,22 +10,22 @@ from ...keys import pack
 from ...lease import Lease
 from ...saver import Save, Saver
 from ...tier import BlockMatch, KvBlock
+from .identity import KvIdentity
 from .kvfile import SPAN_TOKENS, KvFile, KvWriter, OtherModelError, UnusableError
-from .model import KvModel
 
 
 class KvTransfer:
     """Both directions raise `OSError` and `UnusableError`."""
 
-    def __init__(self, model: KvModel, saver: Saver, thread: Executor) -> None:
-        self._model = model
+    def __init__(self, identity: KvIdentity, saver: Saver, thread: Executor) -> None:
+        self._identity = identity
         self._saver = saver
         self._thread = thread
 
     async def export(self, lease: Lease, tokens: list[int], path: Path) -> None:
         file = await wait(self._thread.submit(lambda: path.open("wb")))
         try:
-            writer = await wait(self._thread.submit(KvWriter, file, self._model, pack(tokens)))
+            writer = await wait(self._thread.submit(KvWriter, file, self._identity, pack(tokens)))
             # One at a time, so that the disk tier's saves get their turns.
             for start in range(0, len(tokens), SPAN_TOKENS):
                 end = min(start + SPAN_TOKENS, len(tokens))
@@ -55,9 +55,9 @@ class KvTransfer:
 
     def _open(self, path: Path) -> tuple[KvFile, bool]:
         try:
-            return KvFile(path, self._model), True
+            return KvFile(path, self._identity), True
         except OtherModelError:
-            if former := self._model.former:
+            if former := self._identity.former:
                 with suppress(OtherModelError):
                     return KvFile(path, former), False
             raise

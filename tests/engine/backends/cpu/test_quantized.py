@@ -111,7 +111,7 @@ def test_a_gate_may_differ_in_type_from_its_up_projection(instruction_set, up_ki
 @pytest.mark.parametrize("kind", KINDS)
 def test_embeddings_are_read_back_exactly(kind):
     matrix, program = random_matrix(kind), Program("portable", 1, 1, 1, 1, 32, False)
-    out = RecordingLayers(program).vocabulary(matrix, None, 0, 1.0)[0]()
+    out = RecordingLayers(program).embedding_and_head(matrix, None, 0, 1.0)[0]()
     run(program, np.arange(45, dtype=np.int32))
     assert np.array_equal(out.rows.padded(), dense(matrix))
 

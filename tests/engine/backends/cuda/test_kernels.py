@@ -128,6 +128,6 @@ def test_a_rank_embeds_only_its_part_of_the_vocabulary():
     from stoker.engine.backends.cuda.layers import CudaLayers, StepTensors
 
     layers, table = CudaLayers(CPU, torch.float16, 1, sharded=True), np.array([[1.0], [2.0]])
-    embed, _ = layers.vocabulary(table, None, first_token=10, scale=3)
+    embed, _ = layers.embedding_and_head(table, None, first_token=10, scale=3)
     layers.step = StepTensors(torch.tensor([9, 10, 11, 12], dtype=torch.int32), *[None] * 5)
     assert embed().flatten().tolist() == [0, 3, 6, 0]

@@ -3,9 +3,9 @@ import time
 
 import pytest
 
-from stoker.engine.cache.pins import store
+from stoker.engine.cache.pins import placer
 from stoker.engine.engine import Engine, EngineContext, run
-from stoker.ipc.calls import Done, Export, Pin, Pinned, Prepare, Unpin, Wake
+from stoker.ipc.calls import Done, ExportPin, Pin, Pinned, Prepare, Unpin, Wake
 from tests.support.fake_model import POISON, FakeRunner
 from tests.support.harness import Harness, text
 
@@ -49,19 +49,19 @@ def test_hits_count_the_prompts_that_begin_with_all_of_a_pin():
     assert hits == [("aside", 0), ("long", 1), ("no", 0), ("short", 3), ("twin", 3)]
 
 
-def test_pins_past_half_of_the_pool_are_declined_with_the_numbers():
+def test_pins_past_half_of_the_pool_are_refused_with_the_numbers():
     harness = small()
     harness.pin("first", text(96, 0))
     computed = harness.runner.num_chunk_tokens
-    declined = harness.pin("second", text(65, 1))
-    assert declined.reason == "no_room"
-    assert all(number in declined.message for number in ("65", "160", "96"))
+    refused = harness.pin("second", text(65, 1))
+    assert refused.reason == "no_room"
+    assert all(number in refused.message for number in ("65", "160", "96"))
     assert harness.runner.num_chunk_tokens == computed
     assert isinstance(harness.pin("longer", text(160, 0)), Pinned), "common pages count once"
 
 
 def test_equal_pins_are_bounded_by_their_tokens(monkeypatch):
-    monkeypatch.setattr(store, "MAX_PINNED_TOKENS", 100)
+    monkeypatch.setattr(placer, "MAX_PINNED_TOKENS", 100)
     harness = small()
     assert all(isinstance(harness.pin(name, text(50, 0)), Pinned) for name in "aba")
     assert harness.pin("c", text(50, 0)).reason == "no_room"
@@ -84,7 +84,7 @@ def test_no_abort_reaches_the_computing_of_a_pin():
     assert harness.runner.num_chunk_tokens == 70
 
 
-def test_a_pin_replaces_the_one_of_its_name_unless_it_is_declined():
+def test_a_pin_replaces_the_one_of_its_name_unless_it_is_refused():
     harness = small()
     harness.pin("rules", text(150, 0))
     assert isinstance(harness.pin("rules", text(140, 1)), Pinned)
@@ -135,10 +135,10 @@ def test_pins_past_the_share_live_on_disk_until_there_is_room(tmp_path):
     assert tiers(harness) == {"1": "memory"}
 
 
-def test_a_pin_that_neither_tier_can_take_is_declined(tmp_path):
-    declined = small(folder=tmp_path, disk_bytes=3000).pin("rules", text(200, 0))
-    assert declined.reason == "no_room"
-    assert "3000 bytes" in declined.message
+def test_a_pin_that_neither_tier_can_take_is_refused(tmp_path):
+    refused = small(folder=tmp_path, disk_bytes=3000).pin("rules", text(200, 0))
+    assert refused.reason == "no_room"
+    assert "3000 bytes" in refused.message
 
 
 def test_the_system_prompt_is_never_evicted_and_never_listed():
@@ -151,10 +151,10 @@ def test_the_system_prompt_is_never_evicted_and_never_listed():
 
 
 @pytest.mark.parametrize(("length", "reason"), [(310, "no_room"), (320, "invalid")])
-def test_a_system_prompt_that_leaves_no_room_is_declined(length, reason):
-    declined = small().call(Prepare, system_prompt=text(length, 0))
-    assert declined.reason == reason
-    assert str(length) in declined.message
+def test_a_system_prompt_that_leaves_no_room_is_refused(length, reason):
+    refused = small().call(Prepare, system_prompt=text(length, 0))
+    assert refused.reason == reason
+    assert str(length) in refused.message
 
 
 def test_a_pin_expires_also_while_the_server_is_down(tmp_path):
@@ -193,17 +193,17 @@ def test_an_idle_loop_is_woken_for_an_expiry_and_not_before():
 def test_an_exported_pin_is_imported_without_being_computed(length, tmp_path):
     first, second, path = Harness(page_size=16), Harness(page_size=32), str(tmp_path / "kv")
     first.pin("rules", text(length, 0), namespace="a")
-    assert first.call(Export, name="rules", path=path).reason == "not_found"
-    assert isinstance(first.call(Export, name="rules", namespace="a", path=path), Done)
+    assert first.call(ExportPin, name="rules", path=path).reason == "not_found"
+    assert isinstance(first.call(ExportPin, name="rules", namespace="a", path=path), Done)
     assert second.pin("moved", path).num_cached_tokens == length - 1
     assert second.ask(text(length, 0) + text(3, 1)).num_cached_tokens == length
     second.check_replies()
 
 
-def test_a_file_that_cannot_be_written_or_read_is_declined_without_its_path(tmp_path):
+def test_a_file_that_cannot_be_written_or_read_is_refused_without_its_path(tmp_path):
     harness, path = Harness(), str(tmp_path / "missing" / "kv")
     harness.pin("rules", text(20, 0))
-    for declined in (harness.call(Export, name="rules", path=path), harness.pin("moved", path)):
-        assert declined.reason == "failed"
-        assert "missing" not in declined.message
+    for refused in (harness.call(ExportPin, name="rules", path=path), harness.pin("moved", path)):
+        assert refused.reason == "failed"
+        assert "missing" not in refused.message
     harness.finish()

@@ -14,7 +14,7 @@ from stoker.engine.models.registry import FAMILIES
 from stoker.ipc.errors import MAX_CHARACTERS, StartupError
 from stoker.ipc.settings import EngineSettings
 from stoker.workers.chat.template import ChatTemplate
-from stoker.workers.text_files.files import TextFiles
+from stoker.workers.tokenizer_files.files import TextFiles
 from stoker.workers.tokens.vocabulary import Vocabulary
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engine import load, score

@@ -15,7 +15,7 @@ from stoker.engine.cache.tiers.disk.kvfile import KvFile, KvWriter, UnusableErro
 from stoker.engine.hardware import host
 from stoker.engine.loading.checkpoints.opening import config_at, open_checkpoint, quantization_of
 from stoker.engine.loading.checkpoints.safetensors import Safetensors
-from stoker.engine.loading.fingerprint import describe
+from stoker.engine.loading.fingerprint import make_kv_identity
 from stoker.engine.loading.formats.gguf_blocks import GgufBlocks
 from stoker.engine.loading.formats.matrix import dense
 from stoker.engine.models.registry import read_config
@@ -109,7 +109,7 @@ def test_a_split_model_is_whole_from_any_part_and_needs_them_all(llama, tmp_path
 def test_stored_kv_serves_the_same_file_under_any_name_and_no_other(llama, tmp_path):
     def model(name, kind="Q8_0", **changes):
         path = convert(llama, tmp_path / name, kind=kind, **changes)
-        return describe(EngineSettings(model_path=str(path)), engine_info())
+        return make_kv_identity(EngineSettings(model_path=str(path)), engine_info())
 
     first, stored = model("a.gguf"), tmp_path / "kv"
     with stored.open("wb") as file:

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from stoker.frontend.api.openai.completions import parse_completion
-from stoker.frontend.client.admission import LoadedModel, make_sequences
+from stoker.frontend.client.validation import LoadedModel, make_sequences
 from stoker.frontend.errors import ApiError
 from stoker.frontend.http.tenants import Tenant
 from stoker.ipc.lifecycle import ModelDefaults, TextInfo

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from stoker.engine.cache.keys import pack
 from stoker.engine.cache.tiers.disk.kvfile import KvFile, KvWriter
-from tests.support.fake_model import kv_model
+from tests.support.fake_model import kv_identity
 from tests.support.harness import Harness
 
 VERSION_1 = Path(__file__).with_name("version-1")
@@ -20,7 +20,7 @@ TOKENS = [number % 47 for number in range(260)]
 
 
 def read_all(path):
-    file = KvFile(path, kv_model())
+    file = KvFile(path, kv_identity())
     file.verify()
     return file.tokens, file.start, file.prefix, file.read(0), file.read(1)
 
@@ -58,7 +58,7 @@ def test_a_version_1_cache_folder_is_read(tmp_path):
 def test_the_library_reads_what_we_write_and_we_read_what_it_writes(tmp_path):
     tensors = load_file(EXPORT)
     with (tmp_path / "ours").open("wb") as file:
-        writer = KvWriter(file, kv_model(), pack(TOKENS))
+        writer = KvWriter(file, kv_identity(), pack(TOKENS))
         writer.append(tensors["kv"][:256].tobytes())
         writer.append(tensors["kv"][256:].tobytes())
     ours = load_file(tmp_path / "ours")
@@ -88,11 +88,11 @@ def test_float32_kv_is_converted(tmp_path):
         ({"change": lambda t: t.update(tokens=t["tokens"][1:])}, "do not agree"),
     ],
 )
-def test_an_import_is_declined_with_the_reason(tmp_path, changes, reason):
+def test_an_import_is_refused_with_the_reason(tmp_path, changes, reason):
     harness = Harness()
-    declined = harness.pin("rules", str(resaved(tmp_path, **changes)))
-    assert declined.reason == "invalid"
-    assert reason in declined.message
+    refused = harness.pin("rules", str(resaved(tmp_path, **changes)))
+    assert refused.reason == "invalid"
+    assert reason in refused.message
     assert not harness.runner.plans
 
 

@@ -9,18 +9,18 @@ import pytest
 from stoker.engine.cache.tiers.disk import folder
 from stoker.ipc.calls import Unpin
 from tests.engine.cache.tiers.disk.test_formats import EXPORT, TOKENS, VERSION_1
-from tests.support.fake_model import kv_model
+from tests.support.fake_model import kv_identity
 from tests.support.harness import Harness
 
 
 def corrected(former=None):
-    return replace(kv_model("corrected"), identify_former=(former or kv_model()).identify)
+    return replace(kv_identity("corrected"), identify_former=(former or kv_identity()).identify)
 
 
 @pytest.fixture
 def start(tmp_path):
     shutil.copytree(VERSION_1 / "cache", tmp_path, dirs_exist_ok=True)
-    return lambda model: Harness(folder=tmp_path, model=model, block_tokens=256)
+    return lambda identity: Harness(folder=tmp_path, identity=identity, block_tokens=256)
 
 
 def test_its_pins_keep_their_names_and_tokens_and_are_computed_again(start, caplog):
@@ -41,7 +41,7 @@ def test_a_pin_that_is_then_deleted_stays_so_but_the_former_model_keeps_it(start
     first.call(Unpin, namespace="tenant", name="règles")
     first.finish()
     assert not start(corrected()).pins("tenant")
-    assert start(kv_model()).pins("tenant")["règles"].on_disk
+    assert start(kv_identity()).pins("tenant")["règles"].on_disk
 
 
 def test_pins_that_cannot_be_copied_are_served_and_copied_at_the_next_start(start, monkeypatch):
@@ -60,13 +60,13 @@ def test_every_replica_has_the_pins_whichever_starts_first(start, tmp_path):
 
 
 def test_of_its_export_only_the_tokens_are_imported():
-    harness = Harness(model=corrected())
+    harness = Harness(identity=corrected())
     assert harness.pin("rules", str(EXPORT)).num_cached_tokens == 0
     assert harness.ask([*TOKENS, 1]).num_cached_tokens == 260
     harness.check_replies()
 
 
 def test_nothing_is_taken_from_any_other_model(start):
-    harness = start(corrected(kv_model("other")))
+    harness = start(corrected(kv_identity("other")))
     assert not harness.pins("tenant")
     assert "this model's has 'corrected'" in harness.pin("rules", str(EXPORT)).message

@@ -4,8 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from stoker.engine.loading.fingerprint import describe
-from stoker.ipc.calls import Export
+from stoker.engine.loading.fingerprint import make_kv_identity
+from stoker.ipc.calls import ExportPin
 from stoker.ipc.settings import EngineSettings
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engine import load
@@ -22,12 +22,12 @@ def weights(tmp_path):
 
 def start(weights, backend, folder=None):
     runner = load(weights, backend, num_tokens=1024)
-    model = describe(EngineSettings(model_path=str(weights)), runner.info)
-    return Harness(runner, folder=folder, model=model, block_tokens=256)
+    identity = make_kv_identity(EngineSettings(model_path=str(weights)), runner.info)
+    return Harness(runner, folder=folder, identity=identity, block_tokens=256)
 
 
 def fingerprint(weights):
-    return describe(EngineSettings(model_path=str(weights)), engine_info()).fingerprint
+    return make_kv_identity(EngineSettings(model_path=str(weights)), engine_info()).fingerprint
 
 
 @pytest.mark.parametrize("writer", ["cpu", "reference"])
@@ -35,7 +35,7 @@ def fingerprint(weights):
 def test_restored_and_imported_kv_give_the_same_logprobs(weights, tmp_path, writer, reader):
     first, path = start(weights, writer, tmp_path / "cache"), str(tmp_path / "kv")
     first.pin("rules", PROMPT[:280])
-    first.call(Export, name="rules", path=path)
+    first.call(ExportPin, name="rules", path=path)
     first.ask(PROMPT, 0)
     first.shut_down()
     options = {"temperature": 0.0, "logprobs": 3}

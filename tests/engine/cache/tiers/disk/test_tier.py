@@ -11,7 +11,7 @@ from stoker.engine.cache.tiers.disk import folder, index, tier
 from stoker.engine.cache.tiers.disk.records import PinRecord
 from stoker.ipc.calls import SaveCache, Unpin
 from stoker.ipc.errors import StartupError
-from tests.support.fake_model import POISON, kv_model
+from tests.support.fake_model import POISON, kv_identity
 from tests.support.harness import Harness, text
 
 
@@ -287,7 +287,7 @@ def test_other_files_and_other_models_are_left_alone(start, tmp_path):
         for name in ("notes.json", "model.safetensors", "download.part"):
             (place / name).write_text("mine")
     (ours / f"{'0' * 64}.safetensors.part").write_text("left by a kill")
-    tuned = start(model=kv_model("tuned"), disk_bytes=3000)
+    tuned = start(identity=kv_identity("tuned"), disk_bytes=3000)
     assert (tuned.pins(), cached(tuned, text(100, 0))) == ({}, 0)
     tuned.shut_down()
     assert cached(start(), text(100, 0)) == 99

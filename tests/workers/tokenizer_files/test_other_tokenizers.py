@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from stoker.ipc.errors import StartupError
 from stoker.ipc.lifecycle import ModelDefaults
 from stoker.ipc.settings import EngineSettings
-from stoker.workers.text_files.files import TextFiles
+from stoker.workers.tokenizer_files.files import TextFiles
 from stoker.workers.tokens.pre_tokenizers import PRE_TOKENIZERS
 from stoker.workers.tokens.vocabulary import BYTE_CHARACTERS, Vocabulary
 from tests.support.gguf_files import PIECES, SENTENCEPIECE, write_gguf

@@ -11,14 +11,14 @@ import transformers
 from stoker.engine.sampling.state import SamplingState
 from stoker.engine.step import Admission
 from stoker.frontend.api.openai.completions import parse_completion
-from stoker.frontend.client.admission import LoadedModel, make_sequences
+from stoker.frontend.client.validation import LoadedModel, make_sequences
 from stoker.frontend.http.tenants import Tenant
 from stoker.ipc.errors import StartupError
 from stoker.ipc.lifecycle import ModelDefaults, TextInfo
 from stoker.ipc.prompts import Tokenized
 from stoker.ipc.sequences import EngineInfo
-from stoker.workers.text_files.documents import Documents
-from stoker.workers.text_files.generation_config import GenerationConfig
+from stoker.workers.tokenizer_files.documents import Documents
+from stoker.workers.tokenizer_files.generation_config import GenerationConfig
 
 VOCAB_SIZE, PROMPT = 16, [5, 6, 7]
 

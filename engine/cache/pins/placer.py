@@ -25,8 +25,8 @@ MAX_PINNED_TOKENS = 10_000_000
 Compute = Callable[[str, list[int], str, list[BlockMatch]], Future[ComputedPrefix]]
 
 
-class DeclineError(Exception):
-    """Becomes the `Declined` that answers a call."""
+class CallRefusedError(Exception):
+    """Becomes the `CallRefused` that answers a call."""
 
     def __init__(
         self, reason: Literal["invalid", "not_found", "no_room", "failed"], message: str
@@ -35,7 +35,7 @@ class DeclineError(Exception):
         self.reason = reason
 
 
-class PinStore:
+class PinPlacer:
     def __init__(
         self, cache: PrefixCache, pins: PinRegistry, disk: DiskTier | None, compute: Compute
     ) -> None:
@@ -71,7 +71,7 @@ class PinStore:
         while True:
             lease, num_cached, error = await wait(self._compute(namespace, tokens, user, imported))
             if error:
-                raise DeclineError("invalid" if imported else "failed", error)
+                raise CallRefusedError("invalid" if imported else "failed", error)
             if lease:
                 self._cache.insert(lease, with_partial_page=True)
                 return lease, num_cached
@@ -81,10 +81,12 @@ class PinStore:
         record, pins, disk = pin.record, self._pins, self._disk
         old = pins.with_same_name(pin)
         if len(pins.by_name) >= MAX_PINS and not old:
-            raise DeclineError("no_room", f"there are {MAX_PINS} pins, which is the limit")
+            raise CallRefusedError("no_room", f"there are {MAX_PINS} pins, which is the limit")
         num_more = len(record.tokens) - (len(old.record.tokens) if old else 0)
         if pins.num_tokens + num_more > MAX_PINNED_TOKENS:
-            raise DeclineError("no_room", f"all pins together may have {MAX_PINNED_TOKENS} tokens")
+            raise CallRefusedError(
+                "no_room", f"all pins together may have {MAX_PINNED_TOKENS} tokens"
+            )
         if not (
             pins.may_fit(pin) or (disk and disk.has_room_to_pin(record.namespace, record.tokens))
         ):
@@ -113,7 +115,7 @@ class PinStore:
         await disk.check([block for pin in pins for block in pin.blocks])
         for pin in pins:
             if pin.lease and not pin.stored:
-                with suppress(DeclineError):
+                with suppress(CallRefusedError):
                     await self.refill(pin)
             await self.record(pin)
         saved = await disk.save_cache(self._cache.spills)
@@ -153,7 +155,7 @@ class PinStore:
             self._disk.unpin(pin.blocks)
             pin.blocks = []
 
-    def _no_room(self, pin: PinnedPrefix) -> DeclineError:
+    def _no_room(self, pin: PinnedPrefix) -> CallRefusedError:
         size = self._cache.pool.page_size
         message = (
             f"no room to pin {len(pin.record.tokens)} tokens: pins may hold half of the KV pool, "
@@ -169,4 +171,4 @@ class PinStore:
                 f"on disk they hold {index.num_pinned_bytes} of {index.max_bytes} bytes; "
                 "unpin a prompt, or raise --cache-disk-gb"
             )
-        return DeclineError("no_room", f"{message}; {advice}")
+        return CallRefusedError("no_room", f"{message}; {advice}")

@@ -14,7 +14,7 @@ DTYPES = {"BF16": np.dtype(bfloat16), "F32": np.dtype(np.float32)}  # by their s
 
 
 @dataclass
-class KvModel:
+class KvIdentity:
     layout: KvLayout
     dtype: str  # of the pool; a file may have another
     vocab_size: int
@@ -34,7 +34,7 @@ class KvModel:
         return fingerprint
 
     @cached_property
-    def former(self) -> "KvModel | None":
+    def former(self) -> "KvIdentity | None":
         """The model that an earlier release ran in this one's place. Only its tokens are of use."""
         fingerprint = self.fingerprint | self.identify_former()
         if fingerprint == self.fingerprint:

@@ -13,7 +13,7 @@ from ...client.request import Caller
 from ...errors import ApiError
 from ...http.tenants import tenant_of
 from ...http.transfers import Transfers, receive_file, send_file
-from ...http.wire import convert, json_response, read_fields, read_query, translate
+from ...http.wire import convert, json_response, read_fields, read_query, translate_body
 from ..common.base import Api
 from ..common.caching import parse_caller
 from ..common.fields import Unsupported, refuse_unsupported
@@ -44,7 +44,7 @@ class _Source(Struct):
     prompt: str | list[int] | None = None
 
 
-class PromptsApi(Api):
+class PinsApi(Api):
     def add_to(self, app: web.Application) -> None:
         self._transfers = Transfers(self._settings.transfer_folder)
         # Only then is the folder known to be this server's.
@@ -67,7 +67,7 @@ class PromptsApi(Api):
         refuse_unsupported(fields, UNSUPPORTED)
         caller = parse_caller(fields, tenant_of(http))
         key, ttl = _key(caller, fields), convert(fields, _Lifetime).ttl
-        source = await translate(http, _parse_source, fields)
+        source = await translate_body(http, _parse_source, fields)
         tokens = await self._client.encode_prefix(source, caller.namespace)
         return _pinned(*await self._client.pins().pin(key, tokens, ttl, caller.user))
 

@@ -6,8 +6,8 @@ import shutil
 import pytest
 from safetensors.torch import save_file
 
-from stoker.engine.loading.fingerprint import describe
-from stoker.hub.held import hold
+from stoker.engine.loading.fingerprint import make_kv_identity
+from stoker.hub.snapshot import snapshot_files
 from stoker.ipc.settings import EngineSettings
 from tests.support.fake_model import engine_info
 from tests.support.folders import HEAD, Folder
@@ -20,7 +20,7 @@ EXPERTS = "experts=6 top_k=2 expert_mlp=104 normalize=1 routed=11"
 
 
 def model_at(path):
-    return describe(EngineSettings(model_path=str(path)), engine_info())
+    return make_kv_identity(EngineSettings(model_path=str(path)), engine_info())
 
 
 def misread_parts(model):
@@ -83,7 +83,9 @@ def test_the_former_weights_are_those_that_overrode_the_model(tmp_path, has_inde
         save_file({"unread": old.weights[HEAD]}, path / "other.safetensors")
         places = dict.fromkeys(old.weights, "model_old.safetensors")
         (path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
-    held = describe(hold(EngineSettings(model_path=str(path)), tmp_path / "held"), engine_info())
+    held = make_kv_identity(
+        snapshot_files(EngineSettings(model_path=str(path)), tmp_path / "held"), engine_info()
+    )
     assert misread_parts(held) == {"weights": model_at(old.path).fingerprint["weights"]}
 
 

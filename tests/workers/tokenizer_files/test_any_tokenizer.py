@@ -8,14 +8,14 @@ from transformers import AutoTokenizer
 
 from stoker.hub.files import files_at
 from stoker.ipc.errors import StartupError
-from stoker.ipc.prompts import Chat, Tokenize, Tool
+from stoker.ipc.prompts import Chat, PreparePrompt, Tool
 from stoker.ipc.sampling import Sampling
 from stoker.ipc.sequences import Generate
 from stoker.ipc.settings import EngineSettings
 from stoker.workers.chat.template import ChatTemplate
 from stoker.workers.detokenize.text_stream import TextStream
 from stoker.workers.prompts.prompt_encoder import PromptEncoder
-from stoker.workers.text_files.files import TextFiles
+from stoker.workers.tokenizer_files.files import TextFiles
 from stoker.workers.tokens.vocabulary import Vocabulary
 from tests.support.tokenizer_folders import LAYOUTS, write_folder
 
@@ -57,7 +57,7 @@ def check_folder(folder, rng):
         messages = [{"role": "user", "content": text} for text in texts]
         described = [{"type": "function", "function": FUNCTION} for _ in tools] or None
         expected = oracle.apply_chat_template(messages, described, return_dict=False)
-        answer = prompts.answer(Tokenize(0, Chat(messages=messages, tools=tools), 8192))
+        answer = prompts.answer(PreparePrompt(0, Chat(messages=messages, tools=tools), 8192))
         assert answer.prompts == [expected]
 
 

@@ -1,4 +1,4 @@
-"""Holds on to the files that a server started with, whatever becomes of their names.
+"""Keeps the files that a server started with, whatever becomes of their names.
 
 Workers read the model from a private folder. It has copies of the small files, and links to the
 parent's open descriptors of the weights, which outlast a rename or a deletion. Writing into a file
@@ -29,7 +29,7 @@ Result = TypeVar("Result")
 log = logging.getLogger(__name__)
 
 
-def hold(settings: EngineSettings, directory: Path) -> EngineSettings:
+def snapshot_files(settings: EngineSettings, directory: Path) -> EngineSettings:
     """Returns settings that name the private folder. The files stay open until the process ends."""
     path = Path(settings.model_path)  # relative if HF_HOME is
     path = path.parent.resolve() / path.name
@@ -37,7 +37,7 @@ def hold(settings: EngineSettings, directory: Path) -> EngineSettings:
     stamps = []
     for name in [*files.documents, *files.weights]:
         origin = files.folder / name
-        own = _held_path(directory, origin)
+        own = _snapshot_path(directory, origin)
         try:
             own.parent.mkdir(parents=True, exist_ok=True)
             if name in files.weights:
@@ -49,8 +49,8 @@ def hold(settings: EngineSettings, directory: Path) -> EngineSettings:
             what = f"read {origin}" if error.filename == str(origin) else f"keep {origin} in {own}"
             raise StartupError(f"cannot {what}: {error.strerror}") from None
     with suppress(OSError):  # systemd spares a locked folder when it clears out old files
-        fcntl.flock(os.open(_held_path(directory, Path("/")), os.O_RDONLY), fcntl.LOCK_SH)
-    return replace(settings, model_path=str(_held_path(directory, path)), stamps=tuple(stamps))
+        fcntl.flock(os.open(_snapshot_path(directory, Path("/")), os.O_RDONLY), fcntl.LOCK_SH)
+    return replace(settings, model_path=str(_snapshot_path(directory, path)), stamps=tuple(stamps))
 
 
 def find_change(settings: EngineSettings, reads_weights: bool) -> str | None:
@@ -92,10 +92,10 @@ def guarded(read: Callable[[], Result], settings: EngineSettings) -> Callable[[]
 
 def with_original_paths(message: str, directory: Path) -> str:
     """Replaces the private folder's paths in a message with those that the operator knows."""
-    return message.replace(str(_held_path(directory, Path("/"))), "")
+    return message.replace(str(_snapshot_path(directory, Path("/"))), "")
 
 
-def _held_path(directory: Path, origin: Path) -> Path:
+def _snapshot_path(directory: Path, origin: Path) -> Path:
     return directory / "model" / origin.relative_to("/")
 
 

@@ -7,9 +7,9 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from stoker.hub.held import find_change, hold
+from stoker.hub.snapshot import find_change, snapshot_files
 from stoker.ipc.settings import EngineSettings
-from stoker.workers.text_files.files import TextFiles
+from stoker.workers.tokenizer_files.files import TextFiles
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engine import load, score
 from tests.support.gguf_files import convert
@@ -142,7 +142,7 @@ def test_a_loaded_model_holds_no_view_of_its_files(tmp_path, backend, kind, fami
 
 def test_a_write_is_a_change_even_with_the_old_size_and_time_but_a_move_is_none(tmp_path):
     path = write_model(tmp_path / "model") / "model.safetensors"
-    settings = hold(EngineSettings(model_path=str(path.parent)), tmp_path / "held")
+    settings = snapshot_files(EngineSettings(model_path=str(path.parent)), tmp_path / "held")
     status, moved = path.stat(), path.rename(tmp_path / "moved")
     assert find_change(settings, reads_weights=True) is None
     shutil.copyfile(write_tuned(tmp_path / "tuned") / path.name, moved)
@@ -161,12 +161,12 @@ def test_the_held_files_are_all_that_is_read_of_a_tokenizer(tmp_path, layout):
         (folder := tmp_path / str(seed)).mkdir()
         write_folder(folder, layout, random.Random(seed))
         settings = EngineSettings(model_path=str(folder), dummy_weight=True)
-        assert read(hold(settings, tmp_path / "held")) == read(settings)
+        assert read(snapshot_files(settings, tmp_path / "held")) == read(settings)
 
 
 def test_a_model_under_a_relative_path_is_held(tmp_path, monkeypatch):
     """As the hub's cache is, if HF_HOME is relative."""
     folder = write_model(tmp_path / "cache" / "model")
     monkeypatch.chdir(tmp_path)
-    settings = hold(EngineSettings(model_path="cache/model"), tmp_path / "own")
+    settings = snapshot_files(EngineSettings(model_path="cache/model"), tmp_path / "own")
     assert settings.stamps[0].origin == str(folder / "config.json")
