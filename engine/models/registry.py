@@ -27,6 +27,18 @@ FAMILIES: dict[str, type[ModelConfig]] = {  # by config.json's model_type
 }
 
 
+def gguf_model_types(families: dict[str, type[ModelConfig]]) -> dict[str, str]:
+    """The one model_type that runs each GGUF architecture, by the architecture's name."""
+    model_types: dict[str, str] = {}
+    for name, family in families.items():
+        if family.gguf and (first := model_types.setdefault(family.gguf.name, name)) != name:
+            raise TypeError(
+                f"{first} and {name} both claim the GGUF architecture {family.gguf.name!r}; "
+                "a family that subclasses another sets `gguf` to None or to one with its own name"
+            )
+    return model_types
+
+
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     return config_from(read_fields(path), str(path))

@@ -3,13 +3,13 @@
 from .....ipc.errors import StartupError
 from ....models.common.config import Fields
 from ....models.common.gguf import GgufArchitecture
-from ....models.registry import FAMILIES
+from ....models.registry import FAMILIES, gguf_model_types
 from ..checkpoint import DTYPES
 from .file import GgufFile
 
 EMBEDDING, HEAD, ROPE_FACTORS = "token_embd.weight", "output.weight", "rope_freqs.weight"
 ARCHITECTURES = {family.gguf.name: family.gguf for family in FAMILIES.values() if family.gguf}
-MODEL_TYPES = {family.gguf.name: name for name, family in FAMILIES.items() if family.gguf}
+MODEL_TYPES = gguf_model_types(FAMILIES)
 # In our architectures, llama.cpp computes the same with these keys and without.
 IGNORED_KEYS = (
     "vocab_size",

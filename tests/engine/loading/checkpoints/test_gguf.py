@@ -18,7 +18,8 @@ from stoker.engine.loading.checkpoints.safetensors import Safetensors
 from stoker.engine.loading.fingerprint import make_kv_identity
 from stoker.engine.loading.formats.gguf_blocks import GgufBlocks
 from stoker.engine.loading.formats.matrix import dense
-from stoker.engine.models.registry import read_config
+from stoker.engine.models.llama import LlamaConfig, LlamaGguf
+from stoker.engine.models.registry import FAMILIES, gguf_model_types, read_config
 from stoker.ipc.errors import StartupError
 from stoker.ipc.settings import EngineSettings
 from tests.support.checkpoints import write_checkpoint
@@ -55,6 +56,18 @@ def test_each_family_scores_as_its_safetensors_do(tmp_path, family, fields):
     path = convert(folder, tmp_path / "model.gguf", kind="BF16")
     ours, original = (score(load(model, "reference"), TOKENS) for model in (path, folder))
     assert ours == pytest.approx(original, abs=1e-4)
+
+
+def test_a_new_family_cannot_take_over_the_files_of_the_one_that_it_subclasses():
+    class InheritsGguf(LlamaConfig, frozen=True):
+        pass
+
+    class InheritsName(LlamaConfig, frozen=True):
+        gguf = type("NewGguf", (LlamaGguf,), {})
+
+    for family in (InheritsGguf, InheritsName):
+        with pytest.raises(TypeError, match="llama and new both claim the GGUF architecture"):
+            gguf_model_types(FAMILIES | {"new": family})
 
 
 def test_quantised_matrices_stay_so_with_their_rows_in_order(llama, tmp_path):
