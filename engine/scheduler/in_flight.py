@@ -7,8 +7,8 @@ from time import monotonic
 from ...ipc.sequences import StepOutput
 from ..step import Masks, PendingStep, Runner, is_out_of_memory
 from .grammar import make_masks
+from .scheduled_step import ScheduledStep
 from .scheduler import Scheduler
-from .sequence import ScheduledStep
 
 
 @dataclass(slots=True)

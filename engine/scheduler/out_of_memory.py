@@ -8,8 +8,8 @@ from ...ipc.sequences import EngineInfo, StepOutput
 from .admission import AdmissionController
 from .budget import MIN_CHUNK_TOKENS
 from .outputs import OutputProcessor
+from .scheduled_step import ScheduledStep
 from .scheduler import Scheduler
-from .sequence import ScheduledStep
 
 log = logging.getLogger(__name__)
 

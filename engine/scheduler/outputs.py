@@ -7,7 +7,8 @@ from ...ipc.sequences import Finished, FinishReason, Prefilled, SequenceId, Star
 from ..cache.lease import ComputedPrefix
 from ..step import NO_TOKEN, Chunk, StepResult
 from .admission import AdmissionController
-from .sequence import ScheduledStep, Sequence
+from .scheduled_step import ScheduledStep
+from .sequence import Sequence
 
 _NOT_FINITE = "the model's logits are not finite"
 

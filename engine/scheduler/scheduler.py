@@ -11,7 +11,8 @@ from .cost import CostModel, measure
 from .drafts import Drafter
 from .outputs import OutputProcessor
 from .prefill_order import PrefillOrder
-from .sequence import Running, ScheduledStep
+from .scheduled_step import ScheduledStep
+from .sequence import Running
 
 
 class Scheduler:

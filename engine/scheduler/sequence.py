@@ -1,16 +1,15 @@
-"""The scheduler's records: of a sequence, of its place while it runs, and of a step."""
+"""The scheduler's record of one `Generate`."""
 
 from collections import deque
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ...ipc.sampling import Logprobs, Sampling
 from ...ipc.sequences import Generate, SequenceId
 from ..cache.lease import ComputedPrefix, Lease
-from ..cache.saver import Save
 from ..cache.tier import BlockMatch
 from ..speculation.proposer import DraftToken, MakeProposer
-from ..step import Slot, StepPlan
+from ..step import Slot
 from .grammar import Matcher
 
 
@@ -81,16 +80,3 @@ class Running:
     @property
     def num_pending(self) -> int:
         return len(self.sequence.tokens) - self.lease.num_computed
-
-
-@dataclass(slots=True)
-class ScheduledStep:
-    """A plan and its sequences, since a slot may have changed hands when the result comes."""
-
-    number: int
-    plan: StepPlan = field(default_factory=StepPlan)
-    sampled: list[Sequence] = field(default_factory=list)  # for each decode and chunk that samples
-    chunked: list[Sequence] = field(default_factory=list)  # one for each chunk
-    newcomers: list[tuple[Sequence, int]] = field(default_factory=list)  # with their first position
-    saves: list[Save] = field(default_factory=list)
-    launched_at: float = 0.0

@@ -11,7 +11,8 @@ from ..common.kv_exchange import KvExchange
 from ..common.threaded import ThreadedRunner
 from ._native import PAGE_SIZE, Program
 from .layers import RecordingLayers
-from .model import NativeModel, NativeSampler
+from .model import NativeModel
+from .sampler import NativeSampler
 from .selection import choose_instruction_set
 
 BYTES_PER_VALUE = 2  # of an unquantised weight, and of KV on its way in and out

@@ -1,11 +1,8 @@
-"""Runs each step on the native kernels: the recorded forward pass, then the draws."""
-
-from collections.abc import Sequence
+"""Replays a recorded forward pass for each step."""
 
 import numpy as np
 
-from ....ipc.sampling import Logprobs
-from ...sampling.state import Logits, SamplingState
+from ...sampling.state import Logits
 from ...step import PageId
 from ..common.batch import Batch, PageTable
 from ..common.kv_exchange import KvExchange
@@ -38,21 +35,3 @@ class NativeModel:
             batch.tokens, batch.positions, batch.row_slots, table.pages, batch.output_rows
         )
         return self._logits.rows.padded()[:, : self._logits.width]
-
-
-class NativeSampler:
-    def __init__(self, program: Program) -> None:
-        self._program = program
-
-    def draw(
-        self, logits: Logits, states: Sequence[SamplingState], positions: Sequence[int]
-    ) -> list[int]:
-        draws = []
-        for state, position in zip(states, positions, strict=True):
-            s = state.sampling
-            top_k = min(s.top_k, logits.shape[1])
-            draws.append((s.temperature, top_k, s.top_p, s.min_p, state.key, position))
-        return self._program.draw(logits, draws)
-
-    def score(self, logits: Logits, tokens: Sequence[int], top: Sequence[int]) -> list[Logprobs]:
-        return [Logprobs(*fields) for fields in self._program.score(logits, tokens, top)]

@@ -24,6 +24,7 @@ from .attention.layout import BatchLayout
 from .attention.paged import Attend, PagedAttention
 from .attention.sharing import PrefixGroup
 from .layers import CudaLayers, StepTensors
+from .masks import Masker
 from .pages import move_pages
 from .sampler import DeviceSampler, Scores
 from .transfer import download, upload
@@ -101,6 +102,7 @@ class CudaRunner:
         self._inputs = Inputs(roomy, model.heads.windows, model.device)
         self._attention = PagedAttention(model.heads, self._inputs, info.num_slots)
         self._sampler = DeviceSampler(info.num_slots + 1, info.vocab_size, model.device)
+        self._masker = Masker(model.device)
         self._tokens = torch.zeros(info.num_slots, dtype=torch.int32, device=model.device)
         self._graph_sizes: list[int] = []
         # By batch size and whether attention is a cascade. With the logits that it writes.
@@ -193,7 +195,7 @@ class CudaRunner:
         self, layout: BatchLayout, rows: NDArray[np.intp], logits: Tensor, masks: Masks | None
     ) -> _Drawn:
         if masks is not None:
-            self._draw(self._sampler.masked(logits[: len(rows)], masks, rows), "sample_slots")
+            self._draw(self._masker.apply(logits[: len(rows)], masks, rows), "sample_slots")
         logprobs = self._score(layout, rows, logits)
         prompt_logprobs = self._score_prompts(layout, logits)
         return _Drawn(download(self._tokens), rows, logprobs, prompt_logprobs)

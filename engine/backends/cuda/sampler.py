@@ -5,13 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ....ipc.sampling import Logprobs
-from ...sampling.masks import ADDENDS
 from ...sampling.noise import sequence_key
-from ...step import Admission, Masks
+from ...step import Admission
 from .kernels import sampling as kernels
 from .transfer import download, upload
 
@@ -53,7 +51,6 @@ class DeviceSampler:
         self._rules = self.last_tokens.new_zeros(num_slots, kernels.FIELDS.value)
         self._history = self.last_tokens.new_zeros(num_slots, vocab_size)
         self._bias = torch.zeros(num_slots, vocab_size, device=device)
-        self._addends = upload(ADDENDS, device)
 
     def admit(self, admissions: list[Admission]) -> None:
         for admission in admissions:
@@ -65,16 +62,6 @@ class DeviceSampler:
                 self._write_history(admission)
         table = self._host_rules.view(np.int32).reshape(self._rules.shape)
         self._rules.copy_(upload(table, self._rules.device))
-
-    def masked(self, logits: Tensor, masks: Masks, rows: NDArray[np.intp]) -> Tensor:
-        """`rows` has each draw's row. `logits` are left as they are, for the logprobs."""
-        if not masks.draws:
-            return logits
-        device, count = logits.device, len(masks.draws)
-        bits = upload(np.frombuffer(masks.bits, np.uint8), device)
-        addends = self._addends.to(logits.dtype).index_select(0, bits.int()).view(count, -1)
-        picked = upload(rows[masks.draws], device)
-        return logits.index_copy(0, picked, logits[picked] + addends[:, : logits.shape[1]])
 
     def draw(self, logits: Tensor, slots: Tensor, positions: Tensor, out: Tensor) -> None:
         """The same launches whatever the options are, so a CUDA graph can hold them."""

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from stoker.engine.backends.cpu._native import Program
-from stoker.engine.backends.cpu.model import NativeSampler
+from stoker.engine.backends.cpu.sampler import NativeSampler
 from stoker.engine.backends.reference.sampler import ReferenceSampler
 from stoker.engine.sampling.state import SamplingState
 from stoker.engine.step import NO_TOKEN, Admission
