@@ -2,10 +2,12 @@
 
 from array import array
 from hashlib import sha256
+from operator import attrgetter
 
 # Packed tokens, so that comparing a page of them is one memcmp.
 Key = bytes
 TOKEN_BYTES = array("I").itemsize
+key_of = attrgetter("key")  # by which nodes, blocks and pins are kept sorted
 SYSTEM = "system"  # the system prompt's namespace, which no digest equals
 
 

@@ -159,8 +159,7 @@ class Lease:
         """The entries that the runner needs for this step: the first index, and the pages."""
         first, size = self.num_reported, self.pool.page_size
         self.num_reported = self.num_computed // size
-        end = -(-(self.num_computed + num_drafted) // size)
-        return first, [node.page for node in self.nodes[first:end]]
+        return first, self.pages(first * size, self.num_computed + num_drafted)
 
     def parent(self, index: int) -> Node:
         return self.nodes[index - 1] if index > self.root.base else self.root

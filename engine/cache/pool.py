@@ -105,7 +105,8 @@ class PagePool:
         parent: Node = root
         for key in self.keys(tokens)[root.base :]:
             for node in list(parent.children):
-                is_doubtful = node.num_filled and not node.is_finite and _overlaps(node, key)
+                overlaps = node.key.startswith(key[:TOKEN_BYTES])
+                is_doubtful = node.num_filled and not node.is_finite and overlaps
                 if (node.writer == writer or is_doubtful) and not node.num_pins:
                     self._detach(node)  # what hangs below it is left for eviction
             child = parent.child(key)
@@ -140,7 +141,3 @@ class PagePool:
             return False
         node.link(parent, key)
         return True
-
-
-def _overlaps(node: Node, key: Key) -> bool:
-    return node.key[:TOKEN_BYTES] == key[:TOKEN_BYTES]

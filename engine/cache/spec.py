@@ -5,6 +5,7 @@ Another kind of cache, such as a recurrent state or another layer's KV, is a fur
 """
 
 from dataclasses import dataclass
+from math import prod
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,11 +19,6 @@ class CacheSpec:
     @property
     def token_shape(self) -> tuple[int, int, int]:
         return 2, self.num_kv_heads, self.head_dim
-
-    @property
-    def num_vectors(self) -> int:
-        """The keys and values of one token, each `head_dim` long."""
-        return 2 * self.num_kv_heads
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,12 +39,13 @@ class KvLayout:
 
     @property
     def num_vectors(self) -> int:
-        return sum(layer.num_vectors for layer in self.layers)
+        """The keys and values of one token, each a head long."""
+        return sum(prod(layer.token_shape[:-1]) for layer in self.layers)
 
     @property
     def num_values(self) -> int:
         """The numbers in one token's KV."""
-        return sum(layer.num_vectors * layer.head_dim for layer in self.layers)
+        return sum(prod(layer.token_shape) for layer in self.layers)
 
     def token_bytes(self, value_bytes: int) -> int:
         return self.num_values * value_bytes

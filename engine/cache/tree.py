@@ -3,14 +3,11 @@
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from operator import attrgetter
 
 from ..step import PageId
-from .keys import Key, num_common_tokens
+from .keys import Key, key_of, num_common_tokens
 
 NO_PAGE = -1
-
-_key_of = attrgetter("key")
 
 
 @dataclass(slots=True, eq=False)
@@ -37,16 +34,16 @@ class Node:
     def link(self, parent: "Node", key: Key) -> None:
         self.unlink()
         self.parent, self.key = parent, key
-        insort(parent.children, self, key=_key_of)
+        insort(parent.children, self, key=key_of)
 
     def unlink(self) -> None:
         if self.parent is not None:
             siblings = self.parent.children
-            del siblings[siblings.index(self, bisect_left(siblings, self.key, key=_key_of))]
+            del siblings[siblings.index(self, bisect_left(siblings, self.key, key=key_of))]
             self.parent = None
 
     def child(self, key: Key) -> "Node | None":
-        index = bisect_left(self.children, key, key=_key_of)
+        index = bisect_left(self.children, key, key=key_of)
         if index < len(self.children) and self.children[index].key == key:
             return self.children[index]
         return None
@@ -58,7 +55,7 @@ class Node:
         """
         best, most = None, 0
         # In sorted order the common prefix only shrinks with the distance from `key`.
-        middle = bisect_left(self.children, key, key=_key_of)
+        middle = bisect_left(self.children, key, key=key_of)
         for side in (range(middle, len(self.children)), range(middle - 1, -1, -1)):
             for index in side:
                 child = self.children[index]

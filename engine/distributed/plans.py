@@ -21,22 +21,19 @@ class PlanChannel:
 
     def send(self, message: StepPlan | Masks | None, checksum: int) -> None:
         data = bytearray() if message is None else bytearray(msgpack.encode(message))
-        self._broadcast(torch.tensor([len(data), checksum]))
+        dist.broadcast(torch.tensor([len(data), checksum]), 0, self._group)
         if data:
-            self._broadcast(torch.frombuffer(data, dtype=torch.uint8))
+            dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0, self._group)
 
     def receive(self, kind: type[T]) -> tuple[T | None, int]:
         header = torch.empty(2, dtype=torch.int64)
-        self._broadcast(header)
+        dist.broadcast(header, 0, self._group)
         length, checksum = header.tolist()
         if not length:
             return None, checksum
         data = bytearray(length)
-        self._broadcast(torch.frombuffer(data, dtype=torch.uint8))
+        dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0, self._group)
         return msgpack.decode(data, type=kind), checksum
-
-    def _broadcast(self, tensor: torch.Tensor) -> None:
-        dist.broadcast(tensor, 0, self._group)
 
 
 class Leader:

@@ -11,7 +11,7 @@ from ...ipc.settings import EngineSettings
 from ..cache.tiers.disk.identity import KvIdentity
 from ..models.common.config import ModelConfig
 from ..models.common.rope import Rope
-from .checkpoints.opening import config_at, open_checkpoint, quantization_of
+from .checkpoints.opening import config_at, open_checkpoint
 from .legacy_fingerprints import misread_config, misread_weights
 
 
@@ -19,7 +19,7 @@ def make_kv_identity(settings: EngineSettings, info: EngineInfo) -> KvIdentity:
     """Maps the weights now, in case their files are replaced, but reads them only when asked."""
     config = config_at(Path(settings.model_path))
     checkpoint = open_checkpoint(settings)
-    quantization = quantization_of(settings, checkpoint)
+    quantization = "+".join(sorted(checkpoint.quantized)) or settings.quantization  # "Q4_K+Q6_K"
     if settings.kv_cache_dtype != "auto":  # its rounding in one layer changes the next one's KV
         quantization += f" kv={settings.kv_cache_dtype}"
     return KvIdentity(

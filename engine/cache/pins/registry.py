@@ -3,17 +3,14 @@
 from bisect import bisect_left, bisect_right, insort
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from operator import attrgetter
 
 from ....ipc.calls import PinLocation
 from ....ipc.sequences import SequenceId
-from ..keys import TOKEN_BYTES, Key, num_common_tokens, pack
+from ..keys import TOKEN_BYTES, Key, key_of, num_common_tokens, pack
 from ..lease import Lease, PrefixMatch
 from ..prefix_cache import PrefixCache
 from ..tiers.disk.index import DiskBlock
 from ..tiers.disk.records import PinRecord
-
-_key_of = attrgetter("key")
 
 
 @dataclass(slots=True, eq=False)
@@ -90,7 +87,7 @@ class PinRegistry:
         record = pin.record
         self.by_name[record.namespace, record.name] = pin
         self.num_tokens += len(record.tokens)
-        insort(self._by_tokens.setdefault(record.namespace, []), pin, key=_key_of)
+        insort(self._by_tokens.setdefault(record.namespace, []), pin, key=key_of)
         if record.expires_at is not None:
             insort(self._expiries, (record.expires_at, record.namespace, record.name))
 
@@ -99,7 +96,7 @@ class PinRegistry:
         del self.by_name[record.namespace, record.name]
         self.num_tokens -= len(record.tokens)
         pins = self._by_tokens[record.namespace]
-        del pins[pins.index(pin, bisect_left(pins, pin.key, key=_key_of))]
+        del pins[pins.index(pin, bisect_left(pins, pin.key, key=key_of))]
         if not pins:
             del self._by_tokens[record.namespace]
         if record.expires_at is not None:
@@ -113,7 +110,7 @@ class PinRegistry:
             return
         key, end = pack(prompt), len(pins)
         # A pin that begins the prompt sorts before it, and begins every pin between the two.
-        while end := bisect_right(pins, key, hi=end, key=_key_of):
+        while end := bisect_right(pins, key, hi=end, key=key_of):
             end -= 1
             pin = pins[end]
             if key.startswith(pin.key):

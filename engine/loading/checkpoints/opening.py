@@ -31,8 +31,3 @@ def open_checkpoint(settings: EngineSettings) -> Checkpoint:
     from .gguf.file import GgufFile
 
     return GgufCheckpoint(GgufFile(path))
-
-
-def quantization_of(settings: EngineSettings, checkpoint: Checkpoint) -> str:
-    """Such as "none", "int8" or "Q4_K+Q6_K". Stored KV is labelled with it."""
-    return "+".join(sorted(checkpoint.quantized)) or settings.quantization

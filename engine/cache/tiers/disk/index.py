@@ -13,12 +13,10 @@ from hashlib import sha256
 from operator import attrgetter
 from typing import Literal
 
-from ...keys import TOKEN_BYTES, Key, num_common_tokens
+from ...keys import TOKEN_BYTES, Key, key_of, num_common_tokens
 from ...tier import KvBlock
 
 STALE_NANOSECONDS = 24 * 3600 * 10**9  # unused for so long, a block goes first whoever owns it
-
-_key_of = attrgetter("key")
 
 
 @dataclass(slots=True, eq=False)
@@ -73,7 +71,7 @@ class DiskIndex:
     def closest(self, wanted: DiskBlock) -> tuple[DiskBlock | None, int]:
         """The block that holds the most of `wanted`, and how many tokens that is."""
         siblings = self._siblings.get(wanted.prefix, [])
-        middle = bisect_left(siblings, wanted.key, key=_key_of)
+        middle = bisect_left(siblings, wanted.key, key=key_of)
         best, most = None, 0
         for block in siblings[max(middle - 1, 0) : middle + 1]:
             if (common := num_common_tokens(block.key, wanted.key)) > most:
@@ -87,7 +85,7 @@ class DiskIndex:
     def superseded(self, block: DiskBlock) -> DiskBlock | None:
         """The block that `block` has made needless, by holding all that it does and more."""
         siblings = self._siblings[block.prefix]
-        index = bisect_left(siblings, block.key, key=_key_of)
+        index = bisect_left(siblings, block.key, key=key_of)
         shorter = siblings[index - 1]
         if index and block.key.startswith(shorter.key) and shorter in self._evictable:
             return shorter
@@ -99,7 +97,7 @@ class DiskIndex:
         return self.num_bytes - self._num_evictable_bytes + block.num_bytes <= limit
 
     def add(self, block: DiskBlock) -> None:
-        insort(self._siblings.setdefault(block.prefix, []), block, key=_key_of)
+        insort(self._siblings.setdefault(block.prefix, []), block, key=key_of)
         self.num_bytes += block.num_bytes
         self._update_evictable(block)
 
@@ -119,7 +117,7 @@ class DiskIndex:
 
     def remove(self, block: DiskBlock) -> None:
         siblings = self._siblings[block.prefix]
-        del siblings[bisect_left(siblings, block.key, key=_key_of)]
+        del siblings[bisect_left(siblings, block.key, key=key_of)]
         if not siblings:
             del self._siblings[block.prefix]
         self.num_bytes -= block.num_bytes

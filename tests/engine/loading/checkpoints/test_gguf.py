@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from stoker.engine.cache.tiers.disk.kvfile import KvFile, KvWriter, UnusableError
 from stoker.engine.hardware import host
-from stoker.engine.loading.checkpoints.opening import config_at, open_checkpoint, quantization_of
+from stoker.engine.loading.checkpoints.opening import config_at, open_checkpoint
 from stoker.engine.loading.checkpoints.safetensors import Safetensors
 from stoker.engine.loading.fingerprint import make_kv_identity
 from stoker.engine.loading.formats.gguf_blocks import GgufBlocks
@@ -77,7 +77,7 @@ def test_quantised_matrices_stay_so_with_their_rows_in_order(llama, tmp_path):
     assert isinstance(matrix, GgufBlocks)
     original = Safetensors(llama).tensor(name, 96, 96).astype(np.float32)
     assert np.abs(dense(matrix) - original).max() < 0.005
-    assert quantization_of(EngineSettings(model_path=""), checkpoint) == "Q8_0"
+    assert list(checkpoint.quantized) == ["Q8_0"]
 
 
 def test_rope_scaling_is_read_in_each_form(llama, tmp_path):
