@@ -9,7 +9,6 @@ import argparse
 import math
 import statistics
 import sys
-from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -18,7 +17,6 @@ from ...cli.flags import add_serve_flags
 from ...cli.settings import read_serve_flags
 from ...cli.values import whole
 from ...engine.backends.load import load_runner
-from ...engine.engine import run_to_completion
 from ...engine.step import Runner
 from ...hub.find import find_model
 from ...ipc.errors import StartupError
@@ -26,6 +24,7 @@ from ...ipc.sampling import Sampling
 from ...ipc.sequences import Generate
 from ...ipc.settings import Placement
 from ...workers.tokenizer_files.files import TextFiles
+from .gpu.compare import generate
 
 DEFAULT_CHUNK_LENGTH = 512
 
@@ -36,13 +35,11 @@ def cut(tokens: list[int], length: int, opening: list[int]) -> list[list[int]]:
     return [opening + tokens[start + len(opening) : start + length] for start in starts]
 
 
-def losses(runner: Runner, chunk: list[int]) -> Iterator[float]:
+def losses(runner: Runner, chunk: list[int]) -> list[float]:
     """Of each token that is predicted from the second half."""
     request = Generate(id=0, prompt=chunk, max_tokens=0, sampling=Sampling(prompt_logprobs=0))
-    for output in run_to_completion(runner, [request]):
-        for prefilled in output.prefilled:
-            scored = (prefilled.prompt_logprobs or [])[len(chunk) // 2 :]  # begins at token 1
-            yield from (-entry.logprob for entry in scored)
+    (reply,) = generate(runner, [request])
+    return [-entry.logprob for entry in reply.logprobs[len(chunk) // 2 :]]  # begins at token 1
 
 
 def measure(flags: argparse.Namespace) -> None:

@@ -1,9 +1,7 @@
 """Turns text into token ids."""
 
-import re
 import secrets
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate, takewhile
@@ -11,7 +9,7 @@ from typing import Protocol
 
 from .json_tokenizer import JsonTokenizer
 from .prefix_memo import PrefixMemo
-from .table import Edges
+from .table import Edges, any_of
 
 TAIL_CHARACTERS = 64  # of a text, whose tokens could depend on what follows
 
@@ -47,7 +45,9 @@ class Encoder:
         # spelling to be encoded as text.
         self._mark = new_mark()
         tokenizer.delete_mark(self._mark)
-        self._control_start = _first_character_of(text for text in tokenizer.controls if text[1:])
+        self._control_start = any_of(
+            (text for text in tokenizer.controls if text[1:]), only_first=True
+        )
         self._controls = sorted(tokenizer.controls)
         self._longest_head = max(map(len, self._controls), default=1) - 1
         self._control_firsts = {text[0] for text in self._controls if text[1:]}
@@ -137,12 +137,3 @@ def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     """The length of the prefix that two texts, or two lists of tokens, have in common."""
     lengths = range(1, min(len(first), len(second)) + 1)
     return bisect_left(lengths, True, key=lambda length: first[:length] != second[:length])
-
-
-def _first_character_of(words: Iterable[str]) -> re.Pattern[str]:
-    """Matches just the first character, wherever one of the words stands."""
-    rests = defaultdict(list)
-    for word in words:
-        rests[re.escape(word[0])].append(re.escape(word[1:]))
-    choices = [f"{first}(?={'|'.join(rest)})" for first, rest in rests.items()]
-    return re.compile("|".join(choices) or "(?!)")

@@ -1,15 +1,12 @@
 """A tokenizer that SentencePiece runs, between the added tokens."""
 
-import re
 import string
-from collections import defaultdict
-from collections.abc import Iterable
 from typing import Any
 
 from sentencepiece import SentencePieceProcessor
 
 from ...ipc.errors import StartupError
-from .table import AddedFlags, Spacing, TokenTable, is_control
+from .table import AddedFlags, Spacing, TokenTable, any_of, is_control
 
 _PLAIN = AddedFlags(special=False)
 
@@ -29,7 +26,7 @@ class SentencePieceTokenizer:
         self._processors = {adds_space: _load(model, adds_space, name) for adds_space in needed}
         self._spacing = spacing
         self._tokens = tokens
-        self._added = _longest_of(tokens.pieces[token] for token in tokens.added)
+        self._added = any_of(tokens.pieces[token] for token in tokens.added)
         self._mark = ""
         self.edges = tokens.edges
 
@@ -68,12 +65,3 @@ def _load(model: Any, adds_space: bool, name: str) -> Any:
         return SentencePieceProcessor(model_proto=model.SerializeToString())
     except (RuntimeError, ValueError) as error:
         raise StartupError(f"{name} is not valid: {error}") from None
-
-
-def _longest_of(words: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of the words. They are grouped by first character, for speed."""
-    rests = defaultdict(list)
-    for word in sorted(words, key=len, reverse=True):
-        rests[re.escape(word[0])].append(re.escape(word[1:]))
-    choices = [f"{first}(?:{'|'.join(rest)})" for first, rest in rests.items()]
-    return re.compile(f"({'|'.join(choices) or '(?!)'})")

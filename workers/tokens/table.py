@@ -1,6 +1,8 @@
 """The table of tokens of a model that brings no tokenizer.json, and how to write one from it."""
 
 import re
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, NamedTuple
@@ -25,6 +27,16 @@ Edges = tuple[list[int], list[int]]  # the tokens before a prompt, such as BOS, 
 def is_control(spelling: str, is_special: bool) -> bool:
     """Some models, such as DeepSeek's, do not mark the tokens that open a turn as special."""
     return is_special or _BARRED.fullmatch(spelling) is not None
+
+
+def any_of(words: Iterable[str], only_first: bool = False) -> re.Pattern[str]:
+    """Captures the longest of the words at a place, or only its first character."""
+    rests = defaultdict(list)  # by first character, for speed
+    for word in sorted(words, key=len, reverse=True):
+        rests[re.escape(word[0])].append(re.escape(word[1:]))
+    group = "?=" if only_first else "?:"
+    choices = [f"{first}({group}{'|'.join(rest)})" for first, rest in rests.items()]
+    return re.compile(f"({'|'.join(choices) or '(?!)'})")
 
 
 def byte_level_steps(patterns: list[str], to_bytes: dict[str, Any] = BYTE_LEVEL) -> dict[str, Any]:

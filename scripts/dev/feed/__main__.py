@@ -1,11 +1,9 @@
 """Measures the scheduler alone, then the whole pipeline beside a bare aiohttp server."""
 
 import argparse
-import asyncio
 import gc
 import json
 import multiprocessing
-import random
 import socket
 import statistics
 import tempfile
@@ -16,18 +14,20 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import aiohttp
 import uvloop
 
 from ....engine.engine import run_to_completion
-from ....ipc.sampling import Sampling
-from ....ipc.sequences import Generate
 from ...client.sse import SseReader
+from ..gpu.served import stream_all
+from ..gpu.workloads import Workload
 from . import NUM_STREAMS, OUTPUT_LENGTH, PROMPT_LENGTH, VOCAB_SIZE
 from .instant import LIKE_A_GPU, TOKEN, InstantRunner
 from .servers import run_bare, run_stoker
 
 NUM_ROUNDS = 5
+STREAMS = Workload(
+    {"vocab_size": VOCAB_SIZE}, NUM_STREAMS, (PROMPT_LENGTH,) * 2, (OUTPUT_LENGTH,) * 2
+)
 
 
 def main() -> None:
@@ -38,13 +38,12 @@ def main() -> None:
         f"(99th percentile {1e3 * steps[len(steps) * 99 // 100]:.2f}; target: under 1)"
     )
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps({"vocab_size": VOCAB_SIZE}))
+        Path(folder, "config.json").write_text(json.dumps(STREAMS.config))
         with _started(run_stoker, folder) as stoker:
-            _, chunk = uvloop.run(_stream_all(stoker, -1))
+            _, chunk = _measure(stoker, NUM_ROUNDS)
             with _started(run_bare, chunk) as bare:
                 rounds = [
-                    [uvloop.run(_stream_all(url, seed))[0] for url in (stoker, bare)]
-                    for seed in range(NUM_ROUNDS)
+                    [_measure(url, run)[0] for url in (stoker, bare)] for run in range(NUM_ROUNDS)
                 ]
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))
     print(
@@ -53,17 +52,9 @@ def main() -> None:
     )
 
 
-def _prompts(seed: int) -> list[list[int]]:
-    rng = random.Random(seed)
-    return [rng.choices(range(VOCAB_SIZE), k=PROMPT_LENGTH) for _ in range(NUM_STREAMS)]
-
-
 def _time_steps() -> Iterator[float]:
     """The seconds of each step in which all the streams decode."""
-    requests = [
-        Generate(id=id, prompt=prompt, max_tokens=OUTPUT_LENGTH, sampling=Sampling())
-        for id, prompt in enumerate(_prompts(0))
-    ]
+    requests = STREAMS.requests(0)
     gc.freeze()  # as the server does once it is loaded
     start = time.perf_counter()
     for output in run_to_completion(InstantRunner(LIKE_A_GPU), requests):
@@ -72,20 +63,10 @@ def _time_steps() -> Iterator[float]:
         start = time.perf_counter()
 
 
-async def _stream_all(url: str, seed: int) -> tuple[float, bytes]:
+def _measure(url: str, run: int) -> tuple[float, bytes]:
     """Chunks with text a second, and one such chunk."""
-
-    async def stream(prompt: list[int]) -> bytes:
-        body = {"prompt": prompt, "max_tokens": OUTPUT_LENGTH, "ignore_eos": True, "stream": True}
-        async with session.post("/v1/completions", json=body) as response:
-            return await response.read()
-
-    prompts = _prompts(seed)
-    async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:
-        start = time.perf_counter()
-        replies = await asyncio.gather(*map(stream, prompts))
-        seconds = time.perf_counter() - start
-    chunks = [event.data for event in SseReader().feed(b"".join(replies))]
+    seconds, streams = uvloop.run(stream_all(url, STREAMS.requests(run)))
+    chunks = [event.data for _, stream in streams for event in SseReader().feed(stream)]
     count = sum(b'<%d>"' % TOKEN in chunk for chunk in chunks)
     if count != NUM_STREAMS * OUTPUT_LENGTH:
         raise RuntimeError(f"{count} chunks came of {NUM_STREAMS * OUTPUT_LENGTH}")

@@ -87,15 +87,20 @@ async def ungrammatical(url: str) -> int:
 
 
 async def measure(url: str, requests: list[Generate]) -> float:
-    """Output tokens a second. The replies are parsed once the clock has stopped."""
-    async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:
-        start = time.perf_counter()
-        streams = await asyncio.gather(*(_complete(session, request) for request in requests))
-        seconds = time.perf_counter() - start
+    """Output tokens a second."""
+    seconds, streams = await stream_all(url, requests)
     counts = [read_reply(COMPLETIONS, *each, is_stream=True).completion_tokens for each in streams]
     if counts != (asked := [request.max_tokens for request in requests]):
         raise RuntimeError(f"{sum(counts)} tokens came of {sum(asked)}")
     return sum(counts) / seconds
+
+
+async def stream_all(url: str, requests: list[Generate]) -> tuple[float, list[tuple[int, bytes]]]:
+    """The seconds for all at once, and each one's status and stream, unparsed to spare the CPU."""
+    async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:
+        start = time.perf_counter()
+        streams = await asyncio.gather(*(_complete(session, request) for request in requests))
+        return time.perf_counter() - start, streams
 
 
 async def _complete(session: aiohttp.ClientSession, request: Generate) -> tuple[int, bytes]:
