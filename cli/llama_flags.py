@@ -83,18 +83,6 @@ def read_kv_cache_dtype(flags: argparse.Namespace) -> KvCacheDtype:
     return dtype
 
 
-def read_context_length(flags: argparse.Namespace) -> int | None:
-    if flags.ctx_size and flags.max_seq_len_override:
-        raise StartupError("--ctx-size and --max-seq-len-override mean the same; give only one")
-    length: int | None = flags.ctx_size or flags.max_seq_len_override
-    return length
-
-
-def read_sampling_defaults(flags: argparse.Namespace) -> dict[str, float]:
-    values = {name: getattr(flags, name) for name in (*SAMPLING, "top_k")}
-    return {name: value for name, value in values.items() if value is not None}
-
-
 def make_slot_folder(name: str | None) -> Path | None:
     if name is None:
         return None

@@ -47,6 +47,7 @@ def _read_workers(flags: argparse.Namespace) -> WorkerSettings:
     def read(flag: str, name: str | None) -> str | None:
         return None if name is None or flags.node_rank else read_text(flag, name)
 
+    sampling = {name: getattr(flags, name) for name in (*llama_flags.SAMPLING, "top_k")}
     system_prompt = read("--system-prompt-file", flags.system_prompt_file)
     return from_flags(
         WorkerSettings,
@@ -54,13 +55,15 @@ def _read_workers(flags: argparse.Namespace) -> WorkerSettings:
         engine=_read_engine(flags),
         chat_template=read("--chat-template", flags.chat_template),
         system_prompt=system_prompt and system_prompt.strip(),
-        defaults=llama_flags.read_sampling_defaults(flags),
+        defaults={name: value for name, value in sampling.items() if value is not None},
     )
 
 
 def _read_engine(flags: argparse.Namespace) -> EngineSettings:
     if flags.num_tokens is not None and flags.memory_ratio is not None:
         raise StartupError("--num-tokens and --memory-ratio both size the KV pool; give only one")
+    if flags.ctx_size and flags.max_seq_len_override:
+        raise StartupError("--ctx-size and --max-seq-len-override mean the same; give only one")
     if flags.cache_dir == "":
         raise StartupError("--cache-dir is empty; name a folder")
     if flags.cache_disk_gb is not None and flags.cache_dir is None:
@@ -71,7 +74,7 @@ def _read_engine(flags: argparse.Namespace) -> EngineSettings:
         model_path="",
         device=_read_device(flags),
         kv_cache_dtype=llama_flags.read_kv_cache_dtype(flags),
-        max_seq_len_override=llama_flags.read_context_length(flags),
+        max_seq_len_override=flags.ctx_size or flags.max_seq_len_override,
         cache_dir=flags.cache_dir and str(user_path(flags.cache_dir).absolute()),
         cache_disk_gb=flags.cache_disk_gb or DEFAULT_DISK_GB,
     )

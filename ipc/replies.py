@@ -62,20 +62,25 @@ class ArgumentsPart(Struct, tag=True, array_like=True):
 Part = ReasoningPart | TextPart | CallPart | ArgumentsPart
 
 
+def continues(first: Part, part: Part) -> bool:
+    """Whether `part` is more of the run of reasoning, the run of text or the call at `first`."""
+    if isinstance(part, CallPart):
+        return False
+    return isinstance(part, ArgumentsPart) or type(part) is type(first)
+
+
+def text_of(part: Part) -> str:
+    return part.arguments if isinstance(part, CallPart) else part.text
+
+
 def join_parts(parts: list[Part]) -> list[Part]:
     """Joins neighbours of one kind into one part, and gives each call its whole arguments."""
     runs: list[tuple[Part, list[str]]] = []
     for part in parts:
-        if isinstance(part, CallPart):
-            runs.append((part, [part.arguments]))
-        elif runs and (isinstance(part, ArgumentsPart) or type(part) is type(runs[-1][0])):
-            runs[-1][1].append(part.text)
-        else:
-            runs.append((part, [part.text]))
-    joined: list[Part] = []
-    for first, texts in runs:
-        if isinstance(first, CallPart):
-            joined.append(CallPart(first.index, first.id, first.name, "".join(texts)))
-        else:
-            joined.append(replace(first, text="".join(texts)))
-    return joined
+        if not runs or not continues(runs[-1][0], part):
+            runs.append((part, []))
+        runs[-1][1].append(text_of(part))
+    return [
+        replace(first, **{"arguments" if isinstance(first, CallPart) else "text": "".join(texts)})
+        for first, texts in runs
+    ]

@@ -17,8 +17,6 @@ RUNNING_SLACK = 8  # sequences
 RECENT_SLACK = 2  # conversations
 RECENT_DECAY = 0.99  # for each new conversation, so that about the last hundred count
 
-STORE_ALL = CacheOptions()
-
 
 class _CachedPrefixes:
     """What one replica's cache probably holds. Like the cache, it forgets the least recent."""
@@ -67,9 +65,8 @@ class Router:
     """
 
     def __init__(self, num_replicas: int, num_pool_tokens: int, num_slots: int) -> None:
-        max_blocks = min(num_pool_tokens // BLOCK + 1, MAX_BLOCKS)
-        self._caches = [_CachedPrefixes(max_blocks) for _ in range(num_replicas)]
-        self._max_blocks = max_blocks
+        self._max_blocks = min(num_pool_tokens // BLOCK + 1, MAX_BLOCKS)
+        self._caches = [_CachedPrefixes(self._max_blocks) for _ in range(num_replicas)]
         self._recent = [0.0] * num_replicas
         self._num_slots = num_slots
 
@@ -79,16 +76,11 @@ class Router:
         self._recent[replica] = 0.0
 
     def route(
-        self,
-        prompt: list[int],
-        running: Sequence[int],
-        cache: CacheOptions = STORE_ALL,
-        usable: Sequence[int] = (),
+        self, prompt: list[int], running: Sequence[int], cache: CacheOptions, usable: Sequence[int]
     ) -> int:
-        """`running[i]` counts the unfinished sequences of replica i. By default all are usable."""
+        """`running[i]` counts the unfinished sequences of replica i."""
         if len(self._caches) == 1:
             return 0
-        usable = usable or range(len(running))
         if not cache.read and cache.max_stored_tokens == 0:
             return min(usable, key=running.__getitem__)
         prefixes = _prefixes(prompt, cache.namespace)

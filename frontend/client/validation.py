@@ -5,7 +5,9 @@ import re
 import secrets
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -36,6 +38,11 @@ class LoadedModel:
     def max_kv_file_bytes(self) -> int:
         """The largest KV file: a header, then each token's id, checksum and KV in float32."""
         return 2**20 + self.engine.context_length * (16 + 4 * self.engine.kv_values)
+
+    def sampling_value(self, options: Options, name: str) -> Any:
+        """The request's own value, or else the model's default."""
+        own = getattr(options, name)
+        return getattr(self.defaults, name) if own is None else own
 
 
 def make_sequences(
@@ -149,14 +156,13 @@ def check_tokens(tokens: Collection[int], field: str, vocab_size: int) -> None:
 
 
 def _make_sampling(request: Request, model: LoadedModel) -> Sampling:
-    options, defaults, vocab_size = request.options, model.defaults, model.engine.vocab_size
+    options, vocab_size = request.options, model.engine.vocab_size
     check_tokens(options.logit_bias, "logit_bias", vocab_size)
     if options.max_tokens is not None and options.min_tokens > options.max_tokens:
         problem = f"{options.min_tokens} is more than max_tokens ({options.max_tokens})"
         raise ApiError.invalid("min_tokens", problem)
-    temperature = _or_default(options.temperature, defaults.temperature)
-    top_p = _or_default(options.top_p, defaults.top_p)
-    top_k = defaults.top_k if options.top_k is None else options.top_k
+    value = partial(model.sampling_value, options)
+    temperature, top_p, top_k = value("temperature"), value("top_p"), value("top_k")
     is_greedy = temperature < MIN_TEMPERATURE or top_p * vocab_size <= 1
     logprobs = None if request.logprobs is None else min(request.logprobs, vocab_size)
     return Sampling(
@@ -164,10 +170,10 @@ def _make_sampling(request: Request, model: LoadedModel) -> Sampling:
         temperature=0.0 if is_greedy else temperature,
         top_k=top_k if 0 < top_k < vocab_size else 0,
         top_p=1.0 if is_greedy else top_p,
-        min_p=_or_default(options.min_p, defaults.min_p),
-        repetition_penalty=_or_default(options.repetition_penalty, defaults.repetition_penalty),
-        presence_penalty=_or_default(options.presence_penalty, defaults.presence_penalty),
-        frequency_penalty=_or_default(options.frequency_penalty, defaults.frequency_penalty),
+        min_p=value("min_p"),
+        repetition_penalty=value("repetition_penalty"),
+        presence_penalty=value("presence_penalty"),
+        frequency_penalty=value("frequency_penalty"),
         logit_bias=_logit_bias(request, model),
         stop_token_ids=_stop_tokens(options, model),
         min_tokens=min(options.min_tokens, model.engine.context_length),
@@ -214,7 +220,3 @@ def _stop_tokens(options: Options, model: LoadedModel) -> frozenset[int]:
     check_tokens(options.stop_token_ids, "stop_token_ids", vocab_size)
     ends = () if options.ignore_eos else model.defaults.end_tokens
     return frozenset(token for token in (*options.stop_token_ids, *ends) if 0 <= token < vocab_size)
-
-
-def _or_default(value: float | None, default: float) -> float:
-    return default if value is None else value

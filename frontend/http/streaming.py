@@ -4,14 +4,13 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable
-from typing import Any
 
 from aiohttp import web
 from msgspec import Struct, json
 
 from ..errors import ApiError
 from .record import RECORD
-from .wire import convert
+from .wire import Json, convert
 
 PING = b":\n\n"
 MAX_PING_INTERVAL = 2**31 - 1
@@ -33,12 +32,8 @@ class Delivery(Struct):
     return_progress: bool = False
     timings_per_token: bool = False
 
-    @property
-    def reports_progress(self) -> bool:
-        return self.stream and self.return_progress
 
-
-def parse_delivery(fields: dict[str, Any]) -> Delivery:
+def parse_delivery(fields: Json) -> Delivery:
     interval = fields.get("sse_ping_interval", 0)
     if type(interval) is not int or not -1 <= interval <= MAX_PING_INTERVAL:
         problem = f"it must be an integer from -1 to {MAX_PING_INTERVAL}; -1 and 0 are off"

@@ -23,7 +23,7 @@ _MISSING = re.compile(r"Object missing required field `(\w+)`")
 _ASIDE = ThreadPoolExecutor(1, "translate")  # more would only take more turns at the GIL
 
 
-async def read_fields(request: web.Request) -> dict[str, Any]:
+async def read_fields(request: web.Request) -> Json:
     """The body's fields, without those that are null, which stands for the default. Only once."""
     data = (await read_body(request)).data
     if data.startswith(BYTE_ORDER_MARK):
@@ -46,13 +46,13 @@ async def translate_body(request: web.Request, parse: Callable[..., Body], *argu
     return await asyncio.get_running_loop().run_in_executor(_ASIDE, parse, *arguments)
 
 
-def read_query(request: web.Request) -> dict[str, Any]:
+def read_query(request: web.Request) -> Json:
     if not request.raw_path.isascii():  # bytes that are no UTF-8 would not pass for text later
         raise ApiError(400, "The URL has characters that must be percent-encoded.")
     return dict(request.query)
 
 
-def convert(fields: dict[str, Any], kind: type[Body], strict: bool = True) -> Body:
+def convert(fields: Json, kind: type[Body], strict: bool = True) -> Body:
     """Check types and ranges; a 400 names the field at fault. `strict` takes no "1" for 1."""
     try:
         return msgspec.convert(fields, kind, str_keys=True, strict=strict)

@@ -3,19 +3,18 @@
 import math
 import statistics
 from dataclasses import asdict
-from typing import Any
 
 from msgspec import structs
 
 from ...ipc.lifecycle import ModelDefaults
 from ...ipc.sequences import EngineInfo
-from ..http.wire import milliseconds
+from ..http.wire import Json, milliseconds
 from .tracker import Tracker
 
 
 def summarize(
     tracker: Tracker, engine: EngineInfo, defaults: ModelDefaults, model_name: str, now: float
-) -> dict[str, Any]:
+) -> Json:
     """Every figure is summed over the replicas."""
     statuses = [replica.status for replica in tracker.replicas]
     sampling = structs.asdict(defaults)

@@ -6,7 +6,6 @@ from aiohttp import web
 
 from ...http.queueing import queued
 from ...http.record import RECORD
-from ...http.streaming import parse_delivery
 from ...http.tenants import tenant_of
 from ...http.wire import json_response, read_fields, translate_body
 from ..common.base import Api
@@ -25,9 +24,7 @@ class AnthropicApi(Api):
         app.on_response_prepare.append(_add_id)
 
     async def message(self, http: web.Request) -> web.StreamResponse:
-        fields = await read_fields(http)
-        request = await translate_body(http, parse_message, fields, tenant_of(http))
-        delivery = parse_delivery(fields)
+        fields, request, delivery = await self._read(http, parse_message)
         async with self._generate(http, request) as generation:
             reply = MessageReply(self._settings.model_name, generation, omits_thinking(fields))
             return await reply.send(http, delivery)

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import ClassVar
 
@@ -14,7 +14,9 @@ from ...client.request import Request
 from ...errors import ApiError
 from ...http.record import RECORD
 from ...http.settings import HttpSettings
-from ...http.wire import Json
+from ...http.streaming import Delivery, parse_delivery
+from ...http.tenants import Tenant, tenant_of
+from ...http.wire import Json, read_fields, translate_body
 
 
 class Api(ABC):
@@ -37,6 +39,16 @@ class Api(ABC):
     def is_poll(self, http: web.Request) -> bool:
         """Whether dashboards send this request all the time, so that it is not worth logging."""
         return False
+
+    async def _read(
+        self, http: web.Request, parse: Callable[[Json, Tenant], Request]
+    ) -> tuple[Json, Request, Delivery]:
+        """The body's fields, with the request and the way of replying that they ask for."""
+        fields = await read_fields(http)
+        request = await translate_body(http, parse, fields, tenant_of(http))
+        delivery = parse_delivery(fields)
+        request.reports_progress = delivery.stream and delivery.return_progress
+        return fields, request, delivery
 
     @asynccontextmanager
     async def _generate(self, http: web.Request, request: Request) -> AsyncIterator[Generation]:

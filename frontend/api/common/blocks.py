@@ -7,7 +7,7 @@ from typing import ClassVar
 from aiohttp import web
 from msgspec import json
 
-from ....ipc.replies import ArgumentsPart, CallPart, Part
+from ....ipc.replies import Part, continues, text_of
 from ...client.generation import Event, Generation
 from ...client.request import Options
 from ...errors import ApiError
@@ -107,11 +107,11 @@ class BlockReply(ABC):
         self._has_begun = True
         for part in event.all_parts:
             block = self._block
-            if block is None or not _continues(block, part):
+            if block is None or not continues(block.first, part):
                 events += self.on_close(block, False) if block else []
                 self._block = block = ContentBlock(block.index + 1 if block else 0, part)
                 events += self.on_open(block)
-            if text := part.arguments if isinstance(part, CallPart) else part.text:
+            if text := text_of(part):
                 block.pieces.append(text)
                 events += self.on_piece(block, text)
         if event.finish_reason:
@@ -119,12 +119,6 @@ class BlockReply(ABC):
                 events += self.on_close(self._block, event.finish_reason == "length")
             events += self.on_finish(event)
         return events
-
-
-def _continues(block: ContentBlock, part: Part) -> bool:
-    if isinstance(part, CallPart):
-        return False
-    return isinstance(part, ArgumentsPart) or type(part) is type(block.first)
 
 
 def _frames(events: list[Json]) -> bytes:

@@ -8,7 +8,7 @@ from ....ipc.prompts import Chat
 from ...client.request import Caching, Caller, Count
 from ...errors import ApiError
 from ...http.tenants import Tenant
-from ...http.wire import convert
+from ...http.wire import Json, convert
 from .fields import refuse_unless
 
 SlotId = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
@@ -34,7 +34,7 @@ class _CacheFields(Struct):
     prompt_cache_options: _Mode | None = None
 
 
-def parse_caller(fields: dict[str, Any], tenant: Tenant) -> Caller:
+def parse_caller(fields: Json, tenant: Tenant) -> Caller:
     identity = convert(fields, _Identity)
     slot = identity.slot_id if identity.id_slot is None else identity.id_slot
     slot_name = f"slot {slot}" if slot >= 0 else None
@@ -47,7 +47,7 @@ def parse_caller(fields: dict[str, Any], tenant: Tenant) -> Caller:
     )
 
 
-def parse_chat_caching(fields: dict[str, Any], chat: Chat) -> Caching:
+def parse_chat_caching(fields: Json, chat: Chat) -> Caching:
     """Also drops the chat's breakpoints, unless they decide what is stored."""
     caching = parse_caching(fields, has_breakpoint=bool(chat.breakpoints))
     if not caching.to_breakpoint:
@@ -55,7 +55,7 @@ def parse_chat_caching(fields: dict[str, Any], chat: Chat) -> Caching:
     return caching
 
 
-def parse_caching(fields: dict[str, Any], has_breakpoint: bool = False) -> Caching:
+def parse_caching(fields: Json, has_breakpoint: bool = False) -> Caching:
     body = convert(fields, _CacheFields)
     options = body.prompt_cache_options or _Mode()
     if options.ttl is not None:  # it promises a lifetime, which only a pin has

@@ -6,7 +6,7 @@ from msgspec import Meta, json
 
 from ...client.request import Options
 from ...errors import ApiError
-from ...http.wire import convert
+from ...http.wire import Json, convert
 from . import llamacpp_fields
 
 Value = TypeVar("Value")
@@ -42,7 +42,7 @@ UNSUPPORTED: Unsupported = {
 }
 
 
-def parse_options(fields: dict[str, Any]) -> Options:
+def parse_options(fields: Json) -> Options:
     fields = llamacpp_fields.respell(fields)
     refuse_unsupported(fields, UNSUPPORTED)
     options = convert(fields, Options)
@@ -57,7 +57,7 @@ def required(value: Value | None, field: str) -> Value:
     return value
 
 
-def refuse_unsupported(fields: dict[str, Any], unsupported: Unsupported) -> None:
+def refuse_unsupported(fields: Json, unsupported: Unsupported) -> None:
     for name, value in fields.items():
         if name in unsupported:
             refuse_unless(name, value, unsupported[name])

@@ -7,22 +7,22 @@ from msgspec import Meta, Struct, json
 
 from ....ipc.replies import OutputFormat
 from ...errors import ApiError
-from ...http.wire import convert
+from ...http.wire import Json, convert
 
 ANY_OBJECT = '{"type": "object"}'
 
-_Schema = dict[str, Any] | str  # the text is JSON
+_Schema = Json | str  # the text is JSON
 _Choices = Annotated[list[str], Meta(min_length=1)]
 
 
 class _NamedSchema(Struct):
-    schema: dict[str, Any]
+    schema: Json
 
 
 class _ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _NamedSchema | None = None
-    schema: dict[str, Any] | None = None  # where llama.cpp takes it too
+    schema: Json | None = None  # where llama.cpp takes it too
 
 
 class _StructuredOutputs(Struct, forbid_unknown_fields=True):
@@ -46,7 +46,7 @@ class _Fields(Struct):
     ebnf: str | None = None
 
 
-def parse_output_format(fields: dict[str, Any]) -> OutputFormat | None:
+def parse_output_format(fields: Json) -> OutputFormat | None:
     if fields.keys().isdisjoint(_Fields.__struct_fields__):
         return None
     formats = list(_formats(convert(fields, _Fields)))

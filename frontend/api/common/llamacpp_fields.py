@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from ...client.request import NumChoices
 from ...errors import ApiError
-from ...http.wire import convert
+from ...http.wire import Json, convert
 from ...limits import MAX_BIASED_TEXTS, MAX_BIASES
 
 USUAL_LAST_N = 64
@@ -69,7 +69,7 @@ class _Fields(Struct):
     ) = {}
 
 
-def respell(fields: dict[str, Any]) -> dict[str, Any]:
+def respell(fields: Json) -> Json:
     """Where a request has both spellings, llama.cpp's wins."""
     body = convert(fields, _Fields)
     limits = body.n_predict, body.max_completion_tokens, body.max_tokens
@@ -98,12 +98,12 @@ def respell(fields: dict[str, Any]) -> dict[str, Any]:
     return ours
 
 
-def names_a_limit(fields: dict[str, Any]) -> bool:
+def names_a_limit(fields: Json) -> bool:
     """Whether the request says how many tokens it wants, even if that is -1 for no limit."""
     return not fields.keys().isdisjoint(("n_predict", "max_completion_tokens", "max_tokens"))
 
 
-def _split_bias(body: _Fields) -> dict[str, Any]:
+def _split_bias(body: _Fields) -> Json:
     by_id: dict[str, float] = {}
     by_text: dict[str, float] = {}
     given = body.logit_bias

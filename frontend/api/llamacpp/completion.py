@@ -9,11 +9,9 @@ from ...client.tokenizers import Tokenizers
 from ...client.validation import LoadedModel
 from ...errors import ApiError
 from ...http.tenants import Tenant
-from ...http.wire import convert
-from ..common.caching import parse_caller
+from ...http.wire import Json, convert
 from ..common.fields import parse_options, refuse_unless
-from ..openai.completions import check_num_choices, parse_text_caching
-from ..openai.tools import parse_text_rules
+from ..openai.completions import make_text_request
 from .settings import with_defaults
 
 MAX_TEMPERATURE = 100.0
@@ -47,7 +45,7 @@ class _Lenient(Struct):
     stop: str | list[str] = []
 
 
-def parse_completion(fields: dict[str, Any], tenant: Tenant, model: LoadedModel) -> Request:
+def parse_completion(model: LoadedModel, fields: Json, tenant: Tenant) -> Request:
     """The request's prompts may still mix texts and ids, which `encode_mixed` then encodes."""
     body, lenient = convert(fields, _Body), convert(fields, _Lenient)
     refuse_unless("echo", body.echo, (False,))
@@ -62,16 +60,10 @@ def parse_completion(fields: dict[str, Any], tenant: Tenant, model: LoadedModel)
     options = parse_options(fields | in_range)
     if options.temperature is None:  # or else `samplers` has turned it off
         options.temperature = _clamp(lenient.temperature, MAX_TEMPERATURE)
-    prompts = _as_list(body.prompt)
-    check_num_choices(len(prompts), options.n)
-    return Request(
-        prompts=prompts,
-        options=with_defaults(options, model),
-        caller=parse_caller(fields, tenant),
-        caching=parse_text_caching(fields),
-        rules=parse_text_rules(fields),
-        logprobs=(body.logprobs if body.n_probs is None else body.n_probs) or None,
-    )
+    options = with_defaults(options, model)
+    request = make_text_request(fields, tenant, _as_list(body.prompt), options)
+    request.logprobs = (body.logprobs if body.n_probs is None else body.n_probs) or None
+    return request
 
 
 def _clamp(value: float | None, highest: float) -> float | None:

@@ -1,15 +1,14 @@
 """The routes of llama.cpp's server."""
 
 import re
+from functools import partial
 from importlib.metadata import version
 
 from aiohttp import web
 
 from ...client.request import Options
 from ...http.queueing import queued
-from ...http.streaming import parse_delivery
-from ...http.tenants import tenant_of
-from ...http.wire import convert, json_response, read_fields, translate_body
+from ...http.wire import convert, json_response
 from ..common.base import Api
 from .completion import ReplyFields, encode_mixed, parse_completion
 from .reply import NativeReply, error_body
@@ -39,13 +38,10 @@ class LlamaCppApi(Api):
         return http.path == "/slots"
 
     async def completion(self, http: web.Request) -> web.StreamResponse:
-        client, fields = self._client, await read_fields(http)
-        delivery, wanted = parse_delivery(fields), convert(fields, ReplyFields)
-        request = await translate_body(
-            http, parse_completion, fields, tenant_of(http), client.model()
-        )
+        client, parse = self._client, partial(parse_completion, self._client.model())
+        fields, request, delivery = await self._read(http, parse)
+        wanted = convert(fields, ReplyFields)
         request.prompts = await encode_mixed(request.prompts, client.tokenizers())
-        request.reports_progress = delivery.reports_progress
         async with self._generate(http, request) as generation:
             name, slot = self._settings.model_name, self._slots.id_of(generation)
             reply = NativeReply(client, name, generation, slot, delivery, wanted)

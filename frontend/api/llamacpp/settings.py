@@ -1,18 +1,19 @@
 """Sampling settings as llama.cpp has them: its defaults, and how it reports them."""
 
-from typing import Any
+from functools import partial
 
 from msgspec.structs import replace
 
 from ...client.request import Options
 from ...client.validation import LoadedModel
+from ...http.wire import Json
 from ..common.llamacpp_fields import RANDOM_SEEDS, USUAL_LAST_N
 
 # Where neither the request, the operator nor the model's makers say otherwise.
 DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 
 # Clients read these and send them back, so each has llama.cpp's value for "off".
-FIXED: dict[str, Any] = {
+FIXED: Json = {
     "dynatemp_range": 0.0,
     "dynatemp_exponent": 1.0,
     "top_n_sigma": -1.0,
@@ -47,11 +48,8 @@ def with_defaults(options: Options, model: LoadedModel) -> Options:
     return replace(options, usual_last_n=USUAL_LAST_N, **unset)
 
 
-def describe_settings(options: Options, model: LoadedModel) -> dict[str, Any]:
-    def value(name: str) -> Any:
-        own = getattr(options, name)
-        return getattr(model.defaults, name) if own is None else own
-
+def describe_settings(options: Options, model: LoadedModel) -> Json:
+    value = partial(model.sampling_value, options)
     usual_last_n = (options.usual_last_n if model.engine.has_penalty_windows else 0) or -1
     limit = -1 if options.max_tokens is None else options.max_tokens
     return {

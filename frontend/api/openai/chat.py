@@ -9,11 +9,11 @@ from ....ipc.prompts import Chat, Message, ToolCall
 from ...client.request import ReasoningEffort, Request
 from ...errors import ApiError
 from ...http.tenants import Tenant
-from ...http.wire import convert
+from ...http.wire import Json, convert
 from ...limits import MAX_MESSAGES
 from ..common.caching import parse_caller, parse_chat_caching
 from ..common.fields import NumAlternatives, parse_options, refuse_unless, required
-from .tools import PastCall, parse_chat_rules, parse_tools
+from .tools import PastCall, parse_rules, parse_tools
 
 RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 
@@ -44,7 +44,7 @@ class _Message(Struct):
 
 class _Conversation(Struct):
     messages: Annotated[list[_Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: Json = {}
     reasoning_effort: ReasoningEffort | None = None
 
 
@@ -57,7 +57,7 @@ class _Body(Struct):
     echo: bool = False
 
 
-def parse_chat(fields: dict[str, Any], tenant: Tenant) -> Request:
+def parse_chat(fields: Json, tenant: Tenant) -> Request:
     chat, body, options = parse_conversation(fields), convert(fields, _Body), parse_options(fields)
     refuse_unless("echo", body.echo, (False,))
     if body.top_logprobs and not body.logprobs:
@@ -72,12 +72,12 @@ def parse_chat(fields: dict[str, Any], tenant: Tenant) -> Request:
         options=options,
         caller=parse_caller(fields, tenant),
         caching=caching,
-        rules=parse_chat_rules(fields),
+        rules=parse_rules(fields),
         logprobs=body.top_logprobs if body.logprobs else body.n_probs or None,
     )
 
 
-def parse_conversation(fields: dict[str, Any]) -> Chat:
+def parse_conversation(fields: Json) -> Chat:
     body = convert(fields, _Conversation)
     for name in RESERVED_VARIABLES:
         if name in body.chat_template_kwargs:

@@ -3,10 +3,11 @@
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from ....ipc.text import TokenLogprobs
 from ...client.generation import Event
-from ...client.request import Caching, Request
+from ...client.request import Options, Request
 from ...errors import ApiError
 from ...http.tenants import Tenant
 from ...http.wire import Json, convert
@@ -15,7 +16,7 @@ from ..common.caching import parse_caching, parse_caller
 from ..common.fields import NumAlternatives, parse_options
 from ..common.llamacpp_fields import names_a_limit
 from .reply import OpenAIReply, token_text
-from .tools import parse_text_rules
+from .tools import parse_rules
 
 DEFAULT_MAX_TOKENS = 16
 
@@ -27,36 +28,31 @@ class _Body(Struct):
     echo: bool = False
 
 
-def parse_completion(fields: dict[str, Any], tenant: Tenant) -> Request:
+def parse_completion(fields: Json, tenant: Tenant) -> Request:
     body = convert(fields, _Body)
     options = parse_options(fields)
     if not names_a_limit(fields):
         options.max_tokens = max(DEFAULT_MAX_TOKENS, options.min_tokens)
-    prompts = _as_list(body.prompt)
-    check_num_choices(len(prompts), options.n)
-    return Request(
-        prompts=prompts,
-        options=options,
-        caller=parse_caller(fields, tenant),
-        caching=parse_text_caching(fields),
-        rules=parse_text_rules(fields),
-        logprobs=body.n_probs or body.logprobs,
-        echo=body.echo,
-    )
+    request = make_text_request(fields, tenant, _as_list(body.prompt), options)
+    return replace(request, logprobs=body.n_probs or body.logprobs, echo=body.echo)
 
 
-def check_num_choices(num_prompts: int, n: int) -> None:
-    if num_prompts * n > MAX_CHOICES:
-        problem = f"{num_prompts} prompts with n = {n} make over {MAX_CHOICES} choices"
+def make_text_request(
+    fields: Json, tenant: Tenant, prompts: list[str | list[int]], options: Options
+) -> Request:
+    """A request whose prompts pass through no template, so it can ask for nothing of a chat's."""
+    if len(prompts) * options.n > MAX_CHOICES:
+        problem = f"{len(prompts)} prompts with n = {options.n} make over {MAX_CHOICES} choices"
         raise ApiError.invalid("prompt", problem)
-
-
-def parse_text_caching(fields: dict[str, Any]) -> Caching:
-    caching = parse_caching(fields)
+    caller, caching = parse_caller(fields, tenant), parse_caching(fields)
     if caching.to_breakpoint:
         problem = "only a chat has breakpoints; use cache_prefix_tokens"
         raise ApiError.invalid("prompt_cache_options.mode", problem)
-    return caching
+    for name in ("tools", "reasoning_effort"):
+        if fields.get(name):
+            raise ApiError.invalid(name, "it needs a chat template; use /v1/chat/completions")
+    rules = parse_rules(fields)
+    return Request(prompts=prompts, options=options, caller=caller, caching=caching, rules=rules)
 
 
 def _as_list(prompt: str | list[Any]) -> list[str | list[int]]:

@@ -8,9 +8,8 @@ from aiohttp import web
 
 from ...client.request import Request
 from ...http.queueing import queued
-from ...http.streaming import parse_delivery
-from ...http.tenants import Tenant, tenant_of
-from ...http.wire import Json, json_response, read_fields, translate_body
+from ...http.tenants import Tenant
+from ...http.wire import Json, json_response
 from ..common.base import Api
 from .chat import parse_chat
 from .chat_reply import ChatReply
@@ -39,10 +38,8 @@ class OpenAIApi(Api):
     async def _answer(
         self, parse: Callable[[Json, Tenant], Request], kind: type[OpenAIReply], http: web.Request
     ) -> web.StreamResponse:
-        fields = await read_fields(http)
-        request = await translate_body(http, parse, fields, tenant_of(http))
-        delivery, options = parse_delivery(fields), parse_stream_options(fields)
-        request.reports_progress = delivery.reports_progress
+        fields, request, delivery = await self._read(http, parse)
+        options = parse_stream_options(fields)
         async with self._generate(http, request) as generation:
             return await kind(self._settings.model_name, generation).send(http, delivery, options)
 

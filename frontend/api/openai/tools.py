@@ -1,7 +1,7 @@
 """The request fields about tools, with the rules that they set for a reply."""
 
 import json
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -9,7 +9,7 @@ from msgspec import Struct
 from ....ipc.prompts import Tool
 from ....ipc.replies import ReplyRules
 from ...errors import ApiError
-from ...http.wire import convert
+from ...http.wire import Json, convert
 from ..common.fields import required
 from ..common.formats import parse_output_format
 
@@ -17,7 +17,7 @@ from ..common.formats import parse_output_format
 class _Function(Struct):
     name: str
     description: str | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: Json | None = None
     strict: bool | None = None
 
 
@@ -38,7 +38,7 @@ class _Choosing(Struct):
 
 class _Called(Struct):
     name: str
-    arguments: str | dict[str, Any] | None = None
+    arguments: str | Json | None = None
 
     @property
     def arguments_text(self) -> str:
@@ -54,7 +54,7 @@ class PastCall(Struct):
     id: str | None = None
 
 
-def parse_tools(fields: dict[str, Any]) -> list[Tool]:
+def parse_tools(fields: Json) -> list[Tool]:
     tools = []
     for index, tool in enumerate(convert(fields, _Tools).tools):
         function = _function_of(tool, f"tools[{index}]")
@@ -63,7 +63,7 @@ def parse_tools(fields: dict[str, Any]) -> list[Tool]:
     return tools
 
 
-def parse_chat_rules(fields: dict[str, Any]) -> ReplyRules:
+def parse_rules(fields: Json) -> ReplyRules:
     body = convert(fields, _Choosing)
     choice = body.tool_choice
     return ReplyRules(
@@ -73,13 +73,6 @@ def parse_chat_rules(fields: dict[str, Any]) -> ReplyRules:
         output_format=parse_output_format(fields),
         splits_reasoning=body.reasoning_format != "none",
     )
-
-
-def parse_text_rules(fields: dict[str, Any]) -> ReplyRules:
-    for name in ("tools", "reasoning_effort"):
-        if fields.get(name):
-            raise ApiError.invalid(name, "it needs a chat template; use /v1/chat/completions")
-    return parse_chat_rules(fields)
 
 
 def _function_of(tool: _Tool, field: str) -> _Function:

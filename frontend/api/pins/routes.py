@@ -1,6 +1,6 @@
 """The routes under /v1/prompts, which pin prefixes and move their KV between servers."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from aiohttp import web
 from msgspec import Meta, Struct
@@ -13,7 +13,7 @@ from ...client.request import Caller
 from ...errors import ApiError
 from ...http.tenants import tenant_of
 from ...http.transfers import Transfers, receive_file, send_file
-from ...http.wire import convert, json_response, read_fields, read_query, translate_body
+from ...http.wire import Json, convert, json_response, read_fields, read_query, translate_body
 from ..common.base import Api
 from ..common.caching import parse_caller
 from ..common.fields import Unsupported, refuse_unsupported
@@ -102,14 +102,14 @@ def _address(http: web.Request) -> tuple[Caller, PinKey]:
     return caller, _key(caller, http.match_info)
 
 
-def _key(caller: Caller, fields: dict[str, Any]) -> PinKey:
+def _key(caller: Caller, fields: Json) -> PinKey:
     name = convert(fields, _Named).name
     if name in (".", ".."):
         raise ApiError.invalid("name", "clients drop it from a URL, so it could not be deleted")
     return PinKey(caller.namespace, name)
 
 
-def _parse_source(fields: dict[str, Any]) -> Chat | str | list[int]:
+def _parse_source(fields: Json) -> Chat | str | list[int]:
     source = convert(fields, _Source)
     if (source.prompt is None) == ("messages" not in fields):
         raise ApiError.invalid("messages", "give either 'messages' or 'prompt'")
@@ -129,7 +129,7 @@ def _pinned(pin: PinInfo, num_cached_tokens: int) -> web.Response:
     return json_response(_describe(pin) | {"cached_tokens": num_cached_tokens})
 
 
-def _describe(pin: PinInfo) -> dict[str, Any]:
+def _describe(pin: PinInfo) -> Json:
     return {
         "object": "prompt",
         "name": pin.name,

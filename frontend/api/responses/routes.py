@@ -6,9 +6,6 @@ from aiohttp import web
 
 from ...errors import ApiError
 from ...http.queueing import queued
-from ...http.streaming import parse_delivery
-from ...http.tenants import tenant_of
-from ...http.wire import read_fields, translate_body
 from ..common.base import Api
 from .history import STATELESS
 from .reply import ResponseReply
@@ -21,9 +18,7 @@ class ResponsesApi(Api):
         app.router.add_route("*", "/v1/responses/{id:resp_.*}", _stored)
 
     async def create(self, http: web.Request) -> web.StreamResponse:
-        fields = await read_fields(http)
-        request = await translate_body(http, parse_response, fields, tenant_of(http))
-        delivery = parse_delivery(fields)
+        fields, request, delivery = await self._read(http, parse_response)
         try:
             async with self._generate(http, request) as generation:
                 reply = ResponseReply(self._settings.model_name, generation, fields)

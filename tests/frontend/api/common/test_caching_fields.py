@@ -69,8 +69,8 @@ def test_priority_reaches_the_scheduler(scripted):
 def follows(first, second):
     """Whether a prompt goes back to the busier replica, which it was sent to before."""
     router, prompt = Router(2, 10_000, 256), list(range(400))
-    assert router.route(prompt, [0, 1], first) == 0
-    return router.route([*prompt, 1], [1, 0], second) == 0
+    assert router.route(prompt, [0, 1], first, [0, 1]) == 0
+    return router.route([*prompt, 1], [1, 0], second, [0, 1]) == 0
 
 
 def test_the_router_follows_only_what_a_sequence_could_read():
