@@ -4,7 +4,7 @@ from urllib.parse import urljoin
 from stoker.frontend.page.routes import STATIC, is_page_path
 
 # What one file asks the browser to load: a script, a style sheet, an image or a module.
-REFERENCE = re.compile(r'(?:src=|href=|from )"([^"#]+)"')
+REFERENCE = re.compile(r'(?:src=|href=|from |import )"([^"#]+)"')
 TYPES = {"/": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
 
 
