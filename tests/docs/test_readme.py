@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from stoker.cli.command import build_parser
+from stoker.cli.plan import plan
 from tests.support.markdown import README, code_blocks
 from tests.support.server import ROOT, STOKER, Server
 
@@ -48,6 +49,7 @@ KINDS = {
     "make": "^make ",
     "curl": "^curl ",
     "serve": "^stoker serve ",
+    "plan": "^stoker plan ",
     "client": rf"(^|\| )stoker ({'|'.join(BRIEFLY)})\b",
 }
 
@@ -113,6 +115,12 @@ def test_serve(command, smol_folder, tmp_path, monkeypatch):
         Path(name).write_text("Brief.")
     with Server("--host", "127.0.0.1", *SMALL_SERVER.split(), command=STOKER + flags) as server:
         assert server.wait_ready().request("/health")[0] == 200
+
+
+@examples(KINDS["plan"])
+def test_plan(command, smol_folder):
+    flags = build_parser().parse_args(["plan", str(smol_folder), *shlex.split(command)[3:]])
+    assert "context" in plan(flags)
 
 
 @examples(KINDS["client"])
