@@ -46,6 +46,7 @@ class Prepare(Struct, tag=True):
 class _InNamespace(Struct, tag=True, kw_only=True):
     id: CallId = 0  # set when it is sent
     namespace: str = ""  # as in `CacheOptions`
+    tenant: str = ""  # as in `Generate`
 
 
 class Pin(_InNamespace, kw_only=True):

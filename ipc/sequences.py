@@ -42,8 +42,9 @@ class Generate(Struct, tag=True, kw_only=True):
     grammar: Grammar | None = None
     text: TextOptions = TextOptions()
     cache: CacheOptions = CacheOptions()
-    # Who shares the pool and the queue fairly with the others. Short text that differs between
-    # tenants, such as a digest of the API key and the user's name.
+    tenant: str = ""  # tenants divide every resource between them
+    # Users and priorities divide only their tenant's part. Short text that differs between
+    # tenants, such as a digest of the tenant and the user's name.
     user: str = ""
     priority: int = 0  # lower is admitted sooner; any 64-bit value
     # After a restart: the tokens that the frontend already has. They count towards `max_tokens`,

@@ -81,6 +81,7 @@ def make_sequences(
                 grammar=encoded.grammar,
                 text=text,
                 cache=cache,
+                tenant=request.caller.tenant,
                 user=request.caller.user,
                 priority=request.caller.priority,
             )

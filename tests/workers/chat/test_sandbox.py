@@ -163,7 +163,7 @@ def test_nothing_in_the_server_can_load_a_pickle_or_a_models_code():
         r"|(?<![\w.])(eval|exec)\("
     )
     root = Path(__file__).parents[3]
-    folders = ("cli", "engine", "frontend", "hub", "ipc", "launcher", "workers")
+    folders = ("cli", "engine", "fairness", "frontend", "hub", "ipc", "launcher", "workers")
     files = [file for folder in folders for file in (root / folder).rglob("*.py")]
     assert files
     assert [(file, found[0]) for file in files if (found := loaders.search(file.read_text()))] == []
