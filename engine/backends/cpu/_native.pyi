@@ -82,13 +82,11 @@ class Program:
     def experts(
         self,
         gate_up_and_down: list[tuple[list[Matrix], list[Matrix]]],
+        width: int,
         top_k: int,
         normalize: bool,
         router_logits: Rows,
         x: Rows,
-        own_in: Rows,
-        own_hidden: Rows,
-        own_out: Rows,
         out: Rows,
         /,
     ) -> None: ...

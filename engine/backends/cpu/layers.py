@@ -78,11 +78,7 @@ class RecordingLayers:
 
         def mix(x: Activation) -> Activation:
             logits, out = route(x), self._new(x.width)
-            own = self._new(x.width), self._new(width), self._new(x.width)
-            buffers = own[0].rows, own[1].rows, own[2].rows
-            self._program.experts(
-                matrices, top_k, normalize, logits.rows, x.rows, *buffers, out.rows
-            )
+            self._program.experts(matrices, width, top_k, normalize, logits.rows, x.rows, out.rows)
             return out
 
         return mix

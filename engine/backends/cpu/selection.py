@@ -62,4 +62,4 @@ def _logits(instruction_set: str, in_bytes: bool) -> NDArray[np.float32]:
     program.allocate_pool(len(pages))
     rows = np.arange(TRIAL_TOKENS, dtype=np.int32)
     program.run(rows, rows, np.zeros_like(rows), pages[None], rows)
-    return logits.rows.padded().copy()
+    return logits.rows.padded()[:, : logits.width].copy()

@@ -20,11 +20,12 @@ bool has_avx_vnni() {
   return has_avx2() && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & 1 << 4;
 }
 
-bool has_avx512() {
+bool has_avx512_vnni() {
   return __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-         __builtin_cpu_supports("avx512bf16");
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
+
+bool has_avx512() { return has_avx512_vnni() && __builtin_cpu_supports("avx512bf16"); }
 
 bool has_amx() {
 #ifdef __linux__
@@ -50,6 +51,7 @@ const struct {
 #ifdef STOKER_X86
     {"amx", kAmx, has_amx},
     {"avx512", kAvx512, has_avx512},
+    {"avx512-vnni", kAvx512Vnni, has_avx512_vnni},
     {"avx-vnni", kAvxVnni, has_avx_vnni},
     {"avx2", kAvx2, has_avx2},
 #endif
@@ -57,6 +59,7 @@ const struct {
 #ifdef STOKER_X86
     {"amx-stand-in", kAmxStandIn, has_avx2},
     {"avx512-stand-in", kAvx512StandIn, has_avx2},
+    {"avx512-vnni-stand-in", kAvx512VnniStandIn, has_avx2},
 #endif
 };
 

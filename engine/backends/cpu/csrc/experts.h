@@ -11,17 +11,13 @@ struct Expert {
 
 struct Mixture {
   std::vector<Expert> experts;
+  int width;  // of an expert's hidden layer
   int top_k;
   bool normalize;
 };
 
-// Holds an expert's rows, and is shared by the layers.
-struct ExpertRows {
-  Rows &in, &hidden, &out;
-};
-
-// A row adds its experts up in the order of their numbers, so the batch does not matter.
+// A row adds its experts up in the order of their ranks, so the batch does not matter.
 void mix_experts(const Kernels&, Workspace&, const Mixture&, const Rows& router_logits,
-                 const Rows& in, const ExpertRows&, Rows& out);
+                 const Rows& in, Rows& out);
 
 }  // namespace stoker

@@ -9,6 +9,7 @@
 #include <cmath>
 #include <functional>
 #include <limits>
+#include <numeric>
 #include <string>
 #include <type_traits>
 #include <vector>
@@ -25,6 +26,7 @@ struct Workspace {
 
   Pool pool;
   Memory operands, scales, partials;
+  Rows expert_in, expert_hidden, expert_out, expert_results;
 };
 
 struct AttentionLayer {
@@ -59,11 +61,12 @@ struct Kernels {
   void (*add_norm)(Pool&, const Rows* addend, Rows& residual, const float* weight, float eps,
                    Rows& out);
   // `rotary` holds each row's cosines, then its sines.
-  void (*attend)(Workspace&, const Step&, const AttentionLayer&, const Rows& rotary, Rows& qkv,
-                 Rows& out);
+  using Attend = void(Workspace&, const Step&, const AttentionLayer&, const Rows& rotary, Rows& qkv,
+                      Rows& out);
+  Attend *attend, *attend_bytes;
   int (*draw)(const float* logits, int size, const Draw&);
   Score (*score)(const float* logits, int size, int token, int top);
-  KvPool::Format kv_format;  // in which `attend` takes 16-bit KV
+  KvPool::Format kv_format;  // in which `attend` takes KV
 
   void project(Workspace& work, const Projection& matrices, const Rows& in, Rows& out) const {
     for (const Matrix* matrix : matrices)
@@ -71,7 +74,8 @@ struct Kernels {
   }
 };
 
-extern const Kernels kPortable, kAvx2, kAvxVnni, kAvx512, kAmx, kAvx512StandIn, kAmxStandIn;
+extern const Kernels kPortable, kAvx2, kAvxVnni, kAvx512Vnni, kAvx512, kAmx;
+extern const Kernels kAvx512VnniStandIn, kAvx512StandIn, kAmxStandIn;
 
 // What this CPU can run, fastest first. "portable" is followed only by stand-ins.
 std::vector<std::string> instruction_sets();

@@ -18,15 +18,16 @@ uint16_t to_bf16(float value) {
 template <class Number, class Copy>
 void each_place(Line* lines, KvPool::Part part, int dim, size_t token, size_t first,
                 const Copy& copy) {
+  constexpr int kWord = 4 / sizeof(Number);
   Number* numbers = reinterpret_cast<Number*>(lines);
   if (part == KvPool::kKeys) {
-    numbers += (token / kPanel * dim + first) * kPanel + token % kPanel * 2;
-    for (int i = 0; i < kStrip; i += 2) copy(i, numbers + i * kPanel, 2);
+    numbers += (token / kPanel * dim + first) * kPanel + token % kPanel * kWord;
+    for (int i = 0; i < kStrip; i += kWord) copy(i, numbers + i * kPanel, kWord);
   } else {
-    numbers += first * kPageSize + token / 2 * kStrip + token % 2;
+    numbers += first * kPageSize + token / kWord * kWord * kPanel + token % kWord;
 #pragma GCC unroll 32
     for (int i = 0; i < kStrip; i++)
-      copy(i, numbers + i / kPanel * kPanel * kPageSize + i % kPanel * 2, 1);
+      copy(i, numbers + i / kPanel * kPanel * kPageSize + i % kPanel * kWord, 1);
   }
 }
 
@@ -70,8 +71,8 @@ void KvPool::put(Line* lines, Part part, int token, const uint16_t* from) const 
   }
   ranges(lines)[token] = range;
   const float factor = range ? limit() / from_bf16(range) : 0;
-  const auto encode = [=](uint16_t bits) {
-    return std::bit_cast<uint32_t>(from_bf16(bits) * factor + kRounder);
+  const auto encode = [=, zero = zero(part)](uint16_t bits) {
+    return std::bit_cast<uint32_t>(from_bf16(bits) * factor + kRounder) + zero;
   };
   if (format == kShorts) return put_as<int16_t>(*this, lines, part, token, from, encode);
   put_as<int8_t>(*this, lines, part, token, from, encode);
@@ -84,7 +85,8 @@ void KvPool::get(Line* lines, Part part, int token, uint16_t* to) const {
   const float unit = from_bf16(ranges(lines)[token]) / limit();
   const auto decode = [=](int code) { return to_bf16(code * unit); };
   if (format == kShorts) return get_as<int16_t>(*this, lines, part, token, to, decode);
-  get_as<int8_t>(*this, lines, part, token, to, decode);
+  get_as<uint8_t>(*this, lines, part, token, to,
+                  [&](uint8_t code) { return decode(int8_t(code - zero(part))); });
 }
 
 void KvPool::copy_page(int source, int destination) {

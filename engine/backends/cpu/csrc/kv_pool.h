@@ -9,7 +9,8 @@ namespace stoker {
 // dim / 16 panels whose depth is the page's tokens.
 //
 // Integers have a unit for each token: the keys and the values then each end with a line of the
-// tokens' ranges, in bf16. Bytes stand in the same order as 16-bit numbers, in half the lines.
+// tokens' ranges, in bf16. Bytes take half the lines, with four depths in a word where 16-bit
+// numbers have two. A key's are unsigned, since VNNI wants one side so and queries are signed.
 class KvPool {
  public:
   enum Format {
@@ -19,6 +20,7 @@ class KvPool {
   };
   enum Part { kKeys, kValues };
   static constexpr int kShortLimit = 1 << 14, kByteLimit = 127;  // the code of a range
+  static constexpr int kKeyZero = 128;                           // the byte of a key's 0
 
   KvPool(int layers, int heads, int head_dim, Format format)
       : layers(layers),
@@ -41,6 +43,7 @@ class KvPool {
     return const_cast<Line*>(lines)[part_lines - 1].values[0];
   }
   float limit() const { return format == kBytes ? kByteLimit : kShortLimit; }
+  int zero(Part part) const { return format == kBytes && part == kKeys ? kKeyZero : 0; }
 
   // One token's head_dim numbers, in bf16. What `get` gives, `put` stores exactly as it was.
   void put(Line* lines, Part, int token, const uint16_t* from) const;

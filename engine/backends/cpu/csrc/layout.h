@@ -31,19 +31,20 @@ struct alignas(64) Line {
 
 inline float from_bf16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 
-// Activations, float [count][width]. Rows are padded to whole strips.
+// Activations, float [count][width]. Rows are padded to an odd number of strips, or a column of
+// them would crowd into a few of the cache's sets.
 class Rows {
  public:
-  explicit Rows(int width) : width(width), stride(round_up(width, kStrip)) {}
+  explicit Rows(int width = 0) { reshape(0, width); }
 
-  void resize(int rows) {
+  void reshape(int rows, int columns) {
+    count = rows, width = columns, stride = round_up(width, kStrip) | kStrip;
     memory_.reserve<float>(size_t(rows + 1) * stride);
-    count = rows;
   }
+  void resize(int rows) { reshape(rows, width); }
   float* operator[](size_t row) const { return memory_.data<float>() + row * stride; }
 
-  const int width, stride;
-  int count = 0;
+  int count, width, stride;
 
  private:
   Memory memory_;

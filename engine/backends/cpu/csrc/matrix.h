@@ -85,6 +85,8 @@ struct Matrix {
     return column < part.columns ? part.data + column * part.stride : nullptr;
   }
 
+  int strip_outputs() const { return role == Role::kGateAndUp ? kPanel : kStrip; }
+
   int slabs() const { return divide_up(depth, kSlab); }
   int slab_depth(int slab) const { return std::min(depth - slab * kSlab, kSlab); }
   Line* slab_lines(size_t strip, int slab) const { return lines + strip * depth + slab * kSlab; }

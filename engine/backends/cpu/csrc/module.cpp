@@ -46,13 +46,12 @@ Matrix& pack(Program& program, const std::string& type, std::vector<Weight> part
   return program.pack(sources, quantize, role, bias);
 }
 
-void experts(Program& program, std::vector<std::pair<Projection, Projection>> matrices, int top_k,
-             bool normalize, const Rows& router_logits, const Rows& in, Rows& own_in,
-             Rows& own_hidden, Rows& own_out, Rows& out) {
+void experts(Program& program, std::vector<std::pair<Projection, Projection>> matrices, int width,
+             int top_k, bool normalize, const Rows& router_logits, const Rows& in, Rows& out) {
   require(top_k > 0 && size_t(top_k) <= matrices.size(), "there are top_k experts to choose");
-  Mixture mixture{{}, top_k, normalize};
+  Mixture mixture{{}, width, top_k, normalize};
   for (const auto& [gate_up, down] : matrices) mixture.experts.push_back({gate_up, down});
-  program.experts(mixture, router_logits, in, {own_in, own_hidden, own_out}, out);
+  program.experts(mixture, router_logits, in, out);
 }
 
 void run(Program& program, Ints tokens, Ints positions, Ints slots, Table table, Ints output_rows) {

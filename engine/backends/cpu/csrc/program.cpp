@@ -75,18 +75,17 @@ void Program::linear(Projection matrices, const Rows& in, Rows& out) {
   operations_.push_back([&, matrices](const Step&) { kernels.project(work, matrices, in, out); });
 }
 
-void Program::experts(Mixture mixture, const Rows& router_logits, const Rows& in, ExpertRows own,
-                      Rows& out) {
-  operations_.push_back([&, mixture, own](const Step&) {
-    mix_experts(kernels, work, mixture, router_logits, in, own, out);
-  });
+void Program::experts(Mixture mixture, const Rows& router_logits, const Rows& in, Rows& out) {
+  operations_.push_back(
+      [&, mixture](const Step&) { mix_experts(kernels, work, mixture, router_logits, in, out); });
 }
 
 void Program::attend(int layer, std::vector<float> q_norm, std::vector<float> k_norm, float eps,
                      float scale, int window, const Rows& rotary, Rows& qkv, Rows& out) {
+  const AttentionLayer spec{&kv, layer, heads_, q_norm, k_norm, eps, scale, window};
+  const auto kernel = kv.format == KvPool::kBytes ? kernels.attend_bytes : kernels.attend;
   operations_.push_back(
-      [&, spec = AttentionLayer{&kv, layer, heads_, q_norm, k_norm, eps, scale, window}](
-          const Step& step) { kernels.attend(work, step, spec, rotary, qkv, out); });
+      [&, spec, kernel](const Step& step) { kernel(work, step, spec, rotary, qkv, out); });
 }
 
 void Program::keep_outputs(const Rows& in, Rows& out) {

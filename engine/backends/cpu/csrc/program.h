@@ -24,7 +24,7 @@ class Program {
   void add_norm(const Rows* addend, Rows& residual, std::vector<float> weight, float eps,
                 Rows& out);
   void linear(Projection, const Rows& in, Rows& out);
-  void experts(Mixture, const Rows& router_logits, const Rows& in, ExpertRows, Rows& out);
+  void experts(Mixture, const Rows& router_logits, const Rows& in, Rows& out);
   void attend(int layer, std::vector<float> q_norm, std::vector<float> k_norm, float eps,
               float scale, int window, const Rows& rotary, Rows& qkv, Rows& out);
   void keep_outputs(const Rows& in, Rows& out);

@@ -8,6 +8,7 @@ from stoker.engine.backends.cpu._native import Program
 from stoker.engine.backends.cpu.layers import Activation, RecordingLayers
 from stoker.engine.loading.formats.gguf_blocks import CPU_KINDS, GgufBlocks
 from stoker.engine.loading.formats.matrix import dense
+from stoker.engine.loading.layers import ExpertsShard
 
 KINDS = sorted(CPU_KINDS)
 FP16_FIELDS = {"Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208], "Q4_1": [0, 2]}  # else just [0]
@@ -108,12 +109,24 @@ def test_a_gate_may_differ_in_type_from_its_up_projection(instruction_set, up_ki
     assert relative_error(actual, gates / (1 + np.exp(-gates)) * (x @ dense(up).T)) < 0.04
 
 
+def test_experts_mix_any_number_of_rows():
+    def matrices(rows, depth):
+        return [random_matrix("Q8_0", rows, depth, seed) for seed in range(8)]
+
+    x, router = inputs(1030, 64), inputs(8, 64)[::-1].copy()
+    gates, downs = matrices(32, 64), matrices(64, 32)
+    spec = ExpertsShard(router, gates, gates, downs, top_k=2, normalize=True)
+    whole, tail = (apply("portable", lambda layers: layers.experts(spec), y) for y in (x, x[1020:]))
+    assert np.array_equal(whole[1020:], tail)
+    assert tail.any(axis=1).all()
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_embeddings_are_read_back_exactly(kind):
     matrix, program = random_matrix(kind), Program("portable", 1, 1, 1, 1, 32, False)
     out = RecordingLayers(program).embedding_and_head(matrix, None, 0, 1.0)[0]()
     run(program, np.arange(45, dtype=np.int32))
-    assert np.array_equal(out.rows.padded(), dense(matrix))
+    assert np.array_equal(out.rows.padded()[:, : out.width], dense(matrix))
 
 
 def test_floats_are_rounded_to_8_bits_on_request(instruction_set):

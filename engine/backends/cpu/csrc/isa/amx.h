@@ -11,8 +11,8 @@ namespace {
 //   left 4   sums 0    sums 1
 //   left 5   sums 2    sums 3
 struct MatrixTiles {
-  using Left = Bf16;
-  using Right = Bf16;
+  using Left = NativeBf16;
+  using Right = NativeBf16;
   using Task = Product<uint16_t>;
   static constexpr int kRows = 2 * kTileRows;
 

@@ -28,15 +28,17 @@ inline Halves low_halves(Words v) {
   return Halves(
       _mm256_castsi256_si128(_mm256_permute4x64_epi64(_mm256_shuffle_epi8(__m256i(v), order), 8)));
 }
-inline Halves to_bf16(Floats v) { return to_bf16_by_integers(v); }
 inline Bytes low_bytes(Ints v) {
-  const __m128i shorts =
-      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(v)), _mm256_extracti128_si256(__m256i(v), 1));
-  return std::bit_cast<Bytes>(_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+  const __m256i fours = _mm256_shuffle_epi8(__m256i(v), _mm256_set1_epi32(0x0C080400));
+  const __m128i both =
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1));
+  return std::bit_cast<Bytes>(_mm_cvtsi128_si64(both));
 }
+inline bool any_above(Floats v, float limit) { return any(v > limit); }
+inline Floats rough_exp2(Floats x) { return rough_exp2_by_integers(x); }
 
 template <class Format>
-struct FixedDot : PairDot {
+struct FixedDot : WordDot {
   using Left = Format;
   using Right = Format;
   using Sum = Ints;
@@ -108,13 +110,14 @@ inline Words dot_quads(Words sums, Words unsigned_bytes, Words signed_bytes) {
   return sums;
 }
 
-template <class ByteDot>
-constexpr Kernels kWith = kKernelsOf<ByteTiles<ByteDot>, RegisterTiles<FixedDot<Fixed>>,
-                                     RegisterTiles<FixedDot<FixedForKv>>>;
+using FixedTiles = RegisterTiles<FixedDot<Fixed>>;
+using FixedAttention = Attention<RegisterTiles<FixedDot<FixedForKv>>>;
 
 }  // namespace
 
-const Kernels kAvx2 = kWith<NarrowDot>, kAvxVnni = kWith<QuadDot<kTileRows, dot_quads>>;
+const Kernels kAvx2 = kKernelsOf<ByteTiles<NarrowDot>, FixedTiles, FixedAttention>;
+const Kernels kAvxVnni = kKernelsOf<ByteTiles<QuadDot<kTileRows, dot_quads>>, FixedTiles,
+                                    FixedAttention, ByteAttention<kTileRows, dot_quads>>;
 
 }  // namespace stoker
 STOKER_END_TARGET

@@ -1,5 +1,5 @@
-// AVX-512 with vdpbf16ps, which multiplies pairs of bf16 into float32 sums, and VNNI for bytes; and
-// AMX, which shares all its other kernels.
+// The three sets of 512 bits, which differ in their 16-bit products: vpdpwssd on integers,
+// vdpbf16ps on bf16, or AMX.
 #include <immintrin.h>
 
 #include "../kernels.h"
@@ -7,7 +7,7 @@
 #ifdef STOKER_STAND_IN
 STOKER_BEGIN_TARGET("avx2,fma")
 #else
-STOKER_BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,avx512vnni")
+STOKER_BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 #endif
 #include "amx.h"
 #include "avx512_vector.h"
@@ -15,11 +15,13 @@ STOKER_BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,avx5
 namespace stoker {
 namespace {
 
-struct Bf16Dot : PairDot {
-  using Left = Bf16;
-  using Right = Bf16;
+constexpr int kDotRows = 8;  // 16 sums cover an instruction's latency on both pipes
+
+struct Bf16Dot : WordDot {
+  using Left = NativeBf16;
+  using Right = NativeBf16;
   using Sum = Floats;
-  static constexpr int kRows = 8;  // 16 sums cover the instruction's latency on both pipes
+  static constexpr int kRows = kDotRows;
 
   template <int kVectors>
   static void dot(Sum (&sums)[kVectors], Words left, const Words (&right)[kVectors]) {
@@ -29,14 +31,22 @@ struct Bf16Dot : PairDot {
   static Floats finish(Sum sum) { return sum; }
 };
 
+template <class Format>
+using FixedTiles = RegisterTiles<IntegerDot<Format, kDotRows, dot_shorts>>;
+using Bf16Tiles = RegisterTiles<Bf16Dot>;
+using VnniAttention = ByteAttention<kDotRows, dot_quads>;
+
+constexpr Kernels kWithVnni =
+    kKernelsOf<VnniTiles, FixedTiles<Fixed>, Attention<FixedTiles<FixedForKv>>, VnniAttention>;
+constexpr Kernels kWithBf16 = kKernelsOf<VnniTiles, Bf16Tiles, Attention<Bf16Tiles>, VnniAttention>;
+constexpr Kernels kWithAmx = kKernelsOf<ByteMatrixTiles, MatrixTiles>;
+
 }  // namespace
 
 #ifdef STOKER_STAND_IN
-const Kernels kAvx512StandIn = kKernelsOf<VnniTiles, RegisterTiles<Bf16Dot>>;
-const Kernels kAmxStandIn = kKernelsOf<ByteMatrixTiles, MatrixTiles>;
+const Kernels kAvx512VnniStandIn = kWithVnni, kAvx512StandIn = kWithBf16, kAmxStandIn = kWithAmx;
 #else
-const Kernels kAvx512 = kKernelsOf<VnniTiles, RegisterTiles<Bf16Dot>>;
-const Kernels kAmx = kKernelsOf<ByteMatrixTiles, MatrixTiles>;
+const Kernels kAvx512Vnni = kWithVnni, kAvx512 = kWithBf16, kAmx = kWithAmx;
 #endif
 
 }  // namespace stoker

@@ -1,4 +1,4 @@
-// Every kernel, for one multiplier each of quantised weights, 16-bit weights, and keys and values.
+// Every kernel, given multipliers for quantised and 16-bit weights, and attention for either KV.
 #pragma once
 
 #include "attention.h"
@@ -11,17 +11,24 @@
 namespace stoker {
 namespace {
 
-template <class OfBytes, class OfWeights, class OfKv = OfWeights>
+// For sets that multiply a pool's bytes as they are.
+template <int kRows, auto kDotQuads>
+using ByteAttention = Attention<RegisterTiles<IntegerDot<BytesForKv<int8_t>, kRows, kDotQuads>>,
+                                RegisterTiles<IntegerDot<BytesForKv<uint8_t>, kRows, kDotQuads>>>;
+
+template <class OfBytes, class OfWeights, class OverKv = Attention<OfWeights>,
+          class OverByteKv = OverKv>
 constexpr Kernels kKernelsOf = {
     pack_strip<typename OfWeights::Right>,
     unpack_column<typename OfWeights::Right>,
     linear<DenseSums<OfWeights>>,
     quantized_linear<OfBytes>,
     add_norm,
-    Attention<OfKv>::run,
+    OverKv::run,
+    OverByteKv::run,
     draw,
     score,
-    OfKv::Left::kScaled ? KvPool::kShorts : KvPool::kBf16,
+    OfWeights::Left::kScaled ? KvPool::kShorts : KvPool::kBf16,
 };
 
 }  // namespace

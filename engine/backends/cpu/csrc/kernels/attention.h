@@ -10,11 +10,15 @@ namespace stoker {
 namespace {
 
 // A query is one head of one token. A cohort's queries for one KV head are numbered token by token.
-template <class Multiplier>
+template <class OfKeys, class OfValues = OfKeys>
 class Attention {
-  using Format = typename Multiplier::Left;
-  using Value = typename Format::Value;
-  static constexpr int kBatch = round_up(24, Multiplier::kRows);  // queries whose scores fit in L1
+  using QueryFormat = typename OfKeys::Left;
+  using WeightFormat = typename OfValues::Left;
+  using Query = typename QueryFormat::Value;
+  using Weight = typename WeightFormat::Value;
+  static constexpr bool kOfBytes = sizeof(Query) == 1;
+  static constexpr int kBatch =
+      round_up(kLanes == 16 ? 48 : 24, OfKeys::kRows);  // queries whose scores fit in L1
   static constexpr int kScoreStride = kBlock + kStrip;
 
  public:
@@ -26,8 +30,11 @@ class Attention {
       store_page(layer, step.writes[task / heads], task % heads, rotary, qkv);
     });
     const Attention self(work, step, layer, qkv, out);
-    work.pool.each(heads * tasks,
-                   [&](int task) { self.attend(step.tasks[task / heads], task % heads); });
+    work.pool.each(heads * tasks, [&](int task) {
+      const int next = (task + 1) % (heads * tasks);  // which this thread is likely to take
+      self.attend(step.tasks[task / heads], task % heads,
+                  self.first_block(step.tasks[next / heads], next % heads));
+    });
     work.pool.each(heads * step.split_cohorts.size(), [&](int task) {
       self.gather(step.cohorts[step.split_cohorts[task / heads]], task % heads);
     });
@@ -39,8 +46,17 @@ class Attention {
   struct Scratch {
     Line* pages;
     float *total, *latest;  // states: of the partitions so far, and of the one in hand
-    float *product, *query_units;
-    Value* queries;
+    float* product;
+    QueryInfo* infos;
+    Query* queries;
+  };
+
+  // One head's keys and values in a token's sequence, from the position `start` on.
+  struct Block {
+    const Token* token;
+    int head, start;
+
+    int pages() const { return std::min((token->position - start) / kPageSize + 1, kBlockPages); }
   };
 
   Attention(Workspace& work, const Step& step, const AttentionLayer& layer, const Rows& qkv,
@@ -51,7 +67,7 @@ class Attention {
         window_(layer.window),
         scale_(layer.scale * kLog2E),
         group_(layer.heads / kv_.heads),
-        state_(kv_.dim + kPanel),
+        state_(kv_.dim + sizeof(Tally) / sizeof(float)),
         qkv_(qkv),
         out_(out),
         partials_(work.partials.reserve<float>(size_t(step.partials) * layer.heads * state_)) {}
@@ -62,8 +78,8 @@ class Attention {
     return step_.by_prefix[cohort.first + query / group_];
   }
 
-  Span visible(const Token& token, int start) const {
-    const int end = token.position + 1 - start;
+  Span visible(const QueryInfo& query, int start) const {
+    const int end = query.position + 1 - start;
     return {end > window_ ? end - window_ : 0, std::min(end, kBlock)};
   }
 
@@ -77,7 +93,19 @@ class Attention {
     return partials_ + token * group_ * state_;
   }
 
-  void attend(const AttentionTask& task, int head) const {
+  // The keys of one of its pages, which their values follow. Past its end, those of its last.
+  const Line* keys(const Block& block, int index) const {
+    const int page = std::min(block.start / kPageSize + index, block.token->position / kPageSize);
+    return kv_.lines(layer_, block.token->pages[page], block.head, KvPool::kKeys);
+  }
+
+  Block first_block(const AttentionTask& task, int head) const {
+    const Token& token = token_of(step_.cohorts[task.cohort], 0);
+    const int first_seen = std::max(token.position - window_, 0) / kBlock * kBlock;
+    return {&token, head, std::max(task.first_partition * kPartition, first_seen)};
+  }
+
+  void attend(const AttentionTask& task, int head, const Block& after) const {
     const Cohort& cohort = step_.cohorts[task.cohort];
     const int count = cohort.count * group_, dim = kv_.dim;
     const int padded = round_up(count, kPanel),
@@ -87,15 +115,18 @@ class Attention {
     own.total = reinterpret_cast<float*>(own.pages + kBlockPages * dim);
     own.latest = own.total + count * state_;
     own.product = own.latest + count * state_;
-    own.query_units = own.product + (kBatch + kSpareRows) * dim;
-    own.queries = reinterpret_cast<Value*>(own.query_units + padded);
+    own.infos = reinterpret_cast<QueryInfo*>(own.product + (kBatch + kSpareRows) * dim);
+    own.queries = reinterpret_cast<Query*>(own.infos + padded);
     float *total = own.total, *latest = own.latest;
 
     for (int query = 0; query < count; query++) {
       const float* q = qkv_[token_of(cohort, query).row] + channels(head, query);
       for (int i = 0; i < dim; i += kLanes)
         store(own.product + i, load_first(q + i, kv_.head_dim - i, 0) * scale_);
-      own.query_units[query] = Format::encode(own.product, dim, own.queries + query * dim);
+      Query* codes = own.queries + query * dim;
+      const float unit = encode<QueryFormat>(own.product, dim, codes);
+      const int zeros = kOfBytes ? KvPool::kKeyZero * std::accumulate(codes, codes + dim, 0) : 0;
+      own.infos[query] = {unit, -zeros * unit, token_of(cohort, query).position};
     }
 
     const bool split = cohort.partials >= 0;
@@ -103,15 +134,19 @@ class Attention {
       float* states = split ? partial(cohort, head, partition) : partition ? latest : total;
       for (int query = 0; query < count; query++) {
         std::fill_n(states + query * state_, dim, 0.0f);
-        tally(states + query * state_) = {-kInfinity, 0};
+        tally(states + query * state_) = {Floats{}, -kInfinity};
       }
       for (int start = partition * kPartition; start < (partition + 1) * kPartition;
            start += kBlock)
         for (int first = 0, end; first < count; first = end) {
           end = first + 1;
-          if (visible(token_of(cohort, first), start).empty()) continue;
+          if (visible(own.infos[first], start).empty()) continue;
           end = end_of_batch(cohort, first, start);
-          attend_block(cohort, head, start, first, end, own, states);
+          const Token* last = &token_of(cohort, end - 1);  // sees the most of this block
+          const int next = start + kBlock;
+          const bool goes_on = next <= last->position && next < task.end_partition * kPartition;
+          attend_block({last, head, start}, goes_on ? Block{last, head, next} : after, first,
+                       end - first, own, states + first * state_);
         }
       if (states == latest) fold(cohort, latest, total);
     }
@@ -132,70 +167,84 @@ class Attention {
     return std::min(end, limit);
   }
 
-  // A page of the block that this thread is likely to read after the one at `start`.
-  const Line* next_page(const Token& token, int head, int start, int index) const {
-    const bool is_last = start + kBlock > token.position;
-    const int page = (is_last ? 0 : start / kPageSize + kBlockPages) + index;
-    return kv_.lines(layer_, token.pages[std::min(page, token.position / kPageSize)],
-                     (head + is_last) % kv_.heads, KvPool::kKeys);
-  }
-
-  void attend_block(const Cohort& cohort, int head, int start, int first, int end,
-                    const Scratch& own, float* states) const {
+  // For `rows` queries from `first` on. The first half of `next` is prefetched during the products
+  // with keys, and the second during those with values.
+  void attend_block(const Block& block, const Block& next, int first, int rows, const Scratch& own,
+                    float* states) const {
     alignas(64) float scores[kBatch + kSpareRows][kScoreStride];
-    alignas(64) Value weights[kBatch + kSpareRows][kScoreStride];
+    alignas(64) Weight weights[kBatch + kSpareRows][kScoreStride];
     Units units;
-    Update updates[kBatch];
-    const int rows = end - first, dim = kv_.dim;
-    const Token& last = token_of(cohort, end - 1);  // sees the most of this block
-    const int32_t* page_ids = last.pages + start / kPageSize;
-    const int pages = std::min((last.position - start) / kPageSize + 1, kBlockPages);
+    float decays[kBatch], weight_units[kBatch];
+    const int dim = kv_.dim, pages = block.pages();
 
     const Line* values[kBlockPages];
     for (int page = 0; page < pages; page++) {
-      const Line* stored = kv_.lines(layer_, page_ids[page], head, KvPool::kKeys);
-      const Line* keys =
-          read_page<Format::kScaled>(kv_, stored, own.pages, units.keys + page * kPageSize);
+      const Line* stored = keys(block, page);
+      const Line* right = read_page<QueryFormat>(kv_, KvPool::kKeys, stored, own.pages,
+                                                 units.keys + page * kPageSize);
       values[page] = stored + kv_.part_lines;
-      // The block before has prefetched the first two pages: now the others' keys, then their
-      // values.
-      const Line* upcoming = kv_.lines(layer_, page_ids[std::min(2 + page % 2, pages - 1)], head,
-                                       page < 2 ? KvPool::kKeys : KvPool::kValues);
-      Multiplier::multiply({own.queries + first * dim, size_t(dim), rows, &keys, 1, dim,
-                            scores[0] + page * kPageSize, kScoreStride, upcoming});
+      prefetch_ranges(kv_, keys(next, page));
+      OfKeys::multiply({own.queries + first * dim, size_t(dim), rows, &right, 1, dim,
+                        scores[0] + page * kPageSize, kScoreStride,
+                        keys(next, page / 2) + page % 2 * kv_.part_lines});
     }
     for (int page = 0; page < pages; page++)
-      values[page] = read_page<Format::kScaled>(kv_, values[page], own.pages + page * dim,
-                                                units.values + page * kPageSize);
-    for (int row = 0; row < rows; row++)
-      updates[row] = soften<Format>(
-          scores[row], pages * kPageSize, visible(token_of(cohort, first + row), start),
-          own.query_units[first + row], kv_.format == KvPool::kBf16 ? nullptr : &units,
-          weights[row], tally(states + (first + row) * state_));
-    for (int column = 0; column < dim; column += kStrip) {
-      Multiplier::multiply({weights[0], kScoreStride, rows, values, pages, kPageSize,
-                            own.product + column, size_t(dim),
-                            next_page(last, head, start, column / kStrip)});
-      for (int page = 0; page < pages; page++) values[page] += kPageSize;
+      values[page] =
+          read_page<WeightFormat>(kv_, KvPool::kValues, values[page], own.pages + page * dim,
+                                  units.values + page * kPageSize);
+    for (int key = pages * kPageSize; key < kBlock; key += kLanes) {
+      store(units.keys + key, Floats{}), store(units.values + key, Floats{});
+      for (int row = 0; row < rows; row++) store(scores[row] + key, Floats{});
     }
     for (int row = 0; row < rows; row++) {
-      float* state = states + (first + row) * state_;
-      for (int i = 0; i < dim; i += kLanes)
-        store(state + i, multiply_add(load(state + i), splat(updates[row].decay),
-                                      load(own.product + row * dim + i) * updates[row].scale));
+      const QueryInfo& query = own.infos[first + row];
+      const Span span = visible(query, block.start);
+      Tally& so_far = tally(states + row * state_);
+      if constexpr (WeightFormat::kScaled) {
+        decays[row] = soften<Float, true>(scores[row], span, query, units, so_far, scores[row]);
+      } else if (kv_.format == KvPool::kBf16) {
+        decays[row] =
+            soften<WeightFormat, false>(scores[row], span, query, units, so_far, weights[row]);
+      } else {
+        decays[row] =
+            soften<WeightFormat, true>(scores[row], span, query, units, so_far, weights[row]);
+      }
     }
+    if constexpr (WeightFormat::kScaled) {  // in two short loops, whose rows can overlap
+      for (int row = 0; row < rows; row++)
+        weight_units[row] = WeightFormat::unit_of(scores[row], kBlock);
+      for (int row = 0; row < rows; row++)
+        encode_in<WeightFormat>(weight_units[row], scores[row], kBlock, weights[row]);
+    }
+    for (int column = 0; column < dim; column += kStrip) {
+      const int done = 2 * column;  // of two pages, in units of which one has `dim`
+      const Line* upcoming = keys(next, 2 + done / dim) + done % dim * 2 * kv_.part_lines / dim;
+      OfValues::multiply({weights[0], kScoreStride, rows, values, pages, kPageSize,
+                          own.product + column, size_t(dim), upcoming});
+      for (int page = 0; page < pages; page++) values[page] += kPageSize / (kOfBytes ? 2 : 1);
+    }
+    for (int row = 0; row < rows; row++)
+      blend(states + row * state_, decays[row], own.product + row * dim,
+            WeightFormat::kScaled ? weight_units[row] : 1, dim);
+  }
+
+  static void blend(float* total, float kept, const float* part, float added, int count) {
+    for (int strip = 0; strip < count; strip += kStrip)
+#pragma GCC unroll 8
+      for (int lane = 0; lane < kStrip; lane += kLanes) {
+        const int i = strip + lane;
+        store(total + i, multiply_add(load(total + i), splat(kept), load(part + i) * added));
+      }
   }
 
   void fold(const Cohort& cohort, float* parts, float* totals) const {
     for (int query = 0; query < cohort.count * group_; query++) {
       float *part = parts + query * state_, *total = totals + query * state_;
-      if (tally(part).sum == 0) continue;  // it saw none of the partition
-      const float max = std::max(tally(total).max, tally(part).max);
-      const Floats kept = exp2(splat(tally(total).max - max));
-      const Floats added = exp2(splat(tally(part).max - max));
-      for (int i = 0; i < kv_.dim; i += kLanes)
-        store(total + i, multiply_add(load(total + i), kept, load(part + i) * added));
-      tally(total) = {max, tally(total).sum * kept[0] + tally(part).sum * added[0]};
+      if (!any(tally(part).sums != 0)) continue;  // it saw none of the partition
+      const float base = std::max(tally(total).base, tally(part).base);
+      const Floats factors = exp2(Floats{tally(total).base, tally(part).base} - base);
+      blend(total, factors[0], part, factors[1], kv_.dim);
+      tally(total) = {tally(total).sums * factors[0] + tally(part).sums * factors[1], base};
     }
   }
 
@@ -210,7 +259,7 @@ class Attention {
     for (int query = 0; query < cohort.count * group_; query++) {
       float* state = states + query * state_;
       float* out = out_[token_of(cohort, query).row] + channels(head, query);
-      const float scale = 1 / tally(state).sum;
+      const float scale = 1 / sum_of(tally(state).sums);
       for (int i = 0; i < kv_.head_dim; i++) out[i] = state[i] * scale;
     }
   }

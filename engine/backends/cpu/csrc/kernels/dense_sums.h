@@ -30,9 +30,9 @@ class DenseSums {
     // A NaN left in the padding would survive the zero weights that it meets.
     std::fill(in_[row] + in_.width, in_[row] + in_.stride, 0.0f);
     for (int slab = 0; slab < matrix_.slabs(); slab++)
-      scales_[index(slab, row)] =
-          Multiplier::Left::encode(in_[row] + slab * kSlab, matrix_.slab_depth(slab),
-                                   operands_ + index(slab, row) * kStride);
+      scales_[index(slab, row)] = stoker::encode<typename Multiplier::Left>(
+          in_[row] + slab * kSlab, matrix_.slab_depth(slab),
+          operands_ + index(slab, row) * kStride);
   }
 
   void multiply(int strip, int first, int rows, float (*total)[kStrip]) const {

@@ -1,6 +1,6 @@
 // The number formats in which a product's operands are held.
 //
-// `encode` takes a multiple of kStrip floats and returns the scale that `decode` leaves out.
+// Each can `put` two vectors. One that is `kScaled` takes them in units of its `unit_of` them.
 #pragma once
 
 #include "vector.h"
@@ -8,38 +8,53 @@
 namespace stoker {
 namespace {
 
+// `count` is a multiple of kStrip.
+template <class Format>
+inline void encode_in(float unit, const float* x, int count, typename Format::Value* out) {
+  const float factor = 1 / unit;
+  for (int i = 0; i < count; i += 2 * kLanes)
+    Format::put(out + i, load(x + i) * factor, load(x + i + kLanes) * factor);
+}
+
+// Returns the unit, which `decode` leaves out.
+template <class Format>
+inline float encode(const float* x, int count, typename Format::Value* out) {
+  float unit = 1;
+  if constexpr (Format::kScaled) unit = Format::unit_of(x, count);
+  encode_in<Format>(unit, x, count, out);
+  return unit;
+}
+
 struct Float {
   using Value = float;
   static constexpr bool kScaled = false;
 
-  static float encode(const float* x, int count, Value* out) {
-    std::memcpy(out, x, count * sizeof(float));
-    return 1;
-  }
-  static void put(Value* out, Floats v) { store(out, v); }
+  static void put(Value* out, Floats a, Floats b) { store(out, a), store(out + kLanes, b); }
 };
 
 struct Bf16 {
   using Value = uint16_t;
   static constexpr bool kScaled = false;
 
-  static float encode(const float* x, int count, Value* out) {
-    for (int i = 0; i < count; i += kLanes) put(out + i, load(x + i));
-    return 1;
+  static void put(Value* out, Floats a, Floats b) {
+    store(out, round(Words(a))), store(out + kLanes, round(Words(b)));
   }
-  static void put(Value* out, Floats v) { store(out, to_bf16(v)); }
   static float decode(Value value) { return from_bf16(value); }
+
+ private:
+  // To nearest, ties to even.
+  static Halves round(Words bits) { return low_halves((bits + 0x7FFF + (bits >> 16 & 1)) >> 16); }
 };
 
-// 16-bit integers under one scale for each slab, for CPUs that multiply those faster than floats.
-// The scale keeps a slab's Euclidean length below 2^15.5, so by Cauchy-Schwarz no dot product of
+// 16-bit integers in one unit for each slab, for CPUs that multiply those faster than floats.
+// The unit keeps a slab's Euclidean length below 2^15.5, so by Cauchy-Schwarz no dot product of
 // two slabs overflows 32 bits. The rounding error is about 1.4e-4 of the slab's RMS; bf16's
 // is 1.7e-3.
 struct Fixed {
   using Value = uint16_t;
   static constexpr bool kScaled = true;
 
-  static float encode(const float* x, int count, Value* out) {
+  static float unit_of(const float* x, int count) {
     Floats squares{}, largest{};
     for (int i = 0; i < count; i += kLanes) {
       const Floats v = load(x + i), square = v * v;
@@ -48,26 +63,22 @@ struct Fixed {
     }
     // std::max keeps its first argument's NaN.
     const float by_length = std::sqrt(sum_of(squares)) / 46000;
-    return round(x, count, std::max(by_length, std::sqrt(max_of(largest)) / kLargest), out);
+    return std::max(by_length, std::max(std::sqrt(max_of(largest)) / kLargest, kFinestUnit));
+  }
+  static void put(Value* out, Floats a, Floats b) {
+    store(out, low_halves(Words(a + kRounder)));
+    store(out + kLanes, low_halves(Words(b + kRounder)));
   }
   static float decode(Value value) { return static_cast<int16_t>(value); }
 
  protected:
-  static constexpr float kLargest = 32760;
-
-  static float round(const float* x, int count, float scale, Value* out) {
-    scale = std::max(scale, 1e-18f);
-    const Floats factor = splat(1 / scale);
-    for (int i = 0; i < count; i += kLanes)
-      store(out + i, low_halves(Words(multiply_add(load(x + i), factor, splat(kRounder)))));
-    return scale;
-  }
+  static constexpr float kLargest = 32760, kFinestUnit = 1e-18f;
 };
 
-// For queries and softmax weights. The scale keeps the sum of their magnitudes so small that no dot
+// For queries and softmax weights. The unit keeps the sum of their magnitudes so small that no dot
 // product with a pool's shorts overflows.
 struct FixedForKv : Fixed {
-  static float encode(const float* x, int count, Value* out) {
+  static float unit_of(const float* x, int count) {
     Floats sum{}, largest{};
     for (int i = 0; i < count; i += 2 * kLanes) {
       const Floats a = magnitude(load(x + i)), b = magnitude(load(x + i + kLanes));
@@ -77,7 +88,27 @@ struct FixedForKv : Fixed {
     constexpr float kLargestSum =
         0.99f * 0x1p31f / KvPool::kShortLimit;  // the rest is for rounding
     const float by_sum = sum_of(sum) * (1 / kLargestSum);
-    return round(x, count, std::max(by_sum, max_of(largest) * (1 / kLargest)), out);
+    return std::max(by_sum, std::max(max_of(largest) * (1 / kLargest), kFinestUnit));
+  }
+};
+
+// For queries, which are signed, and softmax weights, which are not, against a pool of bytes.
+template <class Byte>
+struct BytesForKv {
+  using Value = Byte;
+  static constexpr bool kScaled = true;
+
+  static float unit_of(const float* x, int count) {
+    const auto greater = [](Floats a, Floats b) {  // as integers, among which NaN is the largest
+      return Floats(Words(a) > Words(b) ? Words(a) : Words(b));
+    };
+    Floats largest = splat(1e-30f);
+    for (int i = 0; i < count; i += kLanes)
+      largest = greater(largest, std::is_signed_v<Byte> ? magnitude(load(x + i)) : load(x + i));
+    return reduce(largest, greater) * (1.0f / std::numeric_limits<Byte>::max());
+  }
+  static void put(Value* out, Floats a, Floats b) {
+    store(out, low_bytes(Ints(a + kRounder))), store(out + kLanes, low_bytes(Ints(b + kRounder)));
   }
 };
 

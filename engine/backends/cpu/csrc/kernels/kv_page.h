@@ -1,4 +1,4 @@
-// A page's keys or values as the products read them, in 16 bits whatever the pool holds.
+// A page's keys or values as the products read them.
 #pragma once
 
 #include "vector.h"
@@ -6,24 +6,36 @@
 namespace stoker {
 namespace {
 
-// If the pool holds integers, `units` gets each token's. Bytes are widened into `room`, to shorts
-// or to the bf16 of the same whole numbers.
-template <bool kToShorts>
-const Line* read_page(const KvPool& kv, const Line* lines, Line* room, float* units) {
+inline void prefetch_ranges(const KvPool& kv, const Line* keys) {
+  if (kv.format == KvPool::kBf16) return;
+  __builtin_prefetch(kv.ranges(keys)), __builtin_prefetch(kv.ranges(keys + kv.part_lines));
+}
+
+// If the pool holds integers, `units` gets each token's. Unless `Format` is of bytes too, bytes are
+// widened into `room`, to shorts or to the bf16 of the same whole numbers.
+template <class Format>
+const Line* read_page(const KvPool& kv, KvPool::Part part, const Line* lines, Line* room,
+                      float* units) {
   if (kv.format == KvPool::kBf16) return lines;
   for (int i = 0; i < kPageSize; i += kLanes)
     store(units + i, Floats(load_shorts(kv.ranges(lines) + i) << 16) * (1 / kv.limit()));
-  if (kv.format == KvPool::kShorts) return lines;
-  const uint16_t* pairs = lines->values[0];
-  uint32_t* out = reinterpret_cast<uint32_t*>(room);
-  for (int i = 0, count = kv.dim * kPanel; i < count; i += kLanes) {
-    const Ints pair = load_shorts(pairs + i);
-    if (kToShorts) {
-      store(out + i, Shorts(pair << 16 | (pair << 8 & 0xFFFF)) >> 8);
-    } else {
-      store(out + i, Words(to_floats(pair << 24 >> 24)) >> 16 | Words(to_floats(pair >> 8)));
+  if (kv.format == KvPool::kShorts || sizeof(typename Format::Value) == 1) return lines;
+  const uint32_t zeros = kv.zero(part) * 0x01010101u;
+  for (int line = 0; line < kv.dim / 2; line++)
+    for (int i = 0; i < kPanel; i += kLanes) {
+      const Words quads = load<Words>(lines[line].values[i]) ^ zeros;
+      Words pairs[2];
+      if (Format::kScaled) {
+        const Words even = Words(Shorts(quads << 8) >> 8), odd = Words(Shorts(quads) >> 8);
+        pairs[0] = (even & 0xFFFF) | odd << 16, pairs[1] = even >> 16 | (odd & 0xFFFF0000);
+      } else {
+        const auto widen = [&](int byte) {
+          return Words(to_floats(Ints(quads << (24 - 8 * byte)) >> 24));
+        };
+        pairs[0] = widen(0) >> 16 | widen(1), pairs[1] = widen(2) >> 16 | widen(3);
+      }
+      store(room[2 * line].values[i], pairs[0]), store(room[2 * line + 1].values[i], pairs[1]);
     }
-  }
   return room;
 }
 

@@ -37,9 +37,9 @@ inline void store_page(const AttentionLayer& layer, const PageWrite& write, int 
       rotate(qkv[row] + query * dim, dim, layer.q_norm, layer.eps, rotary[row]);
     rotate(key, dim, layer.k_norm, layer.eps, rotary[row]);
 
-    Bf16::encode(key, kv.dim, encoded);
+    encode<Bf16>(key, kv.dim, encoded);
     kv.put(keys, KvPool::kKeys, token, encoded);
-    Bf16::encode(key + kv.heads * dim, kv.dim, encoded);
+    encode<Bf16>(key + kv.heads * dim, kv.dim, encoded);
     kv.put(values, KvPool::kValues, token, encoded);
   }
 }

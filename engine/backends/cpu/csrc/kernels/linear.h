@@ -29,9 +29,17 @@ inline Floats finish(const Matrix& matrix, int strip, int index, const float* su
   return matrix.role == Role::kGateAndUp ? gate * load(sums + kPanel + index) : gate;
 }
 
+// A strip's outputs lie a row apart, which no hardware prefetcher follows.
+inline void prefetch_strip(const Matrix& matrix, int strip, int first, int rows, const Rows& out) {
+  const int width = matrix.strip_outputs();
+  for (int row = first; row < first + rows; row++)
+    for (int i = 0; i < width; i += kPanel)
+      __builtin_prefetch(out[row] + matrix.first_column + strip * width + i, 0, 2);
+}
+
 inline void write_strip(const Matrix& matrix, int strip, float (*sums)[kStrip], int first, int rows,
                         Rows& out) {
-  const int width = matrix.role == Role::kGateAndUp ? kPanel : kStrip;
+  const int width = matrix.strip_outputs();
   const int column = matrix.first_column + strip * width;
   const int count = std::min(width, out.stride - column);
   for (int row = 0; row < rows; row++) {
@@ -58,6 +66,7 @@ void linear(Workspace& work, const Matrix& matrix, const Rows& in, Rows& out) {
     const int strip = task % matrix.strips, first = task / matrix.strips * band;
     const int rows = std::min(band, in.count - first);
     alignas(64) float total[kMostBandRows][kStrip];
+    prefetch_strip(matrix, strip, first, rows, out);
     sums.multiply(strip, first, rows, total);
     write_strip(matrix, strip, total, first, rows, out);
   });

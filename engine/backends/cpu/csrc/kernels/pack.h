@@ -17,7 +17,7 @@ void pack_strip(const Sources& sources, const Matrix& matrix, int strip) {
       for (int column = 0; column < kPanel; column++) {
         sources.read(matrix.source_column(sources, strip, panel * kPanel + column), slab * kSlab,
                      depth, floats);
-        scales[column] = Format::encode(floats, depth, encoded[column]);
+        scales[column] = encode<Format>(floats, depth, encoded[column]);
       }
       Line* lines = matrix.slab_lines(strip, slab) + panel * depth / 2;
       for (int pair = 0; pair < depth / 2; pair++)

@@ -14,8 +14,9 @@ inline Ints load_shorts(const void* from) {
   return __builtin_convertvector(load<Halves>(from), Ints) << 16 >> 16;
 }
 inline Halves low_halves(Words v) { return __builtin_convertvector(v, Halves); }
-inline Halves to_bf16(Floats v) { return to_bf16_by_integers(v); }
 inline Bytes low_bytes(Ints v) { return __builtin_convertvector(v, Bytes); }
+inline bool any_above(Floats v, float limit) { return any(v > limit); }
+inline Floats rough_exp2(Floats x) { return rough_exp2_by_integers(x); }
 
 inline Floats load_halves(const void* from) {
   const Words halves = __builtin_convertvector(load<Halves>(from), Words);

@@ -32,7 +32,7 @@ struct Logits {
     for (int token = 0; token < count; token++) heap.emplace_back(-values[token], token);
     std::make_heap(heap.begin(), heap.end());
     for (int i = count / kLanes * kLanes; count > 0 && i < padded; i += kLanes) {
-      if (!any(load(values + i) > -heap[0].first)) continue;
+      if (!any_above(load(values + i), -heap[0].first)) continue;
       for (int token = std::max(i, count); token < i + kLanes; token++) {
         if (!(values[token] > -heap[0].first)) continue;
         std::pop_heap(heap.begin(), heap.end());

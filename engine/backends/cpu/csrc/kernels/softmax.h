@@ -1,4 +1,6 @@
 // One query's softmax over one block of keys.
+//
+// Combining a vector's lanes takes longer than all of a block's exponentials, so it is put off.
 #pragma once
 
 #include "formats.h"
@@ -6,10 +8,15 @@
 namespace stoker {
 namespace {
 
-// A query's softmax so far, in base 2.
-struct Tally {
-  float max, sum;
+// A query's softmax so far. A key's weight is 2^(its score - base).
+struct alignas(64) Tally {
+  Floats sums;  // of the weights
+  float base;
 };
+
+// The base is the highest score as it was when last raised. Floats can hold weights far above 1, so
+// it is raised only for a score that passes it by this much.
+constexpr float kHeadroom = 24;
 
 // Keys of a block.
 struct Span {
@@ -17,45 +24,59 @@ struct Span {
   bool empty() const { return first >= end; }
 };
 
+// Where the pool holds integers, a score is (product * unit + offset) * its key's unit.
+struct QueryInfo {
+  float unit, offset;
+  int position;
+};
+
 // Of each key and value of a block, where the pool holds integers.
 struct alignas(64) Units {
   float keys[kBlock], values[kBlock];
 };
 
-// The weighted values so far become `decay` times themselves plus `scale` times the block's.
-struct Update {
-  float decay, scale;
-};
-
-// Turns `count` scores, which are in units of `query_unit`, into weights.
-template <class Format>
-Update soften(float* scores, int count, Span visible, float query_unit, const Units* units,
-              typename Format::Value* weights, Tally& tally) {
-  if (visible.empty()) return std::fill_n(weights, count, 0), Update{1, 0};
-  if (units)
-    for (int i = 0; i < count; i += kLanes)
-      store(scores + i, load(scores + i) * load(units->keys + i) * query_unit);
-  for (int i = 0; i < visible.first; i++) scores[i] = -kInfinity;
-  for (int i = visible.end; i < count; i++) scores[i] = -kInfinity;
-  Floats even = splat(tally.max), odd = even, sum{};
-  for (int i = 0; i < count; i += 2 * kLanes) {
-    even = maximum(even, load(scores + i));
-    odd = maximum(odd, load(scores + i + kLanes));
+// Turns a query's products with a block's keys into weights, which may take their place. Returns
+// the factor by which the earlier weights have shrunk.
+template <class Format, bool kHasUnits>
+[[gnu::always_inline]] inline float soften(const float* products, Span visible,
+                                           const QueryInfo& query, const Units& units, Tally& tally,
+                                           typename Format::Value* weights) {
+  constexpr int kVectors = kBlock / kLanes;
+  if (visible.empty()) return std::fill_n(weights, kBlock, 0), 1;
+  Floats scores[kVectors];
+#pragma GCC unroll 16
+  for (int v = 0; v < kVectors; v++) {
+    scores[v] = load(products + v * kLanes);
+    if (kHasUnits)
+      scores[v] = multiply_add(scores[v], splat(query.unit), splat(query.offset)) *
+                  load(units.keys + v * kLanes);
   }
-  const float max = max_of(maximum(even, odd));
-  for (int i = 0; i < count; i += kLanes) {
-    Floats weight = exp2(load(scores + i) - max);
-    sum += weight;
-    if (units) weight *= load(units->values + i);
-    if constexpr (Format::kScaled) {
-      store(scores + i, weight);
-    } else {
-      Format::put(weights + i, weight);
+  if (visible.end - visible.first < kBlock) [[unlikely]] {
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; v++) {
+      const Ints keys = lane_numbers() + v * kLanes;
+      scores[v] = (keys >= visible.first) & (keys < visible.end) ? scores[v] : splat(-kInfinity);
     }
   }
-  const float decay = exp2(splat(tally.max - max))[0];
-  tally = {max, tally.sum * decay + sum_of(sum)};
-  return {decay, Format::kScaled ? Format::encode(scores, count, weights) : 1};
+  Floats even = scores[0], odd = scores[1], sums = tally.sums;
+#pragma GCC unroll 8
+  for (int v = 2; v < kVectors; v += 2)
+    even = maximum(even, scores[v]), odd = maximum(odd, scores[v + 1]);
+  float base = tally.base, decay = 1;
+  if (const Floats highest = maximum(even, odd); any_above(highest, base + kHeadroom)) {
+    base = max_of(highest);
+    if (tally.base > -kInfinity) decay = exp2(splat(tally.base - base))[0];
+    tally.base = base, sums *= decay;
+  }
+#pragma GCC unroll 8
+  for (int v = 0; v < kVectors; v += 2) {
+    Floats pair[] = {rough_exp2(scores[v] - base), rough_exp2(scores[v + 1] - base)};
+    sums += pair[0] + pair[1];
+    for (int i = 0; kHasUnits && i < 2; i++) pair[i] *= load(units.values + (v + i) * kLanes);
+    Format::put(weights + v * kLanes, pair[0], pair[1]);
+  }
+  tally.sums = sums;
+  return decay;
 }
 
 }  // namespace

@@ -21,12 +21,13 @@ using Bytes = int8_t __attribute__((vector_size(kLanes)));
 Floats multiply_add(Floats a, Floats b, Floats c);
 Floats maximum(Floats a, Floats b);  // b if either is NaN
 inline bool any(Ints mask);
+inline bool any_above(Floats v, float limit);
 inline Floats load_halves(const void* from);  // fp16
 inline Ints load_shorts(const void* from);
 inline Ints load_bytes(const void* from);  // signed
 inline Halves low_halves(Words v);
-inline Halves to_bf16(Floats v);  // to nearest, ties to even
-inline Bytes low_bytes(Ints v);   // of values that fit
+inline Bytes low_bytes(Ints v);
+inline Floats rough_exp2(Floats x);  // to 1e-4, for x <= 127; 0 for minus infinity
 
 template <class V = Floats>
 inline V load(const void* from) {
@@ -45,12 +46,6 @@ inline Floats splat(float value) { return value - Floats{}; }
 inline Words repeat(const void* word) { return Words{} + load<uint32_t>(word); }
 inline Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
 inline Floats magnitude(Floats v) { return Floats(Words(v) & 0x7FFFFFFF); }
-
-// For sets that have no instruction for it.
-inline Halves to_bf16_by_integers(Floats v) {
-  const Words bits = Words(v);
-  return low_halves((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
-}
 
 inline Ints lane_numbers() {
   static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -91,15 +86,24 @@ inline float sum_of_squares(const float* x, int count) {
   return sum_of(sum);
 }
 
-// 2^x for x <= 127, to 2e-7. Exactly 1 at 0, and exactly 0 from -127 down.
-inline Floats exp2(Floats x) {
+// 2^x for x <= 127, by a polynomial with these terms. Exactly 1 at 0, and 0 from -127 down.
+template <class... Terms>
+inline Floats exp2_by(Floats x, float highest, Terms... terms) {
   x = maximum(splat(-127), x);
   const Floats rounded = x + (kRounder + 127);
   const Floats fraction = x - (rounded - (kRounder + 127));
-  Floats power = splat(1.32647272e-3f);
-  for (float term : {9.67151265e-3f, 5.55073374e-2f, 2.40222421e-1f, 6.93146978e-1f, 1.0f})
-    power = multiply_add(power, fraction, splat(term));
+  Floats power = splat(highest);
+  for (float term : {terms..., 1.0f}) power = multiply_add(power, fraction, splat(term));
   return power * Floats(Words(rounded) << 23);
+}
+
+// To 2e-7.
+inline Floats exp2(Floats x) {
+  return exp2_by(x, 1.32647272e-3f, 9.67151265e-3f, 5.55073374e-2f, 2.40222421e-1f, 6.93146978e-1f);
+}
+
+inline Floats rough_exp2_by_integers(Floats x) {
+  return exp2_by(x, 5.50089e-2f, 2.42211e-1f, 6.93283e-1f);
 }
 
 }  // namespace
