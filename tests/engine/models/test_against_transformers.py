@@ -74,3 +74,7 @@ def test_smollm_is_closer_to_float32_than_transformers_bf16_is(smol_folder, monk
         print(f"{name}: mean {ours.mean():.4f}, max {ours.max():.4f}")
         assert ours.mean() <= theirs.mean()
         assert ours.max() <= theirs.max()
+        if length > 300:
+            ours = np.abs(score(load(smol_folder, kv_cache_dtype="int8"), tokens) - exact)
+            print(f"{name}, KV in int8: mean {ours.mean():.4f}, max {ours.max():.4f}")
+            assert ours.mean() <= theirs.mean()
