@@ -14,6 +14,7 @@ from ..ipc.sequences import Abort, Generate, ReplicaStatus, ReportStatus, StepOu
 from .cache.keys import digest
 from .cache.lease import ComputedPrefix
 from .cache.loader import Loader
+from .cache.owner import Owner
 from .cache.pins.calls import CallHandler
 from .cache.pins.maintenance import PinMaintenance
 from .cache.pins.placer import PinPlacer
@@ -190,11 +191,16 @@ class Engine:
         self.context.answer(await self._calls.answer(call))
 
     def _compute(
-        self, namespace: str, tokens: list[int], user: str, imported: list[BlockMatch]
+        self, namespace: str, tokens: list[int], owner: Owner, imported: list[BlockMatch]
     ) -> Future[ComputedPrefix]:
         # The one token that it draws shows whether the KV is finite.
         request = Generate(
-            id=next(self._own_ids), prompt=tokens, max_tokens=1, sampling=Sampling(), user=user
+            id=next(self._own_ids),
+            prompt=tokens,
+            max_tokens=1,
+            sampling=Sampling(),
+            tenant=owner.tenant,
+            user=owner.user,
         )
         sequence = Sequence(request, namespace, self.context.make_proposer)
         sequence.outcome, sequence.imported = Future(), imported

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ..step import PageId
 from .keys import Key, num_common_tokens, pack
+from .owner import Owner
 from .pool import PagePool
 from .tree import Node, Root
 
@@ -60,7 +61,7 @@ class Lease:
     pool: PagePool
     root: Root
     sequence_id: int
-    user: str
+    owner: Owner
     tokens: list[int]  # the sequence's own list, which grows
     num_reusable: int  # as in `PrefixMatch`
     max_stored: int  # from this position on its KV stays private
@@ -148,7 +149,7 @@ class Lease:
 
     def grow(self) -> None:
         """Add a page after the last. One must be available."""
-        self.nodes += self.pool.allocate(self.user, 1)
+        self.nodes += self.pool.allocate(self.owner.user, 1)
 
     def shrink(self) -> None:
         """Give back the pages that only rejected draft tokens were written to."""

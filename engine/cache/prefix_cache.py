@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from .keys import TOKEN_BYTES, pack
 from .lease import Lease, PrefixMatch
+from .owner import Owner
 from .pool import PagePool
 from .saver import Saver
 from .spill import all_spills, spill_of
@@ -44,19 +45,19 @@ class PrefixCache:
         root = self.pool.root(namespace, whole)
         return PrefixMatch(tokens, num_reusable, keys, root, list(root.descend(whole[root.base :])))
 
-    def lock(self, match: PrefixMatch, sequence_id: int, user: str, max_stored: int) -> Lease:
+    def lock(self, match: PrefixMatch, sequence_id: int, owner: Owner, max_stored: int) -> Lease:
         """The pool must have `match.num_unlocked` pages available. Cached ones may be evicted."""
         pool, root, keys, size = self.pool, match.root, match.keys, self.pool.page_size
         for node in match.found:
-            pool.lock(node, user)
-        pool.shares.note_activity(user)
+            pool.lock(node, owner.user)
+        pool.shares.note_activity(owner.user)
         nodes = pool.system[: root.base] + match.found
         num_shared = max(len(nodes), min(match.num_reusable, max_stored) // size)
         parent = match.found[-1] if match.found else root
         if source := parent.closest(keys[len(nodes)])[0]:
             pool.touch(source)  # or the pages taken below might evict it before it is copied
         num_found = len(nodes)
-        nodes += pool.allocate(user, match.num_missing)
+        nodes += pool.allocate(owner.user, match.num_missing)
         for index in range(num_found, num_shared):
             nodes[index].link(parent, keys[index])
             parent = nodes[index]
@@ -67,7 +68,7 @@ class PrefixCache:
             pool,
             root,
             sequence_id,
-            user,
+            owner,
             match.tokens,
             match.num_reusable,
             max_stored,
@@ -85,7 +86,7 @@ class PrefixCache:
                 if twin.num_filled < size:  # its holders get our page and skip ahead
                     twin.page, node.page = node.page, twin.page
                     twin.num_filled, twin.writer = size, lease.sequence_id
-                self.pool.lock(twin, lease.user)
+                self.pool.lock(twin, lease.owner.user)
                 self.pool.drop(node)
                 lease.nodes[index] = twin
                 lease.num_reported = min(lease.num_reported, index)
@@ -97,8 +98,8 @@ class PrefixCache:
         """End a lease. What it computed stays cached, and its other pages are freed."""
         self.insert(lease, with_partial_page=True)
         for node in reversed(lease.locked):
-            self.pool.unlock(node, lease.user)
-        self.pool.shares.note_activity(lease.user)
+            self.pool.unlock(node, lease.owner.user)
+        self.pool.shares.note_activity(lease.owner.user)
         self.pool.num_releases += 1
 
     def evict(self) -> None:

@@ -159,7 +159,7 @@ class AdmissionController:
                 break
             self._preempt(self._victims(heaviest)[0])
             match = self._match(sequence)
-        lease = self.cache.lock(match, sequence.id, sequence.user, sequence.max_stored)
+        lease = self.cache.lock(match, sequence.id, sequence.owner, sequence.max_stored)
         sequence.last_lease = lease
         sequence.seniority = sequence.seniority or next(self._seniorities)
         to_load = deque(self._loader.find(lease, sequence.imported))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ...ipc.sampling import Logprobs, Sampling
 from ...ipc.sequences import Generate, SequenceId
 from ..cache.lease import ComputedPrefix, Lease
+from ..cache.owner import Owner
 from ..cache.tier import BlockMatch
 from ..speculation.proposer import DraftToken, MakeProposer
 from ..step import Slot
@@ -28,6 +29,7 @@ class Sequence:
         self._proposer = make_proposer(self.tokens)
         self.matcher: Matcher | None = None  # in step with `tokens`, whatever is preempted
 
+        self.owner = Owner(request.tenant, request.user)
         self.user, self.priority = request.user, request.priority
         self.seniority = 0  # from 1, in the order of first admissions: the lower, the older
         self.namespace = namespace

@@ -124,7 +124,15 @@ class Harness:
             self.prepared = self.call(Prepare, system_prompt=list(system_prompt))
 
     def submit(
-        self, prompt, max_tokens=4, user="", priority=0, cache=None, grammar=None, **sampling
+        self,
+        prompt,
+        max_tokens=4,
+        user="",
+        priority=0,
+        cache=None,
+        grammar=None,
+        tenant="",
+        **sampling,
     ):
         """Returns the reply, which fills in as steps are taken."""
         request = Generate(
@@ -134,6 +142,7 @@ class Harness:
             sampling=Sampling(**sampling),
             grammar=grammar,
             cache=CacheOptions(**cache or {}),
+            tenant=tenant,
             user=user,
             priority=priority,
         )

@@ -10,6 +10,7 @@ from ....ipc import calls
 from ....ipc.sequences import EngineInfo
 from ...tasks import wait
 from ..keys import SYSTEM, digest
+from ..owner import Owner
 from ..prefix_cache import PrefixCache
 from ..tier import BlockMatch
 from ..tiers.disk.folder import reason_of
@@ -74,14 +75,16 @@ class CallHandler:
             expires_at=None if call.ttl is None else now + call.ttl,
         )
         pin = PinnedPrefix(record)
-        num_cached = await self.placer.pin(pin, call.user, imported)
+        num_cached = await self.placer.pin(pin, Owner(call.tenant, call.user), imported)
         return calls.Pinned(call.id, self._describe(pin), num_cached, msgpack.encode(record))
 
     async def _import_kv(self, call: calls.ImportKv) -> calls.Imported:
         namespace = digest(call.namespace)
         tokens, imported = await self._open(Path(call.path))
         self._check_length(namespace, tokens, "the file")
-        lease, _ = await self.placer.compute(namespace, tokens, call.user, imported)
+        lease, _ = await self.placer.compute(
+            namespace, tokens, Owner(call.tenant, call.user), imported
+        )
         self.cache.unlock(lease)
         return calls.Imported(call.id, tokens)
 
@@ -111,7 +114,7 @@ class CallHandler:
     ) -> None:
         transfer = self._need_transfer()
         self._check_length(namespace, tokens, "the prompt")
-        lease, _ = await self.placer.compute(namespace, tokens, call.user, [])
+        lease, _ = await self.placer.compute(namespace, tokens, Owner(call.tenant, call.user), [])
         try:
             await transfer.export(lease, tokens, Path(call.path))
         except (OSError, UnusableError) as error:

@@ -9,6 +9,7 @@ from typing import Literal
 from ...tasks import wait
 from ..keys import SYSTEM
 from ..lease import ComputedPrefix, Lease
+from ..owner import Owner
 from ..prefix_cache import PrefixCache
 from ..tier import BlockMatch
 from ..tiers.disk.records import PinRecord
@@ -21,8 +22,8 @@ log = logging.getLogger(__name__)
 MAX_PINS = 10_000
 MAX_PINNED_TOKENS = 10_000_000
 
-# Runs a prefix as a sequence: (namespace, tokens, user, imported KV).
-Compute = Callable[[str, list[int], str, list[BlockMatch]], Future[ComputedPrefix]]
+# Runs a prefix as a sequence: (namespace, tokens, owner, imported KV).
+Compute = Callable[[str, list[int], Owner, list[BlockMatch]], Future[ComputedPrefix]]
 
 
 class CallRefusedError(Exception):
@@ -54,7 +55,7 @@ class PinPlacer:
             is_recorded = recorded.get(name) == record
             self._pins.add(PinnedPrefix(record, blocks=blocks, recorded=is_recorded))
         if system_prompt:
-            lease, _ = await self.compute(SYSTEM, system_prompt, "", [])
+            lease, _ = await self.compute(SYSTEM, system_prompt, Owner(), [])
             self._cache.set_system_prompt(lease)
             if disk and not await disk.pin(lease, system_prompt):
                 log.warning("WARNING: the system prompt could not be stored in the cache folder")
@@ -65,18 +66,18 @@ class PinPlacer:
         self._pins.note_unwritten()
 
     async def compute(
-        self, namespace: str, tokens: list[int], user: str, imported: list[BlockMatch]
+        self, namespace: str, tokens: list[int], owner: Owner, imported: list[BlockMatch]
     ) -> tuple[Lease, int]:
         """An inserted lease for the caller to unlock, and how many of its tokens were cached."""
         while True:
-            lease, num_cached, error = await wait(self._compute(namespace, tokens, user, imported))
+            lease, num_cached, error = await wait(self._compute(namespace, tokens, owner, imported))
             if error:
                 raise CallRefusedError("invalid" if imported else "failed", error)
             if lease:
                 self._cache.insert(lease, with_partial_page=True)
                 return lease, num_cached
 
-    async def pin(self, pin: PinnedPrefix, user: str, imported: list[BlockMatch]) -> int:
+    async def pin(self, pin: PinnedPrefix, owner: Owner, imported: list[BlockMatch]) -> int:
         """Returns how many of its tokens were cached."""
         record, pins, disk = pin.record, self._pins, self._disk
         old = pins.with_same_name(pin)
@@ -91,7 +92,7 @@ class PinPlacer:
             pins.may_fit(pin) or (disk and disk.has_room_to_pin(record.namespace, record.tokens))
         ):
             raise self._no_room(pin)
-        lease, num_cached = await self.compute(record.namespace, record.tokens, user, imported)
+        lease, num_cached = await self.compute(record.namespace, record.tokens, owner, imported)
         if disk:
             pin.blocks = await disk.pin(lease, record.tokens)
         if not pins.hold(pin, lease) and not pin.blocks:
@@ -124,7 +125,7 @@ class PinPlacer:
     async def refill(self, pin: PinnedPrefix) -> None:
         """Put its KV into the pool and onto the disk, where either lacks it and has room."""
         pins, disk, record = self._pins, self._disk, pin.record
-        lease, _ = await self.compute(record.namespace, record.tokens, "", [])
+        lease, _ = await self.compute(record.namespace, record.tokens, Owner(), [])
         if disk and not pin.stored:
             blocks = await disk.pin(lease, record.tokens)
             if pins.is_listed(pin):

@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+from stoker.engine.cache.owner import Owner
 from stoker.engine.engine import Engine
 from tests.support.fake_model import FakeRunner, engine_info
 from tests.support.harness import Harness, text
@@ -30,7 +31,7 @@ def empty_cache(**info):
 
 
 def lock(cache, tokens, user=""):
-    return cache.lock(cache.match("", tokens, len(tokens) - 1), 0, user, len(tokens))
+    return cache.lock(cache.match("", tokens, len(tokens) - 1), 0, Owner("", user), len(tokens))
 
 
 def store(cache, tokens, user=""):
