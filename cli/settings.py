@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from ..frontend.http.keyring import Grant, Keyring, key_digest
 from ..frontend.http.settings import HttpSettings
 from ..ipc.errors import StartupError
 from ..ipc.files import user_path
@@ -33,11 +34,12 @@ def read_serve_flags(flags: argparse.Namespace) -> ServerSettings:
 def _read_http(flags: argparse.Namespace, model: str) -> HttpSettings:
     name = Path(model).name if model.lower().endswith(".gguf") and ":" not in model else model
     is_head = flags.node_rank == 0  # the other nodes serve no HTTP, and need not have these files
+    keys = read_api_keys(flags.api_key, flags.api_key_file) if is_head else []
     return from_flags(
         HttpSettings,
         flags,
         model_name=flags.served_model_name or name,
-        api_keys=read_api_keys(flags.api_key, flags.api_key_file) if is_head else [],
+        keyring=Keyring({each: Grant(each) for each in map(key_digest, keys)}),
         num_slots=flags.parallel or HttpSettings.num_slots,
         slot_folder=llama_flags.make_slot_folder(flags.slot_save_path) if is_head else None,
     )

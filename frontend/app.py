@@ -41,7 +41,7 @@ async def serve_http(
     app = create_app(client, gate, settings, is_loopback)
     async with listen(app, port, Connections(settings.client_timeout)):
         log.info("listening on %s", url)
-        if not (settings.api_keys or is_loopback):
+        if not (settings.keyring.has_keys or is_loopback):
             log.warning(
                 "WARNING: there is no --api-key, so whoever can reach %s can use the model, and "
                 "can list, export and delete the pinned prompts",
@@ -62,8 +62,8 @@ def create_app(
     StatsRoutes(client, settings.model_name, lambda r: any(a.is_poll(r) for a in apis)).add_to(app)
     track_requests(app)
     # Ahead of the keys, since a preflight carries none.
-    Origins(settings.cors_origins, bool(settings.api_keys), is_loopback).add_to(app)
-    require_keys(app, settings.api_keys)
+    Origins(settings.cors_origins, settings.keyring.has_keys, is_loopback).add_to(app)
+    require_keys(app, settings.keyring, is_loopback)
     app.middlewares.append(gate.middleware)
     limit_bodies(app, settings.client_timeout)
     for path in HEALTH_PATHS:

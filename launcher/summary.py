@@ -20,7 +20,7 @@ def summarize(settings: ServerSettings, engine: EngineInfo, url: str | None, can
         node = settings.topology.node_rank
         return "\n".join([f"ready on node {node} (HTTP is on node 0)", *facts])
     url = _reachable(url)
-    needs_key = bool(settings.http.api_keys)
+    needs_key = settings.http.keyring.has_keys
     advice = f"Open {url} in a browser, or {'set API_KEY to a key and ' if needs_key else ''}paste:"
     curl = _curl_line(url, needs_key, can_chat)
     return "\n".join([f"ready on {url}", *facts, "", advice, f"  {curl}", ""])

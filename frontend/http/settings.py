@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from .keyring import Keyring
+
 ANY_ORIGIN = "*"
 
 
@@ -11,7 +13,7 @@ class HttpSettings:
     model_name: str
     max_running_requests: int  # on each replica
     transfer_folder: Path = Path()  # for KV files on their way in or out; the launcher sets it
-    api_keys: list[str] = field(default_factory=list, repr=False)
+    keyring: Keyring = field(default_factory=Keyring)
     cors_origins: list[str] = field(default_factory=list)
     max_queued_requests: int = 4096
     client_timeout: float = 30

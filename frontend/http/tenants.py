@@ -1,62 +1,49 @@
-"""Tells who sent a request. Past this module an API key exists only as a digest."""
+"""Tells who sent a request, and what they may see."""
 
-import hashlib
-import hmac
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from msgspec import json
 
 from ..errors import ApiError
 from ..page.routes import is_page_path
+from .keyring import Grant, Keyring, digest
 
 HEALTH_PATHS = ("/health", "/v1/health")
 
-_DIGESTS = web.AppKey("key digests", list[str])
+_KEYRING = web.AppKey("keyring", Keyring)
+_KEYLESS = web.AppKey("what a server without keys grants", Grant)
+_GRANT = web.RequestKey("grant", Grant)
 
 
 @dataclass(frozen=True)
 class Tenant:
-    id: str = ""  # the digest of its key; empty on a server without keys
+    id: str = ""  # empty on a server without keys
 
     def namespace(self, salt: str | None) -> str:
         """Caches on disk are found by this, so it must not change between releases."""
-        return _digest("namespace", self.id, salt) if self.id or salt else ""
+        return digest("namespace", self.id, salt) if self.id or salt else ""
 
     def user(self, name: str | None) -> str:
-        return _digest("user", self.id, name)[:16]
+        return digest("user", self.id, name)[:16]
 
 
-_TENANT = web.RequestKey("tenant", Tenant)
-
-
-def require_keys(app: web.Application, keys: Iterable[str]) -> None:
+def require_keys(app: web.Application, keyring: Keyring, is_loopback: bool) -> None:
     """For every route of the app, present or future. Without keys, everyone is the same tenant."""
-    app[_DIGESTS] = [_key_digest(key) for key in keys]
+    app[_KEYRING] = keyring
+    # The cache folder may hold what tenants stored while the server had keys.
+    app[_KEYLESS] = Grant("", access="operator" if is_loopback else "tenant")
     app.middlewares.append(_authenticate)
 
 
 def tenant_of(request: web.Request) -> Tenant:
-    if not (digests := request.app[_DIGESTS]):
-        return Tenant()
-    if _TENANT not in request:
-        request[_TENANT] = _identify(request, digests)
-    return request[_TENANT]
+    return Tenant(_grant_of(request).tenant)
 
 
-def _identify(request: web.Request, digests: list[str]) -> Tenant:
-    scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
-    given = [bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
-    for digest in map(_key_digest, given):
-        if sum(hmac.compare_digest(digest, each) for each in digests):  # with no early exit
-            return Tenant(digest)
-    problem = "The API key is not valid" if any(given) else "An API key is needed"
-    advice = "send one as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
-    error = ApiError(401, f"{problem}; {advice}.", code="invalid_api_key")
-    error.headers["WWW-Authenticate"] = "Bearer"
-    raise error
+def require_operator(request: web.Request) -> None:
+    """Raises a 403 unless the key is an operator's, or the server is on loopback and has none."""
+    if _grant_of(request).access != "operator":
+        raise _forbidden("This route needs one of the operator_keys of the server's --tenants-file")
 
 
 def is_open(request: web.Request) -> bool:
@@ -64,16 +51,34 @@ def is_open(request: web.Request) -> bool:
     return request.path in HEALTH_PATHS or is_page_path(request.path)
 
 
+def _grant_of(request: web.Request) -> Grant:
+    """A request keeps its grant to its end, even if a reload takes its key away."""
+    if not (keyring := request.app[_KEYRING]).has_keys:
+        return request.app[_KEYLESS]
+    if _GRANT not in request:
+        request[_GRANT] = _identify(request, keyring)
+    return request[_GRANT]
+
+
+def _identify(request: web.Request, keyring: Keyring) -> Grant:
+    scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+    given = [bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+    for key in given:
+        if grant := keyring.find(key):
+            return grant
+    problem = "The API key is not valid" if any(given) else "An API key is needed"
+    advice = "send one as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
+    error = ApiError(401, f"{problem}; {advice}.", code="invalid_api_key")
+    error.headers["WWW-Authenticate"] = "Bearer"
+    raise error
+
+
 @web.middleware
 async def _authenticate(request: web.Request, handler: Handler) -> web.StreamResponse:
     if not is_open(request):
-        tenant_of(request)
+        _grant_of(request)
     return await handler(request)
 
 
-def _key_digest(key: str) -> str:
-    return hashlib.sha256(b"stoker key " + key.strip().encode(errors="surrogateescape")).hexdigest()
-
-
-def _digest(*parts: str | None) -> str:
-    return hashlib.sha256(json.encode(parts)).hexdigest()
+def _forbidden(problem: str) -> ApiError:
+    return ApiError(403, f"{problem}.", code="key_not_allowed")

@@ -100,7 +100,9 @@ def test_files_read_the_same_however_they_were_saved(tmp_path, encoding, newline
     )
     keys = saved("# Zoë's keys\n sk-1 \n\nsk#2=\t# spare\nsk-3")
     settings = settings_for(f"--api-key-file {keys} --api-key a,b --api-key c")
-    assert settings.http.api_keys == ["a", "b", "c", "sk-1", "sk#2=", "sk-3"]
+    keyring = settings.http.keyring
+    assert all(map(keyring.find, ["a", "b", "c", "sk-1", "sk#2=", "sk-3"]))
+    assert len(keyring.tenants) == 6
     assert "sk-1" not in repr(settings)
 
 
