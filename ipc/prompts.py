@@ -1,4 +1,4 @@
-"""Messages to and from a tokenizer. Each question gets exactly one answer, or `PromptRefused`."""
+"""Messages to and from a tokenizer. A job gets one answer or `PromptRefused`, unless cancelled."""
 
 from typing import NotRequired, TypedDict
 
@@ -45,7 +45,17 @@ class Chat(Struct, kw_only=True):
     is_prefix: bool = False  # encode just what every conversation that continues it begins with
 
 
-class PreparePrompt(Struct, tag=True):
+class _Job(Struct, tag=True, kw_only=True):
+    tenant: str = ""  # whose share of the tokenizer it takes
+
+
+class Cancel(Struct, tag=True):
+    """Nobody waits for this job any more."""
+
+    id: int
+
+
+class PreparePrompt(_Job):
     """Answered by `Tokenized` or `TooLong`."""
 
     id: int
@@ -53,6 +63,7 @@ class PreparePrompt(Struct, tag=True):
     context_length: int
     namespace: str = ""  # as in `CacheOptions`
     rules: ReplyRules | None = None  # None: no reply will be made
+    only_counts: bool = False  # so a chat is wanted even if it does not fit the context
 
 
 class Tokenized(Struct, tag=True):
@@ -64,13 +75,14 @@ class Tokenized(Struct, tag=True):
 
 
 class TooLong(Struct, tag=True):
-    """A prompt is so far beyond the context that it was not worth encoding."""
+    """A prompt does not fit the context."""
 
     id: int
-    min_num_tokens: int
+    num_tokens: int
+    is_exact: bool = False  # or else it has at least so many, and the rest was not worth encoding
 
 
-class EncodeText(Struct, tag=True):
+class EncodeText(_Job):
     """Answered by `Converted.tokens`: a list for each content, whose own ids pass through."""
 
     id: int
@@ -79,14 +91,14 @@ class EncodeText(Struct, tag=True):
     parse_special: bool = True  # False: a control token's spelling is text like any other
 
 
-class Decode(Struct, tag=True):
+class Decode(_Job):
     """Answered by `Converted.pieces`: the bytes of each token."""
 
     id: int
     tokens: list[int]
 
 
-class Render(Struct, tag=True):
+class Render(_Job):
     """Answered by `Converted.text`."""
 
     id: int
@@ -113,7 +125,7 @@ def num_characters(job: PreparePrompt | Convert) -> int:
     """The size of a job, by which the tokenizers' work is shared out. A token counts as one."""
     match job:
         case PreparePrompt(prompts=list(texts)):
-            return sum(map(len, texts))
+            return sum(max(len(text), CHARACTERS_A_TEXT) for text in texts)
         case PreparePrompt(prompts=chat) | Render(chat=chat):
             return len(msgpack.encode(chat))
         case EncodeText():

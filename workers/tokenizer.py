@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from ..ipc.channels import Inbox
 from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Ready, TextInfo
-from ..ipc.prompts import Chat, PreparePrompt, num_characters
+from ..ipc.prompts import Cancel, Chat, PreparePrompt, num_characters
 from .chat.template import ChatTemplate
 from .child import Child, run_child
 from .grammar.build import needs_grammar
 from .prompts.converter import Converter
+from .prompts.job_queue import Answer, Job, JobQueue, PoolName
 from .prompts.prompt_encoder import PromptEncoder
-from .prompts.thread_pools import Answer, Job, PoolName, ThreadPools
 from .tokenizer_files.files import TextFiles
 from .tokenizer_files.template_files import unpack
 
@@ -27,7 +27,8 @@ log = logging.getLogger(__name__)
 
 
 def main(child: Child) -> NoReturn:
-    inbox: Inbox[Job] = Inbox(child.directory, child.role.name, msgpack.Decoder(Job))
+    decoder = msgpack.Decoder(Job | Cancel)
+    inbox: Inbox[Job | Cancel] = Inbox(child.directory, child.role.name, decoder)
     settings = child.wait_for_settings()
     files = TextFiles(settings.engine)
     encoder = files.encoder()
@@ -72,15 +73,20 @@ def main(child: Child) -> NoReturn:
         return converter.answer(request)
 
     sys.setswitchinterval(GIL_SWITCH_SECONDS)
-    pools = ThreadPools(answer, child.frontend.send)
+    jobs = JobQueue(answer, child.frontend.send)
     while True:
-        request = inbox.receive()
-        size = num_characters(request)
-        pools.start(request, size, _pool_for(request, size, converter))
+        for message in inbox.receive_all(block=not jobs.has_quick_job):
+            if isinstance(message, Cancel):
+                jobs.cancel(message.id)
+            else:
+                size = num_characters(message)
+                jobs.add(message, size, _pool_for(message, size, converter))
+        if jobs.has_quick_job:
+            jobs.do_quick_job()
 
 
 def _pool_for(request: Job, size: int, converter: Converter) -> PoolName | None:
-    """None for a request that is quick enough to be answered at once."""
+    """None for a request that is quick enough to need no thread."""
     is_long = size > MAX_SHORT_CHARACTERS
     if not isinstance(request, PreparePrompt):
         return "conversion" if is_long or converter.must_load_for(request) else None

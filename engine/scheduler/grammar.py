@@ -36,8 +36,9 @@ class Matcher(Protocol):
         ...
 
 
-# From the grammar, the stop tokens and the output so far. A string says why there is no matcher.
-Compile = Callable[[Grammar, frozenset[int], list[int]], Future[Matcher | str]]
+# From the grammar, the stop tokens, the output so far and the tenant whose time it takes.
+# A string says why there is no matcher.
+Compile = Callable[[Grammar, frozenset[int], list[int], str], Future[Matcher | str]]
 
 
 def make_masks(plan: StepPlan, matchers: list[Matcher | None]) -> Masks:

@@ -31,7 +31,8 @@ class GrammarQueue:
             self._processor.fail_grammar(sequence, output, "this engine takes none")
             return
         so_far = sequence.tokens[sequence.num_prompt_tokens : -1]
-        self._futures[sequence] = self._compile(grammar, sequence.sampling.stop_token_ids, so_far)
+        stop_tokens = sequence.sampling.stop_token_ids
+        self._futures[sequence] = self._compile(grammar, stop_tokens, so_far, sequence.owner.tenant)
         self._futures[sequence].add_done_callback(lambda _: self._wake())
 
     def poll(self, output: StepOutput) -> None:

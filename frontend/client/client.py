@@ -24,7 +24,7 @@ from .observer import Observer
 from .outages import Outages
 from .pins import ReplicatedPins
 from .readiness import Readiness
-from .request import Options, Prompts, Request, prompt_field
+from .request import Caller, Options, Prompts, Request, prompt_field
 from .schedulers import Schedulers
 from .tokenizers import Answer, Tokenizers
 from .validation import LoadedModel, check_prompt, check_tool_choice, check_tools, make_sequences
@@ -104,9 +104,9 @@ class EngineClient:
     async def generate(self, request: Request, arrived_at: float) -> AsyncIterator[Generation]:
         """Entering refuses the request or starts it. Leaving stops whatever is still running."""
         check_tool_choice(request)
-        encoded = await self._encode(request.prompts, request.caller.namespace, request.rules)
+        encoded = await self._encode(request.prompts, request.caller, request.rules)
         if request.options.text_bias:
-            await self._bias_texts(request.options)
+            await self._bias_texts(request.options, request.caller.tenant)
         messages = make_sequences(request, encoded, self.model(), self.schedulers.ids)
         generation = Generation(request, messages, arrived_at, queued_at=time.monotonic())
         generation.num_marked_tokens = encoded.breakpoint or 0
@@ -116,16 +116,17 @@ class EngineClient:
         finally:
             self.schedulers.release(generation)
 
-    async def encode_prefix(self, prefix: Chat | str | list[int], namespace: str) -> list[int]:
+    async def encode_prefix(self, prefix: Chat | str | list[int], caller: Caller) -> list[int]:
         """The tokens of a prefix, checked like a prompt, since one will have to begin with it."""
         prompts: Prompts = prefix if isinstance(prefix, Chat) else [prefix]
-        (tokens,) = (await self._encode(prompts, namespace)).prompts
+        (tokens,) = (await self._encode(prompts, caller)).prompts
         check_prompt(tokens, prompt_field(prompts), self.model().engine)
         return tokens
 
-    async def count_tokens(self, chat: Chat, namespace: str) -> int:
+    async def count_tokens(self, chat: Chat, caller: Caller) -> int:
         """The prompt tokens that the chat would have, even if they do not fit the context."""
-        return len((await self._encode(chat, namespace)).prompts[0])
+        check_tools(chat.tools)
+        return await self._tokenizers.count(chat, caller, self.model().engine.context_length)
 
     def close(self, reason: str) -> None:
         """Fail every open request, and all that follow."""
@@ -158,16 +159,18 @@ class EngineClient:
             loop.remove_reader(self._inbox.fileno())
 
     async def _encode(
-        self, prompts: Prompts, namespace: str, rules: ReplyRules | None = None
+        self, prompts: Prompts, caller: Caller, rules: ReplyRules | None = None
     ) -> Tokenized:
         if isinstance(prompts, Chat):
             check_tools(prompts.tools)
         context_length = self.model().engine.context_length
-        return await self._tokenizers.encode(prompts, namespace, context_length, rules)
+        return await self._tokenizers.encode(prompts, caller, context_length, rules)
 
-    async def _bias_texts(self, options: Options) -> None:
+    async def _bias_texts(self, options: Options, tenant: str) -> None:
         texts: list[list[str | int]] = [[text] for text in options.text_bias]
-        encoded = await self.tokenizers().encode_parts("logit_bias", texts, parse_special=False)
+        encoded = await self.tokenizers().encode_parts(
+            tenant, "logit_bias", texts, parse_special=False
+        )
         pairs = zip(encoded, options.text_bias.values(), strict=True)
         options.logit_bias |= {token: bias for tokens, bias in pairs for token in tokens}
 

@@ -2,12 +2,15 @@
 
 import asyncio
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
 from ...ipc.channels import Sender
 from ...ipc.prompts import (
+    Cancel,
     Chat,
     Convert,
     Converted,
@@ -23,12 +26,14 @@ from ...ipc.prompts import (
 from ...ipc.replies import ReplyRules
 from ..errors import ApiError
 from .answers import MAX_CRASHES, PendingAnswers
-from .request import Prompts, prompt_field
+from .request import Caller, Prompts, prompt_field
 
 Answer = Tokenized | Converted | TooLong | PromptRefused
 
 # In characters or tokens. No context bounds these, and encoding takes over 100 bytes a character.
 MAX_TRANSCRIBED = 2**20
+# A batch goes in parts of this size, so that one which is refused is not copied whole.
+PART_CHARACTERS = 2**20
 
 
 @dataclass(slots=True)
@@ -49,6 +54,8 @@ class Tokenizers(PendingAnswers[Answer | None]):
         self._ids = itertools.count()
         self._jobs: dict[int, _Job] = {}
         self._suspects = asyncio.Lock()
+        # A tenant's suspects line up here first, so that the tenants take turns.
+        self._suspects_of: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def on_answer(self, answer: Answer) -> Sender | None:
         """Returns the tokenizer that has the job, if anyone still waits for it."""
@@ -74,40 +81,59 @@ class Tokenizers(PendingAnswers[Answer | None]):
                 self._send(job)
 
     async def encode(
-        self, prompts: Prompts, namespace: str, context_length: int, rules: ReplyRules | None
+        self, prompts: Prompts, caller: Caller, context_length: int, rules: ReplyRules | None
     ) -> Tokenized:
-        texts = prompts if isinstance(prompts, Chat) else [p for p in prompts if isinstance(p, str)]
-        message = PreparePrompt(next(self._ids), texts, context_length, namespace, rules)
-        has_work = texts or (rules and rules.output_format)
-        answer = await self._tokenize(message) if has_work else Tokenized(message.id, [])
         if isinstance(prompts, Chat):
-            return answer
-        encoded = iter(answer.prompts)
-        ids = [next(encoded) if isinstance(prompt, str) else prompt for prompt in prompts]
+            return await self._tokenize(prompts, caller, context_length, rules)
+        texts = {index: each for index, each in enumerate(prompts) if isinstance(each, str)}
+        answer, encoded = Tokenized(0, []), dict[int, list[int]]()
+        if texts or (rules and rules.output_format):
+            for part in _in_parts(texts):
+                is_last = len(encoded) + len(part) == len(texts)
+                answer = await self._tokenize(
+                    [texts[i] for i in part], caller, context_length, rules if is_last else None
+                )
+                encoded.update(zip(part, answer.prompts, strict=True))
+        ids = [encoded[i] if isinstance(each, str) else each for i, each in enumerate(prompts)]
         return replace(answer, prompts=ids)
+
+    async def count(self, chat: Chat, caller: Caller, context_length: int) -> int:
+        answer = await self._tokenize(chat, caller, context_length, only_counts=True)
+        return len(answer.prompts[0])
 
     async def encode_parts(
         self,
+        tenant: str,
         field: str,
         contents: list[list[str | int]],
         add_special: bool = False,
         parse_special: bool = True,
     ) -> list[list[int]]:
-        message = EncodeText(next(self._ids), contents, add_special, parse_special)
+        message = EncodeText(next(self._ids), contents, add_special, parse_special, tenant=tenant)
         return (await self._convert(field, message)).tokens
 
-    async def decode(self, field: str, tokens: list[int]) -> list[bytes]:
-        return (await self._convert(field, Decode(next(self._ids), tokens))).pieces
+    async def decode(self, tenant: str, field: str, tokens: list[int]) -> list[bytes]:
+        return (await self._convert(field, Decode(next(self._ids), tokens, tenant=tenant))).pieces
 
-    async def render(self, chat: Chat) -> str:
-        return (await self._convert("messages", Render(next(self._ids), chat))).text
+    async def render(self, tenant: str, chat: Chat) -> str:
+        return (await self._convert("messages", Render(next(self._ids), chat, tenant=tenant))).text
 
-    async def _tokenize(self, message: PreparePrompt) -> Tokenized:
+    async def _tokenize(
+        self,
+        prompts: Chat | list[str],
+        caller: Caller,
+        context_length: int,
+        rules: ReplyRules | None = None,
+        only_counts: bool = False,
+    ) -> Tokenized:
+        id, namespace = next(self._ids), caller.namespace
+        message = PreparePrompt(
+            id, prompts, context_length, namespace, rules, only_counts, tenant=caller.tenant
+        )
         field = prompt_field(message.prompts)
         answer = await self._ask(field, message, num_characters(message))
         if isinstance(answer, TooLong):
-            count, limit = answer.min_num_tokens, message.context_length
-            raise ApiError.too_long(field, count, limit, is_exact=False)
+            raise ApiError.too_long(field, answer.num_tokens, context_length, answer.is_exact)
         assert isinstance(answer, Tokenized)
         return answer
 
@@ -123,7 +149,8 @@ class Tokenizers(PendingAnswers[Answer | None]):
         answer = await self._attempt(_Job(message, size))
         for _ in range(MAX_CRASHES - 1):
             if answer is None:
-                async with self._suspects:  # one at a time, so that only the culprit is failed
+                own = self._suspects_of.setdefault(message.tenant, asyncio.Lock())
+                async with own, self._suspects:  # one at a time, so that only the culprit is failed
                     answer = await self._attempt(_Job(message, size, is_suspect=True))
         if answer is None:
             raise ApiError(500, f"The tokenizer crashed {MAX_CRASHES} times during this request.")
@@ -138,6 +165,10 @@ class Tokenizers(PendingAnswers[Answer | None]):
             if self._loads:
                 self._send(job)
             return await self.wait_for(job.message.id)
+        except asyncio.CancelledError:
+            if job.tokenizer is not None:
+                job.tokenizer.send(Cancel(job.message.id))
+            raise
         finally:
             del self._jobs[job.message.id]
             if job.tokenizer is not None:
@@ -147,3 +178,16 @@ class Tokenizers(PendingAnswers[Answer | None]):
         job.tokenizer = min(self._loads, key=self._loads.__getitem__)
         self._loads[job.tokenizer] += job.size
         job.tokenizer.send(job.message)
+
+
+def _in_parts(texts: dict[int, str]) -> Iterator[list[int]]:
+    """Groups the texts' indices. The longest come first, being the likeliest to be refused."""
+    part: list[int] = []
+    size = 0
+    for index in sorted(texts, key=lambda index: -len(texts[index])):
+        if part and size + len(texts[index]) > PART_CHARACTERS:
+            yield part
+            part, size = [], 0
+        part.append(index)
+        size += len(texts[index])
+    yield part

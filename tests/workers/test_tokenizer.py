@@ -173,7 +173,7 @@ def test_a_short_prompt_overtakes_a_huge_one_and_a_grammar(smol_folder):
         supervisor.configure(WorkerSettings(engine=EngineSettings(model_path=str(smol_folder))))
         assert inbox.receive().defaults.end_tokens == {2}
         sender = Sender(supervisor.directory, "tokenizer")
-        sender.send(PreparePrompt(1, ["a b " * 200_000], 8192))
+        sender.send(PreparePrompt(1, ["a b " * 200_000], 2**20))
         rules = ReplyRules(output_format=OutputFormat("regex", "a+", "regex"))
         sender.send(PreparePrompt(2, [], 8192, rules=rules))
         sender.send(PreparePrompt(3, ["short"], 8192))

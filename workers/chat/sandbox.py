@@ -12,6 +12,8 @@ from jinja2.exceptions import SecurityError
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from ..errand import current_errand
+
 MAX_SECONDS = 5.0  # of the processor's time
 MAX_CHARACTERS = 2**26  # twice what a request can bring
 MAX_POWER_BITS = 2**16
@@ -45,8 +47,10 @@ class _Clock(threading.local):
 
     def step(self) -> None:
         self.num_steps += 1
-        if not self.num_steps % STEPS_A_LOOK and time.thread_time() > self.deadline:
-            raise OutOfTime
+        if not self.num_steps % STEPS_A_LOOK:
+            current_errand().check()
+            if time.thread_time() > self.deadline:
+                raise OutOfTime
 
 
 _CLOCK = _Clock()

@@ -1,13 +1,14 @@
 """Compiles grammars on threads of their own, so that steps go on meanwhile."""
 
 import traceback
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import lru_cache
+from concurrent.futures import Future, wait
+from functools import partial
 
 from llguidance import LLMatcher, LLParserLimits
 
 from ...engine.scheduler.grammar import Matcher
+from ...fairness.executor import FairExecutor
+from ...fairness.memo import FairMemo
 from ...ipc.sampling import Grammar
 from ...ipc.settings import EngineSettings
 from ..tokenizer_files.files import TextFiles
@@ -23,25 +24,27 @@ class Compiler:
 
     def __init__(self, settings: EngineSettings, vocab_size: int) -> None:
         self._vocab_size = vocab_size
-        self._threads = ThreadPoolExecutor(NUM_THREADS, "grammar")
+        self._threads = FairExecutor[str](NUM_THREADS, "grammar")
         # A vocabulary that it cannot read fails the requests that have grammars, and no others.
         self._tokenizer = self._threads.submit(
-            make_llguidance_tokenizer, TextFiles(settings), vocab_size
+            "", partial(make_llguidance_tokenizer, TextFiles(settings), vocab_size)
         )
         wait([self._tokenizer])
-        self._compiled: Callable[[Grammar], LLMatcher] = lru_cache(NUM_REMEMBERED)(self._compile)
+        self._compiled: FairMemo[str, Grammar, LLMatcher] = FairMemo(NUM_REMEMBERED)
 
     def compile(
-        self, grammar: Grammar, stop_tokens: frozenset[int], output: list[int]
+        self, grammar: Grammar, stop_tokens: frozenset[int], output: list[int], tenant: str
     ) -> Future[Matcher | str]:
         """The engine's `Compile`."""
-        return self._threads.submit(self._start, grammar, stop_tokens, output)
+        return self._threads.submit(
+            tenant, partial(self._start, grammar, stop_tokens, output, tenant)
+        )
 
     def _start(
-        self, grammar: Grammar, stop_tokens: frozenset[int], output: list[int]
+        self, grammar: Grammar, stop_tokens: frozenset[int], output: list[int], tenant: str
     ) -> Matcher | str:
         try:
-            own = self._compiled(grammar).deep_copy()
+            own = self._compile(grammar, tenant).deep_copy()
             if output:
                 own.consume_tokens(output)
             matcher = LlguidanceMatcher(own, stop_tokens, self._vocab_size)
@@ -50,8 +53,11 @@ class Compiler:
             return repr(error)
         return matcher.error or matcher
 
-    def _compile(self, grammar: Grammar) -> LLMatcher:
+    def _compile(self, grammar: Grammar, tenant: str) -> LLMatcher:
+        if (matcher := self._compiled.get(tenant, grammar)) is not None:
+            return matcher
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer.result(), grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # the first builds much that copies keep
+        self._compiled.put(tenant, grammar, matcher)
         return matcher

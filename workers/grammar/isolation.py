@@ -10,36 +10,46 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from queue import Empty, LifoQueue
+from queue import Empty, Full, LifoQueue
 
 from msgspec import DecodeError, json
 
 from ...ipc.sampling import Grammar
+from ..errand import Cancelled, current_errand
 from .build import GrammarError, GrammarSpec, make_grammar
 
+NUM_PROCESSES = 4  # that are kept; a grammar's size says little of the time that it takes
 MAX_CPU_SECONDS = 3.0
 STACK_BYTES = 2**20  # the engine's threads have several times this
 
 _Answer = Grammar | tuple[str, str]  # or else a `GrammarError`'s field and message
-_idle: LifoQueue[subprocess.Popen[bytes]] = LifoQueue()
+_idle: LifoQueue[subprocess.Popen[bytes]] = LifoQueue(NUM_PROCESSES)
 
 
 def make_grammar_in_subprocess(spec: GrammarSpec) -> Grammar:
     """Safe to use from several threads, each of which takes a process. Raises `GrammarError`."""
+    errand = current_errand()
+    errand.check()
     process = _take_process()
     assert process.stdin is not None
     assert process.stdout is not None
     try:
-        process.stdin.write(json.encode(spec) + b"\n")
-        process.stdin.flush()
-        answer: _Answer = json.decode(process.stdout.readline(), type=_Answer)
-    except (BrokenPipeError, DecodeError):
+        with errand.interrupted_by(process.kill):
+            process.stdin.write(json.encode(spec) + b"\n")
+            process.stdin.flush()
+            answer: _Answer = json.decode(process.stdout.readline(), type=_Answer)
+        errand.check()  # a process that was killed just as it answered must not be used again
+    except (BrokenPipeError, DecodeError, Cancelled):
         process.communicate()
+        errand.check()
         format = spec.rules.output_format
         raise GrammarError(
             format.field if format else "tools", _explain_exit(process.returncode)
         ) from None
-    _idle.put(process)
+    try:
+        _idle.put_nowait(process)
+    except Full:
+        process.communicate()
     if isinstance(answer, tuple):
         raise GrammarError(*answer)
     return answer

@@ -1,6 +1,7 @@
 """Converts between text and tokens for clients that want to see the result."""
 
-from dataclasses import dataclass
+import threading
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from ...ipc.prompts import Convert, Converted, Decode, EncodeText, Render
@@ -16,6 +17,7 @@ class Converter:
     encoder: Encoder
     renderer: ChatRenderer | None
     tokenizer_json: str
+    _loading: threading.Lock = field(default_factory=threading.Lock)
 
     def must_load_for(self, request: Convert) -> bool:
         """Whether the request would build the vocabulary, which is slow and waits for its use."""
@@ -30,8 +32,9 @@ class Converter:
                 ]
                 return Converted(request.id, tokens=tokens)
             case Decode():
-                pieces = list(map(self._vocabulary.piece, request.tokens))
-                return Converted(request.id, pieces=pieces)
+                with self._loading:  # or each tenant's thread would build its own
+                    vocabulary = self._vocabulary
+                return Converted(request.id, pieces=list(map(vocabulary.piece, request.tokens)))
             case Render():
                 if self.renderer is None:
                     raise ValueError(f"{NO_TEMPLATE}; start the server with --chat-template")

@@ -10,8 +10,10 @@ from ..tokens.encoder import TAIL_CHARACTERS, Encoder
 from .converter import NO_TEMPLATE
 from .reply_plan import plan_reply
 
-# Encoding takes over 100 bytes of memory a character: too much to spend on a refusal's count.
-MAX_COUNTED_CHARACTERS = 2**20
+# A text up to this long is encoded whole, so that a refusal has the true count: about 50 ms.
+MAX_COUNTED_CHARACTERS = 2**17
+HUGE_CHARACTERS = 2**20  # past this, not even a client that only wants the count is given it
+CHARACTERS_A_TOKEN = 5  # a little over what prose has
 
 
 class PromptEncoder:
@@ -54,9 +56,14 @@ class PromptEncoder:
         raise StartupError(f"{problem}: the chat template has no system role ({reason})")
 
     def _tokenize_texts(self, request: PreparePrompt, texts: list[str]) -> Tokenized | TooLong:
-        if too_long := self._too_long(request, max(texts, key=len, default="")):
-            return too_long
-        answer = Tokenized(request.id, [self._encoder.encode(t, request.namespace) for t in texts])
+        answer = Tokenized(request.id, [])
+        for text in texts:
+            if too_long := self._too_long(request, text):
+                return too_long
+            ids = self._encoder.encode(text, request.namespace)
+            if len(ids) >= request.context_length:
+                return TooLong(request.id, len(ids), is_exact=True)
+            answer.prompts.append(ids)
         if request.rules:
             _, answer.grammar = plan_reply(request.rules, self._encoder.token_id, tools=[])
         return answer
@@ -70,10 +77,17 @@ class PromptEncoder:
             return self._too_long(request, _all_text(chat)) or Tokenized(
                 request.id, [self.renderer.encode_prefix(chat, request.namespace)]
             )
+        # Rendering makes several copies. Of an assistant's text, a template may drop much.
+        texts = [each["content"] for each in chat.messages if each["role"] != "assistant"]
+        is_huge = sum(map(len, texts)) > HUGE_CHARACTERS
+        if is_huge and (too_long := self._too_long(request, "".join(texts))):
+            return too_long
         text = self.renderer.render(chat)
         if too_long := self._too_long(request, text):
             return too_long
         ids = self._encoder.encode_chat(text, request.namespace)
+        if len(ids) >= request.context_length and not request.only_counts:
+            return TooLong(request.id, len(ids), is_exact=True)
         answer = Tokenized(request.id, [ids])
         if chat.breakpoints:
             head = self.renderer.text_to_breakpoint(chat, text)
@@ -87,14 +101,21 @@ class PromptEncoder:
         return answer
 
     def _too_long(self, request: PreparePrompt, text: str) -> TooLong | None:
-        """Refuses a huge text, having encoded no more of it than overflows the context."""
-        length = MAX_COUNTED_CHARACTERS
+        """Refuses a long text, having encoded little more of it than overflows the context.
+
+        The memo keeps what is encoded here, so a text that fits is not encoded twice.
+        """
+        limit = request.context_length
+        if len(text) <= (HUGE_CHARACTERS if request.only_counts else MAX_COUNTED_CHARACTERS):
+            return None
+        is_huge = len(text) > HUGE_CHARACTERS
+        if is_huge and (count := len(text) // self._encoder.max_token_length) >= limit:
+            return TooLong(request.id, count)
+        length = CHARACTERS_A_TOKEN * limit
         while length < len(text):
-            count = len(text) // self._encoder.max_token_length
-            if count < request.context_length:
-                head = self._encoder.encode(text[:length], request.namespace)
-                count = len(head) - TAIL_CHARACTERS  # its last tokens may not be the whole text's
-            if count >= request.context_length:
+            head = self._encoder.encode(text[:length], request.namespace)
+            count = len(head) - TAIL_CHARACTERS  # its last tokens may not be the whole text's
+            if count >= limit:
                 return TooLong(request.id, count)
             length *= 2
         return None

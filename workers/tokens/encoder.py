@@ -83,13 +83,14 @@ class Encoder:
     def encode_parts(
         self, parts: list[str | int], add_special: bool, parse_special: bool
     ) -> list[int]:
-        """Encodes each text by itself, bypassing the memo, whose prompts it would push out."""
+        """Encodes each text by itself, and keeps it out of the memo, which is for prompts."""
         ids: list[int] = []
         for index, part in enumerate(parts):
             if isinstance(part, int):
                 ids.append(part)
                 continue
-            own = self._tokenizer.encode(part if parse_special else self.escape(part))
+            text = part if parse_special else self.escape(part)
+            own = self._memo.encode(text, namespace=None, remembers=False)
             ids += self._opening + own + self._closing if add_special and not index else own
         return ids
 

@@ -2,12 +2,13 @@
 
 import hashlib
 import re
-import threading
 from array import array
-from collections import OrderedDict
 from collections.abc import Callable
 from itertools import islice
 from typing import NamedTuple
+
+from ...fairness.memo import FairMemo
+from ..errand import current_errand
 
 BLOCK = 4096  # characters
 MARGIN = 128  # characters on either side of a cut that can decide how it is encoded
@@ -35,14 +36,16 @@ class PrefixMemo:
     def __init__(self, encode: Callable[[str], list[int]]) -> None:
         self._encode = encode
         self._shared: dict[bytes, _Piece] = {}
-        self._recent: OrderedDict[tuple[str, bytes], _Piece] = OrderedDict()
-        self._lock = threading.Lock()
+        self._recent: FairMemo[str, tuple[str, bytes], _Piece] = FairMemo(MAX_BLOCKS)  # by tenant
 
-    def encode(self, text: str, namespace: str | None) -> list[int]:
+    def encode(self, text: str, namespace: str | None, remembers: bool = True) -> list[int]:
         """A namespace of None is the operator's: its text is kept for good, and for everyone."""
+        errand = current_errand()
+        errand.check()
         ids: list[int] = []
         start, digest = 0, hashlib.sha256()
         for end in range(BLOCK, len(text), BLOCK):
+            errand.check()
             digest.update(text[end - BLOCK : end].encode())
             if (piece := self._recall(namespace, digest.digest())) is None:
                 if (cut := self._find_cut(text, end)) is None:
@@ -50,7 +53,8 @@ class PrefixMemo:
                 if (tokens := self._encode_after(ids, text, start, cut)) is None:
                     return self._encode(text)
                 piece = _Piece(cut, array("i", tokens))
-                self._remember(namespace, digest.digest(), piece)
+                if remembers:
+                    self._remember(namespace, digest.digest(), piece)
             start = piece.cut
             ids += piece.tokens
         rest = self._encode_after(ids, text, start, len(text))
@@ -77,16 +81,10 @@ class PrefixMemo:
     def _recall(self, namespace: str | None, key: bytes) -> _Piece | None:
         if namespace is None or key in self._shared:
             return self._shared.get(key)
-        with self._lock:
-            if (piece := self._recent.get((namespace, key))) is not None:
-                self._recent.move_to_end((namespace, key))
-            return piece
+        return self._recent.get(current_errand().tenant, (namespace, key))
 
     def _remember(self, namespace: str | None, key: bytes, piece: _Piece) -> None:
         if namespace is None:
             self._shared[key] = piece
-            return
-        with self._lock:
-            self._recent[namespace, key] = piece
-            if len(self._recent) > MAX_BLOCKS:
-                self._recent.popitem(last=False)
+        else:
+            self._recent.put(current_errand().tenant, (namespace, key), piece)

@@ -34,7 +34,7 @@ class AnthropicApi(Api):
         chat = await translate_body(http, parse_conversation, fields)
         caller = parse_caller(fields, tenant_of(http))
         chat.breakpoints = []
-        count = await self._client.count_tokens(chat, caller.namespace)
+        count = await self._client.count_tokens(chat, caller)
         return json_response({"input_tokens": count})
 
 

@@ -80,7 +80,7 @@ def _as_list(prompt: str | list[Any]) -> list[str | list[Any]]:
     return [prompt] if int in kinds else prompt
 
 
-async def encode_mixed(prompts: Prompts, tokenizers: Tokenizers) -> Prompts:
+async def encode_mixed(prompts: Prompts, tokenizers: Tokenizers, tenant: str) -> Prompts:
     assert isinstance(prompts, list)
     mixed: dict[int, list[Any]] = {
         index: each
@@ -89,6 +89,6 @@ async def encode_mixed(prompts: Prompts, tokenizers: Tokenizers) -> Prompts:
     }
     if not mixed:
         return prompts
-    tokens = await tokenizers.encode_parts("prompt", [*mixed.values()], add_special=True)
+    tokens = await tokenizers.encode_parts(tenant, "prompt", [*mixed.values()], add_special=True)
     encoded = dict(zip(mixed, tokens, strict=True))
     return [encoded.get(index, each) for index, each in enumerate(prompts)]

@@ -117,7 +117,7 @@ class NativeReply:
         prompt = request.prompts[choice // request.options.n]
         if isinstance(prompt, str):
             return prompt
-        pieces = await self._client.tokenizers().decode("prompt", prompt)
+        pieces = await self._client.tokenizers().decode(request.caller.tenant, "prompt", prompt)
         return b"".join(pieces).decode(errors="replace")
 
     def _select(self, result: Json) -> Json:

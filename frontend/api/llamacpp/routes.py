@@ -41,7 +41,9 @@ class LlamaCppApi(Api):
         client, parse = self._client, partial(parse_completion, self._client.model())
         fields, request, delivery = await self._read(http, parse)
         wanted = convert(fields, ReplyFields)
-        request.prompts = await encode_mixed(request.prompts, client.tokenizers())
+        request.prompts = await encode_mixed(
+            request.prompts, client.tokenizers(), request.caller.tenant
+        )
         async with self._generate(http, request) as generation:
             name, slot = self._settings.model_name, self._slots.id_of(generation)
             reply = NativeReply(client, name, generation, slot, delivery, wanted)

@@ -36,17 +36,18 @@ class TextRoutes(Api):
         body = convert(await read_fields(http), _Tokenize)
         parts: list[PromptPiece] = [body.content] if isinstance(body.content, str) else body.content
         (tokens,) = await self._client.tokenizers().encode_parts(
-            "content", [parts], body.add_special, body.parse_special
+            tenant_of(http).id, "content", [parts], body.add_special, body.parse_special
         )
         if not body.with_pieces:
             return json_response({"tokens": tokens})
         distinct = list(set(tokens))
-        pieces = zip(distinct, await self._decode("content", distinct), strict=True)
+        pieces = zip(distinct, await self._decode(http, "content", distinct), strict=True)
         entries = {token: {"id": token, "piece": _shown(piece)} for token, piece in pieces}
         return json_response({"tokens": [entries[token] for token in tokens]})
 
     async def detokenize(self, http: web.Request) -> web.Response:
-        pieces = await self._decode("tokens", convert(await read_fields(http), _Detokenize).tokens)
+        body = convert(await read_fields(http), _Detokenize)
+        pieces = await self._decode(http, "tokens", body.tokens)
         return json_response({"content": b"".join(pieces).decode(errors="replace")})
 
     async def apply_template(self, http: web.Request) -> web.Response:
@@ -56,11 +57,12 @@ class TextRoutes(Api):
         check_tools(chat.tools)
         if fields.keys().isdisjoint(("add_generation_prompt", "continue_final_message")):
             chat.continue_final_message = chat.messages[-1]["role"] == "assistant"
-        return json_response({"prompt": await self._client.tokenizers().render(chat)})
+        prompt = await self._client.tokenizers().render(tenant_of(http).id, chat)
+        return json_response({"prompt": prompt})
 
-    async def _decode(self, field: str, tokens: list[int]) -> list[bytes]:
+    async def _decode(self, http: web.Request, field: str, tokens: list[int]) -> list[bytes]:
         check_tokens(tokens, field, self._client.model().engine.vocab_size)
-        return await self._client.tokenizers().decode(field, tokens)
+        return await self._client.tokenizers().decode(tenant_of(http).id, field, tokens)
 
 
 def _shown(piece: bytes) -> str | list[int]:

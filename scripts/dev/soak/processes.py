@@ -6,11 +6,11 @@ from contextlib import suppress
 
 import psutil
 
-from ....workers.prompts.thread_pools import NUM_THREADS
+from ....workers.grammar.isolation import NUM_PROCESSES
 
 FRONTEND = "frontend"
 # A tokenizer starts processes to try grammars in as it comes to need them, and keeps them.
-MAX_HELPERS = NUM_THREADS["grammar"]
+MAX_HELPERS = NUM_PROCESSES
 PIPES_A_HELPER = 2
 
 

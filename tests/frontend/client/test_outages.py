@@ -6,6 +6,7 @@ import pytest
 
 from stoker.frontend.client.calls import SchedulerCalls
 from stoker.frontend.client.pins import PinKey, ReplicatedPins
+from stoker.frontend.client.request import Caller
 from stoker.frontend.client.tokenizers import Tokenizers
 from stoker.frontend.errors import ApiError
 from stoker.ipc.calls import Done, PinList, Pinned, SaveCache, Unpin
@@ -23,7 +24,7 @@ async def settle():
 
 
 def encode(tokenizers, text):
-    return asyncio.create_task(tokenizers.encode([text], "", 100, None))
+    return asyncio.create_task(tokenizers.encode([text], Caller(namespace="", user=""), 100, None))
 
 
 def test_a_call_goes_to_the_next_scheduler_and_the_dead_ones_answer_is_ignored():

@@ -11,8 +11,8 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from stoker.ipc.prompts import Chat, PreparePrompt, PromptRefused, Tokenized, TooLong
 from stoker.workers.chat import sandbox
 from stoker.workers.chat.template import ChatTemplate
+from stoker.workers.prompts.job_queue import JobQueue
 from stoker.workers.prompts.prompt_encoder import PromptEncoder
-from stoker.workers.prompts.thread_pools import ThreadPools
 from stoker.workers.tokens.encoder import Encoder
 from stoker.workers.tokens.sentencepiece_tokenizer import SentencePieceTokenizer
 from stoker.workers.tokens.table import AddedFlags, Spacing, TokenTable
@@ -41,9 +41,10 @@ def question(id=0, contents=("hi",), is_prefix=False, **variables):
 def test_an_endless_template_is_overtaken_and_then_refused(source, monkeypatch):
     monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.1)
     answers = queue.SimpleQueue()
-    pools = ThreadPools(prompts_for(source).answer, answers.put)
-    pools.start(question(1, asked=True), 0, None)
-    pools.start(question(2), 0, None)
+    jobs = JobQueue(prompts_for(source).answer, answers.put)
+    for job in (question(1, asked=True), question(2)):
+        jobs.add(job, 0, None)
+        jobs.do_quick_job()
     assert answers.get(timeout=60).id == 2
     refusal = PromptRefused(1, "the chat template takes over 0.1 s on this conversation")
     assert answers.get(timeout=60) == refusal
@@ -52,7 +53,9 @@ def test_an_endless_template_is_overtaken_and_then_refused(source, monkeypatch):
 def test_a_slow_template_is_served_in_the_end():
     source = "{% for a in range(30000) %}{% set _ = 'a'.upper() %}{% endfor %}b"
     prompts, answers = prompts_for(source), queue.SimpleQueue()
-    ThreadPools(prompts.answer, answers.put).start(question(asked=True), 0, None)
+    jobs = JobQueue(prompts.answer, answers.put)
+    jobs.add(question(asked=True), 0, None)
+    jobs.do_quick_job()
     (tokens,) = answers.get(timeout=60).prompts
     assert TOKENIZER.decode(tokens) == "ba"
 
@@ -120,9 +123,9 @@ def test_of_a_huge_text_no_more_is_encoded_than_overflows(monkeypatch, is_prefix
         Encoder(TOKENIZER.to_str()), ChatTemplate("{{messages[0].content}}", {})
     )
     assert isinstance(prompts.answer(question(0, [" cat" * 500], is_prefix)), Tokenized)
-    answer = prompts.answer(question(0, ["a" * 3000], is_prefix))
+    answer = prompts.answer(question(0, ["a" * 30_000], is_prefix))
     assert isinstance(answer, TooLong)
-    assert 512 <= answer.min_num_tokens <= 1000
+    assert 512 <= answer.num_tokens <= 2560
 
 
 @pytest.mark.parametrize("cut", range(1, 7))

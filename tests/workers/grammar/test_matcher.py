@@ -116,9 +116,9 @@ def test_a_grammar_that_cannot_roll_back_gets_no_drafts(engine):
 
 def test_a_matcher_is_rebuilt_from_the_output_so_far(engine):
     tokens = engine.ask(JSON, max_tokens=200).tokens
-    followed = engine.compile(JSON, ENDS.stop_token_ids, []).result()
+    followed = engine.compile(JSON, ENDS.stop_token_ids, [], "").result()
     for count, token in enumerate(tokens[:30]):
-        rebuilt = engine.compile(JSON, ENDS.stop_token_ids, tokens[:count]).result()
+        rebuilt = engine.compile(JSON, ENDS.stop_token_ids, tokens[:count], "").result()
         assert rebuilt.masks([]) == followed.masks([])
         assert followed.advance(token)
 
@@ -141,7 +141,7 @@ def test_the_vocabulary_is_read_before_any_grammar_and_its_fault_is_theirs(engin
     monkeypatch.setattr(compiler_module, "make_llguidance_tokenizer", panic)
     compiler = Compiler(EngineSettings(model_path=str(engine.folder)), 512)
     assert read
-    assert "a panic" in compiler.compile(JSON, frozenset(), []).result()
+    assert "a panic" in compiler.compile(JSON, frozenset(), [], "").result()
 
 
 def test_a_grammar_whose_masks_run_away_is_ended(engine, monkeypatch):

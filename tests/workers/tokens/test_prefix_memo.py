@@ -6,6 +6,7 @@ import random
 import pytest
 from tokenizers import Tokenizer
 
+from stoker.workers.errand import Errand
 from stoker.workers.tokens import prefix_memo
 from stoker.workers.tokens.encoder import Encoder
 from stoker.workers.tokens.prefix_memo import BLOCK, PrefixMemo
@@ -105,3 +106,15 @@ def test_only_the_operators_text_is_shared_and_outlasts_other_traffic(monkeypatc
         counted.work(text, namespace)
     assert counted.work(operators, "yours") < 2 * BLOCK
     assert counted.work(old, "mine") > 3 * BLOCK
+
+
+def test_a_tenant_cannot_push_out_anothers_text(monkeypatch):
+    monkeypatch.setattr(prefix_memo, "MAX_BLOCKS", 20)
+    counted, text = Counted(), " cat" * 2 * BLOCK
+    with Errand("b").running():
+        counted.work(text, "b's")
+    with Errand("a").running():
+        for salt in "12345":
+            counted.work(text, salt)
+    with Errand("b").running():
+        assert counted.work(text, "b's") < 2 * BLOCK

@@ -1,0 +1,95 @@
+"""Shares a tokenizer's time between tenants. Slow jobs get threads, so quick ones pass them."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Literal
+
+from ...fairness.executor import LEAST_SECONDS, FairExecutor
+from ...fairness.turns import FairQueue
+from ...ipc.prompts import Convert, Converted, PreparePrompt, PromptRefused, Tokenized, TooLong
+from ..chat.sandbox import OutOfTime, time_limit
+from ..errand import Cancelled, Errand
+from ..grammar.isolation import NUM_PROCESSES
+
+Job = PreparePrompt | Convert
+Answer = Tokenized | TooLong | Converted | PromptRefused
+PoolName = Literal["long", "grammar", "conversion", "slow template"]
+
+NUM_THREADS: dict[PoolName, int] = {
+    "long": 2,
+    "grammar": NUM_PROCESSES,
+    "conversion": 1,
+    "slow template": 4,
+}
+# A template that needs longer than this starts over in the slow pool.
+QUICK_SECONDS = 0.02
+QUICK_SECONDS_A_CHARACTER = 1e-6
+
+
+@dataclass(slots=True, eq=False)
+class _Entry:
+    job: Job
+    errand: Errand
+    template_seconds: float | None  # None: all that a template may take
+    future: Future[None] | None = None  # of its place in a pool
+
+
+class JobQueue:
+    """Its methods are for one thread, which also does the quick jobs."""
+
+    def __init__(self, answer: Callable[[Job], Answer], send: Callable[[Answer], None]) -> None:
+        self._answer, self._send = answer, send
+        self._open: dict[int, _Entry] = {}
+        self._quick: FairQueue[str, int] = FairQueue()
+        self._pools = {pool: FairExecutor[str](count) for pool, count in NUM_THREADS.items()}
+
+    @property
+    def has_quick_job(self) -> bool:
+        return bool(self._quick)
+
+    def add(self, job: Job, size: int, pool: PoolName | None) -> None:
+        """Takes a job of `size` characters. Without a pool, it waits for `do_quick_job`."""
+        seconds = QUICK_SECONDS + QUICK_SECONDS_A_CHARACTER * size
+        entry = self._open[job.id] = _Entry(job, Errand(job.tenant), seconds)
+        if pool is None:
+            self._quick.add(job.tenant, job.id)
+        else:
+            self._submit(entry, pool)
+
+    def cancel(self, id: int) -> None:
+        """Drops the job or stops it, unless it is done."""
+        if entry := self._open.pop(id, None):
+            entry.errand.cancel()
+            if entry.future:
+                entry.future.cancel()
+
+    def do_quick_job(self) -> None:
+        tenant, id = self._quick.pop(LEAST_SECONDS)
+        if entry := self._open.get(id):
+            started = time.monotonic()
+            self._try(entry)
+            self._quick.turns.charge(tenant, time.monotonic() - started)
+
+    def _submit(self, entry: _Entry, pool: PoolName) -> None:
+        entry.future = self._pools[pool].submit(entry.job.tenant, lambda: self._try(entry))
+
+    def _try(self, entry: _Entry) -> None:
+        job = entry.job
+        answer: Answer
+        try:
+            with entry.errand.running(), time_limit(entry.template_seconds):
+                answer = self._answer(job)
+        except Cancelled:
+            return
+        except OutOfTime as error:
+            if entry.template_seconds is not None:
+                entry.template_seconds = None
+                self._submit(entry, "slow template")
+                return
+            answer = PromptRefused(job.id, str(error))
+        except Exception as error:  # a template may raise anything
+            answer = PromptRefused(job.id, str(error) or type(error).__name__)
+        if self._open.pop(job.id, None):
+            self._send(answer)
