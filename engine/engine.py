@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import NoReturn
 
+from msgspec.structs import replace
+
 from ..ipc.calls import Call, CallAnswer, Wake
 from ..ipc.sampling import Grammar, Sampling
 from ..ipc.sequences import Abort, Generate, ReplicaStatus, ReportStatus, StepOutput
@@ -31,6 +33,7 @@ from .scheduler.grammar_queue import GrammarQueue
 from .scheduler.in_flight import InFlightSteps
 from .scheduler.out_of_memory import OutOfMemoryBackoff
 from .scheduler.outputs import OutputProcessor
+from .scheduler.prompts import SharedPrompts
 from .scheduler.scheduler import Scheduler
 from .scheduler.sequence import Sequence
 from .speculation.ngram import NgramProposer
@@ -87,6 +90,7 @@ class Engine:
         self._grammar_queue = GrammarQueue(context.compile, context.wake, processor)
         self._in_flight = InFlightSteps(runner, scheduler)
 
+        self._prompts = SharedPrompts()
         self._own_ids = count(-1, -1)  # of the sequences that it runs for itself
         self._started_at = time.monotonic()
         self._stalled = False  # the last turn found nothing to do
@@ -112,10 +116,11 @@ class Engine:
         self._stalled = False
         if isinstance(message, Generate):
             namespace = digest(message.cache.namespace)
-            sequence = Sequence(message, namespace, self.context.make_proposer)
-            self._add(sequence, message.grammar, output)
-            if sequence.reads_cache and not sequence.finished and not sequence.has_output:
-                self.pins.count_hits(namespace, message.prompt)
+            for choice in replace(message, prompt=self._prompts.share(message.prompt)).choices():
+                sequence = Sequence(choice, namespace, self.context.make_proposer)
+                self._add(sequence, message.grammar, output)
+                if sequence.reads_cache and not sequence.finished and not sequence.has_output:
+                    self.pins.count_hits(namespace, message.prompt)
         elif isinstance(message, Abort):
             self._processor.abort(message.ids, output)
             self._grammar_queue.poll(output)

@@ -66,6 +66,16 @@ class ApiError(Exception):
         error.counts = {"n_prompt_tokens": num_tokens, "n_ctx": context_length}
         return error
 
+    def copy(self) -> Self:
+        """Whoever keeps an error keeps and raises copies.
+
+        The traceback of one that was raised leads back to its keeper, and such a cycle holds a
+        request's memory until a full garbage collection.
+        """
+        error = type(self)(self.status, str(self), self.param, self.code)
+        error.counts, error.headers = self.counts, self.headers
+        return error
+
     def body(self) -> dict[str, Any]:
         """The error as JSON in OpenAI's shape, which is the default for every route."""
         kind = "invalid_request_error" if self.status < 500 else "server_error"

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from .memory import MemoryUse
 from .replies import Markup
@@ -16,7 +17,7 @@ class TextOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What the detokenizer needs for a sequence. The scheduler never looks inside."""
 
     stop: tuple[str, ...] = ()
-    echo: bool = False
+    echo: bool = False  # only a prompt's first choice reports it
     prompt_text: str | None = None  # what `echo` repeats; None: the prompt's tokens, decoded
     markup: Markup | None = None  # None: the reply is plain text
     has_format: bool = False  # only the grammar's own end makes the reply whole
@@ -30,6 +31,14 @@ class CacheOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     namespace: str = ""
     read: bool = True  # False: every token is computed, those of the system prompt too
     max_stored_tokens: int | None = None  # only this many leading tokens are kept; None: all
+
+
+class Sibling(Struct, array_like=True):
+    """Another choice of a `Generate`'s prompt, which differs from it only in these fields."""
+
+    id: SequenceId
+    choice: int
+    output: list[int]
 
 
 class Generate(Struct, tag=True, kw_only=True):
@@ -53,6 +62,16 @@ class Generate(Struct, tag=True, kw_only=True):
     # Where it is sent. A higher epoch means that the replica's earlier sequences are lost.
     replica: int = 0
     epoch: int = 0
+    siblings: list[Sibling] = []
+
+    def choices(self) -> "list[Generate]":
+        """One for each of its sequences, sharing all else. Only choice 0 scores the prompt."""
+        sampling, choices = self.sampling, []
+        for each in (Sibling(self.id, sampling.choice, self.output), *self.siblings):
+            scores = None if each.choice else sampling.prompt_logprobs
+            own = replace(sampling, choice=each.choice, prompt_logprobs=scores)
+            choices.append(replace(self, id=each.id, sampling=own, output=each.output, siblings=[]))
+        return choices
 
 
 class Abort(Struct, tag=True):
@@ -74,7 +93,7 @@ class Prefilled(Struct, array_like=True):
 
 
 class Finished(Struct, array_like=True):
-    """A sequence has finished. Every `Generate` is answered by exactly one of these."""
+    """A sequence has finished. Each gets exactly one of these."""
 
     id: SequenceId
     reason: FinishReason

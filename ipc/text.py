@@ -1,21 +1,30 @@
 """Messages from the detokenizer to the frontend."""
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from .replies import Part
 from .sequences import FinishReason, ReplicaStatus, SequenceId, Started
 
+Alternative = tuple[int, bytes, float]  # token, piece and logprob
 
-class TokenLogprobs(Struct, array_like=True):
+_ALTERNATIVES = msgpack.Decoder(list[Alternative])
+
+
+class TokenLogprobs(Struct, array_like=True, gc=False):
     token: int
     piece: bytes  # the token's bytes, which may be part of a character
     offset: int  # where it starts in the sequence's text, in characters
     logprob: float | None  # None for a prompt's first token
-    top: list[tuple[int, bytes, float]]  # token, piece and logprob, likeliest first
+    packed_top: bytes  # as MessagePack, which takes an eighth of the room of objects
+
+    @property
+    def top(self) -> list[Alternative]:
+        """The likeliest first."""
+        return _ALTERNATIVES.decode(self.packed_top)
 
 
 class PrefilledText(Struct, array_like=True):
-    """`Prefilled`, with the prompt's text and logprobs if they are to be echoed."""
+    """`Prefilled`, with the prompt's text and logprobs if its choices are to echo them."""
 
     id: SequenceId
     num_cached_tokens: int

@@ -104,7 +104,7 @@ class OutputProcessor:
                 output.logprobs[len(output.ids)] = logprobs
             output.ids.append(sequence.id)
             output.tokens.append(token)
-            sequence.tokens.append(token)
+            sequence.own_tokens().append(token)
         else:
             self._discard_next_token(sequence)
         self._finish_if_done(sequence, token, output)

@@ -1,4 +1,4 @@
-"""The scheduler's record of one `Generate`."""
+"""The scheduler's record of one choice of a `Generate`."""
 
 from collections import deque
 from concurrent.futures import Future
@@ -9,7 +9,7 @@ from ...ipc.sequences import Generate, SequenceId
 from ..cache.lease import ComputedPrefix, Lease
 from ..cache.owner import Owner
 from ..cache.tier import BlockMatch
-from ..speculation.proposer import DraftToken, MakeProposer
+from ..speculation.proposer import DraftToken, MakeProposer, Proposer
 from ..step import Slot
 from .grammar import Matcher
 
@@ -20,13 +20,16 @@ class Sequence:
     def __init__(self, request: Generate, namespace: str, make_proposer: MakeProposer) -> None:
         self.id: SequenceId = request.id
         self.sampling: Sampling = request.sampling
-        self.tokens = request.prompt + request.output  # without those that are still in flight
+        self.prompt = request.prompt  # shared with its siblings
+        # Without those that are still in flight. Until it decodes, it is the prompt itself.
+        self.tokens = request.prompt + request.output if request.output else request.prompt
         self.num_prompt_tokens = len(request.prompt)
         self.max_length = len(request.prompt) + request.max_tokens
         self.num_prefilled = 0  # tokens that its own chunks computed
         self.prompt_logprobs: list[Logprobs] = []
         self.finished = False
-        self._proposer = make_proposer(self.tokens)
+        self._make_proposer = make_proposer
+        self._proposer: Proposer | None = None
         self.matcher: Matcher | None = None  # in step with `tokens`, whatever is preempted
 
         self.owner = Owner(request.tenant, request.user)
@@ -60,8 +63,16 @@ class Sequence:
             return 0
         return len(self.prompt_logprobs) if self.scores_prompt else len(self.tokens) - 1
 
+    def own_tokens(self) -> list[int]:
+        """Its tokens, in a list that may grow."""
+        if self.tokens is self.prompt:
+            assert self.last_lease is not None
+            self.tokens = self.last_lease.tokens = list(self.prompt)
+        return self.tokens
+
     def propose(self, least_chance: float) -> list[DraftToken]:
         """A draft that its grammar allows, and that leaves room for the draw that follows it."""
+        self._proposer = self._proposer or self._make_proposer(self.own_tokens())
         draft = self._proposer.propose(least_chance)[: self.max_length - len(self.tokens) - 1]
         if draft and self.matcher:
             del draft[self.matcher.count_allowed([each.token for each in draft]) :]

@@ -1,6 +1,7 @@
 """The one stream of events that every API is translated from."""
 
 import asyncio
+from itertools import chain, takewhile
 from typing import Literal, Self
 
 from msgspec import Struct
@@ -13,6 +14,8 @@ from .request import Request
 from .sequence import ClientSequence
 
 Outcome = Literal["completed", "failed", "aborted"]
+
+MAX_UNJOINED_EVENTS = 128  # of a choice that is being collected
 
 
 class Progress(Struct):
@@ -67,6 +70,11 @@ class Generation:
         self.error: ApiError | None = None
         self.outcome: Outcome | None = None  # None while any of it runs
         self._events: list[Event] = []
+        # A prompt is echoed once, by its first choice. Events of the others wait for that.
+        self._unechoed = {
+            s.index for s in self.sequences if s.message.text.echo and not s.counts_prompt
+        }
+        self._early: list[Event] = []
         self._reader: asyncio.Future[None] | None = None
         self._loop = asyncio.get_running_loop()
 
@@ -109,8 +117,8 @@ class Generation:
         if sequence.counts_prompt:
             self.num_cached_tokens += num_cached_tokens
         self.add_progress(sequence, len(sequence.prompt), now)
-        if prefilled.echo or prefilled.logprobs:
-            self._add(Event(sequence.index, prefilled.echo, prefilled.logprobs))
+        if sequence.counts_prompt and sequence.message.text.echo:
+            self._add_echo(sequence, prefilled)
 
     def add_token(self, sequence: ClientSequence, token: int, text: str, now: float) -> Event:
         """The hot path, so it touches few objects and makes no call that it can spare."""
@@ -148,18 +156,18 @@ class Generation:
 
     def fail(self, error: ApiError) -> None:
         """The reader gets the events so far, and then the error."""
-        self.error = self.error or error
+        self.error = self.error or error.copy()
         self._wake()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> list[Event]:
-        while not self._events:
+        while not (self._hold_back_early() if self._unechoed else self._events):
             if not self.num_unfinished:
                 raise StopAsyncIteration
             if self.error is not None:
-                raise self.error
+                raise self.error.copy()
             self._reader = self._loop.create_future()
             await self._reader
         events, self._events = self._events, []
@@ -170,15 +178,31 @@ class Generation:
         choices: list[list[Event]] = [[] for _ in self.sequences]
         async for events in self:
             for event in events:
-                choices[event.choice].append(event)
-        joined = [events[-1] for events in choices]
-        for last, events in zip(joined, choices, strict=True):
-            if any(event.parts for event in events):
-                last.set_parts(join_parts([part for event in events for part in event.all_parts]))
-            else:
-                last.text = "".join(event.text for event in events)
-            last.logprobs = [entry for event in events for entry in event.logprobs or ()]
-        return joined
+                own = choices[event.choice]
+                own.append(event)
+                if event.finish_reason or len(own) > MAX_UNJOINED_EVENTS:
+                    own[:] = [_join(own)]
+        return [event for (event,) in choices]
+
+    def _add_echo(self, first: ClientSequence, prefilled: PrefilledText) -> None:
+        """For all choices of the prompt, which share its text and its logprobs."""
+        self._hold_back_early()
+        following = self.sequences[first.index + 1 :]
+        for sequence in (first, *takewhile(lambda each: not each.counts_prompt, following)):
+            self._unechoed.discard(sequence.index)
+            if prefilled.echo or prefilled.logprobs:
+                self._add(Event(sequence.index, prefilled.echo, prefilled.logprobs))
+        early, self._early = self._early, []
+        for event in early:  # the count must not go back
+            event.num_completion_tokens = self.num_completion_tokens
+        self._events += early
+        self._wake()
+
+    def _hold_back_early(self) -> list[Event]:
+        """Returns the events that are left."""
+        self._early += [each for each in self._events if each.choice in self._unechoed]
+        self._events = [each for each in self._events if each.choice not in self._unechoed]
+        return self._events
 
     def _add(self, event: Event) -> None:
         sequence = self.sequences[event.choice]
@@ -190,3 +214,14 @@ class Generation:
     def _wake(self) -> None:
         if self._reader is not None and not self._reader.done():
             self._reader.set_result(None)
+
+
+def _join(events: list[Event]) -> Event:
+    """The last of a choice's events, with all that they bring."""
+    last = events[-1]
+    if any(event.parts for event in events):
+        last.set_parts(join_parts([part for event in events for part in event.all_parts]))
+    else:
+        last.text = "".join(event.text for event in events)
+    last.logprobs = list(chain.from_iterable(event.logprobs or () for event in events))
+    return last

@@ -12,9 +12,11 @@ from ...ipc.sequences import (
     Abort,
     EngineInfo,
     FinishReason,
+    Generate,
     ReplicaStatus,
     ReportStatus,
     SequenceId,
+    Sibling,
 )
 from ...ipc.text import FinishedText, StepText
 from ..errors import ApiError
@@ -28,6 +30,8 @@ from .sequence import ClientSequence
 
 # Enough to find one culprit. When more trials fail with no token between, the worker is broken.
 MAX_EXCUSED_CRASHES = CULPRIT_CRASHES - SUSPECT_CRASHES
+# Routing reads the whole prompt, so up to this many of its choices go where the first one does.
+CHOICES_A_ROUTE = 16
 
 
 @dataclass(slots=True)
@@ -76,6 +80,7 @@ class Schedulers:
 
     def on_ready(self, engine: EngineInfo, now: float) -> None:
         self._context_length = engine.context_length
+        self._num_slots = engine.num_slots
         num_pool_tokens = engine.num_pages * engine.page_size
         self._router = Router(len(self._replicas), num_pool_tokens, engine.num_slots)
         for observer in self._observers:
@@ -261,36 +266,49 @@ class Schedulers:
                     self._take_back([cleared])
             if replica.takes_suspects and backlog.has_suspects and not self.loads[number]:
                 trials[number] = backlog.pop_suspect()
-                self._send(trials[number], [number])
+                self._send([trials[number]], [number])
         usable = [number for number in up if number not in trials]
+        by_prompt: dict[tuple[Generation, int], list[ClientSequence]] = {}
         while usable and (sequence := backlog.pop()):
-            self._send(sequence, usable)
+            by_prompt.setdefault((self._open[sequence], sequence.first_choice), []).append(sequence)
+        for choices in by_prompt.values():
+            self._send(choices, usable)
         self._num_held = len(backlog)
         for observer in self._observers:
             observer.on_held(self._num_held)
 
-    def _send(self, sequence: ClientSequence, usable: list[int]) -> None:
-        first = sequence.message
-        sequence.replica = number = self._router.route(
-            first.prompt, self.loads, first.cache, usable
+    def _send(self, choices: list[ClientSequence], usable: list[int]) -> None:
+        """Sends choices of one prompt, in one message for each replica that gets any."""
+        first, loads = choices[0].message, self.loads
+        by_replica = defaultdict(list)
+        num_following = number = 0
+        for sequence in choices:
+            if not num_following:
+                number = self._router.route(first.prompt, loads, first.cache, usable)
+                num_free = self._num_slots - loads[number]
+                num_following = min(num_free, CHOICES_A_ROUTE) if num_free > 0 else CHOICES_A_ROUTE
+            num_following -= 1
+            sequence.replica = number
+            by_replica[number].append(sequence)
+            self._sent[sequence.id] = sequence, self._open[sequence]
+            loads[number] += 1
+            if sequence.was_sent:
+                for observer in self._observers:
+                    observer.on_replay(sequence)
+            sequence.was_sent = True
+        for number, sequences in by_replica.items():
+            self._replicas[number].sender.send(self._message(number, *sequences))
+
+    def _message(self, replica: int, first: ClientSequence, *others: ClientSequence) -> Generate:
+        return replace(
+            first.message,
+            id=first.id,
+            max_tokens=min(first.message.max_tokens, self._context_length - len(first.prompt)),
+            output=first.output,
+            replica=replica,
+            epoch=self._replicas[replica].epoch,
+            siblings=[Sibling(s.id, s.message.sampling.choice, s.output) for s in others],
         )
-        replica = self._replicas[number]
-        replica.sender.send(
-            replace(
-                first,
-                id=sequence.id,
-                max_tokens=min(first.max_tokens, self._context_length - len(first.prompt)),
-                output=sequence.output,
-                replica=number,
-                epoch=replica.epoch,
-            )
-        )
-        self._sent[sequence.id] = sequence, self._open[sequence]
-        self.loads[number] += 1
-        if sequence.was_sent:
-            for observer in self._observers:
-                observer.on_replay(sequence)
-        sequence.was_sent = True
 
     def _take_back(self, sequences: list[ClientSequence]) -> None:
         """Returns sequences that were sent to the backlog, under new ids."""

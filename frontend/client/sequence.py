@@ -47,6 +47,11 @@ class ClientSequence:
         return self.message.sampling.choice == 0
 
     @property
+    def first_choice(self) -> int:
+        """The index of its prompt's first choice."""
+        return self.index - self.message.sampling.choice
+
+    @property
     def num_tokens(self) -> int:
         return len(self.prompt) + len(self.output)
 

@@ -126,7 +126,7 @@ async def event_stream(
     except ConnectionError:
         pass
     except Exception as cause:
-        error = cause if isinstance(cause, ApiError) else ApiError.unexpected(cause)
+        error = cause.copy() if isinstance(cause, ApiError) else ApiError.unexpected(cause)
         request[RECORD].fail(error)
         with contextlib.suppress(ConnectionError):
             await stream.finish(last_words(error))

@@ -31,7 +31,8 @@ class ScriptedServer(Server):
         (self._folder / "script").write_text(json.dumps([tokens, seconds_a_step]))
 
     def received(self, kind=Generate):
-        """The messages of one kind that have reached the scheduler."""
+        """The messages of one kind that have reached the scheduler: a `Generate` a choice."""
         lines = (self._folder / "received").read_bytes().split(b"\n")[:-1]
         messages = [msgspec.json.decode(line, type=Message) for line in lines]
-        return [message for message in messages if isinstance(message, kind)]
+        found = [message for message in messages if isinstance(message, kind)]
+        return [each for m in found for each in m.choices()] if kind is Generate else found

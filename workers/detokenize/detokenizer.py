@@ -22,7 +22,7 @@ class Detokenizer:
         return len(self._streams)
 
     def add(self, request: Generate) -> StepText | None:
-        """Opens a sequence's stream. Returns a message only if the sequence finishes at once."""
+        """Opens each choice's stream. Returns a message only if one finishes at once."""
         if request.epoch < self._epochs[request.replica]:
             return None
         if request.epoch > self._epochs[request.replica]:
@@ -30,12 +30,13 @@ class Detokenizer:
             for id in [id for id, each in self._streams.items() if each.replica == request.replica]:
                 del self._streams[id]
         reply = StepText()
-        try:
-            self._streams[request.id] = stream = self._open(request)
-            if stream.stop_string is not None:
-                self._finish(request.id, None, reply)
-        except Exception as error:
-            self._fail(request.id, error, reply)
+        for choice in request.choices():
+            try:
+                self._streams[choice.id] = stream = self._open(choice)
+                if stream.stop_string is not None:
+                    self._finish(choice.id, None, reply)
+            except Exception as error:
+                self._fail(choice.id, error, reply)
         return reply if reply.finished else None
 
     def step(self, output: StepOutput) -> StepText:
@@ -79,7 +80,7 @@ class Detokenizer:
         else:
             stream = TextStream(self._vocabulary, request)
         if request.output:
-            stream.replay()
+            stream.replay(request.output)
         return stream
 
     def _finish(self, id: SequenceId, finished: Finished | None, reply: StepText) -> None:

@@ -2,6 +2,9 @@
 
 from codecs import utf_8_decode
 
+from msgspec import msgpack
+from msgspec.structs import replace
+
 from ...ipc.sampling import Logprobs
 from ...ipc.sequences import Finished, FinishReason, Generate, Prefilled
 from ...ipc.text import FinishedText, PrefilledText, TokenLogprobs
@@ -17,7 +20,8 @@ class TextStream:
         self.replica = request.replica
         self._vocabulary = vocabulary
         self._texts = vocabulary.texts
-        self._request = request
+        self._request = replace(request, prompt=[], output=[], grammar=None)
+        self._prompt = request.prompt if request.text.echo else []  # until it is echoed
         self._stop_tokens = request.sampling.stop_token_ids
         self._stops = StopFinder(request.text.stop) if request.text.stop else None
         self._spelled = request.text.stop  # the control tokens in these have to be seen
@@ -35,27 +39,32 @@ class TextStream:
     def start(self, prefilled: Prefilled) -> PrefilledText:
         first = PrefilledText(prefilled.id, prefilled.num_cached_tokens)
         if self._request.text.echo:
-            self._echo(first, prefilled.prompt_logprobs)
+            echo = self._echo()
+            if self._request.sampling.choice == 0:
+                first.echo = echo
+            if prefilled.prompt_logprobs is not None:
+                first.logprobs = self._describe_prompt(echo, prefilled.prompt_logprobs)
+            self._offset, self._prompt = len(echo), []
         return first
 
-    def replay(self) -> None:
+    def replay(self, output: list[int]) -> None:
         """Reads the output from before a restart again, in place of `start`, and shows nothing."""
         if self._request.text.echo:
-            self._echo(PrefilledText(self._request.id, 0), None)
-        for token in self._request.output:
+            self._offset, self._prompt = len(self._echo()), []
+        for token in output:
             self.push(token)
 
     def describe(self, token: int, logprobs: Logprobs | None) -> TokenLogprobs:
         """The logprobs of the token that comes next, with its bytes and its offset."""
         piece = self._vocabulary.piece
         if logprobs is None:
-            return TokenLogprobs(token, piece(token), self._offset, None, [])
+            return TokenLogprobs(token, piece(token), self._offset, None, msgpack.encode([]))
         top = [
             (other, piece(other), max(LOWEST_LOGPROB, logprob))
             for other, logprob in zip(logprobs.top_tokens, logprobs.top_logprobs, strict=True)
         ]
         logprob = max(LOWEST_LOGPROB, logprobs.logprob)
-        return TokenLogprobs(token, piece(token), self._offset, logprob, top)
+        return TokenLogprobs(token, piece(token), self._offset, logprob, msgpack.encode(top))
 
     def push(self, token: int) -> str:
         """The text that this token lets us show."""
@@ -101,21 +110,21 @@ class TextStream:
         self._partial = data[used:]
         return text
 
-    def _echo(self, first: PrefilledText, logprobs: list[Logprobs] | None) -> None:
-        prompt = self._request.prompt
+    def _echo(self) -> str:
+        if (echo := self._request.text.prompt_text) is not None:
+            return echo
         self._partial = b""
-        texts = [self._decode(self._vocabulary.piece(token)) for token in prompt]
-        echo = self._request.text.prompt_text
-        if echo is None:
-            echo = "".join(texts).removeprefix(" " if self._vocabulary.adds_leading_space else "")
-        first.echo = echo
-        if logprobs is not None:
-            first.logprobs = []
-            for token, text, scores in zip(prompt, texts, [None, *logprobs], strict=True):
-                first.logprobs.append(self.describe(token, scores))
-                # What the tokenizer added (BOS, a first space) takes no room in the client's text.
-                for written in (text, text.removeprefix(" ")):
-                    if echo.startswith(written, self._offset):
-                        self._offset += len(written)
-                        break
-        self._offset = len(echo)
+        echo = self._decode(b"".join(map(self._vocabulary.piece, self._prompt)))
+        return echo.removeprefix(" " if self._vocabulary.adds_leading_space else "")
+
+    def _describe_prompt(self, echo: str, logprobs: list[Logprobs]) -> list[TokenLogprobs]:
+        self._partial, entries = b"", []
+        for token, scores in zip(self._prompt, [None, *logprobs], strict=True):
+            entries.append(self.describe(token, scores))
+            text = self._decode(self._vocabulary.piece(token))
+            # What the tokenizer added (BOS, a first space) takes no room in the client's text.
+            for written in (text, text.removeprefix(" ")):
+                if echo.startswith(written, self._offset):
+                    self._offset += len(written)
+                    break
+        return entries

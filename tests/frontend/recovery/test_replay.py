@@ -218,8 +218,8 @@ async def test_held_sequences_count_as_waiting_and_can_be_cancelled_or_failed():
     assert [message.prompt for message in system.replicas[0].inbox] == [[2], [3]]
     assert 'stoker_replayed_sequences_total{engine="0",model_name="m"} 1' in metrics(system)
     system.kill()
-    system.schedulers.fail_all(error := ApiError(503, "closed"))
-    assert await system.finish([failed, late]) == [error, error]
+    system.schedulers.fail_all(ApiError(503, "closed"))
+    assert list(map(str, await system.finish([failed, late]))) == ["closed", "closed"]
     assert not system.replicas[0].runner.plans
 
 
