@@ -35,7 +35,25 @@ QWEN3 = _turns(
     "'role') %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}",
     opening="{{ '<think>\n\n</think>\n\n' if enable_thinking is false }}",
 )
+_RESULT = "<tool_response>\n{{ m.content }}\n</tool_response>"
+# As Qwen3's does, it takes a user's turn in a result's tags for a result, and finds the reasoning
+# in an assistant's content. As Qwen3-Coder's does, it writes the keys of a schema as tags.
+INSPECTING = (
+    "{% set last = namespace(question=0) %}{% for m in messages %}{% if m.role == 'user' and not "
+    "m.content.startswith('<tool_response>') %}{% set last.question = loop.index %}{% endif %}"
+    "{% endfor %}"
+) + _turns(
+    _hermes("{{ f.arguments | tojson }}"),
+    tools="<{{ 'tools' }}>{% for t in tools %}{{ t | tojson }}"
+    "{% for key in t.function.parameters %}<{{ key }}></{{ key }}>{% endfor %}{% endfor %}",
+    results=_RESULT,
+).replace(
+    "{% else %}{{ m.content }}",
+    "{% elif m.role == 'assistant' and loop.index < last.question %}"
+    "{{ m.content.split('</think>')[-1] }}{% else %}{{ m.content }}",
+)
 TEMPLATES = {
+    "inspecting": INSPECTING,
     "qwen3": QWEN3,
     "text arguments": _turns(_hermes("{{ '' + f.arguments }}")),
     "coder": _turns(

@@ -17,7 +17,7 @@ from tests.support.templates import TEMPLATES
 from tests.support.tiny_tokenizer import TOKENIZER
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"]
-MARKERS += ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"]
+MARKERS += ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "<tool_response>", "</tool_response>"]
 MARKER_KINDS = ["spelled", "added", "control"]
 QUESTION = {"role": "user", "content": "Hi"}
 

@@ -8,6 +8,7 @@ from ...ipc.prompts import Message, ToolCall
 from ..parsers.reply_format import Arguments, ReplyFormat
 
 SYSTEM_ROLES = ("system", "developer")
+RESULT_TAGS = ("<tool_response>", "</tool_response>")
 # Small models are touchy: without the words on plain sentences they call at every turn, and if the
 # results' tags are mentioned they write those themselves. The first sentence helps them to call
 # even after a chat's own system message.
@@ -21,21 +22,20 @@ Only if one of them is needed, call it like this:
 Once you have its result, tell the user the answer in plain sentences."""
 
 Json = dict[str, Any]
-Escape = Callable[[Any], Any]
 
 
 def as_plain_turns(
-    messages: list[Message], escape: Escape, write: Callable[[ToolCall], str]
+    messages: list[Message], escape: Callable[[Message], Json], write: Callable[[ToolCall], str]
 ) -> list[Json]:
     """Writes calls and results as text. Results join the user's next turn, so roles alternate."""
     turns: list[tuple[Json, list[str]]] = []
     follows_result = False
     for message in messages:
-        turn: Json = escape(message)
+        turn = escape(message)
         texts = [turn["content"]] if turn["content"] else []
         texts += map(write, turn.pop("tool_calls", ()))
         if message["role"] == "tool":
-            texts = [f"<tool_response>\n{turn['content']}\n</tool_response>"]
+            texts = [f"\n{turn['content']}\n".join(RESULT_TAGS)]
             turn = {"role": "user"}
         if follows_result and turn["role"] == "user":
             turns[-1][1].extend(texts)

@@ -12,7 +12,9 @@ from ...ipc.replies import ReasoningStart
 from ...ipc.settings import ReasoningParser, ToolCallParser
 from ..parsers.reply_format import ReplyFormat
 from ..tokens.encoder import TAIL_CHARACTERS, Encoder, common_length, new_mark
+from .escaping import Escaping
 from .generic_tools import SYSTEM_ROLES
+from .markup import find_markup
 from .sandbox import OutOfTime, time_limit
 from .template import ChatTemplate
 from .tool_use import PROBE_TOOL, ToolAdapter
@@ -39,10 +41,12 @@ class ChatRenderer:
         tool_call_parser, reasoning_parser = parsers
         self._encoder = encoder
         self._system_prompt = system_prompt
+        self._escape = Escaping(encoder)
         with time_limit():  # for all of its tries together
             self._plain = self._with_tools = ToolAdapter(template, tool_call_parser, self._escape)
             if tool_template:
                 self._with_tools = ToolAdapter(tool_template, tool_call_parser, self._escape)
+        self._escape.set_markup(find_markup((self._plain, self._with_tools), encoder.added_tokens))
         self._reasoning_parser = reasoning_parser
         self._always_thinks = reasoning_parser == "deepseek_r1"
 
@@ -57,7 +61,7 @@ class ChatRenderer:
             variables |= {"enable_thinking": chat.thinking, "thinking": chat.thinking}
         if chat.reasoning_effort is not None:
             variables["reasoning_effort"] = chat.reasoning_effort
-        variables |= self._escape(json.decode(chat.variables))
+        variables |= self._escape.text(json.decode(chat.variables))
         if chat.continue_final_message:
             return adapter.template.render_unfinished(turns, variables)
         text = adapter.template.render(turns, variables, chat.add_generation_prompt)
@@ -130,16 +134,6 @@ class ChatRenderer:
         """Renders the chat with more messages of those roles, once for each of `OPENINGS`."""
         sequels = [[Message(role=role, content=text) for role in roles] for text in OPENINGS]
         return [self.render(replace(chat, messages=chat.messages + more)) for more in sequels]
-
-    def _escape(self, value: Any) -> Any:
-        """Escapes every string in the value, since only the template may write control tokens."""
-        if isinstance(value, str):
-            return self._encoder.escape(value)
-        if isinstance(value, list):
-            return [self._escape(item) for item in value]
-        if isinstance(value, dict):
-            return {self._escape(key): self._escape(item) for key, item in value.items()}
-        return value
 
 
 def _shared_length(texts: list[str]) -> int:

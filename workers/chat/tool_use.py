@@ -9,7 +9,8 @@ from ...ipc.prompts import Message, Tool, ToolCall
 from ...ipc.settings import ToolCallParser
 from ..parsers.reply_format import Arguments
 from ..parsers.reply_formats import REPLY_FORMATS, format_named
-from .generic_tools import Escape, Json, as_plain_turns, with_prompt
+from .escaping import Escaping
+from .generic_tools import Json, as_plain_turns, with_prompt
 from .sandbox import OutOfTime
 from .template import ChatTemplate
 
@@ -21,7 +22,7 @@ _CALL = ToolCall("123456789", "probe", '{"key": "probe value"}')
 class ToolAdapter:
     """Probes a template for its reply format and quirks. One without tools gets a prompt."""
 
-    def __init__(self, template: ChatTemplate, parser: ToolCallParser, escape: Escape) -> None:
+    def __init__(self, template: ChatTemplate, parser: ToolCallParser, escape: Escaping) -> None:
         self.template, self._escape = template, escape
         self.format = format_named("hermes" if parser == "auto" else parser)
         self._takes_text = False  # arguments as a string, where most take an object
@@ -29,6 +30,7 @@ class ToolAdapter:
         if "probe value" not in written:
             self._takes_text = True
             written = self._try_calls(1)
+        self.sample = written  # a chat with a tool, a call and its result
         fitting = [
             format
             for format in REPLY_FORMATS
@@ -46,7 +48,7 @@ class ToolAdapter:
         """The template's `messages` and `tools`, escaped."""
         described = [self._describe(tool) for tool in tools]
         if self._is_generic:
-            turns = as_plain_turns(messages, self._escape, self._write)
+            turns = as_plain_turns(messages, self._escape.message, self._write)
             return with_prompt(turns, described, self.format, self._has_system_role), []
         if self._takes_one_call:
             messages = list(_one_call_a_turn(messages))
@@ -69,13 +71,14 @@ class ToolAdapter:
 
     def _describe(self, tool: Tool) -> Json:
         """A tool as the template sees it: alike for every API, so that all of them hit one pin."""
-        parameters = tool.parameters and msgspec.json.decode(tool.parameters)
-        function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+        parameters = tool.parameters and self._escape.schema(msgspec.json.decode(tool.parameters))
+        function = self._escape.text({"name": tool.name, "description": tool.description})
+        function["parameters"] = parameters
         given = {key: value for key, value in function.items() if value is not None}
-        return {"type": "function", "function": self._escape(given)}
+        return {"type": "function", "function": given}
 
     def _for_template(self, message: Message) -> Json:
-        result: Json = self._escape(message)
+        result = self._escape.message(message)
         if "tool_calls" in message:
             result["tool_calls"] = [self._call(call) for call in message["tool_calls"]]
         if "tool_call_id" in message:
@@ -85,14 +88,14 @@ class ToolAdapter:
     def _call(self, call: ToolCall) -> Json:
         arguments = self._arguments(call)
         function = {
-            "name": self._escape(call.name),
+            "name": self._escape.text(call.name),
             "arguments": str(arguments) if self._takes_text else arguments,
         }
-        id = self.format.spell_id(self._escape(call.id))
+        id = self.format.spell_id(self._escape.text(call.id))
         return {"id": id, "type": "function", "function": function}
 
     def _write(self, call: ToolCall) -> str:
-        return self.format.write_call(self._escape(call.name), self._arguments(call))
+        return self.format.write_call(self._escape.text(call.name), self._arguments(call))
 
     def _arguments(self, call: ToolCall) -> Arguments:
         """A call that was cut short has no valid JSON, yet may come back as history."""
@@ -101,7 +104,7 @@ class ToolAdapter:
             values = msgspec.json.decode(source, type=Json)
         except (ValueError, RecursionError):
             values = {}
-        return Arguments(self._escape(values), self._escape(source))
+        return Arguments(self._escape.reply(values), self._escape.reply(source))
 
 
 def _with_answers(messages: list[Message]) -> Iterator[Message]:

@@ -34,6 +34,10 @@ class ReplyFormat(ABC):
     # A regex that tells this family by how its chat template writes the call `probe(key=...)`.
     signature: ClassVar[str]
 
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return self.think + self.openers + self.other_markers
+
     @abstractmethod
     def read_calls(self, reader: CallReader, opener: str) -> Wait[None]:
         """Parses the calls that follow an opener. What is left uncommitted counts as text."""

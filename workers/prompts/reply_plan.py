@@ -36,8 +36,7 @@ def plan_reply(
     )
     grammar = None
     if needs_grammar(rules, tools):
-        markers = format.think + format.openers + format.other_markers
-        token_ids = {marker: token_id(marker) for marker in markers}
+        token_ids = {marker: token_id(marker) for marker in format.markers}
         spec = GrammarSpec(rules, tools, REPLY_FORMATS.index(format), reasoning, token_ids)
         grammar = make_grammar_in_subprocess(spec)
     return markup if markup.reasoning or markup.tools else None, grammar

@@ -1,25 +1,30 @@
 """Turns text into token ids."""
 
 import secrets
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate, takewhile
 from typing import Protocol
 
+from .escaper import Escaper
 from .json_tokenizer import JsonTokenizer
 from .prefix_memo import PrefixMemo
-from .table import Edges, any_of
+from .table import Edges
 
 TAIL_CHARACTERS = 64  # of a text, whose tokens could depend on what follows
 
 
 class Tokenizer(Protocol):
     controls: list[str]  # the spellings of control tokens
+    added: list[str]  # those of all tokens that are found whole, before a text is split
     edges: Edges
 
-    def delete_mark(self, mark: str) -> None:
-        """Has `encode` delete this text, but only after it has found the added tokens."""
+    def delete_mark(self, mark: str, hidden: Collection[str]) -> None:
+        """Has `encode` delete this text, but only after it has found the added tokens.
+
+        Neither a control token nor one of `hidden` is then found where the mark stood inside it.
+        """
         ...
 
     def encode(self, text: str) -> list[int]:
@@ -41,16 +46,10 @@ class Encoder:
         if isinstance(tokenizer, str):
             tokenizer = JsonTokenizer(tokenizer, "tokenizer.json")
         self._tokenizer = tokenizer
-        # A mark inside a control token's spelling hides it, and is then deleted, which leaves the
-        # spelling to be encoded as text.
+        self.added_tokens = tokenizer.added
         self._mark = new_mark()
-        tokenizer.delete_mark(self._mark)
-        self._control_start = any_of(
-            (text for text in tokenizer.controls if text[1:]), only_first=True
-        )
-        self._controls = sorted(tokenizer.controls)
-        self._longest_head = max(map(len, self._controls), default=1) - 1
-        self._control_firsts = {text[0] for text in self._controls if text[1:]}
+        self._hidden: set[str] = set()
+        self._controls = self.hide(())
         self._opening, self._closing = tokenizer.edges
         self._chat_opening = self._opening if opens_chats else []
         self._memo = PrefixMemo(tokenizer.encode)
@@ -62,20 +61,15 @@ class Encoder:
     def token_id(self, text: str) -> int | None:
         return self._tokenizer.token_id(text)
 
-    def escape(self, text: str) -> str:
-        """Marks each control token that the text spells, so that it is encoded as plain text.
+    def hide(self, markup: Collection[str]) -> Escaper:
+        """An escaper for control tokens and these. Call it before threads begin to encode."""
+        self._hidden.update(set(markup).intersection(self.added_tokens))
+        self._tokenizer.delete_mark(self._mark, self._hidden)
+        return Escaper(self._mark, [*self._tokenizer.controls, *markup])
 
-        The start of one at the text's end is marked too, since the next text could complete it.
-        """
-        text = self._control_start.sub(rf"\g<0>{self._mark}", text)
-        end = len(text.rstrip())
-        earliest = max(end - self._longest_head, 0)
-        if self._control_firsts.isdisjoint(text[earliest:end]):
-            return text
-        for start in reversed(range(earliest, end)):
-            if text[start] in self._control_firsts and self._begins_control(text[start:end]):
-                return text[: start + 1] + self._mark + text[start + 1 :]
-        return text
+    def escape(self, text: str) -> str:
+        """Has the control tokens that the text spells encoded as plain text."""
+        return self._controls.escape(text)
 
     def unescape(self, text: str) -> str:
         return text.replace(self._mark, "")
@@ -120,10 +114,6 @@ class Encoder:
         room = sum(map(self._piece_length, head_ids[count:]))
         ends = accumulate(map(self._piece_length, ids[count:]))
         return count + len(list(takewhile(lambda end: end <= room, ends)))
-
-    def _begins_control(self, head: str) -> bool:
-        after = bisect_right(self._controls, head)
-        return after < len(self._controls) and self._controls[after].startswith(head)
 
     def _piece_length(self, token: int) -> int:
         return len(self._tokenizer.piece(token))

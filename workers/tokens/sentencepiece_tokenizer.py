@@ -1,11 +1,14 @@
 """A tokenizer that SentencePiece runs, between the added tokens."""
 
+import re
 import string
+from collections.abc import Collection
 from typing import Any
 
 from sentencepiece import SentencePieceProcessor
 
 from ...ipc.errors import StartupError
+from .escaper import other_marks
 from .table import AddedFlags, Spacing, TokenTable, any_of, is_control
 
 _PLAIN = AddedFlags(special=False)
@@ -22,16 +25,20 @@ class SentencePieceTokenizer:
             is_hidden = text in controls or text != piece.piece
             if is_hidden and piece.type in (piece.NORMAL, piece.USER_DEFINED):
                 piece.type = piece.CONTROL
-        needed = {spacing.first, spacing.later, spacing.first and spacing.doubles}
+        symbols = (piece.piece for piece in model.pieces if piece.type == piece.USER_DEFINED)
+        self.added = list({*symbols, *(tokens.pieces[token] for token in tokens.added)})
+        needed = {spacing.first, spacing.later, False}
         self._processors = {adds_space: _load(model, adds_space, name) for adds_space in needed}
         self._spacing = spacing
         self._tokens = tokens
         self._added = any_of(tokens.pieces[token] for token in tokens.added)
-        self._mark = ""
+        self._mark, self._other_marks = "", re.compile("")  # until `delete_mark`
         self.edges = tokens.edges
 
-    def delete_mark(self, mark: str) -> None:
+    def delete_mark(self, mark: str, hidden: Collection[str]) -> None:
         self._mark = mark
+        # SentencePiece would find a symbol of its own again, so there the mark makes a cut.
+        self._other_marks = re.compile(other_marks(mark, set(hidden).difference(self.controls)))
 
     def encode(self, text: str) -> list[int]:
         parts = self._added.split(text)  # texts, with an added token between each two
@@ -45,7 +52,9 @@ class SentencePieceTokenizer:
             if part:
                 adds_space = self._spacing.later if index else self._spacing.first
                 adds_space &= self._spacing.doubles or part[0] not in " ▁"
-                ids += self._processors[adds_space].encode(part.replace(self._mark, ""))
+                for run in self._other_marks.sub("", part).split(self._mark):
+                    ids += self._processors[adds_space].encode(run)
+                    adds_space = False
             ids += between[index : index + 1]
         return ids
 

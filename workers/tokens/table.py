@@ -19,6 +19,7 @@ SENTENCEPIECE_DECODERS: list[dict[str, Any]] = [
     {"type": "Strip", "content": " ", "start": 1, "stop": 0},  # the leading space
 ]
 _BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # with ASCII's bars, or full-width ones
+_TAG = re.compile(r"[<\[].*\w.*|[^\w\s].*\w.*[^\w\s]")
 
 TokenId = Annotated[int, Meta(ge=0, lt=2**24)]
 Edges = tuple[list[int], list[int]]  # the tokens before a prompt, such as BOS, and those after it
@@ -27,6 +28,11 @@ Edges = tuple[list[int], list[int]]  # the tokens before a prompt, such as BOS, 
 def is_control(spelling: str, is_special: bool) -> bool:
     """Some models, such as DeepSeek's, do not mark the tokens that open a turn as special."""
     return is_special or _BARRED.fullmatch(spelling) is not None
+
+
+def is_tag(spelling: str) -> bool:
+    """Whether a token could be markup, as `<think>` and `[ARGS]` could, and no word or indent."""
+    return _TAG.fullmatch(spelling.strip(" \n▁")) is not None
 
 
 def any_of(words: Iterable[str], only_first: bool = False) -> re.Pattern[str]:
