@@ -3,17 +3,17 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NoReturn
 
 from msgspec.structs import replace
 
-from ..ipc.calls import Call, CallAnswer, Wake
+from ..ipc.calls import Call, CallAnswer, Wake, digest
 from ..ipc.sampling import Grammar, Sampling
 from ..ipc.sequences import Abort, Generate, ReplicaStatus, ReportStatus, StepOutput
-from .cache.keys import digest
+from ..ipc.storage import FileThreads
 from .cache.lease import ComputedPrefix
 from .cache.loader import Loader
 from .cache.owner import Owner
@@ -59,7 +59,7 @@ class EngineContext:
     is_only_rank: bool = False  # so no other is left waiting when a step fails here
     identity: KvIdentity | None = None
     disk: DiskOptions | None = None
-    transfers: Executor = field(default_factory=lambda: ThreadPoolExecutor(2, "transfer"))
+    transfers: Executor = field(default_factory=lambda: FileThreads(2, "work on a KV file"))
     clock: Callable[[], float] = time.time
 
 
@@ -103,12 +103,17 @@ class Engine:
 
     @property
     def can_sleep(self) -> bool:
-        """Nothing can be done until a message comes or a pin expires."""
+        """Nothing can be done until a message comes or `next_due` is reached."""
         if self.idle or not self._stalled:
             return self.idle
         return not (
             self.tasks.has_work or self._maintenance.has_work or self._grammar_queue.has_work
         )
+
+    @property
+    def next_due(self) -> float | None:
+        """When it must wake, if no message comes first."""
+        return self._maintenance.next_due
 
     def accept(self, message: Message) -> StepOutput | None:
         """Returns what needs no step, if anything: finished sequences, or the status."""
@@ -116,6 +121,7 @@ class Engine:
         self._stalled = False
         if isinstance(message, Generate):
             namespace = digest(message.cache.namespace)
+            self.pins.claim(namespace, message.tenant)
             for choice in replace(message, prompt=self._prompts.share(message.prompt)).choices():
                 sequence = Sequence(choice, namespace, self.context.make_proposer)
                 self._add(sequence, message.grammar, output)
@@ -233,10 +239,10 @@ def run(
 
 
 def _sleep(engine: Engine, receive: Receive) -> list[Message]:
-    """Wait for a message. A timer sends one when the next pin expires."""
-    if (expiry := engine.pins.next_expiry) is None:
+    """Wait for a message. A timer sends one when work on the pins is due."""
+    if (due := engine.next_due) is None:
         return receive(True)
-    seconds = min(expiry - engine.context.clock(), threading.TIMEOUT_MAX)
+    seconds = min(due - engine.context.clock(), threading.TIMEOUT_MAX)
     alarm = threading.Timer(seconds, engine.context.wake)
     alarm.start()
     try:

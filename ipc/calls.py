@@ -17,15 +17,25 @@ by name, with their hits summed. `ExportPin` goes to any one. Replica 0 records 
 all replicas read those records when they start, so the number of replicas may change.
 """
 
+from hashlib import sha256
 from typing import Literal
 
 from msgspec import Struct
 
 CallId = int
 
-# memory: held in the pool. disk: read back when a request needs it. none: a request needed the
-# whole pool, or the file was lost; it is computed again by itself or by the next request.
+# memory: held in the pool. disk: read back when a request needs it. none: it gave way, or the
+# file was lost; it is computed again by itself or by the next request.
 PinLocation = Literal["memory", "disk", "none"]
+
+
+# Every tenant that has a key, by the digest of its namespace without a salt.
+Tenants = dict[str, str]
+
+
+def digest(namespace: str) -> str:
+    """The form in which the engine knows a namespace, since only a hash may reach the disk."""
+    return sha256(namespace.encode()).hexdigest()
 
 
 class Prepare(Struct, tag=True):
@@ -41,20 +51,33 @@ class Prepare(Struct, tag=True):
     id: CallId
     system_prompt: list[int] = []
     pins: list[bytes] = []  # after a restart: each `Pinned.record` that still stands
+    tenants: Tenants | None = None  # None: any tenant counts as having a key
 
 
-class _InNamespace(Struct, tag=True, kw_only=True):
+class SetTenants(Struct, tag=True):
+    """The keys have changed. At `Done`, the pins of those without one have left the pool.
+
+    Such pins are orphans. So is one whose record names no tenant, unless its namespace is one of
+    these, until a tenant uses that namespace.
+    """
+
+    id: CallId
+    tenants: Tenants
+
+
+class InNamespace(Struct, tag=True, kw_only=True):
     id: CallId = 0  # set when it is sent
     namespace: str = ""  # as in `CacheOptions`
     tenant: str = ""  # as in `Generate`
+    of_orphans: bool = False  # an operator's call: `namespace` is a digest, and only orphans count
 
 
-class Pin(_InNamespace, kw_only=True):
+class Pin(InNamespace, kw_only=True):
     """Compute a prefix and keep it. `Pinned` comes once it is computed and, if it can be, on disk.
 
     It replaces a pin of the same namespace and name, which stays as it was if this is refused.
-    Pins hold at most half of the pool that the system prompt leaves. Past that they live on disk,
-    or are refused as "no_room".
+    Pins hold at most half of the pool that the system prompt leaves. Past their tenant's share of
+    that they live on disk, or are refused as "no_room". Others' pins give way for one within it.
     """
 
     name: str  # any text
@@ -65,17 +88,29 @@ class Pin(_InNamespace, kw_only=True):
     user: str = ""  # against whose share the computing counts, as in `Generate`
 
 
-class Unpin(_InNamespace, kw_only=True):
-    """Answered by `Done` or "not_found". The prefix stays cached like any other."""
+class Unpin(InNamespace, kw_only=True):
+    """Answered by `Done` or "not_found". The prefix stays in the pool, and leaves the disk."""
 
     name: str
 
 
-class ListPins(_InNamespace, kw_only=True):
+class ListPins(InNamespace, kw_only=True):
     """Answered by `PinList`."""
 
 
-class ExportPin(_InNamespace, kw_only=True):
+class ListOrphans(Struct, tag=True):
+    """Answered by `PinList`."""
+
+    id: CallId
+
+
+class ReadPin(InNamespace, kw_only=True):
+    """Answered by `PinTokens`."""
+
+    name: str
+
+
+class ExportPin(InNamespace, kw_only=True):
     """Write a pin to a new KV file. It is whole at `Done`, and may be partly there otherwise."""
 
     name: str
@@ -83,7 +118,7 @@ class ExportPin(_InNamespace, kw_only=True):
     user: str = ""
 
 
-class ExportTokens(_InNamespace, kw_only=True):
+class ExportTokens(InNamespace, kw_only=True):
     """As `ExportPin`, for tokens that no pin holds. What the cache lacks of them is computed."""
 
     tokens: list[int]
@@ -91,7 +126,7 @@ class ExportTokens(_InNamespace, kw_only=True):
     user: str = ""
 
 
-class ImportKv(_InNamespace, kw_only=True):
+class ImportKv(InNamespace, kw_only=True):
     """Put a KV file into the cache, unpinned, checked as for `Pin`. Answered by `Imported`."""
 
     path: str
@@ -117,6 +152,8 @@ class PinInfo(Struct, kw_only=True):
     hits: int  # sequences since the server started whose prompts began with all of it
     created_at: float  # Unix time
     expires_at: float | None
+    namespace: str = ""  # its digest
+    tenant: str | None = None  # None if its record names none
 
 
 class Done(Struct, tag=True):
@@ -133,6 +170,11 @@ class Pinned(Struct, tag=True):
 class PinList(Struct, tag=True):
     id: CallId
     pins: list[PinInfo]  # sorted by name
+
+
+class PinTokens(Struct, tag=True):
+    id: CallId
+    tokens: list[int]
 
 
 class Imported(Struct, tag=True):
@@ -154,5 +196,17 @@ class Wake(Struct, tag=True):
     """From a scheduler's own threads to its inbox: file work has ended. It has no answer."""
 
 
-Call = Prepare | Pin | Unpin | ListPins | ExportPin | ExportTokens | ImportKv | SaveCache
-CallAnswer = Done | Pinned | PinList | Imported | CallRefused
+Call = (
+    Prepare
+    | Pin
+    | Unpin
+    | ListPins
+    | ListOrphans
+    | ReadPin
+    | SetTenants
+    | ExportPin
+    | ExportTokens
+    | ImportKv
+    | SaveCache
+)
+CallAnswer = Done | Pinned | PinList | PinTokens | Imported | CallRefused

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
-from ..engine.cache.tiers.disk.folder import CacheFolder, lock
+from ..engine.cache.tiers.disk.folder import CacheFolder, lock, lock_again
 from ..engine.cache.tiers.disk.identity import KvIdentity
 from ..engine.cache.tiers.disk.tier import DiskOptions
 from ..engine.engine import Engine, EngineContext, Message, run
@@ -54,7 +55,12 @@ def main(child: Child) -> NoReturn:
     engine = settings.engine
     top = engine.cache_dir if placement.rank == 0 else None
     # Before the model is loaded, so that a second server on the folder is refused at once.
-    with lock(Path(top), placement.replica) if top else nullcontext():
+    claim = (
+        (lock_again if child.role.epoch else lock)(Path(top), placement.replica) if top else None
+    )
+    if top and not claim:
+        engine = replace(engine, cache_dir=None)
+    with claim or nullcontext():
         if placement.tp_size == 1:
             runner = load_runner(engine, placement, report)
             schedule(child, runner, engine, make_kv_identity(engine, runner.info))

@@ -1,7 +1,6 @@
 """The forms in which the cache compares tokens and namespaces."""
 
 from array import array
-from hashlib import sha256
 from operator import attrgetter
 
 # Packed tokens, so that comparing a page of them is one memcmp.
@@ -13,11 +12,6 @@ SYSTEM = "system"  # the system prompt's namespace, which no digest equals
 
 def pack(tokens: list[int]) -> Key:
     return array("I", tokens).tobytes()
-
-
-def digest(namespace: str) -> str:
-    """The form in which the engine knows a namespace, since only a hash may reach the disk."""
-    return sha256(namespace.encode()).hexdigest()
 
 
 def num_common_tokens(a: Key, b: Key) -> int:

@@ -8,7 +8,7 @@ from .lease import Lease, PrefixMatch
 from .owner import Owner
 from .pool import PagePool
 from .saver import Saver
-from .spill import all_spills, spill_of
+from .spill import all_spills, spill_of, withhold
 from .tier import KvTier, Spill
 from .tree import Node
 
@@ -139,6 +139,17 @@ class PrefixCache:
         """Pin it for good, and let every namespace read it."""
         self.pin(lease)
         self.pool.system = lease.nodes
+
+    def withhold(self, namespace: str, tokens: list[int], position: int) -> None:
+        """Offer the tier nothing of `tokens` after `position`, unless they are used again."""
+        if self._tier is None or position == len(tokens):
+            return
+        match, size = self.match(namespace, tokens, len(tokens)), self.pool.page_size
+        num_whole = match.root.base + len(match.found)
+        rest = b"".join(match.keys[num_whole : num_whole + 1])
+        end = len(tokens) + -len(tokens) % self._tier.block_tokens
+        start = max(position // size - match.root.base, 0)
+        withhold([match.root, *match.found], rest, start, end // size - num_whole)
 
     def spills(self) -> Iterator[Spill]:
         """All that is cached and was not offered to the tier yet, roughly in eviction's order."""

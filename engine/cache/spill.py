@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from .keys import Key
 from .pool import PagePool
 from .tier import Spill
 from .tree import Node, Root
@@ -24,6 +25,21 @@ def spill_of(pool: PagePool, node: Node, block_tokens: int) -> Spill | None:
         covered.spilled = not covered.num_locks
     key = b"".join([each.key for each in path])
     return Spill(node.namespace, key, start, [each.page for each in nodes], path[-1].owner)
+
+
+def withhold(path: list[Node], rest: Key, start: int, num_left: int) -> None:
+    """Keep a prefix from the tier until it is used again, as if it had been offered.
+
+    `path` is its root and whole pages, of which those from `start` on count. `rest` is its last,
+    partial page. The `num_left` pages that follow the path lie in the block with its end.
+    """
+    for node in path[1 + start :]:
+        node.spilled = True
+    below = [n for n in path[-1].children if n.key.startswith(rest) or rest.startswith(n.key)]
+    for _ in range(num_left):
+        for node in below:
+            node.spilled = True
+        below = [child for node in below for child in node.children]
 
 
 def all_spills(pool: PagePool, block_tokens: int) -> Iterator[Spill]:

@@ -16,7 +16,7 @@ from .waiting import WaitingQueue
 class PinnedPages(Protocol):
     """The pins, as the last resort of a sequence that has the rest of the pool to itself."""
 
-    def release_pin_for(self, sequence: SequenceId) -> bool:
+    def release_pin_for(self, sequence: SequenceId, tenant: str) -> bool:
         """Unlock one pin's pages until the sequence has finished. False if no pin has any."""
         ...
 
@@ -69,7 +69,9 @@ class AdmissionController:
                 continue
             # Without a spare page for each running sequence, a newcomer is soon preempted again.
             if num_wanted + len(self.running) > pool.num_available:
-                if self.running or not self._pins.release_pin_for(sequence.id):
+                if self.running or not self._pins.release_pin_for(
+                    sequence.id, sequence.owner.tenant
+                ):
                     break
                 continue
             self.waiting.pop(sequence)
@@ -98,7 +100,7 @@ class AdmissionController:
                     break
                 elif len(self.running) > 1:
                     self._preempt(self._victims()[0])
-                elif not self._pins.release_pin_for(id):
+                elif not self._pins.release_pin_for(id, running.sequence.owner.tenant):
                     self._preempt(running)
                 heaviest = self._heaviest()
 

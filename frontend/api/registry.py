@@ -4,7 +4,8 @@ from .anthropic.routes import AnthropicApi
 from .common.base import Api
 from .llamacpp.routes import LlamaCppApi
 from .openai.routes import OpenAIApi
+from .pins.orphans import OrphansApi
 from .pins.routes import PinsApi
 from .responses.routes import ResponsesApi
 
-APIS: list[type[Api]] = [LlamaCppApi, OpenAIApi, ResponsesApi, AnthropicApi, PinsApi]
+APIS: list[type[Api]] = [LlamaCppApi, OpenAIApi, ResponsesApi, AnthropicApi, PinsApi, OrphansApi]

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from msgspec import msgpack
 
-from ...ipc.calls import CallAnswer, CallRefused, Prepare, SaveCache
+from ...ipc.calls import CallAnswer, CallRefused, Prepare, SaveCache, Tenants
 from ...ipc.channels import DETOKENIZER, FRONTEND, Inbox, Sender
 from ...ipc.errors import StartupError
 from ...ipc.lifecycle import Alive, Failed, Joining, Loading, Ready, Role
@@ -68,7 +68,7 @@ class EngineClient:
             _check_system_prompt(len(tokens), model.engine)
             phase = f"computing the system prompt ({len(tokens)} tokens)"
             self.readiness.on_loading(Loading(phase))
-        for answer in await self.calls.ask_all(Prepare(0, tokens)):
+        for answer in await self.calls.ask_all(Prepare(0, tokens, tenants=self._pins.tenants)):
             if isinstance(answer, CallRefused):
                 raise StartupError(f"--system-prompt-file cannot be used: {answer.message}")
         self.schedulers.on_ready(model.engine, time.monotonic())
@@ -94,6 +94,10 @@ class EngineClient:
         """The pins, or the 503 of `model`."""
         self.model()
         return self._pins
+
+    def set_tenants(self, tenants: Tenants) -> None:
+        """Those that have a key, before `prepare` and after each change."""
+        self._pins.set_tenants(tenants)
 
     def tokenizers(self) -> Tokenizers:
         """The tokenizers, or the 503 of `model`."""

@@ -61,7 +61,9 @@ class Outages:
         """Hands the held work to the new worker. Returns what went wrong, if anything."""
         if (replica := self._replicas.get(inbox)) is not None:
             tokens, pins = self._readiness.model.system_prompt, self._pins.records(replica)
-            answer = await self._calls.ask(Prepare(0, tokens, pins), replica)
+            answer = await self._calls.ask(
+                Prepare(0, tokens, pins, tenants=self._pins.tenants), replica
+            )
             if isinstance(answer, CallRefused):
                 return answer.message
             self._calls.resume(replica)

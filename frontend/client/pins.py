@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from itertools import starmap
 from pathlib import Path
 from typing import NamedTuple, TypeVar, get_args
@@ -16,14 +17,21 @@ from ...ipc.calls import (
     CallRefused,
     Done,
     ExportPin,
+    ListOrphans,
     ListPins,
     Pin,
     PinInfo,
     PinList,
     PinLocation,
     Pinned,
+    PinTokens,
+    ReadPin,
+    SetTenants,
+    Tenants,
     Unpin,
+    digest,
 )
+from ..errors import ApiError
 from .calls import SchedulerCalls, expect, uninterrupted
 
 Result = TypeVar("Result")
@@ -32,6 +40,16 @@ Result = TypeVar("Result")
 class PinKey(NamedTuple):
     namespace: str
     name: str
+    tenant: str = ""
+    of_orphans: bool = False  # as in the calls
+
+    @property
+    def identity(self) -> tuple[str, str]:
+        """The same whether its tenant or an operator names it."""
+        return self.namespace if self.of_orphans else digest(self.namespace), self.name
+
+
+_Kept = dict[tuple[str, str], Pinned]
 
 
 class ReplicatedPins:
@@ -39,20 +57,34 @@ class ReplicatedPins:
 
     def __init__(self, calls: SchedulerCalls) -> None:
         self._calls = calls
-        self._locks: WeakValueDictionary[PinKey, asyncio.Lock] = WeakValueDictionary()
+        self.tenants: Tenants | None = None
+        self._telling: set[asyncio.Task[None]] = set()
+        self._locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
         # By replica, since each answers in its own time and may die before another has.
-        self._kept: list[dict[PinKey, Pinned]] = [{} for _ in range(calls.num_replicas)]
+        self._kept: list[_Kept] = [{} for _ in range(calls.num_replicas)]
 
     def records(self, replica: int) -> list[bytes]:
         """What a restarted replica needs to compute its pins again."""
         return [pinned.record for pinned in self._kept[replica].values()]
+
+    def set_tenants(self, tenants: Tenants) -> None:
+        """Tells the replicas in the background. One that starts later is told by its `Prepare`."""
+
+        async def tell() -> None:
+            with suppress(ApiError):  # the server is stopping
+                await self._calls.ask_all(SetTenants(0, tenants))
+
+        if self.tenants is not None:
+            self._telling.add(task := asyncio.create_task(tell()))
+            task.add_done_callback(self._telling.remove)
+        self.tenants = tenants
 
     async def pin(
         self, key: PinKey, source: list[int] | Path, ttl: float | None, user: str
     ) -> tuple[PinInfo, int]:
         """Returns the pin, and how many of its tokens no replica had to compute."""
         origin = str(source) if isinstance(source, Path) else source
-        call = Pin(namespace=key.namespace, name=key.name, source=origin, ttl=ttl, user=user)
+        call = Pin(**key._asdict(), source=origin, ttl=ttl, user=user)
 
         async def pin_all_or_none() -> list[CallAnswer]:
             answers = await self._change_all(key, call)
@@ -65,46 +97,74 @@ class ReplicatedPins:
 
     async def unpin(self, key: PinKey) -> None:
         answers = await self._with_lock(key, lambda: self._unpin_all(key))
-        known = [a for a in answers if not (isinstance(a, CallRefused) and a.reason == "not_found")]
+        known = [a for a in answers if not _is_not_found(a)]
         for answer in known or answers:
             expect(answer, Done)
 
     async def export(self, key: PinKey, path: Path, user: str) -> None:
-        call = ExportPin(namespace=key.namespace, name=key.name, path=str(path), user=user)
+        call = ExportPin(**key._asdict(), path=str(path), user=user)
         answer = await self._with_lock(
             key, lambda: self._calls.ask(call, self._calls.replicas_to_ask[0])
         )
         expect(answer, Done)
 
-    async def describe(self, namespace: str) -> list[PinInfo]:
-        call, copies = ListPins(namespace=namespace), defaultdict(list)
+    async def describe(self, namespace: str, tenant: str) -> list[PinInfo]:
+        listed = await self._list(ListPins(namespace=namespace, tenant=tenant))
+        return [_merge(copies) for copies in listed]
+
+    async def orphans(self) -> list[PinInfo]:
+        """A pin is none if its tenant has shown itself to any one replica."""
+        num_asked = len(self._calls.replicas_to_ask)
+        listed = await self._list(ListOrphans(0))
+        return [_merge(copies) for copies in listed if len(copies) == num_asked]
+
+    async def hand_over(self, orphan: PinInfo, key: PinKey) -> PinInfo:
+        """Its KV is computed afresh, since its former tenant may have imported a forgery."""
+        old = PinKey(orphan.namespace, orphan.name, of_orphans=True)
+
+        async def move() -> PinInfo:
+            answer = await self._calls.ask(ReadPin(**old._asdict()), self._calls.replicas_to_ask[0])
+            ttl = None if orphan.expires_at is None else orphan.expires_at - time.time()
+            pin, _ = await self.pin(key, expect(answer, PinTokens).tokens, ttl, "")
+            await self.unpin(old)
+            return pin
+
+        return await uninterrupted(move())
+
+    async def _list(self, call: ListPins | ListOrphans) -> list[list[PinInfo]]:
+        """Each pin's copies, sorted by namespace and name."""
+        copies = defaultdict(list)
         asked = (self._calls.ask(call, replica) for replica in self._calls.replicas_to_ask)
         for answer in await asyncio.gather(*asked):
             for pin in expect(answer, PinList).pins:
-                copies[pin.name].append(pin)
-        return [_merge(copies[name]) for name in sorted(copies)]
+                copies[pin.namespace, pin.name].append(pin)
+        return [copies[each] for each in sorted(copies)]
 
     async def _unpin_all(self, key: PinKey) -> list[CallAnswer]:
-        return await self._change_all(key, Unpin(namespace=key.namespace, name=key.name))
+        return await self._change_all(key, Unpin(**key._asdict()))
 
     async def _change_all(self, key: PinKey, call: Pin | Unpin) -> list[CallAnswer]:
-        async def change(replica: int, kept: dict[PinKey, Pinned]) -> CallAnswer:
+        async def change(replica: int, kept: _Kept) -> CallAnswer:
             answer = await self._calls.ask(call, replica)
             if isinstance(answer, Pinned):
                 _forget_expired(kept, time.time())
-                kept[key] = answer
-            elif isinstance(call, Unpin):
-                kept.pop(key, None)
+                kept[key.identity] = answer
+            elif isinstance(call, Unpin) and not (key.of_orphans and _is_not_found(answer)):
+                kept.pop(key.identity, None)
             return answer
 
         return await asyncio.gather(*starmap(change, enumerate(self._kept)))
 
     async def _with_lock(self, key: PinKey, work: Callable[[], Awaitable[Result]]) -> Result:
-        async with self._locks.setdefault(key, asyncio.Lock()):
+        async with self._locks.setdefault(key.identity, asyncio.Lock()):
             return await uninterrupted(work())
 
 
-def _forget_expired(kept: dict[PinKey, Pinned], now: float) -> None:
+def _is_not_found(answer: CallAnswer) -> bool:
+    return isinstance(answer, CallRefused) and answer.reason == "not_found"
+
+
+def _forget_expired(kept: _Kept, now: float) -> None:
     for key in [key for key, each in kept.items() if (each.pin.expires_at or now) < now]:
         del kept[key]
 

@@ -5,17 +5,30 @@ import contextlib
 import os
 import secrets
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
+from typing import BinaryIO, TypeVar
 
 from aiohttp import web
 
+from ...ipc.storage import FileThreads, create
+from ..client.calls import uninterrupted
 from ..errors import ApiError
 from .bodies import read_pieces
 from .tenants import Tenant
 
 CHUNK_BYTES = 2**20
 MAX_FILES_PER_TENANT = 2  # at once, which bounds the space that they take
+
+
+Result = TypeVar("Result")
+
+_threads = FileThreads(8, "work on a KV file or a slot file")
+
+
+def on_disk(work: Callable[..., Result], *arguments: object) -> asyncio.Future[Result]:
+    """Does file work on a thread. It raises `OSError` if the disk hangs."""
+    return asyncio.wrap_future(_threads.submit(work, *arguments))
 
 
 class Transfers:
@@ -36,39 +49,49 @@ class Transfers:
         async with self._turns[tenant]:
             path = self._folder / f"stoker-{secrets.token_hex(16)}.part"
             try:
-                await asyncio.to_thread(self._folder.mkdir, 0o700, parents=True, exist_ok=True)
+                await on_disk(lambda: self._folder.mkdir(0o700, parents=True, exist_ok=True))
                 yield path
             except OSError as error:
                 message = f"The server cannot hold the file: {error.strerror}."
                 raise ApiError(507, message, code="no_room") from None
             finally:
-                if os.path.lexists(path):
-                    await asyncio.shield(asyncio.to_thread(_delete, path))
+                with contextlib.suppress(OSError):
+                    await asyncio.shield(on_disk(_delete, path))
 
 
 async def receive_file(http: web.Request, path: Path, max_bytes: int) -> None:
-    # Not on a thread, where a client that left could have the file appear after its deletion.
-    with path.open("xb") as file:
+    # To its end, or a client that left could have the file appear after its deletion.
+    file = await uninterrupted(on_disk(create, path))
+    try:
         async for piece in read_pieces(http, max_bytes, ", which no prompt that fits needs"):
-            await asyncio.to_thread(file.write, piece)
+            await on_disk(file.write, piece)
+        await on_disk(file.flush)
+    finally:
+        _threads.submit(file.close)
 
 
 async def send_file(http: web.Request, path: Path) -> web.StreamResponse:
     """And deletes it. No wait follows the last byte, in which the client could seem to give up."""
-    file = path.open("rb")
+    file, size = await on_disk(_take, path)
     response = web.StreamResponse(headers={"Content-Type": "application/octet-stream"})
     try:
-        path.unlink()  # at once, while it is open; closing is what takes time
-        response.content_length = size = os.fstat(file.fileno()).st_size
+        response.content_length = size
         await response.prepare(http)
         for _ in range(0, size, CHUNK_BYTES):
-            await response.write(await asyncio.to_thread(file.read, CHUNK_BYTES))
+            await response.write(await on_disk(file.read, CHUNK_BYTES))
     except OSError:  # too late for a status: the client sees that bytes are missing
         if http.transport is not None:
             http.transport.abort()
     finally:
-        asyncio.get_running_loop().run_in_executor(None, file.close)
+        _threads.submit(file.close)
     return response
+
+
+def _take(path: Path) -> tuple[BinaryIO, int]:
+    """Deletes it at once, while it is open; closing is what takes time."""
+    file = path.open("rb")
+    _delete(path)
+    return file, os.fstat(file.fileno()).st_size
 
 
 def _delete(path: Path) -> None:

@@ -7,9 +7,9 @@ from pathlib import Path
 from msgspec import msgpack
 
 from ....ipc import calls
+from ....ipc.calls import digest
 from ....ipc.sequences import EngineInfo
-from ...tasks import wait
-from ..keys import SYSTEM, digest
+from ..keys import SYSTEM
 from ..owner import Owner
 from ..prefix_cache import PrefixCache
 from ..tier import BlockMatch
@@ -38,19 +38,26 @@ class CallHandler:
                     if call.system_prompt:
                         self._check_length(SYSTEM, call.system_prompt, "the system prompt")
                     records = [msgpack.decode(pin, type=PinRecord) for pin in call.pins]
-                    await self.placer.prepare(call.system_prompt, records)
+                    await self.placer.prepare(call.system_prompt, records, call.tenants)
+                case calls.SetTenants():
+                    self.pins.set_tenants(call.tenants)
                 case calls.Pin():
                     return await self._pin(call)
                 case calls.Unpin():
                     await self._unpin(call)
                 case calls.ListPins():
-                    pins = map(self._describe, self.pins.in_namespace(digest(call.namespace)))
-                    return calls.PinList(call.id, sorted(pins, key=lambda pin: pin.name))
+                    namespace = self._enter(call)
+                    return await self._list(call.id, lambda: self.pins.in_namespace(namespace))
+                case calls.ListOrphans():
+                    every = self.pins.by_name.values()
+                    return await self._list(call.id, lambda: [p for p in every if p.tenant is None])
+                case calls.ReadPin():
+                    return calls.PinTokens(call.id, self._find(call).record.tokens)
                 case calls.ExportPin():
                     record = self._find(call).record
                     await self._export(record.namespace, record.tokens, call)
                 case calls.ExportTokens():
-                    await self._export(digest(call.namespace), call.tokens, call)
+                    await self._export(self._enter(call), call.tokens, call)
                 case calls.ImportKv():
                     return await self._import_kv(call)
                 case calls.SaveCache():
@@ -60,8 +67,22 @@ class CallHandler:
             return calls.CallRefused(call.id, error.reason, str(error))
         return calls.Done(call.id)
 
+    def _enter(self, call: calls.InNamespace) -> str:
+        """The digest of the call's namespace."""
+        if call.of_orphans:
+            return call.namespace
+        namespace = digest(call.namespace)
+        self.pins.claim(namespace, call.tenant)
+        return namespace
+
+    async def _list(
+        self, id: calls.CallId, select: Callable[[], list[PinnedPrefix]]
+    ) -> calls.PinList:
+        await self.placer.check(list(select()))
+        return calls.PinList(id, sorted(map(self._describe, select()), key=lambda pin: pin.name))
+
     async def _pin(self, call: calls.Pin) -> calls.Pinned:
-        now, namespace = self.clock(), digest(call.namespace)
+        now, namespace = self.clock(), self._enter(call)
         if isinstance(call.source, str):
             tokens, imported = await self._open(Path(call.source))
         else:
@@ -73,13 +94,14 @@ class CallHandler:
             tokens=tokens,
             created_at=now,
             expires_at=None if call.ttl is None else now + call.ttl,
+            tenant=call.tenant,
         )
         pin = PinnedPrefix(record)
         num_cached = await self.placer.pin(pin, Owner(call.tenant, call.user), imported)
         return calls.Pinned(call.id, self._describe(pin), num_cached, msgpack.encode(record))
 
     async def _import_kv(self, call: calls.ImportKv) -> calls.Imported:
-        namespace = digest(call.namespace)
+        namespace = self._enter(call)
         tokens, imported = await self._open(Path(call.path))
         self._check_length(namespace, tokens, "the file")
         lease, _ = await self.placer.compute(
@@ -89,14 +111,14 @@ class CallHandler:
         return calls.Imported(call.id, tokens)
 
     async def _unpin(self, call: calls.Unpin) -> None:
+        self.placer.remove(pin := self._find(call))
         try:
-            if erasing := self.placer.unpin(self._find(call)):
-                await wait(erasing)
+            await self.placer.erase(pin)
         except OSError as error:
             raise CallRefusedError(
                 "failed",
-                "the prompt is unpinned, but will return at the next start, since its record "
-                f"cannot be deleted: {reason_of(error)}",
+                "the prompt is unpinned, but will return at the next start unless its files "
+                f"can be deleted by then: {reason_of(error)}",
             ) from None
 
     async def _open(self, path: Path) -> tuple[list[int], list[BlockMatch]]:
@@ -129,8 +151,9 @@ class CallHandler:
             raise CallRefusedError("failed", "this back end cannot export or import KV")
         return self.transfer
 
-    def _find(self, call: calls.Unpin | calls.ExportPin) -> PinnedPrefix:
-        if pin := self.pins.by_name.get((digest(call.namespace), call.name)):
+    def _find(self, call: calls.Unpin | calls.ExportPin | calls.ReadPin) -> PinnedPrefix:
+        pin = self.pins.by_name.get((self._enter(call), call.name))
+        if pin and (pin.tenant is None or not call.of_orphans):
             return pin
         raise CallRefusedError("not_found", f"no prompt is pinned as {call.name!r}")
 
@@ -164,4 +187,6 @@ class CallHandler:
             hits=pin.hits,
             created_at=record.created_at,
             expires_at=record.expires_at,
+            namespace=record.namespace,
+            tenant=record.tenant,
         )

@@ -1,25 +1,31 @@
-"""The list of pins, with their hits, their expiry and their share of the pool."""
+"""The list of pins, with their hits, their expiry and their tenants' shares."""
 
 from bisect import bisect_left, bisect_right, insort
-from collections import OrderedDict
+from collections import Counter
 from dataclasses import dataclass, field
 
-from ....ipc.calls import PinLocation
+from msgspec.structs import replace
+
+from ....fairness.shares import Shares
+from ....ipc.calls import PinLocation, Tenants
 from ....ipc.sequences import SequenceId
 from ..keys import TOKEN_BYTES, Key, key_of, num_common_tokens, pack
 from ..lease import Lease, PrefixMatch
 from ..prefix_cache import PrefixCache
 from ..tiers.disk.index import DiskBlock
 from ..tiers.disk.records import PinRecord
+from .room import Room, TenantId, is_due
 
 
 @dataclass(slots=True, eq=False)
 class PinnedPrefix:
     record: PinRecord
     key: Key = field(init=False)  # its tokens, packed
+    tenant: TenantId = None  # None while it is an orphan
     lease: Lease | None = None  # while it is held in the pool
     blocks: list[DiskBlock] = field(default_factory=list)  # pinned on disk: all its KV, or none
     recorded: bool = False  # its record is on disk
+    is_record_stale: bool = False  # the one on disk lacks its tenant
     hits: int = 0
 
     def __post_init__(self) -> None:
@@ -43,10 +49,18 @@ class PinRegistry:
         self.by_name: dict[tuple[str, str], PinnedPrefix] = {}  # by namespace and name
         self.needs_refill = False  # a pin that is out of a tier may now have a place there
         self.may_be_unwritten = False  # so that refill must see to the disk too
-        self.num_tokens = 0  # of all pins, counting what they share each time
+        self.lacks_disk_room = False  # some pin waits for it
+        # Orphans count in neither. What pins have in common counts each time.
+        self.names: Shares[TenantId] = Shares()
+        self.tokens: Shares[TenantId] = Shares()
+        self.in_pool: Room[PinnedPrefix] = Room()  # in pages
+        self.on_disk: Room[PinnedPrefix] = Room()  # in bytes
+        self._num_holders: Counter[tuple[TenantId, DiskBlock]] = Counter()
+        self._tenants: Tenants | None = None
+        self._with_keys: set[str] = set()
+        self._num_orphans: Counter[str] = Counter()  # by namespace
         self._cache, self._pool = cache, cache.pool
         self._by_tokens: dict[str, list[PinnedPrefix]] = {}  # by namespace, sorted by key
-        self._resident: OrderedDict[PinnedPrefix, None] = OrderedDict()  # least recently hit first
         self._expiries: list[tuple[float, str, str]] = []  # sorted
         self._displacers: set[SequenceId] = set()  # those to which a pin has given way
 
@@ -83,10 +97,43 @@ class PinRegistry:
         """It may have been unpinned or replaced while a task was waiting."""
         return self.with_same_name(pin) is pin
 
+    def tenant_of(self, record: PinRecord) -> TenantId:
+        if self._tenants is None or record.tenant in self._with_keys:
+            return record.tenant
+        return self._tenants.get(record.namespace)
+
+    def set_tenants(self, tenants: Tenants) -> None:
+        self._tenants, self._with_keys = tenants, set(tenants.values())
+        for pin in self.by_name.values():
+            self._reassign(pin)
+
+    def claim(self, namespace: str, tenant: str) -> None:
+        """The tenant has used the namespace, which shows that the orphans in it are its own."""
+        if namespace in self._num_orphans and (self._tenants is None or tenant in self._with_keys):
+            for pin in self._by_tokens[namespace]:
+                if pin.record.tenant != tenant:
+                    pin.record, pin.is_record_stale = replace(pin.record, tenant=tenant), True
+                self._reassign(pin)
+
+    def num_shared(self, record: PinRecord) -> int:
+        """The most leading tokens that a listed pin has in common with an unlisted one."""
+        pins, key = self.in_namespace(record.namespace), pack(record.tokens)
+        middle = bisect_left(pins, key, key=key_of)
+        nearest = pins[max(middle - 1, 0) : middle + 1]
+        return max((num_common_tokens(pin.key, key) for pin in nearest), default=0)
+
+    def set_blocks(self, pin: PinnedPrefix, blocks: list[DiskBlock]) -> list[DiskBlock]:
+        """Of a listed pin. Returns those that it had, for the caller to unpin."""
+        self._count_blocks(pin, -1)
+        blocks, pin.blocks = pin.blocks, blocks
+        self._count_blocks(pin, 1)
+        return blocks
+
     def add(self, pin: PinnedPrefix) -> None:
         record = pin.record
         self.by_name[record.namespace, record.name] = pin
-        self.num_tokens += len(record.tokens)
+        pin.tenant = self.tenant_of(record)
+        self._count(pin, 1)
         insort(self._by_tokens.setdefault(record.namespace, []), pin, key=key_of)
         if record.expires_at is not None:
             insort(self._expiries, (record.expires_at, record.namespace, record.name))
@@ -94,7 +141,7 @@ class PinRegistry:
     def remove(self, pin: PinnedPrefix) -> None:
         record = pin.record
         del self.by_name[record.namespace, record.name]
-        self.num_tokens -= len(record.tokens)
+        self._count(pin, -1)
         pins = self._by_tokens[record.namespace]
         del pins[pins.index(pin, bisect_left(pins, pin.key, key=key_of))]
         if not pins:
@@ -104,6 +151,8 @@ class PinRegistry:
         if pin.lease:
             self._release(pin)
             self.needs_refill = True
+        if pin.blocks and self.lacks_disk_room:
+            self.note_unwritten()
 
     def count_hits(self, namespace: str, prompt: list[int]) -> None:
         if not (pins := self._by_tokens.get(namespace)):
@@ -116,33 +165,46 @@ class PinRegistry:
             if key.startswith(pin.key):
                 pin.hits += 1
                 if pin.lease:
-                    self._resident.move_to_end(pin)
+                    self.in_pool.touch(pin.tenant, pin)
             else:
                 key = key[: num_common_tokens(key, pin.key) * TOKEN_BYTES]
 
     def may_fit(self, pin: PinnedPrefix) -> bool:
-        """Whether the share has room for a pin, in place of any of its name."""
+        """Whether its tenant's share has room for a pin, in place of any of its name."""
         tokens = pin.record.tokens
         match = self._cache.match(pin.record.namespace, tokens, len(tokens))
-        return (
-            self.num_pages - self._num_freed_by(pin, match) + match.num_unpinned <= self.max_pages
-        )
+        return self._is_due(pin, match.num_unpinned - self._num_freed_by(pin, match))
 
     def hold(self, pin: PinnedPrefix, lease: Lease) -> bool:
-        """Keep the lease if the share has room once `pin` replaces any of its name, or end it."""
+        """Keep the lease if the share has room once `pin` replaces any of its name, or end it.
+
+        Where other tenants have borrowed that room, their least recently hit pins give way.
+        """
+        num_before = self._pool.num_pinned
         self._cache.pin(lease)
-        if self.num_pages - self._num_freed_by(pin) > self.max_pages:
-            self._cache.unpin(lease)
+        pin.lease, num_freed = lease, self._num_freed_by(pin)
+        self.in_pool.enter(pin.tenant, pin, self._pool.num_pinned - num_before)
+        if not self._is_due(pin, -num_freed):
+            self._release(pin)
             return False
-        pin.lease = lease
-        self._resident[pin] = None
+        lenders = self.in_pool.lenders(pin.tenant, -num_freed)
+        while self.num_pages - num_freed > self.max_pages:
+            victim = self.in_pool.stalest(next(lenders))
+            assert victim is not None
+            self._release(victim)
+            # Smaller pins may fit in what is left. A refill that asked for another might not end.
+            self.needs_refill |= not self.is_listed(pin)
         return True
 
-    def release_pin_for(self, sequence: SequenceId) -> bool:
-        """Release a pin's pages until a sequence has finished. False if no pin holds any."""
-        if not self._resident:
+    def release_pin_for(self, sequence: SequenceId, tenant: str) -> bool:
+        """Release a pin's pages until a sequence has finished. False if no pin holds any.
+
+        Its own tenant's go first, and then those of whoever holds most.
+        """
+        heaviest = next(self.in_pool.shares.heaviest_first(), None)
+        if not (pin := self.in_pool.stalest(tenant) or self.in_pool.stalest(heaviest)):
             return False
-        self._release(next(iter(self._resident)))
+        self._release(pin)
         self._displacers.add(sequence)
         return True
 
@@ -161,6 +223,45 @@ class PinRegistry:
 
     def _release(self, pin: PinnedPrefix) -> None:
         assert pin.lease is not None
+        num_before = self._pool.num_pinned
         self._cache.unpin(pin.lease)
         pin.lease = None
-        del self._resident[pin]
+        self.in_pool.leave(pin.tenant, pin, num_before - self._pool.num_pinned)
+
+    def _is_due(self, pin: PinnedPrefix, num_more: int) -> bool:
+        shortage = self.num_pages + num_more - self.max_pages
+        return is_due(self.in_pool.shares, pin.tenant, num_more, shortage)
+
+    def _reassign(self, pin: PinnedPrefix) -> None:
+        if (tenant := self.tenant_of(pin.record)) != pin.tenant:
+            if pin.lease:
+                self._release(pin)
+            self._count(pin, -1)
+            pin.tenant = tenant
+            self._count(pin, 1)
+            self.note_unwritten()
+
+    def _count(self, pin: PinnedPrefix, sign: int) -> None:
+        self._count_blocks(pin, sign)
+        if pin.tenant is not None:
+            self.names.add(pin.tenant, sign)
+            self.tokens.add(pin.tenant, sign * len(pin.record.tokens))
+            return
+        namespace = pin.record.namespace
+        self._num_orphans[namespace] += sign
+        if not self._num_orphans[namespace]:
+            del self._num_orphans[namespace]
+
+    def _count_blocks(self, pin: PinnedPrefix, sign: int) -> None:
+        """A block counts once for each tenant, however many of its pins hold it."""
+        if not pin.blocks:
+            return
+        num_bytes, holders = 0, self._num_holders
+        for block in pin.blocks:
+            held = pin.tenant, block
+            holders[held] += sign
+            if holders[held] == (sign > 0):
+                num_bytes += block.num_bytes
+            if not holders[held]:
+                del holders[held]
+        (self.on_disk.enter if sign > 0 else self.on_disk.leave)(pin.tenant, pin, num_bytes)

@@ -8,11 +8,12 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from ....ipc.calls import Done, ExportTokens, Imported, ImportKv
+from ....ipc.storage import note_progress, private
 from ...client.calls import SchedulerCalls, expect, uninterrupted
 from ...client.request import Caller
 from ...errors import ApiError
 from ...http.tenants import Tenant
-from ...http.transfers import Transfers
+from ...http.transfers import Transfers, on_disk
 
 MAX_NAME_BYTES = 255
 FORBIDDEN = frozenset('/\\:*?"<>|')
@@ -36,19 +37,30 @@ class SlotFiles:
 
         async def write() -> int:
             if tokens:
-                namespace, user = caller.namespace, caller.user
-                export = ExportTokens(namespace=namespace, tokens=tokens, path=str(part), user=user)
+                export = ExportTokens(
+                    namespace=caller.namespace,
+                    tenant=caller.tenant,
+                    user=caller.user,
+                    tokens=tokens,
+                    path=str(part),
+                )
                 expect(await self._calls.ask(export, replica), Done)
-            return await asyncio.to_thread(_publish, part, path)
+            return await on_disk(_publish, part, path)
 
         async with self._lock(path), self.unfinished.file(Tenant(caller.tenant)) as part:
             return await uninterrupted(write())
 
     async def restore(self, caller: Caller, path: Path) -> tuple[list[int], int]:
         """Returns its tokens and its size. Every replica reads it, so any can go on from it."""
-        call = ImportKv(namespace=caller.namespace, path=str(path), user=caller.user)
+        call = ImportKv(
+            namespace=caller.namespace, tenant=caller.tenant, user=caller.user, path=str(path)
+        )
         async with self._lock(path):
-            if not (size := await asyncio.to_thread(_inspect, path)):
+            try:
+                size = await on_disk(_inspect, path)
+            except OSError as error:
+                raise ApiError(500, f"The server cannot read the file: {error.strerror}.") from None
+            if not size:
                 return [], 0
             answers = await uninterrupted(self._calls.ask_all(call))
         imported = [expect(answer, Imported) for answer in answers]
@@ -69,10 +81,11 @@ def _check_name(name: str) -> None:
 
 
 def _publish(part: Path, path: Path) -> int:
-    with part.open("ab") as file:
+    with open(part, "ab", opener=private) as file:
         os.fsync(file.fileno())
         size = file.tell()
     path.parent.mkdir(0o700, exist_ok=True)
+    note_progress()  # or a save that hung could replace a later one
     part.replace(path)
     return size
 
@@ -87,8 +100,6 @@ def _inspect(path: Path) -> int:
             magic = file.read(4)
     except FileNotFoundError:
         raise ApiError.invalid("filename", f"no slot was saved as {path.name!r}") from None
-    except OSError as error:
-        raise ApiError(500, f"The server cannot read the file: {error.strerror}.") from None
     if magic in LLAMA_CPP_MAGICS:
         problem = "llama.cpp saved it, in a format of its own; send the prompt and save it again"
         raise ApiError.invalid("filename", problem)

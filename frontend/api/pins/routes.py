@@ -73,8 +73,8 @@ class PinsApi(Api):
 
     async def describe(self, http: web.Request) -> web.Response:
         caller = parse_caller(read_query(http), tenant_of(http))
-        pins = await self._client.pins().describe(caller.namespace)
-        return json_response({"object": "list", "data": [_describe(pin) for pin in pins]})
+        pins = await self._client.pins().describe(caller.namespace, caller.tenant)
+        return json_response({"object": "list", "data": [describe_pin(pin) for pin in pins]})
 
     async def delete(self, http: web.Request) -> web.Response:
         _, key = _address(http)
@@ -106,7 +106,7 @@ def _key(caller: Caller, fields: Json) -> PinKey:
     name = convert(fields, _Named).name
     if name in (".", ".."):
         raise ApiError.invalid("name", "clients drop it from a URL, so it could not be deleted")
-    return PinKey(caller.namespace, name)
+    return PinKey(caller.namespace, name, caller.tenant)
 
 
 def _parse_source(fields: Json) -> Chat | str | list[int]:
@@ -126,10 +126,10 @@ def _parse_source(fields: Json) -> Chat | str | list[int]:
 
 
 def _pinned(pin: PinInfo, num_cached_tokens: int) -> web.Response:
-    return json_response(_describe(pin) | {"cached_tokens": num_cached_tokens})
+    return json_response(describe_pin(pin) | {"cached_tokens": num_cached_tokens})
 
 
-def _describe(pin: PinInfo) -> Json:
+def describe_pin(pin: PinInfo) -> Json:
     return {
         "object": "prompt",
         "name": pin.name,

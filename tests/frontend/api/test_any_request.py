@@ -98,7 +98,7 @@ def check_answer(status, kind, content):
 
 def test_every_route_that_takes_a_body_has_good_ones_to_start_from(server):
     taking = {path for method, path in ROUTES if method not in ("GET", "DELETE")}
-    assert taking == {*BODIES, KV, NAMES_NO_RESPONSE}
+    assert taking == {*BODIES, KV, NAMES_NO_RESPONSE, "/v1/orphans/{namespace}"}
     for path, bodies in BODIES.items():
         for body in bodies:
             server.post(path.replace("{id}", "0?action=save"), body)

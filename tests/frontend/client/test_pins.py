@@ -87,7 +87,7 @@ def test_a_name_stays_taken_until_the_call_of_a_client_that_left_is_answered():
 
 def test_listed_pins_are_merged_by_name():
     async def scenario(pins, answer, _):
-        task = asyncio.create_task(pins.describe("mine"))
+        task = asyncio.create_task(pins.describe("mine", ""))
         near, far = info("memory", 2), info("disk", 3)
         await answer(lambda id: PinList(id, [near]), lambda id: PinList(id, [far]))
         assert await task == [info("disk", 5)]

@@ -47,11 +47,7 @@ def test_the_limit_holds_however_the_file_is_sent(tmp_path):
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs Linux's /dev/full")
 def test_a_full_disk_is_the_reason_given(tmp_path):
-    class OnFullDisk:
-        def open(self, _):
-            return Path("/dev/full").open("wb")
-
-    status, message = upload(tmp_path, OnFullDisk(), data=bytes(LIMIT))
+    status, message = upload(tmp_path, Path("/dev/full"), data=bytes(LIMIT))
     assert status == 507
     assert "No space left" in message
 

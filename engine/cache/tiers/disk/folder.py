@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from .....ipc.errors import StartupError
+from .....ipc.storage import FileThreads, create, note_progress, private
 from . import records
 from .identity import KvIdentity
 from .index import DiskBlock
@@ -27,11 +28,18 @@ _MODEL = re.compile(r"[0-9a-f]{16}")
 _REPLICA = re.compile(r"replica-([0-9]+)")
 
 
-def lock(top: Path, replica: int) -> BinaryIO:
+def lock(top: Path, replica: int, may_be_read_only: bool = False) -> BinaryIO:
     """Claim a replica's part of the folder until the file is closed or the process ends."""
+    path = top / f"replica-{replica}.lock"
     try:
-        top.mkdir(0o700, parents=True, exist_ok=True)
-        file = (top / f"replica-{replica}.lock").open("ab")
+        file: BinaryIO
+        try:
+            top.mkdir(0o700, parents=True, exist_ok=True)
+            file = open(path, "ab", opener=private)  # noqa: SIM115
+        except OSError:
+            if not (may_be_read_only and path.exists()):
+                raise
+            file = path.open("rb")
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:
@@ -44,6 +52,15 @@ def lock(top: Path, replica: int) -> BinaryIO:
     except OSError as error:
         raise StartupError(f"cannot use --cache-dir {top}: {reason_of(error)}") from None
     return file
+
+
+def lock_again(top: Path, replica: int) -> BinaryIO | None:
+    """For a scheduler that takes another's place. None if it must do without the folder."""
+    try:
+        return FileThreads(1, "opening --cache-dir").submit(lock, top, replica, True).result()
+    except (StartupError, OSError) as error:
+        log.warning("WARNING: the scheduler goes on without a cache on disk: %s", reason_of(error))
+        return None
 
 
 def reason_of(error: Exception) -> str:
@@ -71,6 +88,7 @@ class CacheFolder:
         found = []
         for path in _named(self.path, _BLOCK):
             try:
+                _check_is_file(path)
                 file = KvFile(path, self.identity)
                 block = DiskBlock(file.start, "stored", file.prefix, file.key, file.num_bytes)
                 block.used_at = path.stat().st_mtime_ns
@@ -91,7 +109,12 @@ class CacheFolder:
         return 0
 
     def missing(self, blocks: list[DiskBlock]) -> list[DiskBlock]:
-        return [block for block in blocks if not os.access(self.path / block.file_name, os.R_OK)]
+        return [block for block in blocks if _is_missing(self.path / block.file_name)]
+
+    def missing_records(self, pins: list[PinRecord]) -> set[str]:
+        """Their files' names. Only the replica that writes them can tell."""
+        names = (record.file_name for record in pins if self._is_first)
+        return {name for name in names if _is_missing(self._pins / name)}
 
     def write(self, block: DiskBlock, kv: memoryview) -> None:
         path = self.path / block.file_name
@@ -108,6 +131,7 @@ class CacheFolder:
     def touch(self, blocks: list[DiskBlock]) -> None:
         """Carry the order of use over to the next start."""
         for block in blocks:
+            note_progress()
             with suppress(OSError):
                 os.utime(self.path / block.file_name, ns=(block.used_at, block.used_at))
 
@@ -118,7 +142,7 @@ class CacheFolder:
             _sync(folder)
 
     def delete(self, block: DiskBlock) -> None:
-        _delete(self.path / block.file_name)
+        (self.path / block.file_name).unlink(missing_ok=True)
 
     def read_records(self) -> list[PinRecord]:
         """The first time, also those of the model that an earlier release ran in its place."""
@@ -160,6 +184,7 @@ class CacheFolder:
         found = {}
         for path in _named(folder, _RECORD):
             try:
+                _check_is_file(path)
                 record = records.decode(path.read_bytes())
                 if record.file_name != path.name:
                     raise UnusableError("it records another pin than its name says")
@@ -191,7 +216,7 @@ class CacheFolder:
         try:
             for record in pins:
                 self.write_record(record)
-            self._carried_over.touch()  # or a pin that is deleted would come back
+            self._carried_over.touch(0o600)  # or a pin that is deleted would come back
             _sync(self._carried_over.parent)
         except OSError as error:
             log.warning("WARNING: cannot copy the pins in %s: %s", former, reason_of(error))
@@ -216,6 +241,17 @@ def warn_unusable(path: Path, error: Exception) -> None:
     )
 
 
+def _check_is_file(path: Path) -> None:
+    """Opening a pipe would never return."""
+    if not path.is_file():
+        raise OSError("it is not a file")
+
+
+def _is_missing(path: Path) -> bool:
+    note_progress()
+    return not os.access(path, os.R_OK)
+
+
 def _named(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
     try:
         return [path for path in folder.iterdir() if pattern.fullmatch(path.name)]
@@ -230,8 +266,9 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
     try:
         path.parent.parent.mkdir(0o700, parents=True, exist_ok=True)
         path.parent.mkdir(0o700, exist_ok=True)
-        with unfinished.open("wb") as file:
+        with create(unfinished) as file:
             yield file
+        note_progress()  # or a write that hung could bring back what has been deleted since
         unfinished.replace(path)
     except BaseException:
         _delete(unfinished)
@@ -244,6 +281,7 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+    note_progress()
 
 
 def _delete(path: Path) -> None:

@@ -8,6 +8,7 @@ from hashlib import sha256
 import numpy as np
 from ml_dtypes import bfloat16
 
+from .....ipc.storage import untimed
 from ...spec import KvLayout
 
 DTYPES = {"BF16": np.dtype(bfloat16), "F32": np.dtype(np.float32)}  # by their safetensors names
@@ -29,14 +30,17 @@ class KvIdentity:
     @cached_property
     def fingerprint(self) -> dict[str, str]:
         """The first use reads all the weights."""
-        fingerprint = self.identify()
+        with untimed():
+            fingerprint = self.identify()
         self.identify = fingerprint.copy  # which lets go of the mapped weights
         return fingerprint
 
     @cached_property
     def former(self) -> "KvIdentity | None":
         """The model that an earlier release ran in this one's place. Only its tokens are of use."""
-        fingerprint = self.fingerprint | self.identify_former()
+        with untimed():
+            parts = self.identify_former()
+        fingerprint = self.fingerprint | parts
         if fingerprint == self.fingerprint:
             return None
         return replace(self, identify=fingerprint.copy, identify_former=dict)

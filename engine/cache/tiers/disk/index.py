@@ -82,6 +82,14 @@ class DiskIndex:
         block, count = self.closest(wanted)
         return block if count == wanted.num_tokens else None
 
+    def alike(self, wanted: DiskBlock) -> list[DiskBlock]:
+        """Those that begin with all of `wanted`, or are a beginning of it."""
+        return [
+            block
+            for block in self._siblings.get(wanted.prefix, [])
+            if block.key.startswith(wanted.key) or wanted.key.startswith(block.key)
+        ]
+
     def superseded(self, block: DiskBlock) -> DiskBlock | None:
         """The block that `block` has made needless, by holding all that it does and more."""
         siblings = self._siblings[block.prefix]

@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
+from .....ipc.storage import note_progress
 from .identity import DTYPES, KvIdentity, canonical
 
 FORMAT = "stoker-kv"
@@ -154,6 +155,7 @@ class KvFile:
     def verify(self) -> None:
         for index in range(len(self._checksums)):
             _check_finite(self.read(index), self._identity.dtype)
+            note_progress()
 
 
 def _read_header(file: BinaryIO) -> _Header:

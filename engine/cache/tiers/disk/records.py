@@ -19,6 +19,7 @@ class PinRecord(Struct, frozen=True, kw_only=True):
     tokens: list[int]
     created_at: float
     expires_at: float | None
+    tenant: str | None = None  # its id; the first release wrote none
 
     @property
     def file_name(self) -> str:

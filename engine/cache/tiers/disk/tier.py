@@ -2,11 +2,13 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Executor, Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+from .....ipc.storage import SECONDS_OF_REST, DiskHungError, FileThreads
 from ....step import PageId
 from ....tasks import TaskLoop, wait
 from ...keys import TOKEN_BYTES, pack
@@ -33,8 +35,8 @@ class DiskOptions:
     max_bytes: int
     block_tokens: int = BLOCK_TOKENS  # a multiple of the page size, at most `SPAN_TOKENS`
     # One writer, so that what is done to a file is done in order.
-    writer: Executor = field(default_factory=lambda: ThreadPoolExecutor(1, "disk-write"))
-    readers: Executor = field(default_factory=lambda: ThreadPoolExecutor(2, "disk-read"))
+    writer: Executor = field(default_factory=lambda: FileThreads(1, "writing to --cache-dir"))
+    readers: Executor = field(default_factory=lambda: FileThreads(2, "reading --cache-dir"))
 
 
 class DiskTier:
@@ -51,6 +53,9 @@ class DiskTier:
         self._writes: dict[DiskBlock, Future[None]] = {}  # of the pending blocks
         self._quiet_until = self._measured_until = 0.0
         self._failed_at: float | None = None
+        self._has_hung = False  # a write, since `retry` last found the disk answering
+        self._unread_until = 0.0
+        self._unerased: dict[str, Callable[[], None]] = {}  # what deletes each file, by its name
         for block in self._folder.scan():
             self.index.add(block)
         self._set_target(self._folder.free_bytes())
@@ -71,6 +76,8 @@ class DiskTier:
             self._tasks.spawn(self._measure_volume())
 
     def find(self, namespace: str, tokens: list[int], position: int) -> list[BlockMatch]:
+        if time.monotonic() < self._unread_until:
+            return []
         found = []
         for wanted in split(namespace, pack(tokens), self.block_tokens, position):
             block, count = self.index.closest(wanted)
@@ -80,12 +87,20 @@ class DiskTier:
         return [BlockMatch(block, end, partial(self._read, block)) for block, end in found]
 
     def has_room_to_pin(self, namespace: str, tokens: list[int]) -> bool:
-        num_bytes = self.index.num_pinned_bytes
+        return self.num_bytes_to_pin(namespace, tokens) <= self.num_unpinned_bytes
+
+    @property
+    def num_unpinned_bytes(self) -> int:
+        return self.index.max_bytes - self.index.num_pinned_bytes
+
+    def num_bytes_to_pin(self, namespace: str, tokens: list[int]) -> int:
+        """Beyond those that are pinned already."""
+        num_bytes = 0
         for wanted in split(namespace, pack(tokens), self.block_tokens):
             block = self.index.covering(wanted)
             if not (block and block.num_pins):
                 num_bytes += block.num_bytes if block else self._size_of(wanted)
-        return num_bytes <= self.index.max_bytes
+        return num_bytes
 
     def pin_found(self, namespace: str, tokens: list[int]) -> list[DiskBlock]:
         """Pin the blocks of `tokens`. Any that is missing is returned in the state "gone"."""
@@ -122,8 +137,24 @@ class DiskTier:
     async def check(self, blocks: list[DiskBlock]) -> None:
         """Mark as gone those whose files have been deleted by someone else."""
         stored = [block for block in blocks if block.state == "stored"]
-        for block in await wait(self._disk.writer.submit(self._folder.missing, stored)):
-            self._lose(block)
+        with suppress(DiskHungError):
+            for block in await wait(self._disk.readers.submit(self._folder.missing, stored)):
+                self._lose(block)
+
+    async def missing_records(self, records: list[PinRecord]) -> set[str]:
+        """The names of the files that someone else has deleted."""
+        with suppress(DiskHungError):
+            return await wait(self._disk.readers.submit(self._folder.missing_records, records))
+        return set()
+
+    async def retry(self) -> None:
+        """Make up for what a disk that hung, or could not be written, has left undone."""
+        with suppress(OSError):
+            await wait(self._disk.writer.submit(self._folder.free_bytes))
+            if self._has_hung:
+                self._has_hung = False
+                self.on_pin_damaged()
+            await self._erase(dict(self._unerased))
 
     def unpin(self, blocks: list[DiskBlock]) -> None:
         for block in reversed(blocks):
@@ -131,10 +162,40 @@ class DiskTier:
         self._trim()
 
     async def record(self, record: PinRecord) -> bool:
+        self._unerased.pop(record.file_name, None)
         return await self._attempt(self._disk.writer.submit(self._folder.write_record, record))
 
-    def erase(self, record: PinRecord) -> Future[None]:
-        return self._disk.writer.submit(self._folder.delete_record, record)
+    async def erase_record(self, record: PinRecord) -> None:
+        """This and `erase_tokens` raise `OSError`, and then leave the work to `retry`."""
+        await self._erase({record.file_name: partial(self._folder.delete_record, record)})
+
+    async def erase_tokens(
+        self, namespace: str, tokens: list[int], num_kept: Callable[[], int]
+    ) -> None:
+        """Delete the blocks that hold `tokens`, other than the first so many that pins still need.
+
+        A shorter pin that had made do with one of them is written again.
+        """
+        await self._flush()
+        end, files = num_kept(), {}
+        if end == len(tokens):
+            return
+        for wanted in split(namespace, pack(tokens), self.block_tokens, end):
+            for block in self.index.alike(wanted):
+                if block.state == "stored" and block.start + block.num_tokens > end:
+                    files[block.file_name] = partial(self._folder.delete, block)
+                    self.index.remove(block)
+                    if block.num_pins:
+                        self.on_pin_damaged()
+        await self._erase(files)
+
+    async def _erase(self, files: Mapping[str, Callable[[], None]]) -> None:
+        self._unerased |= files
+        deletions = {name: self._disk.writer.submit(delete) for name, delete in files.items()}
+        for name, deletion in deletions.items():
+            await wait(deletion)
+            if self._unerased.get(name) is files[name]:
+                del self._unerased[name]
 
     async def save_cache(self, list_spills: Callable[[], Iterable[Spill]]) -> bool:
         """The most valuable go first, since time or room may run out. False if a write failed."""
@@ -147,8 +208,12 @@ class DiskTier:
             if not self.index.covering(wanted):
                 self._write(wanted, pages, now - age)
         await self._flush()
-        await wait(self._disk.writer.submit(lambda: None))  # for the deletions
+        await self._attempt(self._disk.writer.submit(lambda: None))  # for the deletions
         return self._failed_at is None
+
+    @property
+    def has_unerased(self) -> bool:
+        return bool(self._unerased)
 
     def _trim(self) -> None:
         while block := self.index.victim(time.time_ns()):
@@ -160,7 +225,8 @@ class DiskTier:
         return block
 
     async def _measure_volume(self) -> None:
-        self._set_target(await wait(self._disk.writer.submit(self._folder.free_bytes)))
+        with suppress(DiskHungError):
+            self._set_target(await wait(self._disk.writer.submit(self._folder.free_bytes)))
         self._trim()
 
     def _set_target(self, num_free_bytes: int) -> None:
@@ -176,6 +242,7 @@ class DiskTier:
             return False
         self.index.add(block)
         self._trim()
+        self._unerased.pop(block.file_name, None)
         write = partial(self._folder.write, block)
         saving = self._saver.save(Save(pages, block.num_tokens, self._disk.writer, write))
         self._writes[block] = self._tasks.spawn(self._finish_write(block, saving))
@@ -200,6 +267,7 @@ class DiskTier:
             return False
         except OSError as error:
             self._failed_at = time.monotonic()
+            self._has_hung |= isinstance(error, DiskHungError)
             if time.monotonic() >= self._quiet_until:
                 self._quiet_until = time.monotonic() + SECONDS_BETWEEN_WARNINGS
                 log.warning(
@@ -218,6 +286,8 @@ class DiskTier:
         try:
             return await wait(self._disk.readers.submit(self._folder.read, block))
         except (OSError, UnusableError) as error:
+            if isinstance(error, DiskHungError):  # so that no more blocks are lost to it
+                self._unread_until = time.monotonic() + SECONDS_OF_REST
             if block.state != "gone":  # or it was we who deleted it
                 warn_unusable(self._folder.path / block.file_name, error)
                 self._lose(block)

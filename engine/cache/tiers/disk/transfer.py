@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from .....ipc.storage import create
 from ....tasks import wait
 from ...keys import pack
 from ...lease import Lease
@@ -23,7 +24,7 @@ class KvTransfer:
         self._thread = thread
 
     async def export(self, lease: Lease, tokens: list[int], path: Path) -> None:
-        file = await wait(self._thread.submit(lambda: path.open("wb")))
+        file = await wait(self._thread.submit(create, path))
         try:
             writer = await wait(self._thread.submit(KvWriter, file, self._identity, pack(tokens)))
             # One at a time, so that the disk tier's saves get their turns.

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from stoker.engine.cache.tiers.disk import folder
-from stoker.ipc.calls import Unpin
+from stoker.ipc.calls import SetTenants, Unpin, digest
 from tests.engine.cache.tiers.disk.test_formats import EXPORT, TOKENS, VERSION_1
 from tests.support.fake_model import kv_identity
 from tests.support.harness import Harness
@@ -25,6 +25,7 @@ def start(tmp_path):
 
 def test_its_pins_keep_their_names_and_tokens_and_are_computed_again(start, caplog):
     first = start(corrected())
+    first.call(SetTenants, tenants={digest("tenant"): "id"})
     first.finish()
     pin = first.pins("tenant")["règles"]
     assert (pin.num_tokens, pin.on_disk, pin.created_at, pin.expires_at) == (260, True, 10, 70)
