@@ -16,8 +16,8 @@ class Escaping:
         self._encoder = encoder
         self._strict = encoder.hide(())
 
-    def set_markup(self, spellings: set[str]) -> None:
-        self._strict = self._encoder.hide(spellings)
+    def set_markup(self, spellings: set[str], deleted: set[str]) -> None:
+        self._strict = self._encoder.hide(spellings, deleted)
 
     def text(self, value: Any) -> Any:
         return _each_string(self._strict.escape, value)

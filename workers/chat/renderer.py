@@ -14,7 +14,7 @@ from ..parsers.reply_format import ReplyFormat
 from ..tokens.encoder import TAIL_CHARACTERS, Encoder, common_length, new_mark
 from .escaping import Escaping
 from .generic_tools import SYSTEM_ROLES
-from .markup import find_markup
+from .markup import find_deleted_words, find_markup
 from .sandbox import OutOfTime, time_limit
 from .template import ChatTemplate
 from .tool_use import PROBE_TOOL, ToolAdapter
@@ -46,7 +46,9 @@ class ChatRenderer:
             self._plain = self._with_tools = ToolAdapter(template, tool_call_parser, self._escape)
             if tool_template:
                 self._with_tools = ToolAdapter(tool_template, tool_call_parser, self._escape)
-        self._escape.set_markup(find_markup((self._plain, self._with_tools), encoder.added_tokens))
+        adapters = self._plain, self._with_tools
+        markup = find_markup(adapters, encoder.added_tokens)
+        self._escape.set_markup(markup, find_deleted_words(adapters))
         self._reasoning_parser = reasoning_parser
         self._always_thinks = reasoning_parser == "deepseek_r1"
 

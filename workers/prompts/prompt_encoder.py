@@ -10,8 +10,8 @@ from ..tokens.encoder import TAIL_CHARACTERS, Encoder
 from .converter import NO_TEMPLATE
 from .reply_plan import plan_reply
 
-# A text up to this long is encoded whole, so that a refusal has the true count: about 50 ms.
-MAX_COUNTED_CHARACTERS = 2**17
+# A text up to this long is encoded whole, so that a refusal has the true count: about 0.1 s.
+MAX_COUNTED_CHARACTERS = 2**18
 HUGE_CHARACTERS = 2**20  # past this, not even a client that only wants the count is given it
 CHARACTERS_A_TOKEN = 5  # a little over what prose has
 

@@ -61,11 +61,11 @@ class Encoder:
     def token_id(self, text: str) -> int | None:
         return self._tokenizer.token_id(text)
 
-    def hide(self, markup: Collection[str]) -> Escaper:
-        """An escaper for control tokens and these. Call it before threads begin to encode."""
+    def hide(self, markup: Collection[str], deleted: Collection[str] = ()) -> Escaper:
+        """An escaper for control tokens and `markup`. Call it before threads begin to encode."""
         self._hidden.update(set(markup).intersection(self.added_tokens))
         self._tokenizer.delete_mark(self._mark, self._hidden)
-        return Escaper(self._mark, [*self._tokenizer.controls, *markup])
+        return Escaper(self._mark, [*self._tokenizer.controls, *markup], deleted)
 
     def escape(self, text: str) -> str:
         """Has the control tokens that the text spells encoded as plain text."""

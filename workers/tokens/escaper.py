@@ -12,18 +12,23 @@ from .table import any_of
 
 
 class Escaper:
-    def __init__(self, mark: str, spellings: Iterable[str]) -> None:
+    def __init__(self, mark: str, spellings: Iterable[str], deleted: Collection[str] = ()) -> None:
+        """`deleted` are words that a template takes out, which joins the text around them."""
         self._mark = mark
         self._spellings = sorted({text for text in spellings if text[1:]})
         self._start = any_of(self._spellings, only_first=True)
         self._longest_head = max(map(len, self._spellings), default=1) - 1
         self._firsts = {text[0] for text in self._spellings}
+        self._deleted = deleted
+        other_first = f"(?!{any_of(deleted).pattern}){any_of(self._firsts).pattern}"
+        self._any_start = re.compile(f"{self._start.pattern}|{other_first}")
         tags = (re.fullmatch("</?([^>]+)>", text) for text in self._spellings)
         self._tag_names = {tag[1] for tag in tags if tag}
 
     def escape(self, text: str) -> str:
         """Marks the start of a spelling at the text's end too: the next text could complete it."""
-        text = self._start.sub(rf"\g<0>{self._mark}", text)
+        starts = self._any_start if any(word in text for word in self._deleted) else self._start
+        text = starts.sub(rf"\g<0>{self._mark}", text)
         end = len(text.rstrip())
         earliest = max(end - self._longest_head, 0)
         if self._firsts.isdisjoint(text[earliest:end]):

@@ -14,6 +14,8 @@ BLOCK = 4096  # characters
 MARGIN = 128  # characters on either side of a cut that can decide how it is encoded
 MAX_BLOCKS = 4096  # about 4 million tokens in 20 MB
 MAX_CUTS_TRIED = 8
+# Text between two cuts is encoded in one go, at over 100 bytes of memory a character.
+MAX_UNCUT_CHARACTERS = 2**20
 
 # Before whitespace or punctuation, which tokenizers rarely join to the letter ahead of it.
 _CUT = re.compile(r"(?<=[^\W\d_])(?=\W)|(?<=\d)(?=\s)")
@@ -46,6 +48,11 @@ class PrefixMemo:
         start, digest = 0, hashlib.sha256()
         for end in range(BLOCK, len(text), BLOCK):
             errand.check()
+            if end - start > MAX_UNCUT_CHARACTERS:
+                raise ValueError(
+                    f"it has over {MAX_UNCUT_CHARACTERS} characters in a row in which no word "
+                    "ends; shorten that part"
+                )
             digest.update(text[end - BLOCK : end].encode())
             if (piece := self._recall(namespace, digest.digest())) is None:
                 if (cut := self._find_cut(text, end)) is None:

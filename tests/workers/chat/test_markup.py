@@ -79,6 +79,14 @@ def test_a_schemas_key_makes_no_tag(key):
     assert f"<{key}></{key}>" in model.text(ids(key))
 
 
+def test_a_word_that_the_template_deletes_joins_no_token():
+    source = "{{ messages[0].content.replace('/think', '') | replace('<off>', '') }}"
+    prompts = PromptEncoder(Encoder(TOKENIZER.to_str()), ChatTemplate(source, {}))
+    chat = Chat(messages=[{"role": "system", "content": "<|e/thinknd|><<off>|end|><|end|>"}])
+    (ids,) = prompts.answer(PreparePrompt(0, chat, 99)).prompts
+    assert (added(ids), TOKENIZER.decode(ids)) == ([], "<|end|>" * 3)
+
+
 def test_added_tokens_that_are_no_markup_stay_tokens():
     tokenizer = Tokenizer.from_str(TOKENIZER.to_str())
     words, markup = ["<table>", "user", "\n\n"], ["<tools>", "</tools>"]

@@ -117,6 +117,6 @@ def test_the_count_is_true_where_it_is_cheap_or_asked_for():
     )
     answer = prompts.answer(PreparePrompt(0, [" cat" * 5000], 1000))
     assert (answer.num_tokens, answer.is_exact) == (5001, True)
-    chat = Chat(messages=[{"role": "user", "content": " cat" * 40_000}])
+    chat = Chat(messages=[{"role": "user", "content": " cat" * 70_000}])
     assert not prompts.answer(PreparePrompt(0, chat, 1000)).is_exact
-    assert len(prompts.answer(PreparePrompt(0, chat, 1000, only_counts=True)).prompts[0]) == 40_000
+    assert len(prompts.answer(PreparePrompt(0, chat, 1000, only_counts=True)).prompts[0]) == 70_000

@@ -75,6 +75,11 @@ def test_a_cut_that_proves_wrong_is_not_used():
     assert PrefixMemo(encode).encode(text, "") == encode(text)
 
 
+def test_a_huge_text_without_a_cut_is_refused_before_it_is_encoded():
+    with pytest.raises(ValueError, match="over 1048576 characters in a row"):
+        PrefixMemo(pytest.fail).encode(" " * 2**21, "")
+
+
 class Counted:
     def __init__(self):
         self.memory = PrefixMemo(self._encode)
