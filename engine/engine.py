@@ -59,6 +59,7 @@ class EngineContext:
     is_only_rank: bool = False  # so no other is left waiting when a step fails here
     identity: KvIdentity | None = None
     disk: DiskOptions | None = None
+    has_lost_disk: bool = False  # there is a cache folder, which this process could not open
     transfers: Executor = field(default_factory=lambda: FileThreads(2, "work on a KV file"))
     clock: Callable[[], float] = time.time
 
@@ -81,7 +82,9 @@ class Engine:
         placer = PinPlacer(cache, pins, disk, self._compute)
         self._maintenance = PinMaintenance(placer, pins, disk, tasks)
         transfer = KvTransfer(identity, saver, context.transfers) if identity else None
-        self._calls = CallHandler(info, token_bytes, cache, pins, placer, transfer, context.clock)
+        self._calls = CallHandler(
+            info, token_bytes, cache, pins, placer, transfer, context.clock, context.has_lost_disk
+        )
 
         self.admission = admission = AdmissionController(cache, loader, pins, info.num_slots)
         self._processor = processor = OutputProcessor(admission, info.context_length)

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NoReturn
 
 from msgspec import msgpack
-from msgspec.structs import replace
 
 from ..engine.cache.tiers.disk.folder import CacheFolder, lock, lock_again
 from ..engine.cache.tiers.disk.identity import KvIdentity
@@ -58,24 +57,25 @@ def main(child: Child) -> NoReturn:
     claim = (
         (lock_again if child.role.epoch else lock)(Path(top), placement.replica) if top else None
     )
-    if top and not claim:
-        engine = replace(engine, cache_dir=None)
     with claim or nullcontext():
         if placement.tp_size == 1:
             runner = load_runner(engine, placement, report)
-            schedule(child, runner, engine, make_kv_identity(engine, runner.info))
+            schedule(child, runner, engine, make_kv_identity(engine, runner.info), bool(claim))
         with joined(child, settings) as channel:
             runner = load_runner(engine, placement, report)
             if placement.rank == 0:
-                schedule(
-                    child, Leader(runner, channel), engine, make_kv_identity(engine, runner.info)
-                )
+                identity = make_kv_identity(engine, runner.info)
+                schedule(child, Leader(runner, channel), engine, identity, bool(claim))
             child.announce(Ready(child.role.name, engine=runner.info))
             follow(runner, channel)
 
 
 def schedule(
-    child: Child, runner: Runner, settings: EngineSettings, identity: KvIdentity
+    child: Child,
+    runner: Runner,
+    settings: EngineSettings,
+    identity: KvIdentity,
+    has_folder: bool = False,
 ) -> NoReturn:
     name, placement = child.role.name, child.role.placement
     inbox: Inbox[Message] = Inbox(child.directory, name, msgpack.Decoder(Message))
@@ -90,7 +90,8 @@ def schedule(
         replica=placement.replica,
         is_only_rank=placement.tp_size == 1,
         identity=identity,
-        disk=open_disk(settings, placement, identity),
+        disk=open_disk(settings, placement, identity) if has_folder else None,
+        has_lost_disk=bool(settings.cache_dir) and not has_folder,
     )
     engine = Engine(runner, context)
     detokenizer = Sender(child.directory, DETOKENIZER)

@@ -44,19 +44,22 @@ class Transfers:
             _delete(path)
 
     @contextlib.asynccontextmanager
-    async def file(self, tenant: Tenant) -> AsyncIterator[Path]:
-        """The path for a new file, which is deleted when the block ends."""
+    async def file(self, tenant: Tenant, to_send: bool = False) -> AsyncIterator[Path]:
+        """The path for a new file, which is deleted when the block ends, or by `send_file`."""
         async with self._turns[tenant]:
             path = self._folder / f"stoker-{secrets.token_hex(16)}.part"
+            is_sent = False
             try:
                 await on_disk(lambda: self._folder.mkdir(0o700, parents=True, exist_ok=True))
                 yield path
+                is_sent = to_send
             except OSError as error:
                 message = f"The server cannot hold the file: {error.strerror}."
                 raise ApiError(507, message, code="no_room") from None
             finally:
-                with contextlib.suppress(OSError):
-                    await asyncio.shield(on_disk(_delete, path))
+                if not is_sent:
+                    with contextlib.suppress(OSError):
+                        await asyncio.shield(on_disk(_delete, path))
 
 
 async def receive_file(http: web.Request, path: Path, max_bytes: int) -> None:

@@ -28,3 +28,11 @@ def test_pins_of_this_run_and_of_the_last_are_read_back_from_disk(tmp_path):
         for token in (300, 301):
             usage = server.complete([token] * 50, max_tokens=1)["usage"]
             assert usage["prompt_tokens_details"]["cached_tokens"] == 40
+
+        (tmp_path / "kv").rename(tmp_path / "away")
+        (tmp_path / "kv").touch()  # so that not even root can make the folder again
+        server.replace("scheduler")
+        wait_until(lambda: pins() == {"later": ("memory", False)}, 60)
+        assert server.request("/v1/prompts/later", method="DELETE")[0] == 500
+        server.process.terminate()
+        server.wait_for_log("not all of the cache was saved")

@@ -30,6 +30,7 @@ class CallHandler:
     placer: PinPlacer
     transfer: KvTransfer | None  # None: the runner has no KV to move
     clock: Callable[[], float]
+    has_lost_disk: bool
 
     async def answer(self, call: calls.Call) -> calls.CallAnswer:
         try:
@@ -61,7 +62,7 @@ class CallHandler:
                 case calls.ImportKv():
                     return await self._import_kv(call)
                 case calls.SaveCache():
-                    if not await self.placer.save_cache():
+                    if self.has_lost_disk or not await self.placer.save_cache():
                         raise CallRefusedError("failed", "the cache folder could not be written")
         except CallRefusedError as error:
             return calls.CallRefused(call.id, error.reason, str(error))
@@ -113,6 +114,8 @@ class CallHandler:
     async def _unpin(self, call: calls.Unpin) -> None:
         self.placer.remove(pin := self._find(call))
         try:
+            if self.has_lost_disk:
+                raise OSError("the cache folder could not be opened")
             await self.placer.erase(pin)
         except OSError as error:
             raise CallRefusedError(

@@ -84,7 +84,7 @@ class PinsApi(Api):
     async def download(self, http: web.Request) -> web.StreamResponse:
         caller, key = _address(http)
         self._client.model()  # until then the folder may be another server's
-        async with self._transfers.file(tenant_of(http)) as path:
+        async with self._transfers.file(tenant_of(http), to_send=True) as path:
             await self._client.pins().export(key, path, caller.user)
             return await send_file(http, path)
 
