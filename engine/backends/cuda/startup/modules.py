@@ -39,9 +39,10 @@ def build_modules(kinds: Iterable[Heads], gates: Iterable[Gate], report: ReportP
     os.environ["MAX_JOBS"] = str(jobs // at_once)  # of each module's ninja
     pool = ThreadPoolExecutor(at_once)
     try:
-        left = set(map(pool.submit, builders))
+        left, done = set(map(pool.submit, builders)), 0.0
         while left:
-            done = len(builders) - len(left) + _parts_built()
+            # A module that is linked but not yet loaded is in neither count.
+            done = max(done, len(builders) - len(left) + _parts_built())
             report(PHASE, int(100 * min(done, len(builders))), 100 * len(builders))
             ended, left = wait(left, timeout=1)
             for build in ended:
