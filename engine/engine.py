@@ -159,7 +159,7 @@ class Engine:
 
     def status(self) -> ReplicaStatus:
         pool, size = self.cache.pool, self.cache.pool.page_size
-        num_waiting = len(self.admission.waiting) + len(self._grammar_queue)
+        num_waiting = self.admission.num_waiting + len(self._grammar_queue)
         return ReplicaStatus(
             replica=self.context.replica,
             started_at=self._started_at,

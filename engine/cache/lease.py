@@ -1,5 +1,6 @@
 """The pages that one sequence has locked, and how far it has filled them."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -89,10 +90,6 @@ class Lease:
         size = self.pool.page_size
         return [node.page for node in self.nodes[start // size : -(-end // size)]]
 
-    def num_locked_alone(self, besides: PrefixMatch) -> int:
-        """Pages that unlocking would make available, other than those that `besides` found."""
-        return len({node for node in self.locked if node.num_locks == 1} - {*besides.found})
-
     def num_pinned_alone(self, besides: PrefixMatch | None = None) -> int:
         """Pages that no other pin holds, other than those that `besides` found."""
         alone = {node for node in self.locked if node.num_pins == 1}
@@ -149,7 +146,7 @@ class Lease:
 
     def grow(self) -> None:
         """Add a page after the last. One must be available."""
-        self.nodes += self.pool.allocate(self.owner.user, 1)
+        self.nodes += self.pool.allocate(self.owner, 1)
 
     def shrink(self) -> None:
         """Give back the pages that only rejected draft tokens were written to."""
@@ -176,6 +173,18 @@ class Lease:
             if common > count:
                 return system[index], common
         return source, count
+
+
+class Freeing:
+    """Counts the pages that unlocking some leases would make available to a match."""
+
+    def __init__(self, match: PrefixMatch) -> None:
+        self._num_unlocks = Counter(dict.fromkeys(match.found, -1))  # it would lock these
+
+    def add(self, lease: Lease) -> int:
+        """How many more pages are freed with this lease than without."""
+        self._num_unlocks.update(lease.locked)
+        return sum(self._num_unlocks[node] == node.num_locks for node in lease.locked)
 
 
 class ComputedPrefix(NamedTuple):

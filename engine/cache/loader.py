@@ -34,7 +34,8 @@ class Loader:
         position = lease.num_in_pool()
         if lease.num_reusable - position < MIN_TOKENS_WORTH_A_READ:
             return []
-        matches = self._tier.find(lease.namespace, lease.tokens[: lease.num_reusable], position)
+        tokens = lease.tokens[: lease.num_reusable]
+        matches = self._tier.find(lease.namespace, lease.owner.tenant, tokens, position)
         gain = sum(match.end - max(match.block.start, position) for match in matches)
         return matches if gain >= MIN_TOKENS_WORTH_A_READ else []
 

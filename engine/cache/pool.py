@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from itertools import takewhile
 from operator import eq
+from typing import Literal
 from weakref import WeakValueDictionary
 
 from ..step import PageId
 from .keys import TOKEN_BYTES, Key, pack
-from .shares import FairShares
+from .owner import Owner
+from .tenant_shares import TenantShares
 from .tree import NO_PAGE, Node, Root
 
 
@@ -26,7 +28,7 @@ class PagePool:
         self.num_cached = 0  # pages of nodes without locks
         self.num_pinned = 0
         self.num_releases = 0  # tells those who wait for room when to look again
-        self.shares = FairShares(clock)
+        self.shares = TenantShares(clock)
         self.system: list[Node] = []  # the system prompt's pages, which every namespace reads
         # A root lasts as long as a child or a sequence refers to it.
         self.roots: WeakValueDictionary[tuple[str, int], Root] = WeakValueDictionary()
@@ -40,6 +42,10 @@ class PagePool:
         """The most pages that one sequence can have beside the system prompt's."""
         return self.num_pages - len(self.system)
 
+    @property
+    def num_unpinned(self) -> int:
+        return self.num_pages - self.num_pinned
+
     def keys(self, tokens: list[int]) -> list[Key]:
         """One key for each page of `tokens`; the last may be short."""
         packed, size = pack(tokens), self.page_size * TOKEN_BYTES
@@ -51,35 +57,57 @@ class PagePool:
         root = Root(NO_PAGE, namespace=namespace, base=base)
         return self.roots.setdefault((namespace, base), root)
 
-    def crowds_out(self, user: str, taker: str, num_wanted: int) -> bool:
-        """Whether `taker`'s pages would evict users within their share, while `user` is over it."""
-        num_own = num_wanted if user == taker else 0
-        num_missing, num_unpinned = num_wanted - len(self.free), self.num_pages - self.num_pinned
-        return self.shares.crowds_out(user, num_own, num_missing, num_unpinned)
+    def num_usable_by(self, tenant: str) -> int:
+        """What the other tenants' shares leave of `num_usable`."""
+        return self.num_usable - self.shares.num_kept_from(tenant, self.num_usable)
 
-    def allocate(self, user: str, count: int) -> list[Node]:
+    def crowds_out(self, tenant: str, taker: str, num_wanted: int) -> bool:
+        """Whether `taker`'s pages would evict tenants within their share while `tenant` is over."""
+        num_own = num_wanted if tenant == taker else 0
+        num_missing = num_wanted - len(self.free)
+        return self.shares.crowds_out(tenant, num_own, num_missing, self.num_unpinned)
+
+    def crowds_out_users(self, owner: Owner, taker: str, num_wanted: int) -> bool:
+        """The same between the users of `owner`'s tenant, of whom `taker` is one."""
+        num_own, num_free = num_wanted if owner.user == taker else 0, len(self.free)
+        return self.shares.crowds_out_users(
+            owner, num_own, num_wanted - num_free, self.num_unpinned, num_free
+        )
+
+    def allocate(self, owner: Owner, count: int) -> list[Node]:
         """Empty pages with one lock, outside the tree. Enough must be available."""
         nodes = []
         for _ in range(count):
             if not self.free:
                 self._evict()
-            nodes.append(Node(self.free.pop()))
-            self.shares.set_owner(nodes[-1], user)
+            nodes.append(Node(self.free.pop(), tenant=owner.tenant))
+            self.shares.add(nodes[-1], owner.user)
         return nodes
 
-    def lock(self, node: Node, user: str) -> None:
+    def lock(self, node: Node, owner: Owner) -> None:
         if not node.num_locks:
-            self.shares.dequeue(node)
+            self.shares.mark_in_use(node)
             self.num_cached -= 1
             node.spilled = False
         node.num_locks += 1
-        if node.owner is not None and node.owner != user:
-            self.shares.set_owner(node, None)
+        if node.tenant != owner.tenant:  # it belongs to whoever uses its namespace now
+            self.shares.remove(node)
+            node.tenant = owner.tenant
+            self.shares.add(node)
+        elif node.owner is not None and node.owner != owner.user:
+            self.shares.users_of(node).set_owner(node, None)
+
+    def pin(self, node: Node, change: Literal[1, -1]) -> None:
+        """Count one more or one fewer of a node's locks as a pin's."""
+        self.shares.remove(node)
+        self.num_pinned += bool(node.num_pins + change) - bool(node.num_pins)
+        node.num_pins += change
+        self.shares.add(node)
 
     def touch(self, node: Node) -> None:
         """Put off the eviction of a node whose parent is in use."""
         if not node.num_locks:
-            self.shares.enqueue(node)
+            self.shares.users_of(node).enqueue(node)
 
     def unlock(self, node: Node, user: str) -> None:
         """Whoever has locked a node has locked its parent, and unlocks the child first."""
@@ -90,14 +118,18 @@ class PagePool:
         if not (is_whole or self._keep_partial(node)):
             self.drop(node)
             return
-        if node.owner is None and len(node.children) < 2:
-            self.shares.set_owner(node, node.children[0].owner if node.children else user)
-        self.shares.enqueue(node)
+        if node.owner is None and not node.children:
+            self.shares.users_of(node).set_owner(node, user)
+        elif node.owner is None and len(node.children) == 1:
+            child = node.children[0]
+            heir = child.owner if child.tenant == node.tenant else None
+            self.shares.users_of(node).set_owner(node, heir)
+        self.shares.mark_cached(node)
         self.num_cached += 1
 
     def drop(self, node: Node) -> None:
         node.unlink()
-        self.shares.set_owner(node, None)
+        self.shares.remove(node)
         self.free.append(node.page)
 
     def invalidate(self, root: Root, tokens: list[int], writer: int) -> None:
@@ -116,11 +148,11 @@ class PagePool:
 
     def victim(self) -> Node:
         """The cached node that is evicted next, which is a leaf."""
-        return self.shares.victim(self.num_pages - self.num_pinned)
+        return self.shares.victim(self.num_unpinned)
 
     def drop_cached(self, node: Node) -> None:
         self._detach(node)
-        self.shares.dequeue(node)
+        self.shares.mark_in_use(node)
         self.num_cached -= 1
         self.drop(node)
 
@@ -129,8 +161,9 @@ class PagePool:
         parent = node.parent
         node.unlink()
         if parent and parent.owner is None and not parent.num_locks and not parent.children:
-            self.shares.set_owner(parent, node.owner or "")
-            self.shares.enqueue(parent, last=False)
+            users = self.shares.users_of(parent)
+            users.set_owner(parent, node.owner or "")
+            users.enqueue(parent, last=False)
 
     @staticmethod
     def _keep_partial(node: Node) -> bool:

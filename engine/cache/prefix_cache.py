@@ -49,15 +49,15 @@ class PrefixCache:
         """The pool must have `match.num_unlocked` pages available. Cached ones may be evicted."""
         pool, root, keys, size = self.pool, match.root, match.keys, self.pool.page_size
         for node in match.found:
-            pool.lock(node, owner.user)
-        pool.shares.note_activity(owner.user)
+            pool.lock(node, owner)
+        pool.shares.note_activity(owner)
         nodes = pool.system[: root.base] + match.found
         num_shared = max(len(nodes), min(match.num_reusable, max_stored) // size)
         parent = match.found[-1] if match.found else root
         if source := parent.closest(keys[len(nodes)])[0]:
             pool.touch(source)  # or the pages taken below might evict it before it is copied
         num_found = len(nodes)
-        nodes += pool.allocate(owner.user, match.num_missing)
+        nodes += pool.allocate(owner, match.num_missing)
         for index in range(num_found, num_shared):
             nodes[index].link(parent, keys[index])
             parent = nodes[index]
@@ -86,7 +86,7 @@ class PrefixCache:
                 if twin.num_filled < size:  # its holders get our page and skip ahead
                     twin.page, node.page = node.page, twin.page
                     twin.num_filled, twin.writer = size, lease.sequence_id
-                self.pool.lock(twin, lease.owner.user)
+                self.pool.lock(twin, lease.owner)
                 self.pool.drop(node)
                 lease.nodes[index] = twin
                 lease.num_reported = min(lease.num_reported, index)
@@ -99,7 +99,7 @@ class PrefixCache:
         self.insert(lease, with_partial_page=True)
         for node in reversed(lease.locked):
             self.pool.unlock(node, lease.owner.user)
-        self.pool.shares.note_activity(lease.owner.user)
+        self.pool.shares.note_activity(lease.owner)
         self.pool.num_releases += 1
 
     def evict(self) -> None:
@@ -123,16 +123,13 @@ class PrefixCache:
     def pin(self, lease: Lease) -> None:
         """Count a lease's pages as pinned, and no longer against any user."""
         for node in lease.locked:
-            self.pool.num_pinned += not node.num_pins
-            node.num_pins += 1
-            self.pool.shares.set_owner(node, None)
+            self.pool.pin(node, 1)
         self.pool.num_releases += 1  # whoever waits for these pages can now make them give way
 
     def unpin(self, lease: Lease) -> None:
         """Also unlocks it."""
         for node in lease.locked:
-            node.num_pins -= 1
-            self.pool.num_pinned -= not node.num_pins
+            self.pool.pin(node, -1)
         self.unlock(lease)
 
     def set_system_prompt(self, lease: Lease) -> None:

@@ -24,7 +24,8 @@ def spill_of(pool: PagePool, node: Node, block_tokens: int) -> Spill | None:
     for covered in nodes:
         covered.spilled = not covered.num_locks
     key = b"".join([each.key for each in path])
-    return Spill(node.namespace, key, start, [each.page for each in nodes], path[-1].owner)
+    pages = [each.page for each in nodes]
+    return Spill(node.namespace, key, start, pages, path[-1].tenant, path[-1].owner)
 
 
 def withhold(path: list[Node], rest: Key, start: int, num_left: int) -> None:

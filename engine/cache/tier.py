@@ -35,7 +35,8 @@ class Spill(NamedTuple):
     key: Key  # all tokens of the prefix, up to the block's end
     start: int
     pages: list[PageId]
-    owner: str | None  # a user; None if several share it
+    tenant: str
+    owner: str | None  # one of its users; None if several share it
 
 
 class KvTier(Protocol):
@@ -50,6 +51,8 @@ class KvTier(Protocol):
         """The spill's last page is being evicted. To keep its KV, give the `Saver` a save now."""
         ...
 
-    def find(self, namespace: str, tokens: list[int], position: int) -> list[BlockMatch]:
+    def find(
+        self, namespace: str, tenant: str, tokens: list[int], position: int
+    ) -> list[BlockMatch]:
         """What there is of `tokens` after `position`, in order and perhaps with gaps."""
         ...

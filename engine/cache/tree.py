@@ -26,7 +26,8 @@ class Node:
     num_filled: int = 0  # tokens whose KV a planned step writes; 0 until the parent is full
     writer: int | None = None  # the sequence that filled it last
     step: int | None = None  # the step in which a chunk filled it last
-    owner: str | None = None  # whose share it counts against; None if pinned or common to several
+    tenant: str = ""  # whose share it counts against
+    owner: str | None = None  # which of that tenant's users; None if pinned or common to several
     num_pins: int = 0  # those of its locks that belong to pins
     is_finite: bool = False  # a token was drawn from it, so its KV is finite
     spilled: bool = False  # offered to the tier since it was last in use

@@ -1,16 +1,17 @@
 """Decides which sequences hold slots and pages, by admitting and preempting them."""
 
-from collections import Counter, deque
+from collections import deque
 from itertools import count
-from operator import attrgetter
 from typing import Protocol
 
+from ...fairness.turns import Turns
 from ...ipc.sequences import SequenceId
 from ..cache.lease import Lease, PrefixMatch
 from ..cache.loader import Loader
 from ..cache.prefix_cache import PrefixCache
 from .sequence import Running, Sequence
-from .waiting import WaitingQueue
+from .tenancy import Tenancy
+from .victims import Heaviest, Victims
 
 
 class PinnedPages(Protocol):
@@ -24,7 +25,7 @@ class PinnedPages(Protocol):
 
 
 class AdmissionController:
-    """The oldest running sequence is never preempted for another, so every sequence finishes."""
+    """The tenant with the fewest running goes next, and its own queue says with which sequence."""
 
     def __init__(
         self, cache: PrefixCache, loader: Loader, pins: PinnedPages, num_slots: int
@@ -33,11 +34,18 @@ class AdmissionController:
         self._loader, self._pins = loader, pins
         self.running: dict[SequenceId, Running] = {}  # in the order of admission
         self.num_preemptions = 0
-        self.waiting = WaitingQueue()
+        self._tenancies: dict[str, Tenancy] = {}  # of those with a sequence, running or waiting
+        self._victims = Victims(cache)
+        self._turns: Turns[str] = Turns()  # between tenants with equally many running
+        # A victim may have a token in flight, so its tenant is admitted nothing more in that step.
+        self._preempted: set[str] = set()
         self._free_slots = list(reversed(range(num_slots)))
-        self._num_running: Counter[str] = Counter()  # by user
         self._stopped_at: int | None = None  # the pool's releases when admission last stopped
         self._seniorities = count(1)
+
+    @property
+    def num_waiting(self) -> int:
+        return sum(len(tenancy.waiting) for tenancy in self._tenancies.values())
 
     @property
     def may_admit(self) -> bool:
@@ -47,67 +55,67 @@ class AdmissionController:
     def add(self, sequence: Sequence) -> None:
         if sequence.has_output:  # it was running before a restart, so it queues as if preempted
             sequence.seniority = next(self._seniorities)
-        self.waiting.add(sequence)
+        self._tenancy_of(sequence).waiting.add(sequence)
         self._stopped_at = None
 
     def admit(self) -> Sequence | None:
-        """Admit while there is room. Returns the first sequence that is too long for the pool.
-
-        A preemption ends the round: its victim may still have a token in flight, so it must not be
-        admitted again before the next step.
-        """
-        pool, num_preemptions = self._pool, self.num_preemptions
-        while self._free_slots and (sequence := self.waiting.peek()):
-            match = self._match(sequence)
-            if match.num_pages > pool.num_usable:
-                return sequence
-            num_wanted, user = match.num_unlocked, sequence.user
-            # A user with something running can wait for that, and leave the others their caches.
-            num_own = self._num_running[user]
-            if num_own and pool.crowds_out(user, user, num_wanted + num_own):
-                self.waiting.hold_back(sequence)
-                continue
-            # Without a spare page for each running sequence, a newcomer is soon preempted again.
-            if num_wanted + len(self.running) > pool.num_available:
-                if self.running or not self._pins.release_pin_for(
-                    sequence.id, sequence.owner.tenant
-                ):
-                    break
-                continue
-            self.waiting.pop(sequence)
-            self._admit_one(sequence, match)
-            if self.num_preemptions > num_preemptions:
-                return None
-        self._stopped_at = pool.num_releases
-        while self._admit_by_preempting():
-            if self.num_preemptions > num_preemptions:
-                break
+        """Admit while there is room. Returns the first sequence that is too long for the pool."""
+        line = [tenancy for tenancy in self._tenancies.values() if tenancy.waiting]
+        max_pages = self._pool.num_pages  # that a tenant may come to have in use
+        while line:
+            line.sort(key=lambda each: (len(each.running), self._turns.served(each.tenant)))
+            while line and not (outcome := self._serve(line[0], max_pages)):
+                tenancy = line.pop(0)
+                if self._free_slots and tenancy.waiting and not tenancy.running:
+                    # It waits for pages, and the others must leave it up to half of them.
+                    max_pages = self._pool.num_unpinned // 2 // max(len(self._tenancies) - 1, 1)
+            if isinstance(outcome, Sequence):
+                return outcome
+        self._stopped_at = None if self._preempted else self._pool.num_releases
         return None
 
     def grow(self, growers: list[Running]) -> None:
-        """Give each its next page. If the pool is full, some of them may be preempted instead."""
-        pool = self._pool
-        heaviest = self._heaviest() if len(growers) > len(pool.free) else None
+        """Begins a step. Give each its next page; if the pool is full, some are preempted."""
+        pool, victims = self._pool, self._victims
+        self._preempted.clear()
+        is_tight = len(growers) > len(pool.free)
+        heaviest: dict[Tenancy, Heaviest] = {}  # as of the last preemption
         for running in growers:
-            id, user = running.sequence.id, running.sequence.user
+            id, (tenant, user) = running.sequence.id, running.sequence.owner
+            tenancy = self._tenancies[tenant]
             if id in self.running:
                 self.cache.insert(running.lease)
             while id in self.running:
-                if heaviest is not None and pool.crowds_out(heaviest, user, 1):
-                    self._preempt(self._victims(heaviest)[0])
+                is_alone = len(tenancy.running) == 1
+                if is_tight and tenancy not in heaviest:
+                    heaviest[tenancy] = victims.heaviest(tenancy)
+                if is_tight and (victim := victims.for_caches(tenancy, user, 1, heaviest[tenancy])):
+                    self._preempt(victim)
+                elif is_tight and self._takes_too_much(tenant, len(running.lease.locked) + 1):
+                    self._preempt(running)  # and admission finds it too long
+                elif (
+                    is_tight
+                    and is_alone
+                    and self._releases_own_pin(running.sequence, tenancy.num_pages + 1)
+                ):
+                    pass
                 elif pool.num_available:
                     running.lease.grow()
                     break
                 elif len(self.running) > 1:
-                    self._preempt(self._victims()[0])
-                elif not self._pins.release_pin_for(id, running.sequence.owner.tenant):
+                    self._preempt(victims.when_full())
+                elif not self._pins.release_pin_for(id, tenant):
                     self._preempt(running)
-                heaviest = self._heaviest()
+                heaviest.clear()
 
     def lend_page(self, running: Running) -> bool:
         """Give it a page for a draft, if that takes none that another sequence needs."""
-        pool, user = self._pool, running.sequence.user
-        if pool.num_available <= len(self.running) or pool.crowds_out(user, user, 1):
+        pool, owner = self._pool, running.sequence.owner
+        if (
+            pool.num_available <= len(self.running)
+            or pool.crowds_out(owner.tenant, owner.tenant, 1)
+            or pool.crowds_out_users(owner, owner.user, 1)
+        ):
             return False
         self.cache.insert(running.lease)
         running.lease.grow()
@@ -115,13 +123,11 @@ class AdmissionController:
 
     def free_slot(self, running: Running) -> Lease:
         """Free a slot. The pages are the caller's to unlock."""
-        user = running.sequence.user
+        tenancy = self._tenancy_of(running.sequence)
         del self.running[running.sequence.id]
         self._free_slots.append(running.slot)
-        self._num_running[user] -= 1
-        if not self._num_running[user]:
-            del self._num_running[user]
-        self.waiting.resume(user)
+        tenancy.leave(running)
+        self._victims.places.add(tenancy, -1)
         self._stopped_at = None
         return running.lease
 
@@ -133,8 +139,9 @@ class AdmissionController:
             self._preempt(running)
         for sequence in involved:
             if not sequence.finished:
-                self.waiting.discard(sequence)
-                self.waiting.add(sequence)
+                waiting = self._tenancy_of(sequence).waiting
+                waiting.discard(sequence)
+                waiting.add(sequence)
         self._stopped_at = None
 
     def set_num_slots(self, count: int) -> None:
@@ -146,81 +153,125 @@ class AdmissionController:
     def remove(self, sequence: Sequence) -> Lease | None:
         """Forget a sequence that has finished, whether running or waiting. Returns any lease."""
         self._pins.note_finished(sequence.id)
-        if running := self.running.get(sequence.id):
-            return self.free_slot(running)
-        self.waiting.discard(sequence)
+        tenancy, running = self._tenancy_of(sequence), self.running.get(sequence.id)
+        lease = self.free_slot(running) if running else None
+        tenancy.waiting.discard(sequence)
+        if not (tenancy.running or tenancy.waiting):
+            del self._tenancies[tenancy.tenant]
         self._stopped_at = None
-        return None
+        return lease
+
+    def _tenancy_of(self, sequence: Sequence) -> Tenancy:
+        tenant = sequence.owner.tenant
+        if tenant not in self._tenancies:
+            self._tenancies[tenant] = Tenancy(tenant, self.cache)
+        return self._tenancies[tenant]
+
+    def _serve(self, tenancy: Tenancy, max_pages: int) -> Sequence | bool:
+        """Whether it admitted one of the tenant's sequences, or else one that is too long."""
+        pool, tenant, waiting = self._pool, tenancy.tenant, tenancy.waiting
+        if tenant in self._preempted:
+            return False
+        may_have_slot = self._free_slots or self._victims.places.who_gives_way(tenancy, 1)
+        while may_have_slot and (sequence := waiting.peek()):
+            match = self._match(sequence)
+            if match.num_pages > pool.num_usable or self._takes_too_much(tenant, match.num_pages):
+                return sequence
+            if not tenancy.running and self._releases_own_pin(sequence, match.num_unpinned):
+                continue
+            num_wanted, user = match.num_unlocked, sequence.user
+            # Whoever has something running can wait for that, and leave the others their caches.
+            num_own = tenancy.num_running[user]
+            if num_own and pool.crowds_out_users(sequence.owner, user, num_wanted + num_own):
+                waiting.hold_back(sequence)
+                continue
+            num_own = len(tenancy.running)
+            if tenancy.num_pages + num_wanted > max_pages or (
+                num_own and pool.crowds_out(tenant, tenant, num_wanted + num_own)
+            ):
+                break
+            # Without a spare page for each running sequence, a newcomer is soon preempted again.
+            if self._free_slots and num_wanted + len(self.running) <= pool.num_available:
+                victims: list[Running] | None = []
+            else:
+                victims = self._victims.for_tenant(tenancy, match, bool(self._free_slots))
+            if victims is None:
+                if self._may_displace_pins(tenancy, num_wanted) and self._pins.release_pin_for(
+                    sequence.id, tenant
+                ):
+                    continue
+                break
+            waiting.pop(sequence)
+            self._admit_one(sequence, match, victims)
+            return True
+        return self._serve_new_user(tenancy, max_pages)
+
+    def _serve_new_user(self, tenancy: Tenancy, max_pages: int) -> bool:
+        """Admit a user who has nothing running, in the place of those who have several.
+
+        This takes nobody's turn, and ends once nobody has several, so the queue cannot starve.
+        """
+        sequence = tenancy.waiting.peek_past(tenancy.num_running)
+        if sequence is None or not (spare := tenancy.spare_for(sequence)):
+            return False
+        match = self._match(sequence)
+        victims = self._victims.for_user(tenancy, spare, match, bool(self._free_slots))
+        if victims is None or (not victims and tenancy.num_pages + match.num_unlocked > max_pages):
+            return False
+        tenancy.waiting.discard(sequence)
+        self._admit_one(sequence, match, victims)
+        return True
+
+    def _takes_too_much(self, tenant: str, num_pages: int) -> bool:
+        """A sequence may have half of the pool, and beyond that what others' shares leave."""
+        pool = self._pool
+        return 2 * num_pages > pool.num_usable and num_pages > pool.num_usable_by(tenant)
+
+    def _releases_own_pin(self, sequence: Sequence, num_unpinned: int) -> bool:
+        """A tenant's pins give way to its only sequence before another tenant's share does."""
+        tenant = sequence.owner.tenant
+        if not (num_pinned := self._pool.shares.num_pinned(tenant)):
+            return False
+        is_over = self._takes_too_much(tenant, num_pinned + num_unpinned)
+        return is_over and self._pins.release_pin_for(sequence.id, tenant)
+
+    def _may_displace_pins(self, tenancy: Tenancy, num_wanted: int) -> bool:
+        """Whether it is pins, more than running sequences, that keep a tenant from any room."""
+        if not self.running:
+            return True
+        is_short = bool(self._free_slots) and not tenancy.running
+        return is_short and self._pool.num_unpinned < 2 * num_wanted <= self._pool.num_usable
 
     def _match(self, sequence: Sequence) -> PrefixMatch:
         return self.cache.match(sequence.namespace, sequence.tokens, sequence.num_reusable)
 
-    def _admit_one(self, sequence: Sequence, match: PrefixMatch) -> None:
-        while (heaviest := self._heaviest()) is not None:
-            if not self._pool.crowds_out(heaviest, sequence.user, match.num_missing):
+    def _admit_one(self, sequence: Sequence, match: PrefixMatch, victims: list[Running]) -> None:
+        tenancy = self._tenancy_of(sequence)
+        for running in victims:
+            self._preempt(running)
+        if victims:
+            match = self._match(sequence)
+        while match.num_missing > len(self._pool.free):
+            heaviest = self._victims.heaviest(tenancy)
+            victim = self._victims.for_caches(tenancy, sequence.user, match.num_missing, heaviest)
+            if victim is None:
                 break
-            self._preempt(self._victims(heaviest)[0])
+            self._preempt(victim)
             match = self._match(sequence)
         lease = self.cache.lock(match, sequence.id, sequence.owner, sequence.max_stored)
         sequence.last_lease = lease
         sequence.seniority = sequence.seniority or next(self._seniorities)
         to_load = deque(self._loader.find(lease, sequence.imported))
         self.running[sequence.id] = Running(sequence, self._free_slots.pop(), lease, to_load)
-        self._num_running[sequence.user] += 1
+        tenancy.enter(self.running[sequence.id])
+        self._victims.places.add(tenancy, 1)
+        self._turns.start(tenancy.tenant, 1)
 
     def _preempt(self, running: Running) -> None:
+        sequence, tenancy = running.sequence, self._tenancy_of(running.sequence)
         self.cache.unlock(self.free_slot(running))
-        self.waiting.add(running.sequence)
-        if running.sequence.user not in self._num_running:  # or it would stall for a whole round
-            self.waiting.give_turn(running.sequence)
+        tenancy.waiting.add(sequence)
+        if sequence.user not in tenancy.num_running:  # or it would stall for a whole round
+            tenancy.waiting.give_turn(sequence)
+        self._preempted.add(tenancy.tenant)
         self.num_preemptions += 1
-
-    def _weights(self) -> dict[str, int]:
-        """The pages in use of each user who has several sequences running."""
-        num_in_use = self._pool.shares.num_in_use
-        return {user: num_in_use(user) for user, n in self._num_running.items() if n > 1}
-
-    def _heaviest(self) -> str | None:
-        weights = self._weights()
-        return max(weights, key=weights.__getitem__, default=None)
-
-    def _victims(self, user: str | None = None) -> list[Running]:
-        """Who may be preempted (of `user`'s): worst priority, then heaviest user, then newest."""
-        weights = self._weights()
-        newest_first = sorted(self.running.values(), key=attrgetter("sequence.seniority"))[:0:-1]
-        return sorted(
-            (running for running in newest_first if user in (None, running.sequence.user)),
-            key=lambda r: (-r.sequence.priority, -weights.get(r.sequence.user, -1)),
-        )
-
-    def _admit_by_preempting(self) -> bool:
-        """Admit a user who has nothing running, in the place of those who have several.
-
-        This takes nobody's turn, and ends once nobody has several, so the queue cannot starve.
-        """
-        sequence = self.waiting.peek_past(self._num_running)
-        if sequence is None or not (spare := self._spare_for(sequence)):
-            return False
-        match = self._match(sequence)
-        num_missing = match.num_unlocked - self._pool.num_available
-        victims: list[Running] = []
-        while num_missing > 0 or not (self._free_slots or victims):
-            if not spare:
-                return False
-            victims.append(spare.popleft())
-            num_missing -= victims[-1].lease.num_locked_alone(besides=match)
-        self.waiting.discard(sequence)
-        for victim in victims:
-            self._preempt(victim)
-        self._admit_one(sequence, self._match(sequence))
-        return True
-
-    def _spare_for(self, sequence: Sequence) -> deque[Running]:
-        """The victims whose priority is no better than its own, leaving each user one sequence."""
-        num_left, spare = self._num_running.copy(), deque[Running]()
-        for running in self._victims() if len(num_left) < len(self.running) else ():
-            other = running.sequence
-            if other.priority >= sequence.priority and num_left[other.user] > 1:
-                num_left[other.user] -= 1
-                spare.append(running)
-        return spare

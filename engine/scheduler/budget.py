@@ -29,6 +29,11 @@ class StepBudget:
         self._ends_a_prompt = False
         self.exhausted = False
 
+    @property
+    def seconds(self) -> float:
+        """The step's estimated time so far."""
+        return self._costs.seconds(self._work)
+
     def take(self, start: int, num_pending: int, scored: bool) -> int:
         """Spend on up to `num_pending` tokens from position `start`. Returns how many."""
         count = min(num_pending, self._num_tokens_left)

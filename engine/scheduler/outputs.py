@@ -91,9 +91,14 @@ class OutputProcessor:
         else:
             output.finished.append(Finished(sequence.id, reason, error))
 
+    def refuse(self, sequence: Sequence, output: StepOutput, error: str) -> None:
+        """Finish it with an error that is the request's own."""
+        self.finish(sequence, output, "error", error)
+        if not sequence.outcome:
+            output.finished[-1].is_invalid = True
+
     def fail_grammar(self, sequence: Sequence, output: StepOutput, problem: str) -> None:
-        self.finish(sequence, output, "error", f"the grammar cannot be enforced: {problem}")
-        output.finished[-1].is_invalid = True
+        self.refuse(sequence, output, f"the grammar cannot be enforced: {problem}")
 
     def _append(
         self, sequence: Sequence, token: int, logprobs: Logprobs | None, output: StepOutput

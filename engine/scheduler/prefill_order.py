@@ -1,4 +1,4 @@
-"""Decides whose prompt is computed next."""
+"""Decides which of a tenant's prompts is computed next."""
 
 from operator import attrgetter
 

@@ -10,7 +10,7 @@ from .budget import StepBudget
 from .cost import CostModel, measure
 from .drafts import Drafter
 from .outputs import OutputProcessor
-from .prefill_order import PrefillOrder
+from .prefill_turns import PrefillTurns, interleave
 from .scheduled_step import ScheduledStep
 from .sequence import Running
 
@@ -35,7 +35,7 @@ class Scheduler:
         self._processor = processor
         self._saver = saver
         self._loader = loader
-        self._prefill_order = PrefillOrder()
+        self._prefill_turns = PrefillTurns()
         self._costs = CostModel(info.is_on_gpu)
         self._drafter = Drafter(admission, self._costs)
         self._num_steps = 0
@@ -51,8 +51,7 @@ class Scheduler:
         plan, admission = step.plan, self._admission
         num_preemptions = admission.num_preemptions
         decoding = self._grow_leases()
-        # A sequence that was just preempted may have a token in flight, so it cannot return yet.
-        if admission.num_preemptions == num_preemptions and admission.may_admit:
+        if admission.may_admit:
             self._admit(output)
         if admission.num_preemptions > num_preemptions:
             decoding = [running for running in decoding if running.sequence.id in admission.running]
@@ -103,9 +102,17 @@ class Scheduler:
             step.sampled.append(running.sequence)
 
     def _admit(self, output: StepOutput) -> None:
+        pool = self._admission.cache.pool
         while sequence := self._admission.admit():
             if sequence.has_output:
                 self._processor.finish(sequence, output, "length")
+            elif pool.num_usable_by(sequence.owner.tenant) < pool.num_usable:
+                error = (
+                    f"a prompt of {sequence.num_prompt_tokens} tokens does not fit in this key's "
+                    f"share of the KV pool; {pool.num_usable // 2 * pool.page_size} tokens always "
+                    "do. Shorten it, or start the server with more --num-tokens"
+                )
+                self._processor.refuse(sequence, output, error)
             else:
                 error = (
                     f"a prompt of {sequence.num_prompt_tokens} tokens does not fit beside the "
@@ -119,29 +126,18 @@ class Scheduler:
         ]
         for running in prefilling:
             running.lease.catch_up()
-        loading = self._loader.plan(
-            step.plan, [(r.lease, r.to_load) for r in prefilling if r.to_load]
-        )
+        loads = interleave([running for running in prefilling if running.to_load])
+        loading = self._loader.plan(step.plan, [(each.lease, each.to_load) for each in loads])
         prefilling = [running for running in prefilling if running.lease not in loading]
         if not prefilling:
             return
-        oldest = prefilling[0].lease
-        oldest_before = oldest.num_computed
-
         budget = StepBudget(self._costs, step.plan, self.max_prefill_length)
-        for running in self._prefill_order.arrange(prefilling):
+        for running in self._prefill_turns.serve(prefilling, budget):
             if start := running.lease.find_start(step.number):
                 sequence = running.sequence
                 num_pending = len(sequence.tokens) - start.position
                 if count := budget.take(start.position, num_pending, sequence.scores_prompt):
                     self._plan_chunk(step, running, start, start.position + count)
-                    self._prefill_order.charge(sequence.user, count)
-            if budget.exhausted:
-                break
-
-        oldest.catch_up()
-        num_chunk_tokens = sum(len(chunk.tokens) for chunk in step.plan.chunks)
-        self._prefill_order.record(oldest.num_computed - oldest_before, num_chunk_tokens)
 
     @staticmethod
     def _plan_chunk(step: ScheduledStep, running: Running, start: ChunkStart, end: int) -> None:

@@ -1,4 +1,4 @@
-"""The queue of waiting sequences, which decides who is admitted next."""
+"""One tenant's waiting sequences, and which of them is admitted next."""
 
 from bisect import bisect_left, insort
 from collections import OrderedDict

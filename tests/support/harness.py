@@ -53,6 +53,8 @@ def check_pages(engine, calls_are_open):
     if not calls_are_open:
         assert sorted(pages) == list(range(pool.num_pages)), "free + cached + in use == total"
         assert all(node.num_locks == locks[node] for node in nodes)
+        in_use = Counter(node.tenant for node in nodes if node.num_locks and not node.num_pins)
+        assert all(pool.shares.num_in_use(node.tenant) == in_use[node.tenant] for node in nodes)
 
     evicted = set()
     for node in queued:

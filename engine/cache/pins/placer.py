@@ -151,6 +151,8 @@ class PinPlacer:
             return False
         amount = disk.num_bytes_to_pin(pin.record.namespace, pin.record.tokens)
         shortage = amount - disk.num_unpinned_bytes
+        if amount and pin.tenant:
+            shortage += disk.num_bytes_kept_from(pin.tenant)
         has_room = is_due(self._pins.on_disk.shares, pin.tenant, amount, shortage)
         self._pins.lacks_disk_room |= not has_room
         return has_room

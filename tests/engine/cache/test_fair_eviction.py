@@ -1,6 +1,6 @@
 import pytest
 
-from stoker.engine.cache.shares import IDLE_SECONDS
+from stoker.engine.cache.user_shares import IDLE_SECONDS
 from tests.support.fake_model import TimedRunner
 from tests.support.harness import Harness
 

@@ -91,7 +91,7 @@ class CacheFolder:
                 _check_is_file(path)
                 file = KvFile(path, self.identity)
                 block = DiskBlock(file.start, "stored", file.prefix, file.key, file.num_bytes)
-                block.used_at = path.stat().st_mtime_ns
+                block.tenant, block.used_at = file.tenant, path.stat().st_mtime_ns
                 if block.file_name != path.name:
                     raise UnusableError("it holds other tokens than its name says")
                 found.append(block)
@@ -119,7 +119,8 @@ class CacheFolder:
     def write(self, block: DiskBlock, kv: memoryview) -> None:
         path = self.path / block.file_name
         with _replacing(path) as file:
-            KvWriter(file, self.identity, block.key, block.start, block.prefix).append(kv)
+            place = block.start, block.prefix, block.tenant
+            KvWriter(file, self.identity, block.key, *place).append(kv)
         os.utime(path, ns=(block.used_at, block.used_at))
 
     def read(self, block: DiskBlock) -> bytes:

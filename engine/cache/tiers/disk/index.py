@@ -10,10 +10,10 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from hashlib import sha256
-from operator import attrgetter
 from typing import Literal
 
-from ...keys import TOKEN_BYTES, Key, key_of, num_common_tokens
+from .....fairness.shares import Shares
+from ...keys import TOKEN_BYTES, Key, digest, key_of, num_common_tokens
 from ...tier import KvBlock
 
 STALE_NANOSECONDS = 24 * 3600 * 10**9  # unused for so long, a block goes first whoever owns it
@@ -25,7 +25,10 @@ class DiskBlock(KvBlock):
     key: Key  # its own tokens
     num_bytes: int = 0
     num_pins: int = 0
-    owner: str | None = None  # a user; None if several share it, or an earlier run wrote it
+    tenant: str = ""  # as `tenant_mark` gives it
+    owner: str | None = (
+        None  # one of its users; None if several share it, or an earlier run wrote it
+    )
     used_at: int = 0  # Unix time in nanoseconds
 
     @property
@@ -35,6 +38,11 @@ class DiskBlock(KvBlock):
     @property
     def file_name(self) -> str:
         return sha256(self.prefix.encode() + self.key).hexdigest() + ".safetensors"
+
+
+def tenant_mark(tenant: str) -> str:
+    """The form in which a block names its tenant, since only a hash may reach the disk."""
+    return digest(tenant)[:16] if tenant else ""
 
 
 def split(namespace: str, packed: Key, size: int, position: int = 0) -> Iterator[DiskBlock]:
@@ -49,10 +57,26 @@ def split(namespace: str, packed: Key, size: int, position: int = 0) -> Iterator
 
 @dataclass(slots=True)
 class _Holding:
-    """One owner's part of the evictable blocks, in the same order."""
+    """One tenant's evictable blocks, and each of its users', least recently used first."""
 
     blocks: OrderedDict[DiskBlock, None] = field(default_factory=OrderedDict)
-    num_bytes: int = 0
+    by_user: dict[str | None, OrderedDict[DiskBlock, None]] = field(default_factory=dict)
+    users: Shares[str | None] = field(default_factory=Shares)  # in bytes
+
+    def add(self, block: DiskBlock) -> None:
+        self.blocks[block] = self.by_user.setdefault(block.owner, OrderedDict())[block] = None
+        self.users.add(block.owner, block.num_bytes)
+
+    def remove(self, block: DiskBlock) -> None:
+        del self.blocks[block], self.by_user[block.owner][block]
+        if not self.by_user[block.owner]:
+            del self.by_user[block.owner]
+        self.users.add(block.owner, -block.num_bytes)
+
+    def victim(self) -> DiskBlock:
+        heaviest = next(self.users.heaviest_first())
+        is_fair = self.users[heaviest] * len(self.users) <= self.users.total
+        return next(iter(self.blocks if is_fair else self.by_user[heaviest]))
 
 
 class DiskIndex:
@@ -65,8 +89,8 @@ class DiskIndex:
         # Stored and not pinned, least recently used first.
         self._evictable: OrderedDict[DiskBlock, None] = OrderedDict()
         self._num_evictable_bytes = 0
-        self._holdings: dict[str | None, _Holding] = {}
-        self._heaviest = _Holding()  # as far as comparing each one that grows can tell
+        self._holdings: dict[str, _Holding] = {}  # the same, by tenant
+        self._tenants: Shares[str] = Shares()  # of `num_bytes`
 
     def closest(self, wanted: DiskBlock) -> tuple[DiskBlock | None, int]:
         """The block that holds the most of `wanted`, and how many tokens that is."""
@@ -100,13 +124,31 @@ class DiskIndex:
         return None
 
     def has_room(self, block: DiskBlock, to_pin: bool) -> bool:
-        """Once all that can be evicted has been."""
+        """Once all has been evicted that can be, without touching another tenant's share."""
         limit = self.max_bytes if to_pin else self.target_bytes
-        return self.num_bytes - self._num_evictable_bytes + block.num_bytes <= limit
+        if self.num_bytes + block.num_bytes <= limit:
+            return True
+        num_fixed = self.num_bytes - self._num_evictable_bytes + block.num_bytes
+        own = self._holdings.get(block.tenant)
+        if to_pin or (own and self.num_bytes + block.num_bytes - own.users.total <= limit):
+            return num_fixed <= limit
+        # Blocks that wait to be written cannot be evicted, so a burst must stop at its share.
+        return num_fixed + self.num_kept_from(block.tenant, block.used_at) <= limit
+
+    def num_kept_from(self, tenant: str, now: int) -> int:
+        """The evictable bytes that other tenants, unless idle, hold within their shares."""
+        share = self.target_bytes // (len(self._tenants) + (not self._tenants[tenant]))
+        return sum(
+            max(holding.users.total - max(self._tenants[other] - share, 0), 0)
+            for other, holding in self._holdings.items()
+            if other not in (tenant, "")
+            and now - next(reversed(holding.blocks)).used_at <= STALE_NANOSECONDS
+        )
 
     def add(self, block: DiskBlock) -> None:
         insort(self._siblings.setdefault(block.prefix, []), block, key=key_of)
         self.num_bytes += block.num_bytes
+        self._tenants.add(block.tenant, block.num_bytes)
         self._update_evictable(block)
 
     def mark_stored(self, block: DiskBlock) -> None:
@@ -114,14 +156,16 @@ class DiskIndex:
         self._update_evictable(block)
 
     def victim(self, now: int) -> DiskBlock | None:
-        """The next to remove while the target is exceeded, so that no one user flushes the rest."""
+        """The next to remove while the target is exceeded, so that nobody flushes the rest."""
         if self.num_bytes <= self.target_bytes or not self._evictable:
             return None
         oldest = next(iter(self._evictable))
-        is_fair = self._heaviest.num_bytes * len(self._holdings) <= self._num_evictable_bytes
-        if is_fair or now - oldest.used_at > STALE_NANOSECONDS:
+        if now - oldest.used_at > STALE_NANOSECONDS:
             return oldest
-        return next(iter(self._heaviest.blocks))
+        heaviest = next(each for each in self._tenants.heaviest_first() if each in self._holdings)
+        if "" in self._holdings and self._tenants[heaviest] * len(self._tenants) <= self.num_bytes:
+            heaviest = ""  # what nobody has claimed yet has no share that must be kept
+        return self._holdings[heaviest].victim()
 
     def remove(self, block: DiskBlock) -> None:
         siblings = self._siblings[block.prefix]
@@ -129,6 +173,7 @@ class DiskIndex:
         if not siblings:
             del self._siblings[block.prefix]
         self.num_bytes -= block.num_bytes
+        self._tenants.add(block.tenant, -block.num_bytes)
         self.num_pinned_bytes -= block.num_bytes if block.num_pins else 0
         block.state = "gone"
         self._update_evictable(block)
@@ -137,7 +182,18 @@ class DiskIndex:
         block.used_at = now
         if block in self._evictable:
             self._evictable.move_to_end(block)
-            self._holdings[block.owner].blocks.move_to_end(block)
+            holding = self._holdings[block.tenant]
+            holding.blocks.move_to_end(block)
+            holding.by_user[block.owner].move_to_end(block)
+
+    def hand_over(self, block: DiskBlock, tenant: str) -> None:
+        """A block belongs to whoever uses its namespace, whatever its file says."""
+        if block.tenant != tenant:
+            state = block.state
+            self.remove(block)
+            block.tenant, block.state = tenant, state
+            self.add(block)
+            self.num_pinned_bytes += block.num_bytes if block.num_pins else 0
 
     def pin(self, block: DiskBlock, change: Literal[1, -1]) -> None:
         was_pinned = bool(block.num_pins)
@@ -150,14 +206,13 @@ class DiskIndex:
         evictable = block.state == "stored" and not block.num_pins
         if evictable == (block in self._evictable):
             return
-        holding = self._holdings.setdefault(block.owner, _Holding())
-        change = block.num_bytes if evictable else -block.num_bytes
-        holding.num_bytes += change
-        self._num_evictable_bytes += change
+        holding = self._holdings.setdefault(block.tenant, _Holding())
+        self._num_evictable_bytes += block.num_bytes if evictable else -block.num_bytes
         if evictable:
-            self._evictable[block] = holding.blocks[block] = None
-            self._heaviest = max(self._heaviest, holding, key=attrgetter("num_bytes"))
+            self._evictable[block] = None
+            holding.add(block)
         else:
-            del self._evictable[block], holding.blocks[block]
+            del self._evictable[block]
+            holding.remove(block)
             if not holding.blocks:
-                del self._holdings[block.owner]
+                del self._holdings[block.tenant]

@@ -68,11 +68,19 @@ class KvWriter:
     """Writes a file from front to back. It is whole once every span has been appended."""
 
     def __init__(
-        self, file: BinaryIO, identity: KvIdentity, tokens: bytes, start: int = 0, prefix: str = ""
+        self,
+        file: BinaryIO,
+        identity: KvIdentity,
+        tokens: bytes,
+        start: int = 0,
+        prefix: str = "",
+        tenant: str = "",
     ) -> None:
         count = len(tokens) // 4
         metadata = {"format": FORMAT, "version": str(VERSION), "start": str(start)}
         metadata |= {"prefix": prefix} | FEATURES | identity.fingerprint
+        if tenant:
+            metadata["tenant"] = tenant
         self._file, self._dtype = file, identity.dtype
         self._num_checksums = 1 + -(-count // SPAN_TOKENS)
         self._checksums = [zlib.crc32(canonical(metadata) + tokens)]
@@ -127,6 +135,7 @@ class KvFile:
         if not (start.isascii() and start.isdigit() and len(start) < 10):
             raise UnusableError("it states no valid start")
         self.start, self.prefix = int(start), metadata.get("prefix", "")
+        self.tenant = metadata.get("tenant", "")
         self.num_tokens = header.tokens.shape[0]
         self._dtype, self._kv_at = header.kv.dtype, origin + header.kv.data_offsets[0]
 

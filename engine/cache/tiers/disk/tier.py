@@ -16,7 +16,7 @@ from ...lease import Lease
 from ...saver import DroppedError, Save, Saver
 from ...tier import BLOCK_TOKENS, BlockMatch, Spill
 from .folder import CacheFolder, reason_of, warn_unusable
-from .index import DiskBlock, DiskIndex, split
+from .index import DiskBlock, DiskIndex, split, tenant_mark
 from .kvfile import UnusableError
 from .records import PinRecord
 
@@ -75,13 +75,16 @@ class DiskTier:
             self._measured_until = time.monotonic() + SECONDS_BETWEEN_MEASURES
             self._tasks.spawn(self._measure_volume())
 
-    def find(self, namespace: str, tokens: list[int], position: int) -> list[BlockMatch]:
+    def find(
+        self, namespace: str, tenant: str, tokens: list[int], position: int
+    ) -> list[BlockMatch]:
         if time.monotonic() < self._unread_until:
             return []
         found = []
         for wanted in split(namespace, pack(tokens), self.block_tokens, position):
             block, count = self.index.closest(wanted)
             if block and block.start + count > position:
+                self.index.hand_over(block, tenant_mark(tenant))
                 found.append((block, block.start + count))
         self._touch([block for block, _ in reversed(found)])  # a prefix loses its end first
         return [BlockMatch(block, end, partial(self._read, block)) for block, end in found]
@@ -92,6 +95,10 @@ class DiskTier:
     @property
     def num_unpinned_bytes(self) -> int:
         return self.index.max_bytes - self.index.num_pinned_bytes
+
+    def num_bytes_kept_from(self, tenant: str) -> int:
+        """Of those that are not pinned, what lies within the other tenants' shares."""
+        return self.index.num_kept_from(tenant_mark(tenant), time.time_ns())
 
     def num_bytes_to_pin(self, namespace: str, tokens: list[int]) -> int:
         """Beyond those that are pinned already."""
@@ -122,6 +129,7 @@ class DiskTier:
         await self.check(blocks)
         for number, wanted in enumerate(split(namespace, pack(tokens), self.block_tokens)):
             if blocks[number].state == "gone":
+                wanted.tenant = tenant_mark(lease.owner.tenant)
                 pages = lease.pages(wanted.start, wanted.start + wanted.num_tokens)
                 twin = self.index.covering(wanted)  # another pin may have come meanwhile
                 if twin or self._write(wanted, pages, time.time_ns(), to_pin=True):
@@ -221,7 +229,7 @@ class DiskTier:
 
     def _block_of(self, spill: Spill) -> DiskBlock:
         (block,) = split(spill.namespace, spill.key, self.block_tokens, spill.start)
-        block.owner = spill.owner
+        block.tenant, block.owner = tenant_mark(spill.tenant), spill.owner
         return block
 
     async def _measure_volume(self) -> None:

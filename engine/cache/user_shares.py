@@ -1,4 +1,4 @@
-"""Chooses whose cached page is evicted next, so that each user keeps a fair share of the pool."""
+"""Chooses which of a tenant's cached pages is evicted next, so that each user keeps a share."""
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
@@ -9,7 +9,7 @@ from math import ceil
 from .tree import Node
 
 IDLE_SECONDS = 1800.0  # after which a user's pages go first, however few they are
-SMALL_SHARE = 1 / 16  # of the pool
+SMALL_SHARE = 1 / 16  # of the tenant's part
 MAX_PAGES_IN_A_ROW = 32  # from one user, before the users are compared again
 
 
@@ -24,7 +24,7 @@ class _Account:
     rank: tuple[int, str] | None = None  # its entry in the ranking
 
 
-class FairShares:
+class UserShares:
     """Counts each page against its owner. Pages that users have in common count against nobody."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
@@ -36,6 +36,10 @@ class FairShares:
         self._changed: set[_Account] = set()
         self._evicting = _Account("")
         self._num_left_to_evict = 0
+
+    @property
+    def has_cached(self) -> bool:
+        return bool(self._by_activity)
 
     def set_owner(self, node: Node, user: str | None) -> None:
         """Change the owner of a node that is not queued for eviction."""

@@ -1,0 +1,166 @@
+"""Divides the pool between tenants, each of whose users then divide its part."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import takewhile
+
+from ...fairness.shares import Shares
+from .owner import Owner
+from .tree import Node
+from .user_shares import IDLE_SECONDS, UserShares
+
+
+@dataclass(slots=True, eq=False)
+class _Account:
+    users: UserShares
+    active_at: float
+    num_pages: int = 0  # cached or in use, with those that its users have in common
+    num_cached: int = 0
+
+
+class TenantShares:
+    """Counts each page against a tenant. A method's `num_pages` is what the tenants divide."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        # Of those who hold a page that is not pinned, the least recently active first.
+        self._accounts: OrderedDict[str, _Account] = OrderedDict()
+        self._pinned: Counter[str] = Counter()
+        self._held: Shares[_Account] = Shares()  # right but for `_changed`
+        self._changed: set[_Account] = set()
+
+    def add(self, node: Node, user: str | None = None) -> None:
+        """Count a page that is in use against its tenant, and against `user` if there is one."""
+        if node.num_pins:
+            self._pinned[node.tenant] += 1
+            return
+        account = self._accounts.get(node.tenant)
+        if account is None:
+            account = self._accounts[node.tenant] = _Account(UserShares(self._clock), self._clock())
+        account.num_pages += 1
+        self._changed.add(account)
+        account.users.set_owner(node, user)
+
+    def remove(self, node: Node) -> None:
+        """The opposite of `add`."""
+        if node.num_pins:
+            self._pinned[node.tenant] -= 1
+            if not self._pinned[node.tenant]:
+                del self._pinned[node.tenant]
+            return
+        account = self._accounts[node.tenant]
+        account.users.set_owner(node, None)
+        account.num_pages -= 1
+        self._changed.add(account)
+        if not account.num_pages:
+            del self._accounts[node.tenant]
+            self._changed.remove(account)
+            self._held.add(account, -self._held[account])
+
+    def users_of(self, node: Node) -> UserShares:
+        """The node must not be pinned."""
+        return self._accounts[node.tenant].users
+
+    def mark_cached(self, node: Node) -> None:
+        account = self._accounts[node.tenant]
+        account.num_cached += 1
+        account.users.enqueue(node)
+
+    def mark_in_use(self, node: Node) -> None:
+        account = self._accounts[node.tenant]
+        account.num_cached -= 1
+        account.users.dequeue(node)
+
+    def note_activity(self, owner: Owner) -> None:
+        if account := self._accounts.get(owner.tenant):
+            account.active_at = self._clock()
+            self._accounts.move_to_end(owner.tenant)
+            account.users.note_activity(owner.user)
+        if len(self._accounts) > 1:
+            self._rank_changed()  # or the first eviction would have everyone to rank
+
+    def victim(self, num_pages: int) -> Node:
+        """The next to be evicted: an idle tenant's, or else of the tenant that holds most."""
+        if len(self._accounts) == 1:
+            (account,) = self._accounts.values()
+            return account.users.victim(num_pages)
+        account = next(each for each in self._first_to_lose() if each.users.has_cached)
+        return account.users.victim(account.num_pages)
+
+    def num_in_use(self, tenant: str) -> int:
+        account = self._accounts.get(tenant)
+        return account.num_pages - account.num_cached if account else 0
+
+    def num_pinned(self, tenant: str) -> int:
+        """None for the nameless tenant, against which the system prompt counts."""
+        return self._pinned[tenant] if tenant else 0
+
+    def num_in_use_by(self, owner: Owner) -> int:
+        account = self._accounts.get(owner.tenant)
+        return account.users.num_in_use(owner.user) if account else 0
+
+    def crowds_out(self, tenant: str, num_wanted: int, num_evicted: int, num_pages: int) -> bool:
+        """Whether evictions would hit tenants within their share, while `tenant` is over it."""
+        own = self._accounts.get(tenant)
+        if own is None or len(self._accounts) == 1 or num_evicted <= own.num_cached:
+            return False
+        share = num_pages // len(self._accounts)
+        if self.num_in_use(tenant) + num_wanted <= share:
+            return False
+        num_evicted -= own.num_cached
+        for account in self._first_to_lose():
+            if account is own:
+                continue
+            num_kept = 0 if self._is_idle(account) else share
+            num_spare = min(max(account.num_pages - num_kept, 0), account.num_cached)
+            if (num_evicted := num_evicted - num_spare) <= 0:
+                return False
+            if account.num_pages <= num_kept:  # and so are all after it
+                break
+        return True
+
+    def crowds_out_users(
+        self, owner: Owner, num_wanted: int, num_evicted: int, num_pages: int, num_free: int
+    ) -> bool:
+        """As `crowds_out`, between the users of one tenant and within its part."""
+        account = self._accounts.get(owner.tenant)
+        if account is None or num_evicted <= 0:
+            return False
+        num_within_reach = account.num_pages + num_free
+        part = max(num_within_reach, num_pages // len(self._accounts))
+        if len(self._accounts) > 1:
+            part += sum(each.num_cached for each in self._idle() if each is not account)
+        num_evicted -= part - num_within_reach
+        return account.users.crowds_out(owner.user, num_wanted, num_evicted, part)
+
+    def num_kept_from(self, tenant: str, num_pages: int) -> int:
+        """What the other tenants hold within their shares, as pins or since they were active."""
+        held = self._pinned.copy()
+        for other, account in self._accounts.items():
+            if not self._is_idle(account):
+                held[other] += account.num_pages
+        # Beside other tenants, the nameless one only holds what the server computed for itself.
+        del held[tenant], held[""]
+        return sum(min(count, num_pages // (len(held) + 1)) for count in held.values())
+
+    def queued(self) -> Iterator[Node]:
+        """Every cached node that has an owner, the least recently active tenant's first."""
+        for account in self._accounts.values():
+            yield from account.users.queued()
+
+    def _first_to_lose(self) -> Iterator[_Account]:
+        yield from self._idle()
+        self._rank_changed()
+        yield from (each for each in self._held.heaviest_first() if not self._is_idle(each))
+
+    def _idle(self) -> Iterator[_Account]:
+        return takewhile(self._is_idle, self._accounts.values())
+
+    def _is_idle(self, account: _Account) -> bool:
+        return self._clock() - account.active_at > IDLE_SECONDS
+
+    def _rank_changed(self) -> None:
+        while self._changed:
+            account = self._changed.pop()
+            self._held.add(account, account.num_pages - self._held[account])

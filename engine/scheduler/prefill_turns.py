@@ -1,0 +1,54 @@
+"""Divides the time that steps spend on prompts between tenants."""
+
+from collections import Counter, deque
+from collections.abc import Iterator
+from itertools import chain, zip_longest
+
+from ...fairness.turns import Turns
+from .budget import StepBudget
+from .prefill_order import PrefillOrder
+from .sequence import Running
+
+
+class PrefillTurns:
+    """The tenant that has had the least time goes next, with the first in its own order."""
+
+    def __init__(self) -> None:
+        self._turns: Turns[str] = Turns()
+        self._orders: dict[str, PrefillOrder] = {}  # while the tenant has a prompt here
+
+    def serve(self, oldest_first: list[Running], budget: StepBudget) -> Iterator[Running]:
+        """Until the budget is spent. Each is charged for what is planned before the next."""
+        prompts = by_tenant(oldest_first)
+        orders = {tenant: self._orders.get(tenant) or PrefillOrder() for tenant in prompts}
+        self._orders = orders
+        lines = {tenant: deque(orders[tenant].arrange(prompts[tenant])) for tenant in prompts}
+        starts = {tenant: each[0].lease.num_computed for tenant, each in prompts.items()}
+        num_tokens: Counter[str] = Counter()
+        while lines and not budget.exhausted:
+            tenant = self._turns.first(lines)
+            running = lines[tenant].popleft()
+            if not lines[tenant]:
+                del lines[tenant]
+            seconds, num_prefilled = budget.seconds, running.sequence.num_prefilled
+            yield running
+            if count := running.sequence.num_prefilled - num_prefilled:
+                self._turns.start(tenant, budget.seconds - seconds)
+                orders[tenant].charge(running.sequence.user, count)
+                num_tokens[tenant] += count
+        for tenant, count in num_tokens.items():
+            oldest = prompts[tenant][0].lease
+            oldest.catch_up()
+            orders[tenant].record(oldest.num_computed - starts[tenant], count)
+
+
+def by_tenant(sequences: list[Running]) -> dict[str, list[Running]]:
+    groups: dict[str, list[Running]] = {}
+    for running in sequences:
+        groups.setdefault(running.sequence.owner.tenant, []).append(running)
+    return groups
+
+
+def interleave(sequences: list[Running]) -> list[Running]:
+    """Every tenant's first comes before any tenant's second."""
+    return list(filter(None, chain(*zip_longest(*by_tenant(sequences).values()))))
