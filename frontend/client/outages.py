@@ -77,7 +77,7 @@ class Outages:
 
     def has_work(self, inbox: str) -> bool:
         if (replica := self._replicas.get(inbox)) is not None:
-            return self._schedulers.loads[replica] > 0 or self._calls.has_work(replica)
+            return bool(self._schedulers.loads[replica]) or self._calls.has_work(replica)
         if inbox == DETOKENIZER:
             return any(self._schedulers.loads)
         return self._tokenizers.has_work(self._senders[inbox])

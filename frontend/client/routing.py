@@ -1,10 +1,11 @@
 """Chooses the replica that runs a sequence, by remembering which prompts each one was sent."""
 
 from bisect import bisect_left
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Container, Sequence
 from itertools import accumulate
 
+from ...fairness.shares import Shares
 from ...ipc.sequences import CacheOptions
 
 BLOCK = 16  # tokens; prefixes are compared in whole blocks
@@ -18,42 +19,69 @@ RECENT_SLACK = 2  # conversations
 RECENT_DECAY = 0.99  # for each new conversation, so that about the last hundred count
 
 
-class _CachedPrefixes:
-    """What one replica's cache probably holds. Like the cache, it forgets the least recent."""
+class _Hashes:
+    """Each tenant's, least recent first. When it is full, the tenant with the most forgets."""
 
-    def __init__(self, max_blocks: int) -> None:
-        self._max_blocks = max_blocks
-        self._prefixes: OrderedDict[int, None] = OrderedDict()
-        self._prompts: OrderedDict[int, None] = OrderedDict()  # those not yet continued
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._tables: dict[str, OrderedDict[int, None]] = {}
+        self._shares: Shares[str] = Shares()
 
-    def match(self, prefixes: list[int]) -> int:
-        """The number of leading blocks that are held."""
-        held = self._prefixes
-        return bisect_left(prefixes, True, lo=1, key=lambda prefix: prefix not in held) - 1
+    def of(self, tenant: str) -> Container[int]:
+        return self._tables.get(tenant, ())
 
-    def continued(self, prompt: list[int], prefixes: list[int], num_blocks: int) -> int | None:
-        """An earlier prompt that `prompt` begins with, and that ends where the match does."""
-        start = num_blocks * BLOCK
-        for end in range(min(start + BLOCK - 1, len(prompt)), start - 1, -1):
-            if (key := _key(prompt, prefixes, end)) in self._prompts:
-                return key
-        return None
-
-    def add(self, prompt: list[int], prefixes: list[int], continued: int | None) -> None:
-        if continued is not None:
-            del self._prompts[continued]  # whoever else begins with it starts a new conversation
-        self._touch(self._prompts, [_key(prompt, prefixes, len(prompt))])
-        self.add_blocks(prefixes)
-
-    def add_blocks(self, prefixes: list[int]) -> None:
-        self._touch(self._prefixes, prefixes[:0:-1])  # ends go first, as `match` relies on
-
-    def _touch(self, table: OrderedDict[int, None], keys: list[int]) -> None:
+    def touch(self, tenant: str, keys: list[int], replaced: int | None = None) -> None:
+        table = self._tables.setdefault(tenant, OrderedDict())
+        if replaced is not None:
+            del table[replaced]
         for key in keys:
             table[key] = None
             table.move_to_end(key)
-        while len(table) > self._max_blocks:
-            table.popitem(last=False)
+        self._recount(tenant)
+        while (excess := self._shares.total - self._capacity) > 0:
+            heaviest = next(self._shares.heaviest_first())
+            table = self._tables[heaviest]
+            for _ in range(min(excess, len(table) - self._capacity // len(self._shares))):
+                table.popitem(last=False)
+            self._recount(heaviest)
+
+    def _recount(self, tenant: str) -> None:
+        self._shares.add(tenant, len(self._tables[tenant]) - self._shares[tenant])
+        if not self._tables[tenant]:
+            del self._tables[tenant]
+
+
+class _CachedPrefixes:
+    """What one replica's cache probably holds. It forgets as the cache does."""
+
+    def __init__(self, max_blocks: int) -> None:
+        self._prefixes = _Hashes(max_blocks)
+        self._prompts = _Hashes(max_blocks)  # those not yet continued
+
+    def match(self, tenant: str, prefixes: list[int]) -> int:
+        """The number of leading blocks that are held."""
+        held = self._prefixes.of(tenant)
+        return bisect_left(prefixes, True, lo=1, key=lambda prefix: prefix not in held) - 1
+
+    def continued(
+        self, tenant: str, prompt: list[int], prefixes: list[int], num_blocks: int
+    ) -> int | None:
+        """An earlier prompt that `prompt` begins with, and that ends where the match does."""
+        start, earlier = num_blocks * BLOCK, self._prompts.of(tenant)
+        for end in range(min(start + BLOCK - 1, len(prompt)), start - 1, -1):
+            if (key := _key(prompt, prefixes, end)) in earlier:
+                return key
+        return None
+
+    def add(
+        self, tenant: str, prompt: list[int], prefixes: list[int], continued: int | None
+    ) -> None:
+        # Whoever else begins with the prompt that it continues starts a new conversation.
+        self._prompts.touch(tenant, [_key(prompt, prefixes, len(prompt))], replaced=continued)
+        self.add_blocks(tenant, prefixes)
+
+    def add_blocks(self, tenant: str, prefixes: list[int]) -> None:
+        self._prefixes.touch(tenant, prefixes[:0:-1])  # ends go first, as `match` relies on
 
 
 class Router:
@@ -62,6 +90,8 @@ class Router:
     A prompt that extends an earlier one continues a conversation, and only running sequences count
     as load for it. Any other starts one, and then recently started conversations count too: they
     will be back, so a shared system prompt must not draw them all to one replica.
+
+    What another tenant runs beyond this one's count would give way, so it is no overload.
     """
 
     def __init__(self, num_replicas: int, num_pool_tokens: int, num_slots: int) -> None:
@@ -76,19 +106,26 @@ class Router:
         self._recent[replica] = 0.0
 
     def route(
-        self, prompt: list[int], running: Sequence[int], cache: CacheOptions, usable: Sequence[int]
+        self,
+        prompt: list[int],
+        loads: Sequence[Counter[str]],
+        tenant: str,
+        cache: CacheOptions,
+        usable: Sequence[int],
     ) -> int:
-        """`running[i]` counts the unfinished sequences of replica i."""
+        """`loads[i]` counts each tenant's unfinished sequences on replica i."""
         if len(self._caches) == 1:
             return 0
+        running = [load.total() for load in loads]
         if not cache.read and cache.max_stored_tokens == 0:
             return min(usable, key=running.__getitem__)
         prefixes = _prefixes(prompt, cache.namespace)
-        replicas = [i for i in usable if running[i] < self._num_slots]
-        replicas = _not_overloaded(replicas or usable, running, RUNNING_SLACK)
-        matches = {i: self._caches[i].match(prefixes) for i in replicas}
+        rivals = [sum(min(count, load[tenant] + 1) for count in load.values()) for load in loads]
+        replicas = [i for i in usable if rivals[i] < self._num_slots]
+        replicas = _not_overloaded(replicas or usable, rivals, RUNNING_SLACK)
+        matches = {i: self._caches[i].match(tenant, prefixes) for i in replicas}
         for replica in _longest(replicas, matches):
-            continued = self._caches[replica].continued(prompt, prefixes, matches[replica])
+            continued = self._caches[replica].continued(tenant, prompt, prefixes, matches[replica])
             if continued is not None:
                 break
         else:
@@ -99,9 +136,9 @@ class Router:
             continued = None
         limit = cache.max_stored_tokens
         if limit is None or limit >= len(prompt):
-            self._caches[replica].add(prompt, prefixes, continued)
+            self._caches[replica].add(tenant, prompt, prefixes, continued)
         else:
-            self._caches[replica].add_blocks(prefixes[: limit // BLOCK + 1])
+            self._caches[replica].add_blocks(tenant, prefixes[: limit // BLOCK + 1])
         return replica
 
 

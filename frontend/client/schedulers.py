@@ -65,7 +65,7 @@ class Schedulers:
         self._observers = observers
         self._open: dict[ClientSequence, Generation] = {}  # sent or in the backlog
         self._sent: dict[SequenceId, tuple[ClientSequence, Generation]] = {}
-        self.loads = [0] * len(senders)  # each replica's unfinished sequences
+        self.loads = [Counter[str]() for _ in senders]  # unfinished sequences, by tenant
         self._trials: dict[int, ClientSequence] = {}  # the suspect that has each replica to itself
         self._backlog: Backlog[ClientSequence] = Backlog()
         self._num_held = 0  # the backlog's length, which is dear to count at every step
@@ -284,14 +284,14 @@ class Schedulers:
         num_following = number = 0
         for sequence in choices:
             if not num_following:
-                number = self._router.route(first.prompt, loads, first.cache, usable)
-                num_free = self._num_slots - loads[number]
+                number = self._router.route(first.prompt, loads, first.tenant, first.cache, usable)
+                num_free = self._num_slots - loads[number].total()
                 num_following = min(num_free, CHOICES_A_ROUTE) if num_free > 0 else CHOICES_A_ROUTE
             num_following -= 1
             sequence.replica = number
             by_replica[number].append(sequence)
             self._sent[sequence.id] = sequence, self._open[sequence]
-            loads[number] += 1
+            loads[number][first.tenant] += 1
             if sequence.was_sent:
                 for observer in self._observers:
                     observer.on_replay(sequence)
@@ -333,7 +333,10 @@ class Schedulers:
         by_replica = defaultdict(list)
         for sequence in sequences:
             del self._sent[sequence.id]
-            self.loads[sequence.replica] -= 1
+            load, tenant = self.loads[sequence.replica], sequence.message.tenant
+            load[tenant] -= 1
+            if not load[tenant]:
+                del load[tenant]
             self._trials.pop(sequence.replica, None)
             by_replica[sequence.replica].append(sequence.id)
         for number, ids in by_replica.items():

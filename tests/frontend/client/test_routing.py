@@ -13,8 +13,10 @@ def text(seed, length):
     return random.Random(seed).choices(range(1000), k=length)
 
 
-def route(router, prompt, running):
-    return router.route(prompt, running, CacheOptions(), range(len(running)))
+def route(router, prompt, running, tenant="A"):
+    """What is running is tenant A's."""
+    loads = [Counter(A=count) for count in running]
+    return router.route(prompt, loads, tenant, CacheOptions(namespace=tenant), range(len(loads)))
 
 
 def make_router(num_pool_tokens=100_000, num_slots=256):
@@ -51,3 +53,12 @@ def test_what_no_longer_fits_a_pool_is_forgotten():
     assert route(router, prompt, [0, 0, 1]) == 2
     route(router, text(1, 1100), only_the_last)
     assert route(router, prompt, [0, 0, 1]) == 0
+
+
+def test_a_flood_does_not_drive_another_tenant_from_its_replica():
+    router, prompt = make_router(num_pool_tokens=1000, num_slots=4), text(0, 200)
+    only_the_last = [256, 256, 0]
+    assert route(router, prompt, only_the_last, "B") == 2
+    for number in range(100):
+        route(router, text(number, 300), only_the_last)
+    assert route(router, prompt, [0, 0, 256], "B") == 2

@@ -164,7 +164,8 @@ async def test_any_mix_of_requests_adds_up_and_leaves_nothing_behind(client):
         finished = [FinishedText(each.id, "stop") for each, _ in step if rng.random() < 0.2]
         client.on_step(StepText(ids=[each.id for each, _ in step], finished=finished), now)
     totals, times = client.tracker.totals, [each for each in heard.values() if each]
-    assert totals.active == client.schedulers.loads[0] == client.schedulers.loads[1] == 0
+    assert totals.active == 0
+    assert not any(client.schedulers.loads)
     assert 0 < totals.aborted == len(heard) - totals.completed
     assert totals.prefill_seconds_total == sum(each[0] - 10 for each in times)
     assert totals.decode_seconds_total == sum(each[-1] - each[0] for each in times)

@@ -1,5 +1,7 @@
 """What the fields about caching and users ask of the scheduler."""
 
+from collections import Counter
+
 import pytest
 
 from stoker.frontend.client.routing import Router
@@ -69,8 +71,9 @@ def test_priority_reaches_the_scheduler(scripted):
 def follows(first, second):
     """Whether a prompt goes back to the busier replica, which it was sent to before."""
     router, prompt = Router(2, 10_000, 256), list(range(400))
-    assert router.route(prompt, [0, 1], first, [0, 1]) == 0
-    return router.route([*prompt, 1], [1, 0], second, [0, 1]) == 0
+    idle, busy = Counter(), Counter([""])
+    assert router.route(prompt, [idle, busy], "", first, [0, 1]) == 0
+    return router.route([*prompt, 1], [busy, idle], "", second, [0, 1]) == 0
 
 
 def test_the_router_follows_only_what_a_sequence_could_read():
