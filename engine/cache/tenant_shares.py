@@ -13,6 +13,7 @@ from .user_shares import IDLE_SECONDS, UserShares
 
 @dataclass(slots=True, eq=False)
 class _Account:
+    tenant: str
     users: UserShares
     active_at: float
     num_pages: int = 0  # cached or in use, with those that its users have in common
@@ -20,24 +21,25 @@ class _Account:
 
 
 class TenantShares:
-    """Counts each page against a tenant. A method's `num_pages` is what the tenants divide."""
+    """Counts each page against a tenant. A method's `num_pages` is what is not pinned."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         # Of those who hold a page that is not pinned, the least recently active first.
         self._accounts: OrderedDict[str, _Account] = OrderedDict()
         self._pinned: Counter[str] = Counter()
-        self._held: Shares[_Account] = Shares()  # right but for `_changed`
+        self._held: Shares[_Account] = Shares()  # with their pins; right but for `_changed`
         self._changed: set[_Account] = set()
 
     def add(self, node: Node, user: str | None = None) -> None:
         """Count a page that is in use against its tenant, and against `user` if there is one."""
         if node.num_pins:
-            self._pinned[node.tenant] += 1
+            self._count_pinned(node.tenant, 1)
             return
         account = self._accounts.get(node.tenant)
         if account is None:
-            account = self._accounts[node.tenant] = _Account(UserShares(self._clock), self._clock())
+            account = _Account(node.tenant, UserShares(self._clock), self._clock())
+            self._accounts[node.tenant] = account
         account.num_pages += 1
         self._changed.add(account)
         account.users.set_owner(node, user)
@@ -45,9 +47,7 @@ class TenantShares:
     def remove(self, node: Node) -> None:
         """The opposite of `add`."""
         if node.num_pins:
-            self._pinned[node.tenant] -= 1
-            if not self._pinned[node.tenant]:
-                del self._pinned[node.tenant]
+            self._count_pinned(node.tenant, -1)
             return
         account = self._accounts[node.tenant]
         account.users.set_owner(node, None)
@@ -93,8 +93,7 @@ class TenantShares:
         return account.num_pages - account.num_cached if account else 0
 
     def num_pinned(self, tenant: str) -> int:
-        """None for the nameless tenant, against which the system prompt counts."""
-        return self._pinned[tenant] if tenant else 0
+        return self._pinned[tenant]
 
     def num_in_use_by(self, owner: Owner) -> int:
         account = self._accounts.get(owner.tenant)
@@ -105,18 +104,19 @@ class TenantShares:
         own = self._accounts.get(tenant)
         if own is None or len(self._accounts) == 1 or num_evicted <= own.num_cached:
             return False
+        num_pages += sum(count for each, count in self._pinned.items() if each in self._accounts)
         share = num_pages // len(self._accounts)
-        if self.num_in_use(tenant) + num_wanted <= share:
+        if self._holding(own) - own.num_cached + num_wanted <= share:
             return False
         num_evicted -= own.num_cached
         for account in self._first_to_lose():
             if account is own:
                 continue
             num_kept = 0 if self._is_idle(account) else share
-            num_spare = min(max(account.num_pages - num_kept, 0), account.num_cached)
+            num_spare = min(max(self._holding(account) - num_kept, 0), account.num_cached)
             if (num_evicted := num_evicted - num_spare) <= 0:
                 return False
-            if account.num_pages <= num_kept:  # and so are all after it
+            if self._holding(account) <= num_kept:  # and so are all after it
                 break
         return True
 
@@ -134,7 +134,7 @@ class TenantShares:
         num_evicted -= part - num_within_reach
         return account.users.crowds_out(owner.user, num_wanted, num_evicted, part)
 
-    def num_kept_from(self, tenant: str, num_pages: int) -> int:
+    def num_kept_from(self, tenant: str, num_usable: int) -> int:
         """What the other tenants hold within their shares, as pins or since they were active."""
         held = self._pinned.copy()
         for other, account in self._accounts.items():
@@ -142,12 +142,23 @@ class TenantShares:
                 held[other] += account.num_pages
         # Beside other tenants, the nameless one only holds what the server computed for itself.
         del held[tenant], held[""]
-        return sum(min(count, num_pages // (len(held) + 1)) for count in held.values())
+        return sum(min(count, num_usable // (len(held) + 1)) for count in held.values())
 
     def queued(self) -> Iterator[Node]:
         """Every cached node that has an owner, the least recently active tenant's first."""
         for account in self._accounts.values():
             yield from account.users.queued()
+
+    def _count_pinned(self, tenant: str, change: int) -> None:
+        if tenant:  # the nameless one either is alone or has only the system prompt
+            self._pinned[tenant] += change
+            if not self._pinned[tenant]:
+                del self._pinned[tenant]
+            if tenant in self._accounts:
+                self._changed.add(self._accounts[tenant])
+
+    def _holding(self, account: _Account) -> int:
+        return account.num_pages + self._pinned[account.tenant]
 
     def _first_to_lose(self) -> Iterator[_Account]:
         yield from self._idle()
@@ -163,4 +174,4 @@ class TenantShares:
     def _rank_changed(self) -> None:
         while self._changed:
             account = self._changed.pop()
-            self._held.add(account, account.num_pages - self._held[account])
+            self._held.add(account, self._holding(account) - self._held[account])

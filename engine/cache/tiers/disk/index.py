@@ -13,7 +13,8 @@ from hashlib import sha256
 from typing import Literal
 
 from .....fairness.shares import Shares
-from ...keys import TOKEN_BYTES, Key, digest, key_of, num_common_tokens
+from .....ipc.calls import digest
+from ...keys import TOKEN_BYTES, Key, key_of, num_common_tokens
 from ...tier import KvBlock
 
 STALE_NANOSECONDS = 24 * 3600 * 10**9  # unused for so long, a block goes first whoever owns it
