@@ -207,7 +207,9 @@ def test_no_traffic_of_other_tenants_delays_or_evicts_a_modest_one(seed):
             own = text(rng.choice([1, 9, 40]), rng.randrange(999))
             user, priority = str(rng.randrange(9)), rng.choice([0, -1, -99])
             max_tokens = rng.choice([0, 3, 20, 50])
-            send(harness, rng.choice(others), start + own, max_tokens, user, priority=priority)
+            # Several tenants' only requests may together pass their shares, and none is paused.
+            tokens = (start + own)[: None if len(others) == 1 else 96 - max_tokens]
+            send(harness, rng.choice(others), tokens, max_tokens, user, priority=priority)
         if rng.random() < 0.3:
             harness.abort(rng.randrange(len(harness.requests)))
         harness.step(rng.choice([1, 3, 10]))
