@@ -12,11 +12,13 @@ from aiohttp.typedefs import Handler
 from msgspec.structs import asdict
 
 from .api.registry import APIS
+from .client.budget import MemoryBudget
 from .client.client import EngineClient
 from .errors import ApiError
 from .http.bodies import limit_bodies
-from .http.connections import Connections, track_requests
+from .http.connections import Connections, share_connections, track_requests
 from .http.gate import DrainGate
+from .http.holding import hold_requests
 from .http.listener import listen
 from .http.origins import Origins
 from .http.queueing import QUEUE, RequestQueue
@@ -65,6 +67,8 @@ def create_app(
     Origins(settings.cors_origins, settings.keyring.has_keys, is_loopback).add_to(app)
     require_keys(app, settings.keyring, is_loopback)
     app.middlewares.append(gate.middleware)
+    hold_requests(app, MemoryBudget(settings.budget_bytes))
+    share_connections(app)
     limit_bodies(app, settings.client_timeout)
     for path in HEALTH_PATHS:
         app.router.add_get(path, partial(_health, client, gate))

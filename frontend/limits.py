@@ -6,9 +6,11 @@ MAX_JSON_DEPTH = 128
 MAX_JSON_NODES = 2**19  # arrays, objects and the objects' fields
 MAX_JSON_VALUES = 2**21  # of any kind; a token id is one
 
-# The bodies of all open requests. Small ones always pass, so that large ones cannot lock them out.
-MAX_HELD_BODY_BYTES = 2**30
-SMALL_BODY_BYTES = 2**18
+# The memory of open requests, with their replies: a share of what is free at the start.
+SHARE_OF_MEMORY = 0.25
+MIN_BUDGET_BYTES = 2**31
+MAX_REQUEST_BYTES = 2**30
+SMALL_REQUEST_BYTES = 2**20  # some of the budget is kept for these
 
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 1024
@@ -19,7 +21,7 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_STOP_TOKENS = 256
 MAX_BIASED_TEXTS = 1024
-# Over all choices, since each is sent its own copy.
+# Over all choices, since each costs a scheduler that much work.
 MAX_BIASES = 2**18
 MAX_PROMPT_TOKENS = 2**24
 

@@ -11,9 +11,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from ..engine.hardware.host import free_memory
 from ..frontend.app import serve_http
 from ..frontend.client.client import EngineClient
 from ..frontend.http.gate import DrainGate
+from ..frontend.limits import MIN_BUDGET_BYTES, SHARE_OF_MEMORY
 from ..hub.find import find_model
 from ..hub.snapshot import snapshot_files
 from ..ipc.errors import StartupError
@@ -82,7 +84,10 @@ class Launcher:
             if self._port is not None:
                 # The cache folder is on a disk, whereas the temporary one may be held in memory.
                 folder = Path(settings.engine.cache_dir or self._supervisor.directory) / "transfers"
-                http = dataclasses.replace(settings.http, transfer_folder=folder)
+                budget = max(MIN_BUDGET_BYTES, int(SHARE_OF_MEMORY * free_memory()))
+                http = dataclasses.replace(
+                    settings.http, budget_bytes=budget, transfer_folder=folder
+                )
                 url = await stack.enter_async_context(serve_http(self._port, client, gate, http))
             starting.append(tasks.start(self._become_ready(url)))
 

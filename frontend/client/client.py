@@ -18,7 +18,9 @@ from ...ipc.replies import ReplyRules
 from ...ipc.sequences import EngineInfo
 from ...ipc.text import StepText
 from ..errors import ApiError
+from .budget import Account
 from .calls import SchedulerCalls
+from .footprint import least_reply_bytes, prompts_bytes
 from .generation import Generation
 from .observer import Observer
 from .outages import Outages
@@ -105,19 +107,27 @@ class EngineClient:
         return self._tokenizers
 
     @asynccontextmanager
-    async def generate(self, request: Request, arrived_at: float) -> AsyncIterator[Generation]:
+    async def generate(
+        self, request: Request, arrived_at: float, account: Account
+    ) -> AsyncIterator[Generation]:
         """Entering refuses the request or starts it. Leaving stops whatever is still running."""
         check_tool_choice(request)
         encoded = await self._encode(request.prompts, request.caller, request.rules)
         if request.options.text_bias:
             await self._bias_texts(request.options, request.caller.tenant)
         messages = make_sequences(request, encoded, self.model(), self.schedulers.ids)
-        generation = Generation(request, messages, arrived_at, queued_at=time.monotonic())
+        num_bytes = prompts_bytes(messages, self.num_replicas * self.model().engine.num_slots)
+        least = least_reply_bytes(messages, request.options, request.is_streamed)
+        account.check_room_for(num_bytes + least)
+        account.take(num_bytes)
+        generation = Generation(request, messages, arrived_at, time.monotonic(), account)
         generation.num_marked_tokens = encoded.breakpoint or 0
         self.schedulers.submit(generation)
         try:
             yield generation
         finally:
+            if account.holder.error:
+                generation.fail(account.holder.error)
             self.schedulers.release(generation)
 
     async def encode_prefix(self, prefix: Chat | str | list[int], caller: Caller) -> list[int]:

@@ -10,12 +10,15 @@ from ...ipc.replies import Part, TextPart, join_parts
 from ...ipc.sequences import Generate
 from ...ipc.text import FinishedText, PrefilledText, TokenLogprobs
 from ..errors import ApiError
+from . import footprint
+from .budget import Account
 from .request import Request
 from .sequence import ClientSequence
 
 Outcome = Literal["completed", "failed", "aborted"]
 
 MAX_UNJOINED_EVENTS = 128  # of a choice that is being collected
+TOKENS_AN_AUDIT = 64  # of the memory that a reply holds
 
 
 class Progress(Struct):
@@ -57,7 +60,12 @@ class Generation:
     """A running request. Iterating gives, each time, all events that came since the time before."""
 
     def __init__(
-        self, request: Request, messages: list[Generate], arrived_at: float, queued_at: float
+        self,
+        request: Request,
+        messages: list[Generate],
+        arrived_at: float,
+        queued_at: float,
+        account: Account | None = None,
     ) -> None:
         self.request = request
         self.sequences = [ClientSequence(each, i, each.id) for i, each in enumerate(messages)]
@@ -75,6 +83,10 @@ class Generation:
             s.index for s in self.sequences if s.message.text.echo and not s.counts_prompt
         }
         self._early: list[Event] = []
+        self.account = account
+        self._num_reply_bytes = 0  # as last charged to it
+        self._audit_at = TOKENS_AN_AUDIT
+        self._num_being_read = 0  # events that the reader was last given, until it asks for more
         self._reader: asyncio.Future[None] | None = None
         self._loop = asyncio.get_running_loop()
 
@@ -132,6 +144,8 @@ class Generation:
             self._wake()
         event = Event(sequence.index, text, None, None, token, None, total, len(output), now)
         self._events.append(event)
+        if total >= self._audit_at:
+            self._audit()
         return event
 
     def add_finish(self, sequence: ClientSequence, finished: FinishedText, now: float) -> None:
@@ -163,6 +177,7 @@ class Generation:
         return self
 
     async def __anext__(self) -> list[Event]:
+        self._num_being_read = 0
         while not (self._hold_back_early() if self._unechoed else self._events):
             if not self.num_unfinished:
                 raise StopAsyncIteration
@@ -171,6 +186,7 @@ class Generation:
             self._reader = self._loop.create_future()
             await self._reader
         events, self._events = self._events, []
+        self._num_being_read = len(events)
         return events
 
     async def collect(self) -> list[Event]:
@@ -183,6 +199,22 @@ class Generation:
                 if event.finish_reason or len(own) > MAX_UNJOINED_EVENTS:
                     own[:] = [_join(own)]
         return [event for (event,) in choices]
+
+    def _audit(self) -> None:
+        """Charges for the reply as it stands, since few come near their `max_tokens`."""
+        num_tokens = self.num_completion_tokens
+        self._audit_at = num_tokens + TOKENS_AN_AUDIT
+        num_events = num_scored = len(self._events) + len(self._early) + self._num_being_read
+        if not self.request.is_streamed:
+            num_events, num_scored = (
+                min(num_tokens, MAX_UNJOINED_EVENTS * self.num_unfinished),
+                num_tokens,
+            )
+        num_bytes = num_tokens * footprint.OUTPUT_TOKEN + num_events * footprint.EVENT
+        num_bytes += num_scored * footprint.logprobs_bytes(self.request.logprobs)
+        if self.account:
+            self.account.adjust(num_bytes - self._num_reply_bytes)
+        self._num_reply_bytes = num_bytes
 
     def _add_echo(self, first: ClientSequence, prefilled: PrefilledText) -> None:
         """For all choices of the prompt, which share its text and its logprobs."""

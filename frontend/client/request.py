@@ -69,6 +69,7 @@ class Request(Struct, kw_only=True):
     rules: ReplyRules = ReplyRules()
     logprobs: int | None = None  # alternatives to report with each token; None: no logprobs
     echo: bool = False
+    is_streamed: bool = False  # or else its reply is held until it is whole
     reports_progress: bool = False  # of each prompt, as events of its first choice
 
 

@@ -8,31 +8,34 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from ..errors import ApiError
-from ..limits import MAX_BODY_BYTES, MAX_HELD_BODY_BYTES, MIN_BYTES_A_TIMEOUT, SMALL_BODY_BYTES
+from ..limits import MAX_BODY_BYTES, MIN_BYTES_A_TIMEOUT
+from .holding import ACCOUNT
 from .json_shape import JsonShape
 
 PIECE_BYTES = 2**18  # about what the event loop can look through in a millisecond
+# The memory that is made of a body, and lives until the request ends:
+COPIES = 3  # of its text: parsed, sent to a tokenizer, and read there
+VALUE_BYTES = 48
+NODE_BYTES = 100
 
 
 @dataclass(slots=True)
 class Body:
     data: bytearray = field(default_factory=bytearray)
     shape: JsonShape = field(default_factory=JsonShape)
-    num_held_bytes: int = 0  # what is made of `data` lives until the request ends
 
-
-@dataclass(slots=True)
-class _BodyLimits:
-    timeout: float
-    num_held_bytes: int = 0
+    @property
+    def footprint(self) -> int:
+        num_values, num_nodes = self.shape.num_values, self.shape.num_nodes
+        return COPIES * len(self.data) + VALUE_BYTES * num_values + NODE_BYTES * num_nodes
 
 
 _BODY = web.RequestKey("body", Body)
-_LIMITS = web.AppKey("body limits", _BodyLimits)
+_TIMEOUT = web.AppKey("body timeout", float)
 
 
 def limit_bodies(app: web.Application, timeout: float) -> None:
-    app[_LIMITS] = _BodyLimits(timeout)
+    app[_TIMEOUT] = timeout
     app.middlewares.append(_release)
 
 
@@ -41,7 +44,7 @@ async def read_pieces(request: web.Request, max_bytes: int, advice: str) -> Asyn
     too_large = f"The body is larger than {max_bytes} bytes{advice}."
     if (request.content_length or 0) > max_bytes:
         raise ApiError(413, too_large)
-    loop, timeout = asyncio.get_running_loop(), request.app[_LIMITS].timeout
+    loop, timeout = asyncio.get_running_loop(), request.app[_TIMEOUT]
     seconds_left, bytes_due = timeout, MIN_BYTES_A_TIMEOUT
     while not request.content.at_eof():
         began = loop.time()
@@ -68,15 +71,11 @@ async def read_body(request: web.Request) -> Body:
     if _BODY in request:
         return request[_BODY]
     request[_BODY] = body = Body()
-    limits = request.app[_LIMITS]
     async for piece in read_pieces(request, MAX_BODY_BYTES, ""):
+        before = body.footprint
         body.shape.feed(piece)
         body.data += piece
-        body.num_held_bytes += len(piece)
-        limits.num_held_bytes += len(piece)
-        if body.num_held_bytes > SMALL_BODY_BYTES and limits.num_held_bytes > MAX_HELD_BODY_BYTES:
-            problem = f"open requests have brought over {MAX_HELD_BODY_BYTES} bytes"
-            raise ApiError.busy(429, problem, "queue_full")
+        request[ACCOUNT].take(body.footprint - before)
     return body
 
 
@@ -86,5 +85,4 @@ async def _release(request: web.Request, handler: Handler) -> web.StreamResponse
         return await handler(request)
     finally:
         if body := request.pop(_BODY, None):
-            request.app[_LIMITS].num_held_bytes -= body.num_held_bytes
             body.data.clear()  # an error's traceback may keep it until a garbage collection

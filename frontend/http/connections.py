@@ -17,6 +17,8 @@ from aiohttp.typedefs import Handler
 
 from ..errors import ApiError
 from ..limits import MAX_CONNECTIONS
+from ..rooms import Holder, Room
+from .holding import ACCOUNT
 from .pacing import Pacer, defer_full_gc, is_health_check
 from .tenants import HEALTH_PATHS
 
@@ -39,6 +41,7 @@ class Connections:
         self.open: set[Connection] = set()
         self.idle: dict[Connection, None] = {}  # since a reply; the longest idle comes first
         self.pacer = Pacer()
+        self._in_use = Room()  # by requests that need a key
 
     def admit(self, connection: "Connection") -> bool:
         """Returns whether there is room for it, closing the longest idle one if need be."""
@@ -49,6 +52,23 @@ class Connections:
             oldest.transport.close()
             return True
         return not is_full
+
+    def claim(self, connection: "Connection", holder: Holder) -> None:
+        """An excess one replaces the newest of the tenant that has most, or gets a 503."""
+        if connection.is_excess:
+            heaviest = self._in_use.shares.who_gives_way(holder.tenant, 1)
+            if heaviest is None:
+                raise self.full()
+            newest = next(reversed(self._in_use.holders(heaviest)))
+            for each in self.open:
+                each.is_excess |= each.holder is newest
+            connection.is_excess = False
+            newest.evict(self.full())
+        self._in_use.add(holder, 1)
+
+    def full(self) -> ApiError:
+        problem = f"it has {self.max_open} connections, which is the most"
+        return ApiError.busy(503, problem, "too_many_connections")
 
     async def watch(self) -> NoReturn:
         while True:
@@ -70,6 +90,7 @@ class Connection(asyncio.Protocol):
 
     def __init__(self, server: web.Server, connections: Connections) -> None:
         self.aiohttp = server()
+        self.holder: Holder | None = None  # of its latest request
         self._all = connections
         self._phase = _Phase.NEW
         self._num_header_checks = self._num_stuck_checks = 0
@@ -101,13 +122,17 @@ class Connection(asyncio.Protocol):
         self._num_stuck_checks = 0
         self.aiohttp.resume_writing()
 
-    def on_request(self, request: web.Request) -> None:
+    def on_request(self) -> None:
         self._enter(_Phase.HANDLING)
         self._num_header_checks = 0
         defer_full_gc(len(self._all.open) - len(self._all.idle))
-        if self.is_excess and request.path not in HEALTH_PATHS:
-            problem = f"it has {self._all.max_open} connections, which is the most"
-            raise ApiError.busy(503, problem, "too_many_connections")
+
+    def claim(self, request: web.Request) -> None:
+        if account := request.get(ACCOUNT):
+            self.holder = account.holder
+            self._all.claim(self, account.holder)
+        elif self.is_excess and request.path not in HEALTH_PATHS:
+            raise self._all.full()
 
     def on_idle(self) -> None:
         self._enter(_Phase.IDLE)
@@ -158,6 +183,11 @@ def track_requests(app: web.Application) -> None:
     app.on_response_prepare.append(_close_if_not_reusable)
 
 
+def share_connections(app: web.Application) -> None:
+    """Refuses the requests of excess connections. Add it after `hold_requests`."""
+    app.middlewares.append(_claim_connection)
+
+
 class ReplySent(AbstractAccessLogger):
     """Logs nothing. The access log is aiohttp's only hook after a reply's last byte."""
 
@@ -169,7 +199,14 @@ class ReplySent(AbstractAccessLogger):
 @web.middleware
 async def _begin_request(request: web.Request, handler: Handler) -> web.StreamResponse:
     if connection := _connection_of(request):
-        connection.on_request(request)
+        connection.on_request()
+    return await handler(request)
+
+
+@web.middleware
+async def _claim_connection(request: web.Request, handler: Handler) -> web.StreamResponse:
+    if connection := _connection_of(request):
+        connection.claim(request)
     return await handler(request)
 
 

@@ -15,7 +15,7 @@ class JsonShape:
 
     def __init__(self) -> None:
         self.num_nodes = 0
-        self._num_values = 0
+        self.num_values = 0
         self._depth = 0
         self._is_in_string = False
         self._backslash = b""  # that ended the last piece, and escapes the next byte
@@ -25,14 +25,14 @@ class JsonShape:
         steps = marks.translate(_STEPS, b",:")
         num_opened = steps.count(1)
         self.num_nodes += num_opened + marks.count(b":")
-        self._num_values += num_opened + marks.count(b",")  # an empty array counts as having one
+        self.num_values += num_opened + marks.count(b",")  # an empty array counts as having one
         if max(accumulate(array("b", steps), initial=self._depth)) > MAX_JSON_DEPTH:
             raise ApiError(400, f"The body's JSON is nested over {MAX_JSON_DEPTH} levels deep.")
         self._depth += 2 * num_opened - len(steps)
         if self.num_nodes > MAX_JSON_NODES:
             problem = f"over {MAX_JSON_NODES} arrays, objects and fields"
             raise ApiError(413, f"The body's JSON has {problem}.")
-        if self._num_values > MAX_JSON_VALUES:
+        if self.num_values > MAX_JSON_VALUES:
             raise ApiError(413, f"The body's JSON has over {MAX_JSON_VALUES} values.")
 
     def _outside_strings(self, piece: bytes) -> bytes:

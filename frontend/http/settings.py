@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..limits import MIN_BUDGET_BYTES
 from .keyring import Keyring
 
 ANY_ORIGIN = "*"
@@ -16,6 +17,7 @@ class HttpSettings:
     keyring: Keyring = field(default_factory=Keyring)
     cors_origins: list[str] = field(default_factory=list)
     max_queued_requests: int = 4096
+    budget_bytes: int = MIN_BUDGET_BYTES  # for open requests; the launcher sets it
     client_timeout: float = 30
     sse_ping_interval: int = 30
     # For llama.cpp's /slots.

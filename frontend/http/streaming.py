@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
+import math
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 
 from aiohttp import web
 from msgspec import Struct, json
 
 from ..errors import ApiError
+from .holding import take_eviction
+from .pieces import WRITE_BYTES, json_pieces, take_write
 from .record import RECORD
 from .wire import Json, convert
 
@@ -45,6 +48,13 @@ def frame(data: object) -> bytes:
     return b"data: %b\n\n" % json.encode(data)
 
 
+def frame_pieces(data: object) -> Iterator[bytes]:
+    """A frame that may be long. See `json_pieces`."""
+    yield b"data: "
+    yield from json_pieces(data)
+    yield b"\n\n"
+
+
 class EventStream:
     """A write only notes its time, so tokens touch no timer."""
 
@@ -61,14 +71,33 @@ class EventStream:
             self.ping_due = time.monotonic() + self._ping_interval
             await self.response.write(data)
 
+    async def write_pieces(self, pieces: Iterator[bytes]) -> None:
+        """Whole events in all. They are rendered no faster than the client reads them."""
+        data = take_write(pieces)
+        while len(data) >= WRITE_BYTES:
+            self.ping_due = math.inf
+            await self.response.write(data)
+            await asyncio.sleep(0)
+            data = take_write(pieces)
+        if data or self.ping_due == math.inf:
+            self.ping_due = time.monotonic() + self._ping_interval
+            await self.response.write(data)
+
+    @property
+    def can_interject(self) -> bool:
+        """Whether an event can be written now without a wait, and not within another."""
+        transport = self._request.transport
+        if not transport or transport.is_closing() or self.ping_due == math.inf:
+            return False
+        return not transport.get_write_buffer_size()
+
     async def finish(self, data: bytes) -> None:
         _PINGER.remove(self)
         await self.response.write_eof(data)
 
     async def ping(self) -> None:
         """It never waits: a client that has yet to read what it was sent needs no ping."""
-        transport = self._request.transport
-        if transport and not transport.is_closing() and not transport.get_write_buffer_size():
+        if self.can_interject:
             await self.write(self._ping)
 
 
@@ -110,13 +139,19 @@ async def event_stream(
 ) -> AsyncIterator[EventStream]:
     """Sends the headers, then pings. Writing to a client that has left ends the block quietly.
 
-    Any other error ends the stream with the events that `last_words` makes of it.
+    An eviction or any other error ends the stream with the events that `last_words` makes of it.
     """
     request[RECORD].stream = True
     interval = delivery.sse_ping_interval
     if interval is None:
         interval = request.app[PING_INTERVAL]
     stream = EventStream(request, interval, ping)
+
+    async def end_with(error: ApiError) -> None:
+        request[RECORD].fail(error)
+        with contextlib.suppress(ConnectionError):
+            await stream.finish(last_words(error))
+
     with contextlib.suppress(ConnectionError):
         await stream.response.prepare(request)
     if interval > 0:
@@ -125,10 +160,11 @@ async def event_stream(
         yield stream
     except ConnectionError:
         pass
+    except asyncio.CancelledError:
+        if not (stream.can_interject and (eviction := take_eviction(request))):
+            raise
+        await end_with(eviction)
     except Exception as cause:
-        error = cause.copy() if isinstance(cause, ApiError) else ApiError.unexpected(cause)
-        request[RECORD].fail(error)
-        with contextlib.suppress(ConnectionError):
-            await stream.finish(last_words(error))
+        await end_with(cause.copy() if isinstance(cause, ApiError) else ApiError.unexpected(cause))
     finally:
         _PINGER.remove(stream)

@@ -12,6 +12,7 @@ from ...client.client import EngineClient
 from ...client.generation import Generation
 from ...client.request import Request
 from ...errors import ApiError
+from ...http.holding import ACCOUNT
 from ...http.record import RECORD
 from ...http.settings import HttpSettings
 from ...http.streaming import Delivery, parse_delivery
@@ -47,12 +48,13 @@ class Api(ABC):
         fields = await read_fields(http)
         request = await translate_body(http, parse, fields, tenant_of(http))
         delivery = parse_delivery(fields)
+        request.is_streamed = delivery.stream
         request.reports_progress = delivery.stream and delivery.return_progress
         return fields, request, delivery
 
     @asynccontextmanager
     async def _generate(self, http: web.Request, request: Request) -> AsyncIterator[Generation]:
         record = http[RECORD]
-        async with self._client.generate(request, record.arrived_at) as generation:
+        async with self._client.generate(request, record.arrived_at, http[ACCOUNT]) as generation:
             record.generation = generation
             yield generation

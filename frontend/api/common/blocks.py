@@ -95,7 +95,7 @@ class BlockReply(ABC):
         async with event_stream(http, delivery, self._error_frames, self.ping) as stream:
             await stream.write(_frames(self.on_accepted()))
             async for events in self._generation:
-                await stream.write(b"".join(_frames(self._translate(e)) for e in events))
+                await stream.write_pieces(_frames(self._translate(each)) for each in events)
             await stream.finish(b"")
         return stream.response
 

@@ -1,6 +1,8 @@
 """Sends a generation, or an error, as the reply of /completion."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from aiohttp import web
@@ -11,8 +13,9 @@ from ....ipc.text import TokenLogprobs
 from ...client.client import EngineClient
 from ...client.generation import Event, Generation
 from ...errors import KINDS, ApiError
-from ...http.streaming import Delivery, EventStream, event_stream, frame
-from ...http.wire import Json, json_response
+from ...http.pieces import lazily, send_json
+from ...http.streaming import Delivery, EventStream, event_stream, frame, frame_pieces
+from ...http.wire import Json
 from ..common.timings import make_timings
 from .completion import ReplyFields
 from .settings import describe_settings
@@ -30,24 +33,34 @@ class NativeReply:
     _delivery: Delivery
     _wanted: ReplyFields
     _with_new_line: set[int] = field(default_factory=set)  # choices
+    _prompt_texts: dict[int, str] = field(default_factory=dict)  # by each prompt's first choice
 
     async def send(self, http: web.Request) -> web.StreamResponse:
         if not self._delivery.stream:
-            results = [await self._whole(event) for event in await self._generation.collect()]
-            return json_response(results if len(results) > 1 else results[0])
+            events = await self._generation.collect()
+            await self._read_prompts(events)
+            body = lazily(self._whole, events) if len(events) > 1 else self._whole(events[0])
+            return await send_json(http, body)
         async with event_stream(http, self._delivery, lambda e: frame(error_body(e))) as stream:
             await self._stream(stream)
         return stream.response
 
     async def _stream(self, stream: EventStream) -> None:
         async for events in self._generation:
-            # Text that was held back gets a chunk too, since clients read none from the last.
-            chunks = [self._chunk(each) for each in events if each.text or not each.finish_reason]
-            await stream.write(b"".join(map(frame, chunks)))
-            for event in events:
-                if event.finish_reason:
-                    await stream.write(frame(self._select(await self._summary(event))))
+            if finishes := [each for each in events if each.finish_reason]:
+                await self._read_prompts(finishes)
+            await stream.write_pieces(self._pieces(events, finishes))
         await stream.finish(b"")
+
+    def _pieces(self, events: list[Event], finishes: list[Event]) -> Iterator[bytes]:
+        for event in events:
+            if event.logprobs:
+                yield from frame_pieces(self._chunk(event))
+            # Text that was held back gets a chunk too, since clients read none from the last.
+            elif event.text or not event.finish_reason:
+                yield frame(self._chunk(event))
+        for event in finishes:
+            yield frame(self._select(self._summary(event)))
 
     def _chunk(self, event: Event) -> Json:
         if "\n" in event.text:
@@ -65,8 +78,8 @@ class NativeReply:
             chunk["completion_probabilities"] = _probabilities(event.logprobs)
         return chunk
 
-    async def _whole(self, event: Event) -> Json:
-        result = await self._summary(event)
+    def _whole(self, event: Event) -> Json:
+        result = self._summary(event)
         result |= {"content": event.text, "has_new_line": "\n" in event.text}
         if self._wanted.return_tokens:
             result["tokens"] = self._generation.sequences[event.choice].output
@@ -85,12 +98,12 @@ class NativeReply:
             "tokens_evaluated": len(self._generation.sequences[event.choice].prompt),
         }
 
-    async def _summary(self, event: Event) -> Json:
+    def _summary(self, event: Event) -> Json:
         sequence = self._generation.sequences[event.choice]
         return self._head(event) | {
             "model": self._model_name,
-            "generation_settings": self._settings(),
-            "prompt": await self._prompt_text(event.choice),
+            "generation_settings": self._settings,
+            "prompt": self._prompt_texts[sequence.first_choice],
             "has_new_line": event.choice in self._with_new_line,
             "truncated": sequence.is_context_full,
             "stop_type": STOP_TYPES[sequence.finished_by],
@@ -99,6 +112,7 @@ class NativeReply:
             "timings": to_builtins(make_timings(self._generation, event)),
         }
 
+    @cached_property
     def _settings(self) -> Json:
         request = self._generation.request
         options, format = request.options, request.rules.output_format
@@ -111,14 +125,18 @@ class NativeReply:
             "timings_per_token": self._delivery.timings_per_token,
         }
 
-    async def _prompt_text(self, choice: int) -> str:
-        request = self._generation.request
+    async def _read_prompts(self, events: list[Event]) -> None:
+        """Gets the text of their prompts, once for all choices."""
+        request, sequences = self._generation.request, self._generation.sequences
         assert not isinstance(request.prompts, Chat)
-        prompt = request.prompts[choice // request.options.n]
-        if isinstance(prompt, str):
-            return prompt
-        pieces = await self._client.tokenizers().decode(request.caller.tenant, "prompt", prompt)
-        return b"".join(pieces).decode(errors="replace")
+        for first in {sequences[event.choice].first_choice for event in events}:
+            prompt = self._prompt_texts.get(first, request.prompts[first // request.options.n])
+            if not isinstance(prompt, str):
+                pieces = await self._client.tokenizers().decode(
+                    request.caller.tenant, "prompt", prompt
+                )
+                prompt = b"".join(pieces).decode(errors="replace")
+            self._prompt_texts[first] = prompt
 
     def _select(self, result: Json) -> Json:
         """Keeps only `response_fields`. `a/b` reaches inside, and a missing path is left out."""
@@ -134,16 +152,16 @@ class NativeReply:
         return found
 
 
-def _probabilities(entries: list[TokenLogprobs]) -> list[Json]:
+def _probabilities(entries: list[TokenLogprobs]) -> object:
     def describe(token: int, piece: bytes, logprob: float | None) -> Json:
         text = piece.decode(errors="ignore")
         return {"id": token, "token": text, "bytes": list(piece), "logprob": logprob}
 
-    return [
-        describe(entry.token, entry.piece, entry.logprob)
-        | {"top_logprobs": [describe(*other) for other in entry.top]}
-        for entry in entries
-    ]
+    def with_top(entry: TokenLogprobs) -> Json:
+        top = [describe(*other) for other in entry.top]
+        return describe(entry.token, entry.piece, entry.logprob) | {"top_logprobs": top}
+
+    return lazily(with_top, entries)
 
 
 def error_body(error: ApiError) -> Json:

@@ -1,7 +1,9 @@
 """Sends a generation as the reply of /v1/chat/completions."""
 
 from ....ipc.replies import ArgumentsPart, CallPart, Part, ReasoningPart, TextPart
+from ....ipc.text import TokenLogprobs
 from ...client.generation import Event
+from ...http.pieces import lazily
 from ...http.wire import Json
 from .reply import OpenAIReply, token_text
 
@@ -69,9 +71,8 @@ def _logprobs(event: Event) -> Json:
     def describe(piece: bytes, logprob: float | None) -> Json:
         return {"token": token_text(piece), "logprob": logprob, "bytes": list(piece)}
 
-    content = [
-        describe(entry.piece, entry.logprob)
-        | {"top_logprobs": [describe(piece, logprob) for _, piece, logprob in entry.top]}
-        for entry in event.logprobs or ()
-    ]
-    return {"content": content}
+    def with_top(entry: TokenLogprobs) -> Json:
+        top = [describe(piece, logprob) for _, piece, logprob in entry.top]
+        return describe(entry.piece, entry.logprob) | {"top_logprobs": top}
+
+    return {"content": lazily(with_top, event.logprobs or ())}

@@ -9,6 +9,7 @@ from ....ipc.text import TokenLogprobs
 from ...client.generation import Event
 from ...client.request import Options, Request
 from ...errors import ApiError
+from ...http.pieces import lazily
 from ...http.tenants import Tenant
 from ...http.wire import Json, convert
 from ...limits import MAX_CHOICES
@@ -85,10 +86,10 @@ class CompletionReply(OpenAIReply):
 
 def _logprobs(entries: list[TokenLogprobs]) -> Json:
     return {
-        "tokens": [token_text(entry.piece) for entry in entries],
-        "token_logprobs": [entry.logprob for entry in entries],
-        "top_logprobs": [_top_logprobs(entry) for entry in entries],
-        "text_offset": [entry.offset for entry in entries],
+        "tokens": lazily(lambda entry: token_text(entry.piece), entries),
+        "token_logprobs": lazily(lambda entry: entry.logprob, entries),
+        "top_logprobs": lazily(_top_logprobs, entries),
+        "text_offset": lazily(lambda entry: entry.offset, entries),
     }
 
 

@@ -3,14 +3,17 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from itertools import chain
 from typing import ClassVar
 
 from aiohttp import web
 from msgspec import Struct, json
 
 from ...client.generation import Event, Generation
-from ...http.streaming import Delivery, EventStream, event_stream, frame
-from ...http.wire import Json, convert, json_response
+from ...http.pieces import lazily, send_json
+from ...http.streaming import Delivery, EventStream, event_stream, frame, frame_pieces
+from ...http.wire import Json, convert
 from ..common.timings import make_timings
 
 
@@ -62,9 +65,9 @@ class OpenAIReply(ABC):
         self, http: web.Request, delivery: Delivery, options: StreamOptions
     ) -> web.StreamResponse:
         if not delivery.stream:
-            choices = [self.whole_choice(event) for event in await self._generation.collect()]
+            choices = lazily(self.whole_choice, await self._generation.collect())
             rest = {"object": self.whole_object, "choices": choices}
-            return json_response(self._head | rest | self._totals())
+            return await send_json(http, self._head | rest | self._totals())
         async with event_stream(http, delivery, lambda error: frame(error.body())) as stream:
             await self._stream(stream, delivery, options)
         return stream.response
@@ -86,34 +89,40 @@ class OpenAIReply(ABC):
                 body["timings"] = make_timings(generation, event)
             return body
 
-        def frames(choices: list[Json], event: Event, is_last: bool = False) -> bytes:
+        def frames(choices: list[Json], event: Event, is_last: bool = False) -> Iterator[bytes]:
             chunks = [chunk([each], event) for each in choices]
             if is_last and not options.include_usage:
                 chunks[-1]["timings"] = make_timings(generation)
-            return b"".join(map(frame, chunks))
+            if not event.logprobs:
+                return map(frame, chunks)
+            return chain.from_iterable(map(frame_pieces, chunks))
 
         # Most chunks differ only in their text, so what stands around it is rendered once.
         samples = [Event(choice, "\0") for choice in range(len(generation.sequences))]
         around_text = [
-            frames(self.chunk_choices(each), each).rsplit(json.encode("\0"), 1) for each in samples
+            b"".join(frames(self.chunk_choices(each), each)).rsplit(json.encode("\0"), 1)
+            for each in samples
         ]
-        opening = frames(self.opening_choices(), samples[0])
-        async for events in generation:
-            data = []
+        opening = b"".join(frames(self.opening_choices(), samples[0]))
+
+        def pieces(events: list[Event]) -> Iterator[bytes]:
+            nonlocal opening
             for event in events:
                 if event.progress:
-                    data.append(frame(chunk(self.progress_choices(event), event)))
+                    yield frame(chunk(self.progress_choices(event), event))
                     continue
                 if opening:  # it waits for a token, because clients time that by the first choice
-                    data.append(opening)
+                    yield opening
                     opening = b""
                 is_special = event.logprobs or event.finish_reason or event.parts
                 if is_special or (event.text and not is_plain):
                     is_last = event is events[-1] and generation.is_exhausted
-                    data.append(frames(self.chunk_choices(event), event, is_last))
+                    yield from frames(self.chunk_choices(event), event, is_last)
                 elif event.text:
-                    data.append(json.encode(event.text).join(around_text[event.choice]))
-            await stream.write(b"".join(data))
+                    yield json.encode(event.text).join(around_text[event.choice])
+
+        async for events in generation:
+            await stream.write_pieces(pieces(events))
         last = (
             frame(self._head | {"choices": []} | self._totals()) if options.include_usage else b""
         )

@@ -11,16 +11,25 @@ import uvloop
 from aiohttp import ClientSession, web
 
 from stoker.frontend.app import errors_as_json
+from stoker.frontend.client.budget import MemoryBudget
 from stoker.frontend.http import bodies
-from stoker.frontend.http.connections import CHECKS_PER_TIMEOUT, Connections, track_requests
+from stoker.frontend.http.connections import (
+    CHECKS_PER_TIMEOUT,
+    Connections,
+    share_connections,
+    track_requests,
+)
+from stoker.frontend.http.holding import ACCOUNT, hold_requests
+from stoker.frontend.http.keyring import Grant, Keyring, key_digest
 from stoker.frontend.http.listener import listen
 from stoker.frontend.http.origins import Origins
+from stoker.frontend.http.pieces import WRITE_BYTES, send_json
 from stoker.frontend.http.record import RECORD, RequestRecord
-from stoker.frontend.http.streaming import Delivery, event_stream, frame
-from stoker.frontend.http.tenants import Tenant
+from stoker.frontend.http.streaming import Delivery, event_stream, frame, frame_pieces
+from stoker.frontend.http.tenants import Tenant, require_keys
 from stoker.frontend.http.transfers import Transfers, receive_file, send_file
 from stoker.frontend.http.wire import json_response, read_fields
-from stoker.frontend.limits import MIN_BYTES_A_TIMEOUT, SMALL_BODY_BYTES
+from stoker.frontend.limits import MIN_BYTES_A_TIMEOUT, SMALL_REQUEST_BYTES
 from tests.support.apis import REQUESTS, error_type
 
 TIMEOUT = 0.2
@@ -30,7 +39,7 @@ MUCH = 2**24  # more than the kernel holds for a socket
 class Site:
     """`ends` hears how each handler ended."""
 
-    def __init__(self, handler, timeout=TIMEOUT, max_open=999, origins=None):
+    def __init__(self, handler, timeout=TIMEOUT, max_open=999, origins=None, keys="", budget=2**31):
         async def handle(http):
             http[RECORD] = RequestRecord("", 0)
             try:
@@ -45,6 +54,10 @@ class Site:
         track_requests(self.app)
         if origins:
             origins.add_to(self.app)
+        require_keys(self.app, Keyring({key_digest(key): Grant(key) for key in keys}), True)
+        self.budget = MemoryBudget(budget)
+        hold_requests(self.app, self.budget)
+        share_connections(self.app)
         bodies.limit_bodies(self.app, timeout)
         self.app.router.add_route("*", "/{path:.*}", handle)
         self.connections, self.ends = Connections(timeout, max_open), asyncio.Queue()
@@ -70,8 +83,9 @@ class Site:
             await asyncio.sleep(0.01)
 
 
-def head(method="GET", length=0):
-    return f"{method} / HTTP/1.1\r\nHost: a\r\nContent-Length: {length}\r\n\r\n".encode()
+def head(method="GET", length=0, key="a"):
+    headers = f"Host: a\r\nx-api-key: {key}\r\nContent-Length: {length}"
+    return f"{method} /x HTTP/1.1\r\n{headers}\r\n\r\n".encode()
 
 
 async def echo(http):
@@ -270,13 +284,12 @@ def test_a_body_may_follow_its_headers_again_and_again_on_one_connection(header)
     Site(echo, timeout=60).run(client)
 
 
-def test_large_bodies_share_a_budget_that_small_ones_do_not_need(monkeypatch):
-    monkeypatch.setattr(bodies, "MAX_HELD_BODY_BYTES", 3 * SMALL_BODY_BYTES)
-    large = b"{}".ljust(3 * SMALL_BODY_BYTES)
+def test_large_bodies_share_a_budget_that_small_ones_do_not_need():
+    large = b"{}".ljust(SMALL_REQUEST_BYTES)
 
     async def hold(http):
         response = await echo(http)
-        if http.path == "/":
+        if http.path == "/x":
             await response.prepare(http)
             await response.write_eof()
             await asyncio.Event().wait()
@@ -292,7 +305,77 @@ def test_large_bodies_share_a_budget_that_small_ones_do_not_need(monkeypatch):
             pass
         assert (await site.http.post("/a", data=large)).status == 200
 
-    Site(hold, timeout=60).run(client)
+    Site(hold, timeout=60, budget=4 * SMALL_REQUEST_BYTES).run(client)
+
+
+def test_a_tenant_whose_uploads_fill_the_budget_gives_way():
+    size = SMALL_REQUEST_BYTES
+
+    async def client(site):
+        readers = []
+        for count in (1, 2, 3, 4):
+            readers.append((await site.connect(head("POST", 2 * size) + b" " * size))[0])
+            while site.budget.room.shares.total < count * 3 * size:
+                await asyncio.sleep(0.01)
+        for key, status in ("a", 429), ("b", 200):
+            response = await site.http.post("/x", data=b"{}".ljust(size), headers={"x-api-key": key})
+            assert response.status == status
+        assert b" 429 " in await readers[-1].readline()
+        assert site.budget.room.shares.total == 9 * size
+
+    Site(echo, timeout=60, keys="ab", budget=16 * size).run(client)
+
+
+def test_a_tenant_that_has_every_connection_gives_way():
+    async def client(site):
+        readers = []
+        for count in (1, 2, 3):
+            readers.append((await site.connect(head("POST", 9) + b"{"))[0])
+            while len(site.budget.room.holders("a")) < count:
+                await asyncio.sleep(0.01)
+        for key, status in ("a", 503), ("b", 200):
+            assert (await site.http.get("/x", headers={"x-api-key": key})).status == status
+        refusal = await readers[-1].readuntil(b"\r\n\r\n")
+        assert b" 503 " in refusal
+        assert b"Connection: close" in refusal
+        assert len(site.budget.room.holders("a")) == 2
+
+    Site(echo, timeout=60, keys="ab", max_open=3).run(client)
+
+
+@pytest.mark.parametrize("kind", ["whole", "pieces", "stream"])
+def test_a_reply_that_is_not_read_is_held_to_account_until_it_is_evicted(kind):
+    rendered = []
+
+    def render(number):
+        rendered.append(number)
+        return "x" * WRITE_BYTES
+
+    async def answer(http):
+        if http.path == "/small":
+            http[ACCOUNT].take(MUCH)
+            return json_response({})
+        if kind == "whole":
+            return json_response("x" * 2 * MUCH)
+        http[ACCOUNT].take(2 * MUCH)
+        items = map(render, range(10**6))
+        if kind == "pieces":
+            return await send_json(http, items)
+        async with event_stream(http, Delivery(sse_ping_interval=0), frame) as stream:
+            await stream.write_pieces(frame_pieces(items))
+        return stream.response
+
+    async def client(site):
+        reader, _ = await site.connect(head())
+        assert b" 200 " in await reader.readline()
+        assert site.budget.room.shares["a"] >= 2 * MUCH
+        assert (await site.http.get("/small", headers={"x-api-key": "b"})).status == 200
+        with contextlib.suppress(ConnectionError):
+            assert len(await reader.read()) < MUCH
+        assert len(rendered) * WRITE_BYTES < MUCH
+        assert not site.budget.room.shares.total
+
+    Site(answer, timeout=60, keys="ab", budget=3 * MUCH).run(client)
 
 
 def test_a_fault_of_ours_is_an_error_of_the_api_and_stays_in_the_log(caplog):
@@ -353,7 +436,7 @@ def test_health_overtakes_a_burst_of_which_all_is_served(num_open):
             await site.is_left_with(num_open)
             for path in [b"/"] * 119 + [b"/health"]:
                 each = opened.pop() if opened else stack.enter_context(connect())
-                each.sendall(head().replace(b"/", path, 1))
+                each.sendall(head().replace(b"/x", path, 1))
             for _ in range(120):
                 await site.ends.get()
 
