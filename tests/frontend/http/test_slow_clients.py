@@ -318,7 +318,9 @@ def test_a_tenant_whose_uploads_fill_the_budget_gives_way():
             while site.budget.room.shares.total < count * 3 * size:
                 await asyncio.sleep(0.01)
         for key, status in ("a", 429), ("b", 200):
-            response = await site.http.post("/x", data=b"{}".ljust(size), headers={"x-api-key": key})
+            response = await site.http.post(
+                "/x", data=b"{}".ljust(size), headers={"x-api-key": key}
+            )
             assert response.status == status
         assert b" 429 " in await readers[-1].readline()
         assert site.budget.room.shares.total == 9 * size
