@@ -11,6 +11,7 @@
 namespace stoker {
 namespace {
 constexpr int kHugePage = 2 << 20;
+constexpr size_t kSmall = 1 << 20;  // each thread has several such, too many for a huge page each
 constexpr size_t kArenaChunk = 256 << 20;
 }  // namespace
 
@@ -22,7 +23,7 @@ Memory::~Memory() {
 }
 
 void Memory::grow(size_t bytes) {
-  const size_t size = round_up(bytes, kHugePage);
+  const size_t size = bytes <= kSmall ? kSmall : round_up(bytes, kHugePage);
   void* mapping = mmap(nullptr, size + kHugePage, PROT_READ | PROT_WRITE,
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (mapping == MAP_FAILED) throw std::bad_alloc();
@@ -31,7 +32,7 @@ void Memory::grow(size_t bytes) {
   size_ = size;
   data_ = reinterpret_cast<void*>(round_up(reinterpret_cast<uintptr_t>(mapping), kHugePage));
 #ifdef MADV_HUGEPAGE
-  madvise(data_, size_, MADV_HUGEPAGE);
+  if (size_ > kSmall) madvise(data_, size_, MADV_HUGEPAGE);
 #endif
 }
 

@@ -1,4 +1,4 @@
-// Zeroed memory on huge pages, which costs nothing until it is touched.
+// Zeroed memory, on huge pages unless it is small, which costs nothing until it is touched.
 #pragma once
 
 #include <cstddef>

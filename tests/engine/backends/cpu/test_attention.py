@@ -66,6 +66,14 @@ def test_scores_may_climb_or_fall_by_any_amount(instruction_set, of_bytes, start
 
 
 @pytest.mark.parametrize("of_bytes", [False, True])
+@pytest.mark.parametrize("peak", [6.25, 7, 9])
+def test_the_small_weights_beside_a_peak_all_count(instruction_set, of_bytes, peak):
+    q, k, v = np.zeros((3, LENGTH, 32))
+    q[:, 0], k[::128, 0], v[:] = 1, peak, 1
+    assert np.abs(attend(instruction_set, q, k, v, of_bytes) - 1).max() < 0.005
+
+
+@pytest.mark.parametrize("of_bytes", [False, True])
 @pytest.mark.parametrize("spoilt", range(3), ids=["query", "key", "value"])
 def test_a_nan_is_never_rounded_away(instruction_set, of_bytes, spoilt):
     heads = random_heads(64)

@@ -13,8 +13,9 @@ namespace {
 
 // For sets that multiply a pool's bytes as they are.
 template <int kRows, auto kDotQuads>
-using ByteAttention = Attention<RegisterTiles<IntegerDot<BytesForKv<int8_t>, kRows, kDotQuads>>,
-                                RegisterTiles<IntegerDot<BytesForKv<uint8_t>, kRows, kDotQuads>>>;
+using ByteAttention =
+    Attention<RegisterTiles<IntegerDot<SignedBytes, kRows, kDotQuads>>,
+              RegisterTiles<IntegerDot<SplitBytes<kScoreStride>, kRows, kDotQuads>>>;
 
 template <class OfBytes, class OfWeights, class OverKv = Attention<OfWeights>,
           class OverByteKv = OverKv>

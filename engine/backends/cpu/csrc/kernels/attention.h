@@ -9,6 +9,8 @@
 namespace stoker {
 namespace {
 
+constexpr int kScoreStride = kBlock + kStrip;
+
 // A query is one head of one token. A cohort's queries for one KV head are numbered token by token.
 template <class OfKeys, class OfValues = OfKeys>
 class Attention {
@@ -17,9 +19,8 @@ class Attention {
   using Query = typename QueryFormat::Value;
   using Weight = typename WeightFormat::Value;
   static constexpr bool kOfBytes = sizeof(Query) == 1;
-  static constexpr int kBatch =
-      round_up(kLanes == 16 ? 48 : 24, OfKeys::kRows);  // queries whose scores fit in L1
-  static constexpr int kScoreStride = kBlock + kStrip;
+  static constexpr int kWeightRows = kOfBytes ? 2 : 1;        // for each query
+  static constexpr int kBatch = round_up(24, OfKeys::kRows);  // queries whose scores fit in L1
 
  public:
   static void run(Workspace& work, const Step& step, const AttentionLayer& layer,
@@ -109,13 +110,14 @@ class Attention {
     const Cohort& cohort = step_.cohorts[task.cohort];
     const int count = cohort.count * group_, dim = kv_.dim;
     const int padded = round_up(count, kPanel),
-              floats = (3 * padded + 2 * kSpareRows + kBatch) * state_;
+              floats = (3 * padded + 2 * kSpareRows + kWeightRows * kBatch) * state_;
     Scratch own;
     own.pages = thread_scratch().reserve<Line>(kBlockPages * dim + floats / kPanel);
     own.total = reinterpret_cast<float*>(own.pages + kBlockPages * dim);
     own.latest = own.total + count * state_;
     own.product = own.latest + count * state_;
-    own.infos = reinterpret_cast<QueryInfo*>(own.product + (kBatch + kSpareRows) * dim);
+    own.infos =
+        reinterpret_cast<QueryInfo*>(own.product + (kWeightRows * kBatch + kSpareRows) * dim);
     own.queries = reinterpret_cast<Query*>(own.infos + padded);
     float *total = own.total, *latest = own.latest;
 
@@ -172,7 +174,7 @@ class Attention {
   void attend_block(const Block& block, const Block& next, int first, int rows, const Scratch& own,
                     float* states) const {
     alignas(64) float scores[kBatch + kSpareRows][kScoreStride];
-    alignas(64) Weight weights[kBatch + kSpareRows][kScoreStride];
+    alignas(64) Weight weights[kBatch + kSpareRows][kWeightRows * kScoreStride];
     Units units;
     float decays[kBatch], weight_units[kBatch];
     const int dim = kv_.dim, pages = block.pages();
@@ -219,21 +221,25 @@ class Attention {
     for (int column = 0; column < dim; column += kStrip) {
       const int done = 2 * column;  // of two pages, in units of which one has `dim`
       const Line* upcoming = keys(next, 2 + done / dim) + done % dim * 2 * kv_.part_lines / dim;
-      OfValues::multiply({weights[0], kScoreStride, rows, values, pages, kPageSize,
+      OfValues::multiply({weights[0], kScoreStride, kWeightRows * rows, values, pages, kPageSize,
                           own.product + column, size_t(dim), upcoming});
       for (int page = 0; page < pages; page++) values[page] += kPageSize / (kOfBytes ? 2 : 1);
     }
     for (int row = 0; row < rows; row++)
-      blend(states + row * state_, decays[row], own.product + row * dim,
-            WeightFormat::kScaled ? weight_units[row] : 1, dim);
+      blend<kOfBytes>(states + row * state_, decays[row], own.product + kWeightRows * row * dim,
+                      WeightFormat::kScaled ? weight_units[row] : 1, dim);
   }
 
+  // With `kSplit`, the part is a row for the weights' high bytes, and then one for their low bytes.
+  template <bool kSplit = false>
   static void blend(float* total, float kept, const float* part, float added, int count) {
     for (int strip = 0; strip < count; strip += kStrip)
 #pragma GCC unroll 8
       for (int lane = 0; lane < kStrip; lane += kLanes) {
         const int i = strip + lane;
-        store(total + i, multiply_add(load(total + i), splat(kept), load(part + i) * added));
+        Floats sum = load(part + i);
+        if (kSplit) sum = multiply_add(sum, splat(256), load(part + count + i));
+        store(total + i, multiply_add(load(total + i), splat(kept), sum * added));
       }
   }
 

@@ -92,23 +92,42 @@ struct FixedForKv : Fixed {
   }
 };
 
-// For queries, which are signed, and softmax weights, which are not, against a pool of bytes.
-template <class Byte>
-struct BytesForKv {
-  using Value = Byte;
+// NaN if any is.
+inline float largest_magnitude(const float* x, int count) {
+  const auto greater = [](Floats a, Floats b) {  // as integers, among which NaN is the largest
+    return Floats(Words(a) > Words(b) ? Words(a) : Words(b));
+  };
+  Floats largest = splat(1e-30f);
+  for (int i = 0; i < count; i += kLanes) largest = greater(largest, magnitude(load(x + i)));
+  return reduce(largest, greater);
+}
+
+// For queries against a pool of bytes.
+struct SignedBytes {
+  using Value = int8_t;
+  static constexpr bool kScaled = true;
+
+  static float unit_of(const float* x, int count) { return largest_magnitude(x, count) / 127; }
+  static void put(Value* out, Floats a, Floats b) {
+    store(out, low_bytes(Ints(a + kRounder))), store(out + kLanes, low_bytes(Ints(b + kRounder)));
+  }
+};
+
+// For softmax weights against a pool of bytes: a row of high bytes, and `kStride` after it a row of
+// low ones. In one byte, the many small weights beside a block's peak would round to nothing.
+template <int kStride>
+struct SplitBytes {
+  using Value = uint8_t;
   static constexpr bool kScaled = true;
 
   static float unit_of(const float* x, int count) {
-    const auto greater = [](Floats a, Floats b) {  // as integers, among which NaN is the largest
-      return Floats(Words(a) > Words(b) ? Words(a) : Words(b));
-    };
-    Floats largest = splat(1e-30f);
-    for (int i = 0; i < count; i += kLanes)
-      largest = greater(largest, std::is_signed_v<Byte> ? magnitude(load(x + i)) : load(x + i));
-    return reduce(largest, greater) * (1.0f / std::numeric_limits<Byte>::max());
+    return largest_magnitude(x, count) * (1.0f / 65535);
   }
   static void put(Value* out, Floats a, Floats b) {
-    store(out, low_bytes(Ints(a + kRounder))), store(out + kLanes, low_bytes(Ints(b + kRounder)));
+    for (const Ints codes : {Ints(a + kRounder), Ints(b + kRounder)}) {
+      store(out, low_bytes(codes >> 8)), store(out + kStride, low_bytes(codes));
+      out += kLanes;
+    }
   }
 };
 
