@@ -76,12 +76,14 @@ class PagePool:
 
     def allocate(self, owner: Owner, count: int) -> list[Node]:
         """Empty pages with one lock, outside the tree. Enough must be available."""
-        nodes = []
+        nodes, (tenant, user) = [], owner
         for _ in range(count):
             if not self.free:
                 self._evict()
-            nodes.append(Node(self.free.pop(), tenant=owner.tenant))
-            self.shares.add(nodes[-1], owner.user)
+            node = Node(self.free.pop())
+            node.tenant = tenant
+            self.shares.add(node, user)
+            nodes.append(node)
         return nodes
 
     def lock(self, node: Node, owner: Owner) -> None:
@@ -118,11 +120,10 @@ class PagePool:
         if not (is_whole or self._keep_partial(node)):
             self.drop(node)
             return
-        if node.owner is None and not node.children:
-            self.shares.users_of(node).set_owner(node, user)
-        elif node.owner is None and len(node.children) == 1:
-            child = node.children[0]
-            heir = child.owner if child.tenant == node.tenant else None
+        if node.owner is None and len(node.children) < 2:
+            heir: str | None = user
+            for child in node.children:
+                heir = child.owner if child.tenant == node.tenant else None
             self.shares.users_of(node).set_owner(node, heir)
         self.shares.mark_cached(node)
         self.num_cached += 1
@@ -148,13 +149,14 @@ class PagePool:
 
     def victim(self) -> Node:
         """The cached node that is evicted next, which is a leaf."""
-        return self.shares.victim(self.num_unpinned)
+        return self.shares.victim(self.num_pages - self.num_pinned)
 
     def drop_cached(self, node: Node) -> None:
         self._detach(node)
         self.shares.mark_in_use(node)
+        self.shares.remove(node)
         self.num_cached -= 1
-        self.drop(node)
+        self.free.append(node.page)
 
     def _detach(self, node: Node) -> None:
         """A cached parent that users shared goes to the owner of its last child, to be evicted."""

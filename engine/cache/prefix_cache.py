@@ -97,8 +97,9 @@ class PrefixCache:
     def unlock(self, lease: Lease) -> None:
         """End a lease. What it computed stays cached, and its other pages are freed."""
         self.insert(lease, with_partial_page=True)
+        unlock, user = self.pool.unlock, lease.owner.user
         for node in reversed(lease.locked):
-            self.pool.unlock(node, lease.owner.user)
+            unlock(node, user)
         self.pool.shares.note_activity(lease.owner)
         self.pool.num_releases += 1
 

@@ -33,20 +33,28 @@ class Node:
     spilled: bool = False  # offered to the tier since it was last in use
 
     def link(self, parent: "Node", key: Key) -> None:
-        self.unlink()
+        if self.parent is not None:
+            self.unlink()
         self.parent, self.key = parent, key
-        insort(parent.children, self, key=key_of)
+        if parent.children:
+            insort(parent.children, self, key=key_of)
+        else:
+            parent.children.append(self)
 
     def unlink(self) -> None:
         if self.parent is not None:
             siblings = self.parent.children
-            del siblings[siblings.index(self, bisect_left(siblings, self.key, key=key_of))]
+            if len(siblings) == 1:  # as for nearly every page
+                siblings.clear()
+            else:
+                del siblings[siblings.index(self, bisect_left(siblings, self.key, key=key_of))]
             self.parent = None
 
     def child(self, key: Key) -> "Node | None":
-        index = bisect_left(self.children, key, key=key_of)
-        if index < len(self.children) and self.children[index].key == key:
-            return self.children[index]
+        children = self.children
+        index = bisect_left(children, key, key=key_of) if len(children) > 1 else 0
+        if index < len(children) and children[index].key == key:
+            return children[index]
         return None
 
     def closest(self, key: Key, unless_step: int | None = None) -> "tuple[Node | None, int]":

@@ -53,10 +53,10 @@ class UserShares:
                 self._changed.remove(account)
         node.owner = user
         if user is not None:
-            if user not in self._accounts:
-                self._accounts[user] = _Account(user)
-            self._accounts[user].num_pages += 1
-            self._changed.add(self._accounts[user])
+            if (heir := self._accounts.get(user)) is None:
+                heir = self._accounts[user] = _Account(user)
+            heir.num_pages += 1
+            self._changed.add(heir)
 
     def enqueue(self, node: Node, last: bool = True) -> None:
         if node.owner is None:

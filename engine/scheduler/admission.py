@@ -71,6 +71,8 @@ class AdmissionController:
                     max_pages = self._pool.num_unpinned // 2 // max(len(self._tenancies) - 1, 1)
             if isinstance(outcome, Sequence):
                 return outcome
+            if outcome and not line[0].waiting:
+                del line[0]
         self._stopped_at = None if self._preempted else self._pool.num_releases
         return None
 
@@ -177,11 +179,12 @@ class AdmissionController:
             match = self._match(sequence)
             if match.num_pages > pool.num_usable or self._takes_too_much(tenant, match.num_pages):
                 return sequence
-            if not tenancy.running and self._releases_own_pin(sequence, match.num_unpinned):
+            may_release = not tenancy.running and pool.shares.num_pinned(tenant)
+            if may_release and self._releases_own_pin(sequence, match.num_unpinned):
                 continue
             num_wanted, user = match.num_unlocked, sequence.user
             # Whoever has something running can wait for that, and leave the others their caches.
-            num_own = tenancy.num_running[user]
+            num_own = tenancy.num_running.get(user, 0)
             if num_own and pool.crowds_out_users(sequence.owner, user, num_wanted + num_own):
                 waiting.hold_back(sequence)
                 continue
@@ -251,7 +254,7 @@ class AdmissionController:
             self._preempt(running)
         if victims:
             match = self._match(sequence)
-        while match.num_missing > len(self._pool.free):
+        while self.running and match.num_missing > len(self._pool.free):
             heaviest = self._victims.heaviest(tenancy)
             victim = self._victims.for_caches(tenancy, sequence.user, match.num_missing, heaviest)
             if victim is None:

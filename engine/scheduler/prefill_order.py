@@ -24,6 +24,8 @@ class PrefillOrder:
         least = min((self._served[user] for user in users & self._served.keys()), default=0)
         self._served = {user: self._served.get(user, least) for user in users}
 
+        if len(oldest_first) == 1:
+            return oldest_first
         num_ahead = 1 if self._num_steps_overtaken >= MAX_STEPS_OVERTAKEN else 0
         rest = sorted(oldest_first[num_ahead:], key=attrgetter("sequence.priority", "num_pending"))
         served, ends = dict(self._served), {}

@@ -1,6 +1,6 @@
 """Divides the time that steps spend on prompts between tenants."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator
 from itertools import chain, zip_longest
 
@@ -8,6 +8,8 @@ from ...fairness.turns import Turns
 from .budget import StepBudget
 from .prefill_order import PrefillOrder
 from .sequence import Running
+
+LEAST_SECONDS = 1e-6
 
 
 class PrefillTurns:
@@ -24,18 +26,21 @@ class PrefillTurns:
         self._orders = orders
         lines = {tenant: deque(orders[tenant].arrange(prompts[tenant])) for tenant in prompts}
         starts = {tenant: each[0].lease.num_computed for tenant, each in prompts.items()}
-        num_tokens: Counter[str] = Counter()
+        num_tokens: dict[str, int] = {}
+        is_shared = len(prompts) > 1
         while lines and not budget.exhausted:
             tenant = self._turns.first(lines)
             running = lines[tenant].popleft()
             if not lines[tenant]:
                 del lines[tenant]
-            seconds, num_prefilled = budget.seconds, running.sequence.num_prefilled
+            seconds = budget.seconds if is_shared else 0.0
+            num_prefilled = running.sequence.num_prefilled
             yield running
             if count := running.sequence.num_prefilled - num_prefilled:
-                self._turns.start(tenant, budget.seconds - seconds)
+                # Time that nobody else wanted costs a tenant only the next turn.
+                self._turns.start(tenant, budget.seconds - seconds if is_shared else LEAST_SECONDS)
                 orders[tenant].charge(running.sequence.user, count)
-                num_tokens[tenant] += count
+                num_tokens[tenant] = num_tokens.get(tenant, 0) + count
         for tenant, count in num_tokens.items():
             oldest = prompts[tenant][0].lease
             oldest.catch_up()

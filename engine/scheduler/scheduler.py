@@ -126,7 +126,8 @@ class Scheduler:
         ]
         for running in prefilling:
             running.lease.catch_up()
-        loads = interleave([running for running in prefilling if running.to_load])
+        if loads := [running for running in prefilling if running.to_load]:
+            loads = interleave(loads)
         loading = self._loader.plan(step.plan, [(each.lease, each.to_load) for each in loads])
         prefilling = [running for running in prefilling if running.lease not in loading]
         if not prefilling:

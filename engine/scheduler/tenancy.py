@@ -1,6 +1,6 @@
 """One tenant's sequences, and the order in which they give way to each other."""
 
-from collections import Counter, deque
+from collections import deque
 from operator import attrgetter
 
 from ...ipc.sequences import SequenceId
@@ -17,7 +17,7 @@ class Tenancy:
         self.tenant = tenant
         self.waiting = WaitingQueue()
         self.running: dict[SequenceId, Running] = {}
-        self.num_running: Counter[str] = Counter()  # by user
+        self.num_running: dict[str, int] = {}  # by user
         self._shares = cache.pool.shares
 
     @property
@@ -27,7 +27,8 @@ class Tenancy:
 
     def enter(self, running: Running) -> None:
         self.running[running.sequence.id] = running
-        self.num_running[running.sequence.user] += 1
+        user = running.sequence.user
+        self.num_running[user] = self.num_running.get(user, 0) + 1
 
     def leave(self, running: Running) -> None:
         user = running.sequence.user
