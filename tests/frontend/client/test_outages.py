@@ -80,7 +80,7 @@ def test_pins_are_listed_and_exported_by_the_replica_that_is_up(tmp_path):
     async def scenario():
         pins = ReplicatedPins(calls := SchedulerCalls([Replica(), up := Replica()]))
         calls.suspend(0)
-        listing = asyncio.create_task(pins.describe(""))
+        listing = asyncio.create_task(pins.describe("", ""))
         calls.on_answer(PinList((await up.get()).id, [info()]))
         assert await listing == [info()]
         export = asyncio.create_task(pins.export(PinKey("", "rules"), tmp_path, ""))
