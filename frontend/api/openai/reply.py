@@ -122,7 +122,12 @@ class OpenAIReply(ABC):
                     yield json.encode(event.text).join(around_text[event.choice])
 
         async for events in generation:
-            await stream.write_pieces(pieces(events))
+            event = events[0]
+            is_special = opening or event.logprobs or event.finish_reason or event.parts
+            if len(events) == 1 and is_plain and event.text and not is_special:  # nearly always
+                await stream.write(json.encode(event.text).join(around_text[event.choice]))
+            else:
+                await stream.write_pieces(pieces(events))
         last = (
             frame(self._head | {"choices": []} | self._totals()) if options.include_usage else b""
         )
