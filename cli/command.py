@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import logging
+import re
 import sys
 
 from ..ipc.errors import StartupError
@@ -35,6 +36,17 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    """Leaves stray words out of the error if they may be keys, as after a misspelt flag."""
+    parser = build_parser()
+    flags, unknown = parser.parse_known_args(arguments)
+    if any(re.match(r"-.*key", each.partition("=")[0]) for each in arguments):
+        unknown = [each.partition("=")[0] if each.startswith("--") else "***" for each in unknown]
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    return flags
+
+
 def run_tool(name: str, arguments: list[str]) -> int:
     summary = TOOLS[name]
     parser = argparse.ArgumentParser(prog=f"stoker {name}", description=summary, allow_abbrev=False)
@@ -48,7 +60,7 @@ def run(arguments: list[str]) -> int:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("stoker").setLevel(logging.INFO)
     try:
-        flags = build_parser().parse_args(arguments)
+        flags = _parse(arguments)
         if flags.command == "plan":
             print(plan(flags))
         else:

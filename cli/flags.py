@@ -92,6 +92,7 @@ def _add_http_flags(add: AddFlag) -> None:
     repeatable = {"action": "append", "default": []}
     add("--api-key", **repeatable, metavar="KEY", help="a key that clients must send; repeatable")
     add("--api-key-file", **repeatable, metavar="FILE", help="a file with one key on each line")
+    add("--tenants-file", metavar="FILE", help="TOML with named tenants, operator and metrics keys")
     add(
         "--cors-origins",
         type=origins,

@@ -12,6 +12,8 @@ def main(arguments: list[str] | None = None) -> int:
     # because a KeyboardInterrupt inside one comes out as a traceback.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, _: os._exit(0 if is_server else 128 + number))
+    if is_server:  # a reload waits until the launcher can take it
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
 
     from .command import run
 

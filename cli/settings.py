@@ -1,9 +1,10 @@
 """Turns the flags of `stoker serve` into settings, refusing those that do not go together."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 
-from ..frontend.http.keyring import Grant, Keyring, key_digest
+from ..frontend.http.keyring import Keyring
 from ..frontend.http.settings import HttpSettings
 from ..ipc.errors import StartupError
 from ..ipc.files import user_path
@@ -12,8 +13,9 @@ from ..ipc.settings import Device, EngineSettings
 from ..launcher.settings import RecoverySettings, ServerSettings
 from ..launcher.topology import Topology
 from . import llama_flags
-from .files import read_api_keys, read_text
+from .files import read_text
 from .flags import DEFAULT_DISK_GB, MAX_PROCESSES
+from .keys import read_keys
 from .values import from_flags
 
 
@@ -28,35 +30,41 @@ def read_serve_flags(flags: argparse.Namespace) -> ServerSettings:
         workers=_read_workers(flags),
         http=_read_http(flags, model),
         recovery=from_flags(RecoverySettings, flags),
+        read_keys=partial(read_keys, flags),
+        read_system_prompt=partial(_read_system_prompt, flags),
     )
 
 
 def _read_http(flags: argparse.Namespace, model: str) -> HttpSettings:
     name = Path(model).name if model.lower().endswith(".gguf") and ":" not in model else model
     is_head = flags.node_rank == 0  # the other nodes serve no HTTP, and need not have these files
-    keys = read_api_keys(flags.api_key, flags.api_key_file) if is_head else []
     return from_flags(
         HttpSettings,
         flags,
         model_name=flags.served_model_name or name,
-        keyring=Keyring({each: Grant(each) for each in map(key_digest, keys)}),
+        keyring=Keyring(read_keys(flags) if is_head else None),
         num_slots=flags.parallel or HttpSettings.num_slots,
         slot_folder=llama_flags.make_slot_folder(flags.slot_save_path) if is_head else None,
     )
 
 
-def _read_workers(flags: argparse.Namespace) -> WorkerSettings:
-    def read(flag: str, name: str | None) -> str | None:
-        return None if name is None or flags.node_rank else read_text(flag, name)
+def _read_on_head(flags: argparse.Namespace, flag: str, name: str | None) -> str | None:
+    return None if name is None or flags.node_rank else read_text(flag, name)
 
+
+def _read_system_prompt(flags: argparse.Namespace) -> str | None:
+    text = _read_on_head(flags, "--system-prompt-file", flags.system_prompt_file)
+    return text and text.strip()
+
+
+def _read_workers(flags: argparse.Namespace) -> WorkerSettings:
     sampling = {name: getattr(flags, name) for name in (*llama_flags.SAMPLING, "top_k")}
-    system_prompt = read("--system-prompt-file", flags.system_prompt_file)
     return from_flags(
         WorkerSettings,
         flags,
         engine=_read_engine(flags),
-        chat_template=read("--chat-template", flags.chat_template),
-        system_prompt=system_prompt and system_prompt.strip(),
+        chat_template=_read_on_head(flags, "--chat-template", flags.chat_template),
+        system_prompt=_read_system_prompt(flags),
         defaults={name: value for name, value in sampling.items() if value is not None},
     )
 

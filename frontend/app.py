@@ -82,13 +82,22 @@ async def _health(client: EngineClient, gate: DrainGate, _: web.Request) -> web.
     try:
         client.model()
         gate.check()
-        client.check_workers()
     except ApiError as error:
         if error.code != "loading":
             raise
         progress = asdict(client.readiness.loading)
         return json_response({"status": "loading"} | progress | error.body(), error.status)
-    return json_response({"status": "ok"})
+    down, lost = client.outages.down, client.outages.given_up
+    if not down:
+        return json_response({"status": "ok"})
+    restarting = [name for inbox, name in down.items() if inbox not in lost]
+    given_up = [name for inbox, name in down.items() if inbox in lost]
+    if not client.outages.can_serve:
+        raise ApiError(503, f"Recovering: restarting {', '.join(restarting)}.", code="recovering")
+    message = f"Serving without {', '.join(down.values())}."
+    return json_response(
+        {"status": "degraded", "message": message, "restarting": restarting, "given_up": given_up}
+    )
 
 
 @web.middleware

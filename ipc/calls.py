@@ -52,6 +52,20 @@ class Prepare(Struct, tag=True):
     system_prompt: list[int] = []
     pins: list[bytes] = []  # after a restart: each `Pinned.record` that still stands
     tenants: Tenants | None = None  # None: any tenant counts as having a key
+    tries_model: bool = False  # compute a token, to tell a broken replica from a fatal request
+
+
+class SetSystemPrompt(Struct, tag=True):
+    """At `Done` it has replaced that of `Prepare`. Running sequences keep the old one's pages."""
+
+    id: CallId
+    tokens: list[int]
+
+
+class KeepRecords(Struct, tag=True):
+    """Replica 0 has been given up, so this one records the pins from now on."""
+
+    id: CallId
 
 
 class SetTenants(Struct, tag=True):
@@ -198,6 +212,8 @@ class Wake(Struct, tag=True):
 
 Call = (
     Prepare
+    | SetSystemPrompt
+    | KeepRecords
     | Pin
     | Unpin
     | ListPins

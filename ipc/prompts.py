@@ -49,6 +49,12 @@ class _Job(Struct, tag=True, kw_only=True):
     tenant: str = ""  # whose share of the tokenizer it takes
 
 
+class UseSystemPrompt(Struct, tag=True):
+    """Replaces the text of --system-prompt-file. It has no answer."""
+
+    text: str
+
+
 class Cancel(Struct, tag=True):
     """Nobody waits for this job any more."""
 

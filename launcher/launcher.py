@@ -27,6 +27,7 @@ from .nodes.link import Leaving
 from .nodes.membership import FollowerNode, HeadNode
 from .precheck import check_config
 from .recovery import Recovery
+from .reload import Reloader
 from .settings import ServerSettings
 from .shutdown import Shutdown
 from .sockets import Sockets
@@ -53,6 +54,9 @@ class Launcher:
             tokenizers=[worker.role.name for worker in plan.tokenizers],
             replicas=[worker.role.name for worker in plan.leaders],
         )
+        blame = self._client.outages.blame
+        blame.max_unproven = max(blame.max_unproven, settings.recovery.max_restarts)
+        blame.name_of = settings.http.keyring.name_of
         self._shutdown = shutdown = Shutdown()
         self._tasks = BackgroundTasks(shutdown.stop)
         topology = settings.topology
@@ -75,6 +79,9 @@ class Launcher:
             return
         settings, client, gate = self._settings, self._client, DrainGate()
         shutdown, tasks = self._shutdown, self._tasks
+        reloader = Reloader(settings, client, tasks)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.on_signal)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
         self._supervisor.watch(partial(tasks.call_from_thread, self._recovery.on_loss))
         starting = [tasks.start(self._load())]
         async with contextlib.AsyncExitStack() as stack:

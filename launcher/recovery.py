@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal, NoReturn
 
 from msgspec.structs import replace
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 @dataclass
 class _GroupState:
     group: RestartGroup
+    budget: RestartBudget
     epoch: int = 0
     num_failed_starts: int = 0  # in a row
     down_since: float | None = None
@@ -50,8 +52,12 @@ class Recovery:
     _worker_settings: WorkerSettings | None = None
 
     def __post_init__(self) -> None:
-        self._states = [_GroupState(group) for group in self._plan.restart_groups]
-        self._budget = RestartBudget(self._settings.max_restarts, self._settings.restart_window)
+        budget = partial(RestartBudget, self._settings.max_restarts, self._settings.restart_window)
+        shared = budget()  # of the workers that the server cannot do without
+        self._states = [
+            _GroupState(group, budget() if self._outages.peers(group.inbox) else shared)
+            for group in self._plan.restart_groups
+        ]
 
     def configure(self, settings: WorkerSettings) -> None:
         """Sends the workers their settings, which restarted ones will get too."""
@@ -76,17 +82,20 @@ class Recovery:
 
     def on_loss(self, role: Role, how: str) -> None:
         """Called when a worker has died or cannot start. `how` says so for the log."""
-        state = next(state for state in self._states if state.group.includes(role))
-        if role.epoch != state.epoch:
+        state = next((state for state in self._states if state.group.includes(role)), None)
+        if state is None or role.epoch != state.epoch:
             return
         if self._stage != "stopping" and (change := self._find_change(state.group)):
-            self._tasks.fail(
-                StartupError(
-                    f"{change}, so the {role.name} process cannot load the same model; "
-                    "start the server again to serve the new one"
-                )
+            how = (
+                f"{change}, so the {role.name} process cannot load the same model; "
+                "start the server again to serve the new one"
             )
-            return
+            if isinstance(self._node, HeadNode):
+                self._replace(state, how, can_restart=False)
+                return
+            if len(self._states) == 1:
+                self._tasks.fail(StartupError(how))
+                return
         if role.epoch and role.name not in how:
             how = f"the {role.name} process could not start again: {how}"
         if not (isinstance(self._node, FollowerNode) and self._node.tell(Lost(role, how))):
@@ -106,7 +115,7 @@ class Recovery:
             return None
         return find_change(self._worker_settings.engine, reads_weights=group.replica is not None)
 
-    def _replace(self, state: _GroupState, how: str) -> None:
+    def _replace(self, state: _GroupState, how: str, can_restart: bool = True) -> None:
         group, now = state.group, time.monotonic()
         state.epoch += 1  # from now on, messages from the old processes are ignored
         if self._stage != "serving":
@@ -117,9 +126,11 @@ class Recovery:
             return
         state.num_failed_starts += state.down_since is not None
         # A crash while a suspect request runs alone is expected, and costs no restart.
-        was_trial = self._outages.begin(group.inbox, group.name)
-        if not was_trial and (reason := self._budget.refusal(now, state.num_failed_starts)):
-            self._tasks.fail(StartupError(f"{how}; giving up, since {reason}"))
+        crash = self._outages.begin(group.inbox, group.name)
+        if not can_restart:
+            self._give_up(state, how)
+        elif crash and (reason := state.budget.refusal(crash, state.num_failed_starts)):
+            self._give_up(state, f"{how}; giving up, since {reason}")
         else:
             log.warning("WARNING: %s; restarting %s", how, group.name)
             state.down_since = state.down_since or now
@@ -127,6 +138,19 @@ class Recovery:
             if state.restarting:
                 state.restarting.cancel()
             state.restarting = self._tasks.start(self._restart(state, state.down_since))
+
+    def _give_up(self, state: _GroupState, why: str) -> None:
+        """Ends the server, unless another worker can do this one's job."""
+        group = state.group
+        if not (self._settings.max_restarts and self._outages.peers(group.inbox)):
+            self._tasks.fail(StartupError(why))
+            return
+        log.error("ERROR: %s. Serving without %s from now on.", why, group.name)
+        if state.restarting:
+            state.restarting.cancel()
+        self._states.remove(state)
+        self._outages.give_up(group.inbox)
+        self._tasks.start(self._end_processes(group))
 
     async def _restart(self, state: _GroupState, down_since: float) -> None:
         group, outages = state.group, self._outages
@@ -163,7 +187,7 @@ class Recovery:
         while True:
             await asyncio.sleep(TICK_SECONDS)
             responsive = outages.pop_responsive_workers()
-            for state in self._states:
+            for state in list(self._states):
                 group, stall = state.group, state.stall
                 if state.is_loading:
                     stall.tick(TICK_SECONDS, has_work=True, was_heard=False)

@@ -2,6 +2,8 @@
 
 from collections import deque
 
+from ..frontend.recovery.blame import Crash
+
 FIRST_DELAY = 0.5  # seconds after a restart that failed; it doubles with each further one
 MAX_DELAY = 10.0
 MIN_SECONDS_TO_RELOAD = 60.0
@@ -9,28 +11,28 @@ RELOAD_FACTOR = 5  # times the first start, which may have found the weights in 
 
 
 class RestartBudget:
-    """Limits how often workers restart, counted over the whole server."""
+    """Limits how often workers restart. A crash counts once no request can have caused it."""
 
     def __init__(self, max_restarts: int, window: float) -> None:
         self._max_restarts = max_restarts
         self._window = window
-        self._times: deque[float] = deque()
+        self._crashes: deque[Crash] = deque()
 
-    def refusal(self, now: float, num_failed_starts: int) -> str | None:
+    def refusal(self, crash: Crash, num_failed_starts: int) -> str | None:
         """Counts one more restart, or says why there is none.
 
         Starts that fail in a row count however long they take, or a large model that can no longer
         load would be tried for ever.
         """
-        while self._times and self._times[0] <= now - self._window:
-            self._times.popleft()
+        while self._crashes and self._crashes[0].at <= crash.at - self._window:
+            self._crashes.popleft()
         if not self._max_restarts:
             return "--max-restarts is 0"
         if num_failed_starts >= self._max_restarts:
             return f"--max-restarts ({self._max_restarts}) have failed in a row"
-        if len(self._times) >= self._max_restarts:
+        if sum(each.is_the_workers_fault for each in self._crashes) >= self._max_restarts:
             return f"--max-restarts ({self._max_restarts}) were used up within {self._window:g} s"
-        self._times.append(now)
+        self._crashes.append(crash)
         return None
 
 

@@ -26,5 +26,5 @@ def serve(settings: ServerSettings, plan: WorkerPlan) -> None:
 
                 uvloop.run(run())
             finally:
-                for number in (signal.SIGINT, signal.SIGTERM):
+                for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                     signal.signal(number, signal.SIG_IGN)  # so that none cuts the tidying short

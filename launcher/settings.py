@@ -1,7 +1,9 @@
 """Everything that the flags say about one server."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
+from ..frontend.http.keyring import Grants
 from ..frontend.http.settings import HttpSettings
 from ..ipc.lifecycle import WorkerSettings
 from ..ipc.settings import EngineSettings
@@ -30,6 +32,9 @@ class ServerSettings:
     workers: WorkerSettings  # the launcher adds the model's path, once it has found the model
     http: HttpSettings
     recovery: RecoverySettings
+    # They read the files again, and raise `StartupError` for a bad one.
+    read_keys: Callable[[], Grants] = field(repr=False)
+    read_system_prompt: Callable[[], str | None] = field(repr=False)
 
     @property
     def engine(self) -> EngineSettings:

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -31,6 +31,16 @@ class Worker:
     module: str
     role: Role
     environment: dict[str, str] = field(default_factory=dict)
+
+
+@contextlib.contextmanager
+def _sighup_blocked() -> Iterator[None]:
+    """A process that starts meanwhile never gets the signal, not even during its imports."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 class Supervisor:
@@ -106,6 +116,7 @@ class Supervisor:
 
         threading.Thread(target=wait, daemon=True).start()
 
+    @_sighup_blocked()
     def _spawn(self, worker: Worker, role: Role) -> subprocess.Popen[bytes]:
         placement, argument = role.placement, json.encode(role).decode()
         is_host = placement.tp_size > 1 and placement.rank == 0

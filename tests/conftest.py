@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from stoker.frontend.http.keyring import KEY_VARIABLES
 from stoker.hub.find import find_model
 from tests.support.scripted import ScriptedServer
 from tests.support.templates import QWEN3
@@ -11,6 +12,8 @@ from tests.support.templates import QWEN3
 # Tests and their servers share the cores, so an idle thread of torch or numpy must not spin on one.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+for name in KEY_VARIABLES:  # they would close the tests' servers
+    os.environ.pop(name, None)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ..ipc.channels import Inbox
 from ..ipc.errors import StartupError
 from ..ipc.lifecycle import Ready, TextInfo
-from ..ipc.prompts import Cancel, Chat, PreparePrompt, num_characters
+from ..ipc.prompts import Cancel, Chat, PreparePrompt, UseSystemPrompt, num_characters
 from .chat.template import ChatTemplate
 from .child import Child, run_child
 from .grammar.build import needs_grammar
@@ -23,12 +23,14 @@ from .tokenizer_files.template_files import unpack
 MAX_SHORT_CHARACTERS = 16_384  # about 10 ms of work
 GIL_SWITCH_SECONDS = 0.0005  # a turn at the GIL, for which a short prompt waits several times
 
+Message = Job | Cancel | UseSystemPrompt
+
 log = logging.getLogger(__name__)
 
 
 def main(child: Child) -> NoReturn:
-    decoder = msgpack.Decoder(Job | Cancel)
-    inbox: Inbox[Job | Cancel] = Inbox(child.directory, child.role.name, decoder)
+    decoder = msgpack.Decoder(Message)
+    inbox: Inbox[Message] = Inbox(child.directory, child.role.name, decoder)
     settings = child.wait_for_settings()
     files = TextFiles(settings.engine)
     encoder = files.encoder()
@@ -78,6 +80,9 @@ def main(child: Child) -> NoReturn:
         for message in inbox.receive_all(block=not jobs.has_quick_job):
             if isinstance(message, Cancel):
                 jobs.cancel(message.id)
+            elif isinstance(message, UseSystemPrompt):
+                assert prompts.renderer is not None
+                prompts.renderer.system_prompt = message.text
             else:
                 size = num_characters(message)
                 jobs.add(message, size, _pool_for(message, size, converter))

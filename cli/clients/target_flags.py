@@ -7,11 +7,13 @@ from typing import Any, get_args
 from msgspec import DecodeError, json
 from yarl import URL
 
+from ...frontend.http.keyring import KEY_VARIABLES
 from ...scripts.client.client import Endpoint, Target, checked_key
 from ...scripts.client.errors import CommandError
 from ..values import AddFlag, between, text
 
 DEFAULT_URL = "http://127.0.0.1:8000"
+OWN_HOSTS = ("127.0.0.1", "::1", "localhost", "0.0.0.0")
 MAX_CLIENTS = 100_000
 MAX_COUNT = 10**9
 
@@ -49,8 +51,11 @@ def read_target(flags: argparse.Namespace, fields: dict[str, Any]) -> Target:
             raise CommandError(
                 f"--api-key-env names {flags.api_key_env}, which is empty or not set"
             )
+    url = flags.url or api_root(DEFAULT_URL)
+    if key is None and URL(url).host in OWN_HOSTS:
+        key = _server_key()
     return Target(
-        url=flags.url or api_root(DEFAULT_URL),
+        url=url,
         model=flags.model,
         endpoint=flags.endpoint,
         api_key=key and checked_key(key),
@@ -58,6 +63,12 @@ def read_target(flags: argparse.Namespace, fields: dict[str, Any]) -> Target:
         fields={name: value for name, value in fields.items() if value is not None}
         | flags.extra_body,
     )
+
+
+def _server_key() -> str | None:
+    """A key of the server that these variables would close. Other machines never get it."""
+    lists = filter(None, map(os.environ.get, KEY_VARIABLES))
+    return next((keys.partition(",")[0].strip() for keys in lists), None)
 
 
 def api_root(given: str) -> str:

@@ -168,7 +168,7 @@ class Lease:
         index = position // size
         key = pack(self.tokens[position : min(position + size, self.num_reusable)])
         source, count = self.parent(index).closest(key, unless_step)
-        if index == self.root.base < len(system):
+        if index == self.root.base < len(system) and self.pool.is_current(self.root):
             common = num_common_tokens(system[index].key, key)
             if common > count:
                 return system[index], common

@@ -7,7 +7,7 @@ from typing import Literal
 from weakref import WeakValueDictionary
 
 from ..step import PageId
-from .keys import TOKEN_BYTES, Key, pack
+from .keys import SYSTEM, TOKEN_BYTES, Key, pack
 from .owner import Owner
 from .tenant_shares import TenantShares
 from .tree import NO_PAGE, Node, Root
@@ -30,8 +30,9 @@ class PagePool:
         self.num_releases = 0  # tells those who wait for room when to look again
         self.shares = TenantShares(clock)
         self.system: list[Node] = []  # the system prompt's pages, which every namespace reads
+        self.num_system_pages = 0  # with those of replaced ones that sequences still read
         # A root lasts as long as a child or a sequence refers to it.
-        self.roots: WeakValueDictionary[tuple[str, int], Root] = WeakValueDictionary()
+        self.roots: WeakValueDictionary[tuple[str, Node | None], Root] = WeakValueDictionary()
 
     @property
     def num_available(self) -> int:
@@ -53,9 +54,15 @@ class PagePool:
 
     def root(self, namespace: str, keys: list[Key]) -> Root:
         """Where whole pages with these keys leave the system prompt."""
-        base = sum(takewhile(bool, map(eq, keys, (node.key for node in self.system))))
-        root = Root(NO_PAGE, namespace=namespace, base=base)
-        return self.roots.setdefault((namespace, base), root)
+        system = [] if namespace == SYSTEM else self.system  # a new one locks all of its pages
+        base = sum(takewhile(bool, map(eq, keys, (node.key for node in system))))
+        anchor = system[base - 1] if base else None
+        root = Root(NO_PAGE, namespace=namespace, base=base, anchor=anchor)
+        return self.roots.setdefault((namespace, anchor), root)
+
+    def is_current(self, root: Root) -> bool:
+        """False if it continues a system prompt that has been replaced. No match finds it then."""
+        return not root.base or self.system[root.base - 1 : root.base] == [root.anchor]
 
     def num_usable_by(self, tenant: str) -> int:
         """What the other tenants' shares leave of `num_usable`."""

@@ -37,6 +37,7 @@ class PrefixCache:
         self.pool = PagePool(num_pages, page_size, self.evict, clock)
         self._saver = saver
         self._tier = tier
+        self.system_leases: list[Lease] = []  # ahead of the last, replaced ones that are still read
 
     def match(self, namespace: str, tokens: list[int], num_reusable: int) -> PrefixMatch:
         """Looks for whole pages among the first `num_reusable` tokens."""
@@ -51,6 +52,7 @@ class PrefixCache:
         for node in match.found:
             pool.lock(node, owner)
         pool.shares.note_activity(owner)
+        root.num_leases += 1
         nodes = pool.system[: root.base] + match.found
         num_shared = max(len(nodes), min(match.num_reusable, max_stored) // size)
         parent = match.found[-1] if match.found else root
@@ -102,6 +104,9 @@ class PrefixCache:
             unlock(node, user)
         self.pool.shares.note_activity(lease.owner)
         self.pool.num_releases += 1
+        lease.root.num_leases -= 1
+        if not self.pool.is_current(lease.root):
+            self._release_old_system_prompts()
 
     def evict(self) -> None:
         """There must be a cached page. The pool calls this whenever it has none free."""
@@ -134,9 +139,17 @@ class PrefixCache:
         self.unlock(lease)
 
     def set_system_prompt(self, lease: Lease) -> None:
-        """Pin it for good, and let every namespace read it."""
+        """Pin it, and let every namespace read it. The old one stays until no lease reads it."""
         self.pin(lease)
         self.pool.system = lease.nodes
+        self.system_leases.append(lease)
+        self.pool.num_system_pages = len({n for each in self.system_leases for n in each.nodes})
+        self._release_old_system_prompts()
+
+    def is_misplaced(self, lease: Lease) -> bool:
+        """Whether its tokens are looked up elsewhere, since the system prompt has changed."""
+        whole = self.pool.keys(lease.tokens)[: lease.num_reusable // self.pool.page_size]
+        return self.pool.root(lease.namespace, whole) is not lease.root
 
     def withhold(self, namespace: str, tokens: list[int], position: int) -> None:
         """Offer the tier nothing of `tokens` after `position`, unless they are used again."""
@@ -152,6 +165,16 @@ class PrefixCache:
     def spills(self) -> Iterator[Spill]:
         """All that is cached and was not offered to the tier yet, roughly in eviction's order."""
         return all_spills(self.pool, self._tier.block_tokens) if self._tier else iter(())
+
+    def _release_old_system_prompts(self) -> None:
+        pool = self.pool
+        read = {root.anchor for root in pool.roots.values() if root.num_leases}
+        read.difference_update(pool.system)
+        for lease in self.system_leases[:-1]:
+            if read.isdisjoint(lease.nodes):
+                self.system_leases.remove(lease)
+                self.unpin(lease)
+                pool.num_system_pages = len({n for each in self.system_leases for n in each.nodes})
 
 
 def _link_next(lease: Lease, tokens: list[int]) -> tuple[Node, Node | None]:

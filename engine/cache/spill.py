@@ -16,7 +16,7 @@ def spill_of(pool: PagePool, node: Node, block_tokens: int) -> Spill | None:
     while node.parent is not None:
         path.append(node)
         node = node.parent
-    if not isinstance(node, Root):  # it was invalidated
+    if not (isinstance(node, Root) and pool.is_current(node)):  # no match can find it any more
         return None
     path = pool.system[: node.base] + path[::-1]
     start = (len(path) - 1) * pool.page_size // block_tokens * block_tokens

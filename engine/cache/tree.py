@@ -94,3 +94,5 @@ class Root(Node):
 
     namespace: str = ""
     base: int = 0
+    anchor: Node | None = field(default=None, repr=False)  # the last of those pages
+    num_leases: int = 0

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from msgspec import msgpack
 
-from ...ipc.calls import CallAnswer, CallRefused, Prepare, SaveCache, Tenants
+from ...ipc.calls import CallAnswer, CallRefused, Done, Prepare, SaveCache, SetSystemPrompt, Tenants
 from ...ipc.channels import DETOKENIZER, FRONTEND, Inbox, Sender
 from ...ipc.errors import StartupError
 from ...ipc.lifecycle import Alive, Failed, Joining, Loading, Ready, Role
@@ -18,8 +18,9 @@ from ...ipc.replies import ReplyRules
 from ...ipc.sequences import EngineInfo
 from ...ipc.text import StepText
 from ..errors import ApiError
+from ..recovery.blame import Blame
 from .budget import Account
-from .calls import SchedulerCalls
+from .calls import SchedulerCalls, expect
 from .footprint import least_reply_bytes, prompts_bytes
 from .generation import Generation
 from .observer import Observer
@@ -50,14 +51,15 @@ class EngineClient:
         decoder = msgpack.Decoder(WorkerMessage)
         self._inbox: Inbox[WorkerMessage] = Inbox(directory, FRONTEND, decoder)
         by_name = {name: Sender(directory, name) for name in [*tokenizers, *replicas, DETOKENIZER]}
-        self._tokenizers = Tokenizers([by_name[name] for name in tokenizers])
+        blame = Blame()
+        self._tokenizers = Tokenizers([by_name[name] for name in tokenizers], blame)
         senders = [by_name[name] for name in replicas]
-        self.schedulers = Schedulers(senders, self.observers)
-        self.calls = SchedulerCalls(senders)
+        self.schedulers = Schedulers(senders, self.observers, blame)
+        self.calls = SchedulerCalls(senders, blame)
         self._pins = ReplicatedPins(self.calls)
         parts = self.readiness, self.schedulers, self.calls, self._pins, self._tokenizers
         numbers = {name: number for number, name in enumerate(replicas)}
-        self.outages = Outages(by_name, numbers, *parts, self.observers)
+        self.outages = Outages(by_name, numbers, *parts, self.observers, blame)
         self._is_prepared = False
         self._closed_because: str | None = None
 
@@ -79,10 +81,21 @@ class EngineClient:
         self._is_prepared = True
         return model
 
-    def check_workers(self) -> None:
-        """Raises a 503 while any worker is being restarted."""
-        if names := ", ".join(self.outages.down.values()):
-            raise ApiError(503, f"Recovering: restarting {names}.", code="recovering")
+    async def replace_system_prompt(self, text: str) -> int:
+        """Returns its number of tokens. If this raises, the old one is still in use."""
+        model = self.model()
+        chat = Chat(messages=[{"role": "system", "content": text}], is_prefix=True)
+        (tokens,) = (await self._encode(chat, Caller(namespace="", user=""))).prompts
+        _check_system_prompt(len(tokens), model.engine)
+        try:
+            for answer in await self.calls.ask_all(SetSystemPrompt(0, tokens)):
+                expect(answer, Done)
+            self.readiness.system_prompt = tokens
+            self._tokenizers.use_system_prompt(text)
+        finally:  # for a replica that has restarted meanwhile, or has taken what another refused
+            if self._closed_because is None:
+                await self.calls.ask_all(SetSystemPrompt(0, self.readiness.system_prompt))
+        return len(tokens)
 
     def model(self) -> LoadedModel:
         """The loaded model, or a 503 that says why there is none."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from ...ipc.calls import CallRefused, Prepare
 from ...ipc.channels import DETOKENIZER, Sender
+from ..recovery.blame import Blame, Crash
 from .calls import SchedulerCalls
 from .observer import Observer
 from .pins import ReplicatedPins
@@ -28,13 +29,40 @@ class Outages:
     _pins: ReplicatedPins
     _tokenizers: Tokenizers
     _observers: list[Observer]
+    blame: Blame
     down: dict[str, str] = field(default_factory=dict)  # what the operator calls each
+    given_up: set[str] = field(default_factory=set)  # of those that are down
+    _in_doubt: set[str] = field(default_factory=set)  # they died in a suspect's trial
     responsive: set[str] = field(default_factory=set)  # those that have shown progress
 
-    def begin(self, inbox: str, name: str) -> bool:
-        """Returns whether the worker was running only a request that is suspected of crashes."""
+    @property
+    def can_serve(self) -> bool:
+        return all(self.peers(inbox) - self.down.keys() for inbox in self.down)
+
+    def peers(self, inbox: str) -> set[str]:
+        """The other workers that do the same job, but for those that have been given up."""
+        tokenizers = self._senders.keys() - self._replicas.keys() - {DETOKENIZER}
+        same = next((each for each in (set(self._replicas), tokenizers) if inbox in each), set())
+        return same - self.given_up - {inbox}
+
+    def begin(self, inbox: str, name: str) -> Crash | None:
+        """Returns None if the worker was running only a request that is suspected of crashes."""
         for observer in self._observers:
             observer.on_restart()
+        crash = self.blame.on_crash()
+        if self._suspend(inbox, name):
+            self._in_doubt.add(inbox)
+            return None
+        return crash
+
+    def give_up(self, inbox: str) -> None:
+        """The worker stays down, and its peers do its work."""
+        self.given_up.add(inbox)
+        if (replica := self._replicas.get(inbox)) is not None:
+            self._calls.give_up(replica)
+            self._schedulers.give_up()
+
+    def _suspend(self, inbox: str, name: str) -> bool:
         if inbox in self.down:  # it died during its restart, which is no request's fault
             return False
         self.down[inbox] = name
@@ -62,7 +90,10 @@ class Outages:
         if (replica := self._replicas.get(inbox)) is not None:
             tokens, pins = self._readiness.model.system_prompt, self._pins.records(replica)
             answer = await self._calls.ask(
-                Prepare(0, tokens, pins, tenants=self._pins.tenants), replica
+                Prepare(
+                    0, tokens, pins, tries_model=inbox in self._in_doubt, tenants=self._pins.tenants
+                ),
+                replica,
             )
             if isinstance(answer, CallRefused):
                 return answer.message
@@ -73,6 +104,7 @@ class Outages:
         else:
             self._tokenizers.resume(self._senders[inbox])
         del self.down[inbox]
+        self._in_doubt.discard(inbox)
         return None
 
     def has_work(self, inbox: str) -> bool:

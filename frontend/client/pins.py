@@ -5,7 +5,6 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from itertools import starmap
 from pathlib import Path
 from typing import NamedTuple, TypeVar, get_args
 from weakref import WeakValueDictionary
@@ -153,7 +152,7 @@ class ReplicatedPins:
                 kept.pop(key.identity, None)
             return answer
 
-        return await asyncio.gather(*starmap(change, enumerate(self._kept)))
+        return await asyncio.gather(*(change(i, self._kept[i]) for i in self._calls.replicas))
 
     async def _with_lock(self, key: PinKey, work: Callable[[], Awaitable[Result]]) -> Result:
         async with self._locks.setdefault(key.identity, asyncio.Lock()):

@@ -19,7 +19,7 @@ class Readiness:
     def __init__(self, workers: list[str]) -> None:
         self.workers = workers
         self.loading = Loading("starting")
-        self._system_prompt: list[int] = []
+        self.system_prompt: list[int] = []  # as at the start, until a reload
         self.joining: set[str] = set()  # the ranks that have come to the rendezvous
         self.pools: dict[str, int] = {}  # the tokens that each rank's KV pool holds
         self._ready = {worker: asyncio.Event() for worker in workers}
@@ -50,7 +50,7 @@ class Readiness:
             self._slowdown = self._slowdown or engine.slowdown  # of any replica
         self._defaults = ready.defaults or self._defaults
         self._text = ready.text or self._text
-        self._system_prompt = ready.system_prompt or self._system_prompt
+        self.system_prompt = self.system_prompt or ready.system_prompt
         self._ready[ready.worker].set()
 
     def begin_epoch(self, workers: list[str], epoch: int) -> None:
@@ -68,4 +68,4 @@ class Readiness:
         """What the workers have reported. A restart may leave it with a smaller context."""
         assert self._engine is not None
         engine = replace(self._engine, slowdown=self._slowdown)
-        return LoadedModel(engine, self._defaults, self._text, self._system_prompt)
+        return LoadedModel(engine, self._defaults, self._text, self.system_prompt)

@@ -21,6 +21,7 @@ from ...ipc.sequences import (
 from ...ipc.text import FinishedText, StepText
 from ..errors import ApiError
 from ..recovery.backlog import Backlog
+from ..recovery.blame import Blame
 from ..recovery.culprits import CULPRIT_CRASHES, SUSPECT_CRASHES, Culprits, culprit_error
 from .generation import Generation
 from .observer import Observer
@@ -28,8 +29,6 @@ from .request import prompt_field
 from .routing import Router
 from .sequence import ClientSequence
 
-# Enough to find one culprit. When more trials fail with no token between, the worker is broken.
-MAX_EXCUSED_CRASHES = CULPRIT_CRASHES - SUSPECT_CRASHES
 # Routing reads the whole prompt, so up to this many of its choices go where the first one does.
 CHOICES_A_ROUTE = 16
 
@@ -58,7 +57,9 @@ class _Replica:
 class Schedulers:
     """A sequence is sent once under any one id. Output for other ids is stale, and dropped."""
 
-    def __init__(self, senders: list[Sender], observers: list[Observer]) -> None:
+    def __init__(
+        self, senders: list[Sender], observers: list[Observer], blame: Blame | None = None
+    ) -> None:
         self.ids = itertools.count()  # for new sequences too
         self.started: set[Generation] = set()  # past the queue, and not yet released
         self._replicas = [_Replica(sender) for sender in senders]
@@ -71,7 +72,7 @@ class Schedulers:
         self._num_held = 0  # the backlog's length, which is dear to count at every step
         self._culprits = Culprits()
         self._has_detokenizer = True
-        self._num_failed_trials = 0  # since the latest token
+        self._blame = blame or Blame()
 
     @property
     def num_waiting(self) -> int:
@@ -88,6 +89,7 @@ class Schedulers:
 
     def submit(self, generation: Generation) -> None:
         sequences, now = generation.sequences, time.monotonic()
+        self._blame.check(sequences[0].message.tenant)
         if any(self._culprits.has(each.message, now) for each in sequences if each.counts_prompt):
             raise culprit_error()
         for sequence in sequences:
@@ -125,6 +127,14 @@ class Schedulers:
         self._finish_oversized(list(self._backlog))
         self._dispatch()
 
+    def give_up(self) -> None:
+        """A replica will not be back, so another must try the suspects that waited for it."""
+        up = [number for number, replica in enumerate(self._replicas) if replica.is_up]
+        if up and self._backlog.has_suspects and not self._trials:
+            self._replicas[up[0]].takes_suspects = True
+            self._take_back([each for each, _ in self._sent.values() if each.replica == up[0]])
+            self._dispatch()
+
     def suspend_all(self) -> bool:
         """The detokenizer is gone, with what it had not passed on. Returns as `suspend` does."""
         self._has_detokenizer = False
@@ -150,8 +160,10 @@ class Schedulers:
         for finished in step.finished:
             if found := self._sent.get(finished.id):
                 self._finish(*found, finished, now)
-        if step.ids:
-            self._num_failed_trials = 0
+        if self._blame.witnesses:
+            for sequence, _ in filter(None, map(self._sent.get, step.ids)):
+                if not sequence.num_crashes:
+                    self._blame.clear(sequence)
         if self._trials or self._num_held:
             self._dispatch()
 
@@ -240,21 +252,26 @@ class Schedulers:
         """Returns whether the crash is excused: it came of trying a suspect."""
         now = time.monotonic()
         was_trial = len(sequences) == 1 and sequences[0] in self._trials.values()
-        self._num_failed_trials += was_trial
         for sequence in sequences:
             sequence.count_crash()
+            self._blame.add_witness(sequence, sequence.message.tenant)
         self._take_back(sequences)
         if culprits := [each for each in sequences if each.num_crashes >= CULPRIT_CRASHES]:
             for sequence in culprits:
                 self._culprits.add(sequence.message, now)
+                if sequence in self._open:
+                    self._blame.convict(sequence)
             alike = [each for each in self._backlog if self._culprits.has(each.message, now)]
             for generation in {self._open[sequence] for sequence in alike}:
                 self._fail(generation, culprit_error())
         self._dispatch()
-        return was_trial and self._num_failed_trials <= MAX_EXCUSED_CRASHES
+        return was_trial
 
     def _dispatch(self) -> None:
         """Sends all of the backlog that may go now."""
+        for tenant, error in self._blame.pop_newly_barred().items():
+            for generation in {g for s, g in self._open.items() if s.message.tenant == tenant}:
+                self._fail(generation, error)
         backlog, trials = self._backlog, self._trials
         up = [i for i, each in enumerate(self._replicas) if each.is_up and self._has_detokenizer]
         for number in up:
@@ -325,6 +342,7 @@ class Schedulers:
         for sequence in sequences:
             generation = self._open.pop(sequence)
             self._backlog.discard(sequence)
+            (self._blame.leave_unproven if reason == "abort" else self._blame.clear)(sequence)
             for observer in self._observers:
                 observer.on_finish(sequence, generation, reason, now)
 

@@ -21,10 +21,12 @@ from ...ipc.prompts import (
     Render,
     Tokenized,
     TooLong,
+    UseSystemPrompt,
     num_characters,
 )
 from ...ipc.replies import ReplyRules
 from ..errors import ApiError
+from ..recovery.blame import Blame
 from .answers import MAX_CRASHES, PendingAnswers
 from .request import Caller, Prompts, prompt_field
 
@@ -47,8 +49,10 @@ class _Job:
 class Tokenizers(PendingAnswers[Answer | None]):
     """Sends each job to the least busy tokenizer. The answer is None if that one dies."""
 
-    def __init__(self, senders: list[Sender]) -> None:
+    def __init__(self, senders: list[Sender], blame: Blame | None = None) -> None:
         super().__init__()
+        self._blame = blame or Blame()
+        self._system_prompt: UseSystemPrompt | None = None  # once it has been reloaded
         # Of those that are up: the characters that each has yet to answer for.
         self._loads = dict.fromkeys(senders, 0)
         self._ids = itertools.count()
@@ -71,14 +75,22 @@ class Tokenizers(PendingAnswers[Answer | None]):
         jobs = [job for job in self._jobs.values() if job.tokenizer is tokenizer]
         for job in jobs:
             job.tokenizer = None
+            self._blame.add_witness(job.message.id, job.message.tenant)
             self.resolve(job.message.id, None)
         return len(jobs) == 1 and jobs[0].is_suspect
 
     def resume(self, tokenizer: Sender) -> None:
         self._loads[tokenizer] = 0
+        if self._system_prompt:
+            tokenizer.send(self._system_prompt)
         for job in self._jobs.values():
             if job.tokenizer is None:
                 self._send(job)
+
+    def use_system_prompt(self, text: str) -> None:
+        self._system_prompt = UseSystemPrompt(text)
+        for tokenizer in self._loads:
+            tokenizer.send(self._system_prompt)
 
     async def encode(
         self, prompts: Prompts, caller: Caller, context_length: int, rules: ReplyRules | None
@@ -146,6 +158,15 @@ class Tokenizers(PendingAnswers[Answer | None]):
         return answer
 
     async def _ask(self, field: str, message: PreparePrompt | Convert, size: int) -> Answer:
+        try:
+            answer = await self._outlast_crashes(message, size)
+        finally:
+            self._blame.leave_unproven(message.id)
+        if isinstance(answer, PromptRefused):
+            raise ApiError.invalid(answer.field or field, answer.message)
+        return answer
+
+    async def _outlast_crashes(self, message: PreparePrompt | Convert, size: int) -> Answer:
         answer = await self._attempt(_Job(message, size))
         for _ in range(MAX_CRASHES - 1):
             if answer is None:
@@ -153,13 +174,14 @@ class Tokenizers(PendingAnswers[Answer | None]):
                 async with own, self._suspects:  # one at a time, so that only the culprit is failed
                     answer = await self._attempt(_Job(message, size, is_suspect=True))
         if answer is None:
+            self._blame.convict(message.id)
             raise ApiError(500, f"The tokenizer crashed {MAX_CRASHES} times during this request.")
-        if isinstance(answer, PromptRefused):
-            raise ApiError.invalid(answer.field or field, answer.message)
+        self._blame.clear(message.id)
         return answer
 
     async def _attempt(self, job: _Job) -> Answer | None:
         self.check_open()
+        self._blame.check(job.message.tenant)
         self._jobs[job.message.id] = job
         try:
             if self._loads:

@@ -7,9 +7,10 @@ from aiohttp.typedefs import Handler
 
 from ..errors import ApiError
 from ..page.routes import is_page_path
-from .keyring import Grant, Keyring, digest
+from .keyring import Access, Grant, Keyring, digest
 
 HEALTH_PATHS = ("/health", "/v1/health")
+TOTALS_PATHS = ("/metrics", "/v1/stats")  # they describe the whole server
 
 _KEYRING = web.AppKey("keyring", Keyring)
 _KEYLESS = web.AppKey("what a server without keys grants", Grant)
@@ -76,8 +77,16 @@ def _identify(request: web.Request, keyring: Keyring) -> Grant:
 @web.middleware
 async def _authenticate(request: web.Request, handler: Handler) -> web.StreamResponse:
     if not is_open(request):
-        _grant_of(request)
+        _check_access(request, _grant_of(request).access)
     return await handler(request)
+
+
+def _check_access(request: web.Request, access: Access) -> None:
+    if request.path not in TOTALS_PATHS:
+        if access == "metrics":
+            raise _forbidden(f"A metrics key can only read {' and '.join(TOTALS_PATHS)}")
+    elif access == "tenant" and request.app[_KEYRING].names_tenants:
+        raise _forbidden("The server's totals need an operator's key or a metrics key")
 
 
 def _forbidden(problem: str) -> ApiError:

@@ -19,14 +19,14 @@ from ..client.client import EngineClient
 from ..client.request import Count
 from ..errors import ApiError
 from ..http.record import RECORD, RequestRecord
-from ..http.tenants import HEALTH_PATHS, tenant_of
+from ..http.tenants import HEALTH_PATHS, TOTALS_PATHS, tenant_of
 from ..http.wire import convert, json_response, read_query
 from ..page.routes import is_page_path
 from .request_log import CLIENT_LEFT, RequestLog, log_line, make_entry
 from .summary import summarize
 from .tracker import NUM_RECENT, Tracker
 
-POLLED_PATHS = (*HEALTH_PATHS, "/metrics", "/v1/stats", "/v1/requests")
+POLLED_PATHS = (*HEALTH_PATHS, *TOTALS_PATHS, "/v1/requests")
 
 IsPoll = Callable[[web.Request], bool]  # dashboards' polls are neither logged nor listed
 

@@ -1,13 +1,14 @@
 """Runs a Stoker for the length of one command."""
 
 import asyncio
+import os
 import re
 import sys
-import tempfile
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 
+from ...frontend.http.keyring import KEY_VARIABLES, OWN_KEY_VARIABLE
 from .client import Client, Target, connect
 from .errors import CommandError
 
@@ -23,26 +24,29 @@ async def connect_or_start(
     """Connects to the target or, with `serve_flags`, to a new server that has the target's key."""
     async with AsyncExitStack() as stack:
         if serve_flags:
-            with tempfile.NamedTemporaryFile("w") as keys:  # others could read a command line
-                if target.api_key:
-                    print(target.api_key, file=keys, flush=True)
-                    serve_flags = [*serve_flags, "--api-key-file", keys.name]
-                url = await stack.enter_async_context(own_server(serve_flags, show))
+            url = await stack.enter_async_context(own_server(serve_flags, show, key=target.api_key))
             target = replace(target, url=f"{url}/v1", model=None)
         yield await stack.enter_async_context(connect(target))
 
 
 @asynccontextmanager
 async def own_server(
-    flags: list[str], show: Callable[[str], None], later_lines: list[str] | None = None
+    flags: list[str],
+    show: Callable[[str], None],
+    later_lines: list[str] | None = None,
+    key: str | None = None,
 ) -> AsyncIterator[str]:
     """Starts a server and yields its URL. Shows its log until it is ready, then only its errors."""
+    environment = {name: value for name, value in os.environ.items() if name not in KEY_VARIABLES}
+    if key:  # others could read a command line
+        environment[OWN_KEY_VARIABLE] = key
     process = await asyncio.create_subprocess_exec(
         *[sys.executable, "-P", "-m", "stoker.cli.clients.child_server", "--port", "0", *flags],
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,
         start_new_session=True,  # Ctrl-C is for the command, which decides what it ends
+        env=environment,
         limit=2**24,
     )
     assert process.stdin is not None

@@ -8,7 +8,9 @@ import signal
 import psutil
 import pytest
 
+from stoker.ipc.calls import KeepRecords
 from tests.support.scripted import ScriptedServer
+from tests.support.scripted_scheduler import FATAL_ENDING
 from tests.support.server import frames, is_gone, wait_until
 
 WORKERS = ["scheduler", "tokenizer-0", "detokenizer"]
@@ -155,7 +157,8 @@ def test_a_replicas_ranks_restart_together_while_the_other_carries_on(tmp_path):
             workers["replica-0-rank-1"].kill()
             assert sorted(text_of_stream([first, *chunks])) == sorted(TEXT * 12)
         assert server.complete("The", max_tokens=30)["choices"][0]["text"] == TEXT
-        assert "restarting replica-0" in server.request("/health")[1]["error"]["message"]
+        status, health = server.request("/health")
+        assert (status, health["status"], health["restarting"]) == (200, "degraded", ["replica-0"])
         gone = sorted(name for name, worker in workers.items() if is_gone(worker))
         assert gone == ["replica-0-rank-0", "replica-0-rank-1"]
 
@@ -190,3 +193,45 @@ def test_a_worker_that_can_no_longer_start_ends_the_server_with_the_reason(tmp_p
         assert (status, server.process.wait(20)) == (503, 1)
         for line in (reply["error"]["message"], server.log.splitlines()[-1]):
             assert re.search(r"scheduler .*has no script.* have failed in a row", line)
+
+
+def test_a_replica_that_cannot_restart_leaves_the_other_serving_and_able_to_restart(tmp_path):
+    with ScriptedServer(tmp_path, "--dp-size", 2, "--max-restarts", 1) as server:
+        first, second = sorted(name for name in server.wait_ready().workers() if "replica" in name)
+        (tmp_path / "script").unlink()
+        server.workers()[first].kill()
+        server.wait_for_log("restarting replica-0")
+        with server.connect("/v1/prompts/none", method="DELETE") as waiting:
+            server.wait_for_log("Serving without replica-0")
+            assert body_of(waiting)[0] == 404
+        server.say(" cat</s>")
+        status, health = server.request("/health")
+        assert (status, health["status"], health["given_up"]) == (200, "degraded", ["replica-0"])
+        server.post("/v1/prompts", {"name": "kept", "prompt": [301] * 40})
+        server.replace(second)
+        assert server.complete("The")["choices"][0]["text"] == " cat"
+        assert list(pins(server)) == ["kept"]
+        assert len(server.received(KeepRecords)) == 2
+        server.workers()[second].kill()
+        assert server.process.wait(20) == 1
+
+
+def test_a_scheduler_that_crashes_on_everything_ends_the_server_and_blames_no_request(tmp_path):
+    with ScriptedServer(tmp_path, "--max-restarts", 1) as server:
+        server.wait_ready()
+        (tmp_path / "is_broken").touch()
+        status, reply = server.request("/v1/completions", {"prompt": "The"})
+        assert (status, server.process.wait(20)) == (503, 1)
+        assert "have failed in a row" in reply["error"]["message"]
+
+
+@pytest.mark.slow
+def test_one_tenants_fatal_prompts_neither_end_the_server_nor_keep_it_restarting(tmp_path):
+    with ScriptedServer(tmp_path, "--max-restarts", 1, "--api-key", "a,b") as server:
+        mallory, bob = (server.wait_ready().sending({"x-api-key": key}) for key in "ab")
+        bob.complete("The")
+        bodies = [{"prompt": [300 + number, *FATAL_ENDING]} for number in range(5)]
+        statuses = [mallory.request("/v1/completions", body)[0] for body in bodies]
+        assert statuses == [500, 500, 429, 429, 429]
+        assert bob.complete("The")["choices"][0]["text"] == " cat"
+        assert bob.request("/v1/stats")[1]["recovery"]["restarts_total"] == 8

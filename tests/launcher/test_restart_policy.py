@@ -1,15 +1,26 @@
+from collections import Counter
+
+from stoker.frontend.recovery.blame import Crash
 from stoker.launcher.restart_policy import RestartBudget, StallTimer, seconds_before_restart
 
 
 def test_only_the_restarts_within_the_window_count():
     budget = RestartBudget(2, window=60)
-    assert [budget.refusal(now, 0) for now in (0, 30, 60)] == [None] * 3
-    assert budget.refusal(89, 0) == "--max-restarts (2) were used up within 60 s"
+    assert [budget.refusal(Crash(now), 0) for now in (0, 30, 60)] == [None] * 3
+    assert budget.refusal(Crash(89), 0) == "--max-restarts (2) were used up within 60 s"
+
+
+def test_a_crash_counts_once_its_witnesses_are_cleared():
+    budget, crash = RestartBudget(1, window=60), Crash(0, Counter(a=1))
+    assert budget.refusal(crash, 0) is None
+    assert budget.refusal(Crash(1, Counter(a=1)), 0) is None
+    crash.uncleared.clear()
+    assert "used up" in budget.refusal(Crash(2), 0)
 
 
 def test_starts_that_fail_in_a_row_count_however_slow_they_are():
     budget = RestartBudget(2, window=60)
-    reasons = [budget.refusal(1000 * count, count) for count in range(3)]
+    reasons = [budget.refusal(Crash(1000 * count), count) for count in range(3)]
     assert reasons == [None, None, "--max-restarts (2) have failed in a row"]
 
 

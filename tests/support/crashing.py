@@ -11,6 +11,7 @@ from stoker.frontend.client.generation import Generation
 from stoker.frontend.client.request import Caller, Options, Request
 from stoker.frontend.client.schedulers import Schedulers
 from stoker.frontend.errors import ApiError
+from stoker.frontend.recovery.blame import Blame
 from stoker.frontend.stats.summary import summarize
 from stoker.frontend.stats.tracker import Tracker
 from stoker.ipc.lifecycle import ModelDefaults
@@ -76,19 +77,36 @@ class System:
         self.info = engine_info(**info)
         self.replicas = [Replica(number, self.info) for number in range(num_replicas)]
         self.tracker = Tracker(num_replicas)
-        self.schedulers = Schedulers(self.replicas, [self.tracker])
+        self.now = 0.0
+        self.blame = Blame(lambda: self.now)
+        self.schedulers = Schedulers(self.replicas, [self.tracker], self.blame)
         self.schedulers.on_ready(self.info, 0.0)
         self.detokenizer, self._outputs = Detokenizer(VOCABULARY), deque()
         self.is_fatal = lambda plan: False
         self.crashes = []  # for each, whether a suspect's trial excused it
+        self.verdicts = []  # for each, what the blame knows of it
 
     def submit(
-        self, prompt, max_tokens, n=1, grammar=None, stop=(), echo=False, user="", **sampling
+        self,
+        prompt,
+        max_tokens,
+        n=1,
+        grammar=None,
+        stop=(),
+        echo=False,
+        user="",
+        tenant="",
+        **sampling,
     ):
         make = partial(Generate, prompt=prompt, max_tokens=max_tokens, grammar=grammar, user=user)
         text = TextOptions(stop=stop, echo=echo)
         sequences = [
-            make(id=next(self.schedulers.ids), sampling=Sampling(choice=i, **sampling), text=text)
+            make(
+                id=next(self.schedulers.ids),
+                sampling=Sampling(choice=i, **sampling),
+                text=text,
+                tenant=tenant,
+            )
             for i in range(n)
         ]
         generation = Generation(REQUEST, sequences, 0.0, 0.0)
@@ -98,6 +116,7 @@ class System:
     def kill(self, number=0):
         """What it has already sent may still arrive."""
         self.replicas[number].engine = None
+        self.verdicts.append(self.blame.on_crash())
         self.crashes.append(self.schedulers.suspend(number))
 
     def revive(self):
@@ -110,6 +129,7 @@ class System:
         for _ in range(min(num_lost, len(self._outputs))):
             self._outputs.popleft()
         self.detokenizer = Detokenizer(VOCABULARY)
+        self.blame.on_crash()
         self.schedulers.suspend_all()
         self.schedulers.resume_all()
 

@@ -32,7 +32,8 @@ def check_pages(engine, calls_are_open):
     """An open call may hold a lease that only its task knows of."""
     pool = engine.cache.pool
     pinned = [pin.lease.locked for pin in engine.pins.by_name.values() if pin.lease]
-    pins = Counter(node for nodes in [pool.system, *pinned] for node in nodes)
+    system = [lease.nodes for lease in engine.cache.system_leases]
+    pins = Counter(node for nodes in [*system, *pinned] for node in nodes)
     locks = pins + Counter(n for run in engine.admission.running.values() for n in run.lease.locked)
     queued = list(pool.shares.queued())
     nodes, pending = set(), [*pool.roots.values(), *queued, *locks]

@@ -49,6 +49,8 @@ class ScriptedRunner:
         self._seconds = 0.0
 
     def launch(self, plan):
+        if self._script.with_name("is_broken").exists():
+            os.kill(os.getpid(), signal.SIGKILL)
         for admission in plan.admissions:
             tokens, self._seconds = json.loads(self._script.read_text())
             self._slots[admission.slot] = admission, tokens

@@ -40,7 +40,7 @@ class ChatRenderer:
         """`tool_template` takes the place of `template` in a chat that has tools."""
         tool_call_parser, reasoning_parser = parsers
         self._encoder = encoder
-        self._system_prompt = system_prompt
+        self.system_prompt = system_prompt
         self._escape = Escaping(encoder)
         with time_limit():  # for all of its tries together
             self._plain = self._with_tools = ToolAdapter(template, tool_call_parser, self._escape)
@@ -54,8 +54,8 @@ class ChatRenderer:
 
     def render(self, chat: Chat) -> str:
         messages = chat.messages
-        if self._system_prompt and not any(each["role"] in SYSTEM_ROLES for each in messages):
-            messages = [{"role": "system", "content": self._system_prompt}, *messages]
+        if self.system_prompt and not any(each["role"] in SYSTEM_ROLES for each in messages):
+            messages = [{"role": "system", "content": self.system_prompt}, *messages]
         adapter = self._adapter_for(chat)
         turns, tools = adapter.prepare(messages, chat.tools)
         variables: dict[str, Any] = {"tools": tools or None}

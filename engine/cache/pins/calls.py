@@ -40,6 +40,17 @@ class CallHandler:
                         self._check_length(SYSTEM, call.system_prompt, "the system prompt")
                     records = [msgpack.decode(pin, type=PinRecord) for pin in call.pins]
                     await self.placer.prepare(call.system_prompt, records, call.tenants)
+                    if call.tries_model:
+                        lease, _ = await self.placer.compute(SYSTEM, [0], Owner(), [])
+                        self.cache.unlock(lease)
+                case calls.SetSystemPrompt():
+                    if call.tokens != self.placer.system_prompt:
+                        self._check_length(
+                            SYSTEM, call.tokens, "the new one, which must fit beside it,"
+                        )
+                        await self.placer.set_system_prompt(call.tokens)
+                case calls.KeepRecords():
+                    self.placer.keep_records()
                 case calls.SetTenants():
                     self.pins.set_tenants(call.tenants)
                 case calls.Pin():

@@ -48,6 +48,8 @@ class PinPlacer:
         self._cache, self._pins, self._disk = cache, pins, disk
         self._compute = compute
         self.is_preparing = False
+        self.system_prompt: list[int] = []
+        self._system_blocks: list[DiskBlock] = []
 
     async def prepare(
         self, system_prompt: list[int], records: list[PinRecord], tenants: Tenants | None
@@ -64,15 +66,28 @@ class PinPlacer:
             is_recorded = recorded.get(name) == record
             self._pins.add(PinnedPrefix(record, blocks=blocks, recorded=is_recorded))
         if system_prompt:
-            lease, _ = await self.compute(SYSTEM, system_prompt, Owner(), [])
-            self._cache.set_system_prompt(lease)
-            if disk and not await disk.pin(lease, system_prompt):
-                log.warning("WARNING: the system prompt could not be stored in the cache folder")
+            await self.set_system_prompt(system_prompt)
         if disk:
             disk.unpin(found)
             self._fit_disk(disk)
         self.is_preparing = False
         self._pins.note_unwritten()
+
+    async def set_system_prompt(self, tokens: list[int]) -> None:
+        """Any old one serves until this one is computed and stored."""
+        lease, _ = await self.compute(SYSTEM, tokens, Owner(), [])
+        if disk := self._disk:
+            disk.unpin(self._system_blocks)
+            self._system_blocks = await disk.pin(lease, tokens)
+            if not self._system_blocks:
+                log.warning("WARNING: the system prompt could not be stored in the cache folder")
+        self._cache.set_system_prompt(lease)
+        self.system_prompt = tokens
+        self._pins.follow_system_prompt()
+
+    def keep_records(self) -> None:
+        if self._disk:
+            self._disk.keep_records()
 
     async def compute(
         self, namespace: str, tokens: list[int], owner: Owner, imported: list[BlockMatch]

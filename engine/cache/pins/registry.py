@@ -71,7 +71,7 @@ class PinRegistry:
 
     @property
     def num_pages(self) -> int:
-        return self._pool.num_pinned - len(self._pool.system)
+        return self._pool.num_pinned - self._pool.num_system_pages
 
     @property
     def displaced(self) -> bool:
@@ -194,7 +194,18 @@ class PinRegistry:
             self._release(victim)
             # Smaller pins may fit in what is left. A refill that asked for another might not end.
             self.needs_refill |= not self.is_listed(pin)
+        self._release_if_misplaced(pin)
         return True
+
+    def follow_system_prompt(self) -> None:
+        """It has changed, and with it the pins' room and where their tokens are looked up."""
+        for pin in self.by_name.values():
+            self._release_if_misplaced(pin)
+        while self.num_pages > self.max_pages:
+            victim = self.in_pool.stalest(next(self.in_pool.shares.heaviest_first()))
+            assert victim is not None
+            self._release(victim)
+        self.needs_refill = bool(self.by_name)
 
     def release_pin_for(self, sequence: SequenceId, tenant: str) -> bool:
         """Release a pin's pages until a sequence has finished. False if no pin holds any.
@@ -227,6 +238,11 @@ class PinRegistry:
         self._cache.unpin(pin.lease)
         pin.lease = None
         self.in_pool.leave(pin.tenant, pin, num_before - self._pool.num_pinned)
+
+    def _release_if_misplaced(self, pin: PinnedPrefix) -> None:
+        if pin.lease and self._cache.is_misplaced(pin.lease):
+            self._release(pin)
+            self.needs_refill = True
 
     def _is_due(self, pin: PinnedPrefix, num_more: int) -> bool:
         shortage = self.num_pages + num_more - self.max_pages

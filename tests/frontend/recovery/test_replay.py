@@ -159,14 +159,6 @@ async def test_replicas_that_die_together_make_no_request_a_culprit():
     assert (reply[0].num_choice_tokens, system.crashes) == (9, [False] * CULPRIT_CRASHES)
 
 
-@in_loop
-async def test_a_scheduler_that_crashes_on_everything_is_excused_for_one_suspect_only():
-    system = System()
-    system.is_fatal = lambda plan: True
-    await system.finish([system.submit([token], 9) for token in range(1, 6)])
-    assert system.crashes == [False, False, True, True] + [False] * 8
-
-
 @pytest.mark.parametrize("arrives", ["before the crash", "after it"])
 @in_loop
 async def test_one_users_long_queue_does_not_hold_up_another_after_a_crash(arrives):

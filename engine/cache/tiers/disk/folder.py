@@ -76,7 +76,7 @@ class CacheFolder:
         self.path = top / identity.folder_name / f"replica-{replica}"
         self._pins = self.path.with_name("pins")
         self._carried_over = self.path.with_name("pins-carried-over")
-        self._is_first = replica == 0
+        self._is_first = self.keeps_records = replica == 0
         if self._is_first:
             self._take_over_blocks(top, num_replicas)
         for folder in [self.path, self._pins] if self._is_first else [self.path]:
@@ -113,7 +113,7 @@ class CacheFolder:
 
     def missing_records(self, pins: list[PinRecord]) -> set[str]:
         """Their files' names. Only the replica that writes them can tell."""
-        names = (record.file_name for record in pins if self._is_first)
+        names = (record.file_name for record in pins if self.keeps_records)
         return {name for name in names if _is_missing(self._pins / name)}
 
     def write(self, block: DiskBlock, kv: memoryview) -> None:
@@ -156,7 +156,7 @@ class CacheFolder:
         return sorted(found.values(), key=lambda record: record.created_at)
 
     def write_record(self, record: PinRecord) -> None:
-        if not self._is_first:
+        if not self.keeps_records:
             return
         path, old = self._pins / record.file_name, None
         with suppress(OSError, UnusableError):
@@ -176,7 +176,7 @@ class CacheFolder:
             raise
 
     def delete_record(self, record: PinRecord) -> None:
-        if self._is_first:
+        if self.keeps_records:
             (self._pins / record.file_name).unlink(missing_ok=True)
             with suppress(OSError):
                 _sync(self._pins)

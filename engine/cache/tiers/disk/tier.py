@@ -169,6 +169,9 @@ class DiskTier:
             self.index.pin(block, -1)
         self._trim()
 
+    def keep_records(self) -> None:
+        self._folder.keeps_records = True
+
     async def record(self, record: PinRecord) -> bool:
         self._unerased.pop(record.file_name, None)
         return await self._attempt(self._disk.writer.submit(self._folder.write_record, record))

@@ -61,9 +61,9 @@ byId("reset-settings").addEventListener("click", () => {
 byId("show-settings").addEventListener("click", ({ currentTarget }) => {
   showSettings(currentTarget.ariaExpanded !== "true");
 });
-onPoll(({ stats }) => {
-  if (!stats || JSON.stringify(stats.model.sampling) === JSON.stringify(modelDefaults)) return;
-  modelDefaults = stats.model.sampling;
+onPoll(({ model }) => {
+  if (!model || JSON.stringify(model.sampling) === JSON.stringify(modelDefaults)) return;
+  modelDefaults = model.sampling;
   showSliders();
 });
 showAll();

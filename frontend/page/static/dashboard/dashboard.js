@@ -64,25 +64,27 @@ const PLOTS = [
 const history = new History();
 const plots = PLOTS.map((spec) => new Plot({ style: "lines", ...spec }));
 let latest = null;
+let isTenant = false; // who sees no totals
 let isListing = false;
 
 async function refresh() {
   if (currentView() !== "dashboard" || document.hidden) return;
   for (const plot of plots) plot.show(history.points, performance.now());
-  if (!latest) return;
-  showTotals(latest);
+  if (!latest && !isTenant) return;
+  if (latest) showTotals(latest);
   if (isListing) return;
   isListing = true;
   // The banner tells of a server that fails, and the next poll tries again.
-  const lists = [refreshRequests(latest.instance_id), refreshPins()];
+  const lists = [refreshRequests(latest?.instance_id), refreshPins()];
   const listed = Promise.all(lists.map((list) => list.catch(expectFailure)));
   await listed.finally(() => (isListing = false));
 }
 
 byId("plots").append(...plots.map(({ node }) => node));
 addEventListener("hashchange", refresh);
-onPoll(({ stats }) => {
-  latest = stats;
+onPoll(({ stats, refusal }) => {
+  [latest, isTenant] = [stats, Boolean(refusal)];
+  byId("totals").hidden = byId("plots").hidden = isTenant;
   if (stats) history.add(stats, performance.now());
   refresh();
 });

@@ -18,11 +18,11 @@ function describeLoad({ sequences, throughput }) {
 }
 
 let wasLocked = false;
-onPoll(({ stats, problem }) => {
+onPoll(({ model, stats, health, problem }) => {
   byId("server").dataset.state = !problem ? "ready" : problem.body ? "busy" : "down";
-  setText(byId("banner"), problem ? explain(problem) : "");
-  setText(byId("load"), problem ? "not ready" : describeLoad(stats));
-  if (stats) setText(byId("model"), stats.model.id);
+  setText(byId("banner"), problem ? explain(problem) : (health.message ?? ""));
+  setText(byId("load"), problem ? "not ready" : stats ? describeLoad(stats) : "ready");
+  if (model) setText(byId("model"), model.id);
   const isLocked = problem?.status === 401;
   if (isLocked && !wasLocked) askForKey();
   wasLocked = isLocked;
