@@ -126,6 +126,10 @@ def _read_tenants(name: str) -> list[Entry]:
                 f"tenant {number} of {source} needs a name that is no key, of up to 64 letters, "
                 "digits, spaces and . _ - @"
             )
+        if tenant == "operator":
+            raise StartupError(
+                f"{source} names a tenant 'operator', which is the operator_keys' own"
+            )
         if fields.inherits is not None and not _KEY.fullmatch(fields.inherits):
             raise StartupError(f"what {tenant!r} inherits in {source} is no key: {_KEY_RULE}")
         id = key_digest(fields.inherits) if fields.inherits else digest("tenant", tenant)

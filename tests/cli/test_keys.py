@@ -99,6 +99,7 @@ def test_a_tenant_keeps_its_id_whatever_its_keys_and_can_inherit_a_plain_keys(ke
         ('[tenants.a]\nkeys = [""]', "key 1 of tenant 'a'"),
         ('metrics_keys = ["sk-s3"]\n[tenants.a]\nkeys = ["sk-s3"]', "have the same key"),
         ('tenants.a={keys=[],inherits="sk-s3"}\ntenants.b={keys=[],inherits="sk-s3"}', "inherit"),
+        ('[tenants.operator]\nkeys = ["sk-s3"]', "operator_keys' own"),
         ("[tenants.a]\nkeys = []", "has no key"),
         ('metrics_keys = ["sk-s3"]', "only metrics_keys"),
     ],
