@@ -43,7 +43,9 @@ async def serve_http(
     app = create_app(client, gate, settings, is_loopback)
     async with listen(app, port, Connections(settings.client_timeout)):
         log.info("listening on %s", url)
-        if not (settings.keyring.has_keys or is_loopback):
+        if settings.keyring.has_keys:
+            log.info("read %s", settings.keyring.describe())
+        elif not is_loopback:
             log.warning(
                 "WARNING: there is no --api-key, so whoever can reach %s can use the model, and "
                 "can list, export and delete the pinned prompts",

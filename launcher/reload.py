@@ -26,7 +26,6 @@ class Reloader:
         self._is_ready = asyncio.Event()
         client.when_ready.append(self._is_ready.set)
         if settings.http.keyring.has_keys:
-            log.info("read %s", settings.http.keyring.describe())
             self._start("keys", self._reload_keys)
         if self._system_prompt:
             self._start("system prompt", self._reload_system_prompt)

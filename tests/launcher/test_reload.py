@@ -24,6 +24,7 @@ def server(folder):
     flags = ["--api-key-file", folder / "keys", "--tenants-file", folder / "tenants"]
     with ScriptedServer(folder, *flags, "--system-prompt-file", folder / "system") as server:
         yield server.wait_ready()
+        assert "read 3 API keys (1 plain, 1 operator, 1 metrics)" in server.log
         assert "Traceback" not in server.log
 
 
