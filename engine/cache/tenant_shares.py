@@ -3,7 +3,7 @@
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from ...fairness.shares import Shares
 from .owner import Owner
@@ -98,6 +98,11 @@ class TenantShares:
     def num_in_use_by(self, owner: Owner) -> int:
         account = self._accounts.get(owner.tenant)
         return account.users.num_in_use(owner.user) if account else 0
+
+    @property
+    def are_several_active(self) -> bool:
+        latest_first = (each for each in reversed(self._accounts.values()) if each.tenant)
+        return any(not self._is_idle(second) for second in islice(latest_first, 1, 2))
 
     def crowds_out(self, tenant: str, num_wanted: int, num_evicted: int, num_pages: int) -> bool:
         """Whether evictions would hit tenants within their share, while `tenant` is over it."""

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from ..step import MAX_SCORED_TOKENS, StepPlan
 from .cost import CostModel, measure
 
-STREAMING_STEP_SECONDS = 0.19  # a step that someone's next token waits for
+STREAMING_STEP_SECONDS = 0.19  # a step that a next token or another tenant may wait for
 BULK_STEP_SECONDS = 1.0  # any other: only newcomers wait for it
 OVERRUN = 1.1  # of the limit, to complete a prompt rather than leave a few tokens for another step
 MIN_CHUNK_TOKENS = 8  # unless it ends a prompt
@@ -14,7 +14,9 @@ MIN_CHUNK_TOKENS = 8  # unless it ends a prompt
 class StepBudget:
     """What is left of a step after its decode rows, in estimated time and in tokens."""
 
-    def __init__(self, costs: CostModel, decodes: StepPlan, max_prefill_length: int) -> None:
+    def __init__(
+        self, costs: CostModel, decodes: StepPlan, max_prefill_length: int, is_shared: bool
+    ) -> None:
         self._costs = costs
         self._work = measure(decodes)
         # Prefill always gets a real share of the time: half, once the target is out of reach.
@@ -22,7 +24,7 @@ class StepBudget:
         least = base * (1.25 if base < STREAMING_STEP_SECONDS else 2)
         self._streaming_limit = max(STREAMING_STEP_SECONDS, least)
         self._limit = self._streaming_limit
-        if not decodes.decode_slots:
+        if not (decodes.decode_slots or is_shared):
             self._limit = max(self._limit, BULK_STEP_SECONDS)
         self._num_tokens_left = max_prefill_length
         self._num_targets_left = MAX_SCORED_TOKENS

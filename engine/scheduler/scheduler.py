@@ -132,7 +132,8 @@ class Scheduler:
         prefilling = [running for running in prefilling if running.lease not in loading]
         if not prefilling:
             return
-        budget = StepBudget(self._costs, step.plan, self.max_prefill_length)
+        is_shared = self._admission.cache.pool.shares.are_several_active
+        budget = StepBudget(self._costs, step.plan, self.max_prefill_length, is_shared)
         for running in self._prefill_turns.serve(prefilling, budget):
             if start := running.lease.find_start(step.number):
                 sequence = running.sequence

@@ -49,6 +49,16 @@ def test_a_first_token_waits_for_no_tenant_that_fills_the_server(kind, short_of)
     assert len(harness.step_until(lambda: reply.reason)) == 29
 
 
+@pytest.mark.parametrize("is_b_idle", [False, True])
+def test_steps_are_short_while_another_tenant_may_send_a_request(is_b_idle):
+    harness = Harness(TimedRunner, SLOW_CPU, num_pages=20_000)
+    ask(harness, "B", text(100, 1), 1)
+    harness.now += is_b_idle * (IDLE_SECONDS + 1)
+    send(harness, "A", text(2000, 2), 1)
+    longest = max(SLOW_CPU.seconds(plan) for plan in harness.finish()[5:])
+    assert longest > 0.75 if is_b_idle else longest < 0.25
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_lent_places_come_back_in_one_step_and_no_more_than_those(kind):
     harness = Harness(TimedRunner, num_slots=12)
