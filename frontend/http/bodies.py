@@ -11,8 +11,10 @@ from ..errors import ApiError
 from ..limits import MAX_BODY_BYTES, MIN_BYTES_A_TIMEOUT
 from .holding import ACCOUNT
 from .json_shape import JsonShape
+from .pacing import HeavyWork
 
 PIECE_BYTES = 2**18  # about what the event loop can look through in a millisecond
+MAX_UNPACED_BYTES = 2**15  # of a piece
 # The memory that is made of a body, and lives until the request ends:
 COPIES = 3  # of its text: parsed, sent to a tokenizer, and read there
 VALUE_BYTES = 48
@@ -32,10 +34,12 @@ class Body:
 
 _BODY = web.RequestKey("body", Body)
 _TIMEOUT = web.AppKey("body timeout", float)
+_PARSING = web.AppKey("parsing", HeavyWork)
 
 
 def limit_bodies(app: web.Application, timeout: float) -> None:
     app[_TIMEOUT] = timeout
+    app[_PARSING] = HeavyWork()
     app.middlewares.append(_release)
 
 
@@ -72,6 +76,8 @@ async def read_body(request: web.Request) -> Body:
         return request[_BODY]
     request[_BODY] = body = Body()
     async for piece in read_pieces(request, MAX_BODY_BYTES, ""):
+        if len(piece) > MAX_UNPACED_BYTES:
+            await request.app[_PARSING].wait_for_turn()
         before = body.footprint
         body.shape.feed(piece)
         body.data += piece

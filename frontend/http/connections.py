@@ -104,7 +104,11 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._all.open.discard(self)
         self._all.idle.pop(self, None)
-        self.aiohttp.connection_lost(exc)
+        if self._phase is _Phase.HANDLING and not self._all.pacer.take_turn():
+            # Ending a request is as much work as starting one, and clients leave in crowds too.
+            self._all.pacer.postpone(partial(self.aiohttp.connection_lost, exc))
+        else:
+            self.aiohttp.connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         is_new_request = self._phase in (_Phase.NEW, _Phase.IDLE)
