@@ -20,8 +20,8 @@ class Verdict(NamedTuple):
 
 
 def judge(found: Findings) -> list[Verdict]:
-    checks = _replies, _recovery, _accounts, _pages, _resources, _memory, _burst, _health, _log
-    return [check(found) for check in checks]
+    checks = _replies, _recovery, _accounts, _pages, _resources, _memory, _burst, _health
+    return [*(check(found) for check in checks), judge_log(found.log)]
 
 
 def _replies(found: Findings) -> Verdict:
@@ -135,7 +135,11 @@ def _burst(found: Findings) -> Verdict:
 
 
 def _health(found: Findings) -> Verdict:
-    times = sorted(found.burst.health_ms)
+    return judge_health(found.burst.health_ms)
+
+
+def judge_health(health_ms: list[float]) -> Verdict:
+    times = sorted(health_ms)
     p99 = times[math.ceil(0.99 * len(times)) - 1]
     figures = (
         f"{len(times):,} probes meanwhile: median {median(times):.1f} ms, p99 {p99:.1f} ms, "
@@ -146,7 +150,7 @@ def _health(found: Findings) -> Verdict:
     return Verdict("/health", figures, problems)
 
 
-def _log(found: Findings) -> Verdict:
-    starts = [number for number, line in enumerate(found.log) if "Traceback (most" in line]
-    problems = ["\n".join(found.log[start : start + 40]) for start in starts]
-    return Verdict("Log", f"{len(found.log):,} lines, {len(starts)} tracebacks", problems)
+def judge_log(log: list[str]) -> Verdict:
+    starts = [number for number, line in enumerate(log) if "Traceback (most" in line]
+    problems = ["\n".join(log[start : start + 40]) for start in starts]
+    return Verdict("Log", f"{len(log):,} lines, {len(starts)} tracebacks", problems)

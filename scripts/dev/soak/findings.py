@@ -60,3 +60,26 @@ class Findings:
     whole_pool: str | None  # why a prompt that needs every page was not served
     left_behind: list[str]  # processes and files, once the server has stopped
     log: list[str]
+
+
+@dataclass
+class Probe:
+    """One request of key B, for one token."""
+
+    seconds: float
+    tokens_meanwhile: int  # computed or generated, other than its own
+
+
+@dataclass
+class Trial:
+    """One load of key A, and how key B fared beside it."""
+
+    name: str
+    refusals: tuple[int, ...]  # the statuses that A may get, other than 200
+    statuses: Counter[int] = field(default_factory=Counter)  # of A's requests that ended
+    probes: list[Probe] = field(default_factory=list)  # the first is sent as the load begins
+    lost_tokens: int = 0  # of those that B had cached
+    growth: dict[str, int] = field(default_factory=dict)  # by process, in bytes, at its peak
+    health_ms: list[float] = field(default_factory=list)
+    problems_of_a: list[str] = field(default_factory=list)
+    problems_of_b: list[str] = field(default_factory=list)

@@ -68,6 +68,6 @@ def test_a_worker_that_outlives_its_parent_is_seen():
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_a_short_soak_passes():
-    flags = ["--minutes", "1", "--kills", "6", "--connections", "100"]
+    flags = ["--stage", "mixed", "--minutes", "1", "--kills", "6", "--connections", "100"]
     soak = subprocess.run([sys.executable, "-m", "stoker.scripts.dev.soak", *flags], check=False)
     assert soak.returncode == 0
