@@ -89,7 +89,7 @@ class JobQueue:
                 self._submit(entry, "slow template")
                 return
             answer = PromptRefused(job.id, str(error))
-        except Exception as error:  # a template may raise anything
+        except BaseException as error:  # as Rust's panics are, which a pool would swallow
             answer = PromptRefused(job.id, str(error) or type(error).__name__)
         if self._open.pop(job.id, None):
             self._send(answer)

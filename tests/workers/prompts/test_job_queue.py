@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from stoker.ipc.prompts import Chat, PreparePrompt, Tokenized
+from stoker.ipc.prompts import Chat, PreparePrompt, PromptRefused, Tokenized
 from stoker.ipc.replies import OutputFormat, ReplyRules
 from stoker.workers.chat.template import ChatTemplate
 from stoker.workers.errand import Cancelled, Errand
@@ -52,6 +52,15 @@ def test_a_slow_job_waits_for_none_of_another_tenants(pool):
     gate.set()
     assert answers.get(timeout=60).id == 29
     assert len(started) <= NUM_THREADS[pool] + 2
+
+
+def test_a_job_whose_library_panics_is_answered():
+    def answer(job):
+        raise BaseException("index out of bounds")  # as a panic in Rust arrives
+
+    answers = queue.SimpleQueue()
+    JobQueue(answer, answers.put).add(job(7, "a"), 0, "long")
+    assert answers.get(timeout=60) == PromptRefused(7, "index out of bounds")
 
 
 def test_encoding_stops_within_a_block():
