@@ -40,9 +40,20 @@ class Escaper:
 
     def escape_name(self, text: str) -> str:
         """For a text that a template may put between angle brackets, as a tag of its own."""
-        name, bracket, rest = self.escape(text).partition(">")
-        is_tag = name.removeprefix("/") in self._tag_names
+        respelled = self._respell(text)
+        if respelled != text and self._mark in self.escape(respelled):
+            escaped = self._any_start.sub(rf"\g<0>{self._mark}", text)
+        else:
+            escaped = self.escape(text)
+        name, bracket, rest = escaped.partition(">")
+        is_tag = any(n.removeprefix("/") in self._tag_names for n in (name, self._respell(name)))
         return name + (self._mark if is_tag else "") + bracket + rest
+
+    def _respell(self, name: str) -> str:
+        """As some of Qwen3-Coder's templates do, to make a tag's name of a key."""
+        for word in self._deleted:
+            name = name.replace(word, "")
+        return name.replace("-", "_").replace(" ", "_")
 
     def _is_head(self, text: str) -> bool:
         after = bisect_right(self._spellings, text)

@@ -133,3 +133,22 @@ def test_markup_stays_text_with_any_gguf_file(tmp_path):
     assert "<think>" not in PIECES
     keys = SENTENCEPIECE | {key: [*SENTENCEPIECE[key], *values] for key, values in more.items()}
     check_files(write_gguf(tmp_path / "b.gguf", "llama", keys))
+
+
+@pytest.mark.parametrize("markers", [Tokenizer.add_tokens, Tokenizer.add_special_tokens])
+@pytest.mark.parametrize(
+    "key", ["tool-call", "/tool call", "tool_$call", "|e$nd|", "a><tool-call", "a><tool call>b"]
+)
+def test_a_key_that_the_template_respells_makes_no_tag(key, markers):
+    def ids(key):
+        chat = Chat(messages=[QUESTION], tools=[Tool("f", None, json.dumps({key: 1}).encode())])
+        return prompts.answer(PreparePrompt(0, chat, 999)).prompts[0]
+
+    tokenizer = Tokenizer.from_str(TOKENIZER.to_str())
+    markers(tokenizer, ["<tool_call>", "</tool_call>"])
+    respelled = "key | replace('-', '_') | replace(' ', '_') | replace('$', '')"
+    source = INSPECTING.replace("{{ key }}", "{{ " + respelled + " }}")
+    prompts = PromptEncoder(Encoder(tokenizer.to_str()), ChatTemplate(source, {}))
+    assert added(ids(key)) == added(ids("plain"))
+    name = key.replace("-", "_").replace(" ", "_").replace("$", "")
+    assert f"<{name}></{name}>" in tokenizer.decode(ids(key))
