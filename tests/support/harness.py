@@ -98,6 +98,7 @@ class Harness:
         disk_bytes=10**9,
         block_tokens=64,
         identity=None,
+        replica=0,
         system_prompt=(),
         now=0.0,
         **info,
@@ -110,7 +111,7 @@ class Harness:
         self.requests, self.replies, self.outputs, self.answers = [], [], [], {}
         identity, disk = identity or kv_identity(), None
         if folder:
-            folder = CacheFolder(folder, identity)
+            folder = CacheFolder(folder, identity, replica)
             disk = DiskOptions(folder, disk_bytes, block_tokens, self.writer, self.readers)
         context = EngineContext(
             answer=self._answer,

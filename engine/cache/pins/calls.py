@@ -50,7 +50,7 @@ class CallHandler:
                         )
                         await self.placer.set_system_prompt(call.tokens)
                 case calls.KeepRecords():
-                    self.placer.keep_records()
+                    await self.placer.keep_records()
                 case calls.SetTenants():
                     self.pins.set_tenants(call.tenants)
                 case calls.Pin():

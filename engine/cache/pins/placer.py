@@ -85,9 +85,9 @@ class PinPlacer:
         self.system_prompt = tokens
         self._pins.follow_system_prompt()
 
-    def keep_records(self) -> None:
+    async def keep_records(self) -> None:
         if self._disk:
-            self._disk.keep_records()
+            await self._disk.keep_records()
 
     async def compute(
         self, namespace: str, tokens: list[int], owner: Owner, imported: list[BlockMatch]

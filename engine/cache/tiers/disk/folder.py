@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import shutil
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -26,6 +27,8 @@ _RECORD = re.compile(r"[0-9a-f]{64}\.json")
 _UNFINISHED = re.compile(r"[0-9a-f]{64}\.(safetensors|json)\.part")
 _MODEL = re.compile(r"[0-9a-f]{16}")
 _REPLICA = re.compile(r"replica-([0-9]+)")
+
+MAX_DELETIONS_REMEMBERED = 10_000  # more than can wait for one replica's restart
 
 
 def lock(top: Path, replica: int, may_be_read_only: bool = False) -> BinaryIO:
@@ -77,6 +80,8 @@ class CacheFolder:
         self._pins = self.path.with_name("pins")
         self._carried_over = self.path.with_name("pins-carried-over")
         self._is_first = self.keeps_records = replica == 0
+        # The records whose deletion was left to another replica, by name, oldest first.
+        self._left: OrderedDict[str, None] = OrderedDict()
         if self._is_first:
             self._take_over_blocks(top, num_replicas)
         for folder in [self.path, self._pins] if self._is_first else [self.path]:
@@ -156,6 +161,7 @@ class CacheFolder:
         return sorted(found.values(), key=lambda record: record.created_at)
 
     def write_record(self, record: PinRecord) -> None:
+        self._left.pop(record.file_name, None)
         if not self.keeps_records:
             return
         path, old = self._pins / record.file_name, None
@@ -180,6 +186,19 @@ class CacheFolder:
             (self._pins / record.file_name).unlink(missing_ok=True)
             with suppress(OSError):
                 _sync(self._pins)
+        else:
+            self._left[record.file_name] = None
+            if len(self._left) > MAX_DELETIONS_REMEMBERED:
+                self._left.popitem(last=False)
+
+    def delete_left_records(self) -> None:
+        """Those left to a replica that may have died before it got to them."""
+        while self._left:
+            note_progress()
+            name, _ = self._left.popitem()
+            _delete(self._pins / name)
+        with suppress(OSError):
+            _sync(self._pins)
 
     def _records_in(self, folder: Path) -> dict[str, PinRecord]:
         found = {}

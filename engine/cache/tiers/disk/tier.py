@@ -169,8 +169,10 @@ class DiskTier:
             self.index.pin(block, -1)
         self._trim()
 
-    def keep_records(self) -> None:
+    async def keep_records(self) -> None:
         self._folder.keeps_records = True
+        with suppress(OSError):
+            await self._erase({"left": self._folder.delete_left_records})
 
     async def record(self, record: PinRecord) -> bool:
         self._unerased.pop(record.file_name, None)

@@ -10,7 +10,7 @@ import pytest
 from stoker.engine.cache.keys import pack
 from stoker.engine.cache.pins.maintenance import SECONDS_BETWEEN_CHECKS
 from stoker.engine.cache.tiers.disk import folder
-from stoker.ipc.calls import ExportPin, SaveCache, Unpin
+from stoker.ipc.calls import ExportPin, KeepRecords, SaveCache, Unpin
 from stoker.ipc.errors import StartupError
 from stoker.ipc.storage import DiskHungError
 from tests.support.harness import Harness, text
@@ -138,3 +138,15 @@ def test_only_a_restarted_scheduler_accepts_a_read_only_folder(tmp_path, monkeyp
         assert folder.lock_again(tmp_path, 0) is None, "it is locked all the same"
     assert folder.lock_again(tmp_path, 1) is None
     assert "goes on without a cache on disk" in caplog.text
+
+
+def test_a_pin_that_is_deleted_while_replica_0_is_down_for_good_stays_deleted(start):
+    first = start()
+    first.pin("secret", SECRET)
+    first.pin("renewed", text(20, 1))
+    second = start(replica=1)
+    second.call(Unpin, name="secret")
+    second.call(Unpin, name="renewed")
+    second.pin("renewed", text(20, 1))
+    second.call(KeepRecords)
+    assert list(start().pins()) == ["renewed"]
