@@ -46,7 +46,7 @@ class EngineClient:
     ) -> None:
         self.num_replicas = len(replicas)
         self.observers: list[Observer] = []
-        self.when_ready: list[Callable[[], None]] = []  # called ahead of the first request
+        self.when_ready: list[Callable[[], object]] = []  # called ahead of the first request
         self.readiness = Readiness(workers)
         decoder = msgpack.Decoder(WorkerMessage)
         self._inbox: Inbox[WorkerMessage] = Inbox(directory, FRONTEND, decoder)

@@ -1,6 +1,7 @@
 """Keeps slots in KV files under --slot-save-path, each namespace's in a folder of its own."""
 
 import asyncio
+import contextlib
 import os
 import stat
 import unicodedata
@@ -18,6 +19,7 @@ from ...http.transfers import Transfers, on_disk
 MAX_NAME_BYTES = 255
 FORBIDDEN = frozenset('/\\:*?"<>|')
 LLAMA_CPP_MAGICS = (b"qsgg", b"nsgg")
+OWN_BEGINNING = b'{"__metadata__":{"format":"stoker-kv"'  # after the header's length
 
 
 class SlotFiles:
@@ -27,6 +29,11 @@ class SlotFiles:
         self._folder, self._calls = folder, calls
         self.unfinished = Transfers(folder / ".unfinished")
         self._locks: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
+
+    def tidy(self) -> asyncio.Future[None]:
+        """Sees to what earlier servers have left. The start need not wait for the result."""
+        self.unfinished.clear()
+        return on_disk(_make_private, self._folder)
 
     def path_of(self, caller: Caller, name: str) -> Path:
         _check_name(name)
@@ -88,6 +95,19 @@ def _publish(part: Path, path: Path) -> int:
     note_progress()  # or a save that hung could replace a later one
     part.replace(path)
     return size
+
+
+def _make_private(folder: Path) -> None:
+    """The first release let anyone read them. Only ours are touched; subfolders were private."""
+    with contextlib.suppress(OSError):
+        for path in folder.iterdir():
+            note_progress()
+            with contextlib.suppress(OSError):
+                mode = path.lstat().st_mode
+                if stat.S_ISREG(mode) and mode & 0o077:
+                    with path.open("rb") as file:
+                        if file.read(8 + len(OWN_BEGINNING))[8:] == OWN_BEGINNING:
+                            os.fchmod(file.fileno(), mode & 0o700)
 
 
 def _inspect(path: Path) -> int:

@@ -35,7 +35,7 @@ class SlotRoutes(Api):
 
     def add_to(self, app: web.Application) -> None:
         if self._files:
-            self._client.when_ready.append(self._files.unfinished.clear)
+            self._client.when_ready.append(self._files.tidy)
         app.router.add_get("/slots", self.describe)
         app.router.add_post("/slots/{id}", self.act)
 
