@@ -3,12 +3,13 @@
 import argparse
 import importlib
 import logging
-import re
 import sys
+from collections.abc import Sequence
 
 from ..ipc.errors import StartupError
 from ..launcher.serve import serve
 from ..launcher.workers import plan_workers
+from .discreet import DiscreetParser
 from .flags import add_serve_flags
 from .plan import add_plan_flags, plan
 from .settings import read_serve_flags
@@ -25,9 +26,12 @@ TOOLS = {
 }
 
 
-def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="stoker", description="An LLM inference server.")
-    commands = parser.add_subparsers(dest="command", required=True)
+def build_parser(arguments: Sequence[str] = ()) -> argparse.ArgumentParser:
+    words = [each for each in arguments if each not in (*SERVER_COMMANDS, *TOOLS)]
+    parser = DiscreetParser(words, prog="stoker", description="An LLM inference server.")
+    commands = parser.add_subparsers(
+        dest="command", required=True, parser_class=argparse.ArgumentParser
+    )
     for name, (summary, add_flags) in SERVER_COMMANDS.items():
         # No abbreviations: a new flag could make one ambiguous, and break a command line in use.
         add_flags(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
@@ -36,20 +40,11 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _parse(arguments: list[str]) -> argparse.Namespace:
-    """Leaves stray words out of the error if they may be keys, as after a misspelt flag."""
-    parser = build_parser()
-    flags, unknown = parser.parse_known_args(arguments)
-    if any(re.match(r"-.*key", each.partition("=")[0]) for each in arguments):
-        unknown = [each.partition("=")[0] if each.startswith("--") else "***" for each in unknown]
-    if unknown:
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    return flags
-
-
 def run_tool(name: str, arguments: list[str]) -> int:
     summary = TOOLS[name]
-    parser = argparse.ArgumentParser(prog=f"stoker {name}", description=summary, allow_abbrev=False)
+    parser = DiscreetParser(
+        arguments, prog=f"stoker {name}", description=summary, allow_abbrev=False
+    )
     tool = importlib.import_module(f".clients.{name}", __package__)
     return int(tool.main(parser, arguments))
 
@@ -60,7 +55,7 @@ def run(arguments: list[str]) -> int:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("stoker").setLevel(logging.INFO)
     try:
-        flags = _parse(arguments)
+        flags = build_parser(arguments).parse_args(arguments)
         if flags.command == "plan":
             print(plan(flags))
         else:

@@ -8,6 +8,7 @@ import resource
 import socket
 import struct
 import termios
+from collections.abc import Callable
 from functools import partial
 from typing import NoReturn, cast
 
@@ -88,8 +89,10 @@ class _Phase(enum.Enum):
 class Connection(asyncio.Protocol):
     """Stands between a transport and aiohttp's protocol, which cannot time out slow clients."""
 
-    def __init__(self, server: web.Server, connections: Connections) -> None:
-        self.aiohttp = server()
+    def __init__(
+        self, make_handler: Callable[[], web.RequestHandler], connections: Connections
+    ) -> None:
+        self.aiohttp = make_handler()
         self.holder: Holder | None = None  # of its latest request
         self._all = connections
         self._phase = _Phase.NEW

@@ -31,18 +31,35 @@ async def listen(
     runner = web.AppRunner(
         app,
         handler_cancellation=True,  # a client that leaves stops its work
-        keepalive_timeout=MAX_IDLE_SECONDS,
         shutdown_timeout=SECONDS_TO_FLUSH,
-        access_log_class=ReplySent,
     )
     await runner.setup()
     assert runner.server is not None
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(runner.cleanup)
         stack.callback(asyncio.create_task(connections.watch()).cancel)
-        make = partial(Connection, runner.server, connections)
+        make_handler = partial(
+            _Handler,
+            runner.server,
+            loop=asyncio.get_running_loop(),
+            keepalive_timeout=MAX_IDLE_SECONDS,
+            access_log_class=ReplySent,
+        )
+        make = partial(Connection, make_handler, connections)
         stack.callback(_AcceptLoop(port, connections, make).close)
         yield
+
+
+class _Handler(web.RequestHandler):
+    def handle_error(
+        self,
+        request: web.BaseRequest,
+        status: int = 500,
+        exc: BaseException | None = None,
+        message: str | None = None,
+    ) -> web.StreamResponse:
+        """After a colon, aiohttp's parser quotes the malformed line, which may hold a key."""
+        return super().handle_error(request, status, exc, message and message.partition(":")[0])
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:

@@ -111,10 +111,22 @@ def test_a_bad_tenants_file_is_refused_without_repeating_a_key(keyring, text, wo
     assert "sk-s3" not in str(refusal.value)
 
 
-@pytest.mark.parametrize("flags", ["--api-key a sk-s3", "--apikey=sk-s3", "--api-key-file sk-s3"])
-def test_a_key_in_the_wrong_place_on_the_command_line_is_not_repeated(flags, capsys):
+@pytest.mark.parametrize(
+    "line",
+    [
+        "serve -m m --api-key a sk-s3",
+        "serve -m m --apikey=sk-s3",
+        "serve -m m --api=sk-s3",
+        "serve -m m --api-key-file sk-s3",
+        "--api-key sk-s3 serve -m m",
+        "chat --apikey sk-s3",
+        "parallel --api-key a sk-s3",
+        "bench --api_key=sk-s3",
+    ],
+)
+def test_a_key_in_the_wrong_place_on_the_command_line_is_not_repeated(line, capsys):
     with pytest.raises(SystemExit):
-        raise SystemExit(run(["serve", "-m", "m", *flags.split()]))
+        raise SystemExit(run(line.split()))
     errors = capsys.readouterr().err
     assert "error" in errors
     assert "sk-s3" not in errors

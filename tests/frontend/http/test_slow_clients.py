@@ -12,7 +12,7 @@ from aiohttp import ClientSession, web
 
 from stoker.frontend.app import errors_as_json
 from stoker.frontend.client.budget import MemoryBudget
-from stoker.frontend.http import bodies
+from stoker.frontend.http import bodies, transfers
 from stoker.frontend.http.connections import (
     CHECKS_PER_TIMEOUT,
     Connections,
@@ -216,12 +216,12 @@ def test_a_reader_is_kept_that_frees_too_little_for_the_kernel_to_ask_for_more()
 
 
 def test_hanging_up_after_a_files_last_byte_is_not_leaving(tmp_path, monkeypatch):
-    async def late_thread(function, *arguments, **options):
+    async def late_thread(function, *arguments):
         await asyncio.sleep(0.02)
-        return function(*arguments, **options)
+        return function(*arguments)
 
     async def download(http):
-        async with Transfers(tmp_path).file(Tenant()) as path:
+        async with Transfers(tmp_path).file(Tenant(), to_send=True) as path:
             path.write_bytes(b"the end")
             return await send_file(http, path)
 
@@ -231,7 +231,7 @@ def test_hanging_up_after_a_files_last_byte_is_not_leaving(tmp_path, monkeypatch
         writer.transport.abort()
         assert await site.ends.get() is None
 
-    monkeypatch.setattr(asyncio, "to_thread", late_thread)
+    monkeypatch.setattr(transfers, "on_disk", late_thread)
     Site(download, timeout=60).run(client)
 
 
@@ -453,3 +453,14 @@ def test_connections_beyond_the_spare_ones_wait_and_are_then_answered():
         assert {(await reader.readline())[9:12] for reader, _ in pairs} == {b"200", b"503"}
 
     Site(echo, timeout=60, max_open=8).run(client)
+
+
+@pytest.mark.parametrize("key", ["sk-s3\n", "sk-s3\x01", "sk-s3" * 2000], ids=["LF", "^A", "long"])
+def test_the_refusal_of_a_malformed_header_does_not_repeat_its_key(key):
+    async def client(site):
+        reader, _ = await site.connect(head(key=key))
+        reply = await reader.read()
+        assert b" 400 " in reply
+        assert b"sk-s3" not in reply
+
+    Site(echo).run(client)
