@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
-from ..ipc.calls import Call, CallAnswer, Wake, digest
+from ..ipc.calls import Call, CallAnswer, Pin, Wake, digest
 from ..ipc.sampling import Grammar, Sampling
 from ..ipc.sequences import Abort, Generate, ReplicaStatus, ReportStatus, StepOutput
 from ..ipc.storage import FileThreads
@@ -122,6 +122,8 @@ class Engine:
         """Returns what needs no step, if anything: finished sequences, or the status."""
         output = StepOutput()
         self._stalled = False
+        if isinstance(message, Generate | Pin):
+            self.cache.pool.shares.note_request(message.tenant)
         if isinstance(message, Generate):
             namespace = digest(message.cache.namespace)
             self.pins.claim(namespace, message.tenant)

@@ -99,6 +99,7 @@ class Finished(Struct, array_like=True):
     reason: FinishReason
     error: str | None = None
     is_invalid: bool = False  # the error is the request's own, so sending it again cannot help
+    is_busy: bool = False  # there is no room for it now, so sending it again may help
 
 
 class Started(Struct, array_like=True):

@@ -43,6 +43,7 @@ class FinishedText(Struct, array_like=True):
     parts: list[Part] | None = None  # in place of `text`, as in `StepText`
     has_calls: bool = False  # the reply made tool calls, and finished the last of them
     is_invalid: bool = False  # as in `Finished`
+    is_busy: bool = False  # likewise
 
 
 class StepText(Struct, tag=True):

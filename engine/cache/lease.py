@@ -81,6 +81,10 @@ class Lease:
         return self.nodes[self.root.base :]
 
     @property
+    def num_locked(self) -> int:
+        return len(self.nodes) - self.root.base
+
+    @property
     def num_spare(self) -> int:
         """Places for tokens after those that are computed."""
         return len(self.nodes) * self.pool.page_size - self.num_computed

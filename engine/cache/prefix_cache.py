@@ -137,6 +137,7 @@ class PrefixCache:
         for node in lease.locked:
             self.pool.pin(node, -1)
         self.unlock(lease)
+        self.pool.shares.note_unpinned(lease.owner.tenant)
 
     def set_system_prompt(self, lease: Lease) -> None:
         """Pin it, and let every namespace read it. The old one stays until no lease reads it."""
@@ -150,6 +151,19 @@ class PrefixCache:
         """Whether its tokens are looked up elsewhere, since the system prompt has changed."""
         whole = self.pool.keys(lease.tokens)[: lease.num_reusable // self.pool.page_size]
         return self.pool.root(lease.namespace, whole) is not lease.root
+
+    def num_within_reach(self, tenant: str) -> int:
+        """The pages that one of its sequences can have at no other tenant's lasting cost."""
+        pool = self.pool
+        if self._tier_keeps_others(tenant):
+            return pool.num_usable - pool.shares.num_in_use_by_others(tenant)
+        return pool.num_usable_by(tenant)
+
+    def pinned_within_reach(self, tenant: str) -> dict[str, int]:
+        """Those of them that other tenants have pinned."""
+        shares, is_kept = self.pool.shares, self._tier_keeps_others(tenant)
+        pinned = shares.pinned_by_others(tenant)
+        return {other: pinned[other] for other in pinned if is_kept or shares.is_absent(other)}
 
     def withhold(self, namespace: str, tokens: list[int], position: int) -> None:
         """Offer the tier nothing of `tokens` after `position`, unless they are used again."""
@@ -165,6 +179,10 @@ class PrefixCache:
     def spills(self) -> Iterator[Spill]:
         """All that is cached and was not offered to the tier yet, roughly in eviction's order."""
         return all_spills(self.pool, self._tier.block_tokens) if self._tier else iter(())
+
+    def _tier_keeps_others(self, tenant: str) -> bool:
+        num_pages = self.pool.num_usable - self.pool.num_usable_by(tenant)
+        return self._tier is not None and self._tier.can_keep(num_pages * self.pool.page_size)
 
     def _release_old_system_prompts(self) -> None:
         pool = self.pool

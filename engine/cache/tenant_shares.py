@@ -4,6 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice, takewhile
+from math import inf
 
 from ...fairness.shares import Shares
 from .owner import Owner
@@ -28,6 +29,7 @@ class TenantShares:
         # Of those who hold a page that is not pinned, the least recently active first.
         self._accounts: OrderedDict[str, _Account] = OrderedDict()
         self._pinned: Counter[str] = Counter()
+        self._asked_at: dict[str, float] = {}  # unlike activity, upkeep of pins does not count
         self._held: Shares[_Account] = Shares()  # with their pins; right but for `_changed`
         self._changed: set[_Account] = set()
 
@@ -80,6 +82,18 @@ class TenantShares:
         if len(self._accounts) > 1:
             self._rank_changed()  # or the first eviction would have everyone to rank
 
+    def note_request(self, tenant: str) -> None:
+        self._asked_at[tenant] = self._clock()
+
+    def note_unpinned(self, tenant: str) -> None:
+        """Pages that an absent tenant's pin has let go are the first to be evicted."""
+        if self.is_absent(tenant) and (account := self._accounts.get(tenant)):
+            account.active_at = -inf
+            self._accounts.move_to_end(tenant, last=False)
+
+    def is_absent(self, tenant: str) -> bool:
+        return self._clock() - self._asked_at.get(tenant, -inf) > IDLE_SECONDS
+
     def victim(self, num_pages: int) -> Node:
         """The next to be evicted: an idle tenant's, or else of the tenant that holds most."""
         if len(self._accounts) == 1:
@@ -94,6 +108,12 @@ class TenantShares:
 
     def num_pinned(self, tenant: str) -> int:
         return self._pinned[tenant]
+
+    def pinned_by_others(self, tenant: str) -> dict[str, int]:
+        return {other: count for other, count in self._pinned.items() if other != tenant}
+
+    def num_in_use_by_others(self, tenant: str) -> int:
+        return sum(self.num_in_use(other) for other in self._accounts if other not in (tenant, ""))
 
     def num_in_use_by(self, owner: Owner) -> int:
         account = self._accounts.get(owner.tenant)
@@ -140,14 +160,15 @@ class TenantShares:
         return account.users.crowds_out(owner.user, num_wanted, num_evicted, part)
 
     def num_kept_from(self, tenant: str, num_usable: int) -> int:
-        """What the other tenants hold within their shares, as pins or since they were active."""
+        """What the other tenants have in use, or hold within their shares and are not absent."""
         held = self._pinned.copy()
         for other, account in self._accounts.items():
-            if not self._is_idle(account):
-                held[other] += account.num_pages
+            held[other] += account.num_pages
         # Beside other tenants, the nameless one only holds what the server computed for itself.
-        del held[tenant], held[""]
-        return sum(min(count, num_usable // (len(held) + 1)) for count in held.values())
+        present = [each for each in held if each not in (tenant, "") and not self.is_absent(each)]
+        share = num_usable // (len(present) + 1)
+        stored = (min(held[other], share) - self.num_in_use(other) for other in present)
+        return self.num_in_use_by_others(tenant) + sum(max(count, 0) for count in stored)
 
     def queued(self) -> Iterator[Node]:
         """Every cached node that has an owner, the least recently active tenant's first."""

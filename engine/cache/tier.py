@@ -47,6 +47,10 @@ class KvTier(Protocol):
         """Blocks start at multiples of this, which is a multiple of the page size."""
         ...
 
+    def can_keep(self, num_tokens: int) -> bool:
+        """Whether that much KV is likely to be there later, if it is evicted now."""
+        ...
+
     def store(self, spill: Spill) -> None:
         """The spill's last page is being evicted. To keep its KV, give the `Saver` a save now."""
         ...

@@ -18,7 +18,7 @@ class PinnedPages(Protocol):
     """The pins, as the last resort of a sequence that has the rest of the pool to itself."""
 
     def release_pin_for(self, sequence: SequenceId, tenant: str) -> bool:
-        """Unlock one pin's pages until the sequence has finished. False if no pin has any."""
+        """Unlock one pin, `tenant`'s if it has any, until the sequence has finished."""
         ...
 
     def note_finished(self, sequence: SequenceId) -> None: ...
@@ -59,7 +59,7 @@ class AdmissionController:
         self._stopped_at = None
 
     def admit(self) -> Sequence | None:
-        """Admit while there is room. Returns the first sequence that is too long for the pool."""
+        """Admit while there is room. Returns the first sequence that is too long to run now."""
         line = [tenancy for tenancy in self._tenancies.values() if tenancy.waiting]
         max_pages = self._pool.num_pages  # that a tenant may come to have in use
         while line:
@@ -76,6 +76,10 @@ class AdmissionController:
         self._stopped_at = None if self._preempted else self._pool.num_releases
         return None
 
+    def fits_pool(self, sequence: Sequence) -> bool:
+        """Whether it could run if no other tenant held anything."""
+        return self._match(sequence).num_pages <= self._pool.num_usable
+
     def grow(self, growers: list[Running]) -> None:
         """Begins a step. Give each its next page; if the pool is full, some are preempted."""
         pool, victims = self._pool, self._victims
@@ -88,17 +92,17 @@ class AdmissionController:
             if id in self.running:
                 self.cache.insert(running.lease)
             while id in self.running:
-                is_alone = len(tenancy.running) == 1
+                is_alone, num_pages = len(tenancy.running) == 1, running.lease.num_locked + 1
                 if is_tight and tenancy not in heaviest:
                     heaviest[tenancy] = victims.heaviest(tenancy)
                 if is_tight and (victim := victims.for_caches(tenancy, user, 1, heaviest[tenancy])):
                     self._preempt(victim)
-                elif is_tight and self._takes_too_much(tenant, len(running.lease.locked) + 1):
+                elif is_tight and self._takes_too_much(tenant, num_pages):
                     self._preempt(running)  # and admission finds it too long
                 elif (
                     is_tight
                     and is_alone
-                    and self._releases_own_pin(running.sequence, tenancy.num_pages + 1)
+                    and self._releases_pin(running.sequence, num_pages, tenancy.num_pages + 1)
                 ):
                     pass
                 elif pool.num_available:
@@ -179,8 +183,8 @@ class AdmissionController:
             match = self._match(sequence)
             if match.num_pages > pool.num_usable or self._takes_too_much(tenant, match.num_pages):
                 return sequence
-            may_release = not tenancy.running and pool.shares.num_pinned(tenant)
-            if may_release and self._releases_own_pin(sequence, match.num_unpinned):
+            may_release = not tenancy.running and pool.num_pinned > len(pool.system)
+            if may_release and self._releases_pin(sequence, match.num_pages, match.num_unpinned):
                 continue
             num_wanted, user = match.num_unlocked, sequence.user
             # Whoever has something running can wait for that, and leave the others their caches.
@@ -199,10 +203,12 @@ class AdmissionController:
             else:
                 victims = self._victims.for_tenant(tenancy, match, bool(self._free_slots))
             if victims is None:
-                if self._may_displace_pins(tenancy, num_wanted) and self._pins.release_pin_for(
-                    sequence.id, tenant
-                ):
+                lender = self._pin_lender(tenancy, num_wanted)
+                if lender is not None and self._pins.release_pin_for(sequence.id, lender):
                     continue
+                only_others_run = self.running and not tenancy.running
+                if only_others_run and self._free_slots and self._is_long(num_wanted):
+                    return sequence  # the others need never leave it room, so it cannot wait
                 break
             waiting.pop(sequence)
             self._admit_one(sequence, match, victims)
@@ -225,25 +231,43 @@ class AdmissionController:
         self._admit_one(sequence, match, victims)
         return True
 
+    def _is_long(self, num_pages: int) -> bool:
+        """A sequence may have half of the pool, and more only at no other tenant's cost."""
+        return 2 * num_pages > self._pool.num_usable
+
     def _takes_too_much(self, tenant: str, num_pages: int) -> bool:
-        """A sequence may have half of the pool, and beyond that what others' shares leave."""
-        pool = self._pool
-        return 2 * num_pages > pool.num_usable and num_pages > pool.num_usable_by(tenant)
+        return self._is_long(num_pages) and num_pages > self.cache.num_within_reach(tenant)
 
-    def _releases_own_pin(self, sequence: Sequence, num_unpinned: int) -> bool:
-        """A tenant's pins give way to its only sequence before another tenant's share does."""
-        tenant = sequence.owner.tenant
-        if not (num_pinned := self._pool.shares.num_pinned(tenant)):
+    def _releases_pin(self, sequence: Sequence, num_pages: int, num_unpinned: int) -> bool:
+        """For a tenant's only sequence, pins give way before another tenant's share does.
+
+        Its own go first. Others' go only for a long one, and only those that are within its reach.
+        """
+        pool, tenant = self._pool, sequence.owner.tenant
+        num_own = pool.shares.num_pinned(tenant)
+        num_held = num_own + num_unpinned
+        if num_own and self._is_long(num_held) and num_held > pool.num_usable_by(tenant):
+            return self._pins.release_pin_for(sequence.id, tenant)
+        if not (self._is_long(num_pages) and (pinned := self.cache.pinned_within_reach(tenant))):
             return False
-        is_over = self._takes_too_much(tenant, num_pinned + num_unpinned)
-        return is_over and self._pins.release_pin_for(sequence.id, tenant)
+        is_over = self._takes_too_much(tenant, num_held + sum(pinned.values()))
+        return is_over and self._pins.release_pin_for(
+            sequence.id, max(pinned, key=pinned.__getitem__)
+        )
 
-    def _may_displace_pins(self, tenancy: Tenancy, num_wanted: int) -> bool:
-        """Whether it is pins, more than running sequences, that keep a tenant from any room."""
+    def _pin_lender(self, tenancy: Tenancy, num_wanted: int) -> str | None:
+        """Whose pin gives way, if it is pins that keep a tenant from any room."""
+        pool, tenant = self._pool, tenancy.tenant
         if not self.running:
-            return True
-        is_short = bool(self._free_slots) and not tenancy.running
-        return is_short and self._pool.num_unpinned < 2 * num_wanted <= self._pool.num_usable
+            return tenant
+        if not self._free_slots or tenancy.running or self._is_long(num_wanted):
+            return None
+        pinned = pool.shares.pinned_by_others(tenant)
+        held = {other: pinned[other] + pool.shares.num_in_use(other) for other in pinned}
+        share = pool.num_usable // len(held.keys() | self._tenancies.keys())
+        if max(held.values(), default=0) > max(share, pool.shares.num_pinned(tenant) + num_wanted):
+            return max(held, key=held.__getitem__)
+        return tenant if pool.num_unpinned < 2 * num_wanted else None
 
     def _match(self, sequence: Sequence) -> PrefixMatch:
         return self.cache.match(sequence.namespace, sequence.tokens, sequence.num_reusable)

@@ -97,6 +97,12 @@ class OutputProcessor:
         if not sequence.outcome:
             output.finished[-1].is_invalid = True
 
+    def turn_away(self, sequence: Sequence, output: StepOutput, error: str) -> None:
+        """Finish it with an error that may have passed when it is sent again."""
+        self.finish(sequence, output, "error", error)
+        if not sequence.outcome:
+            output.finished[-1].is_busy = True
+
     def fail_grammar(self, sequence: Sequence, output: StepOutput, problem: str) -> None:
         self.refuse(sequence, output, f"the grammar cannot be enforced: {problem}")
 

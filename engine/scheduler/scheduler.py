@@ -104,21 +104,21 @@ class Scheduler:
     def _admit(self, output: StepOutput) -> None:
         pool = self._admission.cache.pool
         while sequence := self._admission.admit():
-            if sequence.has_output:
-                self._processor.finish(sequence, output, "length")
-            elif pool.num_usable_by(sequence.owner.tenant) < pool.num_usable:
+            if self._admission.fits_pool(sequence):
                 error = (
-                    f"a prompt of {sequence.num_prompt_tokens} tokens does not fit in this key's "
-                    f"share of the KV pool; {pool.num_usable // 2 * pool.page_size} tokens always "
-                    "do. Shorten it, or start the server with more --num-tokens"
+                    f"the KV pool has no room for a sequence of {len(sequence.tokens)} tokens now. "
+                    f"Up to {pool.num_usable // 2 * pool.page_size} always fit, and more with a "
+                    "larger --num-tokens"
                 )
-                self._processor.refuse(sequence, output, error)
+                self._processor.turn_away(sequence, output, error)
+            elif sequence.has_output:
+                self._processor.finish(sequence, output, "length")
             else:
                 error = (
                     f"a prompt of {sequence.num_prompt_tokens} tokens does not fit beside the "
                     f"system prompt in a KV pool of {self._info.num_pages * self._info.page_size}"
                 )
-                self._processor.finish(sequence, output, "error", error)
+                self._processor.refuse(sequence, output, error)
 
     def _plan_chunks(self, step: ScheduledStep) -> None:
         prefilling = [

@@ -17,7 +17,7 @@ Heaviest = tuple[Tenancy | None, str | None]
 class Victims:
     """The oldest running sequence never gives way while it has at most half of the pool.
 
-    A longer one ends once the other tenants' shares leave it no room. So every sequence finishes.
+    A longer one fails once the other tenants leave it no room. So every sequence finishes.
     """
 
     def __init__(self, cache: PrefixCache) -> None:
@@ -101,7 +101,7 @@ class Victims:
         """Its sequences in the order in which they give way to another tenant's."""
         line, oldest = tenancy.victims(), tenancy.oldest()
         seniorities = (each.oldest().sequence.seniority for each in self.places.heaviest_first())
-        is_long = 2 * len(oldest.lease.locked) > self._pool.num_usable
+        is_long = 2 * oldest.lease.num_locked > self._pool.num_usable
         if is_long or any(each < oldest.sequence.seniority for each in seniorities):
             line.append(oldest)
         return line

@@ -149,6 +149,9 @@ class Generation:
         return event
 
     def add_finish(self, sequence: ClientSequence, finished: FinishedText, now: float) -> None:
+        if finished.is_busy:
+            self.fail(ApiError.busy(429, str(finished.error), "pool_full"))
+            return
         if finished.reason not in ("stop", "length"):
             message = f"Generation failed: {finished.error or 'aborted'}"
             self.fail(ApiError(400 if finished.is_invalid else 500, message))

@@ -90,8 +90,14 @@ class TextStream:
         held = self._stops.held if self._stops else ""
         shows_text = self._num_tokens or self._request.text.echo  # or `_partial` is the prompt's
         text = held + (self._partial.decode(errors="replace") if shows_text else "")
-        error, is_invalid = finished.error, finished.is_invalid
-        return FinishedText(finished.id, finished.reason, text, error=error, is_invalid=is_invalid)
+        return FinishedText(
+            finished.id,
+            finished.reason,
+            text,
+            error=finished.error,
+            is_invalid=finished.is_invalid,
+            is_busy=finished.is_busy,
+        )
 
     def _stop_reason(self) -> FinishReason:
         """Clients take "stop" to mean that the reply matches its format, and a cut one does not."""

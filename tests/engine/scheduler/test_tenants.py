@@ -128,19 +128,74 @@ def test_a_tenants_users_divide_its_part():
     assert ask(harness, "B", text(1001, 1)).num_cached_tokens == 1000
 
 
-def test_a_very_long_request_has_only_what_the_other_shares_leave():
-    harness = Harness(TimedRunner, num_pages=128)
+def is_turned_away(harness, reply):
+    id = next(id for id, each in enumerate(harness.replies) if each is reply)
+    (end,) = (each for output in harness.outputs for each in output.finished if each.id == id)
+    return end.reason == "error" and end.is_busy and not end.is_invalid
+
+
+@pytest.mark.parametrize("disk_bytes", [0, 5000], ids=["no disk", "too small a disk"])
+def test_a_very_long_request_has_only_what_the_other_shares_leave(tmp_path, disk_bytes):
+    harness = Harness(folder=disk_bytes and tmp_path, disk_bytes=disk_bytes, num_pages=128)
     ask(harness, "B", text(896, 1))
-    assert ask(harness, "A", text(2000, 2)).reason == "error"
-    (refusal,) = harness.outputs[-1].finished
-    assert refusal.is_invalid
-    assert "1024 tokens always do" in refusal.error
-    reply = ask(harness, "A", text(100, 2), 1900)
-    assert (reply.reason, 100 + len(reply.tokens)) == ("length", 2048 - 896 + 1)
+    assert is_turned_away(harness, ask(harness, "A", text(2000, 2)))
+    assert "1024 always fit" in harness.outputs[-1].finished[0].error
+    reply = ask(harness, "A", text(1100, 2), 900)
+    assert is_turned_away(harness, reply)
+    assert 1100 + len(reply.tokens) == 2048 - 896 + 1
     assert ask(harness, "B", text(896, 1)).num_cached_tokens == 895
 
     harness.now += IDLE_SECONDS + 1
     assert ask(harness, "A", text(2000, 2)).reason == "length"
+    harness.finish()
+
+
+@pytest.mark.parametrize("is_pinned", [False, True])
+@pytest.mark.parametrize(("length", "max_tokens"), [(500, 12), (200, 312)])
+def test_with_a_disk_a_request_has_the_whole_context(tmp_path, is_pinned, length, max_tokens):
+    harness = Harness(folder=tmp_path, num_pages=32)
+    pin(harness, "B", "p", text(200, 1)) if is_pinned else ask(harness, "B", text(200, 1))
+    assert len(ask(harness, "A", text(length, 2), max_tokens).tokens) == max_tokens
+    harness.finish()
+    assert ask(harness, "B", text(201, 1)).num_cached_tokens == 200
+
+
+@pytest.mark.parametrize(("length", "max_tokens"), [(1500, 10), (1000, 510)])
+def test_an_absent_tenants_pins_give_way_to_a_very_long_request(length, max_tokens):
+    harness = Harness(TimedRunner, num_pages=128)
+    pin(harness, "B", "p", text(400, 1))
+    assert is_turned_away(harness, ask(harness, "A", text(2000, 2)))
+    harness.now += IDLE_SECONDS + 1
+    ask(harness, "C", text(500, 3))
+    for seed in (4, 5):  # that the pin is made again does not bring its tenant back
+        assert len(ask(harness, "A", text(length, seed), max_tokens).tokens) == max_tokens
+        harness.finish()
+    assert ask(harness, "C", text(500, 3)).num_cached_tokens == 499
+    assert ask(harness, "B", text(401, 1)).num_cached_tokens == 400
+
+
+@pytest.mark.parametrize("is_pinned", [False, True])
+def test_a_very_long_request_does_not_wait_for_ever_beside_a_busy_tenant(is_pinned):
+    harness = Harness(TimedRunner, num_pages=120)
+    pin(harness, "C", "p", text(900, 1)) if is_pinned else ask(harness, "C", text(10, 1))
+    for seed in range(200):
+        send(harness, "B", text(50, seed), 5 + seed % 7)
+        if not is_pinned:
+            send(harness, "B", text(200, seed), 5 + seed % 7)
+    harness.step(5)
+    long = send(harness, "A", text(1000 if is_pinned else 1200, 2), 1)
+    assert len(harness.step_until(lambda: long.reason)) < 30
+
+
+def test_a_prompt_that_can_never_fit_is_refused_alike_beside_any_tenant():
+    ends = []
+    for other in "AB":
+        harness = Harness(num_pages=32, system_prompt=text(64, 1))
+        ask(harness, other, text(50, 2))
+        ask(harness, "A", text(500, 3))
+        ends += harness.outputs[-1].finished
+    assert ends[0] == ends[1]
+    assert ends[0].is_invalid
 
 
 def test_a_request_that_has_the_whole_pool_gives_way():
@@ -150,7 +205,7 @@ def test_a_request_that_has_the_whole_pool_gives_way():
     reply = send(harness, "B", text(60, 2))
     assert len(harness.step_until(lambda: reply.tokens)) == 2
     harness.finish()
-    assert long.reason == "length"
+    assert is_turned_away(harness, long)
 
 
 def test_half_of_the_pool_is_to_be_had_among_many_busy_tenants():
@@ -251,6 +306,16 @@ def test_pins_and_a_stream_of_requests_together_keep_no_tenant_out():
     flood(harness, 20, 200, 300)
     harness.step(5)
     reply = send(harness, "B", text(1000, 1))
+    assert len(harness.step_until(lambda: reply.tokens)) <= 3
+
+
+@pytest.mark.parametrize("pinner", ["A", "C"])
+def test_pins_and_one_long_reply_together_keep_no_tenant_out(pinner):
+    harness = Harness(TimedRunner, num_pages=128)
+    pin(harness, pinner, "half", text(1020, 2))
+    send(harness, "A", text(600, 3), 400)
+    harness.step(5)
+    reply = send(harness, "B", text(500, 1))
     assert len(harness.step_until(lambda: reply.tokens)) <= 3
 
 

@@ -65,6 +65,11 @@ class DiskTier:
         records, self._records = self._records, []
         return records
 
+    def can_keep(self, num_tokens: int) -> bool:
+        num_bytes = num_tokens * self._folder.identity.token_bytes
+        # The other half is for whoever evicts them.
+        return self._failed_at is None and 2 * num_bytes <= self.index.target_bytes
+
     def store(self, spill: Spill) -> None:
         wanted = self._block_of(spill)
         if block := self.index.covering(wanted):
