@@ -1,6 +1,6 @@
 """Holds the sequences that no scheduler has, and decides which is sent next."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from itertools import chain
 from operator import attrgetter
@@ -11,6 +11,7 @@ from .culprits import SUSPECT_CRASHES
 
 # A step that crashes reports nothing, so any sequence in the queue may have been in it. After a
 # crash only this many of those are queued at a time, and a second one leaves few suspects.
+# A tenant may have its share of them, and at least one, even if the others have taken all.
 MAX_UNTRIED = 16
 
 
@@ -23,24 +24,26 @@ class Replayable(Protocol):
 
 
 Held = TypeVar("Held", bound=Replayable)
+_QueueKey = tuple[int, str]  # priority, user
 
 
 class Backlog(Generic[Held]):
-    """As in a scheduler, each user has a queue for each priority, and the queues take turns.
+    """As in a scheduler, tenants take turns, and within one a queue for each user and priority.
 
     So a new sequence waits behind those that were interrupted only if they are its own user's.
     """
 
     def __init__(self) -> None:
-        self._queues: OrderedDict[tuple[int, str], OrderedDict[Held, None]] = OrderedDict()
+        self._tenants: OrderedDict[str, OrderedDict[_QueueKey, OrderedDict[Held, None]]]
+        self._tenants = OrderedDict()
         self._suspects: dict[Held, None] = {}
         self._untried: set[Held] = set()  # taken, and perhaps still in a queue
 
     def __len__(self) -> int:
-        return sum(map(len, self._queues.values())) + len(self._suspects)
+        return sum(map(len, self._queues())) + len(self._suspects)
 
     def __iter__(self) -> Iterator[Held]:
-        return chain(self._suspects, *self._queues.values())
+        return chain(self._suspects, *self._queues())
 
     @property
     def has_suspects(self) -> bool:
@@ -50,12 +53,13 @@ class Backlog(Generic[Held]):
         if sequence.num_crashes >= SUSPECT_CRASHES:
             self._suspects[sequence] = None
         else:
-            self._queues.setdefault(_queue_key(sequence), OrderedDict())[sequence] = None
+            queues = self._tenants.setdefault(sequence.message.tenant, OrderedDict())
+            queues.setdefault(_queue_key(sequence), OrderedDict())[sequence] = None
 
     def take_back(self, sequences: list[Held]) -> None:
         self._untried.difference_update(sequences)
         held = sorted([*self, *sequences], key=_replay_order)
-        self._queues.clear()
+        self._tenants.clear()
         self._suspects.clear()
         for sequence in held:
             self.add(sequence)
@@ -75,29 +79,40 @@ class Backlog(Generic[Held]):
     def pop(self) -> Held | None:
         """Takes the next that may share a replica with others, if one may go now."""
         self._untried = set(filter(_was_never_launched, self._untried))
-        for key, queue in self._queues.items():
-            sequence = next(iter(queue))
-            if sequence.num_crashes and _was_never_launched(sequence):
-                if len(self._untried) >= MAX_UNTRIED:
-                    continue
-                self._untried.add(sequence)
-            self._queues.move_to_end(key)
-            self._leave_queue(sequence)
-            return sequence
+        num_untried = Counter(each.message.tenant for each in self._untried)
+        share = max(MAX_UNTRIED // max(len(self._tenants.keys() | num_untried.keys()), 1), 1)
+        for tenant, queues in self._tenants.items():
+            may_try = len(self._untried) < MAX_UNTRIED or num_untried[tenant] < share
+            for key, queue in queues.items():
+                sequence = next(iter(queue))
+                if sequence.num_crashes and _was_never_launched(sequence):
+                    if not may_try:
+                        continue
+                    self._untried.add(sequence)
+                self._tenants.move_to_end(tenant)
+                queues.move_to_end(key)
+                self._leave_queue(sequence)
+                return sequence
         return None
 
+    def _queues(self) -> Iterator[OrderedDict[Held, None]]:
+        return (queue for queues in self._tenants.values() for queue in queues.values())
+
     def _leave_queue(self, sequence: Held) -> None:
-        if queue := self._queues.get(key := _queue_key(sequence)):
+        tenant, key = sequence.message.tenant, _queue_key(sequence)
+        if (queues := self._tenants.get(tenant)) and (queue := queues.get(key)):
             queue.pop(sequence, None)
             if not queue:
-                del self._queues[key]
+                del queues[key]
+            if not queues:
+                del self._tenants[tenant]
 
 
 def _was_never_launched(sequence: Replayable) -> bool:
     return sequence.started_at is None
 
 
-def _queue_key(sequence: Replayable) -> tuple[int, str]:
+def _queue_key(sequence: Replayable) -> _QueueKey:
     return sequence.message.priority, sequence.message.user
 
 

@@ -175,6 +175,34 @@ async def test_one_users_long_queue_does_not_hold_up_another_after_a_crash(arriv
     assert sum(each.outcome is not None for each in batch) <= 4
 
 
+@pytest.mark.parametrize("max_tokens", [2, 200], ids=["short replies", "long replies"])
+@in_loop
+async def test_a_tenants_many_users_do_not_hold_up_another_tenant_after_a_crash(max_tokens):
+    system = System(num_slots=2)
+    batch = [
+        system.submit(text(9, seed), max_tokens, user=str(seed), tenant="A")
+        for seed in range(4 * MAX_UNTRIED)
+    ]
+    generation = system.submit([1], 4, user="chat", tenant="B")
+    system.kill()
+    system.revive()
+    num_turns = 0
+    while generation.outcome is None:
+        system.turn()
+        num_turns += 1
+    assert num_turns <= 15
+    assert sum(each.outcome is not None for each in batch) <= 8
+
+
+@in_loop
+async def test_a_request_that_another_tenant_leaves_no_room_may_be_sent_again():
+    system = System(num_pages=32)
+    await system.finish([system.submit(text(200, 1), 1, tenant="B")])
+    (error,) = await system.finish([system.submit(text(300, 2), 200, tenant="A")])
+    assert (error.status, error.code) == (429, "pool_full")
+    assert "Retry-After" in error.headers
+
+
 @in_loop
 async def test_a_grammar_that_fails_is_the_clients_error_and_bad_logits_are_ours():
     system = System()
