@@ -41,7 +41,7 @@ async def serve_http(
     url = f"http://[{host}]:{number}" if ":" in host else f"http://{host}:{number}"
     is_loopback = ipaddress.ip_address(host).is_loopback
     app = create_app(client, gate, settings, is_loopback)
-    async with listen(app, port, Connections(settings.client_timeout)):
+    async with listen(app, port, Connections(settings.client_timeout, keyring=settings.keyring)):
         log.info("listening on %s", url)
         if settings.keyring.has_keys:
             log.info("read %s", settings.keyring.describe())

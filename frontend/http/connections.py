@@ -20,8 +20,9 @@ from ..errors import ApiError
 from ..limits import MAX_CONNECTIONS
 from ..rooms import Holder, Room
 from .holding import ACCOUNT
+from .keyring import Keyring
 from .pacing import Pacer, defer_full_gc, is_health_check
-from .tenants import HEALTH_PATHS
+from .tenants import HEALTH_PATHS, peek_tenant
 
 CHECKS_PER_TIMEOUT = 8
 SHARE_OF_FILES = 0.75  # the rest are for the workers' sockets, KV files, /health and refusals
@@ -36,7 +37,10 @@ class Connections:
     Time is counted in checks, so a pause of the server's own does not count against a client.
     """
 
-    def __init__(self, timeout: float, max_open: int | None = None) -> None:
+    def __init__(
+        self, timeout: float, max_open: int | None = None, keyring: Keyring | None = None
+    ) -> None:
+        self.keyring = keyring or Keyring()
         self.timeout = timeout
         self.max_open = max_open or _max_connections()
         self.open: set[Connection] = set()
@@ -109,7 +113,8 @@ class Connection(asyncio.Protocol):
         self._all.idle.pop(self, None)
         if self._phase is _Phase.HANDLING and not self._all.pacer.take_turn():
             # Ending a request is as much work as starting one, and clients leave in crowds too.
-            self._all.pacer.postpone(partial(self.aiohttp.connection_lost, exc))
+            tenant = self.holder.tenant if self.holder else None
+            self._all.pacer.postpone(partial(self.aiohttp.connection_lost, exc), tenant)
         else:
             self.aiohttp.connection_lost(exc)
 
@@ -118,7 +123,9 @@ class Connection(asyncio.Protocol):
         if is_new_request and not (is_health_check(data) or self._all.pacer.take_turn()):
             self._enter(_Phase.POSTPONED)
             self.transport.pause_reading()
-            self._all.pacer.postpone(partial(self._resume, data))
+            self._all.pacer.postpone(
+                partial(self._resume, data), peek_tenant(data, self._all.keyring)
+            )
         else:
             self._pass_on(data)
 

@@ -13,7 +13,8 @@ from aiohttp.http import HttpProcessingError
 
 from ..limits import MAX_IDLE_SECONDS
 from .connections import Connection, Connections, ReplySent
-from .pacing import MAX_HEALTH_CHECK_BYTES, is_health_check
+from .pacing import is_health_check
+from .tenants import MAX_PEEKED_BYTES, peek_tenant
 
 BACKLOG = 4096
 ACCEPTS_PER_TURN = 256  # of the event loop
@@ -86,7 +87,7 @@ class _AcceptLoop:
         self._resume_timer: asyncio.TimerHandle | None = None
         port.setblocking(False)
         port.listen(BACKLOG)
-        self._loop.add_reader(self._unread.fileno(), self._find_health_checks)
+        self._loop.add_reader(self._unread.fileno(), self._peek)
         self._listen()
 
     def close(self) -> None:
@@ -124,18 +125,21 @@ class _AcceptLoop:
             else:
                 self._postponed.add(client)
                 self._unread.register(client, selectors.EVENT_READ, client)
-                self._connections.pacer.postpone(partial(self._release, client))
+                self._connections.pacer.postpone(partial(self._release, client), None)
 
-    def _find_health_checks(self) -> None:
+    def _peek(self) -> None:
+        """A health check goes at once, and a request with a key also joins its tenant's line."""
         for key, _ in self._unread.select(0):
             self._unread.unregister(key.data)
             with contextlib.suppress(OSError):
-                flags = socket.MSG_PEEK | socket.MSG_DONTWAIT
-                if is_health_check(key.data.recv(MAX_HEALTH_CHECK_BYTES, flags)):
+                first_bytes = key.data.recv(MAX_PEEKED_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+                if is_health_check(first_bytes):
                     self._release(key.data)
+                elif tenant := peek_tenant(first_bytes, self._connections.keyring):
+                    self._connections.pacer.postpone(partial(self._release, key.data), tenant)
 
     def _release(self, client: socket.socket) -> None:
-        if client not in self._postponed:  # a health check has gone ahead of its turn
+        if client not in self._postponed:  # it has gone ahead of this turn
             return
         self._postponed.remove(client)
         if client.fileno() in self._unread.get_map():

@@ -2,9 +2,9 @@
 
 import asyncio
 import gc
-from collections import deque
 from collections.abc import Callable
 
+from ...fairness.turns import FairQueue
 from .tenants import HEALTH_PATHS
 
 STARTS_PER_TURN = 2  # of the event loop
@@ -15,7 +15,6 @@ _USUAL_THRESHOLDS = gc.get_threshold()
 _HEALTH_CHECKS = tuple(
     f"{method} {path}".encode() for method in ("GET", "HEAD") for path in HEALTH_PATHS
 )
-MAX_HEALTH_CHECK_BYTES = max(map(len, _HEALTH_CHECKS))
 
 
 def is_health_check(first_bytes: bytes) -> bool:
@@ -36,12 +35,13 @@ def defer_full_gc(num_requests: int) -> None:
 class Pacer:
     """Starts a few connections or requests in each turn of the event loop, and queues the rest.
 
+    Tenants take turns in that queue, with None for whoever has shown no key.
     In a burst of 2,000 connections, /health waits for about 20 ms of the frontend's CPU time.
     Without pacing it waited for 600 to 1,000 ms.
     """
 
     def __init__(self) -> None:
-        self._waiting: deque[Callable[[], None]] = deque()
+        self._waiting: FairQueue[str | None, Callable[[], None]] = FairQueue()
         self._num_started = 0  # in this turn
 
     def take_turn(self) -> bool:
@@ -53,15 +53,16 @@ class Pacer:
         self._num_started += 1
         return True
 
-    def postpone(self, start: Callable[[], None]) -> None:
+    def postpone(self, start: Callable[[], None], tenant: str | None) -> None:
         """Calls `start` in a later turn. For use after `take_turn` has returned False."""
-        self._waiting.append(start)
+        self._waiting.add(tenant, start)
 
     def _next_turn(self) -> None:
         loop = asyncio.get_running_loop()
-        self._num_started = min(len(self._waiting), STARTS_PER_TURN)
-        for _ in range(self._num_started):
-            loop.call_soon(self._waiting.popleft())
+        self._num_started = 0
+        while self._waiting and self._num_started < STARTS_PER_TURN:
+            loop.call_soon(self._waiting.pop(1)[1])
+            self._num_started += 1
         if self._num_started:
             loop.call_soon(self._next_turn)
 

@@ -1,5 +1,6 @@
 """Tells who sent a request, and what they may see."""
 
+import re
 from dataclasses import dataclass
 
 from aiohttp import web
@@ -11,7 +12,9 @@ from .keyring import Access, Grant, Keyring, digest
 
 HEALTH_PATHS = ("/health", "/v1/health")
 TOTALS_PATHS = ("/metrics", "/v1/stats")  # they describe the whole server
+MAX_PEEKED_BYTES = 4096  # of a request, in which `peek_tenant` looks for a key
 
+_KEY_HEADER = re.compile(rb"\n(?:authorization: *bearer |x-api-key:)([^\r]*)", re.IGNORECASE)
 _KEYRING = web.AppKey("keyring", Keyring)
 _KEYLESS = web.AppKey("what a server without keys grants", Grant)
 _GRANT = web.RequestKey("grant", Grant)
@@ -39,6 +42,13 @@ def require_keys(app: web.Application, keyring: Keyring, is_loopback: bool) -> N
 
 def tenant_of(request: web.Request) -> Tenant:
     return Tenant(_grant_of(request).tenant)
+
+
+def peek_tenant(first_bytes: bytes, keyring: Keyring) -> str | None:
+    """Whose turn a request takes while it is not yet parsed. That lets it in nowhere."""
+    keys = _KEY_HEADER.findall(first_bytes, 0, MAX_PEEKED_BYTES)[:2]
+    grants = (keyring.find(key.decode("latin-1")) for key in keys)
+    return next((grant.tenant for grant in grants if grant), None)
 
 
 def require_operator(request: web.Request) -> None:
