@@ -1,5 +1,6 @@
 import argparse
 import logging
+from dataclasses import replace
 
 import pytest
 
@@ -11,7 +12,11 @@ from stoker.ipc.errors import StartupError
 
 
 def settings_for(flags):
-    return read_serve_flags(build_parser().parse_args(["serve", "-m", "org/name", *flags.split()]))
+    """Without what holds or rereads keys and files, which is equal only to itself."""
+    parsed = build_parser().parse_args(["serve", "-m", "org/name", *flags.split()])
+    settings = read_serve_flags(parsed)
+    http = replace(settings.http, keyring=None)
+    return replace(settings, http=http, read_keys=None, read_system_prompt=None)
 
 
 @pytest.mark.parametrize(
