@@ -6,6 +6,7 @@ import dataclasses
 import gc
 import logging
 import signal
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -155,5 +156,7 @@ class Launcher:
             self._is_serving = True
             self._recovery.begin()
         gc.freeze()  # later collections, which pause the streams, skip all that is loaded by now
+        # Beside a thread at work, the event loop waits this long after each of its system calls.
+        sys.setswitchinterval(0.0005)
         can_chat = bool(model.text.chat_template)
         log.info("%s", summarize(self._settings, model.engine, url, can_chat=can_chat))

@@ -5,7 +5,8 @@ from bisect import bisect_right
 from ..step import MAX_SCORED_TOKENS, StepPlan
 from .cost import CostModel, measure
 
-STREAMING_STEP_SECONDS = 0.19  # a step that a next token or another tenant may wait for
+STREAMING_STEP_SECONDS = 0.19  # a step that a next token may wait for
+SHARED_STEP_SECONDS = 0.1  # one that only another tenant may, whose first token takes about three
 BULK_STEP_SECONDS = 1.0  # any other: only newcomers wait for it
 OVERRUN = 1.1  # of the limit, to complete a prompt rather than leave a few tokens for another step
 MIN_CHUNK_TOKENS = 8  # unless it ends a prompt
@@ -24,7 +25,9 @@ class StepBudget:
         least = base * (1.25 if base < STREAMING_STEP_SECONDS else 2)
         self._streaming_limit = max(STREAMING_STEP_SECONDS, least)
         self._limit = self._streaming_limit
-        if not (decodes.decode_slots or is_shared):
+        if is_shared and not decodes.decode_slots:  # shorter only where reading weights stays cheap
+            self._limit = min(self._limit, max(SHARED_STEP_SECONDS, 3 * base))
+        elif not decodes.decode_slots:
             self._limit = max(self._limit, BULK_STEP_SECONDS)
         self._num_tokens_left = max_prefill_length
         self._num_targets_left = MAX_SCORED_TOKENS
@@ -55,7 +58,7 @@ class StepBudget:
 
     def _cut(self, start: int, most: int) -> int:
         # A first token is not held up for the sake of a prompt that needs more steps anyway.
-        limit = self._streaming_limit if self._ends_a_prompt else self._limit
+        limit = min(self._limit, self._streaming_limit) if self._ends_a_prompt else self._limit
         count = bisect_right(range(1, most + 1), limit, key=lambda n: self._seconds(start, n))
         self.exhausted = count < most
         if count >= MIN_CHUNK_TOKENS:

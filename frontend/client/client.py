@@ -18,6 +18,7 @@ from ...ipc.replies import ReplyRules
 from ...ipc.sequences import EngineInfo
 from ...ipc.text import StepText
 from ..errors import ApiError
+from ..heavy_work import HeavyWork
 from ..recovery.blame import Blame
 from .budget import Account
 from .calls import SchedulerCalls, expect
@@ -36,6 +37,7 @@ WorkerMessage = StepText | Answer | CallAnswer | Loading | Joining | Ready | Fai
 
 # When messages pile up, a stream's tokens share a write. This bounds the wait for everything else.
 MAX_MESSAGES_AT_ONCE = 32
+MAX_UNPACED_SEQUENCES = 256  # of one request, which take a few milliseconds to set up
 
 
 class EngineClient:
@@ -60,6 +62,7 @@ class EngineClient:
         parts = self.readiness, self.schedulers, self.calls, self._pins, self._tokenizers
         numbers = {name: number for number, name in enumerate(replicas)}
         self.outages = Outages(by_name, numbers, *parts, self.observers, blame)
+        self._setting_up = HeavyWork()
         self._is_prepared = False
         self._closed_because: str | None = None
 
@@ -128,6 +131,8 @@ class EngineClient:
         encoded = await self._encode(request.prompts, request.caller, request.rules)
         if request.options.text_bias:
             await self._bias_texts(request.options, request.caller.tenant)
+        if len(encoded.prompts) * request.options.n > MAX_UNPACED_SEQUENCES:
+            await self._setting_up.wait_for_turn()
         messages = make_sequences(request, encoded, self.model(), self.schedulers.ids)
         num_bytes = prompts_bytes(messages, self.num_replicas * self.model().engine.num_slots)
         least = least_reply_bytes(messages, request.options, request.is_streamed)

@@ -8,10 +8,10 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from ..errors import ApiError
+from ..heavy_work import HeavyWork
 from ..limits import MAX_BODY_BYTES, MIN_BYTES_A_TIMEOUT
 from .holding import ACCOUNT
 from .json_shape import JsonShape
-from .pacing import HeavyWork
 
 PIECE_BYTES = 2**18  # about what the event loop can look through in a millisecond
 MAX_UNPACED_BYTES = 2**15  # of a piece

@@ -8,7 +8,6 @@ from ...fairness.turns import FairQueue
 from .tenants import HEALTH_PATHS
 
 STARTS_PER_TURN = 2  # of the event loop
-REST_SECONDS = 0.001
 REQUESTS_PER_YOUNG_COLLECTION = 4
 
 _USUAL_THRESHOLDS = gc.get_threshold()
@@ -65,19 +64,3 @@ class Pacer:
             self._num_started += 1
         if self._num_started:
             loop.call_soon(self._next_turn)
-
-
-class HeavyWork:
-    """Lets jobs that hold the event loop for milliseconds go one at a time.
-
-    /health needs several turns of the loop, so in a crowd of such jobs each follows a rest.
-    """
-
-    def __init__(self) -> None:
-        self._lock = asyncio.Lock()
-
-    async def wait_for_turn(self) -> None:
-        """The job is what the caller does until it next waits."""
-        seconds = REST_SECONDS if self._lock.locked() else 0
-        async with self._lock:
-            await asyncio.sleep(seconds)

@@ -25,8 +25,10 @@ class AnthropicApi(Api):
 
     async def message(self, http: web.Request) -> web.StreamResponse:
         fields, request, delivery = await self._read(http, parse_message)
+        omits = omits_thinking(fields)
+        del fields
         async with self._generate(http, request) as generation:
-            reply = MessageReply(self._settings.model_name, generation, omits_thinking(fields))
+            reply = MessageReply(self._settings.model_name, generation, omits)
             return await reply.send(http, delivery)
 
     async def count_tokens(self, http: web.Request) -> web.Response:

@@ -44,7 +44,10 @@ class Api(ABC):
     async def _read(
         self, http: web.Request, parse: Callable[[Json, Tenant], Request]
     ) -> tuple[Json, Request, Delivery]:
-        """The body's fields, with the request and the way of replying that they ask for."""
+        """The body's fields, with the request and the way of replying that they ask for.
+
+        Let go of the fields early, or a full garbage collection walks every open request's schemas.
+        """
         fields = await read_fields(http)
         request = await translate_body(http, parse, fields, tenant_of(http))
         delivery = parse_delivery(fields)

@@ -41,6 +41,7 @@ class LlamaCppApi(Api):
         client, parse = self._client, partial(parse_completion, self._client.model())
         fields, request, delivery = await self._read(http, parse)
         wanted = convert(fields, ReplyFields)
+        del fields
         request.prompts = await encode_mixed(
             request.prompts, client.tokenizers(), request.caller.tenant
         )

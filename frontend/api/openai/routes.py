@@ -40,6 +40,7 @@ class OpenAIApi(Api):
     ) -> web.StreamResponse:
         fields, request, delivery = await self._read(http, parse)
         options = parse_stream_options(fields)
+        del fields
         async with self._generate(http, request) as generation:
             return await kind(self._settings.model_name, generation).send(http, delivery, options)
 

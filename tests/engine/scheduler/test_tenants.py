@@ -56,7 +56,7 @@ def test_steps_are_short_while_another_tenant_may_send_a_request(is_b_idle):
     harness.now += is_b_idle * (IDLE_SECONDS + 1)
     send(harness, "A", text(2000, 2), 1)
     longest = max(SLOW_CPU.seconds(plan) for plan in harness.finish()[5:])
-    assert longest > 0.75 if is_b_idle else longest < 0.25
+    assert longest > 0.75 if is_b_idle else longest < 0.15
 
 
 @pytest.mark.parametrize("kind", KINDS)
