@@ -197,3 +197,4 @@ class ComputedPrefix(NamedTuple):
     lease: Lease | None  # now the receiver's to unlock; None if preempted at the last moment
     num_cached_tokens: int
     error: str | None
+    is_busy: bool = False  # as in `Finished`

@@ -78,7 +78,14 @@ class OutputProcessor:
                 self._admission.running[sequence.id].lease.shrink()
 
     def finish(
-        self, sequence: Sequence, output: StepOutput, reason: FinishReason, error: str | None = None
+        self,
+        sequence: Sequence,
+        output: StepOutput,
+        reason: FinishReason,
+        error: str | None = None,
+        *,
+        is_invalid: bool = False,
+        is_busy: bool = False,
     ) -> None:
         sequence.finished = True
         del self.sequences[sequence.id]
@@ -87,21 +94,18 @@ class OutputProcessor:
             self._admission.cache.unlock(lease)
             lease = None
         if sequence.outcome:
-            sequence.outcome.set_result(ComputedPrefix(lease, sequence.num_cached_tokens, error))
+            computed = ComputedPrefix(lease, sequence.num_cached_tokens, error, is_busy)
+            sequence.outcome.set_result(computed)
         else:
-            output.finished.append(Finished(sequence.id, reason, error))
+            output.finished.append(Finished(sequence.id, reason, error, is_invalid, is_busy))
 
     def refuse(self, sequence: Sequence, output: StepOutput, error: str) -> None:
         """Finish it with an error that is the request's own."""
-        self.finish(sequence, output, "error", error)
-        if not sequence.outcome:
-            output.finished[-1].is_invalid = True
+        self.finish(sequence, output, "error", error, is_invalid=True)
 
     def turn_away(self, sequence: Sequence, output: StepOutput, error: str) -> None:
         """Finish it with an error that may have passed when it is sent again."""
-        self.finish(sequence, output, "error", error)
-        if not sequence.outcome:
-            output.finished[-1].is_busy = True
+        self.finish(sequence, output, "error", error, is_busy=True)
 
     def fail_grammar(self, sequence: Sequence, output: StepOutput, problem: str) -> None:
         self.refuse(sequence, output, f"the grammar cannot be enforced: {problem}")

@@ -94,7 +94,10 @@ class PinPlacer:
     ) -> tuple[Lease, int]:
         """An inserted lease for the caller to unlock, and how many of its tokens were cached."""
         while True:
-            lease, num_cached, error = await wait(self._compute(namespace, tokens, owner, imported))
+            computing = self._compute(namespace, tokens, owner, imported)
+            lease, num_cached, error, is_busy = await wait(computing)
+            if error and is_busy:
+                raise CallRefusedError("no_room", error)
             if error:
                 raise CallRefusedError("invalid" if imported else "failed", error)
             if lease:

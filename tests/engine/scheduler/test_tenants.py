@@ -5,6 +5,7 @@ import random
 import pytest
 
 from stoker.engine.cache.user_shares import IDLE_SECONDS
+from stoker.ipc.calls import ExportTokens
 from tests.support.fake_model import SLOW_CPU, TimedRunner
 from tests.support.harness import Harness, text
 
@@ -140,6 +141,8 @@ def test_a_very_long_request_has_only_what_the_other_shares_leave(tmp_path, disk
     ask(harness, "B", text(896, 1))
     assert is_turned_away(harness, ask(harness, "A", text(2000, 2)))
     assert "1024 always fit" in harness.outputs[-1].finished[0].error
+    export = {"tokens": text(2000, 2), "path": str(tmp_path / "kv")}
+    assert harness.call(ExportTokens, namespace="A", tenant="A", **export).reason == "no_room"
     reply = ask(harness, "A", text(1100, 2), 900)
     assert is_turned_away(harness, reply)
     assert 1100 + len(reply.tokens) == 2048 - 896 + 1
