@@ -26,7 +26,7 @@ OUT_OF_MEMORY = (
 
 
 class Admission(Struct, array_like=True):
-    """A sequence takes a slot, whose earlier state is dropped."""
+    """A sequence takes a slot, whose earlier sampling state is dropped."""
 
     slot: Slot
     sampling: Sampling
@@ -35,10 +35,22 @@ class Admission(Struct, array_like=True):
 
 
 class PageUpdate(Struct, array_like=True):
-    """Overwrites a slot's page table from entry `first` on."""
+    """Overwrites one of a slot's page tables from entry `first` on.
+
+    In a window table, only the entries that hold the step's tokens or their windows need be
+    right. The others may name any page of the pool, with anything in it.
+    """
 
     slot: Slot
     first: int
+    pages: list[PageId]
+    table: int = 0  # window tables count from 1
+
+
+class StateCopy(Struct, array_like=True):
+    """Between a slot's recurrent state and the `EngineInfo.snapshot_pages` of a snapshot."""
+
+    slot: Slot
     pages: list[PageId]
 
 
@@ -64,14 +76,27 @@ class StepPlan(Struct, array_like=True):
     KV leaves and enters the pool as whole pages in one layout, whatever the back end or the number
     of ranks: [tokens, layers, keys or values, kv_heads, head_dim] in `EngineInfo.kv_dtype`, with
     the keys already rotated. The unused end of a page is saved as anything and loaded as zeros.
+    Table 0's layers move apart from the window tables', and a snapshot as its layers' states end
+    to end, in float32. `cache/spec.py` has the shapes.
+
+    A slot's recurrent state follows the tokens that it computes, with a draft's only as far as
+    they are accepted. A chunk at position 0 starts from nothing, and any other goes on from
+    the state as it is.
     """
 
     admissions: list[Admission] = []
     page_updates: list[PageUpdate] = []
     page_saves: list[PageId] = []  # read into `StepResult.saved`
+    window_saves: list[list[PageId]] = []  # each is the same tokens' page in every window table
+    snapshot_saves: list[list[PageId]] = []
     page_loads: list[PageId] = []  # overwritten with `loaded`
     loaded: bytes = b""
-    page_copies: list[tuple[PageId, PageId]] = []  # (source, destination)
+    window_loads: list[list[PageId]] = []
+    loaded_windows: bytes = b""
+    snapshot_loads: list[tuple[list[PageId], bytes]] = []
+    page_copies: list[tuple[PageId, PageId]] = []  # (source, destination), of any table
+    snapshots: list[StateCopy] = []  # are taken, of the state that earlier steps left in a slot
+    restores: list[StateCopy] = []  # give a slot a snapshot's state
     decode_slots: list[Slot] = []  # each feeds in the token that it sampled last, and samples
     decode_positions: list[int] = []  # where that token stands
     # By index into `decode_slots`, in rising order: the tokens that it may well sample next, fed
@@ -101,6 +126,8 @@ class StepResult(Struct):
     logprobs: dict[int, Logprobs] = {}  # by index into `tokens`, where the sequence asked
     prompt_logprobs: dict[Slot, list[Logprobs]] = {}  # one for each of a chunk's targets
     saved: bytes = b""
+    saved_windows: bytes = b""
+    saved_snapshots: list[bytes] = []
     seconds: float = 0.0  # how long the device worked on this step
     accepted: list[int] = []  # for each accepted draft token, its index into `decode_slots`
 

@@ -31,6 +31,9 @@ class CacheOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     namespace: str = ""
     read: bool = True  # False: every token is computed, those of the system prompt too
     max_stored_tokens: int | None = None  # only this many leading tokens are kept; None: all
+    # Rising lengths of the prompt's prefixes that a later prompt is likely to continue in another
+    # way. A model with recurrent layers or windows can resume only where it kept a snapshot.
+    boundaries: tuple[int, ...] = ()
 
 
 class Sibling(Struct, array_like=True):
@@ -121,12 +124,15 @@ class ReplicaStatus(Struct, frozen=True, kw_only=True):
     pinned_tokens: int = 0  # with the system prompt
     cached_tokens: int = 0
     free_tokens: int = 0
+    num_snapshots: int = 0
+    snapshot_tokens: int = 0  # their pages, which are among the pinned, cached and running ones
     disk_bytes: int = 0
     max_disk_bytes: int = 0
     # Since the start:
     num_preemptions: int = 0
     num_prefilled_tokens: int = 0  # computed, for pins and after preemptions too
     num_restored_tokens: int = 0  # read back from disk
+    num_recomputed_tokens: int = 0  # whose KV the cache had, but no snapshot to resume after them
 
     @property
     def used_tokens(self) -> int:
@@ -165,11 +171,18 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     narrow_kv_dtype: str | None = None  # as the pool holds it, under --kv-cache-dtype
     device_bytes: int = 0  # GPU memory that all of the replica's ranks hold once loaded
     kv_values: int = 0  # numbers in one token's KV, over all ranks
+    num_window_tables: int = 0  # page tables beside table 0; see `engine/cache/spec.py`
+    window: int = 0  # the widest of their layers' windows
+    snapshot_pages: int = 0  # that hold a copy of the recurrent state; 0 if the model has none
     speculates: bool = False  # whether plans may carry drafts
     has_penalty_windows: bool = True
     has_experts: bool = False
     memory: MemoryUse | None = None
     slowdown: str = ""  # why a GPU that is present is not used at full speed, with the cure
+
+    @property
+    def needs_snapshots(self) -> bool:
+        return bool(self.snapshot_pages or self.num_window_tables)
 
     @property
     def is_on_gpu(self) -> bool:

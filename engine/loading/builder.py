@@ -1,19 +1,40 @@
 """Turns a checkpoint's named tensors into a back end's layers, cut to this rank's shard."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Generic
 
 import numpy as np
 
-from ..models.common.builder import CausalLM, Norm, Op, X
+from ..models.common.builder import (
+    UNSTEERED,
+    Arithmetic,
+    CausalLM,
+    Mix,
+    Norm,
+    Op,
+    Part,
+    Source,
+    Steering,
+    Vector,
+    X,
+)
 from ..models.common.config import ModelConfig
-from ..models.common.specs import AttentionSpec, Channels, ExpertsSpec, MlpSpec, NormSpec
+from ..models.common.specs import (
+    AttentionSpec,
+    Channels,
+    DeltaSpec,
+    ExpertsSpec,
+    KeyHeads,
+    MlpSpec,
+    NormSpec,
+)
 from .checkpoints.checkpoint import Checkpoint
 from .checkpoints.tying import vocabulary_names
 from .checkpoints.unread import refuse_unread
 from .formats.matrix import Matrix, Weight
-from .layers import AttentionShard, ExpertsShard, Layers
+from .layers import AttentionShard, DeltaShard, ExpertBiases, ExpertsShard, Layers
 from .rank_setup import ReportProgress
 from .shard import WHOLE, Shard
 
@@ -38,13 +59,17 @@ class ShardBuilder(Generic[X]):
     No layer may hold on to the builder, or the checkpoint would stay mapped.
     """
 
-    config: ModelConfig  # only for the sizes of the hidden state and the vocabulary, and for tying
+    config: ModelConfig  # only for what all layers share, and for the order of their caches
     checkpoint: Checkpoint
     backend: Layers[X]
     shard: Shard
     report: ReportProgress
     prefix: str = ""
     read: set[str] = field(default_factory=set)  # the names of the tensors taken so far
+
+    @property
+    def arithmetic(self) -> Arithmetic[X]:
+        return self.backend
 
     def at(self, module: str) -> "ShardBuilder[X]":
         return replace(self, prefix=f"{self.prefix}{module}.")
@@ -74,61 +99,132 @@ class ShardBuilder(Generic[X]):
             return embed, unembed
         return lambda: backend.all_reduce(embed()), lambda x: backend.all_gather(unembed(x), size)
 
+    def embedding(self, name: str, size: int, width: int, scale: float) -> Callable[[], X]:
+        backend, part = self.backend, self.shard.vocabulary(size)
+        table = self._matrix(f"{self.prefix}{name}.weight", size, width)[part.start : part.stop]
+        embed, _ = backend.embedding_and_head(table, None, part.start, scale)
+        return embed if self.shard == WHOLE else lambda: backend.all_reduce(embed())
+
+    def vector(self, tensor: str, *shape: int) -> Vector:
+        return self._tensor(tensor, *shape).astype(np.float32)
+
     def norm(self, name: str, spec: NormSpec) -> Norm[X]:
         return self.backend.norm(self._gains(name, self.config.hidden_size, spec), spec.eps)
 
-    def linear_to(self, outputs: Mapping[str, Channels], *, bias: bool = False) -> Op[X]:
-        weights, biases = [], []
-        for name, channels in outputs.items():
-            weights.append(self._rows(name, channels))
-            if bias:
-                width, part = self._split(channels)
-                biases.append(self._tensor(f"{name}.bias", width)[part])
-        return self.backend.linear(weights, np.hstack(biases) if bias else None)
+    def group_norm(self, gains: Vector, size: int, eps: float) -> Op[X]:
+        return self.backend.group_norm(gains, size, eps)
+
+    def linear(self, name: str, outputs: int, inputs: int, *, bias: bool = False) -> Op[X]:
+        matrix = self._matrix(f"{self.prefix}{name}.weight", outputs, inputs)
+        return self.backend.linear(
+            [matrix], self._tensor(f"{name}.bias", outputs) if bias else None
+        )
+
+    def linear_to(self, outputs: Mapping[Source, Channels], *, bias: bool = False) -> Op[X]:
+        weights = [self._rows(*output) for output in outputs.items()]
+        biases = np.hstack([self._bias(*output) for output in outputs.items()]) if bias else None
+        return self.backend.linear(weights, biases)
 
     def linear_from(self, name: str, inputs: Channels, *, bias: bool = False) -> Op[X]:
+        if isinstance(inputs, KeyHeads) and inputs.delta.tiled and self.shard != WHOLE:
+            return self._summed(self._from_tiles(name, inputs.delta))
         offset = self._tensor(f"{name}.bias", self.config.hidden_size) if bias else None
         own_offset = None if self.shard.rank else offset  # one rank adds it to the sum
         return self._summed(self.backend.linear([self._columns(name, inputs)], own_offset))
 
-    def gated_linear(self, gate: str, up: str, spec: MlpSpec) -> Op[X]:
+    def gated_linear(self, gate: Source, up: Source, spec: MlpSpec) -> Op[X]:
         return self.backend.gated_linear(self._rows(gate, spec), self._rows(up, spec), spec.gate)
 
     def attention(self, spec: AttentionSpec, q_norm: str, k_norm: str) -> Op[X]:
-        dim, norm = spec.cache.head_dim, spec.qk_norm
-        gains = (self._gains(q_norm, dim, norm), self._gains(k_norm, dim, norm)) if norm else None
+        dim, norm, heads = spec.cache.head_dim, spec.qk_norm, self.shard.heads(spec)
+        stores = spec.kv_source is None
+        names = q_norm, k_norm if stores else q_norm  # a layer without keys has no norm for them
+        gains = [self._gains(name, dim, norm) for name in names] if norm else None
+        frequencies = spec.rope.frequencies(dim) if spec.rope else np.zeros(0, np.float32)
+        # Where whole heads turn, the gain of queries and keys can go into the scores' scale.
+        magnitude, is_whole = spec.rope.magnitude if spec.rope else 1, 2 * len(frequencies) == dim
+        cached = [each.layer for each in self.config.cached_attentions]
         own = AttentionShard(
-            layer=spec.layer,
-            num_heads=len(self.shard.heads(spec)),
+            cache_index=cached.index(spec.layer if spec.kv_source is None else spec.kv_source),
+            num_heads=len(heads),
             cache=self.shard.cache(spec),
-            frequencies=spec.rope.frequencies(dim),
-            qk_norm=gains,
+            frequencies=frequencies,
+            qk_norm=(gains[0], gains[1]) if gains else None,
             eps=norm.eps if norm else 0.0,
-            scale=spec.scale * spec.rope.magnitude**2,  # once for queries, once for keys
+            scale=spec.scale * magnitude**2 if is_whole else spec.scale,
+            rotary_gain=1.0 if is_whole else magnitude,
+            v_norm=spec.v_norm,
+            stores=stores,
+            score_cap=spec.score_cap,
+            sinks=self.vector("sinks", spec.num_heads)[heads] if spec.has_sinks else None,
+            query_growth=spec.query_growth,
         )
         return self.backend.attention(own)
 
-    def experts(self, spec: ExpertsSpec, router: str, gate: str, up: str, down: str) -> Op[X]:
-        gates = [self._rows(gate.format(n), spec) for n in range(spec.count)]
-        ups = [self._rows(up.format(n), spec) for n in range(spec.count)]
-        downs = [self._columns(down.format(n), spec) for n in range(spec.count)]
-        return self._mixture(spec, router, gates, ups, downs)
+    def gated_delta(
+        self, spec: DeltaSpec, convolution: Vector, rates: Vector, step_bias: Vector, gains: Vector
+    ) -> Op[X]:
+        widths = spec.key_dim, spec.key_dim, spec.group * spec.value_dim
+        parts = np.split(convolution, np.cumsum(widths[:2]) * spec.num_key_heads)
+        own_taps = [
+            part[self._split(KeyHeads(spec, width))[1]]
+            for part, width in zip(parts, widths, strict=True)
+        ]
+        _, heads = self._split(KeyHeads(spec, spec.group))
+        index = [each.layer for each in self.config.recurrences].index(spec.layer)
+        weights = np.vstack(own_taps), rates[heads], step_bias[heads], gains
+        return self.backend.gated_delta(DeltaShard(index, self.shard.delta(spec), *weights))
 
-    def stacked_experts(self, spec: ExpertsSpec, router: str, gate_up: str, down: str) -> Op[X]:
+    def router(self, name: str, spec: ExpertsSpec, *, bias: bool = False) -> Op[X]:
+        weight = self._tensor(f"{name}.weight", spec.count, self.config.hidden_size)
+        return self.backend.router(
+            weight, self._tensor(f"{name}.bias", spec.count) if bias else None
+        )
+
+    def experts(
+        self, spec: ExpertsSpec, gate: str, up: str, down: str, steering: Steering = UNSTEERED
+    ) -> Mix[X]:
+        numbers, hidden, biases = range(spec.count), self.config.hidden_size, None
+        gates = [self._rows(gate.format(n), spec) for n in numbers]
+        ups = [self._rows(up.format(n), spec) for n in numbers]
+        downs = [self._columns(down.format(n), spec) for n in numbers]
+        if spec.has_bias:
+            last = np.stack([self._tensor(f"{down.format(n)}.bias", hidden) for n in numbers])
+            biases = ExpertBiases(
+                np.stack([self._bias(gate.format(n), spec) for n in numbers]),
+                np.stack([self._bias(up.format(n), spec) for n in numbers]),
+                np.zeros_like(last) if self.shard.rank else last,
+            )
+        return self._mixture(ExpertsShard(spec, gates, ups, downs, biases, steering))
+
+    def stacked_experts(
+        self, spec: ExpertsSpec, gate_up: str, down: str, steering: Steering = UNSTEERED
+    ) -> Mix[X]:
         hidden, (width, part) = self.config.hidden_size, self._split(spec)
         both = self._tensor(gate_up, spec.count, 2 * width, hidden)
-        gates, ups = both[:, :width][:, part], both[:, width:][:, part]
-        downs = self._tensor(down, spec.count, hidden, width)[:, :, part]
-        return self._mixture(spec, router, list(gates), list(ups), list(downs))
+        gates, ups = list(both[:, :width][:, part]), list(both[:, width:][:, part])
+        downs = list(self._tensor(down, spec.count, hidden, width)[:, :, part])
+        return self._mixture(ExpertsShard(spec, gates, ups, downs, None, steering))
 
     def select_logit_rows(self) -> Op[X]:
         return self.backend.select_logit_rows
 
-    def _mixture(self, spec: ExpertsSpec, router: str, *matrices: Sequence[Matrix]) -> Op[X]:
-        gates, ups, downs = matrices
-        weight = self._tensor(f"{router}.weight", spec.count, self.config.hidden_size)
-        own = ExpertsShard(weight, gates, ups, downs, spec.top_k, spec.normalize)
-        return self._summed(self.backend.experts(own))
+    def _mixture(self, shard: ExpertsShard) -> Mix[X]:
+        backend, mix = self.backend, self.backend.experts(shard)
+        return mix if self.shard == WHOLE else lambda x, logits: backend.all_reduce(mix(x, logits))
+
+    def _from_tiles(self, name: str, spec: DeltaSpec) -> Op[X]:
+        """A rank's value heads are one run of columns in each tile."""
+        backend, (tile, part) = self.backend, self._split(KeyHeads(spec, spec.value_dim))
+        whole = self._matrix(
+            f"{self.prefix}{name}.weight", self.config.hidden_size, spec.group * tile
+        )
+        starts, width = range(part.start, spec.group * tile, tile), part.stop - part.start
+        layers = [backend.linear([whole[:, start : start + width]], None) for start in starts]
+        return lambda x: reduce(
+            backend.add,
+            (each(backend.columns(x, n * width, (n + 1) * width)) for n, each in enumerate(layers)),
+        )
 
     def _tensor(self, name: str, *shape: int) -> Weight:
         self.read.add(self.prefix + name)
@@ -147,9 +243,18 @@ class ShardBuilder(Generic[X]):
         part = self.shard.channels(channels)
         return len(WHOLE.channels(channels)), slice(part.start, part.stop)
 
-    def _rows(self, name: str, channels: Channels) -> Matrix:
-        width, part = self._split(channels)
-        return self._matrix(f"{self.prefix}{name}.weight", width, self.config.hidden_size)[part]
+    def _rows(self, source: Source, channels: Channels) -> Matrix:
+        width, own = self._split(channels)
+        part = source if isinstance(source, Part) else Part(source, width, slice(None))
+        whole = self._matrix(
+            f"{self.prefix}{part.name}.weight", part.num_rows, self.config.hidden_size
+        )
+        return whole[part.rows][own]
+
+    def _bias(self, source: Source, channels: Channels) -> Weight:
+        width, own = self._split(channels)
+        part = source if isinstance(source, Part) else Part(source, width, slice(None))
+        return self._tensor(f"{part.name}.bias", part.num_rows)[part.rows][own]
 
     def _columns(self, name: str, channels: Channels) -> Matrix:
         width, part = self._split(channels)

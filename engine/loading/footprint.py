@@ -19,9 +19,14 @@ def weight_bytes(
 def num_weights(config: ModelConfig, shard: Shard) -> int:
     """In a shard's matrices: each has the hidden size as one side, so the other sides add up."""
     sides = len(shard.vocabulary(config.vocab_size)) * (1 if config.tie_word_embeddings else 2)
-    for spec in config.attentions:  # queries and the output, keys and values
-        sides += 2 * len(shard.channels(QueryHeads(spec))) + 2 * len(shard.channels(KvHeads(spec)))
-    for mlp in config.mlps:
+    for spec in config.attentions:  # queries and the output
+        sides += 2 * len(shard.channels(QueryHeads(spec)))
+    for spec in config.cached_attentions:
+        sides += 2 * len(shard.channels(KvHeads(spec)))
+    for delta in config.recurrences:  # q and k; v, z and the output; b and a
+        each = 2 * delta.key_dim + delta.group * (3 * delta.value_dim + 2)
+        sides += len(shard.key_heads(delta)) * each
+    for mlp in config.mlps + config.shared_experts:
         one = 3 * len(shard.channels(mlp))
         sides += mlp.count * (one + 1) if isinstance(mlp, ExpertsSpec) else one  # 1: the router
     return sides * config.hidden_size

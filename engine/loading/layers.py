@@ -6,11 +6,11 @@ mapped file: a back end keeps its own copy. `X` is its type for activations.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ..cache.spec import CacheSpec
-from ..models.common.builder import Norm, Op, X
-from ..models.common.specs import Gate
+from ..models.common.builder import UNSTEERED, Arithmetic, Mix, Norm, Op, Steering, X
+from ..models.common.specs import DeltaSpec, ExpertsSpec, Gate, QueryGrowth
 from .formats.matrix import Matrix, Weight
 
 
@@ -18,28 +18,54 @@ from .formats.matrix import Matrix, Weight
 class AttentionShard:
     """One layer's attention, on this rank's heads."""
 
-    layer: int
+    cache_index: int  # in `KvLayout.layers`
     num_heads: int
     cache: CacheSpec
-    frequencies: Weight  # of the rotary embedding, float32 [head_dim / 2]
+    frequencies: Weight  # float32, for the pairs among a head's first channels; perhaps none
     qk_norm: tuple[Weight, Weight] | None  # RMS norm weights [head_dim], applied before rotating
     eps: float
     scale: float  # of the scores
+    rotary_gain: float = 1.0  # of the channels that turn
+    v_norm: bool = False
+    stores: bool = True  # if not, it takes only q, and an earlier layer has filled the cache
+    score_cap: float = 0.0
+    sinks: Weight | None = None  # float32 [heads]
+    query_growth: QueryGrowth | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaShard:
+    """One layer's gated delta net, on this rank's heads. The weights are float32."""
+
+    state_index: int  # in `KvLayout.states`
+    spec: DeltaSpec  # with this rank's number of heads
+    convolution: Weight  # [q | k | v, taps]; the last tap is the token's own
+    rates: Weight  # [value heads]
+    step_bias: Weight  # [value heads]
+    gains: Weight  # [value_dim]
+
+
+class ExpertBiases(NamedTuple):
+    """Each is [experts, outputs]. On all ranks but the first, `down` is zero."""
+
+    gate: Weight
+    up: Weight
+    down: Weight
 
 
 @dataclass(frozen=True, slots=True)
 class ExpertsShard:
     """A mixture of gated MLPs, each cut to this rank's part of its width."""
 
-    router: Weight  # [experts, hidden]; the softmax of its logits weighs the experts
+    spec: ExpertsSpec
     gates: Sequence[Matrix]
     ups: Sequence[Matrix]
     downs: Sequence[Matrix]
-    top_k: int  # experts for each token
-    normalize: bool  # whether the chosen experts' weights are scaled to add up to 1
+    biases: ExpertBiases | None = None
+    steering: Steering = UNSTEERED
 
 
-class Layers(Protocol[X]):
+class Layers(Arithmetic[X], Protocol[X]):
     def embedding_and_head(
         self, embedding: Matrix, head: Matrix | None, first_token: int, scale: float
     ) -> tuple[Callable[[], X], Op[X]]:
@@ -52,6 +78,12 @@ class Layers(Protocol[X]):
 
     def norm(self, weight: Weight, eps: float) -> Norm[X]: ...
 
+    def group_norm(self, gains: Weight, size: int, eps: float) -> Op[X]: ...
+
+    def router(self, weight: Weight, bias: Weight | None) -> Op[X]:
+        """A linear layer that is never quantised, which would change the choice of experts."""
+        ...
+
     def linear(self, parts: Sequence[Matrix], bias: Weight | None) -> Op[X]:
         """x @ weight.T + bias, where the weight is `parts` one above the other."""
         ...
@@ -60,8 +92,12 @@ class Layers(Protocol[X]):
         """function(x @ gate.T) * (x @ up.T)."""
         ...
 
-    def experts(self, spec: ExpertsShard) -> Op[X]:
-        """The weighted sum of down(silu(gate(x)) * up(x)) over each token's chosen experts."""
+    def experts(self, shard: ExpertsShard) -> Mix[X]:
+        """The weighted sum of the outputs of each token's chosen experts."""
+        ...
+
+    def gated_delta(self, shard: DeltaShard) -> Op[X]:
+        """Takes rows of [q | k | v | z | b | a], and carries each sequence's state forward."""
         ...
 
     def attention(self, spec: AttentionShard) -> Op[X]:

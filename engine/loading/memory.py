@@ -14,6 +14,7 @@ from msgspec import structs
 from ...ipc.errors import StartupError
 from ...ipc.memory import MemoryUse, size
 from ...ipc.sequences import EngineInfo
+from ..cache.spec import STATE_BYTES
 from ..models.common.specs import ExpertsSpec
 from .checkpoints.checkpoint import WeightCount
 from .footprint import weight_bytes
@@ -35,7 +36,7 @@ class MemoryNeeds:
     """What a back end takes on one rank."""
 
     page_size: int
-    token_bytes: int  # of one token's KV in the pool
+    token_bytes: int  # of a page, for each of its tokens
     value_bytes: int  # of a number of KV outside the pool
     bytes_per_weight: float  # unless its format is one of `kept_formats`
     kept_formats: frozenset[str] = frozenset()
@@ -82,6 +83,22 @@ class MemoryPlan:
         if num_tokens := self.setup.settings.num_tokens:
             return -(-num_tokens // self.needs.page_size)
         return max(int(self.left_bytes * self._ratio), 0) // self._page_bytes
+
+    @property
+    def snapshot_pages(self) -> int:
+        """As many as the rank with the largest share needs."""
+        if not self.setup.kv_layout.states:
+            return 0
+        size, page_size = self.setup.placement.tp_size, self.needs.page_size
+        ranks = (self.setup.for_rank(rank, size) for rank in range(size))
+        return max(
+            -(
+                -STATE_BYTES
+                * each.kv_layout.state_values
+                // (page_size * self.needs_of(each).token_bytes)
+            )
+            for each in ranks
+        )
 
     @property
     def holds_the_context(self) -> bool:
@@ -158,7 +175,7 @@ class MemoryPlan:
 
     def info_with(self, backend: str, num_pages: int) -> EngineInfo:
         setup, page_size = self.setup, self.needs.page_size
-        settings, config = setup.settings, setup.config
+        settings, config, layout = setup.settings, setup.config, setup.kv_layout
         return EngineInfo(
             backend=backend,
             vocab_size=config.vocab_size,
@@ -171,6 +188,9 @@ class MemoryPlan:
             narrow_kv_dtype=None if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype,
             has_experts=any(isinstance(mlp, ExpertsSpec) for mlp in config.mlps),
             kv_values=config.kv_layout.num_values,
+            num_window_tables=layout.num_window_tables,
+            window=max(filter(None, layout.windowed.windows), default=0),
+            snapshot_pages=self.snapshot_pages,
             speculates=settings.speculation == "ngram"
             or (settings.speculation == "auto" and setup.device_type == "cpu"),
             memory=MemoryUse(

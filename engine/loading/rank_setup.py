@@ -58,13 +58,12 @@ class RankSetup:
     @cached_property
     def kv_layout(self) -> KvLayout:
         """The caches of this rank's heads."""
-        return KvLayout(tuple(map(self.shard.cache, self.config.attentions)))
+        return self.shard.kv_layout(self.config)
 
     @cached_property
     def num_heads(self) -> int:
-        """This rank's query heads. The back ends need as many in every layer."""
-        (count,) = {len(self.shard.heads(spec)) for spec in self.config.attentions}
-        return count
+        """The most query heads that this rank has in any layer."""
+        return max(len(self.shard.heads(spec)) for spec in self.config.attentions)
 
     @property
     def max_context(self) -> int:

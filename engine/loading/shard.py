@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 
 from ...ipc.errors import StartupError
-from ..cache.spec import CacheSpec
+from ..cache.spec import CacheSpec, KvLayout
 from ..models.common.config import ModelConfig
-from ..models.common.specs import AttentionSpec, Channels, MlpSpec, QueryHeads
+from ..models.common.specs import AttentionSpec, Channels, DeltaSpec, KeyHeads, MlpSpec, QueryHeads
 
 MLP_GRANULE = 32  # shards are cut where the matrix kernels' tiles end
 
@@ -37,6 +37,17 @@ class Shard:
     def cache(self, spec: AttentionSpec) -> CacheSpec:
         return replace(spec.cache, num_kv_heads=len(self.kv_heads(spec)))
 
+    def key_heads(self, spec: DeltaSpec) -> range:
+        return _part(spec.num_key_heads, self.rank, self.size)
+
+    def delta(self, spec: DeltaSpec) -> DeltaSpec:
+        return replace(spec, num_key_heads=len(self.key_heads(spec)))
+
+    def kv_layout(self, config: ModelConfig) -> KvLayout:
+        caches = tuple(map(self.cache, config.cached_attentions))
+        states = tuple(self.delta(spec).state for spec in config.recurrences)
+        return replace(config.kv_layout, layers=caches, states=states)
+
     def mlp(self, width: int) -> range:
         """Every expert is cut so too, which gives ranks equal work however tokens are routed."""
         granules = _part(_granules(width), self.rank, self.size)
@@ -45,6 +56,9 @@ class Shard:
     def channels(self, channels: Channels) -> range:
         if isinstance(channels, MlpSpec):
             return self.mlp(channels.width)
+        if isinstance(channels, KeyHeads):
+            own = self.key_heads(channels.delta)
+            return range(own.start * channels.width, own.stop * channels.width)
         spec = channels.attention
         heads = self.heads(spec) if isinstance(channels, QueryHeads) else self.kv_heads(spec)
         return range(heads.start * spec.cache.head_dim, heads.stop * spec.cache.head_dim)
@@ -61,7 +75,9 @@ WHOLE = Shard(0, 1)
 def shard_of(config: ModelConfig, rank: int, size: int) -> Shard:
     most = min(
         *(attention.num_heads for attention in config.attentions),
+        *(delta.num_key_heads for delta in config.recurrences),
         *(_granules(mlp.width) for mlp in config.mlps),
+        *(_granules(shared.width) for shared in config.shared_experts),
     )
     if size > most:
         raise StartupError(f"--tp-size is {size}, but this model splits {most} ways at most")

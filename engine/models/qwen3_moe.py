@@ -5,7 +5,7 @@ from typing import ClassVar
 from msgspec import Struct, convert
 from msgspec.structs import replace
 
-from .common.builder import Builder, Op, X
+from .common.builder import UNSTEERED, Builder, Mix, Op, Steering, X
 from .common.config import Count, Fields
 from .common.specs import ExpertsSpec, MlpSpec
 from .llama import GGUF_ATTENTION
@@ -58,6 +58,14 @@ class Routing(Struct):
         return tuple((n + 1) % step == 0 and n not in dense for n in range(self.num_hidden_layers))
 
 
+def build_experts(build: Builder[X], spec: ExpertsSpec, steering: Steering = UNSTEERED) -> Mix[X]:
+    if build.has("experts.gate_up_proj") and not build.has("experts.0.up_proj.weight"):
+        # As transformers 5 holds them in memory.
+        return build.stacked_experts(spec, "experts.gate_up_proj", "experts.down_proj", steering)
+    names = "experts.{}.gate_proj", "experts.{}.up_proj", "experts.{}.down_proj"
+    return build.experts(spec, *names, steering)
+
+
 class Qwen3MoeConfig(Qwen3Config, frozen=True, kw_only=True):
     defaults: ClassVar[Fields] = {
         "intermediate_size": 6144,
@@ -82,11 +90,8 @@ class Qwen3MoeConfig(Qwen3Config, frozen=True, kw_only=True):
     def build_mlp(self, build: Builder[X], spec: MlpSpec) -> Op[X]:
         if not isinstance(spec, ExpertsSpec):
             return super().build_mlp(build, spec)
-        if build.has("experts.gate_up_proj") and not build.has("experts.0.up_proj.weight"):
-            # As transformers 5 holds them in memory.
-            return build.stacked_experts(spec, "gate", "experts.gate_up_proj", "experts.down_proj")
-        names = "experts.{}.gate_proj", "experts.{}.up_proj", "experts.{}.down_proj"
-        return build.experts(spec, "gate", *names)
+        route, mix = build.router("gate", spec), build_experts(build, spec)
+        return lambda x: mix(x, route(x))
 
     def kv_fingerprint_extras(self) -> str:
         experts, routed = self.experts, "".join(f"{each:d}" for each in self.routed)

@@ -72,15 +72,17 @@ class Batch:
 
 
 class PageTable:
-    """Each slot's pages, as the plans have set them."""
+    """Each slot's pages in one of its page tables, as the plans have set them."""
 
-    def __init__(self, info: EngineInfo) -> None:
+    def __init__(self, info: EngineInfo, table: int = 0) -> None:
         self.page_size = info.page_size
         self.pages = np.zeros((info.num_slots, -(-info.context_length // info.page_size)), np.int32)
+        self._table = table
 
     def update(self, plan: StepPlan) -> None:
-        for update in plan.page_updates:
-            self.pages[update.slot, update.first : update.first + len(update.pages)] = update.pages
+        for each in plan.page_updates:
+            if each.table == self._table:
+                self.pages[each.slot, each.first : each.first + len(each.pages)] = each.pages
 
     def locate(self, slots: Ints | int, positions: Ints) -> NDArray[np.int64]:
         """Where these tokens' KV lies in a pool that is flattened to [pages * page_size]."""

@@ -1,14 +1,24 @@
-"""Hands weights over to the back ends that compute in torch."""
+"""What the back ends that compute in torch have in common."""
 
 import warnings
+from functools import partial
 
 import numpy as np
 import torch
 from ml_dtypes import bfloat16
 from torch import Tensor
+from torch.nn import functional
 
 from ...distributed import collectives
 from ...loading.formats.matrix import Matrix, Weight, dense
+from ...models.common.builder import Op
+from ...models.common.specs import Activation
+
+ACTIVATIONS: dict[Activation, Op[Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+}
 
 
 class TorchLayers:
@@ -16,6 +26,37 @@ class TorchLayers:
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._device, self._dtype = device, dtype
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        return a + b
+
+    def multiply(self, a: Tensor, b: Tensor) -> Tensor:
+        return a * b
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
+    def activate(self, x: Tensor, function: Activation) -> Tensor:
+        return ACTIVATIONS[function](x)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return x.div_(cap).tanh_().mul_(cap)
+
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        return x[:, start:stop].clone(memory_format=torch.contiguous_format)
+
+    def group_norm(self, gains: Weight, size: int, eps: float) -> Op[Tensor]:
+        own = self._exact(gains)
+
+        def norm(x: Tensor) -> Tensor:
+            groups = functional.rms_norm(x.float().unflatten(1, (-1, size)), [size], eps=eps)
+            return (groups.flatten(1) * own).to(x.dtype)
+
+        return norm
+
+    def router(self, weight: Weight, bias: Weight | None) -> Op[Tensor]:
+        matrix, offset = self._own(weight), None if bias is None else self._own(bias)
+        return lambda x: functional.linear(x, matrix, offset)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return collectives.all_reduce(x)

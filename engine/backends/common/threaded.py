@@ -1,6 +1,7 @@
 """A runner for back ends that compute synchronously: one thread takes their steps in turn."""
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,15 +15,35 @@ from ...step import NO_TOKEN, Masks, PageId, PendingStep, Slot, StepPlan, StepRe
 from .batch import Batch, PageTable
 
 
-class SynchronousModel(Protocol):
+class Pool(Protocol):
+    """The pages and the slots' states. `StepPlan` says what each of these moves."""
+
     def save_pages(self, pages: list[PageId]) -> bytes: ...
+
+    def save_windows(self, pages: list[list[PageId]]) -> bytes: ...
+
+    def save_snapshot(self, pages: list[PageId]) -> bytes: ...
 
     def load_pages(self, pages: list[PageId], data: bytes) -> None: ...
 
+    def load_windows(self, pages: list[list[PageId]], data: bytes) -> None: ...
+
+    def load_snapshot(self, pages: list[PageId], data: bytes) -> None: ...
+
     def copy_page(self, source: PageId, destination: PageId) -> None: ...
 
-    def forward(self, batch: Batch, table: PageTable) -> Logits:
-        """[outputs, vocabulary], valid until the next call."""
+    def take_snapshot(self, slot: Slot, pages: list[PageId]) -> None: ...
+
+    def restore_snapshot(self, slot: Slot, pages: list[PageId]) -> None: ...
+
+
+class SynchronousModel(Protocol):
+    def forward(self, batch: Batch, tables: list[PageTable]) -> Logits:
+        """[outputs, vocabulary], valid until the next call. No draft reaches a state yet."""
+        ...
+
+    def accept_drafts(self, counts: dict[Slot, int]) -> None:
+        """Carries these slots' states on through so many of the last pass's draft tokens."""
         ...
 
 
@@ -51,11 +72,14 @@ class _Pending:
 
 
 class ThreadedRunner:
-    def __init__(self, info: EngineInfo, model: SynchronousModel, sampler: Sampler) -> None:
+    def __init__(
+        self, info: EngineInfo, model: SynchronousModel, pool: Pool, sampler: Sampler
+    ) -> None:
         self.info = info
+        self._pool = pool
         self._model = model
         self._sampler = sampler
-        self._table = PageTable(info)
+        self._tables = [PageTable(info, table) for table in range(1 + info.num_window_tables)]
         self._states: dict[Slot, SamplingState] = {}
         self._thread = ThreadPoolExecutor(1, "step")
 
@@ -67,25 +91,46 @@ class ThreadedRunner:
         start = time.perf_counter()
         for admission in plan.admissions:
             self._states[admission.slot] = SamplingState(admission)
-        self._table.update(plan)
-        saved = self._model.save_pages(plan.page_saves) if plan.page_saves else b""
-        if plan.page_loads:
-            self._model.load_pages(plan.page_loads, plan.loaded)
-        for source, destination in plan.page_copies:
-            self._model.copy_page(source, destination)
-        result = self._compute(plan, masks) if plan.decode_slots or plan.chunks else StepResult([])
-        result.saved, result.seconds = saved, time.perf_counter() - start
+        for table in self._tables:
+            table.update(plan)
+        result = self._move(plan)
+        if plan.decode_slots or plan.chunks:
+            self._compute(plan, masks, result)
+        result.seconds = time.perf_counter() - start
         return result
 
-    def _compute(self, plan: StepPlan, masks: Future[Masks]) -> StepResult:
+    def _move(self, plan: StepPlan) -> StepResult:
+        pool, result = self._pool, StepResult([])
+        if plan.page_saves:
+            result.saved = pool.save_pages(plan.page_saves)
+        if plan.window_saves:
+            result.saved_windows = pool.save_windows(plan.window_saves)
+        result.saved_snapshots = [pool.save_snapshot(pages) for pages in plan.snapshot_saves]
+        if plan.page_loads:
+            pool.load_pages(plan.page_loads, plan.loaded)
+        if plan.window_loads:
+            pool.load_windows(plan.window_loads, plan.loaded_windows)
+        for pages, data in plan.snapshot_loads:
+            pool.load_snapshot(pages, data)
+        for source, destination in plan.page_copies:
+            pool.copy_page(source, destination)
+        for copy in plan.snapshots:
+            pool.take_snapshot(copy.slot, copy.pages)
+        for copy in plan.restores:
+            pool.restore_snapshot(copy.slot, copy.pages)
+        return result
+
+    def _compute(self, plan: StepPlan, masks: Future[Masks], result: StepResult) -> None:
         batch = Batch.of(plan)
         last_tokens = [self._states[slot].last_token for slot in plan.decode_slots]
         batch.tokens[batch.output_rows[: batch.num_decodes]] = last_tokens
 
-        logits = self._model.forward(batch, self._table)
+        logits = self._model.forward(batch, self._tables)
 
         by_draw = split_masks(masks.result()) if plan.awaits_masks else {}
-        result = self._sample(plan, batch, logits, by_draw)
+        self._sample(plan, batch, logits, by_draw, result)
+        if result.accepted:
+            self._model.accept_drafts(Counter(plan.decode_slots[n] for n in result.accepted))
         row = 0
         for slot, count in batch.scored:
             result.prompt_logprobs[slot] = self._sampler.score(
@@ -94,11 +139,15 @@ class ThreadedRunner:
                 [self._states[slot].sampling.prompt_logprobs or 0] * count,
             )
             row += count
-        return result
 
     def _sample(
-        self, plan: StepPlan, batch: Batch, logits: Logits, masks: dict[int, Mask]
-    ) -> StepResult:
+        self,
+        plan: StepPlan,
+        batch: Batch,
+        logits: Logits,
+        masks: dict[int, Mask],
+        result: StepResult,
+    ) -> None:
         """In rounds, since a token's penalties depend on the tokens before it."""
         slots, positions = batch.sample_slots.tolist(), batch.sample_positions.tolist()
         num_first = first = len(slots) - sum(map(len, plan.drafts.values()))
@@ -109,7 +158,7 @@ class ThreadedRunner:
             follow_ups |= {chain[i]: (token, chain[i + 1], index) for i, token in enumerate(draft)}
             first += len(draft)
 
-        result, draws = StepResult([]), list(range(num_first))
+        draws = list(range(num_first))
         while draws:
             is_run = draws[-1] - draws[0] < len(draws)  # which spares a copy
             rows = logits[draws[0] : draws[-1] + 1] if is_run else logits[draws]
@@ -123,7 +172,6 @@ class ThreadedRunner:
             ]
             draws = [draw for _, draw, _ in right]
             result.accepted += [index for _, _, index in right]
-        return result
 
     def _draw(
         self,

@@ -29,7 +29,7 @@ def load(setup: RankSetup) -> Runner:
     name = f"cpu ({instruction_set}, {threads} thread{'s' * (threads > 1)})"
     info = plan.measured(setup.free_memory()).info(name)
     program.allocate_pool(info.num_pages)
-    return ThreadedRunner(info, model, NativeSampler(program))
+    return ThreadedRunner(info, model, model, NativeSampler(program))
 
 
 def needs(setup: RankSetup, chosen: str | None = None) -> MemoryNeeds:
@@ -40,7 +40,8 @@ def needs(setup: RankSetup, chosen: str | None = None) -> MemoryNeeds:
     ]
     return MemoryNeeds(
         page_size=PAGE_SIZE,
-        token_bytes=setup.kv_layout.num_vectors * program.kv_head_bytes,
+        token_bytes=sum(2 * each.num_kv_heads for each in setup.kv_layout.layers)
+        * program.kv_head_bytes,
         value_bytes=BYTES_PER_VALUE,
         bytes_per_weight=INT8_BYTES if settings.quantization == "int8" else BYTES_PER_VALUE,
         kept_formats=CPU_KINDS,

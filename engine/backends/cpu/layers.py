@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from ...loading.formats.matrix import Matrix, Weight
 from ...loading.layers import AttentionShard, ExpertsShard
-from ...models.common.builder import Norm, Op
+from ...models.common.builder import Mix, Norm, Op
 from ...models.common.specs import Gate
 from ._native import Program, Rows
 from .packer import Packer, Projection, floats
@@ -66,25 +66,27 @@ class RecordingLayers:
     def gated_linear(self, gate: Matrix, up: Matrix, function: Gate) -> Op[Activation]:
         return self._product(self._packer.gated(gate, up, function), len(gate))
 
-    def experts(self, spec: ExpertsShard) -> Op[Activation]:
-        # The router is small, and rounding it would change which experts are chosen.
-        router = Packer(self._program, quantize=False).plain([spec.router])
-        route = self._product(router, len(spec.router))
+    def router(self, weight: Weight, bias: Weight | None) -> Op[Activation]:
+        return self._product(
+            Packer(self._program, quantize=False).plain([weight], bias), len(weight)
+        )
+
+    def experts(self, shard: ExpertsShard) -> Mix[Activation]:
         matrices = [
             (self._packer.gated(gate, up, "silu"), self._packer.plain([down]))
-            for gate, up, down in zip(spec.gates, spec.ups, spec.downs, strict=True)
+            for gate, up, down in zip(shard.gates, shard.ups, shard.downs, strict=True)
         ]
-        width, top_k, normalize = len(spec.gates[0]), spec.top_k, spec.normalize
+        width, top_k, normalize = len(shard.gates[0]), shard.spec.top_k, shard.spec.normalize
 
-        def mix(x: Activation) -> Activation:
-            logits, out = route(x), self._new(x.width)
+        def mix(x: Activation, logits: Activation) -> Activation:
+            out = self._new(x.width)
             self._program.experts(matrices, width, top_k, normalize, logits.rows, x.rows, out.rows)
             return out
 
         return mix
 
     def attention(self, spec: AttentionShard) -> Op[Activation]:
-        layer, eps, width = spec.layer, spec.eps, spec.num_heads * spec.cache.head_dim
+        layer, eps, width = spec.cache_index, spec.eps, spec.num_heads * spec.cache.head_dim
         q_norm, k_norm = [floats(w) for w in spec.qk_norm] if spec.qk_norm else ([], [])
         scale, window = spec.scale, min(spec.cache.window or NO_WINDOW, NO_WINDOW)
         frequencies = tuple(floats(spec.frequencies))

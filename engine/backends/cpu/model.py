@@ -18,20 +18,23 @@ class NativeModel:
 
     def save_pages(self, pages: list[PageId]) -> bytes:
         data = self._program.save_pages(pages)
-        if not self._exchange.sharded:
+        if not self._exchange.full.sharded:
             return data.tobytes()
         from torch import from_numpy
 
-        return self._exchange.all_heads(from_numpy(data)).numpy().tobytes()
+        return self._exchange.full.all_heads(from_numpy(data)).numpy().tobytes()
 
     def load_pages(self, pages: list[PageId], data: bytes) -> None:
-        self._program.load_pages(pages, np.ascontiguousarray(self._exchange.own_heads(data)))
+        self._program.load_pages(pages, np.ascontiguousarray(self._exchange.full.own_heads(data)))
 
     def copy_page(self, source: PageId, destination: PageId) -> None:
         self._program.copy_page(source, destination)
 
-    def forward(self, batch: Batch, table: PageTable) -> Logits:
+    def accept_drafts(self, counts: dict[int, int]) -> None:
+        pass
+
+    def forward(self, batch: Batch, tables: list[PageTable]) -> Logits:
         self._program.run(
-            batch.tokens, batch.positions, batch.row_slots, table.pages, batch.output_rows
+            batch.tokens, batch.positions, batch.row_slots, tables[0].pages, batch.output_rows
         )
         return self._logits.rows.padded()[:, : self._logits.width]

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from ...loading.formats.matrix import Matrix, Weight
 from ...loading.layers import AttentionShard, ExpertsShard
-from ...models.common.builder import Norm, Op
+from ...models.common.builder import Mix, Norm, Op
 from ...models.common.specs import Gate
 from ..common.tensors import TorchLayers
 from .attention.paged import Attend
@@ -102,16 +102,15 @@ class CudaLayers(TorchLayers):
 
         return project
 
-    def experts(self, spec: ExpertsShard) -> Op[Tensor]:
-        halves = [half for pair in zip(spec.gates, spec.ups, strict=True) for half in pair]
-        router, by_expert = self._own(spec.router), (len(spec.router), -1)
-        gate_up = self._own(*halves).unflatten(0, by_expert)
-        down = self._own(*spec.downs).unflatten(0, by_expert)
-        top_k, normalize = spec.top_k, spec.normalize  # `spec` would keep the checkpoint mapped
-        return lambda x: mix(x, x @ router.T, gate_up, down, top_k, normalize=normalize)
+    def experts(self, shard: ExpertsShard) -> Mix[Tensor]:
+        halves = [half for pair in zip(shard.gates, shard.ups, strict=True) for half in pair]
+        spec = shard.spec  # `shard` would keep the checkpoint mapped
+        gate_up = self._own(*halves).unflatten(0, (spec.count, -1))
+        down = self._own(*shard.downs).unflatten(0, (spec.count, -1))
+        return lambda x, logits: mix(x, logits, gate_up, down, spec.top_k, normalize=spec.normalize)
 
     def attention(self, spec: AttentionShard) -> Op[Tensor]:
-        layer, heads = spec.layer, spec.num_heads
+        layer, heads = spec.cache_index, spec.num_heads
         dim, window = spec.cache.head_dim, spec.cache.window
         norms = spec.qk_norm and (self._exact(spec.qk_norm[0]), self._exact(spec.qk_norm[1]))
         frequencies = self._exact(spec.frequencies)

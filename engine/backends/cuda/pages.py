@@ -22,11 +22,11 @@ def move_pages(
     words = pool.view(torch.int32)  # torch has few operations for fp8
     by_page = words.permute(2, 4, 0, 1, 3, 5)  # [pages, page_size, layers, k or v, kv_heads, dim]
     saved = [
-        download(exchange.all_heads(by_page[pages].flatten(0, 1).view(pool.dtype).to(dtype)))
+        download(exchange.full.all_heads(by_page[pages].flatten(0, 1).view(pool.dtype).to(dtype)))
         for pages in _batches(plan.page_saves, pool)
     ]
     if plan.page_loads:
-        loaded = exchange.own_heads(plan.loaded)
+        loaded = exchange.full.own_heads(plan.loaded)
         for index, pages in enumerate(_batches(plan.page_loads, pool)):
             part = loaded[index * PAGES_AT_ONCE * PAGE_SIZE :][: len(pages) * PAGE_SIZE]
             kv = _narrowed(upload(part, pool.device).view(dtype), pool.dtype)

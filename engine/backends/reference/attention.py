@@ -1,6 +1,7 @@
 """Attention in blocks, so that its memory does not grow with the context."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,32 +15,47 @@ MOST_KEYS = 8192  # in a block
 MOST_SCORES = 2**19  # of one head in a block
 
 
+class Softmax(NamedTuple):
+    """How scores become weights. `AttentionSpec` explains the fields."""
+
+    window: int | None = None
+    cap: float = 0.0
+    sinks: Tensor | None = None
+
+
 def attention_layer(
     spec: AttentionShard, copy: Callable[[Weight], Tensor]
 ) -> Callable[[Tensor, Batch, list[Tensor], Tensor], Tensor]:
     """`Layers.attention`, also given the batch, each sequence's places and the layer's cache."""
-    eps, scale, dim, window = spec.eps, spec.scale, spec.cache.head_dim, spec.cache.window
-    heads = [spec.num_heads, spec.cache.num_kv_heads, spec.cache.num_kv_heads]
+    eps, dim, gain, growth = spec.eps, spec.cache.head_dim, spec.rotary_gain, spec.query_growth
+    heads, stores, v_norm, scale = spec.num_heads, spec.stores, spec.v_norm, spec.scale
     frequencies = copy(spec.frequencies)
     norms = spec.qk_norm and [copy(weight) for weight in spec.qk_norm]
+    sinks = None if spec.sinks is None else copy(spec.sinks)
+    softmax = Softmax(spec.cache.window, spec.score_cap, sinks)
 
     def attend(qkv: Tensor, batch: Batch, places: list[Tensor], cache: Tensor) -> Tensor:
-        q, k, v = qkv.unflatten(1, (-1, dim)).split(heads, dim=1)  # [tokens, heads, head_dim]
-        if norms:
-            q, k = rms_norm(q, norms[0], eps), rms_norm(k, norms[1], eps)
-        angles = torch.as_tensor(batch.positions, device=qkv.device)[:, None, None] * frequencies
-        q, k, counts = rotate(q, angles), rotate(k, angles), batch.counts.tolist()
-        new = torch.cat([p[-n:] for p, n in zip(places, counts, strict=True)])
-        cache[0, new], cache[1, new] = k.to(cache.dtype), v.to(cache.dtype)
+        q, kv = qkv.unflatten(1, (-1, dim)).tensor_split([heads], dim=1)  # [tokens, heads, dim]
+        positions = torch.as_tensor(batch.positions, device=qkv.device)[:, None, None]
+        angles, counts = positions * frequencies, batch.counts.tolist()
+        q = rotate(rms_norm(q, norms[0], eps) if norms else q, angles, gain)
+        if growth:
+            q = (q * (1 + growth.rate * (positions // growth.period).log1p())).to(q.dtype)
+        if stores:
+            k, v = kv.chunk(2, dim=1)
+            k = rotate(rms_norm(k, norms[1], eps) if norms else k, angles, gain)
+            v = rms_norm(v, v.new_ones(()), eps) if v_norm else v
+            new = torch.cat([p[-n:] for p, n in zip(places, counts, strict=True)])
+            cache[0, new], cache[1, new] = k.to(cache.dtype), v.to(cache.dtype)
         sequences = zip(q.split(counts), places, strict=True)
-        outputs = [causal_attention(q, cache, p, scale, window) for q, p in sequences]
+        outputs = [causal_attention(q, cache, p, scale, softmax) for q, p in sequences]
         return torch.cat(outputs).flatten(1)
 
     return attend
 
 
 def causal_attention(
-    q: Tensor, cache: Tensor, places: Tensor, scale: float, window: int | None
+    q: Tensor, cache: Tensor, places: Tensor, scale: float, softmax: Softmax
 ) -> Tensor:
     """One sequence's attention. Its queries, [rows, heads, head_dim], stand at the end of its keys.
 
@@ -47,24 +63,28 @@ def causal_attention(
     """
     starts = range(len(places) - len(q), len(places), QUERY_BLOCK)
     blocks = zip(q.split(QUERY_BLOCK), starts, strict=True)
-    outputs = [_attend(rows.float() * scale, at, cache, places, window) for rows, at in blocks]
+    outputs = [_attend(rows.float() * scale, at, cache, places, softmax) for rows, at in blocks]
     return torch.cat(outputs).to(q.dtype)
 
 
-def _attend(q: Tensor, start: int, cache: Tensor, places: Tensor, window: int | None) -> Tensor:
+def _attend(q: Tensor, start: int, cache: Tensor, places: Tensor, softmax: Softmax) -> Tensor:
     end, lowest = start + len(q), torch.finfo(q.dtype).min
-    window = window or end
+    window = softmax.window or end
     step = min(MOST_SCORES // len(q), MOST_KEYS)
     own = torch.arange(start, end, device=q.device)[:, None]
     q = q.unflatten(1, (cache.shape[2], -1)).permute(1, 2, 0, 3)  # [kv_heads, group, rows, dim]
     # The softmax so far: the greatest score, and the weights and weighted values relative to it.
     peak = torch.full_like(q[..., :1], lowest)
     weight, total = torch.zeros_like(peak), torch.zeros_like(q)
+    if softmax.sinks is not None:
+        peak, weight = softmax.sinks.view(*q.shape[:2], 1, 1), torch.ones_like(peak)
     for first in range(max(start - window + 1, 0), end, step):
         last = min(first + step, end)
         k, v = cache[:, places[first:last]].float()
         distance = own - torch.arange(first, last, device=q.device)
         scores = torch.einsum("hgrd,khd->hgrk", q, k)
+        if softmax.cap:
+            scores.div_(softmax.cap).tanh_().mul_(softmax.cap)
         scores.masked_fill_((distance < 0) | (distance >= window), lowest)
         new_peak = torch.maximum(peak, scores.amax(-1, keepdim=True))
         shares, fading = scores.sub_(new_peak).exp_(), (peak - new_peak).exp()
@@ -79,7 +99,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(x.dtype)
 
 
-def rotate(x: Tensor, angles: Tensor) -> Tensor:
-    a, b = x.float().chunk(2, dim=-1)
-    cos, sin = angles.cos(), angles.sin()
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
+def rotate(x: Tensor, angles: Tensor, gain: float = 1.0) -> Tensor:
+    pairs = angles.shape[-1]
+    a, b, rest = x.float().tensor_split([pairs, 2 * pairs], dim=-1)
+    cos, sin = angles.cos() * gain, angles.sin() * gain
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).to(x.dtype)

@@ -8,26 +8,24 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...loading.formats.matrix import Matrix, Weight
-from ...loading.layers import AttentionShard, ExpertsShard
+from ...loading.layers import AttentionShard, DeltaShard, ExpertsShard
 from ...loading.memory import MemoryNeeds
 from ...loading.rank_setup import RankSetup
 from ...loading.weights import load_weights
-from ...models.common.builder import Norm, Op
+from ...models.common.builder import Mix, Norm, Op
 from ...models.common.specs import Gate
 from ...sampling.state import Logits
-from ...step import MAX_SCORED_TOKENS, PageId, Runner
+from ...step import MAX_SCORED_TOKENS, Runner, Slot
 from ..common.batch import Batch, PageTable
-from ..common.kv_exchange import KvExchange
 from ..common.tensors import TorchLayers
 from ..common.threaded import ThreadedRunner
 from .attention import MOST_KEYS, MOST_SCORES, attention_layer, rms_norm
+from .delta import delta_layer
+from .mlp import gated, route
+from .pool import ReferencePool
 from .sampler import ReferenceSampler
 
 PAGE_SIZE = 16
-GATES: dict[Gate, Op[Tensor]] = {
-    "silu": functional.silu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-}
 
 
 def load(
@@ -36,27 +34,29 @@ def load(
     dtype = dtype or _usual_dtype(setup)
     if setup.device_type == "cpu":
         torch.set_num_threads(setup.threads)
-    model = ReferenceModel(setup, dtype)
+    model = ReferenceModel(setup.device, dtype)
     model.compute, plan = load_weights(setup, model, partial(needs, dtype=dtype))
     name = f"reference ({setup.device_type}, {str(dtype).removeprefix('torch.')})"
     info = plan.measured(setup.free_memory() - plan.work_bytes).info(name)
-    model.allocate_pool(info.num_pages)
-    return ThreadedRunner(setup.with_device_bytes(info), model, sampler or ReferenceSampler())
+    model.pool = ReferencePool(setup, info, dtype)
+    sampler = sampler or ReferenceSampler()
+    return ThreadedRunner(setup.with_device_bytes(info), model, model.pool, sampler)
 
 
 def needs(setup: RankSetup, dtype: torch.dtype | None = None) -> MemoryNeeds:
     """Temporaries are counted as float32, and generously."""
     config, layout, slots = setup.config, setup.kv_layout, setup.settings.max_running_requests
     size, heads = (dtype or _usual_dtype(setup)).itemsize, setup.num_heads
-    *_, kv_heads, dim = layout.token_shape
+    kv_heads = max(layer.num_kv_heads for layer in layout.layers)
+    dim = max(layer.head_dim for layer in layout.layers)
     width = max(len(setup.shard.mlp(config.intermediate_size)), (heads + kv_heads) * dim)
     per_token = 16 * width + 24 * config.hidden_size
     attention = 12 * heads * MOST_SCORES + 24 * MOST_KEYS * kv_heads * dim
     logits = 8 * (slots + MAX_SCORED_TOKENS) * config.vocab_size
-    places = 8 * slots * setup.max_context
+    places = 8 * slots * setup.max_context * (1 + layout.num_window_tables)
     return MemoryNeeds(
         page_size=PAGE_SIZE,
-        token_bytes=layout.token_bytes(size),
+        token_bytes=layout.page_values * size,
         value_bytes=size,
         bytes_per_weight=size,
         work_bytes=attention + logits + places + slots * per_token,
@@ -70,35 +70,20 @@ def _usual_dtype(setup: RankSetup) -> torch.dtype:
 
 class ReferenceModel(TorchLayers):
     compute: Callable[[], Tensor]  # the forward pass, built from the layers below
+    pool: ReferencePool
     _batch: Batch
-    _places: list[Tensor]  # for each sequence, where the KV of all its tokens lies in the pool
-    _pool: Tensor  # [layers, keys or values, pages, page_size, kv_heads, head_dim]
+    _places: list[list[Tensor]]  # by table and sequence: where the KV of all its tokens lies
+    _drafts: list[tuple[Slot, Callable[[Tensor], Tensor], Tensor]]  # a layer's step, and its rows
 
-    def __init__(self, setup: RankSetup, dtype: torch.dtype) -> None:
-        super().__init__(setup.device, dtype)
-        self._setup = setup
-        self._exchange = KvExchange(setup.config, setup.shard, dtype.itemsize)
-
-    def allocate_pool(self, num_pages: int) -> None:
-        layers, parts, *heads = self._setup.kv_layout.token_shape
-        shape = (layers, parts, num_pages, PAGE_SIZE, *heads)
-        self._pool = torch.empty(shape, dtype=self._dtype, device=self._device)
-
-    def save_pages(self, pages: list[PageId]) -> bytes:
-        own = self._pool[:, :, pages].flatten(2, 3).movedim(2, 0)
-        return self._exchange.all_heads(own).contiguous().view(torch.uint8).cpu().numpy().tobytes()
-
-    def load_pages(self, pages: list[PageId], data: bytes) -> None:
-        own = torch.tensor(self._exchange.own_heads(data), device=self._device).view(self._dtype)
-        self._pool[:, :, pages] = own.movedim(0, 2).unflatten(2, (-1, PAGE_SIZE))
-
-    def copy_page(self, source: PageId, destination: PageId) -> None:
-        self._pool[:, :, destination] = self._pool[:, :, source]
-
-    def forward(self, batch: Batch, table: PageTable) -> Logits:
-        self._batch = batch
-        self._places = [self._indices(places) for places in table.contexts(batch)]
+    def forward(self, batch: Batch, tables: list[PageTable]) -> Logits:
+        self._batch, self._drafts = batch, []
+        self._places = [list(map(self._indices, table.contexts(batch))) for table in tables]
         return self.compute().float().cpu().numpy()
+
+    def accept_drafts(self, counts: dict[Slot, int]) -> None:
+        for slot, advance, rows in self._drafts:
+            if slot in counts:
+                advance(rows[: counts[slot]])
 
     def embedding_and_head(
         self, embedding: Matrix, head: Matrix | None, first_token: int, scale: float
@@ -128,31 +113,54 @@ class ReferenceModel(TorchLayers):
 
     def gated_linear(self, gate: Matrix, up: Matrix, function: Gate) -> Op[Tensor]:
         gates, ups = self._own(gate), self._own(up)
-        return lambda x: GATES[function](x @ gates.T) * (x @ ups.T)
+        return lambda x: gated(x @ gates.T, x @ ups.T, function)
 
-    def experts(self, spec: ExpertsShard) -> Op[Tensor]:
-        router, top_k, normalize = self._own(spec.router), spec.top_k, spec.normalize
-        mlps = [
-            (self.gated_linear(gate, up, "silu"), self.linear([down], None))
-            for gate, up, down in zip(spec.gates, spec.ups, spec.downs, strict=True)
-        ]
+    def experts(self, shard: ExpertsShard) -> Mix[Tensor]:
+        spec, biases = shard.spec, shard.biases or [[None] * shard.spec.count] * 3
+        gates, ups, downs = (
+            [self.linear([matrix], bias) for matrix, bias in zip(*each, strict=True)]
+            for each in zip((shard.gates, shard.ups, shard.downs), biases, strict=True)
+        )
+        choice_bias, scales = (None if v is None else self._exact(v) for v in shard.steering)
 
-        def mix(x: Tensor) -> Tensor:
-            shares, chosen = (x @ router.T).float().softmax(-1).topk(top_k)  # [tokens, top_k]
-            if normalize:
-                shares /= shares.sum(-1, keepdim=True)
+        def mix(x: Tensor, logits: Tensor) -> Tensor:
+            shares, chosen = route(logits, spec, choice_bias, scales)
             total = torch.zeros_like(x, dtype=torch.float32)
             for expert in chosen.unique().tolist():
                 rows, choice = torch.where(chosen == expert)
-                widen, narrow = mlps[expert]
-                total[rows] += narrow(widen(x[rows])) * shares[rows, choice, None]
+                hidden = gated(gates[expert](x[rows]), ups[expert](x[rows]), spec.gate)
+                total[rows] += downs[expert](hidden) * shares[rows, choice, None]
             return total.to(x.dtype)
 
         return mix
 
     def attention(self, spec: AttentionShard) -> Op[Tensor]:
-        layer, attend = spec.layer, attention_layer(spec, self._exact)
-        return lambda qkv: attend(qkv, self._batch, self._places, self._pool[layer].flatten(1, 2))
+        index, layer = spec.cache_index, attention_layer(spec, self._exact)
+
+        def attend(qkv: Tensor) -> Tensor:
+            places = self._places[self.pool.places[index].table]
+            return layer(qkv, self._batch, places, self.pool.cache(index))
+
+        return attend
+
+    def gated_delta(self, shard: DeltaShard) -> Op[Tensor]:
+        index, layer = shard.state_index, delta_layer(shard, self._exact)
+
+        def recur(x: Tensor) -> Tensor:
+            batch, outputs = self._batch, []
+            for n, rows in enumerate(x.split(batch.counts.tolist())):
+                slot = int(batch.slots[n])
+                state = self.pool.state(slot, index)
+                if not batch.starts[n]:
+                    state.zero_()
+                if n < batch.num_decodes and len(rows) > 1:
+                    outputs += layer(rows[:1], state), layer(rows[1:], state.clone())
+                    self._drafts.append((slot, partial(layer, state=state), rows[1:]))
+                else:
+                    outputs.append(layer(rows, state))
+            return torch.cat(outputs)
+
+        return recur
 
     def select_logit_rows(self, x: Tensor) -> Tensor:
         return x[self._indices(self._batch.output_rows)]

@@ -7,17 +7,69 @@ its inputs. A name stands for the tensor "name.weight", and for "name.bias" if a
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from .specs import AttentionSpec, Channels, ExpertsSpec, MlpSpec, NormSpec
+import numpy as np
+from numpy.typing import NDArray
+
+from .specs import Activation, AttentionSpec, Channels, DeltaSpec, ExpertsSpec, MlpSpec, NormSpec
 
 X = TypeVar("X")
 Op = Callable[[X], X]
 # Adds x to the residual stream, if there is one yet. Returns (RMS norm of the sum, the sum).
 Norm = Callable[[X, X | None], tuple[X, X]]
+Mix = Callable[[X, X], X]  # takes the tokens and their router's logits
+Vector = NDArray[np.float32]
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """Some rows of a stored matrix, which stand for a matrix of their own."""
+
+    name: str
+    num_rows: int  # of the whole
+    rows: slice | NDArray[np.intp]
+
+
+Source = str | Part
+
+
+class Steering(NamedTuple):
+    """What a router has beside its logits, with a number for each expert."""
+
+    choice_bias: Vector | None = None  # added to the scores to choose experts, not to weigh them
+    scales: Vector | None = None  # of the chosen experts' final weights
+
+
+UNSTEERED = Steering()
+
+
+class Arithmetic(Protocol[X]):
+    """Operations without weights. Only `soft_cap` may overwrite its input."""
+
+    def add(self, a: X, b: X) -> X: ...
+
+    def multiply(self, a: X, b: X) -> X:
+        """`b` is as wide as `a`, or has one column."""
+        ...
+
+    def scale(self, x: X, factor: float) -> X: ...
+
+    def activate(self, x: X, function: Activation) -> X: ...
+
+    def soft_cap(self, x: X, cap: float) -> X:
+        """cap * tanh(x / cap)."""
+        ...
+
+    def columns(self, x: X, start: int, stop: int) -> X: ...
 
 
 class Builder(Protocol[X]):
+    @property
+    def arithmetic(self) -> Arithmetic[X]:
+        """A layer may keep this, unlike the builder."""
+        ...
+
     def at(self, module: str) -> "Builder[X]":
         """A builder whose names are relative to `module`."""
         ...
@@ -34,9 +86,25 @@ class Builder(Protocol[X]):
         """Returns (embed the step's tokens and multiply by `scale`, project to logits)."""
         ...
 
+    def embedding(self, name: str, size: int, width: int, scale: float) -> Callable[[], X]:
+        """A further table, in which the step's tokens are looked up."""
+        ...
+
+    def vector(self, tensor: str, *shape: int) -> Vector:
+        """A small tensor, by its whole name."""
+        ...
+
     def norm(self, name: str, spec: NormSpec) -> Norm[X]: ...
 
-    def linear_to(self, outputs: Mapping[str, Channels], *, bias: bool = False) -> Op[X]:
+    def group_norm(self, gains: Vector, size: int, eps: float) -> Op[X]:
+        """An RMS norm of every `size` columns, times a gain for each column. It keeps its input."""
+        ...
+
+    def linear(self, name: str, outputs: int, inputs: int, *, bias: bool = False) -> Op[X]:
+        """A projection that every rank has whole."""
+        ...
+
+    def linear_to(self, outputs: Mapping[Source, Channels], *, bias: bool = False) -> Op[X]:
         """Projects the hidden state by each named matrix, with the results side by side."""
         ...
 
@@ -44,19 +112,39 @@ class Builder(Protocol[X]):
         """Projects back to the hidden state."""
         ...
 
-    def gated_linear(self, gate: str, up: str, spec: MlpSpec) -> Op[X]:
+    def gated_linear(self, gate: Source, up: Source, spec: MlpSpec) -> Op[X]:
         """gate_function(gate(x)) * up(x)."""
         ...
 
     def attention(self, spec: AttentionSpec, q_norm: str, k_norm: str) -> Op[X]:
-        """Takes [q | k | v]: normalises and rotates q and k, caches k and v, attends causally."""
+        """Takes [q | k | v]: normalises and rotates q and k, caches k and v, attends causally.
+
+        With a `kv_source` it takes only q. Sinks are the tensor "sinks".
+        """
         ...
 
-    def experts(self, spec: ExpertsSpec, router: str, gate: str, up: str, down: str) -> Op[X]:
-        """In the last three names, {} stands for an expert's number."""
+    def gated_delta(
+        self, spec: DeltaSpec, convolution: Vector, rates: Vector, step_bias: Vector, gains: Vector
+    ) -> Op[X]:
+        """Takes [q | k | v | z | b | a], where a key head's value heads are neighbours.
+
+        `convolution` is [q | k | v, taps], `gains` [value_dim], and the others by value head.
+        """
         ...
 
-    def stacked_experts(self, spec: ExpertsSpec, router: str, gate_up: str, down: str) -> Op[X]:
+    def router(self, name: str, spec: ExpertsSpec, *, bias: bool = False) -> Op[X]:
+        """Gives a logit for each expert."""
+        ...
+
+    def experts(
+        self, spec: ExpertsSpec, gate: str, up: str, down: str, steering: Steering = UNSTEERED
+    ) -> Mix[X]:
+        """In the names, {} stands for an expert's number."""
+        ...
+
+    def stacked_experts(
+        self, spec: ExpertsSpec, gate_up: str, down: str, steering: Steering = UNSTEERED
+    ) -> Mix[X]:
         """`gate_up` and `down` are whole names of tensors that hold all experts, gates first."""
         ...
 

@@ -9,7 +9,7 @@ from ...cache.spec import CacheSpec, KvLayout
 from .builder import Builder, CausalLM, X
 from .gguf import GgufArchitecture
 from .rope import Rope, only_rope
-from .specs import AttentionSpec, MlpSpec
+from .specs import AttentionSpec, DeltaSpec, ExpertsSpec, MlpSpec
 
 Count = Annotated[int, Meta(gt=0, lt=2**31)]  # the back ends count in 32 bits
 Fields = dict[str, Any]  # as in config.json
@@ -60,6 +60,10 @@ class ModelConfig(SharedFields, frozen=True, kw_only=True, dict=True):
     def attention(self, layer: int) -> AttentionSpec:
         raise NotImplementedError
 
+    def mixer(self, layer: int) -> AttentionSpec | DeltaSpec:
+        """What lets a layer's tokens see earlier ones."""
+        return self.attention(layer)
+
     def mlp(self, layer: int) -> MlpSpec:
         raise NotImplementedError
 
@@ -82,13 +86,32 @@ class ModelConfig(SharedFields, frozen=True, kw_only=True, dict=True):
         return CacheSpec(self.num_key_value_heads, self.head_dim, window)
 
     @cached_property
+    def mixers(self) -> list[AttentionSpec | DeltaSpec]:
+        return [self.mixer(layer) for layer in range(self.num_hidden_layers)]
+
+    @property
     def attentions(self) -> list[AttentionSpec]:
-        return [self.attention(layer) for layer in range(self.num_hidden_layers)]
+        return [spec for spec in self.mixers if isinstance(spec, AttentionSpec)]
+
+    @property
+    def cached_attentions(self) -> list[AttentionSpec]:
+        """One for each of `KvLayout.layers`."""
+        return [spec for spec in self.attentions if spec.kv_source is None]
+
+    @property
+    def recurrences(self) -> list[DeltaSpec]:
+        """One for each of `KvLayout.states`."""
+        return [spec for spec in self.mixers if isinstance(spec, DeltaSpec)]
 
     @cached_property
     def mlps(self) -> list[MlpSpec]:
         return [self.mlp(layer) for layer in range(self.num_hidden_layers)]
 
     @property
+    def shared_experts(self) -> list[MlpSpec]:
+        return [mlp.shared for mlp in self.mlps if isinstance(mlp, ExpertsSpec) and mlp.shared]
+
+    @property
     def kv_layout(self) -> KvLayout:
-        return KvLayout(tuple(attention.cache for attention in self.attentions))
+        caches = tuple(spec.cache for spec in self.cached_attentions)
+        return KvLayout(caches, tuple(spec.state for spec in self.recurrences))

@@ -19,7 +19,7 @@ IGNORED_FIELDS = ("type", "attn_factor", "finetuned", "mrope_section", "mrope_in
 
 
 class Rope(Struct, frozen=True, kw_only=True):
-    """Channel i pairs with channel i + head_dim / 2."""
+    """Of the channels that turn, which are a head's first, one half pairs with the other."""
 
     TYPES: ClassVar = ("default", "linear", "llama3", "yarn", "factors")
 
@@ -42,7 +42,8 @@ class Rope(Struct, frozen=True, kw_only=True):
     factors: tuple[Positive, ...] = ()  # a divisor for each frequency
 
     def frequencies(self, head_dim: int) -> NDArray[np.float32]:
-        """Radians per position, [head_dim / 2]."""
+        """Radians per position, for each pair of channels that turns."""
+        head_dim = int(head_dim * self.partial_rotary_factor)
         speeds = self.rope_theta ** (-np.arange(0, head_dim, 2) / head_dim)
         if self.rope_type == "linear":
             speeds /= self.factor

@@ -6,10 +6,14 @@ Sizes are those of the whole model. Sharding, the memory plan and the back ends 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ...cache.spec import CacheSpec
+from ...cache.spec import CacheSpec, StateSpec
 from .rope import Rope
 
-Gate = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "sigmoid"]
+# How an MLP joins its two projections: function(gate) * up, but for "clamped_swiglu", which is
+# g * sigmoid(SWIGLU_SLOPE * g) * (u + 1) with the gate cut off above at SWIGLU_LIMIT, and u at ±.
+Gate = Literal["silu", "gelu_tanh", "clamped_swiglu"]
+SWIGLU_SLOPE, SWIGLU_LIMIT = 1.702, 7.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,16 +24,58 @@ class NormSpec:
     offset: float = 0.0
 
 
+class QueryGrowth(NamedTuple):
+    """A query is multiplied by 1 + rate * log(1 + position // period)."""
+
+    rate: float
+    period: int
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class AttentionSpec:
     layer: int
     num_heads: int
     cache: CacheSpec  # the KV heads, their size and the window
-    rope: Rope
+    rope: Rope | None
     scale: float  # of the scores
     qk_norm: NormSpec | None = None  # of each head's query and key, before they are rotated
+    v_norm: bool = False  # each head's value is normalised too, with no weight
     qkv_bias: bool = False
     out_bias: bool = False
+    kv_source: int | None = None  # an earlier layer whose KV it reads, having none of its own
+    score_cap: float = 0.0  # if set, a score becomes cap * tanh(score / cap)
+    has_sinks: bool = False  # each head has one more score, a constant, whose value is zero
+    query_growth: QueryGrowth | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DeltaSpec:
+    """A gated delta net, whose value heads each keep a matrix S in place of a cache of KV.
+
+    q, k, v = silu(causal convolution), with q and k scaled to length 1, and q by key_dim ** -0.5
+    S = S * exp(-rate * softplus(a + step_bias))
+    S = S + k ⊗ (v - k S) * sigmoid(b)
+    output = rms_norm(q S) * gate(z)
+    """
+
+    layer: int
+    num_key_heads: int
+    group: int  # value heads for each key head
+    key_dim: int
+    value_dim: int
+    taps: int  # of the convolution
+    eps: float
+    gate: Activation = "silu"
+    # The output has every key head's first value head, then every second one, and so on. GGUF's
+    # output projection wants that, and quantised columns cannot be reordered.
+    tiled: bool = False
+
+    @property
+    def state(self) -> StateSpec:
+        """For each key head: its last [taps - 1, q | k | v] inputs, then [group, key, value]."""
+        values = self.group * self.value_dim
+        recent = (self.taps - 1) * (2 * self.key_dim + values)
+        return StateSpec(self.num_key_heads, recent + self.key_dim * values)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,12 +88,15 @@ class MlpSpec:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ExpertsSpec(MlpSpec):
-    """`count` MLPs, of which a softmax router picks and weighs `top_k` for each token."""
+    """`count` MLPs, of which a router picks and weighs `top_k` for each token."""
 
-    gate: Literal["silu"] = "silu"  # the only one that the kernels for experts have
+    gate: Gate = "silu"
     count: int
     top_k: int
     normalize: bool  # whether the chosen experts' weights are scaled to add up to 1
+    scoring: Literal["softmax", "sigmoid"] = "softmax"  # of the router's logits
+    has_bias: bool = False  # in each expert's three projections
+    shared: MlpSpec | None = None  # one more, which every token takes; the family builds it
 
 
 class QueryHeads(NamedTuple):
@@ -58,5 +107,12 @@ class KvHeads(NamedTuple):
     attention: AttentionSpec
 
 
+class KeyHeads(NamedTuple):
+    """`width` channels for each key head of a gated delta net."""
+
+    delta: DeltaSpec
+    width: int
+
+
 # The inner side of a projection. It gives the width, and where ranks may divide it.
-Channels = QueryHeads | KvHeads | MlpSpec
+Channels = QueryHeads | KvHeads | KeyHeads | MlpSpec

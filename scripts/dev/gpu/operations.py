@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ....engine.backends.common.tensors import ACTIVATIONS
 from ....engine.backends.cuda.attention.heads import FP8, Heads
 from ....engine.backends.cuda.startup.modules import build_modules
 from ....engine.backends.cuda.startup.toolchain import prepare_toolchain
 from ....engine.backends.reference.attention import rms_norm
-from ....engine.backends.reference.backend import GATES
 from ....engine.backends.reference.sampler import ReferenceSampler
 from ....engine.loading.layers import ExpertsShard
+from ....engine.models.common.specs import ExpertsSpec, Gate
 from ....engine.sampling.state import SamplingState
 from ....engine.step import NO_TOKEN, Admission
 from ....ipc.sampling import Sampling
@@ -26,6 +27,7 @@ from .scale import DEVICE, IS_REHEARSAL, scaled
 
 LIMIT = 0.01  # relative; one rounding to bfloat16 is 0.002
 
+GATES: tuple[Gate, ...] = ("silu", "gelu_tanh")
 MODULES = [  # one of each kind that the shapes need
     Heads(32, 8, 128, torch.bfloat16, torch.bfloat16, frozenset({None, 3})),
     Heads(14, 2, 64, torch.bfloat16, torch.bfloat16, frozenset({None})),
@@ -107,7 +109,8 @@ def layer_errors(
         "linear with bias": (layers.linear([ups], biases)(x.to(dtype)), x @ up.T + bias),
         "logits": (unembed(x.to(dtype)), x @ up.T),
     }
-    for name, function in GATES.items():
+    for name in GATES:
+        function = ACTIVATIONS[name]
         gated = layers.gated_linear(gates, ups, name)(x.to(dtype))
         pairs[f"{name} gate"] = gated, function(x @ gate.T) * (x @ up.T)
     return {name: float((a - b).norm() / b.norm()) for name, (a, b) in pairs.items()}
@@ -132,10 +135,11 @@ def experts_error(
     gate, up = noise(2, *shape, scale=hidden**-0.5)
     down = noise(count, hidden, width, scale=width**-0.5)
     gates, ups, downs = (list(tensor.cpu().numpy()) for tensor in (gate, up, down))
-    spec = ExpertsShard(router.cpu().numpy(), gates, ups, downs, top_k, normalize)
-    actual = CudaLayers(device, dtype, rows).experts(spec)(x.to(dtype))
+    spec = ExpertsSpec(width, count=count, top_k=top_k, normalize=normalize)
+    mix = CudaLayers(device, dtype, rows).experts(ExpertsShard(spec, gates, ups, downs))
+    logits = x.to(dtype) @ router.to(dtype).T  # rounded alike, so that both choose alike
+    actual, logits = mix(x.to(dtype), logits), logits.float()
 
-    logits = (x.to(dtype) @ router.to(dtype).T).float()  # rounded alike, so that both choose alike
     ranks = logits.argsort(dim=1, descending=True, stable=True).argsort(1)
     shares = logits.softmax(1) * (ranks < top_k)
     if normalize:

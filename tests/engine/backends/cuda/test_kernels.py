@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from stoker.engine.loading.layers import ExpertsShard
+from stoker.engine.models.common.specs import ExpertsSpec
 from stoker.engine.step import NO_TOKEN, Admission
 from stoker.ipc.sampling import Sampling
 from stoker.scripts.dev.gpu.operations import experts_error, layer_errors, wrong_draws
@@ -45,7 +46,9 @@ def test_fused_weights_are_allocated_once():
     layers, matrix = CudaLayers(CPU, torch.float16, 1), np.ones((64, 64), np.float32)
     with torch.profiler.profile(profile_memory=True) as profile:
         layers.gated_linear(matrix, matrix, "silu")
-        layers.experts(ExpertsShard(matrix[:2], *[[matrix] * 2] * 3, 1, True))
+        layers.experts(
+            ExpertsShard(ExpertsSpec(1, count=2, top_k=1, normalize=True), *[[matrix] * 2] * 3)
+        )
     allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
     assert allocated == 2 * (8 * matrix.size + matrix[:2].size)
 

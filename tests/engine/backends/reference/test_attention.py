@@ -18,7 +18,7 @@ def test_blocks_give_what_torchs_attention_gives(monkeypatch, rows, window):
     expected = functional.scaled_dot_product_attention(
         q.transpose(0, 1), *cache[:, places].transpose(1, 2), seen, scale=0.3, enable_gqa=True
     )
-    actual = attention.causal_attention(q, cache, places, 0.3, window)
+    actual = attention.causal_attention(q, cache, places, 0.3, attention.Softmax(window))
     torch.testing.assert_close(actual, expected.transpose(0, 1))
 
 
@@ -26,7 +26,7 @@ def test_no_temporary_grows_with_the_context():
     def largest(length):
         q, cache, places = torch.ones(256, 2, 8), torch.ones(2, length, 1, 8), torch.arange(length)
         with torch.profiler.profile(profile_memory=True) as profile:
-            attention.causal_attention(q, cache, places, 1.0, None)
+            attention.causal_attention(q, cache, places, 1.0, attention.Softmax())
         return max(event.self_cpu_memory_usage for event in profile.events())
 
     assert largest(20_000) == largest(4096) == 2 * 4 * attention.MOST_SCORES
