@@ -63,6 +63,8 @@ def _ropes(config: ModelConfig) -> str:
 
 def _rope(rope: Rope) -> str:
     text = f"{rope.rope_type} theta={rope.rope_theta:.9g}"
+    if rope.partial_rotary_factor != 1:
+        text += f" partial={rope.partial_rotary_factor:.9g}"
     if rope.rope_type != "default":
         text += f" factor={rope.factor:.9g}"
     if rope.rope_type == "llama3":

@@ -39,6 +39,7 @@ class ModelConfig(SharedFields, frozen=True, kw_only=True, dict=True):
     defaults: ClassVar[Fields] = {}  # of the fields that config.json leaves out
     activation_field: ClassVar[str] = "hidden_act"
     activations: ClassVar[tuple[str, ...]] = ("silu", "swish")  # the names of the one that runs
+    partial_rotary: ClassVar[bool] = False  # whether its rope may leave a head's last channels out
     gguf: ClassVar[type[GgufArchitecture] | None] = None
 
     windows: tuple[int | None, ...] = ()  # one for each layer, or none at all

@@ -21,11 +21,11 @@ IGNORED_FIELDS = ("type", "attn_factor", "finetuned", "mrope_section", "mrope_in
 class Rope(Struct, frozen=True, kw_only=True):
     """Of the channels that turn, which are a head's first, one half pairs with the other."""
 
-    TYPES: ClassVar = ("default", "linear", "llama3", "yarn", "factors")
+    TYPES: ClassVar = ("default", "linear", "llama3", "yarn", "factors", "proportional")
 
     rope_type: str
     rope_theta: Annotated[float, Meta(gt=1, le=1e30)]
-    partial_rotary_factor: float = 1.0
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
     factor: Positive = 1.0
     original_max_position_embeddings: Positive = 8192
     # llama3:
@@ -43,10 +43,15 @@ class Rope(Struct, frozen=True, kw_only=True):
 
     def frequencies(self, head_dim: int) -> NDArray[np.float32]:
         """Radians per position, for each pair of channels that turns."""
-        head_dim = int(head_dim * self.partial_rotary_factor)
+        turning = int(head_dim * self.partial_rotary_factor)
+        if self.rope_type != "proportional":  # which pairs up the whole head, and stops slow pairs
+            head_dim = turning
         speeds = self.rope_theta ** (-np.arange(0, head_dim, 2) / head_dim)
         if self.rope_type == "linear":
             speeds /= self.factor
+        elif self.rope_type == "proportional":
+            speeds /= self.factor
+            speeds[turning // 2 :] = 0
         elif self.rope_type == "factors":
             speeds /= self.factor * np.array(self.factors)
         elif self.rope_type == "llama3":

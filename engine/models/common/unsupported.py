@@ -46,7 +46,8 @@ def unsupported_shape(config: ModelConfig) -> str | None:
     for rope in config.ropes().values():
         if rope.rope_type not in Rope.TYPES:
             return f"{rope.rope_type!r} rope scaling"
-        if rope.partial_rotary_factor != 1:
+        is_partial = rope.partial_rotary_factor != 1 and rope.rope_type != "proportional"
+        if is_partial and not config.partial_rotary:
             return "a rope that turns only part of each head"
         if rope.rope_type == "factors" and 2 * len(rope.factors) != config.head_dim:
             return f"{len(rope.factors)} rope factors for heads of size {config.head_dim}"

@@ -28,6 +28,9 @@ VARIANTS = {
     "several-slabs": {"hidden_size": 552, "intermediate_size": 1100},
     "linear-rope": {"rope_scaling": {"type": "linear", "factor": 4.0}},
     "llama3-rope": {"rope_scaling": LLAMA3},
+    "proportional-rope": {
+        "rope_scaling": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "factor": 2.0}
+    },
     "new-spelling": {"rope_parameters": LLAMA3 | {"rope_theta": 5e5}},
     "qwen3": {"architecture": "qwen3", "head_dim": 128},
 }
