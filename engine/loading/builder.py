@@ -77,6 +77,9 @@ class ShardBuilder(Generic[X]):
     def has(self, tensor: str) -> bool:
         return self.prefix + tensor in self.checkpoint
 
+    def pass_over(self, *tensors: str) -> None:
+        self.read.update(self.prefix + name for name in tensors)
+
     def progress(self, num_layers: int) -> Iterator[int]:
         for layer in range(num_layers):
             yield layer
@@ -201,9 +204,9 @@ class ShardBuilder(Generic[X]):
         self, spec: ExpertsSpec, gate_up: str, down: str, steering: Steering = UNSTEERED
     ) -> Mix[X]:
         hidden, (width, part) = self.config.hidden_size, self._split(spec)
-        both = self._tensor(gate_up, spec.count, 2 * width, hidden)
-        gates, ups = list(both[:, :width][:, part]), list(both[:, width:][:, part])
-        downs = list(self._tensor(down, spec.count, hidden, width)[:, :, part])
+        both = self._matrices(gate_up, spec.count, 2 * width, hidden)
+        gates, ups = [each[:width][part] for each in both], [each[width:][part] for each in both]
+        downs = [each[:, part] for each in self._matrices(down, spec.count, hidden, width)]
         return self._mixture(ExpertsShard(spec, gates, ups, downs, None, steering))
 
     def select_logit_rows(self) -> Op[X]:
@@ -233,6 +236,10 @@ class ShardBuilder(Generic[X]):
     def _matrix(self, whole_name: str, rows: int, depth: int) -> Matrix:
         self.read.add(whole_name)
         return self.checkpoint.matrix(whole_name, rows, depth)
+
+    def _matrices(self, name: str, count: int, rows: int, depth: int) -> list[Matrix]:
+        self.read.add(self.prefix + name)
+        return self.checkpoint.matrices(self.prefix + name, count, rows, depth)
 
     def _gains(self, name: str, width: int, spec: NormSpec) -> Weight:
         stored = self._tensor(f"{name}.weight", width)

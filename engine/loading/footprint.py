@@ -1,7 +1,7 @@
 """How much memory a model's weights take once they are loaded."""
 
 from ..models.common.config import ModelConfig
-from ..models.common.specs import ExpertsSpec, KvHeads, QueryHeads
+from ..models.common.specs import ExpertsSpec, KvHeads, QueryHeads, Table, Unsplit
 from .checkpoints.checkpoint import WeightCount
 from .shard import WHOLE, Shard
 
@@ -17,7 +17,7 @@ def weight_bytes(
 
 
 def num_weights(config: ModelConfig, shard: Shard) -> int:
-    """In a shard's matrices: each has the hidden size as one side, so the other sides add up."""
+    """In a shard's matrices: most have the hidden size as one side, so the other sides add up."""
     sides = len(shard.vocabulary(config.vocab_size)) * (1 if config.tie_word_embeddings else 2)
     for spec in config.attentions:  # queries and the output
         sides += 2 * len(shard.channels(QueryHeads(spec)))
@@ -29,4 +29,12 @@ def num_weights(config: ModelConfig, shard: Shard) -> int:
     for mlp in config.mlps + config.shared_experts:
         one = 3 * len(shard.channels(mlp))
         sides += mlp.count * (one + 1) if isinstance(mlp, ExpertsSpec) else one  # 1: the router
-    return sides * config.hidden_size
+    others = 0
+    for matrix in config.further_weights():
+        if isinstance(matrix, Unsplit):
+            others += matrix.outputs * matrix.inputs
+        elif isinstance(matrix, Table):
+            others += len(shard.vocabulary(matrix.size)) * matrix.width
+        else:
+            sides += len(shard.channels(matrix))
+    return sides * config.hidden_size + others

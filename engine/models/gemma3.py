@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from .common.builder import Builder, CausalLM, X
 from .common.config import Count, Fields
 from .common.gguf import GgufArchitecture
+from .common.multimodal import text_modules
 from .common.rope import Positive, Rope
 from .common.specs import AttentionSpec, MlpSpec, NormSpec
 from .common.windows import Windows
@@ -17,9 +18,6 @@ from .gemma3_ropes import global_rope, local_rope
 from .llama import GGUF_ATTENTION, GGUF_MLP, LlamaConfig, SelfAttention
 from .qwen3 import GGUF_QK_NORMS
 
-# The text model on its own, and in the two spellings of a multimodal checkpoint.
-ROOTS = ("model", "language_model.model", "model.language_model")
-HEADS = ("lm_head", "language_model.lm_head")
 WINDOW_PATTERN = 6  # the last layer of every so many is global
 LAYERS_OF_27B = 62  # the one size whose scores are not scaled by its heads' width
 GGUF_NORMS = {
@@ -81,15 +79,6 @@ class Gemma3Config(LlamaConfig, frozen=True, kw_only=True):
     score_divisor: float
 
     @staticmethod
-    def unwrap(fields: Fields) -> Fields | None:
-        if fields.get("model_type") != "gemma3":
-            return None
-        whole = ("quantization_config", "tie_word_embeddings", "is_causal", "configuration_files")
-        outer = {name: fields[name] for name in whole if fields.get(name) is not None}
-        implied = {"model_type": "gemma3_text", "tie_word_embeddings": True}
-        return dict(fields.get("text_config") or {}) | implied | outer
-
-    @staticmethod
     def read_own(fields: Fields) -> Fields:
         own = convert(fields, Gemma3Fields)
         return {
@@ -111,8 +100,7 @@ class Gemma3Config(LlamaConfig, frozen=True, kw_only=True):
         return MlpSpec(self.intermediate_size, "gelu_tanh")
 
     def model(self, build: Builder[X]) -> CausalLM[X]:
-        root = next((name for name in ROOTS if build.has(f"{name}.norm.weight")), ROOTS[0])
-        lm_head = next((name for name in HEADS if build.has(f"{name}.weight")), HEADS[0])
+        root, lm_head = text_modules(build)
         embed, head = build.embedding_and_head(
             f"{root}.embed_tokens", lm_head, self.hidden_size**0.5
         )

@@ -8,6 +8,7 @@ from msgspec.structs import asdict, replace
 
 from ...ipc.errors import StartupError
 from .common.config import Count, Fields, ModelConfig, SharedFields
+from .common.multimodal import Wrapper
 from .common.rope import Rope
 from .common.unsupported import unsupported_field, unsupported_shape
 from .gemma3 import Gemma3Config
@@ -25,13 +26,19 @@ FAMILIES: dict[str, type[ModelConfig]] = {  # by config.json's model_type
     "qwen3_moe": Qwen3MoeConfig,
     "gemma3_text": Gemma3Config,
 }
+WRAPPERS = {  # multimodal models, of which the text model runs
+    "gemma3": Wrapper("gemma3_text", is_tied=True),
+}
 
 
-def gguf_model_types(families: dict[str, type[ModelConfig]]) -> dict[str, str]:
-    """The one model_type that runs each GGUF architecture, by the architecture's name."""
-    model_types: dict[str, str] = {}
+def gguf_model_types(families: dict[str, type[ModelConfig]]) -> dict[tuple[str, bool], str]:
+    """The one model_type for each GGUF architecture's name, without experts and with them."""
+    model_types: dict[tuple[str, bool], str] = {}
     for name, family in families.items():
-        if family.gguf and (first := model_types.setdefault(family.gguf.name, name)) != name:
+        if not family.gguf:
+            continue
+        key = family.gguf.name, family.gguf.has_experts()
+        if (first := model_types.setdefault(key, name)) != name:
             raise TypeError(
                 f"{first} and {name} both claim the GGUF architecture {family.gguf.name!r}; "
                 "a family that subclasses another sets `gguf` to None or to one with its own name"
@@ -64,7 +71,7 @@ def config_from(fields: Fields, source: str) -> ModelConfig:
         fields = family.defaults | fields
         shared = _shared_fields(fields, family.read_rope(fields))
         config = _with_yarn_context(family(**shared | family.read_own(fields)))
-        problem = unsupported_field(fields, family.activations, family.activation_field)
+        problem = unsupported_field(fields, family)
         problem = problem or unsupported_shape(config)
     except (ValueError, TypeError, ArithmeticError, RecursionError, msgspec.MsgspecError) as error:
         raise StartupError(f"cannot read {source}: {error}") from None
@@ -75,7 +82,8 @@ def config_from(fields: Fields, source: str) -> ModelConfig:
 
 def text_part(fields: Fields) -> Fields:
     """The fields of the text model, which a multimodal one nests in its own."""
-    return next(filter(None, (family.unwrap(fields) for family in FAMILIES.values())), fields)
+    wrapper = WRAPPERS.get(str(fields.get("model_type")))
+    return wrapper.text_fields(fields) if wrapper else fields
 
 
 def _shared_fields(fields: Fields, rope: Rope) -> Fields:

@@ -36,6 +36,10 @@ class Checkpoint(Protocol):
         """Like `tensor`, but left quantised if it is stored so."""
         return self.tensor(name, rows, depth)
 
+    def matrices(self, name: str, count: int, rows: int, depth: int) -> list[Matrix]:
+        """Like `matrix`, for a tensor that stacks several."""
+        return list(self.tensor(name, count, rows, depth))
+
     def digest(self) -> str:
         """A hash of every tensor's bytes, the same however they are spread over files."""
         ...

@@ -1,6 +1,7 @@
 """The weights of --dummy-weight, which need no file."""
 
 import zlib
+from math import prod
 
 import numpy as np
 from ml_dtypes import bfloat16
@@ -24,7 +25,7 @@ class RandomWeights(Checkpoint):
         # These scales keep activations near 1 through any depth, as a trained model's are.
         mean, deviation = (1.0, 0.1) if "norm" in name else (0.0, shape[-1] ** -0.5)
         # Rows are overlapping windows on one random run: billions of draws would take minutes.
-        rows = shape[0] if len(shape) == 2 else 1
+        rows = prod(shape[:-1])
         generator = np.random.default_rng(zlib.crc32(name.encode()))
         run = generator.normal(mean, deviation, (rows - 1) * self.ROW_SHIFT + shape[-1])
         windows = np.lib.stride_tricks.sliding_window_view(run.astype(bfloat16), shape[-1])

@@ -76,6 +76,10 @@ class Builder(Protocol[X]):
 
     def has(self, tensor: str) -> bool: ...
 
+    def pass_over(self, *tensors: str) -> None:
+        """These may be stored, though the model does not use them."""
+        ...
+
     def progress(self, num_layers: int) -> Iterator[int]:
         """Counts through the layers, and reports each as loaded."""
         ...

@@ -9,7 +9,7 @@ from ...cache.spec import CacheSpec, KvLayout
 from .builder import Builder, CausalLM, X
 from .gguf import GgufArchitecture
 from .rope import Rope, only_rope
-from .specs import AttentionSpec, DeltaSpec, ExpertsSpec, MlpSpec
+from .specs import AttentionSpec, Channels, DeltaSpec, ExpertsSpec, MlpSpec, Table, Unsplit
 
 Count = Annotated[int, Meta(gt=0, lt=2**31)]  # the back ends count in 32 bits
 Fields = dict[str, Any]  # as in config.json
@@ -40,14 +40,11 @@ class ModelConfig(SharedFields, frozen=True, kw_only=True, dict=True):
     activation_field: ClassVar[str] = "hidden_act"
     activations: ClassVar[tuple[str, ...]] = ("silu", "swish")  # the names of the one that runs
     partial_rotary: ClassVar[bool] = False  # whether its rope may leave a head's last channels out
+    # Fields that other families refuse, and that this one computes or knows to have no effect.
+    understood: ClassVar[tuple[str, ...]] = ()
     gguf: ClassVar[type[GgufArchitecture] | None] = None
 
     windows: tuple[int | None, ...] = ()  # one for each layer, or none at all
-
-    @staticmethod
-    def unwrap(fields: Fields) -> Fields | None:
-        """The text model's fields, if `fields` are of a multimodal model around this family."""
-        return None
 
     @staticmethod
     def read_rope(fields: Fields) -> Rope:
@@ -70,6 +67,10 @@ class ModelConfig(SharedFields, frozen=True, kw_only=True, dict=True):
 
     def model(self, build: Builder[X]) -> CausalLM[X]:
         raise NotImplementedError
+
+    def further_weights(self) -> list[Channels | Unsplit | Table]:
+        """For the memory plan: the matrices beyond the mixers, the MLPs and the vocabulary's."""
+        return []
 
     def ropes(self) -> dict[str, Rope]:
         """All that the layers use, by their labels in the fingerprint."""

@@ -114,5 +114,19 @@ class KeyHeads(NamedTuple):
     width: int
 
 
+class Unsplit(NamedTuple):
+    """A matrix that every rank has whole."""
+
+    outputs: int
+    inputs: int
+
+
+class Table(NamedTuple):
+    """An embedding, whose rows the ranks divide."""
+
+    size: int
+    width: int
+
+
 # The inner side of a projection. It gives the width, and where ranks may divide it.
 Channels = QueryHeads | KvHeads | KeyHeads | MlpSpec

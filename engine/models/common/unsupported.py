@@ -25,16 +25,17 @@ _ALTERATION = re.compile(
 _UNDERSTOOD = ("rope_scaling", "scale_attn_weights")  # the second is what every family does
 
 
-def unsupported_field(fields: Fields, activations: tuple[str, ...], name: str) -> str | None:
-    """The field called `name` must hold one of `activations`."""
+def unsupported_field(fields: Fields, family: type[ModelConfig]) -> str | None:
     if quantization := fields.get("quantization_config"):
         method = dict(quantization).get("quant_method")
         return f"{method!r} quantisation" if method else "quantisation (quantization_config)"
-    if fields.get(name) not in (None, *activations):
+    if fields.get(name := family.activation_field) not in (None, *family.activations):
         return f"the activation {fields[name]!r}"
     if not fields.get("is_causal", True):
         return "attention that is not causal (is_causal)"
     for field, value in fields.items():
+        if field in family.understood:
+            continue
         if value and field in REFUSED:
             return REFUSED[field]
         if _alters_the_maths(field, value):

@@ -12,7 +12,7 @@ from .....ipc.errors import StartupError
 from ...formats.gguf_blocks import GgufBlocks
 from ...formats.matrix import Matrix, Weight, dense
 from ..checkpoint import DTYPES, Checkpoint, WeightCount, digest_of
-from .config import read_architecture
+from .config import read_architecture, used_tensors
 from .file import GgufFile
 from .header import GgufTensor
 
@@ -25,7 +25,8 @@ class GgufCheckpoint(Checkpoint):
         self._file = file
         self._architecture = read_architecture(file)
         self.quantized: dict[str, WeightCount] = {}
-        for kind, shape, data in file.tensors.values():
+        for name in used_tensors(file, self._architecture):
+            kind, shape, data = file.tensors[name]
             if kind.name not in DTYPES:
                 weights, size = self.quantized.get(kind.name, (0, 0))
                 self.quantized[kind.name] = WeightCount(weights + prod(shape), size + len(data))
@@ -44,6 +45,10 @@ class GgufCheckpoint(Checkpoint):
     def matrix(self, name: str, rows: int, depth: int) -> Matrix:
         return self._rows(name, (rows, depth))
 
+    def matrices(self, name: str, count: int, rows: int, depth: int) -> list[Matrix]:
+        stack = self._rows(name, (count, rows, depth))
+        return [stack[start : start + rows] for start in range(0, count * rows, rows)]
+
     def digest(self) -> str:
         def describe(name: str) -> str:
             kind, shape, data = self._file.tensors[name]
@@ -55,13 +60,13 @@ class GgufCheckpoint(Checkpoint):
 
     def _stored_name(self, name: str) -> tuple[str, int | None]:
         """Also the expert's number, if it is an expert's: a layer's experts share one tensor."""
-        module, _, suffix = name.rpartition(".")
-        if not (match := _IN_LAYER.fullmatch(module)):
-            return f"{self._architecture.outer_names.get(module, module)}.{suffix}", None
+        names = self._architecture
+        if not (match := _IN_LAYER.fullmatch(name)):
+            return _renamed(name, names.outer_names), None
         layer, inner = match.groups()
-        expert = _EXPERT.search(inner)
-        stored = self._architecture.layer_names.get(_EXPERT.sub("{}", inner), inner)
-        return f"blk.{layer}.{stored}.{suffix}", int(expert[0]) if expert else None
+        expert, inner = _EXPERT.search(inner), _EXPERT.sub("{}", inner)
+        stored = names.tensor_names.get(inner) or _renamed(inner, names.layer_names)
+        return f"blk.{layer}.{stored}", int(expert[0]) if expert else None
 
     def _rows(self, name: str, shape: tuple[int, ...]) -> Matrix:
         stored, expert = self._stored_name(name)
@@ -74,12 +79,19 @@ class GgufCheckpoint(Checkpoint):
                 f"{shape}{'' if expert is None else f' for expert {expert}'}"
             )
         rows = _view(tensor)
+        if expert is not None and len(shape) == 1:  # a bias
+            return dense(rows[expert : expert + 1]).reshape(shape)
         if expert is not None:
             return rows[expert * shape[0] : (expert + 1) * shape[0]]
         if len(shape) == 1:
             rows = dense(rows)[0]
         order = self._architecture.row_order(name, len(rows))
         return rows if order is None else rows[order]
+
+
+def _renamed(tensor: str, modules: dict[str, str]) -> str:
+    module, dot, suffix = tensor.rpartition(".")
+    return modules.get(module, module) + dot + suffix
 
 
 def _view(tensor: GgufTensor) -> Matrix:
