@@ -8,6 +8,7 @@ from .replies import Markup, ReplyRules
 from .sampling import Grammar
 
 CHARACTERS_A_TEXT = 16  # what starting on a text costs, however short it is
+MAX_BREAKPOINTS = 4  # the last ones are looked for, since a template may reorder messages
 
 
 class Tool(Struct, frozen=True):
@@ -42,6 +43,7 @@ class Chat(Struct, kw_only=True):
     # The client's own template variables stay JSON, which has no limit on the size of a number.
     variables: bytes = b"{}"
     breakpoints: list[tuple[int, int]] = []  # a message's index, and an offset in its content
+    hints: list[tuple[int, int]] = []  # every breakpoint that the client set, as a boundary
     is_prefix: bool = False  # encode just what every conversation that continues it begins with
 
 
@@ -70,6 +72,7 @@ class PreparePrompt(_Job):
     namespace: str = ""  # as in `CacheOptions`
     rules: ReplyRules | None = None  # None: no reply will be made
     only_counts: bool = False  # so a chat is wanted even if it does not fit the context
+    finds_boundaries: bool = False
 
 
 class Tokenized(Struct, tag=True):
@@ -78,6 +81,7 @@ class Tokenized(Struct, tag=True):
     breakpoint: int | None = None  # the number of tokens ahead of a chat's furthest one
     markup: Markup | None = None
     grammar: Grammar | None = None
+    boundaries: tuple[int, ...] = ()  # of a chat; see `CacheOptions`
 
 
 class TooLong(Struct, tag=True):

@@ -13,8 +13,9 @@ class Cancelled(BaseException):
 class Errand:
     """One job's tie to its client. Any thread may cancel it."""
 
-    def __init__(self, tenant: str = "") -> None:
+    def __init__(self, tenant: str = "", can_start_over: bool = False) -> None:
         self.tenant = tenant
+        self.can_start_over = can_start_over  # with more time, if its template runs out of it
         self._is_cancelled = False
         self._interrupt: Callable[[], object] | None = None
         self._lock = threading.Lock()

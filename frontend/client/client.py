@@ -128,7 +128,8 @@ class EngineClient:
     ) -> AsyncIterator[Generation]:
         """Entering refuses the request or starts it. Leaving stops whatever is still running."""
         check_tool_choice(request)
-        encoded = await self._encode(request.prompts, request.caller, request.rules)
+        is_stored = request.caching.max_stored_tokens != 0
+        encoded = await self._encode(request.prompts, request.caller, request.rules, is_stored)
         if request.options.text_bias:
             await self._bias_texts(request.options, request.caller.tenant)
         if len(encoded.prompts) * request.options.n > MAX_UNPACED_SEQUENCES:
@@ -191,12 +192,17 @@ class EngineClient:
             loop.remove_reader(self._inbox.fileno())
 
     async def _encode(
-        self, prompts: Prompts, caller: Caller, rules: ReplyRules | None = None
+        self,
+        prompts: Prompts,
+        caller: Caller,
+        rules: ReplyRules | None = None,
+        wants_boundaries: bool = False,
     ) -> Tokenized:
         if isinstance(prompts, Chat):
             check_tools(prompts.tools)
-        context_length = self.model().engine.context_length
-        return await self._tokenizers.encode(prompts, caller, context_length, rules)
+        engine = self.model().engine
+        finds = wants_boundaries and engine.needs_snapshots
+        return await self._tokenizers.encode(prompts, caller, engine.context_length, rules, finds)
 
     async def _bias_texts(self, options: Options, tenant: str) -> None:
         texts: list[list[str | int]] = [[text] for text in options.text_bias]

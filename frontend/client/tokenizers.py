@@ -93,10 +93,17 @@ class Tokenizers(PendingAnswers[Answer | None]):
             tokenizer.send(self._system_prompt)
 
     async def encode(
-        self, prompts: Prompts, caller: Caller, context_length: int, rules: ReplyRules | None
+        self,
+        prompts: Prompts,
+        caller: Caller,
+        context_length: int,
+        rules: ReplyRules | None,
+        finds_boundaries: bool = False,
     ) -> Tokenized:
         if isinstance(prompts, Chat):
-            return await self._tokenize(prompts, caller, context_length, rules)
+            return await self._tokenize(
+                prompts, caller, context_length, rules, finds_boundaries=finds_boundaries
+            )
         texts = {index: each for index, each in enumerate(prompts) if isinstance(each, str)}
         answer, encoded = Tokenized(0, []), dict[int, list[int]]()
         if texts or (rules and rules.output_format):
@@ -137,10 +144,17 @@ class Tokenizers(PendingAnswers[Answer | None]):
         context_length: int,
         rules: ReplyRules | None = None,
         only_counts: bool = False,
+        finds_boundaries: bool = False,
     ) -> Tokenized:
-        id, namespace = next(self._ids), caller.namespace
         message = PreparePrompt(
-            id, prompts, context_length, namespace, rules, only_counts, tenant=caller.tenant
+            next(self._ids),
+            prompts,
+            context_length,
+            caller.namespace,
+            rules,
+            only_counts,
+            finds_boundaries,
+            tenant=caller.tenant,
         )
         field = prompt_field(message.prompts)
         answer = await self._ask(field, message, num_characters(message))

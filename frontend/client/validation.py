@@ -58,7 +58,7 @@ def make_sequences(
         raise ApiError.invalid("n", problem)
     sampling = _make_sampling(request, model)
     stop = (options.stop,) if isinstance(options.stop, str) else options.stop
-    cache = _make_cache_options(request, encoded.breakpoint, model.engine)
+    cache = _make_cache_options(request, encoded, model.engine)
     has_format = _has_format(request)
     if not options.ignore_eos and not has_format:  # a format says itself where a reply ends
         stop += model.defaults.stop
@@ -90,13 +90,14 @@ def make_sequences(
     return sequences
 
 
-def _make_cache_options(request: Request, marked: int | None, engine: EngineInfo) -> CacheOptions:
+def _make_cache_options(request: Request, encoded: Tokenized, engine: EngineInfo) -> CacheOptions:
     caching = request.caching
-    limit = (marked or 0) if caching.to_breakpoint else caching.max_stored_tokens
+    limit = (encoded.breakpoint or 0) if caching.to_breakpoint else caching.max_stored_tokens
     return CacheOptions(
         namespace=request.caller.namespace,
         read=caching.read,
         max_stored_tokens=None if limit is None else min(limit, engine.context_length),
+        boundaries=tuple(each for each in encoded.boundaries if limit is None or each <= limit),
     )
 
 

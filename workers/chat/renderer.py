@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import json
 from msgspec.structs import replace
 
-from ...ipc.prompts import Chat, Message
+from ...ipc.prompts import MAX_BREAKPOINTS, Chat, Message
 from ...ipc.replies import ReasoningStart
 from ...ipc.settings import ReasoningParser, ToolCallParser
 from ..parsers.reply_format import ReplyFormat
@@ -18,8 +18,6 @@ from .markup import find_deleted_words, find_markup
 from .sandbox import OutOfTime, time_limit
 from .template import ChatTemplate
 from .tool_use import PROBE_TOOL, ToolAdapter
-
-MAX_BREAKPOINTS = 4  # the last ones are looked for, since a template may reorder messages
 
 # How a later message may begin. Whitespace goes through the template, which may trim it.
 OPENINGS = ("a", "Z", " a", "  a", "\na", "\n\na", "\ta", "\r\na")
@@ -84,17 +82,19 @@ class ChatRenderer:
 
     def text_to_breakpoint(self, chat: Chat, rendered: str) -> str:
         """The start of the rendered chat, up to its furthest breakpoint."""
-        mark, lengths = new_mark(), []
-        for index, offset in chat.breakpoints[-MAX_BREAKPOINTS:]:
-            messages, content = list(chat.messages), chat.messages[index]["content"]
-            messages[index] = messages[index].copy()
-            messages[index]["content"] = content[:offset] + mark + content[offset:]
-            head, found, _ = self.render(replace(chat, messages=messages)).partition(mark)
-            if found:  # `head` may end in whitespace that is trimmed when no mark follows it
-                lengths.append(common_length(head, rendered))
-        if not lengths:
+        last = chat.breakpoints[-MAX_BREAKPOINTS:]
+        places = [self.find_place(chat, rendered, index, offset) for index, offset in last]
+        if not (lengths := [length for length in places if length is not None]):
             raise ValueError("the chat template drops the text that has a prompt_cache_breakpoint")
         return rendered[: max(lengths)]
+
+    def find_place(self, chat: Chat, rendered: str, index: int, offset: int) -> int | None:
+        """Where an offset in a message's content is rendered. None if the template drops it."""
+        mark, messages, content = new_mark(), list(chat.messages), chat.messages[index]["content"]
+        messages[index] = messages[index] | {"content": content[:offset] + mark + content[offset:]}
+        head, found, _ = self.render(replace(chat, messages=messages)).partition(mark)
+        # `head` may end in whitespace that is trimmed when no mark follows it.
+        return common_length(head, rendered) if found else None
 
     def encode_prefix(self, chat: Chat, namespace: str | None) -> list[int]:
         """The tokens that every conversation which continues the chat begins with."""

@@ -32,7 +32,7 @@ QUICK_SECONDS_A_CHARACTER = 1e-6
 class _Entry:
     job: Job
     errand: Errand
-    template_seconds: float | None  # None: all that a template may take
+    quick_seconds: float  # for its template, until it starts over
     future: Future[None] | None = None  # of its place in a pool
 
 
@@ -52,7 +52,7 @@ class JobQueue:
     def add(self, job: Job, size: int, pool: PoolName | None) -> None:
         """Takes a job of `size` characters. Without a pool, it waits for `do_quick_job`."""
         seconds = QUICK_SECONDS + QUICK_SECONDS_A_CHARACTER * size
-        entry = self._open[job.id] = _Entry(job, Errand(job.tenant), seconds)
+        entry = self._open[job.id] = _Entry(job, Errand(job.tenant, can_start_over=True), seconds)
         if pool is None:
             self._quick.add(job.tenant, job.id)
         else:
@@ -76,16 +76,17 @@ class JobQueue:
         entry.future = self._pools[pool].submit(entry.job.tenant, lambda: self._try(entry))
 
     def _try(self, entry: _Entry) -> None:
-        job = entry.job
+        job, errand = entry.job, entry.errand
+        seconds = entry.quick_seconds if errand.can_start_over else None
         answer: Answer
         try:
-            with entry.errand.running(), time_limit(entry.template_seconds):
+            with errand.running(), time_limit(seconds):
                 answer = self._answer(job)
         except Cancelled:
             return
         except OutOfTime as error:
-            if entry.template_seconds is not None:
-                entry.template_seconds = None
+            if errand.can_start_over:
+                errand.can_start_over = False
                 self._submit(entry, "slow template")
                 return
             answer = PromptRefused(job.id, str(error))

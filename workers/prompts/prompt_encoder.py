@@ -7,6 +7,7 @@ from ..chat.sandbox import OutOfTime
 from ..chat.template import ChatTemplate
 from ..grammar.build import GrammarError
 from ..tokens.encoder import TAIL_CHARACTERS, Encoder
+from .boundaries import BoundaryFinder
 from .converter import NO_TEMPLATE
 from .reply_plan import plan_reply
 
@@ -92,6 +93,9 @@ class PromptEncoder:
         if chat.breakpoints:
             head = self.renderer.text_to_breakpoint(chat, text)
             answer.breakpoint = self._encoder.count_within(head, ids, request.namespace)
+        if request.finds_boundaries:
+            parts = self._encoder, self.renderer, chat, text, ids, request.namespace
+            answer.boundaries = BoundaryFinder(*parts).find()
         if request.rules:
             format = self.renderer.reply_format(chat)
             reasoning = self.renderer.reasoning_start(chat, text)

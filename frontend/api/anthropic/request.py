@@ -127,7 +127,8 @@ def parse_conversation(fields: Json) -> Chat:
         thinking=body.thinking is not None and body.thinking.type != "disabled",
         reasoning_effort=body.output_config.effort if body.output_config else None,
         continue_final_message=messages[-1]["role"] == "assistant",
-        breakpoints=turns.breakpoints(),
+        breakpoints=turns.breakpoints()[-1:],
+        hints=turns.breakpoints(),
     )
 
 

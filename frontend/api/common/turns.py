@@ -1,6 +1,6 @@
 """Gathers the blocks of Anthropic's and the Responses API's histories into chat messages."""
 
-from ....ipc.prompts import Message, ToolCall
+from ....ipc.prompts import MAX_BREAKPOINTS, Message, ToolCall
 
 PARAGRAPH = "\n\n"
 
@@ -12,7 +12,7 @@ class Turns:
         self._messages: list[Message] = []
         self._texts: list[list[str]] = []  # each message's content, in pieces
         self._reasoning: dict[int, list[str]] = {}  # likewise, by message
-        self._mark: tuple[int, int] | None = None  # a message, and how many of its pieces
+        self._marks: list[tuple[int, int]] = []  # a message, and how many of its pieces
         self._marks_next = False
 
     def add_text(self, role: str, text: str, separator: str = PARAGRAPH) -> None:
@@ -35,13 +35,13 @@ class Turns:
         self._begin(Message(role="tool", content="", tool_call_id=call_id))
 
     def mark(self) -> None:
-        """Sets the breakpoint after all that was added.
+        """Sets a breakpoint after all that was added.
 
         Only the template knows where tools and calls end, so one that follows them moves on to
         the start of the next text that is neither theirs nor the system's.
         """
         if self._messages and self._messages[-1]["role"] != "assistant":
-            self._mark = len(self._messages) - 1, len(self._texts[-1])
+            self._mark_end()
         else:
             self._marks_next = True
 
@@ -52,13 +52,16 @@ class Turns:
         return [{**message, "content": "".join(texts)} for message, texts in pairs]
 
     def breakpoints(self) -> list[tuple[int, int]]:
-        """The furthest breakpoint, if there is one, in the form of `Chat.breakpoints`."""
+        """The last few breakpoints, in the form of `Chat.breakpoints`."""
         if self._marks_next and self._texts:
-            self._mark = len(self._texts) - 1, len(self._texts[-1])
-        if self._mark is None:
-            return []
-        index, count = self._mark
-        return [(index, sum(map(len, self._texts[index][:count])))]
+            self._mark_end()
+        last = self._marks[-MAX_BREAKPOINTS:]
+        return [(index, sum(map(len, self._texts[index][:count]))) for index, count in last]
+
+    def _mark_end(self) -> None:
+        end = len(self._texts) - 1, len(self._texts[-1])
+        if self._marks[-1:] != [end]:
+            self._marks.append(end)
 
     def _turn_to(self, role: str) -> Message:
         if not self._messages or self._messages[-1]["role"] != role:

@@ -83,13 +83,15 @@ def parse_conversation(fields: Json) -> Chat:
         if name in body.chat_template_kwargs:
             raise ApiError.invalid("chat_template_kwargs", f"'{name}' is a field of the request")
     messages = list(enumerate(body.messages))
+    breakpoints = [(i, offset) for i, each in messages for offset in _breakpoints(each)]
     return Chat(
         messages=[_for_template(each, f"messages[{i}]") for i, each in messages],
         tools=parse_tools(fields),
         thinking=None if body.reasoning_effort is None else body.reasoning_effort != "none",
         reasoning_effort=body.reasoning_effort,
         variables=json.encode(body.chat_template_kwargs),
-        breakpoints=[(i, offset) for i, each in messages for offset in _breakpoints(each)],
+        breakpoints=breakpoints,
+        hints=breakpoints,
     )
 
 

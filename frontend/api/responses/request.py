@@ -90,7 +90,8 @@ def _chat(fields: Json, effort: ReasoningEffort | None) -> Chat:
         tools=convert(fields, Tools).flatten(),
         thinking=None if effort is None else effort != "none",
         reasoning_effort=effort,
-        breakpoints=turns.breakpoints(),
+        breakpoints=turns.breakpoints()[-1:],
+        hints=turns.breakpoints(),
     )
 
 
