@@ -16,7 +16,10 @@ from .llama import LlamaConfig
 from .mistral import MistralConfig
 from .qwen2 import Qwen2Config
 from .qwen3 import Qwen3Config
+from .qwen3_5 import Qwen35Config
+from .qwen3_5_moe import Qwen35MoeConfig
 from .qwen3_moe import Qwen3MoeConfig
+from .qwen3_next import Qwen3NextConfig
 
 FAMILIES: dict[str, type[ModelConfig]] = {  # by config.json's model_type
     "llama": LlamaConfig,
@@ -24,9 +27,14 @@ FAMILIES: dict[str, type[ModelConfig]] = {  # by config.json's model_type
     "qwen2": Qwen2Config,
     "qwen3": Qwen3Config,
     "qwen3_moe": Qwen3MoeConfig,
+    "qwen3_next": Qwen3NextConfig,
+    "qwen3_5_text": Qwen35Config,
+    "qwen3_5_moe_text": Qwen35MoeConfig,
     "gemma3_text": Gemma3Config,
 }
 WRAPPERS = {  # multimodal models, of which the text model runs
+    "qwen3_5": Wrapper("qwen3_5_text"),
+    "qwen3_5_moe": Wrapper("qwen3_5_moe_text"),
     "gemma3": Wrapper("gemma3_text", is_tied=True),
 }
 

@@ -6,6 +6,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from tests.support import qwen_checkpoints as qwen
+
 DEFAULTS = {
     "vocab_size": 515,
     "hidden_size": 160,
@@ -22,6 +24,7 @@ DEFAULTS = {
     "torch_dtype": "bfloat16",
 }
 FAMILIES = {  # windows are no whole number of pages
+    **qwen.FAMILIES,
     "mistral": {"sliding_window": 75},
     "qwen3_moe": {
         "num_experts": 6,
@@ -54,6 +57,8 @@ def write_checkpoint(folder, architecture="llama", **config_overrides):
     for name, shape in _shapes(config).items():
         noise = torch.randn(shape, generator=generator)
         weight = gain + 0.2 * noise if "norm" in name else 1.5 * noise / shape[-1] ** 0.5
+        if architecture in qwen.FAMILIES:
+            weight = qwen.values(name, noise)
         weights[name] = weight.to(getattr(torch, config["torch_dtype"]))
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     return folder
@@ -75,6 +80,8 @@ def _shapes(config):
 
 def _block(config, layer):
     family, hidden, dim = config["model_type"], config["hidden_size"], config["head_dim"]
+    if family in qwen.FAMILIES:
+        return qwen.block(config, layer)
     q, kv = config["num_attention_heads"] * dim, config["num_key_value_heads"] * dim
     norms = ["input", "post_attention"]
     if family == "gemma3_text":

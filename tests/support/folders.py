@@ -9,6 +9,7 @@ from tests.support.checkpoints import write_checkpoint
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "head_dim": 16}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
+SIZES |= {"num_hidden_layers": 2, "full_attention_interval": 2}
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 

@@ -38,8 +38,8 @@ def test_more_ranks_than_heads_are_refused():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_count_of_weights_is_that_of_the_checkpoints_matrices(tmp_path, family):
     config = read_config(write_checkpoint(tmp_path, family, mlp_only_layers=[0]))
-    tensors = load_file(tmp_path / "model.safetensors").values()
-    expected = sum(tensor.numel() for tensor in tensors if tensor.dim() == 2)
+    tensors = load_file(tmp_path / "model.safetensors").items()
+    expected = sum(each.numel() for name, each in tensors if each.dim() > 1 and "conv" not in name)
     assert num_weights(config, shard_of(config, 0, 1)) == expected
 
 

@@ -84,6 +84,9 @@ def vary_rope(rng, folder):
 
 def vary_windows(rng, folder):
     family = folder.config["model_type"]
+    if "linear_num_key_heads" in folder.config:
+        folder.stating(layer_types=rng.choice([None, ["linear_attention", "full_attention"]]))
+        return
     has_window = family == "gemma3_text" or rng.random() < 0.7
     folder.stating(sliding_window=9 if has_window or "qwen" in family else None)
     folder.stating(use_sliding_window=has_window, max_window_layers=rng.randrange(3))
@@ -105,8 +108,9 @@ def vary_head(rng, folder):
 def vary_leftovers(rng, folder):
     if folder.config["model_type"] in ("mistral", "qwen2"):
         folder.stating(attention_bias=rng.random() < 0.5, mlp_bias=rng.random() < 0.5)
+    sizes = {name: size for name, size in folder.config.items() if name.endswith("_size")}
     for notes in rng.sample(NOTES, 4):
-        folder.stating(**notes)
+        folder.stating(**notes | sizes)
     folder.weights["model.layers.1.mlp.down_proj.bias"] = torch.zeros(32)
     folder.storing("model.layers.0.self_attn.rotary_emb.inv_freq", 8)
     folder.storing(rng.choice(["v_head.summary.weight", "model.layers.2.eh_proj.weight"]), 1, 32)
@@ -182,6 +186,7 @@ BYSTANDERS = re.compile(
     "|dtype|return_dict|use_cache|id2label|label2id|num_labels|problem_type|name_or_path"
     "|chunk_size_feed_forward|gradient_checkpointing|pretraining_tp|fusion_config"
     "|default_theta|default_rope_type|ignore_keys_at_rope_validation|is_heterogeneous"
+    "|number_of_conv_states"
     "|vision_.*|decoder|generator|text_config"  # asked of any config, in case it has such parts
     "|transformers_weights"  # which names the files: see hub/files.py
 )

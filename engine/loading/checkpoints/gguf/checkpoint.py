@@ -73,7 +73,11 @@ class GgufCheckpoint(Checkpoint):
         if (tensor := self._file.tensors.get(stored)) is None:
             raise StartupError(f"{self._file.path} lacks {stored}")
         found = tensor.shape
-        if found != shape if expert is None else found[1:] != shape or expert >= found[0]:
+        if expert is None:
+            fits = _squeezed(found) == _squeezed(shape)
+        else:
+            fits = found[1:] == shape and expert < found[0]
+        if not fits:
             raise StartupError(
                 f"{stored} in {self._file.path} has the shape {found}, but the metadata implies "
                 f"{shape}{'' if expert is None else f' for expert {expert}'}"
@@ -87,6 +91,11 @@ class GgufCheckpoint(Checkpoint):
             rows = dense(rows)[0]
         order = self._architecture.row_order(name, len(rows))
         return rows if order is None else rows[order]
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    """The converter drops some dimensions of size 1."""
+    return [size for size in shape[:-1] if size != 1] + [shape[-1]]
 
 
 def _renamed(tensor: str, modules: dict[str, str]) -> str:
