@@ -15,9 +15,9 @@ add_compile_options(-ffp-contract=off -Wall -Wno-psabi)
 
 set(src engine/backends/cpu/csrc)
 nanobind_add_module(_native NOMINSIZE
-  ${src}/dispatch.cpp ${src}/experts.cpp ${src}/kv_pool.cpp ${src}/memory.cpp ${src}/module.cpp
-  ${src}/pool.cpp ${src}/program.cpp ${src}/step.cpp ${src}/quantized/gguf_types.cpp
-  ${src}/quantized/pack.cpp ${src}/isa/portable.cpp)
+  ${src}/cohorts.cpp ${src}/dispatch.cpp ${src}/experts.cpp ${src}/kv_cache.cpp ${src}/memory.cpp
+  ${src}/module.cpp ${src}/pool.cpp ${src}/program.cpp ${src}/storage.cpp
+  ${src}/quantized/gguf_types.cpp ${src}/quantized/pack.cpp ${src}/isa/portable.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

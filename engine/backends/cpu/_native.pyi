@@ -14,6 +14,14 @@ def instruction_sets() -> list[str]:
 class Gate(Enum):
     silu = ...
     gelu_tanh = ...
+    clamped_swiglu = ...
+
+class Function(Enum):
+    identity = ...
+    silu = ...
+    gelu_tanh = ...
+    sigmoid = ...
+    tanh = ...
 
 class Role(Enum):
     plain = ...
@@ -35,28 +43,83 @@ class Rows:
     def padded(self) -> NDArray[np.float32]:
         """A view of what it holds now, with each row's padding."""
 
-class Program:
+class Expert:
+    def __init__(self, gate_up: list[Matrix], down: list[Matrix], /) -> None: ...
+
+class Mixture:
     def __init__(
         self,
-        instruction_set: str,
-        threads: int,
-        layers: int,
-        heads: int,
-        kv_heads: int,
-        dim: int,
-        kv_of_bytes: bool,
+        experts: list[Expert],
+        width: int,
+        top_k: int,
+        normalize: bool,
+        is_sigmoid: bool,
+        choice_bias: list[float],
+        scales: list[float],
         /,
     ) -> None: ...
+
+class DeltaLayer:
+    def __init__(
+        self,
+        key_heads: int,
+        group: int,
+        key_dim: int,
+        value_dim: int,
+        taps: int,
+        eps: float,
+        gate: Function,
+        tiled: bool,
+        convolution: list[float],
+        rates: list[float],
+        step_bias: list[float],
+        gains: list[float],
+        /,
+    ) -> None:
+        """`convolution` is [key heads, taps, q | k | v]."""
+
+class AttentionLayer:
+    """At first it is plain attention over the whole context."""
+
+    window: int
+    q_norm: list[float]
+    k_norm: list[float]
+    v_norm: list[float]
+    sinks: list[float]
+    eps: float
+    score_cap: float
+    growth_rate: float
+    growth_period: int
+    stores: bool
+
+    def __init__(self, heads: int, scale: float, /) -> None: ...
+
+class Storage:
+    """The pool and the slots' states. All layers are added before it is allocated."""
+
+    def add_cache(self, table: int, kv_heads: int, head_dim: int, /) -> None: ...
+    def add_state(self, values: int, /) -> None: ...
     @property
-    def kv_head_bytes(self) -> int:
-        """What one head's key, or its value, takes in the pool."""
+    def page_bytes(self) -> int: ...
+    def allocate(self, pages: int, slots: int, /) -> None: ...
+    def pages(self) -> NDArray[np.int32]:
+        """A view of each page's bits."""
 
-    def allocate_pool(self, pages: int, /) -> None: ...
-    def copy_page(self, source: int, destination: int, /) -> None: ...
-    def save_pages(self, pages: list[int], /) -> NDArray[np.int16]:
-        """The bits of [tokens, layers, keys or values, kv_heads, head_dim], until the next call."""
+    def states(self) -> NDArray[np.int32]:
+        """A view of each slot's bits."""
 
-    def load_pages(self, pages: list[int], kv: NDArray[np.int16], /) -> None: ...
+    def save(self, first_table: int, pages: list[list[int]], /) -> NDArray[np.int16]:
+        """Each of `pages` lists the same tokens' page in the tables from `first_table` on.
+
+        Returns the bits of [tokens, those tables' values], which last until the next call.
+        """
+
+    def load(self, first_table: int, pages: list[list[int]], kv: NDArray[np.int16], /) -> None: ...
+
+class Program:
+    def __init__(self, instruction_set: str, threads: int, kv_of_bytes: bool, /) -> None: ...
+    @property
+    def storage(self) -> Storage: ...
     def pack(
         self,
         kind: str,
@@ -74,35 +137,25 @@ class Program:
     def embed(
         self, table: Matrix, first_token: int, end_token: int, scale: float, out: Rows, /
     ) -> None: ...
-    def rotary(self, frequencies: list[float], out: Rows, /) -> None: ...
+    def rotary(self, frequencies: list[float], gain: float, out: Rows, /) -> None: ...
     def add_norm(
         self, addend: Rows | None, residual: Rows, weight: list[float], eps: float, out: Rows
     ) -> None: ...
     def linear(self, matrices: list[Matrix], x: Rows, out: Rows, /) -> None: ...
-    def experts(
-        self,
-        gate_up_and_down: list[tuple[list[Matrix], list[Matrix]]],
-        width: int,
-        top_k: int,
-        normalize: bool,
-        router_logits: Rows,
-        x: Rows,
-        out: Rows,
-        /,
+    def group_norm(
+        self, gains: list[float], size: int, eps: float, x: Rows, out: Rows, /
     ) -> None: ...
+    def experts(self, mixture: Mixture, router_logits: Rows, x: Rows, out: Rows, /) -> None: ...
     def attend(
-        self,
-        layer: int,
-        q_norm: list[float],
-        k_norm: list[float],
-        eps: float,
-        scale: float,
-        window: int,
-        rotary: Rows,
-        qkv: Rows,
-        out: Rows,
-        /,
+        self, cache: int, layer: AttentionLayer, rotary: Rows, qkv: Rows, out: Rows, /
     ) -> None: ...
+    def gated_delta(self, state: int, layer: DeltaLayer, x: Rows, out: Rows, /) -> None: ...
+    def map(self, function: Function, before: float, after: float, x: Rows, out: Rows, /) -> None:
+        """after * function(before * x)."""
+
+    def add(self, a: Rows, b: Rows, out: Rows, /) -> None: ...
+    def multiply(self, a: Rows, b: Rows, out: Rows, /) -> None: ...
+    def columns(self, start: int, x: Rows, out: Rows, /) -> None: ...
     def keep_outputs(self, x: Rows, out: Rows, /) -> None: ...
     def call(self, callback: Callable[[], object], /) -> None: ...
 
@@ -112,10 +165,14 @@ class Program:
         tokens: NDArray[np.int32],
         positions: NDArray[np.int32],
         slots: NDArray[np.int32],
-        page_table: NDArray[np.int32],
+        page_tables: list[NDArray[np.int32]],
         output_rows: NDArray[np.int32],
+        num_decodes: int,
         /,
-    ) -> None: ...
+    ) -> None:
+        """The first `num_decodes` sequences' rows are a token and its draft."""
+
+    def accept_drafts(self, counts_by_slot: dict[int, int], /) -> None: ...
     def draw(
         self,
         logits: NDArray[np.float32],

@@ -12,6 +12,7 @@ from ..common.threaded import ThreadedRunner
 from ._native import PAGE_SIZE, Program
 from .layers import RecordingLayers
 from .model import NativeModel
+from .pool import NativePool
 from .sampler import NativeSampler
 from .selection import choose_instruction_set
 
@@ -24,12 +25,12 @@ def load(setup: RankSetup) -> Runner:
     program = _new_program(setup, instruction_set, threads)
     recorder = RecordingLayers(program, quantize=setup.settings.quantization == "int8")
     forward, plan = load_weights(setup, recorder, partial(needs, chosen=instruction_set))
-    exchange = KvExchange(setup.config, setup.shard, BYTES_PER_VALUE)
-    model = NativeModel(program, forward(), exchange)
+    model = NativeModel(program, forward())
     name = f"cpu ({instruction_set}, {threads} thread{'s' * (threads > 1)})"
     info = plan.measured(setup.free_memory()).info(name)
-    program.allocate_pool(info.num_pages)
-    return ThreadedRunner(info, model, model, NativeSampler(program))
+    program.storage.allocate(info.num_pages, info.num_slots)
+    pool = NativePool(program.storage, KvExchange(setup.config, setup.shard, BYTES_PER_VALUE))
+    return ThreadedRunner(info, model, pool, NativeSampler(program))
 
 
 def needs(setup: RankSetup, chosen: str | None = None) -> MemoryNeeds:
@@ -40,8 +41,7 @@ def needs(setup: RankSetup, chosen: str | None = None) -> MemoryNeeds:
     ]
     return MemoryNeeds(
         page_size=PAGE_SIZE,
-        token_bytes=sum(2 * each.num_kv_heads for each in setup.kv_layout.layers)
-        * program.kv_head_bytes,
+        token_bytes=program.storage.page_bytes // PAGE_SIZE,
         value_bytes=BYTES_PER_VALUE,
         bytes_per_weight=INT8_BYTES if settings.quantization == "int8" else BYTES_PER_VALUE,
         kept_formats=CPU_KINDS,
@@ -50,6 +50,10 @@ def needs(setup: RankSetup, chosen: str | None = None) -> MemoryNeeds:
 
 
 def _new_program(setup: RankSetup, instruction_set: str, threads: int) -> Program:
-    layers, _, kv_heads, head_dim = setup.kv_layout.token_shape
-    shape = layers, setup.num_heads, kv_heads, head_dim
-    return Program(instruction_set, threads, *shape, setup.settings.kv_cache_dtype == "int8")
+    layout = setup.kv_layout
+    program = Program(instruction_set, threads, setup.settings.kv_cache_dtype == "int8")
+    for cache, table in zip(layout.layers, layout.tables, strict=True):
+        program.storage.add_cache(table, cache.num_kv_heads, cache.head_dim)
+    for state in layout.states:
+        program.storage.add_state(state.num_values)
+    return program

@@ -2,15 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
 
 from ...loading.formats.matrix import Matrix, Weight
-from ...loading.layers import AttentionShard, ExpertsShard
+from ...loading.layers import AttentionShard, DeltaShard, ExpertsShard
+from ...models.common import specs
 from ...models.common.builder import Mix, Norm, Op
-from ...models.common.specs import Gate
-from ._native import Program, Rows
+from ._native import AttentionLayer, DeltaLayer, Expert, Function, Mixture, Program, Rows
 from .packer import Packer, Projection, floats
-
-NO_WINDOW = 2**31 - 1
 
 
 class Activation:
@@ -34,7 +35,7 @@ class RecordingLayers:
         self._program = program
         self._packer = Packer(program, quantize)
         self._spare: dict[int, list[Rows]] = defaultdict(list)  # by width
-        self._rotary: dict[tuple[float, ...], Rows] = {}  # by frequencies
+        self._rotary: dict[tuple[float, ...], Rows] = {}  # by the gain and the frequencies
 
     def embedding_and_head(
         self, embedding: Matrix, head: Matrix | None, first_token: int, scale: float
@@ -60,10 +61,14 @@ class RecordingLayers:
 
         return add_norm
 
+    def group_norm(self, gains: Weight, size: int, eps: float) -> Op[Activation]:
+        record = partial(self._program.group_norm, floats(gains), size, eps)
+        return lambda x: self._result(x.width, record, x)
+
     def linear(self, parts: Sequence[Matrix], bias: Weight | None) -> Op[Activation]:
         return self._product(self._packer.plain(parts, bias), sum(map(len, parts)))
 
-    def gated_linear(self, gate: Matrix, up: Matrix, function: Gate) -> Op[Activation]:
+    def gated_linear(self, gate: Matrix, up: Matrix, function: specs.Gate) -> Op[Activation]:
         return self._product(self._packer.gated(gate, up, function), len(gate))
 
     def router(self, weight: Weight, bias: Weight | None) -> Op[Activation]:
@@ -72,38 +77,67 @@ class RecordingLayers:
         )
 
     def experts(self, shard: ExpertsShard) -> Mix[Activation]:
-        matrices = [
-            (self._packer.gated(gate, up, "silu"), self._packer.plain([down]))
-            for gate, up, down in zip(shard.gates, shard.ups, shard.downs, strict=True)
+        spec, packer = shard.spec, self._packer
+        biases = shard.biases or [[None] * spec.count] * 3
+        each = zip(shard.gates, shard.ups, shard.downs, *biases, strict=True)
+        experts = [
+            Expert(packer.gated(gate, up, spec.gate, inner), packer.plain([down], outer))
+            for gate, up, down, *inner, outer in each
         ]
-        width, top_k, normalize = len(shard.gates[0]), shard.spec.top_k, shard.spec.normalize
-
-        def mix(x: Activation, logits: Activation) -> Activation:
-            out = self._new(x.width)
-            self._program.experts(matrices, width, top_k, normalize, logits.rows, x.rows, out.rows)
-            return out
-
-        return mix
+        routing = spec.top_k, spec.normalize, spec.scoring == "sigmoid"
+        choice_bias, scales = map(floats, shard.steering)
+        mixture = Mixture(experts, len(shard.gates[0]), *routing, choice_bias, scales)
+        record = partial(self._program.experts, mixture)
+        return lambda x, logits: self._result(x.width, record, logits, x)
 
     def attention(self, spec: AttentionShard) -> Op[Activation]:
-        layer, eps, width = spec.cache_index, spec.eps, spec.num_heads * spec.cache.head_dim
-        q_norm, k_norm = [floats(w) for w in spec.qk_norm] if spec.qk_norm else ([], [])
-        scale, window = spec.scale, min(spec.cache.window or NO_WINDOW, NO_WINDOW)
-        frequencies = tuple(floats(spec.frequencies))
+        layer, dim = AttentionLayer(spec.num_heads, spec.scale), spec.cache.head_dim
+        layer.window = min(spec.cache.window or layer.window, layer.window)
+        layer.q_norm, layer.k_norm = map(floats, spec.qk_norm or (None, None))
+        layer.v_norm, layer.eps = [1.0] * dim * spec.v_norm, spec.eps
+        layer.sinks, layer.score_cap, layer.stores = floats(spec.sinks), spec.score_cap, spec.stores
+        if spec.query_growth:
+            layer.growth_rate, layer.growth_period = spec.query_growth
+        rotary, index = (spec.rotary_gain, *floats(spec.frequencies)), spec.cache_index
+        width = spec.num_heads * dim
 
         def attend(qkv: Activation) -> Activation:
-            rotary, out = self._rotary_table(frequencies), self._new(width)
-            self._program.attend(
-                layer, q_norm, k_norm, eps, scale, window, rotary, qkv.rows, out.rows
-            )
-            return out
+            record = partial(self._program.attend, index, layer, self._rotary_table(rotary))
+            return self._result(width, record, qkv)
 
         return attend
 
+    def gated_delta(self, shard: DeltaShard) -> Op[Activation]:
+        spec, heads = shard.spec, shard.spec.num_key_heads
+        parts = np.split(shard.convolution, [heads * spec.key_dim, 2 * heads * spec.key_dim])
+        taps = np.hstack([part.reshape(heads, -1, spec.taps) for part in parts]).swapaxes(1, 2)
+        shape = heads, spec.group, spec.key_dim, spec.value_dim, spec.taps
+        weights = floats(taps), floats(shard.rates), floats(shard.step_bias), floats(shard.gains)
+        layer = DeltaLayer(*shape, spec.eps, Function[spec.gate], spec.tiled, *weights)
+        record = partial(self._program.gated_delta, shard.state_index, layer)
+        return lambda x: self._result(heads * spec.group * spec.value_dim, record, x)
+
+    def add(self, a: Activation, b: Activation) -> Activation:
+        return self._result(a.width, self._program.add, a, b)
+
+    def multiply(self, a: Activation, b: Activation) -> Activation:
+        return self._result(a.width, self._program.multiply, a, b)
+
+    def scale(self, x: Activation, factor: float) -> Activation:
+        return self._result(x.width, partial(self._program.map, Function.identity, 1, factor), x)
+
+    def activate(self, x: Activation, function: specs.Activation) -> Activation:
+        return self._result(x.width, partial(self._program.map, Function[function], 1, 1), x)
+
+    def soft_cap(self, x: Activation, cap: float) -> Activation:
+        self._program.map(Function.tanh, 1 / cap, cap, x.rows, x.rows)
+        return x
+
+    def columns(self, x: Activation, start: int, stop: int) -> Activation:
+        return self._result(stop - start, partial(self._program.columns, start), x)
+
     def select_logit_rows(self, x: Activation) -> Activation:
-        out = self._new(x.width)
-        self._program.keep_outputs(x.rows, out.rows)
-        return out
+        return self._result(x.width, self._program.keep_outputs, x)
 
     def all_reduce(self, x: Activation) -> Activation:
         from torch import from_numpy
@@ -130,19 +164,21 @@ class RecordingLayers:
         return out
 
     def _product(self, matrices: Projection, width: int) -> Op[Activation]:
-        def linear(x: Activation) -> Activation:
-            out = self._new(width)
-            self._program.linear(matrices, x.rows, out.rows)
-            return out
+        return partial(self._result, width, partial(self._program.linear, matrices))
 
-        return linear
-
-    def _rotary_table(self, frequencies: tuple[float, ...]) -> Rows:
+    def _rotary_table(self, key: tuple[float, ...]) -> Rows:
         """Each row's cosines and sines, computed once a step for all the layers."""
-        if frequencies not in self._rotary:
-            self._rotary[frequencies] = self._program.rows(2 * len(frequencies))
-            self._program.rotary(list(frequencies), self._rotary[frequencies])
-        return self._rotary[frequencies]
+        if key not in self._rotary:
+            gain, *frequencies = key
+            self._rotary[key] = self._program.rows(2 * len(frequencies))
+            self._program.rotary(frequencies, gain, self._rotary[key])
+        return self._rotary[key]
+
+    def _result(self, width: int, record: Callable[..., None], *inputs: Activation) -> Activation:
+        """Records an operation that takes its inputs' rows, and then those of its result."""
+        out = self._new(width)
+        record(*(each.rows for each in inputs), out.rows)
+        return out
 
     def _new(self, width: int) -> Activation:
         spare = self._spare[width]

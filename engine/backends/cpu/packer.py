@@ -40,23 +40,32 @@ class Packer:
 
     def plain(self, parts: Sequence[Matrix], bias: Weight | None = None) -> Projection:
         """Neighbours of one type become one matrix."""
-        matrices, column = [], 0
+        matrices, column, biases = [], 0, floats(bias)
         for _, group in groupby(map(MatrixBytes.of, parts), lambda source: source.kind):
             sources = list(group)
             end = column + sum(len(source.data) for source in sources)
-            matrices.append(
-                self._pack(sources, Role.plain, [] if bias is None else floats(bias[column:end]))
-            )
+            matrices.append(self._pack(sources, Role.plain, biases[column:end]))
             matrices[-1].first_column, column = column, end
         return matrices
 
-    def gated(self, gate: Matrix, up: Matrix, function: Gate) -> Projection:
+    def gated(
+        self,
+        gate: Matrix,
+        up: Matrix,
+        function: Gate,
+        biases: Sequence[Weight | None] = (None, None),
+    ) -> Projection:
         gates, ups = MatrixBytes.of(gate), MatrixBytes.of(up)
+        gate_bias, up_bias = map(floats, biases)
         if gates.kind == ups.kind:
-            matrices = [self._pack([gates, ups], Role.gate_and_up, [])]
+            matrices = [self._pack([gates, ups], Role.gate_and_up, gate_bias + up_bias)]
         else:
-            matrices = [self._pack([gates], Role.gate, []), self._pack([ups], Role.up, [])]
-        matrices[0].gate = _native.Gate[function]
+            matrices = [
+                self._pack([gates], Role.gate, gate_bias),
+                self._pack([ups], Role.up, up_bias),
+            ]
+        for matrix in matrices:
+            matrix.gate = _native.Gate[function]
         return matrices
 
     def _pack(self, sources: list[MatrixBytes], role: Role, bias: list[float]) -> _native.Matrix:
@@ -66,6 +75,6 @@ class Packer:
         return matrix
 
 
-def floats(vector: Weight) -> list[float]:
-    values: list[float] = vector.astype(np.float32).tolist()
+def floats(vector: Weight | None) -> list[float]:
+    values: list[float] = [] if vector is None else vector.astype(np.float32).ravel().tolist()
     return values

@@ -55,11 +55,12 @@ def trial_logits(instruction_set: str) -> NDArray[np.float32]:
 
 
 def _logits(instruction_set: str, in_bytes: bool) -> NDArray[np.float32]:
-    program = Program(instruction_set, 1, 1, TRIAL.num_attention_heads, 1, TRIAL.head_dim, in_bytes)
+    program = Program(instruction_set, 1, in_bytes)
+    program.storage.add_cache(0, TRIAL.num_key_value_heads, TRIAL.head_dim)
     recorder = RecordingLayers(program, quantize=in_bytes)
     logits = build_model(TRIAL, RandomWeights(), recorder)()
     pages = np.arange(-(-TRIAL_TOKENS // PAGE_SIZE), dtype=np.int32)
-    program.allocate_pool(len(pages))
+    program.storage.allocate(len(pages), 1)
     rows = np.arange(TRIAL_TOKENS, dtype=np.int32)
-    program.run(rows, rows, np.zeros_like(rows), pages[None], rows)
+    program.run(rows, rows, np.zeros_like(rows), [pages[None]], rows, 0)
     return logits.rows.padded()[:, : logits.width].copy()

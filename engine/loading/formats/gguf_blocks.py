@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 # The types that the cpu back end has kernels for. Others are decoded as they are loaded.
-CPU_KINDS = frozenset({"Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K"})
+CPU_KINDS = frozenset({"Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4"})
 
 
 @dataclass(frozen=True, slots=True)

@@ -34,7 +34,7 @@ MODELS = {
     "qwen3_5_moe_text": {},
     "qwen3_next": {"num_experts": 5, "norm_topk_prob": False, "mlp_only_layers": [1]},
 }
-BACKENDS = ["reference"]
+BACKENDS = ["reference", "cpu"]
 
 
 @pytest.fixture(scope="module")

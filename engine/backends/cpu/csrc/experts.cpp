@@ -5,7 +5,8 @@
 namespace stoker {
 namespace {
 
-constexpr int kMostRows = 1024;  // at a time, since each keeps its results from all its experts
+constexpr int kMostRows = 1024;      // at a time, since each keeps its results from all its experts
+constexpr float kLeastSum = 1e-20f;  // of scores, all of which a sigmoid may round to zero
 
 struct Choice {
   int expert;
@@ -14,17 +15,29 @@ struct Choice {
 
 void route(const Mixture& mixture, const float* logits, Choice* chosen) {
   const int count = mixture.experts.size();
+  const float peak = mixture.is_sigmoid ? 0 : *std::max_element(logits, logits + count);
+  const auto score = [&](int expert) {
+    return mixture.is_sigmoid ? 1 / (1 + std::exp(-logits[expert]))
+                              : std::exp(logits[expert] - peak);
+  };
+  std::vector<float> merits(logits, logits + count);
+  if (!mixture.choice_bias.empty())
+    for (int n = 0; n < count; n++) merits[n] = score(n) + mixture.choice_bias[n];
   std::vector<int> order(count);
   std::iota(order.begin(), order.end(), 0);
   // NaN has no order. It spoils the row's weights, whichever experts they go to.
-  if (std::none_of(logits, logits + count, [](float logit) { return std::isnan(logit); }))
+  if (std::ranges::none_of(merits, [](float merit) { return std::isnan(merit); }))
     std::partial_sort(order.begin(), order.begin() + mixture.top_k, order.end(), [&](int a, int b) {
-      return logits[a] != logits[b] ? logits[a] > logits[b] : a < b;
+      return merits[a] != merits[b] ? merits[a] > merits[b] : a < b;
     });
-  const auto odds = [&](int rank) { return std::exp(logits[order[rank]] - logits[order[0]]); };
-  float sum = 0;
-  for (int rank = 0; rank < (mixture.normalize ? mixture.top_k : count); rank++) sum += odds(rank);
-  for (int rank = 0; rank < mixture.top_k; rank++) chosen[rank] = {order[rank], odds(rank) / sum};
+  const int summed = mixture.normalize ? mixture.top_k : mixture.is_sigmoid ? 0 : count;
+  float sum = summed ? kLeastSum : 1;
+  for (int rank = 0; rank < summed; rank++) sum += score(order[rank]);
+  for (int rank = 0; rank < mixture.top_k; rank++) {
+    const int expert = order[rank];
+    chosen[rank] = {expert,
+                    score(expert) / sum * (mixture.scales.empty() ? 1 : mixture.scales[expert])};
+  }
 }
 
 // For the rows from `first` on. A place is a row's choice of an expert: row * top_k + rank.

@@ -13,7 +13,8 @@ struct Mixture {
   std::vector<Expert> experts;
   int width;  // of an expert's hidden layer
   int top_k;
-  bool normalize;
+  bool normalize, is_sigmoid;
+  std::vector<float> choice_bias, scales;  // for each expert, or empty
 };
 
 // A row adds its experts up in the order of their ranks, so the batch does not matter.

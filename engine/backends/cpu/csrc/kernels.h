@@ -14,10 +14,10 @@
 #include <type_traits>
 #include <vector>
 
-#include "kv_pool.h"
+#include "cohorts.h"
+#include "kv_cache.h"
 #include "matrix.h"
 #include "pool.h"
-#include "step.h"
 
 namespace stoker {
 
@@ -29,12 +29,43 @@ struct Workspace {
   Rows expert_in, expert_hidden, expert_out, expert_results;
 };
 
+enum class Function { kIdentity, kSilu, kGeluTanh, kSigmoid, kTanh };
+
+// after * function(before * x)
+struct Mapping {
+  Function function;
+  float before, after;
+};
+
+// engine/loading/layers.py explains the fields of these two.
 struct AttentionLayer {
-  const KvPool* kv;
-  int layer, heads;
-  std::vector<float> q_norm, k_norm;  // empty if the model has none
-  float eps, scale;
-  int window;  // keys that a token sees, its own included
+  int heads;
+  float scale;
+  int window = std::numeric_limits<int>::max();      // keys that a token sees, its own included
+  std::vector<float> q_norm, k_norm, v_norm, sinks;  // each is empty if the model has none
+  float eps, score_cap, growth_rate;
+  int growth_period = 1;
+  bool stores = true;
+  const KvCache* kv;
+};
+
+struct DeltaLayer {
+  int key_heads, group, key_dim, value_dim, taps;
+  float eps;
+  Function gate;
+  bool tiled;
+  std::vector<float> convolution;  // [key head][tap][q | k | v]
+  std::vector<float> rates, step_bias, gains;
+
+  int channels() const { return 2 * key_dim + group * value_dim; }
+  size_t head_values() const { return (taps - 1) * channels() + group * key_dim * value_dim; }
+};
+
+// A sequence's rows, of which only the `certain` ones change its state in one layer.
+struct StateRun {
+  int first_row, count, certain;
+  bool is_fresh;  // it starts from zeros
+  float* state;
 };
 
 struct Draw {
@@ -60,13 +91,19 @@ struct Kernels {
   void (*quantized_linear)(Workspace&, const Matrix&, const Rows& in, Rows& out);
   void (*add_norm)(Pool&, const Rows* addend, Rows& residual, const float* weight, float eps,
                    Rows& out);
-  // `rotary` holds each row's cosines, then its sines.
-  using Attend = void(Workspace&, const Step&, const AttentionLayer&, const Rows& rotary, Rows& qkv,
+  void (*group_norm)(Pool&, const float* gains, int size, float eps, const Rows& in, Rows& out);
+  void (*map)(Pool&, Mapping, const Rows& in, Rows& out);
+  using Combine = void(Pool&, const Rows& a, const Rows& b, Rows& out);
+  Combine *add, *multiply;
+  void (*gated_delta)(Pool&, const DeltaLayer&, const std::vector<StateRun>&, const Rows& in,
                       Rows& out);
+  // `rotary` holds each row's cosines, then its sines.
+  using Attend = void(Workspace&, const Step&, const AttentionPlan&, const AttentionLayer&,
+                      const Rows& rotary, Rows& qkv, Rows& out);
   Attend *attend, *attend_bytes;
   int (*draw)(const float* logits, int size, const Draw&);
   Score (*score)(const float* logits, int size, int token, int top);
-  KvPool::Format kv_format;  // in which `attend` takes KV
+  KvCache::Format kv_format;  // in which `attend` takes KV
 
   void project(Workspace& work, const Projection& matrices, const Rows& in, Rows& out) const {
     for (const Matrix* matrix : matrices)

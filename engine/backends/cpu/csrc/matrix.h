@@ -50,11 +50,11 @@ struct Sources {
   std::vector<Source> parts;
 };
 
-enum class Gate { kSilu, kGeluTanh };
+enum class Gate { kSilu, kGeluTanh, kClampedSwiglu };
 
 // What becomes of a product's sums.
 enum class Role {
-  kPlain,      // they are the output, with the bias
+  kPlain,      // they are the output
   kGateAndUp,  // each strip is a panel of the gate beside the same panel of the up projection
   kGate,       // for a gate and an up projection of different types: first the gate is written,
   kUp,         // and then it is multiplied by this

@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -20,6 +21,7 @@ using Ints = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::c
 using Table = nb::ndarray<const int32_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Weight = nb::ndarray<const uint8_t, nb::ndim<2>, nb::device::cpu>;
 using Kv = nb::ndarray<const int16_t, nb::c_contig, nb::device::cpu>;
+using Words = nb::ndarray<nb::numpy, int32_t>;
 using Logits = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
 using DrawFields = std::tuple<double, int64_t, double, double, uint64_t, uint32_t>;
 using ScoreFields = std::tuple<float, std::vector<int>, std::vector<float>>;
@@ -46,49 +48,74 @@ Matrix& pack(Program& program, const std::string& type, std::vector<Weight> part
   return program.pack(sources, quantize, role, bias);
 }
 
-void experts(Program& program, std::vector<std::pair<Projection, Projection>> matrices, int width,
-             int top_k, bool normalize, const Rows& router_logits, const Rows& in, Rows& out) {
-  require(top_k > 0 && size_t(top_k) <= matrices.size(), "there are top_k experts to choose");
-  Mixture mixture{{}, width, top_k, normalize};
-  for (const auto& [gate_up, down] : matrices) mixture.experts.push_back({gate_up, down});
-  program.experts(mixture, router_logits, in, out);
+void experts(Program& program, const Mixture& mixture, const Rows& logits, const Rows& in,
+             Rows& out) {
+  require(mixture.top_k > 0 && size_t(mixture.top_k) <= mixture.experts.size(),
+          "there are top_k experts to choose");
+  require(mixture.is_sigmoid || mixture.choice_bias.empty(), "only sigmoids have a choice bias");
+  program.experts(mixture, logits, in, out);
 }
 
-void run(Program& program, Ints tokens, Ints positions, Ints slots, Table table, Ints output_rows) {
-  std::vector<const int32_t*> row_pages;
-  for (size_t row = 0; row < tokens.size(); row++) {
+void run(Program& program, Ints tokens, Ints positions, Ints slots, std::vector<Table> tables,
+         Ints output_rows, size_t num_decodes) {
+  Step step{span_of(tokens), span_of(positions), span_of(output_rows), {}, {}};
+  for (const Table& table : tables) step.tables.push_back({table.data(), table.shape(1)});
+  for (const KvCache& cache : program.storage.caches)
+    require(size_t(cache.table) < tables.size(), "every layer has its page table");
+  for (int row = 0; row < step.rows(); row++) {
     const size_t slot = slots(row), page = positions(row) / kPageSize;
-    require(slot < table.shape(0) && page < table.shape(1), "a token lies outside the page table");
-    require(table(slot, page) < program.kv.pages(), "a page lies outside the pool");
-    row_pages.push_back(&table(slot, 0));
+    require(slot < size_t(program.storage.slots), "a slot does not exist");
+    for (const Table& table : tables) {
+      require(slot < table.shape(0) && page < table.shape(1), "a token lies outside a page table");
+      require(table(slot, page) < program.storage.pool.pages, "a page lies outside the pool");
+    }
+    if (!row || slots(row) != slots(row - 1)) step.sequences.push_back({row, 0, int(slot), 0});
+    Sequence& sequence = step.sequences.back();
+    sequence.count++;
+    sequence.certain = step.sequences.size() <= num_decodes ? 1 : sequence.count;
   }
   nb::gil_scoped_release released;
-  program.run(span_of(tokens), span_of(positions), std::move(row_pages), span_of(output_rows));
+  program.run(step);
 }
 
-void require_in_pool(const Program& program, const std::vector<int>& pages) {
-  for (int page : pages)
-    require(page >= 0 && page < program.kv.pages(), "a page lies outside the pool");
+Storage::Pages checked(const Storage& storage, int first_table,
+                       std::vector<std::vector<int>> rows) {
+  require(!rows.empty(), "there are pages to move");
+  for (const std::vector<int>& row : rows) {
+    require(row.size() == rows[0].size(), "all tokens have a page in the same tables");
+    for (int page : row)
+      require(page >= 0 && page < storage.pool.pages, "a page lies outside the pool");
+  }
+  return {first_table, std::move(rows)};
 }
 
-nb::ndarray<nb::numpy, int16_t> save_pages(Program& program, const std::vector<int>& pages) {
-  require_in_pool(program, pages);
+nb::ndarray<nb::numpy, int16_t> save(Storage& storage, int first_table,
+                                     std::vector<std::vector<int>> rows) {
+  const Storage::Pages pages = checked(storage, first_table, rows);
   uint16_t* data;
   {
     nb::gil_scoped_release released;
-    data = program.save_pages(pages);
+    data = storage.save(pages);
   }
-  const KvPool& kv = program.kv;
-  return {data,
-          {pages.size() * kPageSize, size_t(kv.layers), 2, size_t(kv.heads), size_t(kv.head_dim)}};
+  return {data, {rows.size() * kPageSize, storage.token_values(pages)}};
 }
 
-void load_pages(Program& program, const std::vector<int>& pages, Kv kv) {
-  require_in_pool(program, pages);
-  require(kv.size() == pages.size() * kPageSize * program.values_per_token(),
+void load(Storage& storage, int first_table, std::vector<std::vector<int>> rows, Kv kv) {
+  const Storage::Pages pages = checked(storage, first_table, rows);
+  require(kv.size() == rows.size() * kPageSize * storage.token_values(pages),
           "KV fills whole pages");
   nb::gil_scoped_release released;
-  program.load_pages(pages, reinterpret_cast<const uint16_t*>(kv.data()));
+  storage.load(pages, reinterpret_cast<const uint16_t*>(kv.data()));
+}
+
+size_t page_bytes(const Storage& storage) { return storage.pool.page_lines * sizeof(Line); }
+
+Words pages(Storage& storage) {
+  return {storage.pool.memory.data<void>(), {size_t(storage.pool.pages), page_bytes(storage) / 4}};
+}
+
+Words states(Storage& storage) {
+  return {storage.state(0, 0), {size_t(storage.slots), storage.state_values()}};
 }
 
 // Calls `kernel(row's logits, row)` for every row, on the pool's threads.
@@ -125,7 +152,16 @@ NB_MODULE(_native, module) {
   module.attr("PAGE_SIZE") = kPageSize;
   module.def("instruction_sets", instruction_sets);
 
-  nb::enum_<Gate>(module, "Gate").value("silu", Gate::kSilu).value("gelu_tanh", Gate::kGeluTanh);
+  nb::enum_<Gate>(module, "Gate")
+      .value("silu", Gate::kSilu)
+      .value("gelu_tanh", Gate::kGeluTanh)
+      .value("clamped_swiglu", Gate::kClampedSwiglu);
+  nb::enum_<Function>(module, "Function")
+      .value("identity", Function::kIdentity)
+      .value("silu", Function::kSilu)
+      .value("gelu_tanh", Function::kGeluTanh)
+      .value("sigmoid", Function::kSigmoid)
+      .value("tanh", Function::kTanh);
   nb::enum_<Role>(module, "Role")
       .value("plain", Role::kPlain)
       .value("gate_and_up", Role::kGateAndUp)
@@ -144,14 +180,37 @@ NB_MODULE(_native, module) {
                                                  {size_t(rows.count), size_t(rows.stride)});
           },
           owned);
+  using Floats = std::vector<float>;
+  nb::class_<Expert>(module, "Expert").def(nb::init<Projection, Projection>());
+  nb::class_<Mixture>(module, "Mixture")
+      .def(nb::init<std::vector<Expert>, int, int, bool, bool, Floats, Floats>());
+  nb::class_<DeltaLayer>(module, "DeltaLayer")
+      .def(nb::init<int, int, int, int, int, float, Function, bool, Floats, Floats, Floats,
+                    Floats>());
+  nb::class_<AttentionLayer>(module, "AttentionLayer")
+      .def(nb::init<int, float>())
+      .def_rw("window", &AttentionLayer::window)
+      .def_rw("q_norm", &AttentionLayer::q_norm)
+      .def_rw("k_norm", &AttentionLayer::k_norm)
+      .def_rw("v_norm", &AttentionLayer::v_norm)
+      .def_rw("sinks", &AttentionLayer::sinks)
+      .def_rw("eps", &AttentionLayer::eps)
+      .def_rw("score_cap", &AttentionLayer::score_cap)
+      .def_rw("growth_rate", &AttentionLayer::growth_rate)
+      .def_rw("growth_period", &AttentionLayer::growth_period)
+      .def_rw("stores", &AttentionLayer::stores);
+  nb::class_<Storage>(module, "Storage")
+      .def("add_cache", &Storage::add_cache)
+      .def("add_state", &Storage::add_state)
+      .def_prop_ro("page_bytes", page_bytes)
+      .def("allocate", &Storage::allocate)
+      .def("pages", pages, owned)
+      .def("states", states, owned)
+      .def("save", save, owned)
+      .def("load", load);
   nb::class_<Program>(module, "Program")
-      .def(nb::init<const std::string&, int, int, int, int, int, bool>())
-      .def_prop_ro("kv_head_bytes",
-                   [](Program& self) { return self.kv.part_lines * sizeof(Line) / kPageSize; })
-      .def("allocate_pool", [](Program& self, int pages) { self.kv.allocate(pages); })
-      .def("copy_page", [](Program& self, int from, int to) { self.kv.copy_page(from, to); })
-      .def("save_pages", save_pages, owned)
-      .def("load_pages", load_pages)
+      .def(nb::init<const std::string&, int, bool>())
+      .def_prop_ro("storage", [](Program& self) -> Storage& { return self.storage; })
       .def("pack", pack, owned)
       .def("rows", &Program::rows, owned)
       .def("embed", &Program::embed)
@@ -161,9 +220,16 @@ NB_MODULE(_native, module) {
       .def("linear", &Program::linear)
       .def("experts", experts)
       .def("attend", &Program::attend)
+      .def("group_norm", &Program::group_norm)
+      .def("gated_delta", &Program::gated_delta)
+      .def("map", &Program::map)
+      .def("add", &Program::add)
+      .def("multiply", &Program::multiply)
+      .def("columns", &Program::columns)
       .def("keep_outputs", &Program::keep_outputs)
       .def("call", &Program::call)
       .def("run", run)
+      .def("accept_drafts", &Program::accept_drafts, nb::call_guard<nb::gil_scoped_release>())
       .def("draw", draw)
       .def("score", score);
 }

@@ -4,12 +4,10 @@
 
 namespace stoker {
 
-Program::Program(const std::string& instruction_set, int threads, int layers, int heads,
-                 int kv_heads, int head_dim, bool kv_of_bytes)
+Program::Program(const std::string& instruction_set, int threads, bool kv_of_bytes)
     : kernels(kernels_for(instruction_set)),
       work(threads),
-      kv(layers, kv_heads, head_dim, kv_of_bytes ? KvPool::kBytes : kernels.kv_format),
-      heads_(heads) {}
+      storage(work.pool, kv_of_bytes ? KvCache::kBytes : kernels.kv_format) {}
 
 Matrix& Program::pack(const Sources& sources, bool quantize, Role role,
                       const std::vector<float>& bias) {
@@ -21,7 +19,12 @@ Matrix& Program::pack(const Sources& sources, bool quantize, Role role,
   const size_t strips = matrix.strips, strip_floats = kStrip * sizeof(float);
   if (!bias.empty()) {
     matrix.bias = static_cast<float*>(weights_.take(strips * strip_floats));
-    std::ranges::copy(bias, matrix.bias);
+    const int gates = role == Role::kGateAndUp ? sources.parts[0].columns : 0;
+    if (!gates) std::ranges::copy(bias, matrix.bias);
+    for (int i = 0; i < gates; i++) {
+      float* place = matrix.bias + i / kPanel * kStrip + i % kPanel;
+      place[0] = bias[i], place[kPanel] = bias[gates + i];
+    }
   }
   if (sources.of_floats() && !quantize) {
     matrix.scales = static_cast<float*>(weights_.take(strips * matrix.slabs() * strip_floats));
@@ -52,14 +55,14 @@ void Program::embed(const Matrix& table, int first_token, int end_token, float s
   });
 }
 
-void Program::rotary(std::vector<float> frequencies, Rows& out) {
-  operations_.push_back([frequencies, &out](const Step& step) {
+void Program::rotary(std::vector<float> frequencies, float gain, Rows& out) {
+  operations_.push_back([=, &out](const Step& step) {
     out.resize(step.rows());
     for (int row = 0; row < step.rows(); row++)
       for (size_t i = 0; i < frequencies.size(); i++) {
         const float angle = step.positions[row] * frequencies[i];
-        out[row][i] = std::cos(angle);
-        out[row][frequencies.size() + i] = std::sin(angle);
+        out[row][i] = gain * std::cos(angle);
+        out[row][frequencies.size() + i] = gain * std::sin(angle);
       }
   });
 }
@@ -71,21 +74,77 @@ void Program::add_norm(const Rows* addend, Rows& residual, std::vector<float> we
   });
 }
 
+void Program::group_norm(std::vector<float> gains, int size, float eps, const Rows& in, Rows& out) {
+  operations_.push_back([=, this, &in, &out](const Step&) {
+    kernels.group_norm(work.pool, gains.data(), size, eps, in, out);
+  });
+}
+
 void Program::linear(Projection matrices, const Rows& in, Rows& out) {
   operations_.push_back([&, matrices](const Step&) { kernels.project(work, matrices, in, out); });
 }
 
-void Program::experts(Mixture mixture, const Rows& router_logits, const Rows& in, Rows& out) {
+void Program::experts(const Mixture& mixture, const Rows& router_logits, const Rows& in,
+                      Rows& out) {
   operations_.push_back(
       [&, mixture](const Step&) { mix_experts(kernels, work, mixture, router_logits, in, out); });
 }
 
-void Program::attend(int layer, std::vector<float> q_norm, std::vector<float> k_norm, float eps,
-                     float scale, int window, const Rows& rotary, Rows& qkv, Rows& out) {
-  const AttentionLayer spec{&kv, layer, heads_, q_norm, k_norm, eps, scale, window};
-  const auto kernel = kv.format == KvPool::kBytes ? kernels.attend_bytes : kernels.attend;
-  operations_.push_back(
-      [&, spec, kernel](const Step& step) { kernel(work, step, spec, rotary, qkv, out); });
+void Program::attend(int cache, AttentionLayer layer, const Rows& rotary, Rows& qkv, Rows& out) {
+  const KvCache& kv = storage.caches.at(cache);
+  layer.kv = &kv;
+  const AttentionKind kind{kv.table, layer.window, kv.heads, layer.heads / kv.heads};
+  const auto kernel = kv.format == KvCache::kBytes ? kernels.attend_bytes : kernels.attend;
+  operations_.push_back([&, layer, kind, kernel](const Step& step) {
+    const auto [plan, _] = plans_.try_emplace(kind, step, kind, work.pool.size());
+    kernel(work, step, plan->second, layer, rotary, qkv, out);
+  });
+}
+
+void Program::gated_delta(int state, DeltaLayer layer, const Rows& in, Rows& out) {
+  layer.convolution.resize(layer.convolution.size() + kPanel);  // it is read in whole vectors
+  const auto recurrence = [=, this](const std::vector<StateRun>& runs, const Rows& in, Rows& out) {
+    kernels.gated_delta(work.pool, layer, runs, in, out);
+  };
+  recur(state, recurrence, in, out);
+}
+
+void Program::recur(int state, Recurrence recurrence, const Rows& in, Rows& out) {
+  Rows& drafted = rows(in.width);
+  drafts_.push_back({state, recurrence, drafted, rows(out.width)});
+  operations_.push_back([&, state, recurrence](const Step& step) {
+    std::vector<StateRun> runs;
+    int num_drafted = 0;
+    for (const auto& [first, count, slot, certain] : step.sequences) {
+      runs.push_back({first, count, certain, !step.positions[first], storage.state(slot, state)});
+      num_drafted += count - certain;
+    }
+    drafted.resize(num_drafted);
+    for (float* to = drafted[0]; const StateRun& run : runs)
+      to = std::copy(in[run.first_row + run.certain], in[run.first_row + run.count], to);
+    recurrence(runs, in, out);
+  });
+}
+
+void Program::map(Function function, float before, float after, const Rows& in, Rows& out) {
+  const Mapping mapping{function, before, after};
+  operations_.push_back([&, mapping](const Step&) { kernels.map(work.pool, mapping, in, out); });
+}
+
+void Program::add(const Rows& a, const Rows& b, Rows& out) {
+  operations_.push_back([&](const Step&) { kernels.add(work.pool, a, b, out); });
+}
+
+void Program::multiply(const Rows& a, const Rows& b, Rows& out) {
+  operations_.push_back([&](const Step&) { kernels.multiply(work.pool, a, b, out); });
+}
+
+void Program::columns(int start, const Rows& in, Rows& out) {
+  operations_.push_back([&, start](const Step&) {
+    out.resize(in.count);
+    work.pool.each_row(in.count,
+                       [&](int row) { std::copy_n(in[row] + start, out.width, out[row]); });
+  });
 }
 
 void Program::keep_outputs(const Rows& in, Rows& out) {
@@ -100,39 +159,24 @@ void Program::call(std::function<void()> callback) {
   operations_.push_back([callback](const Step&) { callback(); });
 }
 
-void Program::run(Step::Ints tokens, Step::Ints positions, std::vector<const int32_t*> row_pages,
-                  Step::Ints output_rows) {
-  const Step step(tokens, positions, std::move(row_pages), output_rows, kv.heads, heads_ / kv.heads,
-                  work.pool.size());
+void Program::run(const Step& step) {
+  plans_.clear();
+  sequences_ = step.sequences;
   for (const auto& operation : operations_) operation(step);
 }
 
-// Calls move(lines, part, token, where its numbers start in the flat layout).
-template <class Move>
-void Program::each_token(const std::vector<int>& pages, Move move) {
-  work.pool.each(pages.size() * kv.layers, [&](int task) {
-    const size_t index = task / kv.layers, layer = task % kv.layers;
-    for (const KvPool::Part part : {KvPool::kKeys, KvPool::kValues})
-      for (int head = 0; head < kv.heads; head++)
-        for (int token = 0; token < kPageSize; token++)
-          move(kv.lines(layer, pages[index], head, part), part, token,
-               (index * kPageSize + token) * values_per_token() +
-                   ((layer * 2 + part) * kv.heads + head) * kv.head_dim);
-  });
-}
-
-uint16_t* Program::save_pages(const std::vector<int>& pages) {
-  uint16_t* to = saved_.reserve<uint16_t>(pages.size() * kPageSize * values_per_token());
-  each_token(pages, [&](Line* lines, KvPool::Part part, int token, size_t flat) {
-    kv.get(lines, part, token, to + flat);
-  });
-  return to;
-}
-
-void Program::load_pages(const std::vector<int>& pages, const uint16_t* from) {
-  each_token(pages, [&](Line* lines, KvPool::Part part, int token, size_t flat) {
-    kv.put(lines, part, token, from + flat);
-  });
+void Program::accept_drafts(const std::map<int, int>& counts) {
+  for (const auto& [state, recurrence, inputs, outputs] : drafts_) {
+    std::vector<StateRun> runs;
+    for (int row = 0; const auto& [_, count, slot, certain] : sequences_) {
+      if (const auto found = counts.find(slot); found != counts.end()) {
+        const int accepted = std::min(found->second, count - certain);
+        runs.push_back({row, accepted, accepted, false, storage.state(slot, state)});
+      }
+      row += count - certain;
+    }
+    recurrence(runs, inputs, outputs);
+  }
 }
 
 }  // namespace stoker

@@ -2,16 +2,17 @@
 #pragma once
 
 #include <deque>
+#include <map>
 
 #include "experts.h"
 #include "kernels.h"
+#include "storage.h"
 
 namespace stoker {
 
 class Program {
  public:
-  Program(const std::string& instruction_set, int threads, int layers, int heads, int kv_heads,
-          int head_dim, bool kv_of_bytes);
+  Program(const std::string& instruction_set, int threads, bool kv_of_bytes);
 
   // The program owns what these return.
   // With `quantize`, floats are rounded to Q8_0.
@@ -20,38 +21,47 @@ class Program {
 
   // Each of these records an operation.
   void embed(const Matrix& table, int first_token, int end_token, float scale, Rows& out);
-  void rotary(std::vector<float> frequencies, Rows& out);
+  void rotary(std::vector<float> frequencies, float gain, Rows& out);
   void add_norm(const Rows* addend, Rows& residual, std::vector<float> weight, float eps,
                 Rows& out);
+  void group_norm(std::vector<float> gains, int size, float eps, const Rows& in, Rows& out);
   void linear(Projection, const Rows& in, Rows& out);
-  void experts(Mixture, const Rows& router_logits, const Rows& in, Rows& out);
-  void attend(int layer, std::vector<float> q_norm, std::vector<float> k_norm, float eps,
-              float scale, int window, const Rows& rotary, Rows& qkv, Rows& out);
+  void experts(const Mixture&, const Rows& router_logits, const Rows& in, Rows& out);
+  void attend(int cache, AttentionLayer, const Rows& rotary, Rows& qkv, Rows& out);
+  void gated_delta(int state, DeltaLayer, const Rows& in, Rows& out);
+  void map(Function, float before, float after, const Rows& in, Rows& out);
+  void add(const Rows& a, const Rows& b, Rows& out);
+  void multiply(const Rows& a, const Rows& b, Rows& out);
+  void columns(int start, const Rows& in, Rows& out);
   void keep_outputs(const Rows& in, Rows& out);
   void call(std::function<void()> callback);
 
-  void run(Step::Ints tokens, Step::Ints positions, std::vector<const int32_t*> row_pages,
-           Step::Ints output_rows);
-
-  // Whole pages as [token][layer][keys | values][head][channel]. A save lasts until the next one.
-  uint16_t* save_pages(const std::vector<int>& pages);
-  void load_pages(const std::vector<int>& pages, const uint16_t* from);
-  size_t values_per_token() const { return size_t(kv.layers) * 2 * kv.heads * kv.head_dim; }
+  void run(const Step&);
+  // Carries slots' states on through so many of the last step's draft tokens.
+  void accept_drafts(const std::map<int, int>& counts);
 
   const Kernels& kernels;
   Workspace work;
-  KvPool kv;
+  Storage storage;
 
  private:
-  template <class Move>
-  void each_token(const std::vector<int>& pages, Move move);
+  // A layer with a state: it takes runs of rows, and gives a row for each.
+  using Recurrence = std::function<void(const std::vector<StateRun>&, const Rows& in, Rows& out)>;
+  struct Drafts {
+    int state;
+    Recurrence recurrence;
+    Rows &inputs, &outputs;  // the draft tokens' rows of the last step, and what nobody reads
+  };
 
-  const int heads_;
+  void recur(int state, Recurrence, const Rows& in, Rows& out);
+
   Arena weights_;
-  Memory saved_;
   std::deque<Matrix> matrices_;
   std::deque<Rows> buffers_;
   std::vector<std::function<void(const Step&)>> operations_;
+  std::map<AttentionKind, AttentionPlan> plans_;  // of this step
+  std::vector<Drafts> drafts_;
+  std::vector<Sequence> sequences_;  // of the last step
 };
 
 }  // namespace stoker

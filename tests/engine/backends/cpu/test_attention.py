@@ -4,29 +4,32 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from stoker.engine.backends.cpu._native import PAGE_SIZE, Program
-from stoker.engine.backends.cpu.layers import NO_WINDOW
+from stoker.engine.backends.cpu._native import PAGE_SIZE, AttentionLayer, Program
 
 LENGTH = 650  # more than a partition
+NO_WINDOW = LENGTH
 ROWS = np.r_[0:3, 126:131, 510:515, 600:LENGTH]  # at the edges of blocks and partitions
 
 
 def attend(instruction_set, q, k, v, of_bytes=False, window=NO_WINDOW):
     """One head without rotation, for the queries of `ROWS`."""
     dim, pages = q.shape[1], np.arange(-(-LENGTH // PAGE_SIZE), dtype=np.int32)
-    program = Program(instruction_set, 2, 1, 1, 1, dim, of_bytes)
-    rotary, qkv, out = program.rows(dim), program.rows(3 * dim), program.rows(dim)
-    program.rotary([0.0] * (dim // 2), rotary)
-    program.attend(0, [], [], 0.0, 1.0, window, rotary, qkv, out)
-    program.allocate_pool(len(pages))
+    program, layer = Program(instruction_set, 2, of_bytes), AttentionLayer(1, 1.0)
+    layer.window = window
+    rotary, qkv, out = program.rows(0), program.rows(3 * dim), program.rows(dim)
+    program.storage.add_cache(0, 1, dim)
+    program.rotary([], 1.0, rotary)
+    program.attend(0, layer, rotary, qkv, out)
+    program.storage.allocate(len(pages), 1)
     kv = np.zeros((len(pages) * PAGE_SIZE, 2, dim), bfloat16)
     kv[:LENGTH, 0], kv[:LENGTH, 1] = k, v
     results = []
     for rows in np.split(ROWS.astype(np.int32), [3, 8, 13]):
         qkv.resize(len(rows))
         qkv.padded()[:, : 3 * dim] = np.hstack([q, k, v])[rows]
-        program.load_pages(pages.tolist(), kv.view(np.int16))
-        program.run(rows, rows, np.zeros_like(rows), pages[None], rows[:0])
+        program.storage.load(0, pages[:, None].tolist(), kv.view(np.int16))
+        program.storage.pages()[: max(rows[0] - window + 1, 0) // PAGE_SIZE] = -1  # NaN
+        program.run(rows, rows, np.zeros_like(rows), [pages[None]], rows[:0], 0)
         results.append(out.padded()[:, :dim].copy())
     return np.vstack(results)
 

@@ -18,12 +18,14 @@ def test_what_is_saved_loads_again_exactly(instruction_set, of_bytes, error):
     kv = rng.standard_cauchy(shape) * 10.0 ** rng.integers(-20, 20, (*shape[:-1], 1))
     kv[0] = 0
     kv = kv.astype(bfloat16)
-    program = Program(instruction_set, 2, 3, 4, 4, 40, of_bytes)
-    program.allocate_pool(2)
+    storage = Program(instruction_set, 2, of_bytes).storage
+    for _ in range(3):
+        storage.add_cache(0, 4, 40)
+    storage.allocate(2, 1)
 
     def through(page, bits):
-        program.load_pages([page], bits)
-        return program.save_pages([page]).copy()
+        storage.load(0, [[page]], bits)
+        return storage.save(0, [[page]]).reshape(shape).copy()
 
     saved = through(0, kv.view(np.int16))
     assert np.array_equal(through(1, saved), saved)
@@ -36,5 +38,6 @@ def test_int8_holds_nearly_twice_the_tokens_and_moves_logprobs_little(tmp_path):
     wide, narrow = (load(tmp_path, kv_cache_dtype=dtype) for dtype in ("auto", "int8"))
     tokens = random.Random(0).choices(range(515), k=200)
     assert 1e-4 < np.abs(np.subtract(score(narrow, tokens), score(wide, tokens))).mean() < 0.04
-    sizes = [Program("portable", 1, 1, 1, 1, 64, each).kv_head_bytes for each in (False, True)]
-    assert sizes == [128, 66]
+    assert narrow.info.memory.pool_bytes / wide.info.memory.pool_bytes == pytest.approx(
+        0.51, abs=0.02
+    )

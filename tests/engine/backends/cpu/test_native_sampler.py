@@ -28,7 +28,7 @@ OPTIONS = [
 
 @pytest.fixture
 def sampler(instruction_set):
-    return NativeSampler(Program(instruction_set, 2, 1, 1, 1, 32, False))
+    return NativeSampler(Program(instruction_set, 2, False))
 
 
 def state(**options):

@@ -9,9 +9,10 @@ from stoker.engine.backends.cpu.layers import Activation, RecordingLayers
 from stoker.engine.loading.formats.gguf_blocks import CPU_KINDS, GgufBlocks
 from stoker.engine.loading.formats.matrix import dense
 from stoker.engine.loading.layers import ExpertsShard
+from stoker.engine.models.common.specs import ExpertsSpec
 
 KINDS = sorted(CPU_KINDS)
-FP16_FIELDS = {"Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208], "Q4_1": [0, 2]}  # else just [0]
+FP16_FIELDS = {"Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208], "Q4_1": [0, 2], "MXFP4": []}
 
 
 def random_matrix(kind, rows=45, depth=512, seed=0, fill=None):
@@ -24,12 +25,14 @@ def random_matrix(kind, rows=45, depth=512, seed=0, fill=None):
     for offset in FP16_FIELDS.get(kind, [0]):
         scales = rng.normal(0, 1e-4, (*blocks.shape[:2], 1)).astype(np.float16)
         blocks[..., offset : offset + 2] = scales.view(np.uint8)
+    if kind == "MXFP4":
+        blocks[..., 0] = rng.integers(110, 116, blocks.shape[:2])
     return GgufBlocks(kind, blocks, size, depth)
 
 
 def apply(instruction_set, layer, x, quantize=False):
     """`layer(recorder)` gives the operation."""
-    program = Program(instruction_set, 2, 1, 1, 1, 32, False)
+    program = Program(instruction_set, 2, False)
     rows = program.rows(x.shape[1])
     out = layer(RecordingLayers(program, quantize=quantize))(Activation(rows, x.shape[1], []))
     rows.resize(len(x))
@@ -39,9 +42,9 @@ def apply(instruction_set, layer, x, quantize=False):
 
 
 def run(program, tokens):
-    program.allocate_pool(1)
+    program.storage.allocate(1, 1)
     zeros = np.zeros_like(tokens)
-    program.run(tokens, zeros, zeros, zeros[None], zeros)
+    program.run(tokens, zeros, zeros, [zeros[None]], zeros, 0)
 
 
 def multiply(instruction_set, matrix, x, **options):
@@ -115,15 +118,20 @@ def test_experts_mix_any_number_of_rows():
 
     x, router = inputs(1030, 64), inputs(8, 64)[::-1].copy()
     gates, downs = matrices(32, 64), matrices(64, 32)
-    spec = ExpertsShard(router, gates, gates, downs, top_k=2, normalize=True)
-    whole, tail = (apply("portable", lambda layers: layers.experts(spec), y) for y in (x, x[1020:]))
+    shard = ExpertsShard(ExpertsSpec(32, count=8, top_k=2, normalize=True), gates, gates, downs)
+
+    def mixture(layers):
+        route, mix = layers.router(router, None), layers.experts(shard)
+        return lambda x: mix(x, route(x))
+
+    whole, tail = (apply("portable", mixture, y) for y in (x, x[1020:]))
     assert np.array_equal(whole[1020:], tail)
     assert tail.any(axis=1).all()
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_embeddings_are_read_back_exactly(kind):
-    matrix, program = random_matrix(kind), Program("portable", 1, 1, 1, 1, 32, False)
+    matrix, program = random_matrix(kind), Program("portable", 1, False)
     out = RecordingLayers(program).embedding_and_head(matrix, None, 0, 1.0)[0]()
     run(program, np.arange(45, dtype=np.int32))
     assert np.array_equal(out.rows.padded()[:, : out.width], dense(matrix))

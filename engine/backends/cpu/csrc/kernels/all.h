@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention.h"
+#include "delta.h"
 #include "dense_sums.h"
 #include "norm.h"
 #include "pack.h"
@@ -25,11 +26,16 @@ constexpr Kernels kKernelsOf = {
     linear<DenseSums<OfWeights>>,
     quantized_linear<OfBytes>,
     add_norm,
+    group_norm,
+    map_rows,
+    add_rows,
+    multiply_rows,
+    DeltaHead::run,
     OverKv::run,
     OverByteKv::run,
     draw,
     score,
-    OfWeights::Left::kScaled ? KvPool::kShorts : KvPool::kBf16,
+    OfWeights::Left::kScaled ? KvCache::kShorts : KvCache::kBf16,
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Causal attention over pages. step.h explains blocks, partitions and cohorts.
+// Causal attention over pages. cohorts.h explains blocks, partitions and cohorts.
 #pragma once
 
 #include "kv_page.h"
@@ -23,21 +23,22 @@ class Attention {
   static constexpr int kBatch = round_up(24, OfKeys::kRows);  // queries whose scores fit in L1
 
  public:
-  static void run(Workspace& work, const Step& step, const AttentionLayer& layer,
-                  const Rows& rotary, Rows& qkv, Rows& out) {
+  static void run(Workspace& work, const Step& step, const AttentionPlan& plan,
+                  const AttentionLayer& layer, const Rows& rotary, Rows& qkv, Rows& out) {
     out.resize(step.rows());
-    const int heads = layer.kv->heads, writes = step.writes.size(), tasks = step.tasks.size();
+    const int heads = layer.kv->heads, writes = plan.writes.size(), tasks = plan.tasks.size();
     work.pool.each(heads * writes, [&](int task) {
-      store_page(layer, step.writes[task / heads], task % heads, rotary, qkv);
+      rotate_queries(layer, step, plan.writes[task / heads], task % heads, rotary, qkv);
+      if (layer.stores) store_page(layer, plan.writes[task / heads], task % heads, rotary, qkv);
     });
-    const Attention self(work, step, layer, qkv, out);
+    const Attention self(work, plan, layer, qkv, out);
     work.pool.each(heads * tasks, [&](int task) {
       const int next = (task + 1) % (heads * tasks);  // which this thread is likely to take
-      self.attend(step.tasks[task / heads], task % heads,
-                  self.first_block(step.tasks[next / heads], next % heads));
+      self.attend(plan.tasks[task / heads], task % heads,
+                  self.first_block(plan.tasks[next / heads], next % heads));
     });
-    work.pool.each(heads * step.split_cohorts.size(), [&](int task) {
-      self.gather(step.cohorts[step.split_cohorts[task / heads]], task % heads);
+    work.pool.each(heads * plan.split_cohorts.size(), [&](int task) {
+      self.gather(plan.cohorts[plan.split_cohorts[task / heads]], task % heads);
     });
   }
 
@@ -60,23 +61,23 @@ class Attention {
     int pages() const { return std::min((token->position - start) / kPageSize + 1, kBlockPages); }
   };
 
-  Attention(Workspace& work, const Step& step, const AttentionLayer& layer, const Rows& qkv,
-            Rows& out)
-      : step_(step),
+  Attention(Workspace& work, const AttentionPlan& plan, const AttentionLayer& layer,
+            const Rows& qkv, Rows& out)
+      : plan_(plan),
         kv_(*layer.kv),
-        layer_(layer.layer),
+        layer_(layer),
         window_(layer.window),
         scale_(layer.scale * kLog2E),
         group_(layer.heads / kv_.heads),
         state_(kv_.dim + sizeof(Tally) / sizeof(float)),
         qkv_(qkv),
         out_(out),
-        partials_(work.partials.reserve<float>(size_t(step.partials) * layer.heads * state_)) {}
+        partials_(work.partials.reserve<float>(size_t(plan.partials) * layer.heads * state_)) {}
 
   Tally& tally(float* state) const { return *reinterpret_cast<Tally*>(state + kv_.dim); }
 
   const Token& token_of(const Cohort& cohort, int query) const {
-    return step_.by_prefix[cohort.first + query / group_];
+    return plan_.by_prefix[cohort.first + query / group_];
   }
 
   Span visible(const QueryInfo& query, int start) const {
@@ -90,24 +91,25 @@ class Attention {
   }
 
   float* partial(const Cohort& cohort, size_t head, int partition) const {
-    const size_t token = head * step_.partials + cohort.partials + partition * cohort.count;
+    const size_t token = head * plan_.partials + cohort.partials +
+                         (partition - cohort.first_partition) * cohort.count;
     return partials_ + token * group_ * state_;
   }
 
   // The keys of one of its pages, which their values follow. Past its end, those of its last.
   const Line* keys(const Block& block, int index) const {
     const int page = std::min(block.start / kPageSize + index, block.token->position / kPageSize);
-    return kv_.lines(layer_, block.token->pages[page], block.head, KvPool::kKeys);
+    return kv_.lines(block.token->pages[page], block.head, KvCache::kKeys);
   }
 
   Block first_block(const AttentionTask& task, int head) const {
-    const Token& token = token_of(step_.cohorts[task.cohort], 0);
-    const int first_seen = std::max(token.position - window_, 0) / kBlock * kBlock;
-    return {&token, head, std::max(task.first_partition * kPartition, first_seen)};
+    const Token& token = token_of(plan_.cohorts[task.cohort], 0);
+    const int start = first_seen(token.position, window_) / kBlock * kBlock;
+    return {&token, head, std::max(task.first_partition * kPartition, start)};
   }
 
   void attend(const AttentionTask& task, int head, const Block& after) const {
-    const Cohort& cohort = step_.cohorts[task.cohort];
+    const Cohort& cohort = plan_.cohorts[task.cohort];
     const int count = cohort.count * group_, dim = kv_.dim;
     const int padded = round_up(count, kPanel),
               floats = (3 * padded + 2 * kSpareRows + kWeightRows * kBatch) * state_;
@@ -127,13 +129,16 @@ class Attention {
         store(own.product + i, load_first(q + i, kv_.head_dim - i, 0) * scale_);
       Query* codes = own.queries + query * dim;
       const float unit = encode<QueryFormat>(own.product, dim, codes);
-      const int zeros = kOfBytes ? KvPool::kKeyZero * std::accumulate(codes, codes + dim, 0) : 0;
-      own.infos[query] = {unit, -zeros * unit, token_of(cohort, query).position};
+      const int zeros = kOfBytes ? KvCache::kKeyZero * std::accumulate(codes, codes + dim, 0) : 0;
+      own.infos[query] = {unit, -zeros * unit, token_of(cohort, query).position,
+                          layer_.score_cap * kLog2E};
     }
 
     const bool split = cohort.partials >= 0;
     for (int partition = task.first_partition; partition < task.end_partition; partition++) {
-      float* states = split ? partial(cohort, head, partition) : partition ? latest : total;
+      float* states = split                              ? partial(cohort, head, partition)
+                      : partition > task.first_partition ? latest
+                                                         : total;
       for (int query = 0; query < count; query++) {
         std::fill_n(states + query * state_, dim, 0.0f);
         tally(states + query * state_) = {Floats{}, -kInfinity};
@@ -179,10 +184,16 @@ class Attention {
     float decays[kBatch], weight_units[kBatch];
     const int dim = kv_.dim, pages = block.pages();
 
+    // Pages behind every query's window may hold anything by now.
+    int unseen = kBlock;
+    for (int row = 0; row < rows && unseen >= kPageSize; row++)
+      unseen = std::min(unseen, visible(own.infos[first + row], block.start).first);
+    const int skipped = unseen / kPageSize;
+
     const Line* values[kBlockPages];
-    for (int page = 0; page < pages; page++) {
+    for (int page = skipped; page < pages; page++) {
       const Line* stored = keys(block, page);
-      const Line* right = read_page<QueryFormat>(kv_, KvPool::kKeys, stored, own.pages,
+      const Line* right = read_page<QueryFormat>(kv_, KvCache::kKeys, stored, own.pages,
                                                  units.keys + page * kPageSize);
       values[page] = stored + kv_.part_lines;
       prefetch_ranges(kv_, keys(next, page));
@@ -190,21 +201,22 @@ class Attention {
                         scores[0] + page * kPageSize, kScoreStride,
                         keys(next, page / 2) + page % 2 * kv_.part_lines});
     }
-    for (int page = 0; page < pages; page++)
+    for (int page = skipped; page < pages; page++)
       values[page] =
-          read_page<WeightFormat>(kv_, KvPool::kValues, values[page], own.pages + page * dim,
+          read_page<WeightFormat>(kv_, KvCache::kValues, values[page], own.pages + page * dim,
                                   units.values + page * kPageSize);
-    for (int key = pages * kPageSize; key < kBlock; key += kLanes) {
-      store(units.keys + key, Floats{}), store(units.values + key, Floats{});
-      for (int row = 0; row < rows; row++) store(scores[row] + key, Floats{});
-    }
+    for (const Span unused : {Span{0, skipped * kPageSize}, Span{pages * kPageSize, kBlock}})
+      for (int key = unused.first; key < unused.end; key += kLanes) {
+        store(units.keys + key, Floats{}), store(units.values + key, Floats{});
+        for (int row = 0; row < rows; row++) store(scores[row] + key, Floats{});
+      }
     for (int row = 0; row < rows; row++) {
       const QueryInfo& query = own.infos[first + row];
       const Span span = visible(query, block.start);
       Tally& so_far = tally(states + row * state_);
       if constexpr (WeightFormat::kScaled) {
         decays[row] = soften<Float, true>(scores[row], span, query, units, so_far, scores[row]);
-      } else if (kv_.format == KvPool::kBf16) {
+      } else if (kv_.format == KvCache::kBf16) {
         decays[row] =
             soften<WeightFormat, false>(scores[row], span, query, units, so_far, weights[row]);
       } else {
@@ -221,9 +233,10 @@ class Attention {
     for (int column = 0; column < dim; column += kStrip) {
       const int done = 2 * column;  // of two pages, in units of which one has `dim`
       const Line* upcoming = keys(next, 2 + done / dim) + done % dim * 2 * kv_.part_lines / dim;
-      OfValues::multiply({weights[0], kScoreStride, kWeightRows * rows, values, pages, kPageSize,
-                          own.product + column, size_t(dim), upcoming});
-      for (int page = 0; page < pages; page++) values[page] += kPageSize / (kOfBytes ? 2 : 1);
+      OfValues::multiply({weights[0] + skipped * kPageSize, kScoreStride, kWeightRows * rows,
+                          values + skipped, pages - skipped, kPageSize, own.product + column,
+                          size_t(dim), upcoming});
+      for (int page = skipped; page < pages; page++) values[page] += kPageSize / (kOfBytes ? 2 : 1);
     }
     for (int row = 0; row < rows; row++)
       blend<kOfBytes>(states + row * state_, decays[row], own.product + kWeightRows * row * dim,
@@ -255,8 +268,8 @@ class Attention {
   }
 
   void gather(const Cohort& cohort, int head) const {
-    float* total = partial(cohort, head, 0);
-    for (int partition = 1; partition < cohort.partitions; partition++)
+    float* total = partial(cohort, head, cohort.first_partition);
+    for (int partition = cohort.first_partition + 1; partition < cohort.end_partition; partition++)
       fold(cohort, partial(cohort, head, partition), total);
     emit(cohort, head, total);
   }
@@ -265,14 +278,18 @@ class Attention {
     for (int query = 0; query < cohort.count * group_; query++) {
       float* state = states + query * state_;
       float* out = out_[token_of(cohort, query).row] + channels(head, query);
-      const float scale = 1 / sum_of(tally(state).sums);
+      float sum = sum_of(tally(state).sums);
+      if (!layer_.sinks.empty())
+        sum += std::exp2(layer_.sinks[head * group_ + query % group_] * kLog2E - tally(state).base);
+      const float scale = 1 / sum;
       for (int i = 0; i < kv_.head_dim; i++) out[i] = state[i] * scale;
     }
   }
 
-  const Step& step_;
-  const KvPool& kv_;
-  const int layer_, window_;
+  const AttentionPlan& plan_;
+  const KvCache& kv_;
+  const AttentionLayer& layer_;
+  const int window_;
   const float scale_;
   const int group_, state_;
   const Rows& qkv_;

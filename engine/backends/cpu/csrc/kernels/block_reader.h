@@ -12,20 +12,23 @@ class BlockReader {
   BlockReader(const uint8_t* run, int index, int column)
       : run_(run),
         block_(run + kLayout.header_bytes() + index * kLayout.block_bytes()),
+        index_(index),
         column_(column) {}
 
   [[gnu::always_inline]] Words codes(int step) const {
-    const uint8_t* planes = block_ + kScaleBytes + column_ * kStepDepth;
+    const uint8_t* planes = block_ + kLayout.scale_bytes() + column_ * kStepDepth;
     Words codes{};
     each_piece<kLayout.bits>(step, [&](int plane, int in_plane, int in_code, uint32_t mask) {
       codes |= load<Words>(planes + plane * kPlaneBytes) >> (in_plane - in_code) & mask << in_code;
     });
-    return codes;
+    return kLayout.scaling == Scaling::kFp4 ? fp4_codes(codes) : codes;
   }
 
   // Of the block's first half, or its second.
   Floats scale(int half) const {
     if (kLayout.scaling == Scaling::kHalf) return load_halves(block_ + 2 * column_);
+    if (kLayout.scaling == Scaling::kFp4)
+      return Floats((Words(load_bytes(run_ + index_ * kStrip + column_)) & 0xFF) << 23);
     return unit(0) * sub(kLayout.scaling == Scaling::kSubPerHalf ? half : 0);
   }
 
@@ -39,7 +42,7 @@ class BlockReader {
   Floats sub(int which) const { return to_floats(load_bytes(block_ + which * kStrip + column_)); }
 
   const uint8_t *run_, *block_;
-  int column_;
+  int index_, column_;
 };
 
 }  // namespace

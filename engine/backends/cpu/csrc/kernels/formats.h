@@ -86,7 +86,7 @@ struct FixedForKv : Fixed {
       largest = maximum(largest, maximum(a, b));
     }
     constexpr float kLargestSum =
-        0.99f * 0x1p31f / KvPool::kShortLimit;  // the rest is for rounding
+        0.99f * 0x1p31f / KvCache::kShortLimit;  // the rest is for rounding
     const float by_sum = sum_of(sum) * (1 / kLargestSum);
     return std::max(by_sum, std::max(max_of(largest) * (1 / kLargest), kFinestUnit));
   }

@@ -6,20 +6,20 @@
 namespace stoker {
 namespace {
 
-inline void prefetch_ranges(const KvPool& kv, const Line* keys) {
-  if (kv.format == KvPool::kBf16) return;
+inline void prefetch_ranges(const KvCache& kv, const Line* keys) {
+  if (kv.format == KvCache::kBf16) return;
   __builtin_prefetch(kv.ranges(keys)), __builtin_prefetch(kv.ranges(keys + kv.part_lines));
 }
 
 // If the pool holds integers, `units` gets each token's. Unless `Format` is of bytes too, bytes are
 // widened into `room`, to shorts or to the bf16 of the same whole numbers.
 template <class Format>
-const Line* read_page(const KvPool& kv, KvPool::Part part, const Line* lines, Line* room,
+const Line* read_page(const KvCache& kv, KvCache::Part part, const Line* lines, Line* room,
                       float* units) {
-  if (kv.format == KvPool::kBf16) return lines;
+  if (kv.format == KvCache::kBf16) return lines;
   for (int i = 0; i < kPageSize; i += kLanes)
     store(units + i, Floats(load_shorts(kv.ranges(lines) + i) << 16) * (1 / kv.limit()));
-  if (kv.format == KvPool::kShorts || sizeof(typename Format::Value) == 1) return lines;
+  if (kv.format == KvCache::kShorts || sizeof(typename Format::Value) == 1) return lines;
   const uint32_t zeros = kv.zero(part) * 0x01010101u;
   for (int line = 0; line < kv.dim / 2; line++)
     for (int i = 0; i < kPanel; i += kLanes) {

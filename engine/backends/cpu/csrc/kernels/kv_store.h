@@ -8,9 +8,10 @@ namespace stoker {
 namespace {
 
 inline void rotate(float* head, int dim, const std::vector<float>& norm, float eps,
-                   const float* rotary) {
+                   const Rows& table, int row) {
   if (!norm.empty()) rms_norm(head, dim, norm.data(), eps, head);
-  const int half = dim / 2;
+  const int half = table.width / 2;
+  const float* rotary = table[row];
   for (int i = 0; i < half; i++) {
     const float a = head[i], b = head[half + i], cos = rotary[i], sin = rotary[half + i];
     head[i] = a * cos - b * sin;
@@ -18,13 +19,27 @@ inline void rotate(float* head, int dim, const std::vector<float>& norm, float e
   }
 }
 
-// One KV head, and its query heads, for the rows that land in one page.
+// A KV head's query heads, in the rows that land in one page.
+inline void rotate_queries(const AttentionLayer& layer, const Step& step, const PageWrite& write,
+                           int head, const Rows& rotary, Rows& qkv) {
+  const int dim = layer.kv->head_dim, group = layer.heads / layer.kv->heads;
+  for (int row = write.row; row < write.row + write.count; row++) {
+    float* queries = qkv[row] + head * group * dim;
+    for (int query = 0; query < group; query++)
+      rotate(queries + query * dim, dim, layer.q_norm, layer.eps, rotary, row);
+    if (!layer.growth_rate) continue;
+    const float periods = step.positions[row] / layer.growth_period;
+    const float growth = 1 + layer.growth_rate * std::log1p(periods);
+    for (int i = 0; i < group * dim; i++) queries[i] *= growth;
+  }
+}
+
 inline void store_page(const AttentionLayer& layer, const PageWrite& write, int head,
                        const Rows& rotary, Rows& qkv) {
-  const KvPool& kv = *layer.kv;
-  const int dim = kv.head_dim, group = layer.heads / kv.heads;
-  Line* keys = kv.lines(layer.layer, write.page, head, KvPool::kKeys);
-  Line* values = kv.lines(layer.layer, write.page, head, KvPool::kValues);
+  const KvCache& kv = *layer.kv;
+  const int dim = kv.head_dim;
+  Line* keys = kv.lines(write.page, head, KvCache::kKeys);
+  Line* values = kv.lines(write.page, head, KvCache::kValues);
   // Unused tokens get a weight of zero, which would not cancel a NaN from the page's last owner.
   if (write.offset == 0) std::memset(values, 0, kv.part_lines * sizeof(Line));
 
@@ -32,15 +47,14 @@ inline void store_page(const AttentionLayer& layer, const PageWrite& write, int 
   uint16_t* encoded = thread_scratch().reserve<uint16_t>(kv.dim);
   for (int index = 0; index < write.count; index++) {
     const int row = write.row + index, token = write.offset + index;
-    float* key = qkv[row] + (layer.heads + head) * dim;
-    for (int query = head * group; query < (head + 1) * group; query++)
-      rotate(qkv[row] + query * dim, dim, layer.q_norm, layer.eps, rotary[row]);
-    rotate(key, dim, layer.k_norm, layer.eps, rotary[row]);
+    float *key = qkv[row] + (layer.heads + head) * dim, *value = key + kv.heads * dim;
+    rotate(key, dim, layer.k_norm, layer.eps, rotary, row);
+    if (!layer.v_norm.empty()) rms_norm(value, dim, layer.v_norm.data(), layer.eps, value);
 
     encode<Bf16>(key, kv.dim, encoded);
-    kv.put(keys, KvPool::kKeys, token, encoded);
-    encode<Bf16>(key + kv.heads * dim, kv.dim, encoded);
-    kv.put(values, KvPool::kValues, token, encoded);
+    kv.put(keys, KvCache::kKeys, token, encoded);
+    encode<Bf16>(value, kv.dim, encoded);
+    kv.put(values, KvCache::kValues, token, encoded);
   }
 }
 

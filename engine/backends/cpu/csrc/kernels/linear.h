@@ -4,29 +4,37 @@
 // `encode(row)`, and `multiply(strip, first row, rows, out)`.
 #pragma once
 
-#include "vector.h"
+#include "pointwise.h"
 
 namespace stoker {
 namespace {
 
 constexpr int kMostBandRows = 192;
 
-// Both gates are x * sigmoid(something).
-inline Floats activate(Floats x, Gate gate) {
-  const Floats exponent =
-      gate == Gate::kSilu ? x * kLog2E : x * (1.59576912f * kLog2E) * (1 + 0.044715f * x * x);
-  return x / (1 + exp2(-maximum(splat(-126), exponent)));
+constexpr float kSwigluSlope = 1.702f, kSwigluLimit = 7;
+
+inline Floats as_gate(Floats x, Gate gate) {
+  if (gate != Gate::kClampedSwiglu) return gate == Gate::kSilu ? silu(x) : gelu_tanh(x);
+  x = at_most(x, kSwigluLimit);
+  return times_sigmoid(x, x * (kSwigluSlope * kLog2E));
+}
+
+inline Floats as_up(Floats x, Gate gate) {
+  if (gate != Gate::kClampedSwiglu) return x;
+  return maximum(splat(-kSwigluLimit), at_most(x, kSwigluLimit)) + 1;
 }
 
 // A row's outputs from `index` on in a strip. `earlier` is what they replace.
 inline Floats finish(const Matrix& matrix, int strip, int index, const float* sums,
                      const float* earlier) {
-  const Floats value = load(sums + index);
-  if (matrix.role == Role::kPlain)
-    return matrix.bias ? value + load(matrix.bias + strip * kStrip + index) : value;
-  if (matrix.role == Role::kUp) return value * load(earlier + index);
-  const Floats gate = activate(value, matrix.gate);
-  return matrix.role == Role::kGateAndUp ? gate * load(sums + kPanel + index) : gate;
+  const auto value = [&](int at) {
+    return matrix.bias ? load(sums + at) + load(matrix.bias + strip * kStrip + at)
+                       : load(sums + at);
+  };
+  if (matrix.role == Role::kPlain) return value(index);
+  if (matrix.role == Role::kUp) return as_up(value(index), matrix.gate) * load(earlier + index);
+  const Floats gate = as_gate(value(index), matrix.gate);
+  return matrix.role == Role::kGate ? gate : gate * as_up(value(kPanel + index), matrix.gate);
 }
 
 // A strip's outputs lie a row apart, which no hardware prefetcher follows.

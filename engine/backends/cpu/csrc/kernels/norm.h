@@ -1,4 +1,4 @@
-// RMS norm, fused with the addition to the residual stream.
+// RMS norms. That of the hidden state is fused with the addition to the residual stream.
 #pragma once
 
 #include "vector.h"
@@ -20,6 +20,15 @@ inline void add_norm(Pool& pool, const Rows* addend, Rows& residual, const float
       for (int i = 0; i < out.stride; i += kLanes)
         store(sum + i, load(sum + i) + load((*addend)[row] + i));
     rms_norm(sum, out.width, weight, eps, out[row]);
+  });
+}
+
+inline void group_norm(Pool& pool, const float* gains, int size, float eps, const Rows& in,
+                       Rows& out) {
+  out.resize(in.count);
+  pool.each_row(out.count, [&](int row) {
+    for (int i = 0; i < out.width; i += size)
+      rms_norm(in[row] + i, size, gains + i, eps, out[row] + i);
   });
 }
 

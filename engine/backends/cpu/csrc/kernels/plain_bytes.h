@@ -18,6 +18,14 @@ inline Bytes low_bytes(Ints v) { return __builtin_convertvector(v, Bytes); }
 inline bool any_above(Floats v, float limit) { return any(v > limit); }
 inline Floats rough_exp2(Floats x) { return rough_exp2_by_integers(x); }
 
+inline Words fp4_codes(Words nibbles) {
+  constexpr uint32_t kOnes = 0x01010101;
+  const Words low = nibbles & 3 * kOnes, big = nibbles >> 2 & kOnes, sign = nibbles >> 3 & kOnes;
+  // 0 to 3 stand for themselves, and 4 to 7 for 4, 6, 8 and 12.
+  const Words size = low + ((4 * kOnes + low + ((low & low >> 1 & kOnes) << 1)) & big * 0xFF);
+  return 12 * kOnes + size - ((size & sign * 0xFF) << 1);
+}
+
 inline Floats load_halves(const void* from) {
   const Words halves = __builtin_convertvector(load<Halves>(from), Words);
   const Words bits = (halves & 0x8000) << 16 | (halves & 0x7FFF) << 13;

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "formats.h"
+#include "pointwise.h"
 
 namespace stoker {
 namespace {
@@ -28,6 +29,7 @@ struct Span {
 struct QueryInfo {
   float unit, offset;
   int position;
+  float cap;  // of its scores, if not 0
 };
 
 // Of each key and value of a block, where the pool holds integers.
@@ -50,6 +52,10 @@ template <class Format, bool kHasUnits>
     if (kHasUnits)
       scores[v] = multiply_add(scores[v], splat(query.unit), splat(query.offset)) *
                   load(units.keys + v * kLanes);
+  }
+  if (query.cap) [[unlikely]] {
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; v++) scores[v] = tanh(scores[v] * (1 / query.cap)) * query.cap;
   }
   if (visible.end - visible.first < kBlock) [[unlikely]] {
 #pragma GCC unroll 16

@@ -27,7 +27,8 @@ inline Ints load_shorts(const void* from);
 inline Ints load_bytes(const void* from);  // signed
 inline Halves low_halves(Words v);
 inline Bytes low_bytes(Ints v);
-inline Floats rough_exp2(Floats x);  // to 1e-4, for x <= 127; 0 for minus infinity
+inline Words fp4_codes(Words nibbles);  // each byte, looked up in kFp4Codes
+inline Floats rough_exp2(Floats x);     // to 1e-4, for x <= 127; 0 for minus infinity
 
 template <class V = Floats>
 inline V load(const void* from) {

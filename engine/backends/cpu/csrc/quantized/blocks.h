@@ -1,7 +1,8 @@
 // How quantised weights lie in memory. They take the bytes that they take in a GGUF file.
 //
-// A weight is `scale * (code - zero) + offset`, with an unsigned code. A strip is cut along its
-// depth into runs of 8 blocks of 32:
+// A weight is `scale * (code - zero) + offset`, with an unsigned code. MXFP4's 4 bits are a small
+// float, which `kFp4Codes` turns into such a code. A strip is cut along its depth into runs of 8
+// blocks of 32:
 //
 //   run:    | header | block | block | ... |
 //   block:  | scales | plane | plane | ... |      a plane for each bit of a code
@@ -28,7 +29,10 @@ enum class Scaling {
   kHalf,        // no header; an fp16 scale
   kSubAndMin,   // two fp16 units; a byte for the scale in the first, and one for minus the offset
   kSubPerHalf,  // an fp16 unit; a signed byte for each half of the block
+  kFp4,         // for each block, a byte that is its scale's exponent as a float has it; none
 };
+
+constexpr uint8_t kFp4Codes[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
 struct BlockLayout {
   int bits, zero;
@@ -36,10 +40,12 @@ struct BlockLayout {
 
   constexpr int header_bytes() const {
     return scaling == Scaling::kHalf        ? 0
+           : scaling == Scaling::kFp4       ? kRunBlocks * kStrip
            : scaling == Scaling::kSubAndMin ? 2 * kScaleBytes
                                             : kScaleBytes;
   }
-  constexpr int block_bytes() const { return kScaleBytes + bits * kPlaneBytes; }
+  constexpr int scale_bytes() const { return scaling == Scaling::kFp4 ? 0 : kScaleBytes; }
+  constexpr int block_bytes() const { return scale_bytes() + bits * kPlaneBytes; }
   constexpr int run_bytes() const { return header_bytes() + kRunBlocks * block_bytes(); }
   bool operator==(const BlockLayout&) const = default;
 };
@@ -48,8 +54,8 @@ struct BlockLayout {
 constexpr BlockLayout kQ8_0{8, 128, Scaling::kHalf}, kQ4_0{4, 8, Scaling::kHalf},
     kQ5_0{5, 16, Scaling::kHalf};
 constexpr BlockLayout kQ4_K{4, 0, Scaling::kSubAndMin}, kQ5_K{5, 16, Scaling::kSubAndMin};
-constexpr BlockLayout kQ6_K{6, 32, Scaling::kSubPerHalf};
-constexpr BlockLayout kLayouts[] = {kQ8_0, kQ4_0, kQ5_0, kQ4_K, kQ5_K, kQ6_K};
+constexpr BlockLayout kQ6_K{6, 32, Scaling::kSubPerHalf}, kMxfp4{4, 12, Scaling::kFp4};
+constexpr BlockLayout kLayouts[] = {kQ8_0, kQ4_0, kQ5_0, kQ4_K, kQ5_K, kQ6_K, kMxfp4};
 
 // Calls piece(plane, its first bit there, the code's first bit, mask of its width in every byte)
 // for each part of a step's codes.

@@ -76,6 +76,13 @@ void read_q6_k(const uint8_t* __restrict data, int, ColumnRun& run) {
   }
 }
 
+// | exponent | nibbles |
+// Codes count halves. The two smallest scales would then be subnormal, and become 0.
+void read_mxfp4(const uint8_t* data, int block, ColumnRun& run) {
+  run.subs[block][0] = std::max(data[0] - 1, 0);
+  read_nibbles(data + 1, run.codes[block]);
+}
+
 constexpr GgufType kTypes[] = {
     {"Q8_0", 32, 34, kQ8_0, read_q8_0},
     {"Q4_0", 32, 18, kQ4_0, read_q4_0},
@@ -83,6 +90,7 @@ constexpr GgufType kTypes[] = {
     {"Q4_K", 256, 144, kQ4_K, read_q4_k_or_q5_k<false>},
     {"Q5_K", 256, 176, kQ5_K, read_q4_k_or_q5_k<true>},
     {"Q6_K", 256, 210, kQ6_K, read_q6_k},
+    {"MXFP4", 32, 17, kMxfp4, read_mxfp4},
 };
 
 // For x >= 0. What is too large, or NaN, becomes infinity.

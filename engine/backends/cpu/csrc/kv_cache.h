@@ -1,17 +1,24 @@
-// The pages of keys and values.
+// One layer's keys and values, in the pool's pages.
 #pragma once
 
 #include "layout.h"
 
 namespace stoker {
 
-// [layer][page][head][keys | values]. Keys are a strip with a column for each token. Values are
-// dim / 16 panels whose depth is the page's tokens.
+// Pages of one size, whose layers lie end to end. engine/cache/spec.py says what else they hold.
+struct PagePool {
+  Memory memory;
+  size_t page_lines = 0;
+  int pages = 0;
+};
+
+// A layer's part of a page is [head][keys | values]. Keys are a strip with a column for each token.
+// Values are dim / 16 panels whose depth is the page's tokens.
 //
 // Integers have a unit for each token: the keys and the values then each end with a line of the
 // tokens' ranges, in bf16. Bytes take half the lines, with four depths in a word where 16-bit
 // numbers have two. A key's are unsigned, since VNNI wants one side so and queries are signed.
-class KvPool {
+class KvCache {
  public:
   enum Format {
     kBf16,
@@ -22,23 +29,22 @@ class KvPool {
   static constexpr int kShortLimit = 1 << 14, kByteLimit = 127;  // the code of a range
   static constexpr int kKeyZero = 128;                           // the byte of a key's 0
 
-  KvPool(int layers, int heads, int head_dim, Format format)
-      : layers(layers),
+  KvCache(const PagePool& pool, int table, size_t first_line, int heads, int head_dim,
+          Format format)
+      : table(table),
         heads(heads),
         head_dim(head_dim),
         dim(round_up(head_dim, kStrip)),
         format(format),
-        part_lines((format == kBytes ? dim / 2 : dim) + (format != kBf16)) {}
+        part_lines((format == kBytes ? dim / 2 : dim) + (format != kBf16)),
+        pool_(pool),
+        first_line_(first_line) {}
 
-  void allocate(int pages) {
-    memory_.reserve<Line>(size_t(layers) * pages * heads * 2 * part_lines);
-    pages_ = pages;
+  Line* lines(size_t page, int head, Part part) const {
+    return pool_.memory.data<Line>() + page * pool_.page_lines + first_line_ +
+           (head * 2 + part) * part_lines;
   }
-  int pages() const { return pages_; }
-  Line* lines(size_t layer, int page, int head, Part part) const {
-    return memory_.data<Line>() +
-           (((layer * pages_ + page) * heads + head) * 2 + part) * part_lines;
-  }
+  size_t token_values() const { return 2 * heads * head_dim; }
   uint16_t* ranges(const Line* lines) const {
     return const_cast<Line*>(lines)[part_lines - 1].values[0];
   }
@@ -48,16 +54,15 @@ class KvPool {
   // One token's head_dim numbers, in bf16. What `get` gives, `put` stores exactly as it was.
   void put(Line* lines, Part, int token, const uint16_t* from) const;
   void get(Line* lines, Part, int token, uint16_t* to) const;
-  void copy_page(int source, int destination);
 
-  const int layers, heads, head_dim;
+  const int table, heads, head_dim;
   const int dim;  // head_dim padded with zeros
   const Format format;
   const int part_lines;
 
  private:
-  Memory memory_;
-  int pages_ = 0;
+  const PagePool& pool_;
+  const size_t first_line_;
 };
 
 }  // namespace stoker

@@ -1,4 +1,4 @@
-#include "kv_pool.h"
+#include "kv_cache.h"
 
 #include <algorithm>
 #include <functional>
@@ -16,11 +16,11 @@ uint16_t to_bf16(float value) {
 // For the token's 32 channels from `first` on, calls copy(index, place in the pool, how many lie
 // side by side there).
 template <class Number, class Copy>
-void each_place(Line* lines, KvPool::Part part, int dim, size_t token, size_t first,
+void each_place(Line* lines, KvCache::Part part, int dim, size_t token, size_t first,
                 const Copy& copy) {
   constexpr int kWord = 4 / sizeof(Number);
   Number* numbers = reinterpret_cast<Number*>(lines);
-  if (part == KvPool::kKeys) {
+  if (part == KvCache::kKeys) {
     numbers += (token / kPanel * dim + first) * kPanel + token % kPanel * kWord;
     for (int i = 0; i < kStrip; i += kWord) copy(i, numbers + i * kPanel, kWord);
   } else {
@@ -33,7 +33,7 @@ void each_place(Line* lines, KvPool::Part part, int dim, size_t token, size_t fi
 
 // encode(bf16) gives a number.
 template <class Number, class Encode>
-void put_as(const KvPool& kv, Line* lines, KvPool::Part part, int token, const uint16_t* from,
+void put_as(const KvCache& kv, Line* lines, KvCache::Part part, int token, const uint16_t* from,
             Encode encode) {
   for (int first = 0; first < kv.head_dim; first += kStrip) {
     Number strip[kStrip] = {};
@@ -46,7 +46,7 @@ void put_as(const KvPool& kv, Line* lines, KvPool::Part part, int token, const u
 }
 
 template <class Number, class Decode>
-void get_as(const KvPool& kv, Line* lines, KvPool::Part part, int token, uint16_t* to,
+void get_as(const KvCache& kv, Line* lines, KvCache::Part part, int token, uint16_t* to,
             Decode decode) {
   for (int first = 0; first < kv.head_dim; first += kStrip) {
     Number strip[kStrip];
@@ -60,7 +60,7 @@ void get_as(const KvPool& kv, Line* lines, KvPool::Part part, int token, uint16_
 
 }  // namespace
 
-void KvPool::put(Line* lines, Part part, int token, const uint16_t* from) const {
+void KvCache::put(Line* lines, Part part, int token, const uint16_t* from) const {
   if (format == kBf16) return put_as<uint16_t>(*this, lines, part, token, from, std::identity());
   int16_t range = 0;  // compared as integers, among which NaN is the largest
   for (int i = 0; i < head_dim; i++) range = std::max<int16_t>(range, from[i] & 0x7FFF);
@@ -80,19 +80,13 @@ void KvPool::put(Line* lines, Part part, int token, const uint16_t* from) const 
 
 // A short has no more significant bits than the bf16 that it came from, so it is exact. A byte is
 // rounded by 2^-8 of its value at most, which is under half a unit.
-void KvPool::get(Line* lines, Part part, int token, uint16_t* to) const {
+void KvCache::get(Line* lines, Part part, int token, uint16_t* to) const {
   if (format == kBf16) return get_as<uint16_t>(*this, lines, part, token, to, std::identity());
   const float unit = from_bf16(ranges(lines)[token]) / limit();
   const auto decode = [=](int code) { return to_bf16(code * unit); };
   if (format == kShorts) return get_as<int16_t>(*this, lines, part, token, to, decode);
   get_as<uint8_t>(*this, lines, part, token, to,
                   [&](uint8_t code) { return decode(int8_t(code - zero(part))); });
-}
-
-void KvPool::copy_page(int source, int destination) {
-  for (int layer = 0; layer < layers; layer++)
-    std::memmove(lines(layer, destination, 0, kKeys), lines(layer, source, 0, kKeys),
-                 sizeof(Line) * heads * 2 * part_lines);
 }
 
 }  // namespace stoker

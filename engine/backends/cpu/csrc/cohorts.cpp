@@ -1,0 +1,74 @@
+#include "cohorts.h"
+
+namespace stoker {
+namespace {
+constexpr int kCohortQueries = 96;
+constexpr int kTasksPerThread = 8;
+
+// The first block that both see whole.
+bool share_first_block(const Token& a, const Token& b, int window) {
+  const int start = round_up(first_seen(std::max(a.position, b.position), window), kBlock);
+  const int page = start / kPageSize;
+  return std::min(a.position, b.position) >= start + kBlock &&
+         std::equal(a.pages + page, a.pages + page + kBlockPages, b.pages + page);
+}
+}  // namespace
+
+AttentionPlan::AttentionPlan(const Step& step, const AttentionKind& kind, int threads) {
+  const PageTable& table = step.tables[kind.table];
+  for (const auto& [first, count, slot, _] : step.sequences)
+    for (int row = first; row < first + count; row++) {
+      const int position = step.positions[row], offset = position % kPageSize;
+      const int page = table.of(slot)[position / kPageSize];
+      if (writes.empty() || writes.back().page != page) writes.push_back({row, 0, page, offset});
+      writes.back().count++;
+    }
+  sort_by_prefix(step, table);
+  form_cohorts(std::max(kCohortQueries / kind.group, 1), kind.window);
+  share_out(divide_up(kTasksPerThread * threads, kind.kv_heads));
+}
+
+void AttentionPlan::sort_by_prefix(const Step& step, const PageTable& table) {
+  std::vector<Sequence> sequences = step.sequences;
+  std::ranges::sort(sequences, std::ranges::lexicographical_compare, [&](const Sequence& each) {
+    const int last = step.positions[each.first_row + each.count - 1];
+    return Step::Ints(step.tables[0].of(each.slot), last / kPageSize + 1);
+  });
+  for (const auto& [first, count, slot, _] : sequences)
+    for (int row = first; row < first + count; row++)
+      by_prefix.push_back({row, step.positions[row], table.of(slot)});
+}
+
+void AttentionPlan::form_cohorts(int most_tokens, int window) {
+  for (int index = 0; const Token& token : by_prefix) {
+    const bool joins = index > 0 && cohorts.back().count < most_tokens &&
+                       (token.pages == by_prefix[index - 1].pages ||
+                        share_first_block(token, by_prefix[index - 1], window));
+    const int first = first_seen(token.position, window) / kPartition;
+    if (!joins) cohorts.push_back({index, 0, first, 0, -1});
+    Cohort& cohort = cohorts.back();
+    cohort.count++, index++;
+    cohort.first_partition = std::min(cohort.first_partition, first);
+    cohort.end_partition = std::max(cohort.end_partition, token.position / kPartition + 1);
+  }
+}
+
+void AttentionPlan::share_out(int wanted_tasks) {
+  int64_t work = 0;
+  for (const Cohort& cohort : cohorts) work += cohort.count * cohort.partitions();
+  for (int index = 0; Cohort& cohort : cohorts) {
+    const int own_work = cohort.count * cohort.partitions();
+    if (cohort.partitions() > 1 && own_work > work / wanted_tasks) {
+      cohort.partials = partials;
+      partials += own_work;
+      split_cohorts.push_back(index);
+      for (int part = cohort.first_partition; part < cohort.end_partition; part++)
+        tasks.push_back({index, part, part + 1});
+    } else {
+      tasks.push_back({index, cohort.first_partition, cohort.end_partition});
+    }
+    index++;
+  }
+}
+
+}  // namespace stoker
