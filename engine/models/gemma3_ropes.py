@@ -15,11 +15,13 @@ def global_rope(fields: Fields) -> Rope:
     if own.get("type") and own["type"] != own.get("rope_type", own["type"]):
         # transformers 4 scales by it, and transformers 5 does not.
         raise ValueError(f"on Gemma, the rope's type {own['type']!r} must be given as rope_type")
-    return _read(own, fields, fields["rope_theta"])
+    return read_gemma_rope(own, fields, fields["rope_theta"])
 
 
 def local_rope(fields: Fields) -> Rope:
-    return _read(_parameters(fields, "sliding_attention"), fields, fields["rope_local_base_freq"])
+    return read_gemma_rope(
+        _parameters(fields, "sliding_attention"), fields, fields["rope_local_base_freq"]
+    )
 
 
 def _parameters(fields: Fields, layer_type: str) -> Fields:
@@ -29,7 +31,7 @@ def _parameters(fields: Fields, layer_type: str) -> Fields:
     return dict(parameters.get(layer_type) or {})
 
 
-def _read(own: Fields, fields: Fields, theta: float) -> Rope:
+def read_gemma_rope(own: Fields, fields: Fields, theta: float) -> Rope:
     """Refuses the two fields that transformers follows in every family but this one."""
     rope = read_rope(own, fields | {ORIGINAL: None}, theta)
     if rope.rope_type in ("llama3", "yarn") and rope != read_rope(own, fields, theta):

@@ -11,7 +11,9 @@ from .common.config import Count, Fields, ModelConfig, SharedFields
 from .common.multimodal import Wrapper
 from .common.rope import Rope
 from .common.unsupported import unsupported_field, unsupported_shape
+from .gemma2 import Gemma2Config
 from .gemma3 import Gemma3Config
+from .gemma4 import Gemma4Config, Gemma4UnifiedConfig
 from .llama import LlamaConfig
 from .mistral import MistralConfig
 from .qwen2 import Qwen2Config
@@ -30,12 +32,17 @@ FAMILIES: dict[str, type[ModelConfig]] = {  # by config.json's model_type
     "qwen3_next": Qwen3NextConfig,
     "qwen3_5_text": Qwen35Config,
     "qwen3_5_moe_text": Qwen35MoeConfig,
+    "gemma2": Gemma2Config,
     "gemma3_text": Gemma3Config,
+    "gemma4_text": Gemma4Config,
+    "gemma4_unified_text": Gemma4UnifiedConfig,
 }
 WRAPPERS = {  # multimodal models, of which the text model runs
     "qwen3_5": Wrapper("qwen3_5_text"),
     "qwen3_5_moe": Wrapper("qwen3_5_moe_text"),
     "gemma3": Wrapper("gemma3_text", is_tied=True),
+    "gemma4": Wrapper("gemma4_text", is_tied=True),
+    "gemma4_unified": Wrapper("gemma4_unified_text", is_tied=True),
 }
 
 

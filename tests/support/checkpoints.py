@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from tests.support import gemma_checkpoints as gemma
 from tests.support import qwen_checkpoints as qwen
 
 DEFAULTS = {
@@ -25,6 +26,7 @@ DEFAULTS = {
 }
 FAMILIES = {  # windows are no whole number of pages
     **qwen.FAMILIES,
+    **gemma.FAMILIES,
     "mistral": {"sliding_window": 75},
     "qwen3_moe": {
         "num_experts": 6,
@@ -59,6 +61,8 @@ def write_checkpoint(folder, architecture="llama", **config_overrides):
         weight = gain + 0.2 * noise if "norm" in name else 1.5 * noise / shape[-1] ** 0.5
         if architecture in qwen.FAMILIES:
             weight = qwen.values(name, noise)
+        if architecture in gemma.FAMILIES:
+            weight = gemma.values(config, name, noise)
         weights[name] = weight.to(getattr(torch, config["torch_dtype"]))
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     return folder
@@ -71,6 +75,7 @@ def _shapes(config):
         for layer in range(config["num_hidden_layers"])
         for name, shape in _block(config, layer).items()
     }
+    shapes |= gemma.outer(config)
     shapes["model.norm.weight"] = (hidden,)
     shapes["model.embed_tokens.weight"] = (config["vocab_size"], hidden)
     if not config["tie_word_embeddings"]:
@@ -82,6 +87,8 @@ def _block(config, layer):
     family, hidden, dim = config["model_type"], config["hidden_size"], config["head_dim"]
     if family in qwen.FAMILIES:
         return qwen.block(config, layer)
+    if family in gemma.FAMILIES:
+        return gemma.block(config, layer)
     q, kv = config["num_attention_heads"] * dim, config["num_key_value_heads"] * dim
     norms = ["input", "post_attention"]
     if family == "gemma3_text":

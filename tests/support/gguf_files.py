@@ -7,9 +7,11 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, TokenType
 
+from tests.support import gemma_checkpoints as gemma
 from tests.support.tiny_tokenizer import CHAT_TEMPLATE, CONTROLS, TOKENIZER, VOCAB_SIZE
 
 ARCHITECTURES = {"mistral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
+ARCHITECTURES |= {"gemma4_text": "gemma4", "gemma4_unified_text": "gemma4"}
 KEYS = {  # by config.json's names
     "num_hidden_layers": "block_count",
     "max_position_embeddings": "context_length",
@@ -62,13 +64,16 @@ def convert(folder, path, metadata=None, tensors=None, **options):
     name = ARCHITECTURES.get(config["model_type"], config["model_type"])
     architecture = next(key for key, text in gguf.MODEL_ARCH_NAMES.items() if text == name)
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
-    groups = {}
-    for source, weight in sorted(load_file(folder / "model.safetensors").items()):
+    groups, weights = {}, load_file(folder / "model.safetensors")
+    if config["model_type"] in gemma.FAMILIES:
+        tensors = gemma.gguf_tensors(config, weights) | (tensors or {})
+        metadata = {f"{name}.{k}": v for k, v in gemma.gguf_keys(config).items()} | (metadata or {})
+    for source, weight in sorted(weights.items()):
         values = weight.float().numpy()
         if name == "llama" and re.search(r"\.[qk]_proj", source):
             halves = values.reshape(-1, 2, config["head_dim"] // 2, *values.shape[1:])
             values = halves.swapaxes(1, 2).reshape(values.shape)
-        if name == "gemma3" and source.endswith("norm.weight"):
+        if name in ("gemma2", "gemma3") and source.endswith("norm.weight"):
             values = values + 1
         stored = names.get_name(re.sub(r"experts\.\d+", "experts", source), (".weight", ".bias"))
         groups.setdefault(stored, []).append(values)

@@ -63,6 +63,10 @@ def ours(folder):
 def vary_rope(rng, folder):
     scaling, theta = rng.choice(SCALINGS), rng.choice([1e4, 500000, 1e6])
     folder.without("rope_theta")
+    if "global_head_dim" in folder.config:  # Gemma 4 has only this spelling
+        ropes = folder.config["rope_parameters"]
+        ropes[rng.choice(list(ropes))] = scaling | {"rope_theta": theta}
+        return
     if folder.config["model_type"] != "gemma3_text":
         if rng.random() < 0.3:
             scaling = {"type" if key == "rope_type" else key: scaling[key] for key in scaling}
@@ -87,7 +91,11 @@ def vary_windows(rng, folder):
     if "linear_num_key_heads" in folder.config:
         folder.stating(layer_types=rng.choice([None, ["linear_attention", "full_attention"]]))
         return
-    has_window = family == "gemma3_text" or rng.random() < 0.7
+    if "global_head_dim" in folder.config:  # a layer's type decides its tensors' shapes
+        types = [None, ["sliding_attention"] * 2, ["sliding_attention", "full_attention"]]
+        folder.stating(sliding_window=9, layer_types=rng.choice(types))
+        return
+    has_window = family.startswith("gemma") or rng.random() < 0.7
     folder.stating(sliding_window=9 if has_window or "qwen" in family else None)
     folder.stating(use_sliding_window=has_window, max_window_layers=rng.randrange(3))
     # transformers fails on a Mistral that lists its layers' types and has no window.
@@ -186,7 +194,7 @@ BYSTANDERS = re.compile(
     "|dtype|return_dict|use_cache|id2label|label2id|num_labels|problem_type|name_or_path"
     "|chunk_size_feed_forward|gradient_checkpointing|pretraining_tp|fusion_config"
     "|default_theta|default_rope_type|ignore_keys_at_rope_validation|is_heterogeneous"
-    "|number_of_conv_states"
+    "|number_of_conv_states|serialize_explicit_per_layer_config"
     "|vision_.*|decoder|generator|text_config"  # asked of any config, in case it has such parts
     "|transformers_weights"  # which names the files: see hub/files.py
 )
@@ -216,5 +224,5 @@ def test_no_field_that_transformers_asks_for_is_overlooked(tmp_path, monkeypatch
         except StartupError:
             return False
 
-    fields = {name for name in asked if not callable(getattr(config, name, None))}
+    fields = {name for name in asked if not callable(getattr(type(config), name, None))}
     assert not [name for name in fields if not BYSTANDERS.fullmatch(name) and is_overlooked(name)]

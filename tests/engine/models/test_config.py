@@ -24,7 +24,7 @@ def read(model_type, **fields):
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_omitted_fields_take_the_defaults_of_transformers(model_type):
-    given = {} if model_type == "gemma3_text" else SIZES
+    given = {} if model_type.startswith("gemma") else SIZES
     whole = AutoConfig.for_model(model_type, **given).to_dict()
     assert config_from(given | {"model_type": model_type}, "") == config_from(whole, "")
 
@@ -92,7 +92,7 @@ def test_windows_lie_where_the_family_puts_them(model_type, fields, windows):
 @pytest.mark.parametrize(
     ("model_type", "fields", "words"),
     [
-        ("gemma2", {}, "'gemma2' in the file is not supported; Stoker runs llama, mistral"),
+        ("gemma", {}, "'gemma' in the file is not supported; Stoker runs llama, mistral"),
         (["llama"], {}, "the architecture ['llama']"),
         ("gemma3", {"text_config": 3}, "cannot read the file"),
         ("gemma3", {"quantization_config": {"quant_method": "fp8"}}, "'fp8' quantisation"),
