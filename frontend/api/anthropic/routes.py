@@ -24,9 +24,7 @@ class AnthropicApi(Api):
         app.on_response_prepare.append(_add_id)
 
     async def message(self, http: web.Request) -> web.StreamResponse:
-        fields, request, delivery = await self._read(http, parse_message)
-        omits = omits_thinking(fields)
-        del fields
+        request, delivery, omits = await self._read(http, parse_message, omits_thinking)
         async with self._generate(http, request) as generation:
             reply = MessageReply(self._settings.model_name, generation, omits)
             return await reply.send(http, delivery)

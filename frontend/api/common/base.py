@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 from aiohttp import web
 
@@ -18,6 +18,8 @@ from ...http.settings import HttpSettings
 from ...http.streaming import Delivery, parse_delivery
 from ...http.tenants import Tenant, tenant_of
 from ...http.wire import Json, read_fields, translate_body
+
+ReplyOptions = TypeVar("ReplyOptions")
 
 
 class Api(ABC):
@@ -42,18 +44,21 @@ class Api(ABC):
         return False
 
     async def _read(
-        self, http: web.Request, parse: Callable[[Json, Tenant], Request]
-    ) -> tuple[Json, Request, Delivery]:
-        """The body's fields, with the request and the way of replying that they ask for.
+        self,
+        http: web.Request,
+        parse: Callable[[Json, Tenant], Request],
+        parse_reply: Callable[[Json], ReplyOptions],
+    ) -> tuple[Request, Delivery, ReplyOptions]:
+        """The request, the way of replying that the body asks for, and the API's own options.
 
-        Let go of the fields early, or a full garbage collection walks every open request's schemas.
+        The fields end here, or a full garbage collection would walk every open request's schemas.
         """
         fields = await read_fields(http)
         request = await translate_body(http, parse, fields, tenant_of(http))
         delivery = parse_delivery(fields)
         request.is_streamed = delivery.stream
         request.reports_progress = delivery.stream and delivery.return_progress
-        return fields, request, delivery
+        return request, delivery, parse_reply(fields)
 
     @asynccontextmanager
     async def _generate(self, http: web.Request, request: Request) -> AsyncIterator[Generation]:

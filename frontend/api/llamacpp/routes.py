@@ -39,9 +39,9 @@ class LlamaCppApi(Api):
 
     async def completion(self, http: web.Request) -> web.StreamResponse:
         client, parse = self._client, partial(parse_completion, self._client.model())
-        fields, request, delivery = await self._read(http, parse)
-        wanted = convert(fields, ReplyFields)
-        del fields
+        request, delivery, wanted = await self._read(
+            http, parse, partial(convert, kind=ReplyFields)
+        )
         request.prompts = await encode_mixed(
             request.prompts, client.tokenizers(), request.caller.tenant
         )

@@ -38,9 +38,7 @@ class OpenAIApi(Api):
     async def _answer(
         self, parse: Callable[[Json, Tenant], Request], kind: type[OpenAIReply], http: web.Request
     ) -> web.StreamResponse:
-        fields, request, delivery = await self._read(http, parse)
-        options = parse_stream_options(fields)
-        del fields
+        request, delivery, options = await self._read(http, parse, parse_stream_options)
         async with self._generate(http, request) as generation:
             return await kind(self._settings.model_name, generation).send(http, delivery, options)
 

@@ -3,7 +3,9 @@
 import itertools
 import secrets
 import time
-from typing import Any
+from typing import Any, NamedTuple
+
+from msgspec import Raw, json
 
 from ....ipc.replies import CallPart, ReasoningPart
 from ...client.generation import Event, Generation
@@ -31,8 +33,18 @@ REPEATED: Json = {
 }
 
 
+class ReplyOptions(NamedTuple):
+    repeated: dict[str, Raw]  # as JSON, in which the garbage collector has nothing to walk
+    namespaces: dict[str, str]
+
+
+def parse_reply_options(fields: Json) -> ReplyOptions:
+    repeated = {name: Raw(json.encode(fields.get(name, usual))) for name, usual in REPEATED.items()}
+    return ReplyOptions(repeated, convert(fields, Tools).namespaces())
+
+
 class ResponseReply(BlockReply):
-    def __init__(self, model_name: str, generation: Generation, fields: Json) -> None:
+    def __init__(self, model_name: str, generation: Generation, options: ReplyOptions) -> None:
         super().__init__(generation)
         self._key = secrets.token_hex(12)
         self._head = {
@@ -44,8 +56,8 @@ class ResponseReply(BlockReply):
             "error": None,
             "incomplete_details": None,
             "usage": None,
-        } | {name: fields.get(name, default) for name, default in REPEATED.items()}
-        self._namespaces = convert(fields, Tools).namespaces()
+        } | options.repeated
+        self._namespaces = options.namespaces
         self._output: list[Json] = []
         self._numbers = itertools.count()
 

@@ -8,7 +8,7 @@ from ...errors import ApiError
 from ...http.queueing import queued
 from ..common.base import Api
 from .history import STATELESS
-from .reply import ResponseReply
+from .reply import ResponseReply, parse_reply_options
 from .request import parse_response
 
 
@@ -18,10 +18,10 @@ class ResponsesApi(Api):
         app.router.add_route("*", "/v1/responses/{id:resp_.*}", _stored)
 
     async def create(self, http: web.Request) -> web.StreamResponse:
-        fields, request, delivery = await self._read(http, parse_response)
+        request, delivery, options = await self._read(http, parse_response, parse_reply_options)
         try:
             async with self._generate(http, request) as generation:
-                reply = ResponseReply(self._settings.model_name, generation, fields)
+                reply = ResponseReply(self._settings.model_name, generation, options)
                 return await reply.send(http, delivery)
         except ApiError as error:
             if error.param == "messages":  # the engine client's name for any chat
