@@ -6,7 +6,6 @@ import dataclasses
 import gc
 import logging
 import signal
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from ..frontend.limits import MIN_BUDGET_BYTES, SHARE_OF_MEMORY
 from ..hub.find import find_model
 from ..hub.snapshot import snapshot_files
 from ..ipc.errors import StartupError
+from ..ipc.gil import shorten_gil_turns
 from ..ipc.lifecycle import Loading
 from .background import BackgroundTasks
 from .log import background_log
@@ -156,7 +156,6 @@ class Launcher:
             self._is_serving = True
             self._recovery.begin()
         gc.freeze()  # later collections, which pause the streams, skip all that is loaded by now
-        # Beside a thread at work, the event loop waits this long after each of its system calls.
-        sys.setswitchinterval(0.0005)
+        shorten_gil_turns()
         can_chat = bool(model.text.chat_template)
         log.info("%s", summarize(self._settings, model.engine, url, can_chat=can_chat))

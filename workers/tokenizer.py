@@ -1,7 +1,6 @@
 """A tokenizer process: answers the frontend's texts and chats with token ids."""
 
 import logging
-import sys
 from typing import NoReturn
 
 from msgspec import msgpack
@@ -9,6 +8,7 @@ from msgspec.structs import replace
 
 from ..ipc.channels import Inbox
 from ..ipc.errors import StartupError
+from ..ipc.gil import shorten_gil_turns
 from ..ipc.lifecycle import Ready, TextInfo
 from ..ipc.prompts import Cancel, Chat, PreparePrompt, UseSystemPrompt, num_characters
 from .chat.template import ChatTemplate
@@ -21,7 +21,6 @@ from .tokenizer_files.files import TextFiles
 from .tokenizer_files.template_files import unpack
 
 MAX_SHORT_CHARACTERS = 16_384  # about 10 ms of work
-GIL_SWITCH_SECONDS = 0.0005  # a turn at the GIL, for which a short prompt waits several times
 
 Message = Job | Cancel | UseSystemPrompt
 
@@ -74,7 +73,7 @@ def main(child: Child) -> NoReturn:
             return prompts.answer(request)
         return converter.answer(request)
 
-    sys.setswitchinterval(GIL_SWITCH_SECONDS)
+    shorten_gil_turns()
     jobs = JobQueue(answer, child.frontend.send)
     while True:
         for message in inbox.receive_all(block=not jobs.has_quick_job):
