@@ -165,6 +165,11 @@ def _add_capacity_flags(add: AddFlag) -> None:
         "--kv-cache-dtype", help="int8 on a CPU, or fp8 on a GPU, halves the memory of a token's KV"
     )
     add(
+        "--ple-backend",
+        help="keep a model's n-gram embeddings in host memory, or read their rows from the "
+        "model's files (default: memory)",
+    )
+    add(
         "--speculation",
         help="draft tokens from the request's own text; the output is the same "
         "(default: ngram on a CPU, none on a GPU)",

@@ -10,6 +10,7 @@ Device = Literal["auto", "cpu", "cuda"]
 BackendName = Literal["auto", "reference", "cpu", "cuda"]
 Quantization = Literal["none", "int8"]
 KvCacheDtype = Literal["auto", "int8", "fp8"]
+PleBackend = Literal["memory", "disk"]
 Speculation = Literal["auto", "ngram", "none"]
 ToolCallParser = Literal["auto", ReplyFormatName]
 ReasoningParser = Literal["auto", "qwen3", "deepseek_r1", "none"]
@@ -36,6 +37,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     backend: BackendName = "auto"
     quantization: Quantization = "none"  # of weights that are stored unquantised
     kv_cache_dtype: KvCacheDtype = "auto"
+    ple_backend: PleBackend = "memory"  # where n-gram embeddings are kept
     speculation: Speculation = "auto"
     threads: int | None = None
     max_seq_len_override: int | None = None

@@ -7,6 +7,7 @@ from typing import Generic
 
 import numpy as np
 
+from ...ipc.errors import StartupError
 from ..models.common.builder import (
     UNSTEERED,
     Arithmetic,
@@ -24,18 +25,31 @@ from ..models.common.config import ModelConfig
 from ..models.common.specs import (
     AttentionSpec,
     Channels,
+    ConvolutionSpec,
     DeltaSpec,
     ExpertsSpec,
     KeyHeads,
     MlpSpec,
+    NgramHash,
+    NgramSpec,
     NormSpec,
 )
 from .checkpoints.checkpoint import Checkpoint
 from .checkpoints.tying import vocabulary_names
 from .checkpoints.unread import refuse_unread
 from .formats.matrix import Matrix, Weight
-from .layers import AttentionShard, DeltaShard, ExpertBiases, ExpertsShard, Layers
+from .layers import (
+    AttentionShard,
+    ConvolutionShard,
+    DeltaShard,
+    ExpertBiases,
+    ExpertsShard,
+    IndexerShard,
+    Layers,
+    NgramShard,
+)
 from .rank_setup import ReportProgress
+from .row_table import RowTable
 from .shard import WHOLE, Shard
 
 
@@ -45,8 +59,9 @@ def build_model(
     backend: Layers[X],
     shard: Shard = WHOLE,
     report: ReportProgress = lambda *_: None,
+    tables_on_disk: bool = False,
 ) -> CausalLM[X]:
-    builder = ShardBuilder(config, checkpoint, backend, shard, report)
+    builder = ShardBuilder(config, checkpoint, backend, shard, report, tables_on_disk)
     model = config.model(builder)
     refuse_unread(checkpoint, builder.read, config.model_type)
     return model
@@ -64,6 +79,7 @@ class ShardBuilder(Generic[X]):
     backend: Layers[X]
     shard: Shard
     report: ReportProgress
+    tables_on_disk: bool
     prefix: str = ""
     read: set[str] = field(default_factory=set)  # the names of the tensors taken so far
 
@@ -139,30 +155,34 @@ class ShardBuilder(Generic[X]):
         return self.backend.gated_linear(self._rows(gate, spec), self._rows(up, spec), spec.gate)
 
     def attention(self, spec: AttentionSpec, q_norm: str, k_norm: str) -> Op[X]:
-        dim, norm, heads = spec.cache.head_dim, spec.qk_norm, self.shard.heads(spec)
-        stores = spec.kv_source is None
-        names = q_norm, k_norm if stores else q_norm  # a layer without keys has no norm for them
-        gains = [self._gains(name, dim, norm) for name in names] if norm else None
-        frequencies = spec.rope.frequencies(dim) if spec.rope else np.zeros(0, np.float32)
-        # Where whole heads turn, the gain of queries and keys can go into the scores' scale.
-        magnitude, is_whole = spec.rope.magnitude if spec.rope else 1, 2 * len(frequencies) == dim
-        cached = [each.layer for each in self.config.cached_attentions]
-        own = AttentionShard(
-            cache_index=cached.index(spec.layer if spec.kv_source is None else spec.kv_source),
-            num_heads=len(heads),
-            cache=self.shard.cache(spec),
-            frequencies=frequencies,
-            qk_norm=(gains[0], gains[1]) if gains else None,
-            eps=norm.eps if norm else 0.0,
-            scale=spec.scale * magnitude**2 if is_whole else spec.scale,
-            rotary_gain=1.0 if is_whole else magnitude,
-            v_norm=spec.v_norm,
-            stores=stores,
-            score_cap=spec.score_cap,
-            sinks=self.vector("sinks", spec.num_heads)[heads] if spec.has_sinks else None,
-            query_growth=spec.query_growth,
+        return self.backend.attention(self._attention(spec, q_norm, k_norm))
+
+    def indexed_attention(
+        self, spec: AttentionSpec, q_norm: str, k_norm: str, index_q_norm: str, index_k_norm: str
+    ) -> Callable[[X, X], X]:
+        own, config = self._attention(spec, q_norm, k_norm), self.config
+        indexer, names = config.indexers[spec.layer], (index_q_norm, index_k_norm)
+        queries, keys = (self._gains(name, indexer.head_dim, indexer.norm) for name in names)
+        index = len(config.cached_attentions) + list(config.indexers).index(spec.layer)
+        gain = spec.rope.magnitude if spec.rope else 1.0
+        return self.backend.indexed_attention(
+            own, IndexerShard(index, indexer, own.frequencies, gain, (queries, keys))
         )
-        return self.backend.attention(own)
+
+    def convolution(self, name: str, spec: ConvolutionSpec) -> Op[X]:
+        weights = self.vector(f"{name}.weight", spec.width, 1, spec.taps)[:, 0]
+        return self.backend.convolution(ConvolutionShard(self._history_index(spec), spec, weights))
+
+    def ngram_embedding(self, spec: NgramSpec) -> Callable[[], X]:
+        backend, hash, name = self.backend, self._hash(spec.hash), f"{self.prefix}ngram_embedding"
+        pieces = self.checkpoint.table(name, hash.num_rows, spec.head_dim)
+        if (stored := sum(map(len, pieces.values()))) < hash.num_rows:
+            raise StartupError(f"{name} has {stored} rows, but its hash reaches {hash.num_rows}")
+        self.read.update(pieces)
+        rows = self.shard.vocabulary(hash.num_rows)
+        table = RowTable(list(pieces.values()), rows, self.tables_on_disk)
+        embed = backend.ngram_embedding(NgramShard(self._history_index(spec), hash, table))
+        return embed if self.shard == WHOLE else lambda: backend.all_reduce(embed())
 
     def gated_delta(
         self, spec: DeltaSpec, convolution: Vector, rates: Vector, step_bias: Vector, gains: Vector
@@ -211,6 +231,45 @@ class ShardBuilder(Generic[X]):
 
     def select_logit_rows(self) -> Op[X]:
         return self.backend.select_logit_rows
+
+    def _attention(self, spec: AttentionSpec, q_norm: str, k_norm: str) -> AttentionShard:
+        dim, norm, heads = spec.cache.head_dim, spec.qk_norm, self.shard.heads(spec)
+        stores = spec.kv_source is None
+        names = q_norm, k_norm if stores else q_norm  # a layer without keys has no norm for them
+        gains = [self._gains(name, dim, norm) for name in names] if norm else None
+        frequencies = spec.rope.frequencies(dim) if spec.rope else np.zeros(0, np.float32)
+        # Where whole heads turn, the gain of queries and keys can go into the scores' scale.
+        magnitude, is_whole = spec.rope.magnitude if spec.rope else 1, 2 * len(frequencies) == dim
+        cached = [each.layer for each in self.config.cached_attentions]
+        return AttentionShard(
+            cache_index=cached.index(spec.layer if spec.kv_source is None else spec.kv_source),
+            num_heads=len(heads),
+            cache=self.shard.cache(spec),
+            frequencies=frequencies,
+            qk_norm=(gains[0], gains[1]) if gains else None,
+            eps=norm.eps if norm else 0.0,
+            scale=spec.scale * magnitude**2 if is_whole else spec.scale,
+            rotary_gain=1.0 if is_whole else magnitude,
+            v_norm=spec.v_norm,
+            stores=stores,
+            score_cap=spec.score_cap,
+            sinks=self.vector("sinks", spec.num_heads)[heads] if spec.has_sinks else None,
+            query_growth=spec.query_growth,
+        )
+
+    def _history_index(self, spec: NgramSpec | ConvolutionSpec) -> int:
+        return len(self.config.recurrences) + self.config.histories.index(spec)
+
+    def _hash(self, implied: NgramHash) -> NgramHash:
+        names = "layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets"
+        self.pass_over(*names)
+        multipliers, sizes, offsets = (
+            self.checkpoint.integers(self.prefix + name, len(numbers)) or numbers
+            for name, numbers in zip(names, implied[:3], strict=True)
+        )
+        if min(sizes) < 1 or min(offsets) < 0:
+            raise StartupError(f"{self.prefix}ngram_heads_* name rows that no table has")
+        return NgramHash(multipliers, sizes, offsets, implied.end_token)
 
     def _mixture(self, shard: ExpertsShard) -> Mix[X]:
         backend, mix = self.backend, self.backend.experts(shard)

@@ -1,7 +1,7 @@
 """How much memory a model's weights take once they are loaded."""
 
 from ..models.common.config import ModelConfig
-from ..models.common.specs import ExpertsSpec, KvHeads, QueryHeads, Table, Unsplit
+from ..models.common.specs import ExpertsSpec, KvHeads, NgramSpec, QueryHeads, Table, Unsplit
 from .checkpoints.checkpoint import WeightCount
 from .shard import WHOLE, Shard
 
@@ -14,6 +14,12 @@ def weight_bytes(
     num_dense = total - sum(count.weights for count in kept)
     size = num_dense * dense_bytes + sum(count.size for count in kept)
     return int(size * num_weights(config, shard) / total)
+
+
+def num_table_weights(config: ModelConfig, shard: Shard) -> int:
+    """In a shard's n-gram embeddings, which are no part of `num_weights` and stay on the host."""
+    tables = [spec for spec in config.histories if isinstance(spec, NgramSpec)]
+    return sum(len(shard.vocabulary(spec.hash.num_rows)) * spec.head_dim for spec in tables)
 
 
 def num_weights(config: ModelConfig, shard: Shard) -> int:

@@ -10,8 +10,17 @@ from typing import NamedTuple, Protocol
 
 from ..cache.spec import CacheSpec
 from ..models.common.builder import UNSTEERED, Arithmetic, Mix, Norm, Op, Steering, X
-from ..models.common.specs import DeltaSpec, ExpertsSpec, Gate, QueryGrowth
+from ..models.common.specs import (
+    ConvolutionSpec,
+    DeltaSpec,
+    ExpertsSpec,
+    Gate,
+    IndexerSpec,
+    NgramHash,
+    QueryGrowth,
+)
 from .formats.matrix import Matrix, Weight
+from .row_table import RowTable
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +40,31 @@ class AttentionShard:
     score_cap: float = 0.0
     sinks: Weight | None = None  # float32 [heads]
     query_growth: QueryGrowth | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class IndexerShard:
+    """One layer's indexer, which is the same on every rank."""
+
+    cache_index: int  # in `KvLayout.layers`
+    spec: IndexerSpec
+    frequencies: Weight  # float32, for the pairs among a head's first channels
+    rotary_gain: float  # of the channels that turn
+    qk_norm: tuple[Weight, Weight]  # RMS norm weights [head_dim]
+
+
+@dataclass(frozen=True, slots=True)
+class ConvolutionShard:
+    state_index: int  # in `KvLayout.states`
+    spec: ConvolutionSpec
+    weights: Weight  # float32 [width, taps]; the last tap is the token's own
+
+
+@dataclass(frozen=True, slots=True)
+class NgramShard:
+    state_index: int  # in `KvLayout.states`
+    hash: NgramHash
+    table: RowTable  # which stays on the host, and which a back end keeps as it is
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +136,18 @@ class Layers(Arithmetic[X], Protocol[X]):
 
     def attention(self, spec: AttentionShard) -> Op[X]:
         """Takes rows of [q | k | v]: rotates q and k, stores k and v, and attends causally."""
+        ...
+
+    def indexed_attention(self, spec: AttentionShard, indexer: IndexerShard) -> Callable[[X, X], X]:
+        """Like `attention`, and also takes rows of the indexer's [q | k]."""
+        ...
+
+    def convolution(self, shard: ConvolutionShard) -> Op[X]:
+        """Carries each sequence's state forward."""
+        ...
+
+    def ngram_embedding(self, shard: NgramShard) -> Callable[[], X]:
+        """Embeds the step's tokens, and carries each sequence's state forward."""
         ...
 
     def select_logit_rows(self, x: X) -> X:

@@ -17,6 +17,7 @@ from ..hardware.device import DeviceType
 from ..models.common.config import ModelConfig
 from .checkpoints.checkpoint import Checkpoint
 from .checkpoints.opening import config_at, open_checkpoint
+from .footprint import num_table_weights
 from .shard import Shard, shard_of
 
 if TYPE_CHECKING:
@@ -64,6 +65,16 @@ class RankSetup:
     def num_heads(self) -> int:
         """The most query heads that this rank has in any layer."""
         return max(len(self.shard.heads(spec)) for spec in self.config.attentions)
+
+    @cached_property
+    def table_bytes(self) -> int:
+        """The host memory that this rank's n-gram embeddings take."""
+        weights = num_table_weights(self.config, self.shard)
+        if not weights or self.settings.ple_backend == "disk":
+            return 0
+        is_gguf = Path(self.settings.model_path).is_file()  # a folder may lack its weights so far
+        stored = open_checkpoint(self.settings) if is_gguf else Checkpoint
+        return int(weights * stored.table_weight_bytes)
 
     @property
     def max_context(self) -> int:

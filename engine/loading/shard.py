@@ -5,7 +5,15 @@ from dataclasses import dataclass, replace
 from ...ipc.errors import StartupError
 from ..cache.spec import CacheSpec, KvLayout
 from ..models.common.config import ModelConfig
-from ..models.common.specs import AttentionSpec, Channels, DeltaSpec, KeyHeads, MlpSpec, QueryHeads
+from ..models.common.specs import (
+    AttentionSpec,
+    Channels,
+    DeltaSpec,
+    KeyHeads,
+    MlpSpec,
+    QueryHeads,
+    Unsplit,
+)
 
 MLP_GRANULE = 32  # shards are cut where the matrix kernels' tiles end
 
@@ -46,7 +54,9 @@ class Shard:
     def kv_layout(self, config: ModelConfig) -> KvLayout:
         caches = tuple(map(self.cache, config.cached_attentions))
         states = tuple(self.delta(spec).state for spec in config.recurrences)
-        return replace(config.kv_layout, layers=caches, states=states)
+        whole = config.kv_layout
+        caches, states = caches + whole.layers[len(caches) :], states + whole.states[len(states) :]
+        return replace(whole, layers=caches, states=states)
 
     def mlp(self, width: int) -> range:
         """Every expert is cut so too, which gives ranks equal work however tokens are routed."""
@@ -56,6 +66,8 @@ class Shard:
     def channels(self, channels: Channels) -> range:
         if isinstance(channels, MlpSpec):
             return self.mlp(channels.width)
+        if isinstance(channels, Unsplit):
+            return range(channels.outputs)
         if isinstance(channels, KeyHeads):
             own = self.key_heads(channels.delta)
             return range(own.start * channels.width, own.stop * channels.width)

@@ -30,4 +30,5 @@ def load_weights(
             size(plan.weight_bytes),
             ", ".join(sorted(CPU_KINDS)),
         )
-    return build_model(setup.config, checkpoint, layers, setup.shard, setup.report), plan
+    on_disk = setup.settings.ple_backend == "disk"
+    return build_model(setup.config, checkpoint, layers, setup.shard, setup.report, on_disk), plan

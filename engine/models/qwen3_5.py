@@ -20,7 +20,6 @@ from .common.specs import (
     NormSpec,
     QueryHeads,
     Table,
-    Unsplit,
 )
 from .llama import LlamaConfig
 from .qwen3_5_gguf import TILED, Qwen35Gguf
@@ -115,15 +114,19 @@ class Qwen35Config(LlamaConfig, frozen=True, kw_only=True):
     def build_mixer(self, build: Builder[X], layer: int) -> Mixer[X]:
         spec = self.mixers[layer]
         if isinstance(spec, AttentionSpec):
-            return gated_attention(build.at("self_attn"), spec)
+            return gated_attention(self, build.at("self_attn"), spec)
         build = build.at("linear_attn")
         return gated_delta_net(build, spec, self.delta_inputs(build, spec))
+
+    def build_attention(self, build: Builder[X], spec: AttentionSpec, qkv: Op[X]) -> Op[X]:
+        attend = build.attention(spec, "q_norm", "k_norm")
+        return lambda x: attend(qkv(x))
 
     def delta_inputs(self, build: Builder[X], spec: DeltaSpec) -> list[Source]:
         """Where the projections to q, k, v, z, b and a are stored."""
         return [*qkv_parts(spec), "in_proj_z", "in_proj_b", "in_proj_a"]
 
-    def further_weights(self) -> list[Channels | Unsplit | Table]:
+    def further_weights(self) -> list[Channels | Table]:
         return [QueryHeads(spec) for spec in self.attentions]  # the gates
 
     def kv_fingerprint_extras(self) -> str:
@@ -165,15 +168,15 @@ def gated_delta_net(build: Builder[X], spec: DeltaSpec, inputs: list[Source]) ->
     return lambda x: recur(project(x)), build.linear_from("out_proj", values)
 
 
-def gated_attention(build: Builder[X], spec: AttentionSpec) -> Mixer[X]:
+def gated_attention(config: Qwen35Config, build: Builder[X], spec: AttentionSpec) -> Mixer[X]:
     q, kv, ops = QueryHeads(spec), KvHeads(spec), build.arithmetic
     queries, gates = interleaved("q_proj", spec.num_heads, [spec.cache.head_dim] * 2)
     qkv = build.linear_to({queries: q, "k_proj": kv, "v_proj": kv}, bias=spec.qkv_bias)
     gate = build.linear_to({gates: q}, bias=spec.qkv_bias)
-    attend = build.attention(spec, "q_norm", "k_norm")
+    attend = config.build_attention(build, spec, qkv)
 
     def mix(x: X) -> X:
-        return ops.multiply(attend(qkv(x)), ops.activate(gate(x), "sigmoid"))
+        return ops.multiply(attend(x), ops.activate(gate(x), "sigmoid"))
 
     return mix, build.linear_from("o_proj", q, bias=spec.out_bias)
 

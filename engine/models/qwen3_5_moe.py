@@ -65,7 +65,7 @@ class Qwen35MoeConfig(Qwen35Config, frozen=True, kw_only=True):
 
         return mlp
 
-    def further_weights(self) -> list[Channels | Unsplit | Table]:
+    def further_weights(self) -> list[Channels | Table]:
         gates = [Unsplit(1, self.hidden_size) for _ in self.shared_experts]
         return [*super().further_weights(), *gates]
 

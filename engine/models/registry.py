@@ -22,6 +22,7 @@ from .qwen3_5 import Qwen35Config
 from .qwen3_5_moe import Qwen35MoeConfig
 from .qwen3_moe import Qwen3MoeConfig
 from .qwen3_next import Qwen3NextConfig
+from .qwen4_exp import Qwen4ExpConfig
 
 FAMILIES: dict[str, type[ModelConfig]] = {  # by config.json's model_type
     "llama": LlamaConfig,
@@ -32,6 +33,7 @@ FAMILIES: dict[str, type[ModelConfig]] = {  # by config.json's model_type
     "qwen3_next": Qwen3NextConfig,
     "qwen3_5_text": Qwen35Config,
     "qwen3_5_moe_text": Qwen35MoeConfig,
+    "qwen4_exp_text": Qwen4ExpConfig,
     "gemma2": Gemma2Config,
     "gemma3_text": Gemma3Config,
     "gemma4_text": Gemma4Config,
@@ -40,6 +42,7 @@ FAMILIES: dict[str, type[ModelConfig]] = {  # by config.json's model_type
 WRAPPERS = {  # multimodal models, of which the text model runs
     "qwen3_5": Wrapper("qwen3_5_text"),
     "qwen3_5_moe": Wrapper("qwen3_5_moe_text"),
+    "qwen4_exp": Wrapper("qwen4_exp_text"),
     "gemma3": Wrapper("gemma3_text", is_tied=True),
     "gemma4": Wrapper("gemma4_text", is_tied=True),
     "gemma4_unified": Wrapper("gemma4_unified_text", is_tied=True),

@@ -76,7 +76,7 @@ def _shapes(config):
         for name, shape in _block(config, layer).items()
     }
     shapes |= gemma.outer(config)
-    shapes["model.norm.weight"] = (hidden,)
+    shapes |= qwen.last(config) or {"model.norm.weight": (hidden,)}
     shapes["model.embed_tokens.weight"] = (config["vocab_size"], hidden)
     if not config["tie_word_embeddings"]:
         shapes["lm_head.weight"] = (config["vocab_size"], hidden)

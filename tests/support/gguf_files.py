@@ -5,9 +5,10 @@ import re
 
 import gguf
 import numpy as np
-from gguf import GGMLQuantizationType, TokenType
+from gguf import GGMLQuantizationType, GGUFValueType, TokenType
 
 from tests.support import gemma_checkpoints as gemma
+from tests.support import qwen_gguf_files as qwen
 from tests.support.tiny_tokenizer import CHAT_TEMPLATE, CONTROLS, TOKENIZER, VOCAB_SIZE
 
 ARCHITECTURES = {"mistral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
@@ -44,10 +45,13 @@ def write_gguf(path, architecture, metadata, tensors=None, kind="F32", tensors_p
     """Matrices are stored as `kind`. A value of None leaves its key out. Returns the first file."""
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=tensors_per_file)
     for key, value in metadata.items():
-        if value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        if isinstance(value, np.ndarray):
+            writer.add_key_value(key, value.tolist(), GGUFValueType.ARRAY, GGUFValueType.UINT64)
+        elif value is not None:
+            writer.add_key_value(key, value, GGUFValueType.get_type(value))
     for name, values in (tensors or {}).items():
-        stored = GGMLQuantizationType[kind if values.ndim > 1 and "_inp" not in name else "F32"]
+        is_exact = values.ndim == 1 or "_inp" in name or "conv1d" in name
+        stored = GGMLQuantizationType["F32" if is_exact else kind]
         writer.add_tensor(name, gguf.quantize(values, stored), raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -61,6 +65,12 @@ def convert(folder, path, metadata=None, tensors=None, **options):
     from safetensors.torch import load_file
 
     config = json.loads((folder / "config.json").read_text())
+    if name := qwen.ARCHITECTURES.get(config["model_type"]):
+        keys = {key: config.get(field) for field, key in KEYS.items()} | qwen.keys(config)
+        keys = {f"{name}.{key}": value for key, value in keys.items()}
+        own = qwen.tensors(config, load_file(folder / "model.safetensors")) | (tensors or {})
+        own = {key: values for key, values in own.items() if values is not None}
+        return write_gguf(path, name, keys | SENTENCEPIECE | (metadata or {}), own, **options)
     name = ARCHITECTURES.get(config["model_type"], config["model_type"])
     architecture = next(key for key, text in gguf.MODEL_ARCH_NAMES.items() if text == name)
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])

@@ -64,7 +64,7 @@ class KvExchange:
     def __init__(self, config: ModelConfig, shard: Shard, value_bytes: int) -> None:
         full: list[Share] = []
         windowed: list[Share] = []
-        for spec, table in zip(config.cached_attentions, config.kv_layout.tables, strict=True):
+        for spec, table in zip(config.cached_attentions, config.kv_layout.tables, strict=False):
             count, dim = spec.cache.num_kv_heads, spec.cache.head_dim
             sends = shard.heads(spec).start % (spec.num_heads // count) == 0
             (windowed if table else full).extend(
@@ -74,6 +74,10 @@ class KvExchange:
             Share(spec.num_key_heads, spec.state.head_values, shard.key_heads(spec))
             for spec in config.recurrences
         ]
+        for indexer in config.indexers.values():
+            full += [Share(1, indexer.head_dim, range(1), sends=not shard.rank)] * 2
+        for history in config.histories:
+            states.append(Share(1, history.state.head_values, range(1), sends=not shard.rank))
         self.full = Exchange(full, value_bytes, shard)
         self.windowed = Exchange(windowed, value_bytes, shard)
         self.states = Exchange(states, STATE_BYTES, shard)

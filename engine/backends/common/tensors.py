@@ -12,12 +12,13 @@ from torch.nn import functional
 from ...distributed import collectives
 from ...loading.formats.matrix import Matrix, Weight, dense
 from ...models.common.builder import Op
-from ...models.common.specs import Activation
+from ...models.common.specs import SQRT_FLOOR, Activation
 
 ACTIVATIONS: dict[Activation, Op[Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "sigmoid": torch.sigmoid,
+    "signed_sqrt": lambda x: x.abs().clamp(min=SQRT_FLOOR).sqrt() * x.sign(),
 }
 
 
@@ -44,6 +45,17 @@ class TorchLayers:
 
     def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
         return x[:, start:stop].clone(memory_format=torch.contiguous_format)
+
+    def spread(self, x: Tensor, count: int, weights: Tensor | None) -> Tensor:
+        if weights is None:
+            return x.repeat(1, count)
+        return (weights[:, :, None] * x[:, None]).flatten(1)
+
+    def mean(self, x: Tensor, count: int) -> Tensor:
+        return x.unflatten(1, (count, -1)).mean(1)
+
+    def dot(self, a: Tensor, b: Tensor, count: int) -> Tensor:
+        return (a.float() * b).unflatten(1, (count, -1)).sum(2).to(a.dtype)
 
     def group_norm(self, gains: Weight, size: int, eps: float) -> Op[Tensor]:
         own = self._exact(gains)

@@ -1,6 +1,6 @@
 """Attention in blocks, so that its memory does not grow with the context."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,9 @@ QUERY_BLOCK = 256
 MOST_KEYS = 8192  # in a block
 MOST_SCORES = 2**19  # of one head in a block
 
+# Takes a range of a sequence's queries, by position. Gives what they may see, [queries, keys].
+Visibility = Callable[[int, int], Tensor]
+
 
 class Softmax(NamedTuple):
     """How scores become weights. `AttentionSpec` explains the fields."""
@@ -21,12 +24,16 @@ class Softmax(NamedTuple):
     window: int | None = None
     cap: float = 0.0
     sinks: Tensor | None = None
+    visible: Visibility | None = None
 
 
 def attention_layer(
     spec: AttentionShard, copy: Callable[[Weight], Tensor]
-) -> Callable[[Tensor, Batch, list[Tensor], Tensor], Tensor]:
-    """`Layers.attention`, also given the batch, each sequence's places and the layer's cache."""
+) -> Callable[..., Tensor]:
+    """`Layers.attention`, also given the batch, each sequence's places and the layer's cache.
+
+    With an indexer, it takes each sequence's `Visibility` too.
+    """
     eps, dim, gain, growth = spec.eps, spec.cache.head_dim, spec.rotary_gain, spec.query_growth
     heads, stores, v_norm, scale = spec.num_heads, spec.stores, spec.v_norm, spec.scale
     frequencies = copy(spec.frequencies)
@@ -34,7 +41,13 @@ def attention_layer(
     sinks = None if spec.sinks is None else copy(spec.sinks)
     softmax = Softmax(spec.cache.window, spec.score_cap, sinks)
 
-    def attend(qkv: Tensor, batch: Batch, places: list[Tensor], cache: Tensor) -> Tensor:
+    def attend(
+        qkv: Tensor,
+        batch: Batch,
+        places: list[Tensor],
+        cache: Tensor,
+        visible: Sequence[Visibility] = (),
+    ) -> Tensor:
         q, kv = qkv.unflatten(1, (-1, dim)).tensor_split([heads], dim=1)  # [tokens, heads, dim]
         positions = torch.as_tensor(batch.positions, device=qkv.device)[:, None, None]
         angles, counts = positions * frequencies, batch.counts.tolist()
@@ -47,8 +60,9 @@ def attention_layer(
             v = rms_norm(v, v.new_ones(()), eps) if v_norm else v
             new = torch.cat([p[-n:] for p, n in zip(places, counts, strict=True)])
             cache[0, new], cache[1, new] = k.to(cache.dtype), v.to(cache.dtype)
-        sequences = zip(q.split(counts), places, strict=True)
-        outputs = [causal_attention(q, cache, p, scale, softmax) for q, p in sequences]
+        softmaxes = [softmax._replace(visible=each) for each in visible] or [softmax] * len(places)
+        sequences = zip(q.split(counts), places, softmaxes, strict=True)
+        outputs = [causal_attention(q, cache, p, scale, own) for q, p, own in sequences]
         return torch.cat(outputs).flatten(1)
 
     return attend
@@ -78,6 +92,7 @@ def _attend(q: Tensor, start: int, cache: Tensor, places: Tensor, softmax: Softm
     weight, total = torch.zeros_like(peak), torch.zeros_like(q)
     if softmax.sinks is not None:
         peak, weight = softmax.sinks.view(*q.shape[:2], 1, 1), torch.ones_like(peak)
+    hidden = ~softmax.visible(start, end) if softmax.visible else None
     for first in range(max(start - window + 1, 0), end, step):
         last = min(first + step, end)
         k, v = cache[:, places[first:last]].float()
@@ -86,6 +101,8 @@ def _attend(q: Tensor, start: int, cache: Tensor, places: Tensor, softmax: Softm
         if softmax.cap:
             scores.div_(softmax.cap).tanh_().mul_(softmax.cap)
         scores.masked_fill_((distance < 0) | (distance >= window), lowest)
+        if hidden is not None:
+            scores.masked_fill_(hidden[:, first:last], lowest)
         new_peak = torch.maximum(peak, scores.amax(-1, keepdim=True))
         shares, fading = scores.sub_(new_peak).exp_(), (peak - new_peak).exp()
         weight = weight * fading + shares.sum(-1, keepdim=True)

@@ -8,7 +8,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...loading.formats.matrix import Matrix, Weight
-from ...loading.layers import AttentionShard, DeltaShard, ExpertsShard
+from ...loading.layers import (
+    AttentionShard,
+    ConvolutionShard,
+    DeltaShard,
+    ExpertsShard,
+    IndexerShard,
+    NgramShard,
+)
 from ...loading.memory import MemoryNeeds
 from ...loading.rank_setup import RankSetup
 from ...loading.weights import load_weights
@@ -17,10 +24,13 @@ from ...models.common.specs import Gate
 from ...sampling.state import Logits
 from ...step import MAX_SCORED_TOKENS, Runner, Slot
 from ..common.batch import Batch, PageTable
+from ..common.ngrams import embed_ngrams
 from ..common.tensors import TorchLayers
 from ..common.threaded import ThreadedRunner
 from .attention import MOST_KEYS, MOST_SCORES, attention_layer, rms_norm
+from .convolution import convolution_layer
 from .delta import delta_layer
+from .indexer import indexer_layer
 from .mlp import gated, route
 from .pool import ReferencePool
 from .sampler import ReferenceSampler
@@ -50,7 +60,7 @@ def needs(setup: RankSetup, dtype: torch.dtype | None = None) -> MemoryNeeds:
     kv_heads = max(layer.num_kv_heads for layer in layout.layers)
     dim = max(layer.head_dim for layer in layout.layers)
     width = max(len(setup.shard.mlp(config.intermediate_size)), (heads + kv_heads) * dim)
-    per_token = 16 * width + 24 * config.hidden_size
+    per_token = 16 * width + 24 * config.residual_width
     attention = 12 * heads * MOST_SCORES + 24 * MOST_KEYS * kv_heads * dim
     logits = 8 * (slots + MAX_SCORED_TOKENS) * config.vocab_size
     places = 8 * slots * setup.max_context * (1 + layout.num_window_tables)
@@ -143,8 +153,39 @@ class ReferenceModel(TorchLayers):
 
         return attend
 
+    def indexed_attention(
+        self, spec: AttentionShard, indexer: IndexerShard
+    ) -> Callable[[Tensor, Tensor], Tensor]:
+        own, layer = spec.cache_index, attention_layer(spec, self._exact)
+        index, choose = indexer.cache_index, indexer_layer(indexer, self._exact)
+
+        def attend(qkv: Tensor, qk: Tensor) -> Tensor:
+            visible = choose(qk, self._batch, self._places[0], self.pool.cache(index))
+            return layer(qkv, self._batch, self._places[0], self.pool.cache(own), visible)
+
+        return attend
+
     def gated_delta(self, shard: DeltaShard) -> Op[Tensor]:
-        index, layer = shard.state_index, delta_layer(shard, self._exact)
+        return self._recurrent(shard.state_index, delta_layer(shard, self._exact))
+
+    def convolution(self, shard: ConvolutionShard) -> Op[Tensor]:
+        return self._recurrent(shard.state_index, convolution_layer(shard, self._exact))
+
+    def ngram_embedding(self, shard: NgramShard) -> Callable[[], Tensor]:
+        def layer(tokens: Tensor, state: Tensor) -> Tensor:
+            recent = state.cpu()
+            embedded = embed_ngrams(shard, tokens.numpy(), recent.numpy())
+            state.copy_(recent)
+            return torch.from_numpy(embedded).to(self._device, self._dtype)
+
+        embed = self._recurrent(shard.state_index, layer)
+        return lambda: embed(torch.tensor(self._batch.tokens))
+
+    def select_logit_rows(self, x: Tensor) -> Tensor:
+        return x[self._indices(self._batch.output_rows)]
+
+    def _recurrent(self, index: int, layer: Callable[..., Tensor]) -> Op[Tensor]:
+        """`layer` takes one sequence's rows and its state, which it updates."""
 
         def recur(x: Tensor) -> Tensor:
             batch, outputs = self._batch, []
@@ -161,9 +202,6 @@ class ReferenceModel(TorchLayers):
             return torch.cat(outputs)
 
         return recur
-
-    def select_logit_rows(self, x: Tensor) -> Tensor:
-        return x[self._indices(self._batch.output_rows)]
 
     def _indices(self, values: object) -> Tensor:
         return torch.as_tensor(values, dtype=torch.int64, device=self._device)

@@ -23,6 +23,7 @@ class Checkpoint(Protocol):
     """Names and conventions are those of the model's safetensors on the hub."""
 
     quantized: Mapping[str, WeightCount] = {}  # what is stored in each of GGUF's block formats
+    table_weight_bytes: float = 2  # of a number in `table`, which `quantized` does not count
 
     def __contains__(self, name: str) -> bool: ...
 
@@ -39,6 +40,14 @@ class Checkpoint(Protocol):
     def matrices(self, name: str, count: int, rows: int, depth: int) -> list[Matrix]:
         """Like `matrix`, for a tensor that stacks several."""
         return list(self.tensor(name, count, rows, depth))
+
+    def table(self, module: str, num_rows: int, width: int) -> dict[str, Matrix]:
+        """The pieces of a huge embedding, in order and by name. It should have `num_rows`."""
+        ...
+
+    def integers(self, name: str, count: int) -> tuple[int, ...] | None:
+        """None if no such tensor is stored."""
+        return None
 
     def digest(self) -> str:
         """A hash of every tensor's bytes, the same however they are spread over files."""

@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 from ml_dtypes import bfloat16
 
-from ..formats.matrix import Weight
+from ..formats.matrix import Matrix, Weight
 from .checkpoint import Checkpoint
 
 
@@ -14,12 +14,17 @@ class RandomWeights(Checkpoint):
     """Seeded by name, so that every rank, device and run sees the same model."""
 
     ROW_SHIFT = 8
+    PIECE_ROWS = 2**19
 
     def __contains__(self, name: str) -> bool:
         return False  # none is stored: each is made when it is asked for
 
     def digest(self) -> str:
         return "random"
+
+    def table(self, module: str, num_rows: int, width: int) -> dict[str, Matrix]:
+        piece = self.tensor(module, min(num_rows, self.PIECE_ROWS), width)
+        return {f"{module}.{start}": piece for start in range(0, num_rows, len(piece))}
 
     def tensor(self, name: str, *shape: int) -> Weight:
         # These scales keep activations near 1 through any depth, as a trained model's are.

@@ -2,6 +2,7 @@
 
 import mmap
 import zlib
+from itertools import count, takewhile
 from pathlib import Path
 
 import msgspec
@@ -10,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from ....hub.files import files_at
 from ....ipc.errors import StartupError
-from ..formats.matrix import Weight
+from ..formats.matrix import Matrix, Weight
 from .checkpoint import DTYPES, Checkpoint, digest_of
 
 
@@ -50,6 +51,22 @@ class Safetensors(Checkpoint):
         if entry.dtype not in DTYPES:
             raise StartupError(f"{name} is stored as {entry.dtype}; use bf16, fp16 or fp32")
         return np.frombuffer(data, DTYPES[entry.dtype]).reshape(shape)
+
+    def table(self, module: str, num_rows: int, width: int) -> dict[str, Matrix]:
+        shards = takewhile(self.__contains__, (f"{module}.shard_{n}.weight" for n in count()))
+        shapes = self.shapes()
+        return {
+            name: self.tensor(name, (shapes.get(name) or (num_rows,))[0], width)
+            for name in list(shards) or [f"{module}.weight"]
+        }
+
+    def integers(self, name: str, count: int) -> tuple[int, ...] | None:
+        if name not in self._entries:
+            return None
+        entry, data = self._entries[name]
+        if (entry.dtype, entry.shape) != ("I64", (count,)):
+            raise StartupError(f"{name} in {self._folder} must be {count} integers of 64 bits")
+        return tuple(np.frombuffer(data, "<i8").tolist())
 
     def digest(self) -> str:
         def describe(name: str) -> str:

@@ -12,7 +12,17 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from .specs import Activation, AttentionSpec, Channels, DeltaSpec, ExpertsSpec, MlpSpec, NormSpec
+from .specs import (
+    Activation,
+    AttentionSpec,
+    Channels,
+    ConvolutionSpec,
+    DeltaSpec,
+    ExpertsSpec,
+    MlpSpec,
+    NgramSpec,
+    NormSpec,
+)
 
 X = TypeVar("X")
 Op = Callable[[X], X]
@@ -62,6 +72,18 @@ class Arithmetic(Protocol[X]):
         ...
 
     def columns(self, x: X, start: int, stop: int) -> X: ...
+
+    def spread(self, x: X, count: int, weights: X | None) -> X:
+        """`count` copies side by side, each times its own column of `weights`."""
+        ...
+
+    def mean(self, x: X, count: int) -> X:
+        """Of the `count` equal parts that lie side by side in x."""
+        ...
+
+    def dot(self, a: X, b: X, count: int) -> X:
+        """The dot product of each of the `count` equal parts of a and b: [rows, count]."""
+        ...
 
 
 class Builder(Protocol[X]):
@@ -125,6 +147,18 @@ class Builder(Protocol[X]):
 
         With a `kv_source` it takes only q. Sinks are the tensor "sinks".
         """
+        ...
+
+    def indexed_attention(
+        self, spec: AttentionSpec, q_norm: str, k_norm: str, index_q_norm: str, index_k_norm: str
+    ) -> Callable[[X, X], X]:
+        """Like `attention`, and also takes the indexer's [q | k]."""
+        ...
+
+    def convolution(self, name: str, spec: ConvolutionSpec) -> Op[X]: ...
+
+    def ngram_embedding(self, spec: NgramSpec) -> Callable[[], X]:
+        """The table is "ngram_embedding". Constants stored beside it replace the hash's."""
         ...
 
     def gated_delta(

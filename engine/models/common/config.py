@@ -9,7 +9,17 @@ from ...cache.spec import CacheSpec, KvLayout
 from .builder import Builder, CausalLM, X
 from .gguf import GgufArchitecture
 from .rope import Rope, only_rope
-from .specs import AttentionSpec, Channels, DeltaSpec, ExpertsSpec, MlpSpec, Table, Unsplit
+from .specs import (
+    AttentionSpec,
+    Channels,
+    ConvolutionSpec,
+    DeltaSpec,
+    ExpertsSpec,
+    IndexerSpec,
+    MlpSpec,
+    NgramSpec,
+    Table,
+)
 
 Count = Annotated[int, Meta(gt=0, lt=2**31)]  # the back ends count in 32 bits
 Fields = dict[str, Any]  # as in config.json
@@ -68,7 +78,7 @@ class ModelConfig(SharedFields, frozen=True, kw_only=True, dict=True):
     def model(self, build: Builder[X]) -> CausalLM[X]:
         raise NotImplementedError
 
-    def further_weights(self) -> list[Channels | Unsplit | Table]:
+    def further_weights(self) -> list[Channels | Table]:
         """For the memory plan: the matrices beyond the mixers, the MLPs and the vocabulary's."""
         return []
 
@@ -97,13 +107,27 @@ class ModelConfig(SharedFields, frozen=True, kw_only=True, dict=True):
 
     @property
     def cached_attentions(self) -> list[AttentionSpec]:
-        """One for each of `KvLayout.layers`."""
+        """One for each of the first of `KvLayout.layers`."""
         return [spec for spec in self.attentions if spec.kv_source is None]
 
     @property
+    def indexers(self) -> dict[int, IndexerSpec]:
+        """By layer. Theirs are the rest of `KvLayout.layers`, which every rank has whole."""
+        return {spec.layer: spec.indexer for spec in self.attentions if spec.indexer}
+
+    @property
     def recurrences(self) -> list[DeltaSpec]:
-        """One for each of `KvLayout.states`."""
+        """One for each of the first of `KvLayout.states`."""
         return [spec for spec in self.mixers if isinstance(spec, DeltaSpec)]
+
+    @property
+    def histories(self) -> list[NgramSpec | ConvolutionSpec]:
+        """One for each of the rest of `KvLayout.states`, which every rank has whole."""
+        return []
+
+    @property
+    def residual_width(self) -> int:
+        return self.hidden_size
 
     @cached_property
     def mlps(self) -> list[MlpSpec]:
@@ -116,4 +140,7 @@ class ModelConfig(SharedFields, frozen=True, kw_only=True, dict=True):
     @property
     def kv_layout(self) -> KvLayout:
         caches = tuple(spec.cache for spec in self.cached_attentions)
-        return KvLayout(caches, tuple(spec.state for spec in self.recurrences))
+        caches += tuple(spec.cache for spec in self.indexers.values())
+        states = tuple(spec.state for spec in self.recurrences)
+        states += tuple(spec.state for spec in self.histories)
+        return KvLayout(caches, states)

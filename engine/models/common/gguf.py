@@ -37,6 +37,7 @@ class GgufArchitecture(Struct, kw_only=True):
     biased: ClassVar[tuple[str, ...]] = ()  # those of a layer that may have a bias
     # The whole names of a layer's tensors that are not a module's weight or bias in both formats.
     tensor_names: ClassVar[dict[str, str]] = {}
+    row_table: ClassVar[str | None] = None  # the module that holds the n-gram embeddings
     unused_keys: ClassVar[tuple[str, ...]] = ()  # that change nothing in this architecture
     varies_by_layer: ClassVar[bool] = False  # it reads the lists in `widths` and `kv_head_counts`
     reads_own_rope: ClassVar[bool] = False  # it states the rope's scaling and extent, or refuses

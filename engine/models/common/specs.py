@@ -9,7 +9,9 @@ from typing import Literal, NamedTuple
 from ...cache.spec import CacheSpec, StateSpec
 from .rope import Rope
 
-Activation = Literal["silu", "gelu_tanh", "sigmoid"]
+# "signed_sqrt" is sign(x) * sqrt(max(|x|, SQRT_FLOOR)).
+Activation = Literal["silu", "gelu_tanh", "sigmoid", "signed_sqrt"]
+SQRT_FLOOR = 1e-6
 # How an MLP joins its two projections: function(gate) * up, but for "clamped_swiglu", which is
 # g * sigmoid(SWIGLU_SLOPE * g) * (u + 1) with the gate cut off above at SWIGLU_LIMIT, and u at ±.
 Gate = Literal["silu", "gelu_tanh", "clamped_swiglu"]
@@ -32,6 +34,27 @@ class QueryGrowth(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class IndexerSpec:
+    """Chooses the keys that a token attends to, in groups of consecutive tokens.
+
+    A group's key is the mean of its tokens', normalised, and rotated as at its first token.
+    Its score is the sum of relu(q · key) over the heads. A token sees its `top_k` best whole
+    groups, the earlier of equal ones, and the tokens since the last whole group.
+    """
+
+    num_heads: int
+    head_dim: int
+    group: int  # tokens
+    top_k: int
+    norm: NormSpec
+
+    @property
+    def cache(self) -> CacheSpec:
+        """The value is a token's own key. The key is its group's if it ends one, and else zero."""
+        return CacheSpec(1, self.head_dim)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class AttentionSpec:
     layer: int
     num_heads: int
@@ -46,6 +69,7 @@ class AttentionSpec:
     score_cap: float = 0.0  # if set, a score becomes cap * tanh(score / cap)
     has_sinks: bool = False  # each head has one more score, a constant, whose value is zero
     query_growth: QueryGrowth | None = None
+    indexer: IndexerSpec | None = None  # it uses the same rope, and every rank has all of it
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -76,6 +100,56 @@ class DeltaSpec:
         values = self.group * self.value_dim
         recent = (self.taps - 1) * (2 * self.key_dim + values)
         return StateSpec(self.num_key_heads, recent + self.key_dim * values)
+
+
+class NgramHash(NamedTuple):
+    """A head's row is offset + xor(multiplier * token, over its n-gram) % size, in int64.
+
+    The heads are divided evenly among the 2-grams, the 3-grams and so on that end in a token.
+    `end_token` stands for all before the first token, and before an earlier `end_token`.
+    """
+
+    multipliers: tuple[int, ...]  # the first is for the token itself, the next for the one before
+    sizes: tuple[int, ...]  # by head
+    offsets: tuple[int, ...]
+    end_token: int
+
+    @property
+    def num_rows(self) -> int:
+        return max(map(sum, zip(self.offsets, self.sizes, strict=True)))
+
+
+@dataclass(frozen=True, slots=True)
+class NgramSpec:
+    """Embeds a token as the rows that its n-grams hash to, side by side."""
+
+    layer: int
+    hash: NgramHash
+    head_dim: int
+
+    @property
+    def width(self) -> int:
+        return len(self.hash.sizes) * self.head_dim
+
+    @property
+    def state(self) -> StateSpec:
+        """The last tokens plus 1, the oldest first, so that zero stands for none."""
+        return StateSpec(1, len(self.hash.multipliers) - 1)
+
+
+@dataclass(frozen=True, slots=True)
+class ConvolutionSpec:
+    """Each channel's weighted sum over `taps` tokens, `dilation` apart, up to the token's own."""
+
+    layer: int
+    width: int
+    taps: int
+    dilation: int
+
+    @property
+    def state(self) -> StateSpec:
+        """The last [(taps - 1) * dilation, width] inputs."""
+        return StateSpec(1, (self.taps - 1) * self.dilation * self.width)
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,4 +203,4 @@ class Table(NamedTuple):
 
 
 # The inner side of a projection. It gives the width, and where ranks may divide it.
-Channels = QueryHeads | KvHeads | KeyHeads | MlpSpec
+Channels = QueryHeads | KvHeads | KeyHeads | MlpSpec | Unsplit

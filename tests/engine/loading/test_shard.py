@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from msgspec.structs import replace
 from safetensors.torch import load_file
@@ -39,7 +41,11 @@ def test_more_ranks_than_heads_are_refused():
 def test_the_count_of_weights_is_that_of_the_checkpoints_matrices(tmp_path, family):
     config = read_config(write_checkpoint(tmp_path, family, mlp_only_layers=[0]))
     tensors = load_file(tmp_path / "model.safetensors").items()
-    expected = sum(each.numel() for name, each in tensors if each.dim() > 1 and "conv" not in name)
+    expected = sum(
+        each.numel()
+        for name, each in tensors
+        if each.dim() > 1 and not re.search("conv1d|ngram", name)
+    )
     assert num_weights(config, shard_of(config, 0, 1)) == expected
 
 

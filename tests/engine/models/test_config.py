@@ -7,6 +7,7 @@ from stoker.engine.models.common.rope import ORIGINAL
 from stoker.engine.models.registry import FAMILIES, config_from
 from stoker.ipc.errors import StartupError
 from tests.support.checkpoints import DEFAULTS
+from tests.support.qwen_checkpoints import QWEN4
 
 SIZES = {
     "vocab_size": 32000,
@@ -25,6 +26,9 @@ def read(model_type, **fields):
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_omitted_fields_take_the_defaults_of_transformers(model_type):
     given = {} if model_type.startswith("gemma") else SIZES
+    if model_type == "qwen4_exp_text":  # whose indexer has no defaults
+        given = given | {name: QWEN4[name] for name in QWEN4 if "indexer" in name}
+        given |= {"indexer_head_dim": 256, "ple_layer_ids": [2], "eos_token_id": 2}
     whole = AutoConfig.for_model(model_type, **given).to_dict()
     assert config_from(given | {"model_type": model_type}, "") == config_from(whole, "")
 

@@ -2,13 +2,14 @@
 
 import json
 import random
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
+from transformers.models.qwen4_exp import modeling_qwen4_exp
 
 from stoker.ipc.sampling import Sampling
 from tests.support.checkpoints import write_checkpoint
@@ -16,6 +17,7 @@ from tests.support.engine import generate, load, score
 from tests.support.ranks import load_ranks
 
 PROMPT = random.Random(0).choices(range(500), k=130)
+PROMPT[20] = PROMPT[49] = PROMPT[70] = PROMPT[71] = 2  # the end token, at which n-grams end
 CHUNK = 50
 REAL_HEADS = {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
@@ -33,6 +35,25 @@ MODELS = {
     },
     "qwen3_5_moe_text": {},
     "qwen3_next": {"num_experts": 5, "norm_topk_prob": False, "mlp_only_layers": [1]},
+    "qwen4_exp_text": {},
+    "qwen4_exp_text odd": {
+        "layer_types": ["linear_attention", "full_attention"] * 2,
+        "output_gate_type": None,
+        "hc_count": 3,
+        "hc_lowrank": 20,
+        "indexer_n_heads": 2,
+        "indexer_head_dim": 24,
+        "indexer_budget": 30,
+        "indexer_compress_ratio": 3,
+        "ple_layer_ids": [1, 3],
+        "ple_embed_dim": 72,
+        "ple_conv_kernel_size": 2,
+        "ngram_size": 4,
+        "heads_per_ngram": 1,
+        "seed": 7,
+        "eos_token_id": [2, 5],
+        "rope_scaling": YARN,
+    },
 }
 BACKENDS = ["reference", "cpu"]
 
@@ -47,6 +68,13 @@ def made(tmp_path_factory):
         return folder, AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
     return make
+
+
+@pytest.fixture(autouse=True)
+def _the_earlier_of_equal_groups(monkeypatch):
+    """transformers leaves that choice to torch unless it is told otherwise."""
+    stable = partial(modeling_qwen4_exp.select_topk_indices, deterministic=True)
+    monkeypatch.setattr(modeling_qwen4_exp, "select_topk_indices", stable)
 
 
 def assert_matches(runner, model, backend):
@@ -81,7 +109,7 @@ def test_a_family_matches_transformers_when_sharded(made, monkeypatch, name, bac
     assert_matches(load_ranks(monkeypatch, folder, backend, size), model, backend)
 
 
-@pytest.mark.parametrize("wrapper", ["qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize("wrapper", ["qwen3_5", "qwen3_5_moe", "qwen4_exp"])
 def test_a_multimodal_model_runs_as_its_text_model(made, tmp_path, wrapper):
     folder, _ = made(f"{wrapper}_text")
     text = json.loads((folder / "config.json").read_text())

@@ -2,6 +2,7 @@
 
 import re
 import zlib
+from functools import cache
 from math import prod
 
 import numpy as np
@@ -16,6 +17,7 @@ from .config import read_architecture, used_tensors
 from .file import GgufFile
 from .header import GgufTensor
 
+DIGEST_BYTES = 2**28  # that are resident at once, of a tensor that may exceed the memory
 _IN_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
 _EXPERT = re.compile(r"(?<=\.)\d+(?=\.)")
 
@@ -24,15 +26,17 @@ class GgufCheckpoint(Checkpoint):
     def __init__(self, file: GgufFile) -> None:
         self._file = file
         self._architecture = read_architecture(file)
+        self._table = f"{self._architecture.row_table}.weight"
         self.quantized: dict[str, WeightCount] = {}
         for name in used_tensors(file, self._architecture):
             kind, shape, data = file.tensors[name]
-            if kind.name not in DTYPES:
+            if kind.name not in DTYPES and not _is_decodable(kind):
+                raise StartupError(f"{file.path} has {kind.name} weights, which are not supported")
+            if name == self._table:
+                self.table_weight_bytes = len(data) / max(prod(shape), 1)
+            elif kind.name not in DTYPES:
                 weights, size = self.quantized.get(kind.name, (0, 0))
                 self.quantized[kind.name] = WeightCount(weights + prod(shape), size + len(data))
-        for name in self.quantized:
-            if not _is_decodable(GGMLQuantizationType[name]):
-                raise StartupError(f"{file.path} has {name} weights, which are not supported")
         file.release()
 
     def __contains__(self, name: str) -> bool:
@@ -49,11 +53,18 @@ class GgufCheckpoint(Checkpoint):
         stack = self._rows(name, (count, rows, depth))
         return [stack[start : start + rows] for start in range(0, count * rows, rows)]
 
+    def table(self, module: str, num_rows: int, width: int) -> dict[str, Matrix]:
+        if tensor := self._file.tensors.get(self._table):
+            num_rows = tensor.shape[0]  # with its padding
+        return {self._table: self._rows(self._table, (num_rows, width))}
+
     def digest(self) -> str:
         def describe(name: str) -> str:
             kind, shape, data = self._file.tensors[name]
-            checksum = zlib.crc32(data.data)
-            self._file.release()
+            checksum = 0
+            for start in range(0, len(data), DIGEST_BYTES):
+                checksum = zlib.crc32(data[start : start + DIGEST_BYTES].data, checksum)
+                self._file.release()
             return f"{name} {kind.name} {'x'.join(map(str, reversed(shape)))} {checksum:08x}\n"
 
         return digest_of(self._file.tensors, describe)
@@ -114,6 +125,7 @@ def _view(tensor: GgufTensor) -> Matrix:
     return GgufBlocks(kind, blocks, block_size, depth)
 
 
+@cache
 def _is_decodable(kind: GGMLQuantizationType) -> bool:
     try:
         dequantize(np.zeros(GGML_QUANT_SIZES[kind][1], np.uint8), kind)
