@@ -196,6 +196,7 @@ BYSTANDERS = re.compile(
     "|default_theta|default_rope_type|ignore_keys_at_rope_validation|is_heterogeneous"
     "|number_of_conv_states|serialize_explicit_per_layer_config"
     "|vision_.*|decoder|generator|text_config"  # asked of any config, in case it has such parts
+    "|make_ngram_vocab_size_divisible_by|text_encoder"  # padding, and another such part
     "|transformers_weights"  # which names the files: see hub/files.py
 )
 

@@ -42,7 +42,8 @@ def test_each_family_scores_as_its_safetensors_do(folders, tmp_path, family):
 @pytest.mark.parametrize(("backend", "limit"), [("reference", 1e-4), ("cpu", 0.03)])
 def test_ranks_divide_quantised_value_heads(folders, tmp_path, monkeypatch, backend, limit):
     path = convert(folders["qwen3_5_text"], tmp_path / "a.gguf", kind="Q8_0")
-    error = scores(path) - score(load_ranks(monkeypatch, path, backend, 2), TOKENS)
+    whole = np.array(score(load(path, backend), TOKENS))
+    error = whole - score(load_ranks(monkeypatch, path, backend, 2), TOKENS)
     assert np.median(np.abs(error)) < limit
 
 
