@@ -39,12 +39,13 @@ def test_each_family_scores_as_its_safetensors_do(folders, tmp_path, family):
     assert scores(path) == pytest.approx(scores(folders[family]), abs=1e-4)
 
 
-@pytest.mark.parametrize(("backend", "limit"), [("reference", 1e-4), ("cpu", 0.03)])
-def test_ranks_divide_quantised_value_heads(folders, tmp_path, monkeypatch, backend, limit):
-    path = convert(folders["qwen3_5_text"], tmp_path / "a.gguf", kind="Q8_0")
-    whole = np.array(score(load(path, backend), TOKENS))
-    error = whole - score(load_ranks(monkeypatch, path, backend, 2), TOKENS)
-    assert np.median(np.abs(error)) < limit
+@pytest.mark.parametrize(
+    ("backend", "kind", "limit"), [("reference", "Q8_0", 1e-4), ("cpu", "BF16", 0.03)]
+)
+def test_ranks_divide_tiled_value_heads(folders, tmp_path, monkeypatch, backend, kind, limit):
+    path = convert(folders["qwen3_5_text"], tmp_path / "a.gguf", kind=kind)
+    error = scores(path) - score(load_ranks(monkeypatch, path, backend, 2), TOKENS)
+    assert np.sqrt(np.mean(error**2)) < limit
 
 
 def test_a_block_that_drafts_is_passed_over_and_experts_may_be_fused(folders, tmp_path):
