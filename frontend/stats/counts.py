@@ -67,6 +67,7 @@ class ReplicaCounts:
     preemptions: int = 0
     prefilled_tokens: int = 0
     restored_tokens: int = 0
+    recomputed_tokens: int = 0
     finish_reasons: Counter[str] = field(default_factory=Counter)  # of its sequences
     histograms: dict[str, Histogram] = field(default_factory=_new_histograms)
 
@@ -85,6 +86,7 @@ class ReplicaCounts:
         self.prefilled_tokens += num_prefilled
         self.preemptions += status.num_preemptions - last.num_preemptions
         self.restored_tokens += status.num_restored_tokens - last.num_restored_tokens
+        self.recomputed_tokens += status.num_recomputed_tokens - last.num_recomputed_tokens
         self.status = status
         return num_prefilled
 

@@ -24,6 +24,8 @@ GAUGES: dict[str, tuple[str, Read]] = {
         "The share of the KV pool that is running or pinned, from 0 to 1.",
         lambda r: r.status.used_tokens / r.status.total_tokens,
     ),
+    "stoker_snapshots": ("Snapshots in the KV pool.", lambda r: r.status.num_snapshots),
+    "stoker_snapshot_tokens": ("Their part of the KV pool.", lambda r: r.status.snapshot_tokens),
     "stoker_disk_used_bytes": ("The size of the disk tier.", lambda r: r.status.disk_bytes),
     "stoker_disk_limit_bytes": ("The disk tier's limit.", lambda r: r.status.max_disk_bytes),
 }
@@ -36,6 +38,10 @@ COUNTERS: dict[str, tuple[str, Read]] = {
     "vllm:spec_decode_num_drafts": ("Runs of guessed tokens.", lambda r: r.drafts),
     "vllm:spec_decode_num_draft_tokens": ("Guessed tokens.", lambda r: r.drafted_tokens),
     "vllm:spec_decode_num_accepted_tokens": ("Right guesses.", lambda r: r.accepted_tokens),
+    "stoker_recomputed_tokens": (
+        "Tokens that matched the cache, but lay past its last snapshot.",
+        lambda r: r.recomputed_tokens,
+    ),
     "stoker_disk_restored_tokens": ("Tokens read back from disk.", lambda r: r.restored_tokens),
     "stoker_replayed_sequences": ("Sequences carried on after a restart.", lambda r: r.replays),
 }

@@ -37,6 +37,12 @@ def summarize(
             "page_size": engine.page_size,
             **pool,
         },
+        "snapshots": {
+            "enabled": engine.needs_snapshots,
+            "count": sum(status.num_snapshots for status in statuses),
+            "tokens": sum(status.snapshot_tokens for status in statuses),
+            "recomputed_tokens_total": sum(each.recomputed_tokens for each in tracker.replicas),
+        },
         "disk": {
             "used_bytes": sum(status.disk_bytes for status in statuses),
             "limit_bytes": sum(status.max_disk_bytes for status in statuses),

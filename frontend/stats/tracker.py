@@ -54,6 +54,8 @@ class Tracker(Observer):
             running_tokens=0,
             pinned_tokens=0,
             cached_tokens=0,
+            num_snapshots=0,
+            snapshot_tokens=0,
             free_tokens=counts.status.total_tokens,
         )
 

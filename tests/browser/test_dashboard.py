@@ -61,6 +61,19 @@ def test_points_are_differences_of_counters_within_one_run_of_the_server(evaluat
     assert points == [[300, 25, 250, 0.4], [0, 0, None, None]]
 
 
+def test_snapshots_are_shown_only_for_a_model_that_has_them(tab, proxy, thinker):
+    tab.page.get_by_role("link", name="Dashboard").click()
+    totals = tab.page.locator("#totals")
+    expect(totals).to_contain_text("2,048")
+    expect(totals.get_by_text("Snapshots", exact=True)).to_be_hidden()
+    stats = thinker.request("/v1/stats")[1]
+    quarter = stats["kv"]["total_pages"] * stats["kv"]["page_size"] // 4
+    stats["snapshots"] = {"enabled": True, "count": 7, "tokens": quarter}
+    stats["snapshots"]["recomputed_tokens_total"] = 1234
+    proxy.faults["/v1/stats"] = [Answer(200, json.dumps(stats).encode())] * 30
+    expect(totals).to_contain_text("Snapshots7Pool in snapshots25%Recomputed tokens1,234")
+
+
 def test_a_prompt_is_pinned_exported_and_deleted(tab, proxy, thinker):
     page, name = tab.page, "<b>../a?#%"
     page.get_by_role("link", name="Dashboard").click()

@@ -11,6 +11,7 @@ from stoker.frontend.client.generation import Generation
 from stoker.frontend.client.routing import Router
 from stoker.frontend.client.schedulers import Schedulers
 from stoker.frontend.errors import ApiError
+from stoker.frontend.stats.metrics import Metrics
 from stoker.frontend.stats.request_log import RequestLog
 from stoker.frontend.stats.summary import summarize
 from stoker.frontend.stats.tracker import Tracker
@@ -222,3 +223,26 @@ async def test_tokens_that_come_in_one_step_share_its_time(client):
     histograms = client.tracker.replicas[0].histograms
     assert max(histograms["inter_token_latency_seconds"].counts) == 5
     assert histograms["iteration_tokens_total"].sum == 3 + 6
+
+
+def test_snapshots_go_with_their_scheduler_but_the_recomputed_tokens_stay(client):
+    def report(replica, started_at, count):
+        counts = {"snapshot_tokens": 32 * count, "num_recomputed_tokens": 10 * count}
+        status = ReplicaStatus(
+            replica=replica, started_at=started_at, cached_tokens=160, num_snapshots=count, **counts
+        )
+        client.on_step(StepText(status=status), 20.0)
+
+    def figures():
+        snapshots = stats(client)["snapshots"]
+        return snapshots["count"], snapshots["tokens"], snapshots["recomputed_tokens_total"]
+
+    report(0, 1.0, 1), report(0, 1.0, 3), report(1, 1.0, 2)
+    assert figures() == (5, 160, 50)
+    client.tracker.on_down(0)
+    assert figures() == (2, 64, 50)
+    report(0, 2.0, 1)
+    assert figures() == (3, 96, 60)
+    page = Metrics(client.tracker, ENGINE, "m").render().decode()
+    for name, value in ("snapshots", 1), ("snapshot_tokens", 32), ("recomputed_tokens_total", 40):
+        assert f'stoker_{name}{{engine="0",model_name="m"}} {value}.0' in page

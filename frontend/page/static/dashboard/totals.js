@@ -15,6 +15,11 @@ const FIGURES = {
   "Output tokens": ({ requests }) => count(requests.completion_tokens_total),
   "Drafts accepted": ({ speculation: { draft_n, draft_n_accepted } }) =>
     draft_n > 0 && percent(draft_n_accepted / draft_n),
+  Snapshots: ({ snapshots }) => snapshots.enabled && count(snapshots.count),
+  "Pool in snapshots": ({ snapshots, kv }) =>
+    snapshots.enabled && percent(snapshots.tokens / (kv.total_pages * kv.page_size)),
+  "Recomputed tokens": ({ snapshots }) =>
+    snapshots.enabled && count(snapshots.recomputed_tokens_total),
   "Cache on disk": ({ disk }) => disk.limit_bytes > 0 && bytes(disk.used_bytes),
 };
 
