@@ -18,8 +18,10 @@ from ..values import AddFlag, between, from_flags, text, whole
 from .target_flags import MAX_CLIENTS, MAX_COUNT, add_request_flags, add_target_flags, read_target
 
 PROMPT_TOKENS = Span(256, 256)
-PREFIX_TOKENS = 1024
+PREFIX_TOKENS = {"shared-prefix": 1024, "agents": 4096}
 TURNS = 4
+TOOL_CALLS = 2
+NUM_AGENTS = 8
 
 
 def main(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
@@ -65,11 +67,13 @@ def _add_workload_flags(add: AddFlag) -> None:
         "--prefix-tokens",
         type=whole(1, MAX_TOKENS),
         metavar="N",
-        help=f"of the shared system prompt (shared-prefix: {PREFIX_TOKENS}; multi-turn: none)",
+        help=f"of the shared system prompt (shared-prefix: {PREFIX_TOKENS['shared-prefix']}; "
+        f"agents: {PREFIX_TOKENS['agents']}; multi-turn: none)",
     )
     count = {"type": whole(1, 10_000), "metavar": "N"}
     add("--prefixes", **count, help="how many different system prompts (default: 1)")
-    add("--turns", **count, help=f"of a multi-turn conversation (default: {TURNS})")
+    add("--turns", **count, help=f"of a conversation (default: {TURNS})")
+    add("--tool-calls", **count, help=f"in each turn of an agent (default: {TOOL_CALLS})")
     add("--think-time", type=between(0, 10**6), metavar="SECONDS", help="between turns")
     add("--no-ignore-eos", action="store_true", help="let replies end early, at an end token")
     add("--seed", type=whole(0, 2**53), metavar="N", help="(default: a new one each run)")
@@ -77,7 +81,8 @@ def _add_workload_flags(add: AddFlag) -> None:
 
 def _add_pace_flags(add: AddFlag) -> None:
     clients, factors = _sweep(whole(1, MAX_CLIENTS)), _sweep(between(0.001, 10**6))
-    add("--concurrency", type=clients, metavar="N,...", help="closed-loop clients (default: 1)")
+    meaning = f"closed-loop clients (default: 1; agents: {NUM_AGENTS})"
+    add("--concurrency", type=clients, metavar="N,...", help=meaning)
     add("--rate", type=factors, metavar="R,...", help="Poisson arrivals, in requests a second")
     add("--speed", type=factors, metavar="X,...", help="replay a trace's timestamps (default: 1)")
 
@@ -113,12 +118,13 @@ def read_bench_flags(flags: argparse.Namespace) -> BenchSettings:
     is_timed = isinstance(workload, Trace) and workload.has_timestamps
     if flags.speed and not is_timed:
         raise CommandError("--speed needs a --trace with timestamps")
+    num_clients = NUM_AGENTS if flags.scenario == "agents" else 1
     return from_flags(
         BenchSettings,
         flags,
         target=read_target(flags, {"ignore_eos": None if flags.no_ignore_eos else True}),
         workload=workload,
-        loads=loads or [Load("speed" if is_timed else "concurrency", 1)],
+        loads=loads or [Load("speed" if is_timed else "concurrency", num_clients)],
         seed=secrets.randbelow(10**9) if flags.seed is None else flags.seed,
         limits=flags.goodput,
     )
@@ -126,7 +132,7 @@ def read_bench_flags(flags: argparse.Namespace) -> BenchSettings:
 
 def _read_trace(flags: argparse.Namespace, is_swept: bool) -> Trace:
     made_up = "scenario", "prompt_tokens", "prefix_tokens", "prefixes", "turns", "think_time"
-    _refuse(flags, made_up, "cannot be combined with --trace")
+    _refuse(flags, (*made_up, "tool_calls"), "cannot be combined with --trace")
     trace = read_trace(flags.trace, flags.endpoint, flags.output_tokens, is_swept)
     if (flags.requests or 0) > len(trace.lines):
         raise CommandError(
@@ -137,13 +143,17 @@ def _read_trace(flags: argparse.Namespace, is_swept: bool) -> Trace:
 
 def _read_scenario(flags: argparse.Namespace) -> Scenario:
     name: ScenarioName = flags.scenario or "random"
-    if name != "multi-turn":
-        _refuse(flags, ("turns", "think_time"), "needs --scenario multi-turn")
+    has_turns = name in ("multi-turn", "agents")
+    if not has_turns:
+        _refuse(flags, ("turns", "think_time"), "needs --scenario multi-turn or agents")
+    if name != "agents":
+        _refuse(flags, ("tool_calls",), "needs --scenario agents")
+    elif flags.endpoint != "chat":
+        raise CommandError("--scenario agents needs --endpoint chat, since only chats have tools")
     if name == "random":
-        _refuse(
-            flags, ("prefix_tokens", "prefixes"), "needs --scenario shared-prefix or multi-turn"
-        )
-    prefix_tokens = flags.prefix_tokens or (PREFIX_TOKENS if name == "shared-prefix" else 0)
+        reason = "needs --scenario shared-prefix, multi-turn or agents"
+        _refuse(flags, ("prefix_tokens", "prefixes"), reason)
+    prefix_tokens = flags.prefix_tokens or PREFIX_TOKENS.get(name, 0)
     if not prefix_tokens:
         _refuse(flags, ("prefixes",), "needs --prefix-tokens")
     return Scenario(
@@ -152,7 +162,8 @@ def _read_scenario(flags: argparse.Namespace) -> Scenario:
         output_tokens=flags.output_tokens,
         prefix_tokens=prefix_tokens,
         prefixes=flags.prefixes or 1,
-        turns=flags.turns or (TURNS if name == "multi-turn" else 1),
+        turns=flags.turns or (TURNS if has_turns else 1),
+        tool_calls=flags.tool_calls or (TOOL_CALLS if name == "agents" else 0),
         think_time=flags.think_time or 0.0,
     )
 

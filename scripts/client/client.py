@@ -107,6 +107,7 @@ class Client:
             "model": self.model,
             "messages": request.messages if is_chat else None,
             "prompt": None if is_chat else _flatten(request.messages),
+            "tools": request.tools,
             "max_tokens": request.max_tokens,
             "stream": True,
             "stream_options": {"include_usage": True},

@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 Message = dict[str, Any]
+Tool = dict[str, Any]
 
 now = time.perf_counter  # monotonic, and finer than the event loop's milliseconds
 
@@ -24,6 +25,7 @@ def text_of(message: Message) -> str:
 class RequestSpec:
     messages: list[Message]
     max_tokens: int | None
+    tools: list[Tool] | None = None
 
 
 @dataclass(slots=True)

@@ -49,7 +49,7 @@ class BenchSettings:
         if self.requests or math.isfinite(self.duration):
             return self.requests
         clients = int(load.value) if load.kind == "concurrency" else 1
-        return max(MIN_REQUESTS, clients * max(REQUESTS_PER_CLIENT, self.workload.turns))
+        return max(MIN_REQUESTS, clients * max(REQUESTS_PER_CLIENT, self.workload.num_requests))
 
 
 async def run_bench(settings: BenchSettings, terminal: Terminal) -> bool:
@@ -132,7 +132,7 @@ class Bench:
                 elif load.kind == "speed" and isinstance(settings.workload, Trace):
                     await traffic.open_loop(conversations, settings.workload.offsets(load.value))
                 else:
-                    rate = load.value / (self._scenario.turns if self._scenario else 1)
+                    rate = load.value / (self._scenario.num_requests if self._scenario else 1)
                     rng = random.Random(f"{settings.seed} arrivals")
                     await traffic.open_loop(conversations, poisson_offsets(rate, rng))
             after = before and await server_stats.poll(self._client)

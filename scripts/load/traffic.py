@@ -6,11 +6,12 @@ import math
 import random
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ..client.client import Client
-from ..client.exchange import Exchange, Message, RequestSpec, message, now
+from ..client.exchange import Exchange, Message, RequestSpec, now
+from .history import continued
 
 SECONDS_BETWEEN_LAG_PROBES = 0.01
 
@@ -64,19 +65,22 @@ class Traffic:
                 await asyncio.sleep(0)  # it is sent before the next prompt is made
 
     async def _converse(self, turns: Conversation, due: float | None, client: int = 0) -> None:
-        messages: list[Message] = []
+        messages = turns[0].messages
+        reasoning: list[str] = []
         for number, turn in enumerate(turns, 1):
-            messages = [*messages, *turn.messages]
             self.num_sent += 1
             if due is not None:  # a brisk event loop can still fall behind the arrivals
                 self.lags.append(now() - due)
-            exchange, answer = await self.client.send(RequestSpec(messages, turn.max_tokens), due)
+            exchange, answer = await self.client.send(
+                replace(turn, messages=messages), due, lambda text, _: reasoning.append(text)
+            )
             self.exchanges.append(exchange)
             self.on_end(Outcome(exchange, messages, answer, client))
             due = exchange.ended + self.think_time
             if exchange.cause or number == len(turns) or not self._is_open(due):
                 return
-            messages = [*messages, message("assistant", answer)]
+            messages = continued(messages, "".join(reasoning), answer, turns[number].messages)
+            reasoning.clear()
             await _sleep_until(due)
 
     def _is_open(self, time: float) -> bool:

@@ -49,6 +49,9 @@ def workload_caveats(
         yield "replies were shorter than asked: the server lacks ignore_eos, or the context is full"
     # Nothing in this run came before the first request, so only the template can be cached.
     cached = level.requests[0].cached_tokens or 0
+    if scenario.tool_calls:  # any agent may be served first, and tools add to the template's text
+        cached = min(each.cached_tokens or 0 for each in level.requests)
+        template += scenario.prefix_tokens / 2
     if cached > template + CHANCE_TOKENS:
         yield (
             f"the first request already had {cached} tokens in the cache; if this --seed has run "

@@ -81,6 +81,7 @@ class Level(Struct, kw_only=True):
     unfinished: int
     throughput: Throughput
     milliseconds: dict[Measure, Spread | None]
+    cached_share: float | None  # of the prompt tokens
     tokens_are_estimated: bool
     client: LevelTotals
     server: LevelTotals | None

@@ -52,6 +52,7 @@ def summarize(traffic: Traffic, load: Load, limits: Limits, server: LevelTotals 
     seconds = traffic.ended - traffic.started
     good = sum(is_good(each, limits) for each in completed)
     client = _totals(completed)
+    cached = client.cached_tokens
     examples = {each.cause: each.detail for each in reversed(exchanges)}
     causes = Counter(each.cause for each in exchanges if each.cause)
     level = Level(
@@ -71,6 +72,7 @@ def summarize(traffic: Traffic, load: Load, limits: Limits, server: LevelTotals 
             measure: spread(value for each in completed for value in samples(each, measure))
             for measure in get_args(Measure)
         },
+        cached_share=None if cached is None else cached / max(client.prompt_tokens, 1),
         tokens_are_estimated=not all(each.has_usage for each in completed),
         client=client,
         server=server,

@@ -46,9 +46,11 @@ def describe_level(level: Level, limits: Limits) -> list[tuple[str, str]]:
         f"{figure(rates.prompt_tokens)} prompt tokens/s"
     )
     share = f"{level.good} of {level.completed + level.failed}"
+    reused = [] if level.cached_share is None else [f"{level.cached_share:.1%} of prompt tokens"]
     return [
         ("Requests", requests),
         ("Mean tokens", f"{prompt}, {figure(client.output_tokens / level.completed)} output"),
+        *(("Reused", text) for text in reused),
         ("Throughput", speeds),
         ("Goodput", f"{figure(rates.good_requests)} req/s: {share} had {stated}"),
     ]

@@ -58,6 +58,34 @@ def test_a_later_turn_carries_the_answers_and_waits_its_think_time(bench, mock):
     )
 
 
+def test_eight_agents_share_one_prefix_and_the_share_that_is_reused_is_told(bench, tool, mock):
+    [level] = bench("--scenario agents --prefix-tokens 900 --prompt-tokens 20")
+    assert (level["load"]["value"], level["completed"]) == (8, 96)
+    assert len({json.dumps([body["tools"], body["messages"][0]]) for body in mock.bodies}) == 1
+    assert len({body["messages"][1]["content"] for body in mock.bodies}) == 8
+    assert level["cached_share"] == 3 * 96 / level["client"]["prompt_tokens"]
+    mock.cached_tokens = 25
+    assert "25.0% of prompt tokens" in tool("bench", "--prompt-tokens 100 --requests 1")[1]
+
+
+@pytest.mark.parametrize("field", ["reasoning_content", "content"])
+def test_an_agent_calls_tools_whatever_the_model_says_and_later_drops_reasoning(bench, mock, field):
+    mock.from_request(FIRST_MEASURED, lambda http, _: stream(http, delta(**{field: "zz"}), DONE))
+    bench("--scenario agents --concurrency 1 --turns 2 --tool-calls 2 --requests 6")
+    chats = [body["messages"] for body in mock.bodies]
+    turn = ["user", "assistant", "tool", "assistant", "tool"]
+    assert [each["role"] for each in chats[-1]] == ["system", *turn, "assistant", *turn]
+    asking, result = chats[1][-2:]
+    [call] = asking["tool_calls"]
+    assert (asking[field], call["id"]) == ("zz", result["tool_call_id"])
+    assert call["function"]["name"] in {t["function"]["name"] for t in mock.bodies[0]["tools"]}
+    counts = [sum("reasoning_content" in each for each in chat) for chat in chats]
+    assert counts == ([0, 1, 2] * 2 if field == "reasoning_content" else [0] * 6)
+    answer = chats[3][-2]["content"]
+    assert answer
+    assert (answer == "zz") == (field == "content")
+
+
 @pytest.mark.parametrize("load", ["--concurrency 150", "--rate 2000"])
 def test_all_requests_can_be_open_at_once(bench, mock, load):
     barrier = asyncio.Barrier(150)
@@ -238,6 +266,8 @@ def test_a_dead_url_is_one_line(tool):
         ("--trace trace.jsonl --turns 2", "cannot be combined with --trace"),
         ("--trace trace.jsonl --requests 2", "has 1"),
         ("--trace trace.jsonl --speed 2", "with timestamps"),
+        ("--tool-calls 1", "needs --scenario agents"),
+        ("--scenario agents --endpoint completions", "needs --endpoint chat"),
         ("--prefix-tokens 9", "needs --scenario shared-prefix"),
         ("--rate 1 --concurrency 1", "not allowed with"),
         ("--rate nan", "not a number"),
