@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 from ...ipc.errors import StartupError
 from ...ipc.settings import BackendName, EngineSettings, Placement
@@ -61,8 +60,7 @@ def plan_memory(
         from .reference.backend import needs
     else:
         from .cpu.backend import needs
-    is_gguf = Path(settings.model_path).is_file()  # safetensors hold nothing quantised
-    stored = setup.open_checkpoint().quantized if is_gguf else {}
+    stored = setup.stored_formats()
     free, size = card_bytes or setup.free_memory(), placement.tp_size
     plans = [MemoryPlan.of(setup.for_rank(r, size), needs, stored, free) for r in range(size)]
     return backend, min(plans, key=lambda plan: (plan.num_pages, plan.left_bytes))

@@ -1,6 +1,6 @@
 """Turns a checkpoint's named tensors into a back end's layers, cut to this rank's shard."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Generic
@@ -38,6 +38,7 @@ from .checkpoints.checkpoint import Checkpoint
 from .checkpoints.tying import vocabulary_names
 from .checkpoints.unread import refuse_unread
 from .formats.matrix import Matrix, Weight
+from .formats.mxfp4 import BLOCK_SIZE, CODE_BYTES, CODES, SCALES, Mxfp4Experts
 from .layers import (
     AttentionShard,
     ConvolutionShard,
@@ -229,6 +230,21 @@ class ShardBuilder(Generic[X]):
         downs = [each[:, part] for each in self._matrices(down, spec.count, hidden, width)]
         return self._mixture(ExpertsShard(spec, gates, ups, downs, None, steering))
 
+    def interleaved_experts(self, spec: ExpertsSpec, gate_up: str, down: str) -> Mix[X]:
+        count, hidden, (width, part) = spec.count, self.config.hidden_size, self._split(spec)
+        halves = [slice(2 * part.start + half, 2 * part.stop, 2) for half in range(2)]
+        gates, ups = (
+            self._cut_stack(gate_up, (count, 2 * width, hidden), rows, slice(hidden))
+            for rows in halves
+        )
+        downs = self._cut_stack(down, (count, hidden, width), slice(hidden), part)
+        both = self._tensor(f"{gate_up}_bias", count, 2 * width)
+        last = self._tensor(f"{down}_bias", count, hidden)
+        biases = ExpertBiases(
+            both[:, halves[0]], both[:, halves[1]], np.zeros_like(last) if self.shard.rank else last
+        )
+        return self._mixture(ExpertsShard(spec, gates, ups, downs, biases))
+
     def select_logit_rows(self) -> Op[X]:
         return self.backend.select_logit_rows
 
@@ -299,6 +315,17 @@ class ShardBuilder(Generic[X]):
     def _matrices(self, name: str, count: int, rows: int, depth: int) -> list[Matrix]:
         self.read.add(self.prefix + name)
         return self.checkpoint.matrices(self.prefix + name, count, rows, depth)
+
+    def _cut_stack(
+        self, name: str, shape: tuple[int, int, int], rows: slice, columns: slice
+    ) -> Sequence[Matrix]:
+        """Those `rows` and `columns` of each matrix of `interleaved_experts`."""
+        count, height, depth = shape
+        if not self.has(name + CODES):
+            return list(self._tensor(name, count, depth, height).swapaxes(1, 2)[:, rows, columns])
+        scales = self._tensor(name + SCALES, count, height, -(-depth // BLOCK_SIZE))
+        codes = self._tensor(name + CODES, *scales.shape, CODE_BYTES)
+        return Mxfp4Experts(codes[:, rows], scales[:, rows], columns)
 
     def _gains(self, name: str, width: int, spec: NormSpec) -> Weight:
         stored = self._tensor(f"{name}.weight", width)

@@ -11,13 +11,13 @@ from ...ipc.settings import EngineSettings
 from ..cache.tiers.disk.identity import KvIdentity
 from ..models.common.config import ModelConfig
 from ..models.common.rope import Rope
-from .checkpoints.opening import config_at, open_checkpoint
+from .checkpoints.opening import open_checkpoint, served_config
 from .legacy_fingerprints import misread_config, misread_weights
 
 
 def make_kv_identity(settings: EngineSettings, info: EngineInfo) -> KvIdentity:
     """Maps the weights now, in case their files are replaced, but reads them only when asked."""
-    config = config_at(Path(settings.model_path))
+    config = served_config(settings)
     checkpoint = open_checkpoint(settings)
     quantization = "+".join(sorted(checkpoint.quantized)) or settings.quantization  # "Q4_K+Q6_K"
     if settings.kv_cache_dtype != "auto":  # its rounding in one layer changes the next one's KV
@@ -79,4 +79,6 @@ def _rope(rope: Rope) -> str:
         )
     if rope.rope_type == "factors":
         text += f" crc={zlib.crc32(np.array(rope.factors, '<f4').tobytes()):08x}"
+        if rope.magnitude != 1:
+            text += f" magnitude={rope.magnitude:.9g}"
     return text

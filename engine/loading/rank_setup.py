@@ -1,6 +1,6 @@
 """All that one rank knows before it loads: the model, the settings, its device and its shard."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,9 +15,9 @@ from ..cache.spec import KvLayout
 from ..hardware import host
 from ..hardware.device import DeviceType
 from ..models.common.config import ModelConfig
-from .checkpoints.checkpoint import Checkpoint
-from .checkpoints.opening import config_at, open_checkpoint
-from .footprint import num_table_weights
+from .checkpoints.checkpoint import Checkpoint, WeightCount
+from .checkpoints.opening import open_checkpoint, served_config
+from .footprint import declared_formats, num_table_weights
 from .shard import Shard, shard_of
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class RankSetup:
     def read(
         settings: EngineSettings, placement: Placement, device: DeviceType, report: ReportProgress
     ) -> "RankSetup":
-        config = config_at(Path(settings.model_path))
+        config = served_config(settings)
         shard = shard_of(config, placement.rank, placement.tp_size)
         return RankSetup(settings, placement, device, config, shard, report)
 
@@ -110,10 +110,21 @@ class RankSetup:
 
     def open_checkpoint(self) -> Checkpoint:
         checkpoint = open_checkpoint(self.settings)
-        if checkpoint.quantized and self.settings.quantization != "none":
-            types = ", ".join(sorted(checkpoint.quantized))
+        self._refuse_quantizing(checkpoint.quantized)
+        return checkpoint
+
+    def stored_formats(self) -> Mapping[str, WeightCount]:
+        """The checkpoint's `quantized`, also where its safetensors have not been downloaded."""
+        if self.settings.dummy_weight or Path(self.settings.model_path).is_file():
+            return self.open_checkpoint().quantized
+        stored = declared_formats(self.config)
+        self._refuse_quantizing(stored)
+        return stored
+
+    def _refuse_quantizing(self, stored: Mapping[str, WeightCount]) -> None:
+        if stored and self.settings.quantization != "none":
+            types = ", ".join(sorted(stored))
             raise StartupError(
                 f"--quantization {self.settings.quantization} is for unquantised weights, but "
                 f"{self.settings.model_path} is in {types} already"
             )
-        return checkpoint

@@ -1,15 +1,18 @@
 """The Llama architecture, which the other families vary."""
 
+from collections.abc import Sequence
 from typing import ClassVar, Generic
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .common.builder import Builder, CausalLM, Op, X
+from .common.builder import Builder, CausalLM, Op, Source, X
 from .common.config import Fields, ModelConfig
 from .common.gguf import GgufArchitecture
+from .common.multimodal import text_modules
 from .common.specs import AttentionSpec, KvHeads, MlpSpec, NormSpec, QueryHeads
 
+QKV = ("q_proj", "k_proj", "v_proj")
 GGUF_ATTENTION = {
     "input_layernorm": "attn_norm",
     "self_attn.q_proj": "attn_q",
@@ -57,8 +60,16 @@ class LlamaConfig(ModelConfig, frozen=True):
         return MlpSpec(self.intermediate_size, "silu")
 
     def model(self, build: Builder[X]) -> CausalLM[X]:
-        embed, head = build.embedding_and_head("model.embed_tokens", "lm_head")
-        return CausalLM(embed, Llama(self, build.at("model")), head)
+        root, lm_head = text_modules(build)
+        embed, head = build.embedding_and_head(f"{root}.embed_tokens", lm_head)
+        return CausalLM(embed, Llama(self, build.at(root)), head)
+
+    def build_attention(self, build: Builder[X], spec: AttentionSpec) -> "SelfAttention[X]":
+        return SelfAttention(build, spec)
+
+    def mlp_module(self, build: Builder[X]) -> str:
+        """Its name in the layer that `build` is at."""
+        return "mlp"
 
     def build_mlp(self, build: Builder[X], spec: MlpSpec) -> Op[X]:
         gate_up = build.gated_linear("gate_proj", "up_proj", spec)
@@ -67,9 +78,9 @@ class LlamaConfig(ModelConfig, frozen=True):
 
 
 class SelfAttention(Generic[X]):
-    def __init__(self, build: Builder[X], spec: AttentionSpec) -> None:
+    def __init__(self, build: Builder[X], spec: AttentionSpec, qkv: Sequence[Source] = QKV) -> None:
         q, kv = QueryHeads(spec), KvHeads(spec)
-        self.qkv = build.linear_to({"q_proj": q, "k_proj": kv, "v_proj": kv}, bias=spec.qkv_bias)
+        self.qkv = build.linear_to({qkv[0]: q, qkv[1]: kv, qkv[2]: kv}, bias=spec.qkv_bias)
         self.attend = build.attention(spec, "q_norm", "k_norm")
         self.out = build.linear_from("o_proj", q, bias=spec.out_bias)
 
@@ -78,9 +89,9 @@ class LlamaBlock(Generic[X]):
     def __init__(self, config: LlamaConfig, build: Builder[X], layer: int) -> None:
         build, norm = build.at(f"layers.{layer}"), NormSpec(config.rms_norm_eps)
         self.attention_norm = build.norm("input_layernorm", norm)
-        self.attention = SelfAttention(build.at("self_attn"), config.attention(layer))
+        self.attention = config.build_attention(build.at("self_attn"), config.attention(layer))
         self.mlp_norm = build.norm("post_attention_layernorm", norm)
-        self.mlp = config.build_mlp(build.at("mlp"), config.mlp(layer))
+        self.mlp = config.build_mlp(build.at(config.mlp_module(build)), config.mlp(layer))
 
 
 class Llama(Generic[X]):

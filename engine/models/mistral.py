@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 from msgspec import convert
+from msgspec.structs import replace
 
 from .common.config import Fields
 from .common.windows import Windows
@@ -17,3 +18,9 @@ class MistralConfig(LlamaConfig, frozen=True):
     def read_own(fields: Fields) -> Fields:
         windows = convert(fields, Windows).of_layers_from(0)
         return {"windows": windows, "attention_bias": False}  # whatever the field says
+
+
+def uniform_windows(fields: Fields) -> tuple[int | None, ...]:
+    """For Mistral's kin, in which all layers have the window or none has, whatever their types."""
+    stated = convert({"sliding_window": None} | fields, Windows)
+    return replace(stated, layer_types=None).of_layers_from(0)

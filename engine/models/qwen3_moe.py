@@ -48,8 +48,6 @@ class Routing(Struct):
 
     def experts(self) -> ExpertsSpec:
         count, top_k = self.num_local_experts or self.num_experts, self.num_experts_per_tok
-        if top_k > count:
-            raise ValueError(f"a token cannot take {top_k} of {count} experts")
         width = self.moe_intermediate_size
         return ExpertsSpec(width, count=count, top_k=top_k, normalize=self.norm_topk_prob)
 

@@ -14,8 +14,13 @@ from .common.unsupported import unsupported_field, unsupported_shape
 from .gemma2 import Gemma2Config
 from .gemma3 import Gemma3Config
 from .gemma4 import Gemma4Config, Gemma4UnifiedConfig
+from .glm4_moe import Glm4MoeConfig
+from .gpt_oss import GptOssConfig
 from .llama import LlamaConfig
+from .ministral3 import Ministral3Config
 from .mistral import MistralConfig
+from .mixtral import MixtralConfig
+from .phi3 import Phi3Config
 from .qwen2 import Qwen2Config
 from .qwen3 import Qwen3Config
 from .qwen3_5 import Qwen35Config
@@ -23,6 +28,7 @@ from .qwen3_5_moe import Qwen35MoeConfig
 from .qwen3_moe import Qwen3MoeConfig
 from .qwen3_next import Qwen3NextConfig
 from .qwen4_exp import Qwen4ExpConfig
+from .smollm3 import SmolLm3Config
 
 FAMILIES: dict[str, type[ModelConfig]] = {  # by config.json's model_type
     "llama": LlamaConfig,
@@ -38,6 +44,12 @@ FAMILIES: dict[str, type[ModelConfig]] = {  # by config.json's model_type
     "gemma3_text": Gemma3Config,
     "gemma4_text": Gemma4Config,
     "gemma4_unified_text": Gemma4UnifiedConfig,
+    "gpt_oss": GptOssConfig,
+    "ministral3": Ministral3Config,
+    "glm4_moe": Glm4MoeConfig,
+    "phi3": Phi3Config,
+    "smollm3": SmolLm3Config,
+    "mixtral": MixtralConfig,
 }
 WRAPPERS = {  # multimodal models, of which the text model runs
     "qwen3_5": Wrapper("qwen3_5_text"),
@@ -46,7 +58,9 @@ WRAPPERS = {  # multimodal models, of which the text model runs
     "gemma3": Wrapper("gemma3_text", is_tied=True),
     "gemma4": Wrapper("gemma4_text", is_tied=True),
     "gemma4_unified": Wrapper("gemma4_unified_text", is_tied=True),
+    "mistral3": Wrapper("mistral", wraps_any=True),
 }
+QUANTIZED_REMEDY = "; serve the model's BF16 weights, or a GGUF file of it"
 
 
 def gguf_model_types(families: dict[str, type[ModelConfig]]) -> dict[tuple[str, bool], str]:
@@ -94,7 +108,8 @@ def config_from(fields: Fields, source: str) -> ModelConfig:
     except (ValueError, TypeError, ArithmeticError, RecursionError, msgspec.MsgspecError) as error:
         raise StartupError(f"cannot read {source}: {error}") from None
     if problem:
-        raise StartupError(f"{source} asks for {problem}, which is not supported")
+        remedy = QUANTIZED_REMEDY if "quantisation" in problem else ""
+        raise StartupError(f"{source} asks for {problem}, which is not supported{remedy}")
     return config
 
 

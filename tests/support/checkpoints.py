@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.support import gemma_checkpoints as gemma
+from tests.support import llama_kin
 from tests.support import qwen_checkpoints as qwen
 
 DEFAULTS = {
@@ -27,6 +28,7 @@ DEFAULTS = {
 FAMILIES = {  # windows are no whole number of pages
     **qwen.FAMILIES,
     **gemma.FAMILIES,
+    **llama_kin.FAMILIES,
     "mistral": {"sliding_window": 75},
     "qwen3_moe": {
         "num_experts": 6,
@@ -63,6 +65,8 @@ def write_checkpoint(folder, architecture="llama", **config_overrides):
             weight = qwen.values(name, noise)
         if architecture in gemma.FAMILIES:
             weight = gemma.values(config, name, noise)
+        if architecture in llama_kin.FAMILIES:
+            weight = llama_kin.values(name, noise, weight)
         weights[name] = weight.to(getattr(torch, config["torch_dtype"]))
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     return folder
@@ -101,7 +105,7 @@ def _block(config, layer):
             block[f"self_attn.{letter}_proj.bias"] = shape[:1]
     if family in ("qwen3", "qwen3_moe", "gemma3_text"):
         block |= {"self_attn.q_norm.weight": (dim,), "self_attn.k_norm.weight": (dim,)}
-    return block
+    return llama_kin.block(config, layer, block) if family in llama_kin.FAMILIES else block
 
 
 def _mlps(config, layer):

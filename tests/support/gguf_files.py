@@ -8,11 +8,13 @@ import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType, TokenType
 
 from tests.support import gemma_checkpoints as gemma
+from tests.support import llama_kin, llama_kin_gguf
 from tests.support import qwen_gguf_files as qwen
 from tests.support.tiny_tokenizer import CHAT_TEMPLATE, CONTROLS, TOKENIZER, VOCAB_SIZE
 
 ARCHITECTURES = {"mistral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
 ARCHITECTURES |= {"gemma4_text": "gemma4", "gemma4_unified_text": "gemma4"}
+ARCHITECTURES |= llama_kin_gguf.ARCHITECTURES
 KEYS = {  # by config.json's names
     "num_hidden_layers": "block_count",
     "max_position_embeddings": "context_length",
@@ -75,12 +77,14 @@ def convert(folder, path, metadata=None, tensors=None, **options):
     architecture = next(key for key, text in gguf.MODEL_ARCH_NAMES.items() if text == name)
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     groups, weights = {}, load_file(folder / "model.safetensors")
-    if config["model_type"] in gemma.FAMILIES:
-        tensors = gemma.gguf_tensors(config, weights) | (tensors or {})
-        metadata = {f"{name}.{k}": v for k, v in gemma.gguf_keys(config).items()} | (metadata or {})
+    for families, kin in ((gemma.FAMILIES, gemma), (llama_kin.FAMILIES, llama_kin_gguf)):
+        if config["model_type"] in families:
+            tensors = kin.gguf_tensors(config, weights) | (tensors or {})
+            keys = {f"{name}.{key}": value for key, value in kin.gguf_keys(config).items()}
+            metadata = keys | (metadata or {})
     for source, weight in sorted(weights.items()):
         values = weight.float().numpy()
-        if name == "llama" and re.search(r"\.[qk]_proj", source):
+        if name in ("llama", "mistral3", "smollm3") and re.search(r"\.[qk]_proj", source):
             halves = values.reshape(-1, 2, config["head_dim"] // 2, *values.shape[1:])
             values = halves.swapaxes(1, 2).reshape(values.shape)
         if name in ("gemma2", "gemma3") and source.endswith("norm.weight"):

@@ -21,6 +21,10 @@ def config_at(path: Path) -> ModelConfig:
     return config_from(config_fields(GgufFile(path)), str(path))
 
 
+def served_config(settings: EngineSettings) -> ModelConfig:
+    return config_at(Path(settings.model_path)).for_context(settings.max_seq_len_override)
+
+
 def open_checkpoint(settings: EngineSettings) -> Checkpoint:
     path = Path(settings.model_path)
     if settings.dummy_weight:

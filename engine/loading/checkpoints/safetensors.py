@@ -11,8 +11,11 @@ from safetensors import SafetensorError, safe_open
 
 from ....hub.files import files_at
 from ....ipc.errors import StartupError
+from ..formats import mxfp4
 from ..formats.matrix import Matrix, Weight
-from .checkpoint import DTYPES, Checkpoint, digest_of
+from .checkpoint import DTYPES, Checkpoint, WeightCount, digest_of
+
+_CODES, _SCALES = f"_proj{mxfp4.CODES}", f"_proj{mxfp4.SCALES}"
 
 
 class _Entry(msgspec.Struct):
@@ -32,6 +35,9 @@ class Safetensors(Checkpoint):
                 self._map(path)
             except (OSError, ValueError, SafetensorError, msgspec.MsgspecError) as error:
                 raise StartupError(f"cannot read {path}: {error}") from None
+        codes = sum(len(data) for name, (_, data) in self._entries.items() if name.endswith(_CODES))
+        count = WeightCount(2 * codes, mxfp4.stored_bytes(2 * codes))
+        self.quantized = {mxfp4.KIND: count} if codes else {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
@@ -48,6 +54,10 @@ class Safetensors(Checkpoint):
                 f"{name} in {self._folder} has the shape {entry.shape}, "
                 f"but config.json implies {shape}"
             )
+        if name.endswith((_CODES, _SCALES)):
+            if entry.dtype != "U8":
+                raise StartupError(f"{name} is stored as {entry.dtype}, but MXFP4 is in U8")
+            return np.frombuffer(data, np.uint8).reshape(shape)
         if entry.dtype not in DTYPES:
             raise StartupError(f"{name} is stored as {entry.dtype}; use bf16, fp16 or fp32")
         return np.frombuffer(data, DTYPES[entry.dtype]).reshape(shape)

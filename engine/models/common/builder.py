@@ -186,6 +186,14 @@ class Builder(Protocol[X]):
         """`gate_up` and `down` are whole names of tensors that hold all experts, gates first."""
         ...
 
+    def interleaved_experts(self, spec: ExpertsSpec, gate_up: str, down: str) -> Mix[X]:
+        """Stacked as gpt-oss has them: a gate's outputs alternate with those of its up projection.
+
+        A name stands for [experts, inputs, outputs], or for "name_blocks" and "name_scales" in
+        MXFP4; and for "name_bias".
+        """
+        ...
+
     def select_logit_rows(self) -> Op[X]:
         """Drops the rows whose logits nobody needs."""
         ...

@@ -1,7 +1,7 @@
 """What every family's config provides, whichever file it comes from."""
 
 from functools import cached_property
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 from msgspec import Meta, Struct
 
@@ -52,9 +52,11 @@ class ModelConfig(SharedFields, frozen=True, kw_only=True, dict=True):
     partial_rotary: ClassVar[bool] = False  # whether its rope may leave a head's last channels out
     # Fields that other families refuse, and that this one computes or knows to have no effect.
     understood: ClassVar[tuple[str, ...]] = ()
+    quant_methods: ClassVar[tuple[str, ...]] = ()  # of a quantization_config, that it reads
     gguf: ClassVar[type[GgufArchitecture] | None] = None
 
     windows: tuple[int | None, ...] = ()  # one for each layer, or none at all
+    has_mxfp4_experts: bool = False  # in its safetensors
 
     @staticmethod
     def read_rope(fields: Fields) -> Rope:
@@ -64,6 +66,10 @@ class ModelConfig(SharedFields, frozen=True, kw_only=True, dict=True):
     def read_own(fields: Fields) -> Fields:
         """The attributes that this family adds or overrides. Raises ValueError on bad `fields`."""
         return {}
+
+    def for_context(self, length: int | None) -> Self:
+        """The model that serves sequences of up to `length` tokens, if the operator named one."""
+        return self
 
     def attention(self, layer: int) -> AttentionSpec:
         raise NotImplementedError

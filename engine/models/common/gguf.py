@@ -92,6 +92,17 @@ class GgufArchitecture(Struct, kw_only=True):
     def head_dim(self) -> int:
         return self.key_length or self.embedding_length // self.heads
 
+    def layer_types(self, usual_pattern: int) -> list[str]:
+        """As config.json lists them. A number says that the last of every so many is global."""
+        slides = usual_pattern if self.window_pattern is None else self.window_pattern
+        if isinstance(slides, int):
+            slides = [(layer + 1) % slides > 0 for layer in range(self.num_layers)]
+        return ["sliding_attention" if self.window and one else "full_attention" for one in slides]
+
+    def yarn_fields(self) -> dict[str, Any]:
+        """What this architecture's YaRN has beyond a factor and an original context."""
+        return {}
+
     def own_fields(self) -> dict[str, Any]:
         """What this family's config.json would say, beyond the fields that all families have.
 

@@ -38,8 +38,12 @@ class Rope(Struct, frozen=True, kw_only=True):
     attention_factor: Annotated[float, Meta(gt=0, le=1000)] | None = None
     mscale: Gain = 0.0
     mscale_all_dim: Gain = 0.0
-    # factors, which is how GGUF stores llama3's scaling:
+    # factors, which is each of LongRoPE's two ropes, and how GGUF stores llama3's scaling:
     factors: tuple[Positive, ...] = ()  # a divisor for each frequency
+
+    def num_pairs(self, head_dim: int) -> int:
+        """That turn, in any type but `proportional`."""
+        return -(-int(head_dim * self.partial_rotary_factor) // 2)
 
     def frequencies(self, head_dim: int) -> NDArray[np.float32]:
         """Radians per position, for each pair of channels that turns."""
@@ -60,13 +64,15 @@ class Rope(Struct, frozen=True, kw_only=True):
             edges = [self.low_freq_factor, self.high_freq_factor]
             speeds *= np.interp(turns, edges, [1 / self.factor, 1])
         elif self.rope_type == "yarn":  # the same idea, but its ramp is linear in the channel
-            pairs = np.arange(head_dim // 2)
+            pairs = np.arange(len(speeds))
             speeds *= np.interp(pairs, self._yarn_edges(head_dim), [1, 1 / self.factor])
         return speeds.astype(np.float32)
 
     @property
     def magnitude(self) -> float:
-        """By how much YaRN lengthens queries and keys, to keep attention sharp on long contexts."""
+        """By how much queries and keys are lengthened, to keep attention sharp on long contexts."""
+        if self.rope_type == "factors":
+            return self.attention_factor or 1.0
         if self.rope_type != "yarn":
             return 1.0
         if self.attention_factor:
@@ -89,15 +95,20 @@ class Rope(Struct, frozen=True, kw_only=True):
         return first, max(min(last, head_dim - 1), first + 0.001)
 
 
-def only_rope(fields: dict[str, Any]) -> Rope:
-    """Reads the rope of a family whose layers all use the same one."""
+def only_rope(fields: dict[str, Any], **defaults: Any) -> Rope:
+    """Reads the rope of a family whose layers all use the same one.
+
+    `defaults` are the family's own, for fields that config.json has neither in nor around the rope.
+    """
+    stated = {name: value for name, value in fields.items() if value is not None}
+    fields = defaults | stated
     old, new = (dict(fields.get(name) or {}) for name in ("rope_scaling", "rope_parameters"))
     if new.keys() & LAYER_TYPES:
         raise ValueError("rope_parameters differ by type of layer, but this family has one rope")
     # Model cards have users add rope_scaling, which takes the place of rope_parameters. Unlike
     # transformers, we keep the theta that was in there: without it the model is another.
     kept = {name: new[name] for name in ("rope_theta", "partial_rotary_factor") if new.get(name)}
-    fields = kept | {name: value for name, value in fields.items() if value is not None}
+    fields = defaults | kept | stated
     return read_rope(old or new, fields, fields.get("rope_theta", DEFAULT_THETA))
 
 

@@ -172,6 +172,10 @@ class ExpertsSpec(MlpSpec):
     has_bias: bool = False  # in each expert's three projections
     shared: MlpSpec | None = None  # one more, which every token takes; the family builds it
 
+    def __post_init__(self) -> None:
+        if self.top_k > self.count:
+            raise ValueError(f"a token cannot take {self.top_k} of {self.count} experts")
+
 
 class QueryHeads(NamedTuple):
     attention: AttentionSpec

@@ -28,7 +28,8 @@ _UNDERSTOOD = ("rope_scaling", "scale_attn_weights")  # the second is what every
 def unsupported_field(fields: Fields, family: type[ModelConfig]) -> str | None:
     if quantization := fields.get("quantization_config"):
         method = dict(quantization).get("quant_method")
-        return f"{method!r} quantisation" if method else "quantisation (quantization_config)"
+        if method not in family.quant_methods:
+            return f"{method!r} quantisation" if method else "quantisation (quantization_config)"
     if fields.get(name := family.activation_field) not in (None, *family.activations):
         return f"the activation {fields[name]!r}"
     if not fields.get("is_causal", True):
@@ -50,7 +51,7 @@ def unsupported_shape(config: ModelConfig) -> str | None:
         is_partial = rope.partial_rotary_factor != 1 and rope.rope_type != "proportional"
         if is_partial and not config.partial_rotary:
             return "a rope that turns only part of each head"
-        if rope.rope_type == "factors" and 2 * len(rope.factors) != config.head_dim:
+        if rope.rope_type == "factors" and len(rope.factors) != rope.num_pairs(config.head_dim):
             return f"{len(rope.factors)} rope factors for heads of size {config.head_dim}"
         if rope.rope_type == "llama3" and rope.low_freq_factor > rope.high_freq_factor:
             return "a low_freq_factor above the high_freq_factor"

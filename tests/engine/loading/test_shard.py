@@ -44,7 +44,7 @@ def test_the_count_of_weights_is_that_of_the_checkpoints_matrices(tmp_path, fami
     expected = sum(
         each.numel()
         for name, each in tensors
-        if each.dim() > 1 and not re.search("conv1d|ngram", name)
+        if each.dim() > 1 and not re.search("conv1d|ngram|_bias", name)
     )
     assert num_weights(config, shard_of(config, 0, 1)) == expected
 

@@ -32,6 +32,7 @@ SCALINGS = [
     YARN | {"attention_factor": 0.9, "beta_fast": 4.0},
     YARN | {"mscale": 1.0, "mscale_all_dim": 0.5},
 ]
+UNBIASED = ("mistral", "qwen2", "ministral3", "phi3", "mixtral")  # whatever their configs say
 NOTES = [  # of published folders
     {"unsloth_fixed": True, "unsloth_version": "2025.6.1", "pad_token_id": 3},
     {"_name_or_path": "a/b", "_attn_implementation_autoset": True, "use_cache": False},
@@ -67,6 +68,11 @@ def vary_rope(rng, folder):
         ropes = folder.config["rope_parameters"]
         ropes[rng.choice(list(ropes))] = scaling | {"rope_theta": theta}
         return
+    folder.without("rope_scaling", "rope_parameters")
+    if folder.config["model_type"] == "phi3":  # transformers allows it no other scaling
+        scaling = {"rope_type": "default", "partial_rotary_factor": rng.choice([0.5, 1.0])}
+    if folder.config["model_type"] == "ministral3":
+        scaling = scaling | {"llama_4_scaling_beta": 0.2, "original_max_position_embeddings": 32}
     if folder.config["model_type"] != "gemma3_text":
         if rng.random() < 0.3:
             scaling = {"type" if key == "rope_type" else key: scaling[key] for key in scaling}
@@ -95,7 +101,7 @@ def vary_windows(rng, folder):
         types = [None, ["sliding_attention"] * 2, ["sliding_attention", "full_attention"]]
         folder.stating(sliding_window=9, layer_types=rng.choice(types))
         return
-    has_window = family.startswith("gemma") or rng.random() < 0.7
+    has_window = family.startswith(("gemma", "gpt_oss")) or rng.random() < 0.7
     folder.stating(sliding_window=9 if has_window or "qwen" in family else None)
     folder.stating(use_sliding_window=has_window, max_window_layers=rng.randrange(3))
     # transformers fails on a Mistral that lists its layers' types and has no window.
@@ -114,7 +120,7 @@ def vary_head(rng, folder):
 
 
 def vary_leftovers(rng, folder):
-    if folder.config["model_type"] in ("mistral", "qwen2"):
+    if folder.config["model_type"] in UNBIASED:
         folder.stating(attention_bias=rng.random() < 0.5, mlp_bias=rng.random() < 0.5)
     sizes = {name: size for name, size in folder.config.items() if name.endswith("_size")}
     for notes in rng.sample(NOTES, 4):
@@ -128,7 +134,7 @@ def vary_leftovers(rng, folder):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_ordinary_folder_gives_the_logprobs_of_transformers(tmp_path, family, seed):
     rng = random.Random(f"{family} {seed}")
-    biased = family not in ("mistral", "qwen2") and rng.random() < 0.3
+    biased = family not in UNBIASED and rng.random() < 0.3
     folder = Folder(tmp_path, family, attention_bias=biased)
     for vary in (vary_rope, vary_windows, vary_head, vary_leftovers):
         vary(rng, folder)
@@ -195,6 +201,7 @@ BYSTANDERS = re.compile(
     "|chunk_size_feed_forward|gradient_checkpointing|pretraining_tp|fusion_config"
     "|default_theta|default_rope_type|ignore_keys_at_rope_validation|is_heterogeneous"
     "|number_of_conv_states|serialize_explicit_per_layer_config"
+    "|resid_pdrop|router_jitter_noise"  # of training
     "|vision_.*|decoder|generator|text_config"  # asked of any config, in case it has such parts
     "|make_ngram_vocab_size_divisible_by|text_encoder"  # padding, and another such part
     "|transformers_weights"  # which names the files: see hub/files.py
@@ -216,7 +223,7 @@ def test_no_field_that_transformers_asks_for_is_overlooked(tmp_path, monkeypatch
         patch.setattr(PreTrainedConfig, "__getattribute__", spy)
         AutoModelForCausalLM.from_config(config)(torch.tensor([TOKENS]))
     assert {"hidden_size", "rope_parameters", "is_causal"} <= asked
-    if family == "llama":  # only its cache asks, and the forward pass has no window
+    if family in ("llama", "glm4_moe"):  # only its cache asks, and the forward pass has no window
         asked -= {"sliding_window", "layer_types"}
 
     def is_overlooked(name):

@@ -107,7 +107,7 @@ def _rope_scaling(file: GgufFile, model: GgufArchitecture) -> Fields | None:
         "rope_type": "yarn",
         "factor": factor,
         "original_max_position_embeddings": model.original_length or model.context_length,
-    }
+    } | model.yarn_fields()
 
 
 def _unsupported(file: GgufFile, model: GgufArchitecture) -> str | None:

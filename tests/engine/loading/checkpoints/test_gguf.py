@@ -189,7 +189,7 @@ def test_a_file_cut_anywhere_is_called_truncated(llama, tmp_path):
     ("metadata", "tensors", "problem"),
     [
         ({"general.architecture": "mamba"}, {}, "the architecture 'mamba'"),
-        ({"llama.expert_count": 8}, {}, "experts in the architecture 'llama'"),
+        ({"llama.expert_count": 8}, {}, "the tensor 'blk.0.ffn_down.weight'"),
         ({"llama.logit_scale": 0.5}, {}, "llama.logit_scale = 0.5"),
         ({"llama.attention.causal": False}, {}, "not causal"),
         ({"llama.rope.dimension_count": 16}, {}, "on 16 of a head's 32 channels"),
