@@ -39,7 +39,7 @@ MODELS = {
     | {"head_dim": 40, "global_head_dim": 24, "attention_bias": True, "top_k_experts": 3}
     | {"hidden_size_per_layer_input": 20, "moe_intermediate_size": 104},
 }
-BACKENDS = ["reference"]
+BACKENDS = ["reference", "cpu"]
 BLOCKS = {"hidden_size": 96, "intermediate_size": 64, "head_dim": 32}  # of 32 weights
 
 
@@ -88,6 +88,15 @@ def test_a_model_matches_transformers(made, name, backend):
 def test_a_model_matches_transformers_when_sharded(made, monkeypatch, name, backend, size):
     folder, model = made(name)
     assert_matches(load_ranks(monkeypatch, folder, backend, size), model, backend)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_on_the_cpu_no_bit_depends_on_chunks_or_company(made, name):
+    folder, request = made(name)[0], (PROMPT, 4, SAMPLING)
+    (alone,) = generate(load(folder), [request])
+    runner = load(folder, max_prefill_length=37)
+    _, in_company = generate(runner, [(PROMPT[:90:-1], 9, SAMPLING), request])
+    assert in_company == alone
 
 
 @pytest.mark.parametrize("name", ["gemma4_text E2B", "gemma4_text A4B"])
