@@ -27,20 +27,17 @@ GGUF_NORMS = {
 class GemmaGguf(GgufArchitecture):
     """What the files of Gemma 2 and 3 have in common."""
 
+    usual_pattern: ClassVar[int]  # of its windows
     layers_of_27b: ClassVar[int]  # the one size whose scores are not scaled by its heads' width
 
     def own_fields(self) -> Fields:
         is_27b = self.num_layers == self.layers_of_27b
         divisor = self.embedding_length // self.heads if is_27b else self.head_dim
-        return {"query_pre_attn_scalar": divisor}
-
-    def window_fields(self, usual_pattern: int) -> Fields:
-        """A pattern that is a number makes the last layer of every so many global."""
-        slides = usual_pattern if self.window_pattern is None else self.window_pattern
-        if isinstance(slides, int):
-            slides = [(layer + 1) % slides > 0 for layer in range(self.num_layers)]
-        types = ["sliding_attention" if self.window and s else "full_attention" for s in slides]
-        return {"sliding_window": self.window or None, "layer_types": types}
+        return {
+            "query_pre_attn_scalar": divisor,
+            "sliding_window": self.window or None,
+            "layer_types": self.layer_types(self.usual_pattern),
+        }
 
     def restore(self, tensor: str, values: NDArray[Any]) -> NDArray[Any]:
         """The file has the norms' offset of 1 folded in."""
@@ -50,6 +47,7 @@ class GemmaGguf(GgufArchitecture):
 class Gemma2Gguf(GemmaGguf, kw_only=True):
     name = "gemma2"
     layer_names = GGUF_ATTENTION | GGUF_MLP | GGUF_NORMS
+    usual_pattern = 2
     layers_of_27b = 46
 
     window: Size = field(name="attention.sliding_window", default=4096)
@@ -64,7 +62,7 @@ class Gemma2Gguf(GemmaGguf, kw_only=True):
             "attn_logit_softcapping": self.attn_logit_softcapping,
             "final_logit_softcapping": self.final_logit_softcapping,
         }
-        return super().own_fields() | self.window_fields(2) | caps
+        return super().own_fields() | caps
 
 
 class Gemma2Fields(Windows, kw_only=True):

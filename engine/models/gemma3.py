@@ -20,11 +20,11 @@ WINDOW_PATTERN = 6  # the last layer of every so many is global
 class Gemma3Gguf(GemmaGguf):
     name = "gemma3"
     layer_names = Gemma2Gguf.layer_names | GGUF_QK_NORMS
+    usual_pattern = WINDOW_PATTERN
     layers_of_27b = 62
 
     def own_fields(self) -> Fields:
-        rope = {"rope_local_base_freq": self.window_theta}
-        return super().own_fields() | self.window_fields(WINDOW_PATTERN) | rope
+        return super().own_fields() | {"rope_local_base_freq": self.window_theta}
 
 
 class Gemma3Fields(Windows, kw_only=True):

@@ -78,7 +78,13 @@ class Gemma4Config(Gemma3Config, frozen=True, kw_only=True):
     def backbone(self, build: Builder[X]) -> Op[X]:
         return Gemma4(self, build)
 
-    def further_weights(self) -> list[Channels | Unsplit | Table]:
+    @property
+    def residual_width(self) -> int:
+        """The layers' embeddings travel beside the stream."""
+        each = self.layer_embeddings.width if self.layer_embeddings else 0
+        return self.hidden_size + self.num_hidden_layers * each
+
+    def further_weights(self) -> list[Channels | Table]:
         if not (table := self.layer_embeddings):
             return []
         width = self.num_hidden_layers * table.width

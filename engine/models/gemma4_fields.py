@@ -111,8 +111,6 @@ class Gemma4Fields(Windows, kw_only=True):
             return None
         if not (count and top_k and width):
             raise ValueError("experts need num_experts, top_k_experts and moe_intermediate_size")
-        if top_k > count:
-            raise ValueError(f"a token cannot take {top_k} of {count} experts")
         return ExpertsSpec(width, gate="gelu_tanh", count=count, top_k=top_k, normalize=True)
 
 

@@ -6,7 +6,7 @@ from msgspec import field
 
 from .common.config import Fields
 from .common.gguf import GgufArchitecture, Size, Tensors
-from .gemma3 import Gemma3Gguf
+from .gemma3 import WINDOW_PATTERN, Gemma3Gguf
 
 STILL = 1e20  # the least divisor in rope_freqs that is meant to stop a pair of channels
 
@@ -42,6 +42,7 @@ class Gemma4Gguf(GgufArchitecture, kw_only=True):
     varies_by_layer = True
     reads_own_rope = True
 
+    window: Size = field(name="attention.sliding_window")
     window_pattern: list[bool] = field(name="attention.sliding_window_pattern")
     local_dim: Size = field(name="attention.key_length_swa")
     local_value_dim: Size = field(name="attention.value_length_swa")
@@ -57,10 +58,8 @@ class Gemma4Gguf(GgufArchitecture, kw_only=True):
         heads = counts if isinstance(counts, list) else [self.kv_heads] * self.block_count
         dims = [self.local_dim if each else self.head_dim for each in self.window_pattern]
         return {
-            "sliding_window": self.window or None,
-            "layer_types": [
-                "sliding_attention" if each else "full_attention" for each in self.window_pattern
-            ],
+            "sliding_window": self.window,
+            "layer_types": self.layer_types(WINDOW_PATTERN),
             "per_layer_config": {
                 str(layer): {"num_key_value_heads": heads[layer], "head_dim": dim}
                 for layer, dim in enumerate(dims)

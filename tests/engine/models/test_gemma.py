@@ -25,6 +25,8 @@ from tests.support.fake_model import engine_info
 from tests.support.gemma_checkpoints import A4B, E2B, FULL, LARGE, ROPES, SLIDING
 from tests.support.gguf_files import convert
 from tests.support.ranks import load_ranks
+from tests.support.server import Server
+from tests.support.tiny_tokenizer import write_tokenizer
 
 PROMPT = random.Random(0).choices(range(500), k=230)
 CHUNK = 100
@@ -55,20 +57,28 @@ def made(tmp_path_factory):
     return make
 
 
-def assert_matches(runner, model, backend):
-    (reply,) = generate(runner, [(PROMPT, 4, SAMPLING)])
-    logprobs = [entry.logprob for entry in reply.prompt_logprobs + reply.logprobs]
-    ids = torch.tensor(PROMPT + reply.tokens)
+def errors(model, tokens, logprobs):
+    ids = torch.tensor(tokens)
     with torch.inference_mode():
         expected = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
-    error = np.abs(expected[:, 0].numpy() - logprobs)
-    if backend == "reference":
-        assert error.max() < 1e-3
-        return
-    assert np.median(error[-4:]) < 0.1, "the reply"
+    return np.abs(expected[:, 0].numpy() - logprobs)
+
+
+def assert_within_bf16(error, model):
     if getattr(model.config, "num_experts", None):  # rounding gives a few tokens another expert
         error = np.sort(error)[: -len(error) // 20]
     assert np.sqrt(np.mean(error**2)) < 0.03
+
+
+def assert_matches(runner, model, backend):
+    (reply,) = generate(runner, [(PROMPT, 4, SAMPLING)])
+    logprobs = [entry.logprob for entry in reply.prompt_logprobs + reply.logprobs]
+    error = errors(model, PROMPT + reply.tokens, logprobs)
+    if backend == "reference":
+        assert error.max() < 1e-3
+    else:
+        assert_within_bf16(error, model)
+        assert np.median(error[-4:]) < 0.1, "the reply"
 
 
 def fields_of(family="gemma4_text", **fields):
@@ -88,6 +98,17 @@ def test_a_model_matches_transformers(made, name, backend):
 def test_a_model_matches_transformers_when_sharded(made, monkeypatch, name, backend, size):
     folder, model = made(name)
     assert_matches(load_ranks(monkeypatch, folder, backend, size), model, backend)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma2", "gemma4_text E2B", "gemma4_text A4B"])
+def test_a_server_with_two_ranks_matches_transformers(made, name):
+    folder, model = made(name)
+    flags = ["--device", "cpu", "--tp-size", 2, "--num-tokens", 1024, "--threads", 1]
+    with Server("-m", write_tokenizer(folder), *flags, "--max-prefill-length", CHUNK) as server:
+        server.wait_ready()
+        (choice,) = server.complete(PROMPT, max_tokens=0, logprobs=0, echo=True)["choices"]
+    assert_within_bf16(errors(model, PROMPT, choice["logprobs"]["token_logprobs"][1:]), model)
 
 
 @pytest.mark.parametrize("name", MODELS)
