@@ -5,9 +5,13 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-ReplyFormatName = Literal["hermes", "qwen3_coder", "llama3_json", "mistral"]
-# Where a reply starts: ahead of a think block that it may open, at the top of one, or within one.
-ReasoningStart = Literal["possible", "opened", "continued"]
+ReplyFormatName = Literal[
+    "hermes", "qwen3_coder", "llama3_json", "mistral", "harmony", "gemma4", "glm"
+]
+ThinkName = Literal["qwen3", "deepseek_r1", "mistral", "harmony", "gemma4", "glm"]
+# Where a reply starts: ahead of a think block that it may open, at the top of one, within one, or
+# just after one.
+ReasoningStart = Literal["possible", "opened", "continued", "closed"]
 ParameterTypes = dict[str, dict[str, list[str]]]  # by tool and parameter, its JSON types
 
 
@@ -31,7 +35,9 @@ class Markup(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What the detokenizer is to look for in a reply."""
 
     format: ReplyFormatName
-    reasoning: ReasoningStart | None = None
+    think: ThinkName = "qwen3"
+    reasoning: ReasoningStart | None = None  # None: no think block is looked for
+    splits_reasoning: bool = True  # as in `ReplyRules`
     tools: ParameterTypes = {}  # empty: no calls are looked for
 
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from .replies import ReplyFormatName
+from .replies import ReplyFormatName, ThinkName
 
 Device = Literal["auto", "cpu", "cuda"]
 BackendName = Literal["auto", "reference", "cpu", "cuda"]
@@ -12,8 +12,22 @@ Quantization = Literal["none", "int8"]
 KvCacheDtype = Literal["auto", "int8", "fp8"]
 PleBackend = Literal["memory", "disk"]
 Speculation = Literal["auto", "ngram", "none"]
-ToolCallParser = Literal["auto", ReplyFormatName]
-ReasoningParser = Literal["auto", "qwen3", "deepseek_r1", "none"]
+# The further names are vLLM's and SGLang's for the same parsers.
+ToolCallParser = Literal[
+    "auto",
+    ReplyFormatName,
+    "qwen",
+    "qwen25",
+    "qwen3_xml",
+    "llama3",
+    "openai",
+    "gpt-oss",
+    "glm45",
+    "glm47",
+]
+ReasoningParser = Literal[
+    "auto", "none", ThinkName, "deepseek-r1", "qwen3-thinking", "openai_gptoss", "gpt-oss", "glm45"
+]
 
 
 class Stamp(Struct, frozen=True, kw_only=True):

@@ -12,6 +12,7 @@ from ..ipc.gil import shorten_gil_turns
 from ..ipc.lifecycle import Ready, TextInfo
 from ..ipc.prompts import Cancel, Chat, PreparePrompt, UseSystemPrompt, num_characters
 from .chat.template import ChatTemplate
+from .chat.tool_use import PROBE_TOOL
 from .child import Child, run_child
 from .grammar.build import needs_grammar
 from .prompts.converter import Converter
@@ -46,6 +47,10 @@ def main(child: Child) -> NoReturn:
         )
     generation = files.generation_config()
     defaults = generation.defaults(encoder.token_id(special_tokens.get("eos_token", "")))
+    if prompts.renderer:
+        format = prompts.renderer.reply_format(Chat(messages=[], tools=[PROBE_TOOL]))
+        ends = format.end_tokens(defaults.end_tokens, encoder.token_id)
+        defaults = replace(defaults, end_tokens=ends)
     if left_out := generation.left_out():
         log.warning("Not following the model's generation defaults for %s.", ", ".join(left_out))
     ready = Ready(

@@ -13,6 +13,7 @@ from stoker.workers.detokenize.detokenizer import Detokenizer
 from stoker.workers.prompts.prompt_encoder import PromptEncoder
 from stoker.workers.tokens.encoder import Encoder
 from stoker.workers.tokens.vocabulary import Vocabulary
+from tests.support.family_templates import FAMILY_MARKERS, FAMILY_TEMPLATES
 from tests.support.templates import TEMPLATES
 from tests.support.tiny_tokenizer import TOKENIZER
 
@@ -31,10 +32,11 @@ class ToolModel:
     def __init__(self, template, markers="spelled", parsers=("auto", "auto")):
         self.tokenizer = tokenizer = Tokenizer.from_str(TOKENIZER.to_str())
         if markers != "spelled":
-            (tokenizer.add_tokens if markers == "added" else tokenizer.add_special_tokens)(MARKERS)
+            add = tokenizer.add_tokens if markers == "added" else tokenizer.add_special_tokens
+            add(MARKERS + FAMILY_MARKERS)
         source = tokenizer.to_str()
         self.vocabulary = Vocabulary(source)
-        template = ChatTemplate(TEMPLATES[template], {})
+        template = ChatTemplate((TEMPLATES | FAMILY_TEMPLATES)[template], {})
         self.prompts = PromptEncoder(Encoder(source), template, None, parsers)
 
     def ask(self, messages=(QUESTION,), rules=None, **fields):

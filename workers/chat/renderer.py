@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from ...ipc.prompts import MAX_BREAKPOINTS, Chat, Message
 from ...ipc.replies import ReasoningStart
-from ...ipc.settings import ReasoningParser, ToolCallParser
 from ..parsers.reply_format import ReplyFormat
 from ..tokens.encoder import TAIL_CHARACTERS, Encoder, common_length, new_mark
 from .escaping import Escaping
@@ -17,13 +16,11 @@ from .generic_tools import SYSTEM_ROLES
 from .markup import find_deleted_words, find_markup
 from .sandbox import OutOfTime, time_limit
 from .template import ChatTemplate
-from .tool_use import PROBE_TOOL, ToolAdapter
+from .tool_use import PROBE_TOOL, Parsers, ToolAdapter
 
 # How a later message may begin. Whitespace goes through the template, which may trim it.
 OPENINGS = ("a", "Z", " a", "  a", "\na", "\n\na", "\ta", "\r\na")
 FIRST_CHARACTERS = string.ascii_letters + string.digits + string.punctuation + "é“猫🦊"
-
-Parsers = tuple[ToolCallParser, ReasoningParser]
 
 
 class ChatRenderer:
@@ -36,19 +33,17 @@ class ChatRenderer:
         tool_template: ChatTemplate | None = None,
     ) -> None:
         """`tool_template` takes the place of `template` in a chat that has tools."""
-        tool_call_parser, reasoning_parser = parsers
         self._encoder = encoder
         self.system_prompt = system_prompt
         self._escape = Escaping(encoder)
         with time_limit():  # for all of its tries together
-            self._plain = self._with_tools = ToolAdapter(template, tool_call_parser, self._escape)
+            self._plain = self._with_tools = ToolAdapter(template, parsers, self._escape)
             if tool_template:
-                self._with_tools = ToolAdapter(tool_template, tool_call_parser, self._escape)
+                own = ToolAdapter(tool_template, parsers, self._escape)
+                self._with_tools = self._plain if own.is_unusable else own
         adapters = self._plain, self._with_tools
         markup = find_markup(adapters, encoder.added_tokens)
         self._escape.set_markup(markup, find_deleted_words(adapters))
-        self._reasoning_parser = reasoning_parser
-        self._always_thinks = reasoning_parser == "deepseek_r1"
 
     def render(self, chat: Chat) -> str:
         messages = chat.messages
@@ -62,23 +57,13 @@ class ChatRenderer:
         if chat.reasoning_effort is not None:
             variables["reasoning_effort"] = chat.reasoning_effort
         variables |= self._escape.text(json.decode(chat.variables))
-        if chat.continue_final_message:
-            return adapter.template.render_unfinished(turns, variables)
-        text = adapter.template.render(turns, variables, chat.add_generation_prompt)
-        if chat.add_generation_prompt and variables.get("enable_thinking") is False:
-            return adapter.format.think.close_in(text, self._always_thinks)
-        return text
+        return adapter.render(turns, variables, chat)
 
     def reply_format(self, chat: Chat) -> ReplyFormat:
         return self._adapter_for(chat).format
 
     def reasoning_start(self, chat: Chat, rendered: str) -> ReasoningStart | None:
-        parser, adapter = self._reasoning_parser, self._adapter_for(chat)
-        think = adapter.format.think
-        may_think = (
-            think.appears_in(adapter.template.source) if parser == "auto" else parser != "none"
-        )
-        return think.find_start(chat, rendered, self._always_thinks) if may_think else None
+        return self._adapter_for(chat).reasoning_start(chat, rendered)
 
     def text_to_breakpoint(self, chat: Chat, rendered: str) -> str:
         """The start of the rendered chat, up to its furthest breakpoint."""

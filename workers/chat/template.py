@@ -71,7 +71,9 @@ class ChatTemplate:
     def render_unfinished(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         """Renders up to the end of the last message's text, for the model to continue."""
         mark = new_mark()
-        last = messages[-1] | {"content": f"{messages[-1]['content']}{mark} "}
+        content, ending = messages[-1]["content"], f"{mark} "
+        more = [{"type": "text", "text": ending}] if isinstance(content, list) else ending
+        last = messages[-1] | {"content": content + more}
         rendered = self.render([*messages[:-1], last], variables, add_generation_prompt=False)
         text, found, rest = rendered.rpartition(mark)
         if not found:

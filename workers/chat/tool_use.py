@@ -1,18 +1,21 @@
 """Puts tools, calls and their results into the form that a chat template takes."""
 
 import re
-from collections.abc import Iterator
 
 import msgspec
 
-from ...ipc.prompts import Message, Tool, ToolCall
-from ...ipc.settings import ToolCallParser
+from ...ipc.prompts import Chat, Message, Tool, ToolCall
+from ...ipc.replies import ReasoningStart
+from ...ipc.settings import ReasoningParser, ToolCallParser
 from ..parsers.reply_format import Arguments
-from ..parsers.reply_formats import REPLY_FORMATS, format_named
+from ..parsers.reply_formats import choose_format, formats_named
 from .escaping import Escaping
 from .generic_tools import Json, as_plain_turns, with_prompt
+from .reshaping import one_call_a_turn, one_system_message, with_answers, with_reasoning_apart
 from .sandbox import OutOfTime
 from .template import ChatTemplate
+
+Parsers = tuple[ToolCallParser, ReasoningParser]
 
 _SCHEMA = b'{"type": "object", "properties": {}, "required": []}'
 PROBE_TOOL = Tool("probe", "probe's purpose", _SCHEMA)
@@ -22,39 +25,75 @@ _CALL = ToolCall("123456789", "probe", '{"key": "probe value"}')
 class ToolAdapter:
     """Probes a template for its reply format and quirks. One without tools gets a prompt."""
 
-    def __init__(self, template: ChatTemplate, parser: ToolCallParser, escape: Escaping) -> None:
+    def __init__(self, template: ChatTemplate, parsers: Parsers, escape: Escaping) -> None:
         self.template, self._escape = template, escape
-        self.format = format_named("hermes" if parser == "auto" else parser)
+        tool_call_parser, reasoning_parser = parsers
+        candidates = formats_named(tool_call_parser)
+        self.format = candidates[0]()
         self._takes_text = False  # arguments as a string, where most take an object
+        self._needs_all_fields = False  # of a tool, even those that the client leaves out
+        self._needs_tools = False
         written = self._try_calls(1)
         if "probe value" not in written:
             self._takes_text = True
             written = self._try_calls(1)
         self.sample = written  # a chat with a tool, a call and its result
-        fitting = [
-            format
-            for format in REPLY_FORMATS
-            if re.search(format.signature, written) and parser in ("auto", format.name)
-        ]
-        self.format = fitting[0] if fitting else self.format
+        fitting = [format for format in candidates if re.search(format.signature, written)]
+        self.format = choose_format((fitting or candidates)[0], reasoning_parser, template.source)
         knows_tools = "probe's purpose" in written and "probe value" in written
-        self._is_generic = not knows_tools or (parser == "auto" and not fitting)
-        self._takes_one_call = not self._try_calls(2)
+        self._is_generic = not knows_tools or (tool_call_parser == "auto" and not fitting)
+        self._takes_one_call = self._try_calls(2).count("probe value") < 2
         self._needs_answers = not self._try_calls(1, Message(role="user", content="b"))
-        opening = [Message(role="system", content="probe"), Message(role="user", content="a")]
-        self._has_system_role = "probe" in self._try(opening, [])
+        question, system = (
+            Message(role="user", content="a"),
+            Message(role="system", content="probe"),
+        )
+        self._needs_all_fields = not self._try([question], [Tool("probe")])
+        self._needs_tools = bool(written) and not self._try([question], [])  # at least a list
+        self._has_system_role = "probe" in self._try([system, question], [])
+        twice = self._try([system, Message(role="system", content="second probe"), question], [])
+        self._takes_one_system = self._has_system_role and "second probe" not in twice
+
+    @property
+    def is_unusable(self) -> bool:
+        """Whether it is only for chats with tools, and asks for calls that we cannot read."""
+        return self._needs_tools and self._is_generic
 
     def prepare(self, messages: list[Message], tools: list[Tool]) -> tuple[list[Json], list[Json]]:
         """The template's `messages` and `tools`, escaped."""
-        described = [self._describe(tool) for tool in tools]
+        described, think = [self._describe(tool) for tool in tools], self.format.think
+        if self._takes_one_system:
+            messages = one_system_message(messages)
+        if think.is_control:
+            messages = [with_reasoning_apart(message, think) for message in messages]
         if self._is_generic:
             turns = as_plain_turns(messages, self._escape.message, self._write)
-            return with_prompt(turns, described, self.format, self._has_system_role), []
+            turns = with_prompt(turns, described, self.format, self._has_system_role)
+            return self._with_reasoning(turns), []
         if self._takes_one_call:
-            messages = list(_one_call_a_turn(messages))
+            messages = list(one_call_a_turn(messages))
         if self._needs_answers:
-            messages = list(_with_answers(messages))
-        return [self._for_template(message) for message in messages], described
+            messages = list(with_answers(messages))
+        turns = self._with_reasoning([self._for_template(message) for message in messages])
+        return self.format.for_template(turns, self.template.source), described
+
+    def render(self, turns: list[Json], variables: Json, chat: Chat) -> str:
+        """The prompt for what `prepare` made of a chat."""
+        if self._needs_tools:
+            variables = variables | {"tools": variables.get("tools") or []}
+        if isinstance(effort := variables.get("reasoning_effort"), str):
+            variables = variables | {"reasoning_effort": self.format.spell_effort(effort)}
+        if chat.continue_final_message:
+            return self.template.render_unfinished(turns, variables)
+        text = self.template.render(turns, variables, chat.add_generation_prompt)
+        if not chat.add_generation_prompt:
+            return text
+        text = self.format.open_reply(text)
+        is_off = variables.get("enable_thinking") is False
+        return self.format.think.close_in(text) if is_off else text
+
+    def reasoning_start(self, chat: Chat, rendered: str) -> ReasoningStart | None:
+        return self.format.think.find_start(chat, rendered) if self.format.may_think else None
 
     def _try_calls(self, count: int, *later: Message) -> str:
         result = Message(role="tool", content="done", tool_call_id=_CALL.id)
@@ -63,17 +102,25 @@ class ToolAdapter:
         return self._try(messages, [PROBE_TOOL])
 
     def _try(self, messages: list[Message], tools: list[Tool]) -> str:
-        variables = {"tools": [self._describe(tool) for tool in tools] or None}
+        described = [self._describe(tool) for tool in tools]
+        variables = {"tools": described if described or self._needs_tools else None}
         try:
             return self.template.render(list(map(self._for_template, messages)), variables, True)
         except (Exception, OutOfTime):  # a template is a program, and may raise anything
             return ""
 
+    def _with_reasoning(self, turns: list[Json]) -> list[Json]:
+        place, source = self.format.think.for_template, self.template.source
+        return [place(turn, source) if turn["role"] == "assistant" else turn for turn in turns]
+
     def _describe(self, tool: Tool) -> Json:
         """A tool as the template sees it: alike for every API, so that all of them hit one pin."""
         parameters = tool.parameters and self._escape.schema(msgspec.json.decode(tool.parameters))
         function = self._escape.text({"name": tool.name, "description": tool.description})
-        function["parameters"] = parameters
+        function["parameters"] = parameters and self.format.spell_parameters(parameters)
+        if self._needs_all_fields and not self._is_generic:
+            function["description"] = function["description"] or ""
+            function["parameters"] = function["parameters"] or msgspec.json.decode(_SCHEMA)
         given = {key: value for key, value in function.items() if value is not None}
         return {"type": "function", "function": given}
 
@@ -105,29 +152,3 @@ class ToolAdapter:
         except (ValueError, RecursionError):
             values = {}
         return Arguments(self._escape.reply(values), self._escape.reply(source))
-
-
-def _with_answers(messages: list[Message]) -> Iterator[Message]:
-    """Adds an answer between a result and the user's next message, where roles must alternate."""
-    is_unanswered = False
-    for message in messages:
-        if is_unanswered and message["role"] == "user":
-            yield Message(role="assistant", content=" ")  # some refuse an empty one
-        yield message
-        is_unanswered = message["role"] == "tool" or "tool_calls" in message
-
-
-def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
-    """Splits a turn of several calls, so that each follows the result of the one before."""
-    later: list[Message] = []
-    for message in messages:
-        if message["role"] != "tool":
-            yield from later
-            calls = message.get("tool_calls", [])
-            later = [Message(role="assistant", content="", tool_calls=[c]) for c in calls[1:]]
-            yield {**message, "tool_calls": calls[:1]} if calls else message
-        else:
-            yield message
-            if later:
-                yield later.pop(0)
-    yield from later

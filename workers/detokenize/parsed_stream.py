@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from ...ipc.replies import Markup, Part, TextPart
 from ...ipc.sequences import Finished, FinishReason, Generate
 from ...ipc.text import FinishedText
-from ..parsers.reply_formats import format_named
+from ..parsers.reply_formats import THINK_BLOCKS
 from ..parsers.reply_parser import ReplyParser
 from ..tokens.vocabulary import Vocabulary
 from .text_stream import TextStream
@@ -15,23 +15,28 @@ class ParsedStream(TextStream):
     """Stop strings apply only to the answer, unless they spell a marker of the think block."""
 
     def __init__(self, vocabulary: Vocabulary, request: Generate, markup: Markup) -> None:
-        stop, think = request.text.stop, format_named(markup.format).think
+        stop, think = request.text.stop, THINK_BLOCKS[markup.think]
         raw = tuple(each for each in stop if think.appears_in(each))
         super().__init__(vocabulary, replace(request, text=replace(request.text, stop=raw)))
         self._parser = ReplyParser(markup, tuple(each for each in stop if each not in raw))
         self._spelled = stop + self._parser.markers
         self.parts: list[Part] = []  # the latest token's, unless it brought only text
         self.num_reasoning_tokens = 0
+        self._num_silent = 0  # the latest tokens, which showed nothing and may be opening a block
 
     def push(self, token: int) -> str:
         parser, reasoning = self._parser, self._parser.reasoning
-        is_past_reasoning = reasoning.has_reasoned and not reasoning.is_reasoning
+        was_reasoning, num_blocks = reasoning.is_reasoning, reasoning.num_blocks
         text = super().push(token)
         parser.may_stop = self._num_tokens > self._request.sampling.min_tokens
         parts = parser.feed(text)
         self.stop_string = self.stop_string or parser.stops.found
-        if reasoning.has_reasoned and not is_past_reasoning:
-            self.num_reasoning_tokens = self._num_tokens
+        self._num_silent += 1
+        if was_reasoning or reasoning.num_blocks > num_blocks:
+            self.num_reasoning_tokens += self._num_silent
+            self._num_silent = 0
+        elif parts:
+            self._num_silent = 0
         return self._plain_text(parts)
 
     def stop(self) -> FinishedText:

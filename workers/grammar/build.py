@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from ...ipc.prompts import Tool
-from ...ipc.replies import OutputFormat, ReasoningStart, ReplyRules
+from ...ipc.replies import OutputFormat, ReasoningStart, ReplyRules, ThinkName
 from ...ipc.sampling import Grammar
-from ..parsers.lark import ANY_TEXT, Lark, Schema, Tools, literal
-from ..parsers.reply_format import ReplyFormat
-from ..parsers.reply_formats import REPLY_FORMATS
+from ..parsers.hermes import HermesFormat
+from ..parsers.lark import Lark, Schema, Tools, literal
+from ..parsers.reply_format import Answers, ReplyFormat
+from ..parsers.reply_formats import REPLY_FORMATS, THINK_BLOCKS
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 MAX_SOURCE_BYTES = 2**18  # of an output format, and of the tools' schemas together
 MAX_REASON_LENGTH = 300
-NOT_AN_OBJECT = r"/[ \t\r\n]*([^{ \t\r\n](?s:.*))?/"
 # With none of these beside `properties`, a tool's schema lists all that the tool takes.
 OPEN_ENDED = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
 
@@ -32,6 +32,7 @@ class GrammarSpec(msgspec.Struct):
     rules: ReplyRules
     tools: list[Tool]  # those that may be called
     reply_format: int  # an index into `REPLY_FORMATS`
+    think: ThinkName
     reasoning: ReasoningStart | None
     token_ids: dict[str, int | None]  # of the markers
 
@@ -62,23 +63,11 @@ class _ReplyGrammar:
 
     def write(self, token_id: Callable[[str], int | None]) -> str:
         lark = Lark(token_id)
-        answers = [_output_rule(lark, self.output)] if self.output else []
-        if self.tools:
-            answers += self._calls(lark, self.tools)
+        outputs = [_output_rule(lark, self.output)] if self.output else []
+        is_free = not (self.must_call or self.output)
+        answers = Answers(outputs, self.tools or {}, is_free, self.is_parallel, self.reasoning)
         thought = self.format.think.rule(lark, self.reasoning) if self.reasoning else ""
-        return lark.finish(thought, lark.either(answers))
-
-    def _calls(self, lark: Lark, tools: Tools) -> list[str]:
-        rules = self.format.call_rules(lark, tools, self.is_parallel)
-        opener = self.format.openers[0]
-        bare = [rules[opener]] if self.format.may_start_bare else []
-        if self.must_call or self.output:
-            return [f"{lark.marker(opener)} {rules[opener]}", *bare]
-        text = NOT_AN_OBJECT if bare else ANY_TEXT
-        calls = lark.either(f"{lark.until(each, text)} {rule}" for each, rule in rules.items())
-        if self.is_parallel and not bare:  # or a newline after a call would force another call
-            return [f"{calls}* {text}"]
-        return [text, *bare, calls]
+        return lark.finish(thought, lark.either(self.format.answer_rules(lark, answers)))
 
     def problem(self) -> str | None:
         """Why it does not compile, if so. It is tried over bytes, so it needs no vocabulary."""
@@ -96,10 +85,11 @@ class _ReplyGrammar:
 
 def make_grammar(spec: GrammarSpec) -> Grammar:
     """Raises `GrammarError`."""
-    rules, format = spec.rules, REPLY_FORMATS[spec.reply_format]
+    rules, format = spec.rules, REPLY_FORMATS[spec.reply_format](THINK_BLOCKS[spec.think])
     if output := rules.output_format:
         _check_size(output.field, len(output.source.encode()))
-        if problem := _ReplyGrammar(format, output).problem():
+        # With no markup ahead of it, so that the trial's first mask is the format's own.
+        if problem := _ReplyGrammar(HermesFormat(), output).problem():
             raise GrammarError(output.field, problem)
     must_call = rules.tool_choice == "required"
     tools = [tool for tool in spec.tools if rules.tool_name in (None, tool.name)]

@@ -47,7 +47,7 @@ class Compiler:
             own = self._compile(grammar, tenant).deep_copy()
             if output:
                 own.consume_tokens(output)
-            matcher = LlguidanceMatcher(own, stop_tokens, self._vocab_size)
+            matcher = LlguidanceMatcher(own, stop_tokens, self._vocab_size, grammar)
         except BaseException as error:  # as Rust's panics are; none may reach other sequences
             traceback.print_exception(error)
             return repr(error)

@@ -1,12 +1,15 @@
 """Follows one sequence's output through its grammar, with llguidance."""
 
+import re
 import time
 from collections.abc import Callable
+from itertools import takewhile
 from typing import TypeVar
 
 from llguidance import LLMatcher
 
 from ...engine.step import mask_bytes
+from ...ipc.sampling import Grammar
 
 T = TypeVar("T")
 
@@ -23,10 +26,15 @@ _TOO_SLOW = (
 class LlguidanceMatcher:
     """The engine's `Matcher`. The end token of `matcher` is `vocab_size`."""
 
-    def __init__(self, matcher: LLMatcher, stop_tokens: frozenset[int], vocab_size: int) -> None:
+    def __init__(
+        self, matcher: LLMatcher, stop_tokens: frozenset[int], vocab_size: int, grammar: Grammar
+    ) -> None:
         self._matcher = matcher
         self._stop_tokens = stop_tokens
         self._vocab_size = vocab_size
+        # llguidance rolls back the wrong number of bytes for a token that a grammar names by its
+        # id, unless it is a control token. So a draft ends ahead of any of these.
+        self._named = {int(token) for token in re.findall(r"<\[(\d{1,9})\]>", grammar)}
         self._empty = bytes(mask_bytes(vocab_size))
         self._debt = 0.0
         self._can_roll_back: bool | None = None
@@ -40,6 +48,7 @@ class LlguidanceMatcher:
         return self._problem
 
     def count_allowed(self, draft: list[int]) -> int:
+        draft = list(takewhile(lambda token: token not in self._named, draft))
         count = 0 if self.error else self._timed(lambda: self._matcher.validate_tokens(draft))
         if count and self._can_roll_back is None:  # Lark's `stop` and `max_tokens` rule that out
             probe = self._matcher.deep_copy()

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable
+from itertools import count
 from typing import Any
 
 from .numbers import with_exact_numbers
@@ -24,11 +25,26 @@ class Lark:
     def __init__(self, token_id: Callable[[str], int | None]) -> None:
         self._token_id = token_id
         self._lines: list[str] = []
+        self._schemas: dict[str, str] = {}  # the rule of each, since compiling one is dear
+        self._numbers = count()
         self._inner: list[dict[str, str]] = []
 
     def rule(self, *sequence: str, options: str = "") -> str:
-        name = f"rule_{len(self._lines)}"
-        self._lines.append(f"{name}{options}: {' '.join(sequence)}")
+        name = self.declare()
+        self.define(name + options, " ".join(sequence))
+        return name
+
+    def declare(self) -> str:
+        """The name of a rule that is yet to be defined, so that it can refer to itself."""
+        return f"rule_{next(self._numbers)}"
+
+    def define(self, name: str, expression: str) -> None:
+        self._lines.append(f"{name}: {expression}")
+
+    def terminal(self, expression: str) -> str:
+        """One lexeme, in which regexes may be joined by `&` and negated by `~`."""
+        name = self.declare().upper()
+        self.define(name, expression)
         return name
 
     def either(self, choices: Iterable[str]) -> str:
@@ -37,7 +53,9 @@ class Lark:
     def json(self, schema: Schema | None) -> str:
         """JSON that matches the schema. None stands for any object."""
         schema = {"type": "object"} if schema is None else with_exact_numbers(schema)
-        return self.rule("%json", json.dumps(schema | {"x-guidance": JSON_OPTIONS}))
+        if (source := json.dumps(schema | {"x-guidance": JSON_OPTIONS})) not in self._schemas:
+            self._schemas[source] = self.rule("%json", source)
+        return self._schemas[source]
 
     def call_object(self, tools: Tools, key: str) -> str:
         """A call as a JSON object, with its arguments under `key`."""
@@ -69,6 +87,9 @@ class Lark:
         if not self.is_token(marker):
             return self.lazy(marker, text)
         return self.either([self.lazy(marker, text), f"{text} {self.marker(marker)}"])
+
+    def text_without(self, marker: str, text: str = ANY_TEXT) -> str:
+        return self.terminal(f"{text} & ~({ANY_TEXT} {literal(marker)} {ANY_TEXT})")
 
     def grammar(self, source: str) -> str:
         """Embeds a whole grammar, which keeps its own names."""

@@ -6,11 +6,32 @@ import secrets
 import string
 
 from .lark import Lark, Tools, literal
+from .reasoning import ThinkBlock, Turn
 from .reply_format import Arguments, ReplyFormat
 from .scanner import Wait
-from .tool_calls import CallReader
+from .tool_calls import NAME_CHARACTERS, CallReader
 
 ID_CHARACTERS = string.ascii_letters + string.digits
+
+
+class ThinkChunk(ThinkBlock):
+    """The templates have no switch: a system prompt that shows the markers asks for reasoning."""
+
+    def close_in(self, rendered: str) -> str:
+        return rendered + self.open + self.close if self.open in rendered else rendered
+
+    def for_template(self, turn: Turn, template: str) -> Turn:
+        thinking = turn.get("reasoning_content")
+        if not thinking or not re.search("['\"]thinking['\"]", template):
+            return turn
+        chunks = (
+            {"type": "thinking", "thinking": thinking},
+            {"type": "text", "text": turn["content"]},
+        )
+        return turn | {"content": list(chunks)}
+
+
+THINK_CHUNK = ThinkChunk("mistral", "[THINK]", "[/THINK]", padding="", is_control=True)
 
 
 class MistralFormat(ReplyFormat):
@@ -30,7 +51,7 @@ class MistralFormat(ReplyFormat):
                     return
             return
         yield from reader.take_all()
-        name = yield from reader.take_all(ID_CHARACTERS + "_.:/-")
+        name = yield from reader.take_all(NAME_CHARACTERS)
         if (yield from reader.take("[CALL_ID]")):  # the model's ids repeat, so ours replace them
             yield from reader.take_all(ID_CHARACTERS)
         yield from reader.take("[ARGS]")

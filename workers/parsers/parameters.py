@@ -1,16 +1,22 @@
-"""What a schema says of parameters that a model writes as bare text."""
+"""Parameters that a model writes as bare text, to which only a schema gives their types."""
 
 import json
 from urllib.parse import unquote
 
 import msgspec
 
-from .lark import Schema
+from .lark import Lark, Schema, literal
+from .scanner import Emit, Scanner, Wait
+from .tool_calls import CallReader
 
 TEXT = "text"  # beside JSON's types: a string that is written without quotes
 MAX_ALTERNATIVES = 256  # looked at for a parameter, since references may go round in circles
 STRING_KEYWORDS = {"pattern", "format", "minLength", "maxLength", "allOf", "not"}
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as templates write them
+DEFINITIONS = ("$defs", "definitions")
+COMMENTS = {"title", "description", "default", "examples", "$schema", "$id", "$comment"}
+# What a schema may say of the parameters as a whole, since each is enforced by itself.
+KEYWORDS = {"type", "properties", "required", "additionalProperties", *DEFINITIONS}
 TYPE_NAMES = {
     str: "string",
     bool: "boolean",
@@ -78,10 +84,75 @@ def to_json(text: str, types: list[str]) -> str:
     try:
         name = TYPE_NAMES[type(msgspec.json.decode(source))]
     except (ValueError, RecursionError):
-        return json.dumps(text, ensure_ascii=False)
+        return quote(text)
     names = {"integer", "number"} if name in ("integer", "number") else {name}
     is_fit = not types or not names.isdisjoint(types)
-    return source if is_fit else json.dumps(text, ensure_ascii=False)
+    return source if is_fit else quote(text)
+
+
+def quote(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def write_value(value: object) -> str:
+    return value if isinstance(value, str) else quote(value)
+
+
+def read_value(reader: CallReader, ends: tuple[str, ...], types: list[str]) -> Wait[bool]:
+    """Reads a value and one of its ends. Only what is sure to be a string can be streamed."""
+    if types == [TEXT]:
+        return (yield from stream_string(reader, ends, reader.add_arguments))
+    pieces: list[str] = []
+    start = reader.position  # a string inside JSON may spell an end
+    yield from reader.take_all()
+    is_json = TEXT not in types and (yield from reader.copy_json(pieces.append))
+    if not (is_json and (yield from reader.comes_next(ends[-1]))):
+        reader.position, pieces = start, []
+    end = yield from reader.copy_until(ends, pieces.append)
+    reader.add_arguments(to_json("".join(pieces), types))
+    return end is not None
+
+
+def stream_string(reader: Scanner, ends: tuple[str, ...], emit: Emit) -> Wait[bool]:
+    """Emits raw text as a JSON string. Returns whether one of the ends came."""
+    emit('"')
+    end = yield from reader.copy_until(ends, lambda text: emit(quote(text)[1:-1]))
+    emit('"' if end else "")
+    return end is not None
+
+
+def listed_parameters(schema: Schema) -> list[tuple[str, object, bool]]:
+    """Each one's key and schema, and whether it is required. Raises `ValueError`."""
+    properties, required = schema.get("properties", {}), schema.get("required", [])
+    if unknown := (schema.keys() - KEYWORDS - COMMENTS) or set(required) - properties.keys():
+        raise ValueError(f"{min(unknown)!r} cannot be enforced on this model's XML parameters")
+    return [(key, own, key in required) for key, own in properties.items()]
+
+
+def value_rule(lark: Lark, schema: object, root: Schema, text: str, end: str) -> str:
+    """A value and its `end`, or else `text`. A string with a pattern or a length is in quotes."""
+    values = []
+    for each in alternatives(schema, root):
+        if not is_bare_text(each):
+            values += [lark.json(by_itself(each, root)), *map(literal, _python_words(each))]
+        elif "enum" in each:
+            values += map(literal, each["enum"])
+        else:
+            return text
+    return lark.rule(lark.either(values), end)
+
+
+def by_itself(schema: Schema, root: Schema) -> Schema:
+    """A part of a schema, with no more than it needs, so that like parts share a rule."""
+    own = {key: value for key, value in schema.items() if key not in COMMENTS}
+    refers = '"$ref"' in quote(own)
+    return own | {key: root[key] for key in DEFINITIONS if refers and key in root}
+
+
+def _python_words(schema: Schema) -> list[str]:
+    if schema.keys() - COMMENTS != {"type"}:
+        return []
+    return {"boolean": ["True", "False"], "null": ["None"]}.get(schema["type"], [])
 
 
 def _follow(reference: object, root: Schema) -> Schema:

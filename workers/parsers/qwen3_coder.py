@@ -1,17 +1,12 @@
 """The reply format of Qwen3-Coder, where only the schema says whether `7` is a number or text."""
 
-import json
-
 from .lark import Lark, Schema, Tools, literal
-from .parameters import TEXT, alternatives, is_bare_text, to_json
+from .parameters import listed_parameters, quote, read_value, value_rule, write_value
 from .reply_format import Arguments, ReplyFormat
 from .scanner import Wait
 from .tool_calls import CallReader
 
 END = "</parameter>"
-# What a schema may say of the parameters as a whole, since each is enforced by itself.
-KEYWORDS = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
-COMMENTS = {"title", "description", "default", "examples", "$schema", "$id", "$comment"}
 
 
 class Qwen3CoderFormat(ReplyFormat):
@@ -34,8 +29,9 @@ class Qwen3CoderFormat(ReplyFormat):
         while (yield from reader.take("<parameter=")):
             if (key := (yield from reader.take_line_until(">"))) is None:
                 return
-            reader.add_arguments(f"{separator}{_quote(key)}: ")
-            if not (yield from _read_value(reader, types.get(key, []))):
+            reader.add_arguments(f"{separator}{quote(key)}: ")
+            yield from reader.take("\n", after="")
+            if not (yield from read_value(reader, ("\n" + END, END), types.get(key, []))):
                 return
             reader.commit()
             separator = ", "
@@ -45,7 +41,7 @@ class Qwen3CoderFormat(ReplyFormat):
             reader.is_whole = True
 
     def write_call(self, name: str, arguments: Arguments) -> str:
-        texts = {k: v if isinstance(v, str) else _quote(v) for k, v in arguments.items()}
+        texts = {key: write_value(value) for key, value in arguments.items()}
         parameters = "".join(f"<parameter={key}>\n{text}\n{END}\n" for key, text in texts.items())
         return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
@@ -61,48 +57,12 @@ class Qwen3CoderFormat(ReplyFormat):
         return {"<tool_call>": lark.rule(whole, more), "<function=": lark.rule(rest, more)}
 
 
-def _quote(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _read_value(reader: CallReader, types: list[str]) -> Wait[bool]:
-    """Reads a parameter's value. Only what is sure to be a string can be streamed."""
-    yield from reader.take("\n", after="")
-    ends = ("\n" + END, END)
-    if types == [TEXT]:
-        reader.add_arguments('"')
-        end = yield from reader.copy_until(ends, lambda t: reader.add_arguments(_quote(t)[1:-1]))
-        reader.add_arguments('"' if end else "")
-    else:
-        pieces: list[str] = []
-        end = yield from reader.copy_until(ends, pieces.append)
-        reader.add_arguments(to_json("".join(pieces), types))
-    return end is not None
-
-
 def _parameters(lark: Lark, schema: Schema | None, text: str) -> str:
     if schema is None:
         return rf'(/<parameter=[^>\n]+>\n/ {text} "\n")*'
-    properties, required = schema.get("properties", {}), schema.get("required", [])
-    if unknown := (schema.keys() - KEYWORDS - COMMENTS) or set(required) - properties.keys():
-        raise ValueError(f"{min(unknown)!r} cannot be enforced on this model's XML parameters")
     rules = []
-    for key, own in properties.items():
-        value = _value(lark, alternatives(own, schema), schema, text)
+    for key, own, is_needed in listed_parameters(schema):
+        value = value_rule(lark, own, schema, text, literal("\n" + END))
         rule = lark.rule(literal(f"<parameter={key}>\n"), value, r'"\n"')
-        rules.append(rule if key in required else f"{rule}?")
+        rules.append(rule if is_needed else f"{rule}?")
     return " ".join(rules)
-
-
-def _value(lark: Lark, schemas: list[Schema], root: Schema, text: str) -> str:
-    """A value and its closing tag. A string with a pattern or a length is written in quotes."""
-    definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-    values = []
-    for schema in schemas:
-        if not is_bare_text(schema):
-            values.append(lark.json(schema | definitions))
-        elif "enum" in schema:
-            values += map(literal, schema["enum"])
-        else:
-            return text
-    return lark.rule(lark.either(values), literal("\n" + END))

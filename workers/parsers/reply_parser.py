@@ -1,7 +1,7 @@
 """Splits a reply's text into reasoning, text and tool calls as it comes."""
 
 from ...ipc.replies import Markup, Part, ReasoningPart
-from .reasoning import ReasoningReader
+from .reasoning import ReasoningReader, ThinkBlock
 from .reply_format import ReplyFormat
 from .reply_formats import format_named
 from .scanner import WHITESPACE, Wait
@@ -13,13 +13,13 @@ class ReplyParser:
     """Text passes the reasoning's reader, then the stop strings, then the calls' reader."""
 
     def __init__(self, markup: Markup, stop: tuple[str, ...] = ()) -> None:
-        format = format_named(markup.format)
-        self.markers: tuple[str, ...] = format.think if markup.reasoning else ()
-        self.reasoning = ReasoningReader(format.think, markup.reasoning)
+        format = format_named(markup.format, markup.think)
+        self.markers: tuple[str, ...] = format.think.markers if markup.reasoning else ()
+        self.reasoning = ReasoningReader(self._add_reasoning, self._find_stops)
         self.stops = StopFinder(stop)
         self.may_stop = True
         self._parts: list[Part] = []
-        self._splitting = self.reasoning.read(self._add_reasoning, self._find_stops)
+        self._splitting = _read_reply(format.think, self.reasoning, markup)
         self.calls = CallReader(markup.tools, format.make_id, self._parts)
         self._reading_calls = _read_answer(format, self.calls) if markup.tools else None
         if markup.tools:
@@ -53,6 +53,15 @@ class ReplyParser:
             next(self._reading_calls, None)
         else:
             self.calls.add_text(text)
+
+
+def _read_reply(think: ThinkBlock, reader: ReasoningReader, markup: Markup) -> Wait[None]:
+    if markup.reasoning is None:
+        yield from reader.copy_until((), reader.answer)
+    elif markup.splits_reasoning:
+        yield from think.read(reader, markup.reasoning)
+    else:
+        yield from think.read_unsplit(reader, markup.reasoning)
 
 
 def _read_answer(format: ReplyFormat, reader: CallReader) -> Wait[None]:

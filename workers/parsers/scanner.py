@@ -56,6 +56,22 @@ class Scanner:
             self.position += 1
         return True
 
+    def comes_next(self, *literals: str) -> Wait[bool]:
+        """Whether one of them could be taken. Reads nothing."""
+        start = self.position
+        for literal in literals:
+            if (yield from self.take(literal)):
+                self.position = start
+                return True
+        return False
+
+    def take_until(self, ends: str) -> Wait[str]:
+        """All that is ahead of any of those characters."""
+        start = self.position
+        while (character := (yield from self.peek())) and character not in ends:
+            self.position += 1
+        return self.text[start : self.position]
+
     def take_line_until(self, end: str) -> Wait[str | None]:
         """The text ahead of that character, if it stands on this line."""
         start = self.position

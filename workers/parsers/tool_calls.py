@@ -1,6 +1,7 @@
 """The steps from which each family builds its parser of tool calls."""
 
 import json
+import string
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ from ...ipc.replies import ArgumentsPart, CallPart, ParameterTypes, Part, TextPa
 from .scanner import Scanner, Wait
 
 ARGUMENT_KEYS = ("arguments", "parameters")
+NAME_CHARACTERS = string.ascii_letters + string.digits + "_.:/-"
 
 
 class CallReader(Scanner):

@@ -2,9 +2,10 @@
 
 from ...ipc.errors import StartupError
 from ...ipc.prompts import Chat, PreparePrompt, PromptRefused, Tokenized, TooLong
-from ..chat.renderer import ChatRenderer, Parsers
+from ..chat.renderer import ChatRenderer
 from ..chat.sandbox import OutOfTime
 from ..chat.template import ChatTemplate
+from ..chat.tool_use import Parsers
 from ..grammar.build import GrammarError
 from ..tokens.encoder import TAIL_CHARACTERS, Encoder
 from .boundaries import BoundaryFinder

@@ -13,20 +13,25 @@ from ..parsers.parameters import parameter_types
 from ..parsers.reply_format import ReplyFormat
 from ..parsers.reply_formats import REPLY_FORMATS
 
+PLAIN_FORMAT = REPLY_FORMATS[0]()
+
 
 def plan_reply(
     rules: ReplyRules,
     token_id: Callable[[str], int | None],
     tools: list[Tool],
-    format: ReplyFormat = REPLY_FORMATS[0],
+    format: ReplyFormat = PLAIN_FORMAT,
     reasoning: ReasoningStart | None = None,
 ) -> tuple[Markup | None, Grammar | None]:
     """The markup to parse and the grammar to enforce, where there is any. Raises `GrammarError`."""
     if rules.tool_choice == "none":
         tools = []
+    think, splits = format.think, rules.splits_reasoning and format.splits_reasoning
     markup = Markup(
         format=format.name,
-        reasoning=reasoning if rules.splits_reasoning else None,
+        think=think.name,
+        reasoning=reasoning if splits or think.is_control else None,
+        splits_reasoning=splits,
         tools={
             tool.name: parameter_types(json.decode(tool.parameters))
             if tool.parameters and format.needs_types
@@ -37,6 +42,7 @@ def plan_reply(
     grammar = None
     if needs_grammar(rules, tools):
         token_ids = {marker: token_id(marker) for marker in format.markers}
-        spec = GrammarSpec(rules, tools, REPLY_FORMATS.index(format), reasoning, token_ids)
+        index = REPLY_FORMATS.index(type(format))
+        spec = GrammarSpec(rules, tools, index, think.name, reasoning, token_ids)
         grammar = make_grammar_in_subprocess(spec)
     return markup if markup.reasoning or markup.tools else None, grammar

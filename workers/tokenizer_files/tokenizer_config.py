@@ -21,10 +21,19 @@ CLASSES = {
     "Llama": {"bos": "<s>", "eos": "</s>", "unk": "<unk>"},
     "Gemma": {"bos": "<bos>", "eos": "<eos>", "unk": "<unk>", "pad": "<pad>", "mask": "<mask>"},
     "Qwen2": {"eos": _END, "unk": _END, "pad": _END},
+    "Qwen3_5": {"eos": _END, "unk": _END, "pad": _END},
     "GPT2": {"bos": _END, "eos": _END, "unk": _END},
 }
-_USUAL_CLASSES = {"qwen3": "Qwen2", "qwen3_moe": "Qwen2", "gemma3": "Gemma", "gemma3_text": "Gemma"}
-_IMPOSED_CLASSES = {"qwen2": "Qwen2", "mistral": ""}  # whatever the files say
+_USUAL_CLASSES = {
+    **dict.fromkeys(("qwen3", "qwen3_moe", "qwen3_next"), "Qwen2"),
+    **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "Gemma"),
+    "qwen3_5_text": "Qwen3_5",
+}
+_IMPOSED_CLASSES = {  # whatever the files say
+    "qwen2": "Qwen2",
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen4_exp"), "Qwen3_5"),
+    **dict.fromkeys(("mistral", "mistral3", "ministral3", "mixtral", "phi3", "glm4_moe"), ""),
+}
 
 
 class AddedToken(Struct):

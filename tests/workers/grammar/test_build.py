@@ -64,8 +64,9 @@ class Bound(ToolModel):
                 return False
         return matcher.is_accepting()
 
-    def draw(self, rng):
-        matcher, tokens = LLMatcher(self.guide, self.asked.grammar), []
+    def draw(self, rng, begun=()):
+        matcher, tokens = LLMatcher(self.guide, self.asked.grammar), list(begun)
+        assert matcher.consume_tokens(tokens)
         while not matcher.is_stopped():
             tokens.append(rng.choice([t for t, b in enumerate(matcher.compute_logit_bias()) if b]))
             assert matcher.consume_token(tokens[-1]), matcher.get_error()

@@ -34,6 +34,23 @@ def xml(name, **parameters):
     return f"<tool_call>\n<function={name}>\n{inner}</function>\n</tool_call>"
 
 
+def glm(name, gap="\n", **parameters):
+    pairs = (
+        f"<arg_key>{k}</arg_key>{gap}<arg_value>{v}</arg_value>" for k, v in parameters.items()
+    )
+    return gap.join([f"<tool_call>{name}", *pairs, "</tool_call>"])
+
+
+def gemma(call):
+    return f"<|tool_call>call:{call}<tool_call|>".replace("'", '<|"|>')
+
+
+def harmony(*messages):
+    """Each is a header and a text, with a bar between them."""
+    spelled = (each.replace("|", "<|message|>", 1).replace("#", "<|channel|>") for each in messages)
+    return "<|end|><|start|>assistant".join(spelled).replace("^", "<|constrain|>")
+
+
 def thought(text):
     return ReasoningPart(text)
 
@@ -85,6 +102,24 @@ CALLS = [
     ("qwen3_coder", "<tool_call>\n<function=f>\n<parameter=text>\nab", [("f", '{"text": "ab')]),
     ("qwen3_coder", "<tool_call>\n<function=f>\n<parameter=te", [("f", "{"), "\n<parameter=te"]),
     ("qwen3_coder", "<tool_call>\n<function=f", None),
+    ("glm", f"Well\n{glm('f', x=7)}\n{glm('g')}", ["Well", ("f", '{"x": 7}'), G]),
+    (
+        "glm",
+        glm("f", "", text="7\n", flag="true", list="[1]", other="a") + glm("g", ""),
+        [("f", r'{"text": "7\n", "flag": true, "list": [1], "other": "a"}'), G],
+    ),
+    ("glm", glm("f", list=' ["</arg_value>"]'), [("f", '{"list": ["</arg_value>"]}')]),
+    ("glm", glm("f", a='"b', x=7), [("f", r'{"a": "\"b", "x": 7}')]),
+    ("glm", "Write <tool_call>f so", None),
+    ("glm", "<tool_call>f<arg_key>te", [("f", '{"te')]),
+    ("gemma4", f"Well{gemma('f{x:7}')}{gemma('g{}')}", ["Well", ("f", '{"x": 7}'), G]),
+    (
+        "gemma4",
+        gemma("""f{a b:'}, "\\\n', c: [1.5e3, None, {'d:':true},[],],"e":"<"}"""),
+        [("f", r'{"a b": "}, \"\\\n", "c": [1.5e3, null, {"d:": true}, []], "e": "<"}')],
+    ),
+    ("gemma4", gemma("f{x:7"), [("f", '{"x": 7')]),
+    ("gemma4", "<|tool_call>call: me", None),
 ]
 THOUGHTS = [
     ("possible", "<think>\nHm.\n\nSo.\n</think>\n\nYes\n", [thought("Hm.\n\nSo."), "Yes\n"]),
@@ -97,8 +132,42 @@ THOUGHTS = [
     ("continued", "\nand\n</think>Yes", [thought("\nand"), "Yes"]),
     ("opened", f"{hermes(*G)}\n</think>\n\n{hermes(*F)}", [thought(hermes(*G)), F]),
 ]
+# The name of both the think block and the calls' format, where the reply starts, and as above.
+FAMILIES = [
+    ("harmony", "possible", harmony("#analysis|Hm", "#final|Yes"), [thought("Hm"), "Yes"]),
+    ("harmony", "possible", harmony(' to=functions.f#analysis json|{"x":7}'), [F]),
+    (
+        "harmony",
+        "possible",
+        harmony("#analysis|Hm", "#commentary|So", '#commentary to=functions.f ^json|{"x":7}'),
+        [thought("Hm"), "So", F],
+    ),
+    (
+        "harmony",
+        "possible",
+        harmony('#commentary to=f|{"a":"<|end|>"}'),
+        [("f", '{"a":"<|end|>"}')],
+    ),
+    ("harmony", "possible", harmony("#commentary to=assistant#final ^json|{}"), ["{}"]),
+    ("harmony", "possible", harmony("#commentary|a", "#final|<|end|>b<|end|>"), ["a\n\n<|end|>b"]),
+    ("harmony", "possible", harmony("#analysis|a", " to=python#analysis|1"), [thought("a\n\n1")]),
+    ("harmony", "possible", harmony("#analysis|Hm", "#fin"), [thought("Hm")]),
+    ("harmony", "possible", " No header", None),
+    ("harmony", "closed", harmony("to=a", " to=functions.g#commentary|{}"), ["to=a", G]),
+    ("gemma4", "possible", f"<|channel>thought\nHm\n<channel|>{gemma('g{}')}", [thought("Hm"), G]),
+    ("gemma4", "possible", "<|channel><|channel>thought<channel|>Yes<channel|>", ["Yes"]),
+    ("gemma4", "closed", "a<|channel>thought\nHm<channel|> b", ["a", thought("Hm"), " b"]),
+    ("gemma4", "opened", "Hm<channel|>a<channel|>b", [thought("Hm"), "a<channel|>b"]),
+    ("gemma4", "closed", gemma("f{a:'<|channel>thought'}"), [("f", '{"a": "<|channel>thought"}')]),
+    ("glm", "possible", f"\n<think>Hm</think>\n{glm('g')}", [thought("Hm"), G]),
+    ("mistral", "possible", "[THINK]Hm\n[/THINK][TOOL_CALLS]g[ARGS]{}", [thought("Hm\n"), G]),
+]
 CASES = [(Markup(format=calls, tools=TOOLS), *rest) for calls, *rest in CALLS] + [
     (Markup(reasoning=start, format="hermes", tools=TOOLS), *rest) for start, *rest in THOUGHTS
+]
+CASES += [
+    (Markup(format=name, think=name, reasoning=start, tools=TOOLS), *rest)
+    for name, start, *rest in FAMILIES
 ]
 
 
@@ -136,7 +205,7 @@ def test_a_reply_that_ends_anywhere_reads_the_same_streamed_and_buffered(markup,
 
 def test_jumbled_markup_reads_the_same_streamed_and_buffered_and_loses_no_words():
     rng = random.Random(0)
-    for _ in range(600):
+    for _ in range(1200):
         markup, output, _ = rng.choice(CASES)
         for _ in range(rng.randint(1, 3)):
             other, start = rng.choice(CASES)[1], rng.randrange(len(output) + 1)
@@ -157,8 +226,13 @@ def test_jumbled_markup_reads_the_same_streamed_and_buffered_and_loses_no_words(
         ("llama3_json", '{"name": "f", "parameters": {"text": "ab'),
         ("mistral", '[TOOL_CALLS]f[ARGS]{"text": "ab'),
         ("qwen3_coder", "<tool_call>\n<function=f>\n<parameter=text>\nab"),
+        ("glm", "<tool_call>f<arg_key>text</arg_key><arg_value>ab"),
+        ("gemma4", '<|tool_call>call:f{text:<|"|>ab'),
+        ("harmony", '<|channel|>commentary to=functions.f<|message|>{"text": "ab'),
     ],
 )
 def test_arguments_are_given_as_they_come(calls, output):
-    (call,) = join_parts(ReplyParser(Markup(format=calls, tools=TOOLS)).feed(output))
+    think = "harmony" if calls == "harmony" else "qwen3"
+    markup = Markup(format=calls, think=think, reasoning="possible", tools=TOOLS)
+    (call,) = join_parts(ReplyParser(markup).feed(output))
     assert call.arguments == '{"text": "ab'
