@@ -64,6 +64,7 @@ class MemoryPlan:
         needs = needs_of(setup)
         kept = [count for kind, count in stored.items() if kind in needs.kept_formats]
         weights = weight_bytes(setup.config, setup.shard, kept, needs.bytes_per_weight)
+        weights += setup.table_bytes if setup.device_type == "cpu" else 0
         length = setup.settings.max_prefill_length or LONGEST_PREFILL[setup.device_type]
         plan = MemoryPlan(setup, needs_of, stored, needs, free, weights, length)
         while plan._prefill_takes_too_much() and (shorter := plan.with_shorter_prefill()):
@@ -134,6 +135,8 @@ class MemoryPlan:
         if self.weight_bytes > self.free_bytes:
             formats = self.dequantized_formats
             why = f" with those in {formats} dequantised" if formats else ""
+            if self.setup.table_bytes and self.setup.device_type == "cpu":
+                why += f" ({size(self.setup.table_bytes)} less with --ple-backend disk)"
             return (
                 f"the weights need {size(self.weight_bytes)} of {self.setup.device_type} "
                 f"memory{why}, but {size(self.free_bytes)} are free"
@@ -199,6 +202,7 @@ class MemoryPlan:
                 work_bytes=self.work_bytes,
                 pool_bytes=num_pages * self._page_bytes,
                 max_context=setup.max_context,
+                host_table_bytes=0 if setup.device_type == "cpu" else setup.table_bytes,
             ),
             slowdown=setup.slowdown,
         )
@@ -228,6 +232,8 @@ class MemoryPlan:
         """Those that cost the least in quality come first."""
         settings = self.setup.settings
         savings: dict[str, Any] = {}
+        if self.setup.table_bytes:
+            savings["ple_backend"] = "disk"
         if settings.max_running_requests > FEW_REQUESTS and self.needs.work_bytes:
             savings["max_running_requests"] = FEW_REQUESTS
         if (settings.max_prefill_length or 0) > SHORTEST_PREFILL:

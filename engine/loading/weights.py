@@ -3,7 +3,9 @@
 import logging
 from dataclasses import replace
 
+from ...ipc.errors import StartupError
 from ...ipc.memory import size
+from ..hardware import host
 from ..models.common.builder import CausalLM, X
 from .builder import build_model
 from .formats.gguf_blocks import CPU_KINDS
@@ -18,6 +20,8 @@ def load_weights(
     setup: RankSetup, layers: Layers[X], needs_of: NeedsOf
 ) -> tuple[CausalLM[X], MemoryPlan]:
     checkpoint = setup.open_checkpoint()
+    if setup.table_bytes and setup.device_type != "cpu":  # where the plan is of other memory
+        _check_host_memory(setup)
     plan = MemoryPlan.of(setup, needs_of, checkpoint.quantized, setup.free_memory())
     plan = replace(plan, max_prefill_length=setup.least_of_ranks(plan.max_prefill_length))
     if plan.weight_bytes > plan.free_bytes or not plan.shares_memory:  # else once it is measured
@@ -32,3 +36,12 @@ def load_weights(
         )
     on_disk = setup.settings.ple_backend == "disk"
     return build_model(setup.config, checkpoint, layers, setup.shard, setup.report, on_disk), plan
+
+
+def _check_host_memory(setup: RankSetup) -> None:
+    needed, free = setup.table_bytes * setup.placement.local_count, host.free_memory()
+    if needed > free:
+        raise StartupError(
+            f"the n-gram embeddings need {size(needed)} of host memory, but {size(free)} are "
+            "free; leave them in their files with --ple-backend disk"
+        )

@@ -88,8 +88,7 @@ class Qwen35Config(LlamaConfig, frozen=True, kw_only=True):
 
     @staticmethod
     def read_rope(fields: Fields) -> Rope:
-        stated = dict(fields.get("rope_parameters") or {}).get("partial_rotary_factor")
-        return only_rope({"partial_rotary_factor": stated or 0.25} | fields)
+        return only_rope(fields, partial_rotary_factor=0.25)
 
     @staticmethod
     def read_own(fields: Fields) -> Fields:

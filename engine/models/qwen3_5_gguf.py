@@ -58,11 +58,17 @@ class Qwen35Gguf(GgufArchitecture, kw_only=True):
     full_attention_interval: Size = 4
     recurrent: list[bool] | None = field(name="attention.recurrent_layers", default=None)
 
+    def is_recurrent(self, layer: int) -> bool:
+        if self.recurrent is None:
+            return (layer + 1) % self.full_attention_interval > 0
+        if layer >= len(self.recurrent):
+            raise ValueError(f"attention.recurrent_layers has no entry for layer {layer}")
+        return self.recurrent[layer]
+
     def own_fields(self) -> Fields:
-        types = ["linear_attention" if each else "full_attention" for each in self.recurrent or []]
+        recurrent = map(self.is_recurrent, range(self.num_layers))
         return {
-            "layer_types": types[: self.num_layers] or None,
-            "full_attention_interval": self.full_attention_interval,
+            "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent],
             "linear_conv_kernel_dim": self.taps,
             "linear_key_head_dim": self.key_dim,
             "linear_value_head_dim": self.values // self.value_heads,

@@ -57,7 +57,7 @@ class Qwen35MoeConfig(Qwen35Config, frozen=True, kw_only=True):
             return super().build_mlp(build, spec)
         route, mix, ops = build.router("gate", spec), build_experts(build, spec), build.arithmetic
         shared = super().build_mlp(build.at("shared_expert"), spec.shared)
-        gate = build.router("shared_expert_gate", replace(spec, count=1))
+        gate = build.router("shared_expert_gate", replace(spec, count=1, top_k=1))
 
         def mlp(x: X) -> X:
             always = ops.multiply(shared(x), ops.activate(gate(x), "sigmoid"))

@@ -34,7 +34,7 @@ class Qwen4ExpConfig(Qwen35MoeConfig, frozen=True, kw_only=True):
 
     num_streams: int
     rank: int  # of the matrices that weigh the streams
-    indexer: IndexerSpec
+    indexer: IndexerSpec | None
     ngram_layers: tuple[tuple[NgramSpec, ConvolutionSpec], ...]
 
     @staticmethod
@@ -74,8 +74,10 @@ class Qwen4ExpConfig(Qwen35MoeConfig, frozen=True, kw_only=True):
         return CausalLM(embed, Qwen4Exp(self, build.at(root)), head)
 
     def build_attention(self, build: Builder[X], spec: AttentionSpec, qkv: Op[X]) -> Op[X]:
-        dim, hidden = self.indexer.head_dim, self.hidden_size
-        queries = self.indexer.num_heads * dim
+        if not spec.indexer:
+            return super().build_attention(build, spec, qkv)
+        dim, hidden = spec.indexer.head_dim, self.hidden_size
+        queries = spec.indexer.num_heads * dim
         q: Source = Part("index_qk_proj", queries + dim, slice(queries))
         k: Source = Part("index_qk_proj", queries + dim, slice(queries, None))
         if build.has("indexer.q_proj.weight"):  # GGUF has taken the matrix apart
@@ -90,24 +92,22 @@ class Qwen4ExpConfig(Qwen35MoeConfig, frozen=True, kw_only=True):
         return build.group_norm(gains, self.hidden_size, self.rms_norm_eps)
 
     def further_weights(self) -> list[Channels | Table]:
-        hidden, width, indexer = self.hidden_size, self.residual_width, self.indexer
+        hidden, width = self.hidden_size, self.residual_width
         mixer = [Unsplit(self.rank, width), Unsplit(width, self.rank)]
         connection = [*mixer, Unsplit(self.num_streams, width)]
         return [
             *super().further_weights(),
             *mixer,
             *connection * (2 * self.num_hidden_layers),
-            *[Unsplit((indexer.num_heads + 1) * indexer.head_dim, hidden)] * len(self.attentions),
+            *(Unsplit((i.num_heads + 1) * i.head_dim, hidden) for i in self.indexers.values()),
             *(Unsplit(width + hidden, ngrams.width) for ngrams, _ in self.ngram_layers),
         ]
 
     def kv_fingerprint_extras(self) -> str:
-        indexer = self.indexer
-        text = super().kv_fingerprint_extras() + (
-            f" streams={self.num_streams} stream_rank={self.rank}"
-            f" indexer={indexer.num_heads}x{indexer.head_dim}"
-            f" chosen={indexer.top_k}x{indexer.group}"
-        )
+        text = super().kv_fingerprint_extras() + f" streams={self.num_streams} rank={self.rank}"
+        if indexer := self.indexer:
+            text += f" indexer={indexer.num_heads}x{indexer.head_dim}"
+            text += f" chosen={indexer.top_k}x{indexer.group}"
         for ngrams, convolution in self.ngram_layers:
             crc = zlib.crc32(str(tuple(ngrams.hash)).encode())
             text += f" ngrams={ngrams.layer}:{ngrams.width}:{convolution.taps}:{crc:08x}"

@@ -36,9 +36,13 @@ class Qwen4Fields(Struct, kw_only=True):
     heads_per_ngram: Annotated[int, Meta(gt=0, le=64)] = 8
     ngram_vocab_size_base: Count = 20_000_000
     seed: int = 1234
-    gguf_ngram_hash: NgramHash | None = None  # our own field: GGUF has this in place of the seed
+    # Our own fields, for what only a GGUF file says:
+    gguf_ngram_hash: NgramHash | None = None  # in place of the seed
+    gguf_dense_attention: bool = False
 
-    def indexer(self, norm: NormSpec) -> IndexerSpec:
+    def indexer(self, norm: NormSpec) -> IndexerSpec | None:
+        if self.gguf_dense_attention:
+            return None
         top_k, rest = divmod(self.indexer_budget, self.indexer_compress_ratio)
         if rest:
             raise ValueError("indexer_budget is not a multiple of indexer_compress_ratio")

@@ -1,5 +1,7 @@
 """How GGUF stores Qwen4-Exp."""
 
+import logging
+from functools import cache
 from typing import Annotated, ClassVar
 
 from msgspec import Meta, field
@@ -27,6 +29,8 @@ NGRAMS = {
 MIXERS_AND_EXPERTS = {
     name: stored for name, stored in Qwen35MoeGguf.layer_names.items() if "layernorm" not in name
 }
+
+log = logging.getLogger(__name__)
 
 
 class Qwen4ExpGguf(Qwen35MoeGguf, kw_only=True):
@@ -58,8 +62,11 @@ class Qwen4ExpGguf(Qwen35MoeGguf, kw_only=True):
     end_token: int = field(name="ple.eos_token_id", default=-1)
 
     def own_fields(self) -> Fields:
-        if len(groups := set(self.groups) - {0}) != 1:
+        groups = {group for layer, group in enumerate(self.groups) if not self.is_recurrent(layer)}
+        if len(groups) != 1:
             raise ValueError("attention.compress_ratios must have one size of group for all layers")
+        if not (group := groups.pop()):
+            _warn_of_dense_attention(self.budget)
         hash = self.multipliers, self.sizes, self.offsets, self.end_token
         return super().own_fields() | {
             "output_gate_type": "sigmoid",  # which the file does not say, and llama.cpp assumes
@@ -69,7 +76,8 @@ class Qwen4ExpGguf(Qwen35MoeGguf, kw_only=True):
             "indexer_kv_heads": 1,
             "indexer_head_dim": self.indexer_dim,
             "indexer_budget": self.budget,
-            "indexer_compress_ratio": groups.pop(),
+            "indexer_compress_ratio": group or 1,
+            "gguf_dense_attention": not group,
             "ple_layer_ids": [layer + 1 for layer in self.ngram_layers],
             "ple_embed_dim": self.ngram_dim * len(self.sizes) or None,
             "ple_conv_kernel_size": self.ngram_taps,
@@ -77,3 +85,13 @@ class Qwen4ExpGguf(Qwen35MoeGguf, kw_only=True):
             "heads_per_ngram": self.ngram_heads,
             "gguf_ngram_hash": hash if self.ngram_layers else None,
         }
+
+
+@cache
+def _warn_of_dense_attention(budget: int) -> None:
+    log.warning(
+        "WARNING: this GGUF file's attention.compress_ratios are 0, so attention is dense, as in "
+        "llama.cpp, and differs from the trained model's after %d tokens; convert it again with "
+        "the version of transformers that llama.cpp's requirements name",
+        budget,
+    )

@@ -63,11 +63,18 @@ def test_a_block_that_drafts_is_passed_over_and_experts_may_be_fused(folders, tm
     assert scores(path) == pytest.approx(scores(folder), abs=1e-4)
 
 
+def test_a_file_without_the_size_of_a_group_attends_to_all_and_says_so(folders, tmp_path, caplog):
+    folder, metadata = folders["qwen4_exp_text"], {"qwen4exp.attention.compress_ratios": [0] * 4}
+    error = np.abs(scores(convert(folder, tmp_path / "a.gguf", metadata)) - scores(folder))
+    assert error[:35].max() < 1e-4 < error[35:].min()  # 8 groups of 4, and 3 tokens since
+    assert "differs from the trained model's after 32 tokens" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("key", "value", "words"),
     [
         ("ssm.time_step_rank", 4, "4 value heads cannot be divided among 3 key heads"),
-        ("attention.compress_ratios", [0, 2, 0, 4], "one size of group for all layers"),
+        ("attention.compress_ratios", [0, 0, 0], "one size of group for all layers"),
         ("ple.head_offsets", [0], "the n-gram hash is not one of 4 heads"),
         ("ple.eos_token_id", None, "lacks its end token"),
         ("ple.layers", [9], "names layer 10, which does not exist"),
