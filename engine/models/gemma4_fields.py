@@ -27,7 +27,7 @@ UNIFIED_DEFAULTS = DEFAULTS | {
     "sliding_window": 1024,
     "hidden_size_per_layer_input": 0,
 }
-DEFAULT_ROPES = {
+DEFAULT_ROPES: Fields = {
     "sliding_attention": {"rope_theta": 1e4},
     "full_attention": {"type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
