@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ..ipc.calls import Call, CallAnswer, Pin, Wake, digest
 from ..ipc.sampling import Grammar, Sampling
-from ..ipc.sequences import Abort, Generate, ReplicaStatus, ReportStatus, StepOutput
+from ..ipc.sequences import Abort, CacheOptions, Generate, ReplicaStatus, ReportStatus, StepOutput
 from ..ipc.storage import FileThreads
 from .cache.lease import ComputedPrefix
 from .cache.loader import Loader
@@ -21,7 +21,7 @@ from .cache.pins.calls import CallHandler
 from .cache.pins.maintenance import PinMaintenance
 from .cache.pins.placer import PinPlacer
 from .cache.pins.registry import PinRegistry
-from .cache.prefix_cache import PrefixCache
+from .cache.prefix_cache import DUMMY_TOKEN, PrefixCache
 from .cache.saver import Saver
 from .cache.tier import BlockMatch
 from .cache.tiers.disk.identity import KvIdentity
@@ -70,13 +70,14 @@ class Engine:
     def __init__(self, runner: Runner, context: EngineContext | None = None) -> None:
         self.context = context = context or EngineContext()
         info, identity = runner.info, context.identity
+        self._info = info
         token_bytes = identity.token_bytes if identity else 1
         self.tasks = tasks = TaskLoop(context.wake)
 
         saver = Saver(info.page_size, token_bytes, tasks)
         self.disk = disk = DiskTier(context.disk, tasks, saver) if context.disk else None
         self._loader = loader = Loader(token_bytes, tasks, saver, disk)
-        self.cache = cache = PrefixCache(info.num_pages, info.page_size, saver, disk, context.clock)
+        self.cache = cache = PrefixCache(info, saver, disk, context.clock)
 
         self.pins = pins = PinRegistry(cache)
         placer = PinPlacer(cache, pins, disk, self._compute)
@@ -102,7 +103,7 @@ class Engine:
     def idle(self) -> bool:
         """Nothing is under way."""
         busy = self._processor.sequences or self.tasks.num_unfinished or self._in_flight.latest
-        return not (busy or self._maintenance.has_work)
+        return not (busy or self._maintenance.has_work or self.cache.snapshots.has_work)
 
     @property
     def can_sleep(self) -> bool:
@@ -160,22 +161,27 @@ class Engine:
         return None if output == _NOTHING else output
 
     def status(self) -> ReplicaStatus:
-        pool, size = self.cache.pool, self.cache.pool.page_size
+        pool, snapshots, tokens = self.cache.pool, self.cache.snapshots, self._info.as_tokens
+        running = tokens(pool.num_pages - pool.num_available - pool.num_pinned)
+        pinned, cached = tokens(pool.num_pinned), tokens(pool.num_cached)
         num_waiting = self.admission.num_waiting + len(self._grammar_queue)
         return ReplicaStatus(
             replica=self.context.replica,
             started_at=self._started_at,
             num_running=len(self._processor.sequences) - num_waiting,
             num_waiting=num_waiting,
-            running_tokens=(pool.num_pages - pool.num_available - pool.num_pinned) * size,
-            pinned_tokens=pool.num_pinned * size,
-            cached_tokens=pool.num_cached * size,
-            free_tokens=len(pool.free) * size,
+            running_tokens=running,
+            pinned_tokens=pinned,
+            cached_tokens=cached,
+            free_tokens=tokens(pool.num_pages) - running - pinned - cached,
+            num_snapshots=snapshots.count,
+            snapshot_tokens=tokens(snapshots.num_pages),
             disk_bytes=self.disk.index.num_bytes if self.disk else 0,
             max_disk_bytes=self.disk.index.max_bytes if self.disk else 0,
             num_preemptions=self.admission.num_preemptions,
             num_prefilled_tokens=self._processor.num_prefilled_tokens,
             num_restored_tokens=self._loader.num_restored_tokens,
+            num_recomputed_tokens=snapshots.num_recomputed_tokens,
         )
 
     def _advance(self, output: StepOutput) -> None:
@@ -210,9 +216,11 @@ class Engine:
         self, namespace: str, tokens: list[int], owner: Owner, imported: list[BlockMatch]
     ) -> Future[ComputedPrefix]:
         # The one token that it draws shows whether the KV is finite.
+        has_dummy = self.cache.needs_snapshots
         request = Generate(
             id=next(self._own_ids),
-            prompt=tokens,
+            prompt=[*tokens, DUMMY_TOKEN] if has_dummy else tokens,
+            cache=CacheOptions(max_stored_tokens=len(tokens) if has_dummy else None),
             max_tokens=1,
             sampling=Sampling(),
             tenant=owner.tenant,

@@ -185,5 +185,27 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
         return bool(self.snapshot_pages or self.num_window_tables)
 
     @property
+    def pool_tokens(self) -> int:
+        return self.as_tokens(self.num_pages)
+
+    @property
+    def window_span(self) -> int:
+        """The most pages of tokens that a window touches."""
+        return -(-max(self.window - 1, 1) // self.page_size) + 1
+
+    def as_tokens(self, num_pages: int) -> int:
+        """The tokens whose KV in all layers takes as much room. Users see the pool in these."""
+        return num_pages * self.page_size // (1 + self.num_window_tables)
+
+    def tokens_in(self, num_pages: int) -> int:
+        """The longest sequence that runs in so many pages. Its windows need a page to spare."""
+        tables = self.num_window_tables
+        within, beyond = (
+            (num_pages - tables) // (1 + tables),
+            num_pages - tables * (self.window_span + 1),
+        )
+        return max(within, beyond, 0) * self.page_size
+
+    @property
     def is_on_gpu(self) -> bool:
         return self.device_bytes > 0

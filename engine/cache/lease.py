@@ -1,14 +1,14 @@
 """The pages that one sequence has locked, and how far it has filled them."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..step import PageId
+from ..step import PageId, PageUpdate, Slot, StepPlan
 from .keys import Key, num_common_tokens, pack
 from .owner import Owner
 from .pool import PagePool
-from .tree import Node, Root
+from .tree import Holding, Node, Part, Root, Snapshot
 
 # It is quicker to compute fewer tokens than this again than to wait a step for them.
 MIN_TOKENS_WORTH_A_WAIT = 4
@@ -19,6 +19,7 @@ class ChunkStart(NamedTuple):
 
     position: int
     copy: tuple[PageId, PageId] | None = None
+    end: int | None = None  # which it may not pass
 
 
 @dataclass(slots=True)
@@ -30,11 +31,14 @@ class PrefixMatch:
     keys: list[Key]  # one for each page of `tokens`
     root: Root
     found: list[Node]  # whole pages after the system prompt's
+    num_beside: int = 0  # pages outside table 0, whether or not the pool has them already
+    system: Snapshot | None = None  # the system prompt's, if it can resume from that
+    is_for_pin: bool = False
 
     @property
     def num_pages(self) -> int:
         """The pages that all of the tokens need, other than the system prompt's."""
-        return len(self.keys) - self.root.base
+        return len(self.keys) - self.root.base + self.num_beside
 
     @property
     def num_missing(self) -> int:
@@ -70,6 +74,7 @@ class Lease:
     num_shared: int  # leading nodes that others can lock too
     num_computed: int  # tokens whose KV is there once every planned step has run; decodes add to it
     num_reported: int = 0  # leading pages whose ids the runner has for certain
+    snapshots: list[Snapshot] = field(default_factory=list)  # that it holds for a pin, rising
 
     @property
     def namespace(self) -> str:
@@ -81,8 +86,27 @@ class Lease:
         return self.nodes[self.root.base :]
 
     @property
+    def parts(self) -> list[Part]:
+        """What it has locked outside table 0."""
+        return []
+
+    @property
+    def holdings(self) -> list[Holding]:
+        return [*self.locked, *self.parts]
+
+    @property
     def num_locked(self) -> int:
-        return len(self.nodes) - self.root.base
+        return len(self.nodes) - self.root.base + len(self.parts) * self.pool.shape.part_size
+
+    @property
+    def position(self) -> int:
+        """Where its next chunk or decode begins, as far as is known."""
+        return self.num_computed
+
+    @property
+    def num_to_grow(self) -> int:
+        """The pages that `grow` takes."""
+        return 1
 
     @property
     def num_spare(self) -> int:
@@ -96,8 +120,8 @@ class Lease:
 
     def num_pinned_alone(self, besides: PrefixMatch | None = None) -> int:
         """Pages that no other pin holds, other than those that `besides` found."""
-        alone = {node for node in self.locked if node.num_pins == 1}
-        return len(alone.difference(besides.found if besides else ()))
+        alone = {node for node in self.holdings if node.num_pins == 1}
+        return sum(node.size for node in alone.difference(besides.found if besides else ()))
 
     def catch_up(self) -> None:
         """Skip what others have filled in."""
@@ -143,13 +167,47 @@ class Lease:
             node.writer, node.step = self.sequence_id, step
         self.num_computed = end
 
+    def plan_chunk(
+        self, plan: StepPlan, slot: Slot, start: ChunkStart, end: int, step: int
+    ) -> None:
+        """Add to a plan all that a chunk up to `end` needs of the pool."""
+        if start.copy:
+            plan.page_copies.append(start.copy)
+        self.fill(end, step)
+        plan.page_updates += self.updates(slot)
+
+    def insert(self, with_partial_page: bool = False) -> None:
+        """A page that the tree already has is freed, and the lease gets the tree's in its place."""
+        size, end = self.pool.page_size, min(self.num_computed, self.max_stored)
+        for index in range(self.num_shared, end // size):
+            node, twin = self._link_next(self.tokens[index * size : (index + 1) * size])
+            if twin is not None:
+                if twin.num_filled < size:  # its holders get our page and skip ahead
+                    twin.page, node.page = node.page, twin.page
+                    twin.num_filled, twin.writer = size, self.sequence_id
+                self.pool.lock(twin, self.owner)
+                self.pool.drop(node)
+                self.nodes[index] = twin
+                self.num_reported = min(self.num_reported, index)
+            self.num_shared += 1
+        if with_partial_page and (start := self.num_shared * size) < end:
+            self._link_next(self.tokens[start:end])
+
+    def accept_drafts(self, count: int) -> None:
+        """A draft token's KV counts only once it is accepted, so no other reaches the cache."""
+        self.num_computed += count
+
+    def rewind(self) -> None:
+        """Forget what was fed in beyond its tokens, so that none of that reaches the cache."""
+        self.num_computed = min(self.num_computed, len(self.tokens))
+
     def mark_finite(self) -> None:
         """A token was drawn after all of `tokens`, which shows that their KV is finite."""
         for node in self.nodes[: len(self.tokens) // self.pool.page_size]:
             node.is_finite = True
 
     def grow(self) -> None:
-        """Add a page after the last. One must be available."""
+        """Add a page after the last. Enough must be available."""
         self.nodes += self.pool.allocate(self.owner, 1)
 
     def shrink(self) -> None:
@@ -157,14 +215,22 @@ class Lease:
         while self.num_spare >= self.pool.page_size:
             self.pool.drop(self.nodes.pop())
 
-    def report(self, num_drafted: int = 0) -> tuple[int, list[PageId]]:
-        """The entries that the runner needs for this step: the first index, and the pages."""
+    def updates(self, slot: Slot, num_drafted: int = 0) -> list[PageUpdate]:
+        """The entries that the runner needs for this step."""
         first, size = self.num_reported, self.pool.page_size
         self.num_reported = self.num_computed // size
-        return first, self.pages(first * size, self.num_computed + num_drafted)
+        return [PageUpdate(slot, first, self.pages(first * size, self.num_computed + num_drafted))]
 
     def parent(self, index: int) -> Node:
         return self.nodes[index - 1] if index > self.root.base else self.root
+
+    def _link_next(self, tokens: list[int]) -> tuple[Node, Node | None]:
+        """Enter its first private page in the tree. Returns it, and a sibling with the same key."""
+        node, parent, key = self.nodes[self.num_shared], self.parent(self.num_shared), pack(tokens)
+        twin = parent.child(key)
+        node.link(parent, key)
+        node.num_filled, node.writer = len(tokens), self.sequence_id
+        return node, twin
 
     def _closest(self, unless_step: int | None = None) -> tuple[Node | None, int]:
         """The best page to copy into the next, which is empty, and how many tokens it brings."""
@@ -183,12 +249,12 @@ class Freeing:
     """Counts the pages that unlocking some leases would make available to a match."""
 
     def __init__(self, match: PrefixMatch) -> None:
-        self._num_unlocks = Counter(dict.fromkeys(match.found, -1))  # it would lock these
+        self._num_unlocks = Counter[Holding](dict.fromkeys(match.found, -1))  # it would lock these
 
     def add(self, lease: Lease) -> int:
         """How many more pages are freed with this lease than without."""
-        self._num_unlocks.update(lease.locked)
-        return sum(self._num_unlocks[node] == node.num_locks for node in lease.locked)
+        self._num_unlocks.update(held := lease.holdings)
+        return sum(node.size for node in set(held) if self._num_unlocks[node] == node.num_locks)
 
 
 class ComputedPrefix(NamedTuple):

@@ -9,27 +9,35 @@ from weakref import WeakValueDictionary
 from ..step import PageId
 from .keys import SYSTEM, TOKEN_BYTES, Key, pack
 from .owner import Owner
+from .part_queue import SPARE
+from .shape import PoolShape
 from .tenant_shares import TenantShares
-from .tree import NO_PAGE, Node, Root
+from .tree import NO_PAGE, Holding, Node, Part, Root
 
 
 class PagePool:
     """Steps run in order, so a page can be handed out again while a launched step still uses it."""
 
     def __init__(
-        self, num_pages: int, page_size: int, evict: Callable[[], None], clock: Callable[[], float]
+        self,
+        num_pages: int,
+        shape: PoolShape,
+        evict: Callable[[Holding], None],
+        note_freed: Callable[[PageId], None],
+        clock: Callable[[], float],
     ) -> None:
-        """`evict` frees one cached page."""
-        self._evict = evict
+        """`evict` frees what `victim` gave. `note_freed` hears of the pages of parts."""
+        self.evict, self._note_freed = evict, note_freed
         self.num_pages = num_pages
-        self.page_size = page_size
+        self.shape, self.page_size = shape, shape.page_size
         # A stack, so that memory that has been touched is used again before any that has not.
         self.free: list[PageId] = list(reversed(range(num_pages)))
-        self.num_cached = 0  # pages of nodes without locks
+        self.num_cached = 0  # pages without locks
         self.num_pinned = 0
         self.num_releases = 0  # tells those who wait for room when to look again
         self.shares = TenantShares(clock)
         self.system: list[Node] = []  # the system prompt's pages, which every namespace reads
+        self.num_usable = num_pages  # by one sequence, beside the system prompt
         self.num_system_pages = 0  # with those of replaced ones that sequences still read
         # A root lasts as long as a child or a sequence refers to it.
         self.roots: WeakValueDictionary[tuple[str, Node | None], Root] = WeakValueDictionary()
@@ -37,11 +45,6 @@ class PagePool:
     @property
     def num_available(self) -> int:
         return len(self.free) + self.num_cached
-
-    @property
-    def num_usable(self) -> int:
-        """The most pages that one sequence can have beside the system prompt's."""
-        return self.num_pages - len(self.system)
 
     @property
     def num_unpinned(self) -> int:
@@ -81,42 +84,67 @@ class PagePool:
             owner, num_own, num_wanted - num_free, self.num_unpinned, num_free
         )
 
+    def crowds_out_anyone(self, owner: Owner, num_wanted: int) -> bool:
+        """Either of those, for pages that `owner` wants itself."""
+        tenant, user = owner
+        return self.crowds_out(tenant, tenant, num_wanted) or self.crowds_out_users(
+            owner, user, num_wanted
+        )
+
     def allocate(self, owner: Owner, count: int) -> list[Node]:
         """Empty pages with one lock, outside the tree. Enough must be available."""
         nodes, (tenant, user) = [], owner
         for _ in range(count):
             if not self.free:
-                self._evict()
+                self.evict(self.victim())
             node = Node(self.free.pop())
             node.tenant = tenant
             self.shares.add(node, user)
             nodes.append(node)
         return nodes
 
-    def lock(self, node: Node, owner: Owner) -> None:
+    def allocate_part(self, owner: Owner) -> Part:
+        """An empty one with one lock. Enough must be available."""
+        size = self.shape.part_size
+        while len(self.free) < size:
+            self.evict(self.victim())
+        part = Part(self.free[: -size - 1 : -1], size=size, tenant=owner.tenant)
+        del self.free[-size:]
+        self.shares.add(part, owner.user)
+        return part
+
+    def lock(self, node: Holding, owner: Owner) -> None:
         if not node.num_locks:
             self.shares.mark_in_use(node)
-            self.num_cached -= 1
-            node.spilled = False
+            self.num_cached -= node.size
+            if isinstance(node, Node):
+                node.spilled = False
         node.num_locks += 1
         if node.tenant != owner.tenant:  # it belongs to whoever uses its namespace now
+            if node.num_pins and isinstance(node, Part):  # it may be the system prompt's
+                return
             self.shares.remove(node)
             node.tenant = owner.tenant
             self.shares.add(node)
         elif node.owner is not None and node.owner != owner.user:
             self.shares.users_of(node).set_owner(node, None)
 
-    def pin(self, node: Node, change: Literal[1, -1]) -> None:
+    def pin(self, node: Holding, change: Literal[1, -1]) -> None:
         """Count one more or one fewer of a node's locks as a pin's."""
         self.shares.remove(node)
-        self.num_pinned += bool(node.num_pins + change) - bool(node.num_pins)
+        self.num_pinned += node.size * (bool(node.num_pins + change) - bool(node.num_pins))
         node.num_pins += change
         self.shares.add(node)
 
     def touch(self, node: Node) -> None:
         """Put off the eviction of a node whose parent is in use."""
         if not node.num_locks:
-            self.shares.users_of(node).enqueue(node)
+            self.shares.users_of(node).move(node, last=True)
+
+    def hasten(self, node: Node) -> None:
+        """If it is a cached leaf that no snapshot needs, make it the next page to be evicted."""
+        if not (node.num_locks or node.children or any(node.dependents())):
+            self.shares.users_of(node).move(node, last=False)
 
     def unlock(self, node: Node, user: str) -> None:
         """Whoever has locked a node has locked its parent, and unlocks the child first."""
@@ -135,7 +163,40 @@ class PagePool:
         self.shares.mark_cached(node)
         self.num_cached += 1
 
+    def unlock_part(self, part: Part) -> None:
+        part.num_locks -= 1
+        if part.num_locks:
+            return
+        if not (part.snapshots or part.node):
+            self.shares.remove(part)
+            self.free += reversed(part.pages)
+            for page in part.pages:
+                self._note_freed(page)
+            return
+        part.rank, user = _standing(part)
+        self.shares.users_of(part).set_owner(part, user)
+        self.shares.mark_cached(part)
+        self.num_cached += part.size
+
+    def requeue(self, part: Part) -> None:
+        """Its snapshots or its node have changed. If that leaves it as it was, so is its place."""
+        is_same = (part.snapshots or part.node) and _standing(part) == (part.rank, part.owner)
+        if not (part.num_locks or is_same):
+            self.lock(part, Owner(part.tenant))
+            self.unlock_part(part)
+
+    def set_window(self, node: Node, part: Part | None) -> None:
+        """The new one is locked."""
+        old, node.window = node.window, part
+        if part:
+            part.node = node
+        if old:
+            old.node = None
+            self.requeue(old)
+
     def drop(self, node: Node) -> None:
+        if node.window:
+            self.set_window(node, None)
         node.unlink()
         self.shares.remove(node)
         self.free.append(node.page)
@@ -154,11 +215,13 @@ class PagePool:
                 return
             parent = child
 
-    def victim(self) -> Node:
-        """The cached node that is evicted next, which is a leaf."""
+    def victim(self) -> Holding:
+        """What is evicted next: a cached part, or a cached node that is a leaf."""
         return self.shares.victim(self.num_pages - self.num_pinned)
 
     def drop_cached(self, node: Node) -> None:
+        if node.window:
+            self.set_window(node, None)
         self._detach(node)
         self.shares.mark_in_use(node)
         self.shares.remove(node)
@@ -172,7 +235,8 @@ class PagePool:
         if parent and parent.owner is None and not parent.num_locks and not parent.children:
             users = self.shares.users_of(parent)
             users.set_owner(parent, node.owner or "")
-            users.enqueue(parent, last=False)
+            users.enqueue(parent)
+            users.move(parent, last=False)
 
     @staticmethod
     def _keep_partial(node: Node) -> bool:
@@ -183,3 +247,9 @@ class PagePool:
             return False
         node.link(parent, key)
         return True
+
+
+def _standing(part: Part) -> tuple[int, str | None]:
+    """The rank and the user that it has from the best of its snapshots."""
+    best = max(part.snapshots, key=lambda snapshot: snapshot.rank, default=None)
+    return (best.rank, best.user) if best and best.rank != SPARE else (SPARE, None)

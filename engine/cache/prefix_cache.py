@@ -3,14 +3,26 @@
 import time
 from collections.abc import Callable, Iterator
 
-from .keys import TOKEN_BYTES, pack
+from ...ipc.sequences import EngineInfo
+from ..step import Slot
+from .keys import SYSTEM, TOKEN_BYTES, Key
 from .lease import Lease, PrefixMatch
 from .owner import Owner
 from .pool import PagePool
+from .resumable import ResumableLease
 from .saver import Saver
+from .shape import PoolShape
+from .snapshots import Snapshots, SnapshotSpill
 from .spill import all_spills, spill_of, withhold
+from .state_lease import StateLease
+from .stops import Stops
 from .tier import KvTier, Spill
-from .tree import Node
+from .tree import Holding, Node, Root, Snapshot
+from .window_lease import WindowLease
+
+# A state cannot be wound back by a token to draw from it. So with snapshots a pin is computed with
+# this after it, and the draw from this shows whether all before it is finite.
+DUMMY_TOKEN = 0
 
 
 class PrefixCache:
@@ -21,6 +33,9 @@ class PrefixCache:
     - `insert` lets later matches find what a lease has computed since.
     - `evict` frees a page that nobody has locked, and offers its KV to the tier.
 
+    A model with a state or with windows also needs a snapshot to go on from cached KV. Its leases
+    find and take those (`resumable.py`), and it is they that are offered to the tier.
+
     Between calls every page is free, cached or locked, and whoever has locked a page has locked
     all before it. Namespaces share only the system prompt. Other folders read the counts of `pool`,
     and change the cache only through this class and through their leases.
@@ -28,25 +43,54 @@ class PrefixCache:
 
     def __init__(
         self,
-        num_pages: int,
-        page_size: int,
+        info: EngineInfo,
         saver: Saver,
         tier: KvTier | None = None,
         clock: Callable[[], float] = time.time,
     ) -> None:
-        self.pool = PagePool(num_pages, page_size, self.evict, clock)
+        shape, self.needs_snapshots = PoolShape.of(info), info.needs_snapshots
+        self.pool = PagePool(info.num_pages, shape, self.evict, saver.note_eviction, clock)
+        self.on_snapshot_evicted: Callable[[SnapshotSpill], None] | None = None
+        self.snapshots = Snapshots(self.pool)
         self._saver = saver
         self._tier = tier
         self.system_leases: list[Lease] = []  # ahead of the last, replaced ones that are still read
 
-    def match(self, namespace: str, tokens: list[int], num_reusable: int) -> PrefixMatch:
+    def match(
+        self, namespace: str, tokens: list[int], num_reusable: int, is_for_pin: bool = False
+    ) -> PrefixMatch:
         """Looks for whole pages among the first `num_reusable` tokens."""
         keys = self.pool.keys(tokens)
         whole = keys[: num_reusable // self.pool.page_size]
-        root = self.pool.root(namespace, whole)
-        return PrefixMatch(tokens, num_reusable, keys, root, list(root.descend(whole[root.base :])))
+        root, system = self._root(namespace, tokens, num_reusable, whole)
+        found = list(root.descend(whole[root.base :]))
+        num_beside = self.pool.shape.num_beside(len(keys) - root.base, is_for_pin)
+        return PrefixMatch(tokens, num_reusable, keys, root, found, num_beside, system, is_for_pin)
 
-    def lock(self, match: PrefixMatch, sequence_id: int, owner: Owner, max_stored: int) -> Lease:
+    def match_pin(self, namespace: str, tokens: list[int]) -> PrefixMatch:
+        """Counts the pages that a pin of `tokens` holds. It is not for `lock`."""
+        match, end = self.match(namespace, tokens, len(tokens)), len(tokens)
+        found = self.snapshots.along([match.root, *match.found], tokens, end, end - 1)
+        if snapshot := next(found, None):
+            match.num_beside = sum(part.size for part in snapshot.parts if not part.num_pins)
+        else:
+            match.num_beside = self.pool.shape.snapshot_size(end)
+        return match
+
+    def num_pages_to_pin(self, namespace: str, tokens: list[int]) -> int:
+        """Those that computing a pin of `tokens` takes beside the system prompt's."""
+        run = [*tokens, DUMMY_TOKEN] if self.needs_snapshots else tokens
+        return self.match(namespace, run, len(run) - 1, is_for_pin=True).num_pages
+
+    def lock(
+        self,
+        match: PrefixMatch,
+        sequence_id: int,
+        owner: Owner,
+        max_stored: int,
+        slot: Slot,
+        boundaries: tuple[int, ...] = (),
+    ) -> Lease:
         """The pool must have `match.num_unlocked` pages available. Cached ones may be evicted."""
         pool, root, keys, size = self.pool, match.root, match.keys, self.pool.page_size
         for node in match.found:
@@ -54,87 +98,86 @@ class PrefixCache:
         pool.shares.note_activity(owner)
         root.num_leases += 1
         nodes = pool.system[: root.base] + match.found
-        num_shared = max(len(nodes), min(match.num_reusable, max_stored) // size)
-        parent = match.found[-1] if match.found else root
-        if source := parent.closest(keys[len(nodes)])[0]:
+        num_found, parent = len(nodes), match.found[-1] if match.found else root
+        if source := parent.closest(keys[num_found])[0]:
             pool.touch(source)  # or the pages taken below might evict it before it is copied
-        num_found = len(nodes)
-        nodes += pool.allocate(owner, match.num_missing)
+        fields = pool, root, sequence_id, owner, match.tokens, match.num_reusable, max_stored, nodes
+        if self.needs_snapshots:
+            lease: Lease = (WindowLease if pool.shape.window else StateLease)(
+                *fields,
+                num_found,
+                root.base * size,
+                keeper=self.snapshots,
+                stops=Stops(boundaries, max_stored, size),
+                slot=slot,
+                system=match.system,
+                is_for_pin=match.is_for_pin,
+            )
+        else:
+            lease = Lease(*fields, num_found, root.base * size)
+        if isinstance(lease, ResumableLease):
+            lease.begin(keys)
+        nodes += pool.allocate(owner, len(keys) - num_found)
+        lease.num_shared = num_shared = max(num_found, min(match.num_reusable, max_stored) // size)
         for index in range(num_found, num_shared):
             nodes[index].link(parent, keys[index])
             parent = nodes[index]
         if (num_listed := min(size - 1, max_stored - num_shared * size)) > 0:
             # Listed under a short key, the first private page can be copied but not shared.
             nodes[num_shared].link(parent, keys[num_shared][: num_listed * TOKEN_BYTES])
-        return Lease(
-            pool,
-            root,
-            sequence_id,
-            owner,
-            match.tokens,
-            match.num_reusable,
-            max_stored,
-            nodes,
-            num_shared,
-            num_computed=root.base * size,
-        )
+        if isinstance(lease, ResumableLease):
+            lease.reserve()
+        return lease
 
     def insert(self, lease: Lease, with_partial_page: bool = False) -> None:
-        """A page that the tree already has is freed, and the lease gets the tree's in its place."""
-        size, end = self.pool.page_size, min(lease.num_computed, lease.max_stored)
-        for index in range(lease.num_shared, end // size):
-            node, twin = _link_next(lease, lease.tokens[index * size : (index + 1) * size])
-            if twin is not None:
-                if twin.num_filled < size:  # its holders get our page and skip ahead
-                    twin.page, node.page = node.page, twin.page
-                    twin.num_filled, twin.writer = size, lease.sequence_id
-                self.pool.lock(twin, lease.owner)
-                self.pool.drop(node)
-                lease.nodes[index] = twin
-                lease.num_reported = min(lease.num_reported, index)
-            lease.num_shared += 1
-        if with_partial_page and (start := lease.num_shared * size) < end:
-            _link_next(lease, lease.tokens[start:end])
+        lease.insert(with_partial_page)
 
     def unlock(self, lease: Lease) -> None:
         """End a lease. What it computed stays cached, and its other pages are freed."""
-        self.insert(lease, with_partial_page=True)
+        lease.insert(with_partial_page=True)
+        if isinstance(lease, ResumableLease):
+            lease.close()
         unlock, user = self.pool.unlock, lease.owner.user
         for node in reversed(lease.locked):
             unlock(node, user)
+        if self.needs_snapshots:
+            for node in lease.locked[-2:]:
+                if node.parent:
+                    self.pool.hasten(node)
         self.pool.shares.note_activity(lease.owner)
         self.pool.num_releases += 1
         lease.root.num_leases -= 1
         if not self.pool.is_current(lease.root):
             self._release_old_system_prompts()
 
-    def evict(self) -> None:
-        """There must be a cached page. The pool calls this whenever it has none free."""
-        victim = self.pool.victim()
-        if self._tier:
-            if spill := spill_of(self.pool, victim, self._tier.block_tokens):
+    def evict(self, victim: Holding) -> None:
+        """The pool calls this with its next victim whenever it has no page free."""
+        if self._tier and isinstance(victim, Node):
+            block_tokens = self._tier.block_tokens
+            if not self.needs_snapshots and (spill := spill_of(self.pool, victim, block_tokens)):
                 self._tier.store(spill)
-            self._saver.note_eviction(victim.page)
-        self.pool.drop_cached(victim)
+        self._drop(victim, self.on_snapshot_evicted)
 
     def clear(self) -> None:
         """Free every cached page, and offer none to the tier."""
         while self.pool.num_cached:
-            self.pool.drop_cached(self.pool.victim())
+            self._drop(self.pool.victim(), None)
 
     def invalidate(self, lease: Lease) -> None:
         """Its sequence's logits were not finite: hide the KV that may be to blame from matches."""
+        if self.needs_snapshots:
+            self.snapshots.invalidate(lease.root, lease.tokens, writer=lease.sequence_id)
         self.pool.invalidate(lease.root, lease.tokens, writer=lease.sequence_id)
 
     def pin(self, lease: Lease) -> None:
         """Count a lease's pages as pinned, and no longer against any user."""
-        for node in lease.locked:
+        for node in lease.holdings:
             self.pool.pin(node, 1)
         self.pool.num_releases += 1  # whoever waits for these pages can now make them give way
 
     def unpin(self, lease: Lease) -> None:
         """Also unlocks it."""
-        for node in lease.locked:
+        for node in lease.holdings:
             self.pool.pin(node, -1)
         self.unlock(lease)
         self.pool.shares.note_unpinned(lease.owner.tenant)
@@ -143,14 +186,18 @@ class PrefixCache:
         """Pin it, and let every namespace read it. The old one stays until no lease reads it."""
         self.pin(lease)
         self.pool.system = lease.nodes
+        self.pool.num_usable = self.pool.num_pages - lease.num_locked
+        self.snapshots.system = lease.snapshots[-1] if lease.snapshots else None
         self.system_leases.append(lease)
-        self.pool.num_system_pages = len({n for each in self.system_leases for n in each.nodes})
         self._release_old_system_prompts()
 
     def is_misplaced(self, lease: Lease) -> bool:
         """Whether its tokens are looked up elsewhere, since the system prompt has changed."""
         whole = self.pool.keys(lease.tokens)[: lease.num_reusable // self.pool.page_size]
-        return self.pool.root(lease.namespace, whole) is not lease.root
+        root, system = self._root(lease.namespace, lease.tokens, lease.num_reusable, whole)
+        return root is not lease.root or (
+            isinstance(lease, ResumableLease) and system is not lease.system
+        )
 
     def num_within_reach(self, tenant: str) -> int:
         """The pages that one of its sequences can have at no other tenant's lasting cost."""
@@ -175,10 +222,38 @@ class PrefixCache:
         end = len(tokens) + -len(tokens) % self._tier.block_tokens
         start = max(position // size - match.root.base, 0)
         withhold([match.root, *match.found], rest, start, end // size - num_whole)
+        for each in self.snapshots.along([match.root, *match.found], tokens, len(tokens), position):
+            each.spilled = True
 
     def spills(self) -> Iterator[Spill]:
         """All that is cached and was not offered to the tier yet, roughly in eviction's order."""
-        return all_spills(self.pool, self._tier.block_tokens) if self._tier else iter(())
+        if self._tier is None or self.needs_snapshots:
+            return iter(())
+        return all_spills(self.pool, self._tier.block_tokens)
+
+    def snapshot_spills(self) -> Iterator[SnapshotSpill]:
+        """The same for a model that needs snapshots."""
+        return self.snapshots.spills()
+
+    def _drop(self, victim: Holding, offer: Callable[[SnapshotSpill], None] | None) -> None:
+        if self.needs_snapshots:
+            self.snapshots.evict(victim, offer)
+        elif isinstance(victim, Node):
+            self.pool.drop_cached(victim)
+        if self._tier and isinstance(victim, Node):
+            self._saver.note_eviction(victim.page)
+
+    def _root(
+        self, namespace: str, tokens: list[int], num_reusable: int, whole: list[Key]
+    ) -> tuple[Root, Snapshot | None]:
+        """With snapshots, tokens have the system prompt's pages only if they resume after it."""
+        system = self.snapshots.system if namespace != SYSTEM else None
+        if system and (
+            num_reusable < system.position
+            or tokens[: system.position] != self.system_leases[-1].tokens
+        ):
+            return self.pool.root(namespace, []), None
+        return self.pool.root(namespace, whole), system
 
     def _tier_keeps_others(self, tenant: str) -> bool:
         num_pages = self.pool.num_usable - self.pool.num_usable_by(tenant)
@@ -192,13 +267,5 @@ class PrefixCache:
             if read.isdisjoint(lease.nodes):
                 self.system_leases.remove(lease)
                 self.unpin(lease)
-                pool.num_system_pages = len({n for each in self.system_leases for n in each.nodes})
-
-
-def _link_next(lease: Lease, tokens: list[int]) -> tuple[Node, Node | None]:
-    """Enter its first private page in the tree. Returns that, and any sibling with the same key."""
-    node, parent, key = lease.nodes[lease.num_shared], lease.parent(lease.num_shared), pack(tokens)
-    twin = parent.child(key)
-    node.link(parent, key)
-    node.num_filled, node.writer = len(tokens), lease.sequence_id
-    return node, twin
+        held = {node for lease in self.system_leases for node in lease.holdings}
+        pool.num_system_pages = sum(node.size for node in held)

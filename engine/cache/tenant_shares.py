@@ -8,7 +8,7 @@ from math import inf
 
 from ...fairness.shares import Shares
 from .owner import Owner
-from .tree import Node
+from .tree import Holding, Node, Part
 from .user_shares import IDLE_SECONDS, UserShares
 
 
@@ -33,45 +33,45 @@ class TenantShares:
         self._held: Shares[_Account] = Shares()  # with their pins; right but for `_changed`
         self._changed: set[_Account] = set()
 
-    def add(self, node: Node, user: str | None = None) -> None:
+    def add(self, node: Holding, user: str | None = None) -> None:
         """Count a page that is in use against its tenant, and against `user` if there is one."""
         if node.num_pins:
-            self._count_pinned(node.tenant, 1)
+            self._count_pinned(node.tenant, node.size)
             return
         account = self._accounts.get(node.tenant)
         if account is None:
             account = _Account(node.tenant, UserShares(self._clock), self._clock())
             self._accounts[node.tenant] = account
-        account.num_pages += 1
+        account.num_pages += node.size
         self._changed.add(account)
         account.users.set_owner(node, user)
 
-    def remove(self, node: Node) -> None:
+    def remove(self, node: Holding) -> None:
         """The opposite of `add`."""
         if node.num_pins:
-            self._count_pinned(node.tenant, -1)
+            self._count_pinned(node.tenant, -node.size)
             return
         account = self._accounts[node.tenant]
         account.users.set_owner(node, None)
-        account.num_pages -= 1
+        account.num_pages -= node.size
         self._changed.add(account)
         if not account.num_pages:
             del self._accounts[node.tenant]
             self._changed.remove(account)
             self._held.add(account, -self._held[account])
 
-    def users_of(self, node: Node) -> UserShares:
+    def users_of(self, node: Holding) -> UserShares:
         """The node must not be pinned."""
         return self._accounts[node.tenant].users
 
-    def mark_cached(self, node: Node) -> None:
+    def mark_cached(self, node: Holding) -> None:
         account = self._accounts[node.tenant]
-        account.num_cached += 1
+        account.num_cached += node.size
         account.users.enqueue(node)
 
-    def mark_in_use(self, node: Node) -> None:
+    def mark_in_use(self, node: Holding) -> None:
         account = self._accounts[node.tenant]
-        account.num_cached -= 1
+        account.num_cached -= node.size
         account.users.dequeue(node)
 
     def note_activity(self, owner: Owner) -> None:
@@ -94,7 +94,7 @@ class TenantShares:
     def is_absent(self, tenant: str) -> bool:
         return self._clock() - self._asked_at.get(tenant, -inf) > IDLE_SECONDS
 
-    def victim(self, num_pages: int) -> Node:
+    def victim(self, num_pages: int) -> Holding:
         """The next to be evicted: an idle tenant's, or else of the tenant that holds most."""
         if len(self._accounts) == 1:
             (account,) = self._accounts.values()
@@ -174,6 +174,10 @@ class TenantShares:
         """Every cached node that has an owner, the least recently active tenant's first."""
         for account in self._accounts.values():
             yield from account.users.queued()
+
+    def queued_parts(self) -> Iterator[Part]:
+        for account in self._accounts.values():
+            yield from account.users.queued_parts()
 
     def _count_pinned(self, tenant: str, change: int) -> None:
         if tenant:  # the nameless one either is alone or has only the system prompt

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from math import ceil
 
-from .tree import Node
+from .part_queue import SPARE, PartQueue
+from .tree import Holding, Node, Part
 
 IDLE_SECONDS = 1800.0  # after which a user's pages go first, however few they are
 SMALL_SHARE = 1 / 16  # of the tenant's part
 MAX_PAGES_IN_A_ROW = 32  # from one user, before the users are compared again
+COMMON = "\0"  # in place of a user, for the snapshots that several have used
 
 
 @dataclass(slots=True, eq=False)
@@ -20,6 +22,8 @@ class _Account:
     # Least recently used first. All that hangs below one of these is the same user's, and is
     # released before it, so the first is always a leaf.
     cached: OrderedDict[Node, None] = field(default_factory=OrderedDict)
+    parts: PartQueue = field(default_factory=PartQueue)
+    num_cached: int = 0  # the pages of both
     active_at: float = 0.0
     rank: tuple[int, str] | None = None  # its entry in the ranking
 
@@ -36,16 +40,19 @@ class UserShares:
         self._changed: set[_Account] = set()
         self._evicting = _Account("")
         self._num_left_to_evict = 0
+        self._spare: OrderedDict[Part, None] = OrderedDict()  # nobody's, and the first to go
+        self._num_spare_pages = 0
+        self._num_activities = 0
 
     @property
     def has_cached(self) -> bool:
-        return bool(self._by_activity)
+        return bool(self._by_activity or self._spare)
 
-    def set_owner(self, node: Node, user: str | None) -> None:
+    def set_owner(self, node: Holding, user: str | None) -> None:
         """Change the owner of a node that is not queued for eviction."""
         if node.owner is not None:
             account = self._accounts[node.owner]
-            account.num_pages -= 1
+            account.num_pages -= node.size
             self._changed.add(account)
             if not account.num_pages:
                 del self._accounts[node.owner]
@@ -55,63 +62,93 @@ class UserShares:
         if user is not None:
             if (heir := self._accounts.get(user)) is None:
                 heir = self._accounts[user] = _Account(user)
-            heir.num_pages += 1
+            heir.num_pages += node.size
             self._changed.add(heir)
 
-    def enqueue(self, node: Node, last: bool = True) -> None:
+    def enqueue(self, node: Holding) -> None:
+        if isinstance(node, Part) and node.rank == SPARE:
+            self._spare[node] = None
+            self._num_spare_pages += node.size
         if node.owner is None:
             return
         account = self._accounts[node.owner]
-        if not account.cached:
+        if not account.num_cached:
             self._by_activity[account] = None
             account.active_at = self._clock()
             self._changed.add(account)
-        account.cached[node] = None
-        account.cached.move_to_end(node, last)
+        account.num_cached += node.size
+        if isinstance(node, Node):
+            account.cached[node] = None
+        elif isinstance(node, Part):
+            account.parts.add(node, self._num_activities)
 
-    def dequeue(self, node: Node) -> None:
+    def move(self, node: Node, last: bool) -> None:
+        """To either end of the queue that it is in, if it is in one."""
+        if node.owner is not None:
+            self._accounts[node.owner].cached.move_to_end(node, last)
+
+    def dequeue(self, node: Holding) -> None:
+        if isinstance(node, Part) and node.rank == SPARE:
+            del self._spare[node]
+            self._num_spare_pages -= node.size
         if node.owner is None:
             return
         account = self._accounts[node.owner]
-        del account.cached[node]
-        if not account.cached:
+        if isinstance(node, Node):
+            del account.cached[node]
+        elif isinstance(node, Part):
+            account.parts.remove(node)
+        account.num_cached -= node.size
+        if not account.num_cached:
             del self._by_activity[account]
             self._changed.add(account)
 
     def note_activity(self, user: str) -> None:
-        if (account := self._accounts.get(user)) and account.cached:
+        if (account := self._accounts.get(user)) and account.num_cached:
             account.active_at = self._clock()
             self._by_activity.move_to_end(account)
+        self._num_activities += user != COMMON
         self._num_left_to_evict = 0
         self._rank_changed()  # or the first eviction would have everyone to rank
 
-    def victim(self, num_pages: int) -> Node:
-        """The next to be evicted. `num_pages` is what users divide between them."""
-        if not (self._num_left_to_evict and self._evicting.cached):
+    def victim(self, num_pages: int) -> Holding:
+        """The next to be evicted. `num_pages` is what users divide between them.
+
+        KV goes before snapshots only if none of them needs it.
+        """
+        if self._spare:
+            return next(iter(self._spare))
+        if self._num_left_to_evict <= 0 or not self._evicting.num_cached:
             self._evicting, self._num_left_to_evict = self._choose_account(num_pages)
-        self._num_left_to_evict -= 1
-        return next(iter(self._evicting.cached))
+        account = self._evicting
+        if account.parts and (not account.cached or any(next(iter(account.cached)).dependents())):
+            victim: Holding = account.parts.first(self._num_activities)
+        else:
+            victim = next(iter(account.cached))
+        self._num_left_to_evict -= victim.size
+        return victim
 
     def num_in_use(self, user: str) -> int:
         account = self._accounts.get(user)
-        return account.num_pages - len(account.cached) if account else 0
+        return account.num_pages - account.num_cached if account else 0
 
     def crowds_out(self, user: str, num_wanted: int, num_evicted: int, num_pages: int) -> bool:
         """Whether evictions would hit users within their share, while `user` is over it."""
-        account = self._accounts.get(user)
-        if account is None or num_evicted <= len(account.cached):
+        account, common = self._accounts.get(user), self._accounts.get(COMMON)
+        num_evicted -= self._num_spare_pages + (common.num_cached if common else 0)
+        if account is None or num_evicted <= account.num_cached:
             return False
         share = self._fair_share(num_pages)
         if self.num_in_use(user) + num_wanted <= max(share, SMALL_SHARE * num_pages):
             return False
         self._rank_changed()
-        num_evicted -= len(account.cached)
+        num_evicted -= account.num_cached
         for num_held, other in reversed(self._ranking):
-            if other == user:
+            if other in (user, COMMON):
                 continue
             if num_held <= share:
                 return not self._is_idle(next(iter(self._by_activity)))
-            num_evicted -= min(ceil(num_held - share), len(self._accounts[other].cached))
+            num_evicted -= min(ceil(num_held - share), self._accounts[other].num_cached)
             if num_evicted <= 0:
                 break
         return False
@@ -120,6 +157,11 @@ class UserShares:
         """Every cached node that has an owner, the least recently active user's first."""
         for account in self._by_activity:
             yield from account.cached
+
+    def queued_parts(self) -> Iterator[Part]:
+        yield from self._spare
+        for account in self._by_activity:
+            yield from account.parts.parts()
 
     def _choose_account(self, num_pages: int) -> tuple[_Account, int]:
         """Whose pages are evicted next, and how many."""
@@ -147,6 +189,6 @@ class UserShares:
     def _rank(self, account: _Account) -> None:
         if account.rank:
             del self._ranking[bisect_left(self._ranking, account.rank)]
-        account.rank = (account.num_pages, account.user) if account.cached else None
+        account.rank = (account.num_pages, account.user) if account.num_cached else None
         if account.rank:
             insort(self._ranking, account.rank)

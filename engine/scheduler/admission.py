@@ -13,6 +13,11 @@ from .sequence import Running, Sequence
 from .tenancy import Tenancy
 from .victims import Heaviest, Victims
 
+# Running sequences do not lock the snapshots that they came from, as they do their KV. So that a
+# queue does not squeeze those out, admission leaves room for so many, or an eighth of the pool.
+NUM_SNAPSHOTS_LEFT = 2
+NOBODY = -(2**63)  # no sequence has this id
+
 
 class PinnedPages(Protocol):
     """The pins, as the last resort of a sequence that has the rest of the pool to itself."""
@@ -84,7 +89,7 @@ class AdmissionController:
         """Begins a step. Give each its next page; if the pool is full, some are preempted."""
         pool, victims = self._pool, self._victims
         self._preempted.clear()
-        is_tight = len(growers) > len(pool.free)
+        is_tight = len(growers) * pool.shape.growth > len(pool.free)
         heaviest: dict[Tenancy, Heaviest] = {}  # as of the last preemption
         for running in growers:
             id, (tenant, user) = running.sequence.id, running.sequence.owner
@@ -92,36 +97,36 @@ class AdmissionController:
             if id in self.running:
                 self.cache.insert(running.lease)
             while id in self.running:
-                is_alone, num_pages = len(tenancy.running) == 1, running.lease.num_locked + 1
+                is_alone, more = len(tenancy.running) == 1, running.lease.num_to_grow
+                num_pages = running.lease.num_locked + more
                 if is_tight and tenancy not in heaviest:
                     heaviest[tenancy] = victims.heaviest(tenancy)
-                if is_tight and (victim := victims.for_caches(tenancy, user, 1, heaviest[tenancy])):
-                    self._preempt(victim)
+                if is_tight and (
+                    victim := victims.for_caches(tenancy, user, more, heaviest[tenancy])
+                ):
+                    self.preempt(victim)
                 elif is_tight and self._takes_too_much(tenant, num_pages):
-                    self._preempt(running)  # and admission finds it too long
+                    self.preempt(running)  # and admission finds it too long
                 elif (
                     is_tight
                     and is_alone
-                    and self._releases_pin(running.sequence, num_pages, tenancy.num_pages + 1)
+                    and self._releases_pin(running.sequence, num_pages, tenancy.num_pages + more)
                 ):
                     pass
-                elif pool.num_available:
+                elif pool.num_available >= more:
                     running.lease.grow()
                     break
                 elif len(self.running) > 1:
-                    self._preempt(victims.when_full())
+                    self.preempt(victims.when_full())
                 elif not self._pins.release_pin_for(id, tenant):
-                    self._preempt(running)
+                    self.preempt(running)
                 heaviest.clear()
 
     def lend_page(self, running: Running) -> bool:
         """Give it a page for a draft, if that takes none that another sequence needs."""
-        pool, owner = self._pool, running.sequence.owner
-        if (
-            pool.num_available <= len(self.running)
-            or pool.crowds_out(owner.tenant, owner.tenant, 1)
-            or pool.crowds_out_users(owner, owner.user, 1)
-        ):
+        pool, owner, growth = self._pool, running.sequence.owner, self._pool.shape.growth
+        is_scarce = pool.num_available < (len(self.running) + 1) * growth
+        if is_scarce or pool.crowds_out_anyone(owner, growth):
             return False
         self.cache.insert(running.lease)
         running.lease.grow()
@@ -140,15 +145,20 @@ class AdmissionController:
     def preempt_all(self, involved: list[Sequence]) -> None:
         """After steps have failed. Those `involved` that had freed their slots queue again too."""
         for running in list(self.running.values()):
-            lease = running.lease
-            lease.num_computed = min(lease.num_computed, len(lease.tokens))
-            self._preempt(running)
+            running.lease.rewind()
+            self.preempt(running)
         for sequence in involved:
             if not sequence.finished:
                 waiting = self._tenancy_of(sequence).waiting
                 waiting.discard(sequence)
                 waiting.add(sequence)
         self._stopped_at = None
+
+    def release_pins(self) -> None:
+        """They are put back in the background."""
+        while self._pins.release_pin_for(NOBODY, ""):
+            pass
+        self._pins.note_finished(NOBODY)
 
     def set_num_slots(self, count: int) -> None:
         """The count may only be lowered while nothing is running."""
@@ -183,7 +193,7 @@ class AdmissionController:
             match = self._match(sequence)
             if match.num_pages > pool.num_usable or self._takes_too_much(tenant, match.num_pages):
                 return sequence
-            may_release = not tenancy.running and pool.num_pinned > len(pool.system)
+            may_release = not tenancy.running and pool.num_unpinned < pool.num_usable
             if may_release and self._releases_pin(sequence, match.num_pages, match.num_unpinned):
                 continue
             num_wanted, user = match.num_unlocked, sequence.user
@@ -197,8 +207,7 @@ class AdmissionController:
                 num_own and pool.crowds_out(tenant, tenant, num_wanted + num_own)
             ):
                 break
-            # Without a spare page for each running sequence, a newcomer is soon preempted again.
-            if self._free_slots and num_wanted + len(self.running) <= pool.num_available:
+            if self._free_slots and num_wanted + self._num_left(tenancy) <= pool.num_available:
                 victims: list[Running] | None = []
             else:
                 victims = self._victims.for_tenant(tenancy, match, bool(self._free_slots))
@@ -230,6 +239,13 @@ class AdmissionController:
         tenancy.waiting.discard(sequence)
         self._admit_one(sequence, match, victims)
         return True
+
+    def _num_left(self, tenancy: Tenancy) -> int:
+        """Without a spare page for each running sequence, a newcomer is soon preempted again."""
+        shape, num_pages = self._pool.shape, len(self.running) * self._pool.shape.growth
+        if tenancy.running and not shape.window:
+            num_pages += min(NUM_SNAPSHOTS_LEFT * shape.part_size, self._pool.num_usable // 8)
+        return num_pages
 
     def _is_long(self, num_pages: int) -> bool:
         """A sequence may have half of the pool, and more only at no other tenant's cost."""
@@ -270,12 +286,15 @@ class AdmissionController:
         return tenant if pool.num_unpinned < 2 * num_wanted else None
 
     def _match(self, sequence: Sequence) -> PrefixMatch:
-        return self.cache.match(sequence.namespace, sequence.tokens, sequence.num_reusable)
+        is_for_pin = sequence.outcome is not None
+        return self.cache.match(
+            sequence.namespace, sequence.tokens, sequence.num_reusable, is_for_pin
+        )
 
     def _admit_one(self, sequence: Sequence, match: PrefixMatch, victims: list[Running]) -> None:
         tenancy = self._tenancy_of(sequence)
         for running in victims:
-            self._preempt(running)
+            self.preempt(running)
         if victims:
             match = self._match(sequence)
         while self.running and match.num_missing > len(self._pool.free):
@@ -283,18 +302,21 @@ class AdmissionController:
             victim = self._victims.for_caches(tenancy, sequence.user, match.num_missing, heaviest)
             if victim is None:
                 break
-            self._preempt(victim)
+            self.preempt(victim)
             match = self._match(sequence)
-        lease = self.cache.lock(match, sequence.id, sequence.owner, sequence.max_stored)
+        slot = self._free_slots.pop()
+        lease = self.cache.lock(
+            match, sequence.id, sequence.owner, sequence.max_stored, slot, sequence.boundaries
+        )
         sequence.last_lease = lease
         sequence.seniority = sequence.seniority or next(self._seniorities)
         to_load = deque(self._loader.find(lease, sequence.imported))
-        self.running[sequence.id] = Running(sequence, self._free_slots.pop(), lease, to_load)
+        self.running[sequence.id] = Running(sequence, slot, lease, to_load)
         tenancy.enter(self.running[sequence.id])
         self._victims.places.add(tenancy, 1)
         self._turns.start(tenancy.tenant, 1)
 
-    def _preempt(self, running: Running) -> None:
+    def preempt(self, running: Running) -> None:
         sequence, tenancy = running.sequence, self._tenancy_of(running.sequence)
         self.cache.unlock(self.free_slot(running))
         tenancy.waiting.add(sequence)

@@ -39,13 +39,17 @@ class StepBudget:
         """The step's estimated time so far."""
         return self._costs.seconds(self._work)
 
-    def take(self, start: int, num_pending: int, scored: bool) -> int:
-        """Spend on up to `num_pending` tokens from position `start`. Returns how many."""
-        count = min(num_pending, self._num_tokens_left)
+    def take(self, start: int, num_pending: int, scored: bool, end: int | None = None) -> int:
+        """Spend on up to `num_pending` tokens from `start`, not past `end`. Returns how many."""
+        num_wanted = num_pending if end is None else min(num_pending, end - start)
+        count = min(num_wanted, self._num_tokens_left)
         if scored and num_pending - 1 > self._num_targets_left:  # the last token has no target
             count = min(count, self._num_targets_left)
-        if count == num_pending and self._seconds(start, count) <= self._limit * OVERRUN:
-            self._ends_a_prompt = True
+        limit = self._limit * OVERRUN
+        if count == num_wanted and self._seconds(start, count) <= limit:
+            self._ends_a_prompt |= (
+                count == num_pending or self._seconds(start, num_pending) <= limit
+            )
         else:
             count = self._cut(start, count)
 

@@ -30,6 +30,10 @@ class Drafter:
         drafts = {}
         for index, draft in sorted(self._choose(decoding).items()):
             running = decoding[index]
+            if self._admission.cache.needs_snapshots:  # a state that has passed the end is lost
+                stop_tokens = running.sequence.sampling.stop_token_ids
+                ends = (at + 1 for at, token in enumerate(draft) if token in stop_tokens)
+                draft = draft[: next(ends, None)]
             while running.lease.num_spare <= len(draft) and self._admission.lend_page(running):
                 pass
             if draft := draft[: running.lease.num_spare - 1]:

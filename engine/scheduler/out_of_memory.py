@@ -33,6 +33,8 @@ class OutOfMemoryBackoff:
             for sequence, chunk in zip(step.chunked, step.plan.chunks, strict=True):
                 sequence.num_prefilled -= len(chunk.tokens)
         self.admission.preempt_all([each for step in lost for each in step.sampled + step.chunked])
+        if self.admission.cache.snapshots.pins_rewritten_in >= lost[0].number:
+            self.admission.release_pins()
         # Pages count as filled once a step is planned, and others may have built on them since.
         self.admission.cache.clear()
 

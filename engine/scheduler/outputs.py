@@ -5,6 +5,7 @@ import math
 from ...ipc.sampling import Logprobs
 from ...ipc.sequences import Finished, FinishReason, Prefilled, SequenceId, Started, StepOutput
 from ..cache.lease import ComputedPrefix
+from ..cache.resumable import ResumableLease
 from ..step import NO_TOKEN, Chunk, StepResult
 from .admission import AdmissionController
 from .scheduled_step import ScheduledStep
@@ -23,7 +24,9 @@ class OutputProcessor:
     def open(self, sequence: Sequence, output: StepOutput) -> None:
         """A sequence that could never run finishes at once, or it would block the rest."""
         self.sequences[sequence.id] = sequence
-        if not sequence.tokens or sequence.max_length > self._context_length:
+        # A pin's last draw is thrown away, so it needs no place in the context.
+        has_dummy = sequence.outcome is not None and self._admission.cache.needs_snapshots
+        if not sequence.tokens or sequence.max_length - has_dummy > self._context_length:
             num_prompt = sequence.num_prompt_tokens
             error = (
                 f"cannot run {num_prompt} prompt and {sequence.max_length - num_prompt} output "
@@ -63,10 +66,10 @@ class OutputProcessor:
         drafted = [(step.sampled[index], len(draft)) for index, draft in step.plan.drafts.items()]
         output.drafted += [(each.id, count) for each, count in drafted if not each.finished]
         owners = step.sampled + [step.sampled[index] for index in result.accepted]
+        for index in step.plan.drafts:
+            if running := self._admission.running.get(step.sampled[index].id):
+                running.lease.accept_drafts(result.accepted.count(index))
         for index, (sequence, token) in enumerate(zip(owners, result.tokens, strict=True)):
-            if index >= len(step.sampled) and not sequence.finished:
-                # A draft token's KV counts only once it is accepted, so no other reaches the cache.
-                self._admission.running[sequence.id].lease.num_computed += 1
             if token == NO_TOKEN:
                 self._fail(sequence, output)
             elif sequence.outcome:
@@ -91,8 +94,11 @@ class OutputProcessor:
         del self.sequences[sequence.id]
         lease = self._admission.remove(sequence)
         if lease and (error or not sequence.outcome):
+            lease.rewind()  # the next step, or a draft, may have gone past its end
             self._admission.cache.unlock(lease)
             lease = None
+        if isinstance(lease, ResumableLease):
+            lease.end_at_pin()
         if sequence.outcome:
             computed = ComputedPrefix(lease, sequence.num_cached_tokens, error, is_busy)
             sequence.outcome.set_result(computed)
@@ -120,8 +126,6 @@ class OutputProcessor:
             output.ids.append(sequence.id)
             output.tokens.append(token)
             sequence.own_tokens().append(token)
-        else:
-            self._discard_next_token(sequence)
         self._finish_if_done(sequence, token, output)
 
     def _finish_if_done(self, sequence: Sequence, token: int, output: StepOutput) -> None:
@@ -154,12 +158,6 @@ class OutputProcessor:
 
     def _fail(self, sequence: Sequence, output: StepOutput) -> None:
         if not sequence.finished:
-            self._discard_next_token(sequence)
             self.finish(sequence, output, "error", _NOT_FINITE)
         assert sequence.last_lease is not None
         self._admission.cache.invalidate(sequence.last_lease)
-
-    def _discard_next_token(self, sequence: Sequence) -> None:
-        """The next step already feeds in the token that was drawn. Keep its KV out of the cache."""
-        if running := self._admission.running.get(sequence.id):
-            running.lease.num_computed = min(running.lease.num_computed, len(sequence.tokens))

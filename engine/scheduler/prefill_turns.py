@@ -20,12 +20,15 @@ class PrefillTurns:
         self._orders: dict[str, PrefillOrder] = {}  # while the tenant has a prompt here
 
     def serve(self, oldest_first: list[Running], budget: StepBudget) -> Iterator[Running]:
-        """Until the budget is spent. Each is charged for what is planned before the next."""
+        """Until the budget is spent. Each is charged for what is planned before the next.
+
+        One that waits for a producer spends its turn on that.
+        """
         prompts = by_tenant(oldest_first)
         orders = {tenant: self._orders.get(tenant) or PrefillOrder() for tenant in prompts}
         self._orders = orders
         lines = {tenant: deque(orders[tenant].arrange(prompts[tenant])) for tenant in prompts}
-        starts = {tenant: each[0].lease.num_computed for tenant, each in prompts.items()}
+        starts = {tenant: each[0].lease.position for tenant, each in prompts.items()}
         num_tokens: dict[str, int] = {}
         is_shared = len(prompts) > 1
         while lines and not budget.exhausted:
@@ -34,9 +37,10 @@ class PrefillTurns:
             if not lines[tenant]:
                 del lines[tenant]
             seconds = budget.seconds if is_shared else 0.0
-            num_prefilled = running.sequence.num_prefilled
-            yield running
-            if count := running.sequence.num_prefilled - num_prefilled:
+            worker = running.worker
+            num_prefilled = worker.sequence.num_prefilled
+            yield worker
+            if count := worker.sequence.num_prefilled - num_prefilled:
                 # Time that nobody else wanted costs a tenant only the next turn.
                 self._turns.start(tenant, budget.seconds - seconds if is_shared else LEAST_SECONDS)
                 orders[tenant].charge(running.sequence.user, count)
@@ -44,7 +48,7 @@ class PrefillTurns:
         for tenant, count in num_tokens.items():
             oldest = prompts[tenant][0].lease
             oldest.catch_up()
-            orders[tenant].record(oldest.num_computed - starts[tenant], count)
+            orders[tenant].record(oldest.position - starts[tenant], count)
 
 
 def by_tenant(sequences: list[Running]) -> dict[str, list[Running]]:

@@ -3,14 +3,16 @@
 from ...ipc.sequences import EngineInfo, StepOutput
 from ..cache.lease import ChunkStart
 from ..cache.loader import Loader
+from ..cache.resumable import ResumableLease
 from ..cache.saver import Saver
-from ..step import Admission, Chunk, PageUpdate, StepResult
+from ..step import Admission, Chunk, StepPlan, StepResult
 from .admission import AdmissionController
 from .budget import StepBudget
 from .cost import CostModel, measure
 from .drafts import Drafter
 from .outputs import OutputProcessor
 from .prefill_turns import PrefillTurns, interleave
+from .producers import assign_producers
 from .scheduled_step import ScheduledStep
 from .sequence import Running
 
@@ -50,6 +52,8 @@ class Scheduler:
         step = ScheduledStep(self._num_steps)
         plan, admission = step.plan, self._admission
         num_preemptions = admission.num_preemptions
+        if admission.cache.needs_snapshots:
+            self._prepare_leases()
         decoding = self._grow_leases()
         if admission.may_admit:
             self._admit(output)
@@ -60,16 +64,26 @@ class Scheduler:
         self._plan_decodes(step, decoding)
         self._plan_chunks(step)
         plan.awaits_masks = any(sequence.matcher for sequence in step.sampled)
+        admission.cache.snapshots.plan(plan)
         step.saves = self._saver.plan(plan)
-        return step if plan.decode_slots or plan.chunks or plan.page_loads or step.saves else None
+        computes = plan.decode_slots or plan.chunks
+        return step if computes or plan.snapshots or _loads(plan) or step.saves else None
 
     def commit(self, step: ScheduledStep, result: StepResult, output: StepOutput) -> None:
-        if step.saves or step.plan.page_loads:  # its time says little about computing
+        if step.saves or _loads(step.plan):  # its time says little about computing
             self._saver.commit(step.saves, result.saved)
-        else:
+        elif step.sampled or step.chunked:
             self._costs.observe(measure(step.plan), result.seconds)
         self._drafter.note_result(len(result.accepted), len(step.plan.drafts))
         self._processor.commit(step, result, output)
+
+    def _prepare_leases(self) -> None:
+        for running in list(self._admission.running.values()):
+            assert isinstance(running.lease, ResumableLease)
+            if running.lease.is_stranded:
+                self._admission.preempt(running)
+            else:
+                running.lease.prepare()
 
     def _grow_leases(self) -> list[Running]:
         """Those that decode in this step. Each has a page for its token, or is preempted."""
@@ -77,6 +91,8 @@ class Scheduler:
         decoding, growers = [], []
         for running in list(admission.running.values()):
             if not running.decoding:
+                if self._info.num_window_tables and running.lease.num_to_grow:
+                    growers.append(running)
                 continue
             position = running.lease.num_computed
             if position + 1 < running.sequence.max_length:
@@ -94,9 +110,10 @@ class Scheduler:
             lease = running.lease
             position = lease.num_computed
             lease.num_computed += 1
-            if not position % page_size or index in plan.drafts:
+            is_stale = lease.num_reported < position // page_size
+            if not position % page_size or is_stale or index in plan.drafts:
                 num_drafted = len(plan.drafts.get(index, ()))
-                plan.page_updates.append(PageUpdate(running.slot, *lease.report(num_drafted)))
+                plan.page_updates += lease.updates(running.slot, num_drafted)
             plan.decode_slots.append(running.slot)
             plan.decode_positions.append(position)
             step.sampled.append(running.sequence)
@@ -107,8 +124,8 @@ class Scheduler:
             if self._admission.fits_pool(sequence):
                 error = (
                     f"the KV pool has no room for a sequence of {len(sequence.tokens)} tokens now. "
-                    f"Up to {pool.num_usable // 2 * pool.page_size} always fit, and more with a "
-                    "larger --num-tokens"
+                    f"Up to {self._info.tokens_in(pool.num_usable // 2)} always fit, and more "
+                    "with a larger --num-tokens"
                 )
                 self._processor.turn_away(sequence, output, error)
             elif sequence.has_output:
@@ -116,7 +133,7 @@ class Scheduler:
             else:
                 error = (
                     f"a prompt of {sequence.num_prompt_tokens} tokens does not fit beside the "
-                    f"system prompt in a KV pool of {self._info.num_pages * self._info.page_size}"
+                    f"system prompt in a KV pool of {self._info.pool_tokens}"
                 )
                 self._processor.refuse(sequence, output, error)
 
@@ -129,16 +146,18 @@ class Scheduler:
         if loads := [running for running in prefilling if running.to_load]:
             loads = interleave(loads)
         loading = self._loader.plan(step.plan, [(each.lease, each.to_load) for each in loads])
-        prefilling = [running for running in prefilling if running.lease not in loading]
+        if self._admission.cache.needs_snapshots:
+            assign_producers(prefilling, self._admission.running)
+        prefilling = [running for running in prefilling if running.worker.lease not in loading]
         if not prefilling:
             return
         is_shared = self._admission.cache.pool.shares.are_several_active
         budget = StepBudget(self._costs, step.plan, self.max_prefill_length, is_shared)
         for running in self._prefill_turns.serve(prefilling, budget):
             if start := running.lease.find_start(step.number):
-                sequence = running.sequence
+                sequence, scored = running.sequence, running.sequence.scores_prompt
                 num_pending = len(sequence.tokens) - start.position
-                if count := budget.take(start.position, num_pending, sequence.scores_prompt):
+                if count := budget.take(start.position, num_pending, scored, start.end):
                     self._plan_chunk(step, running, start, start.position + count)
 
     @staticmethod
@@ -151,10 +170,7 @@ class Scheduler:
             plan.admissions.append(admission)
         if not sequence.num_prefilled and not sequence.outcome:
             step.newcomers.append((sequence, start.position))
-        if start.copy:
-            plan.page_copies.append(start.copy)
-        running.lease.fill(end, step.number)
-        plan.page_updates.append(PageUpdate(slot, *running.lease.report()))
+        running.lease.plan_chunk(plan, slot, start, end, step.number)
 
         running.decoding = end == len(tokens)
         samples = running.decoding and end < sequence.max_length
@@ -166,3 +182,7 @@ class Scheduler:
         step.chunked.append(sequence)
         if samples:
             step.sampled.append(sequence)
+
+
+def _loads(plan: StepPlan) -> bool:
+    return bool(plan.page_loads or plan.window_loads or plan.snapshot_loads)

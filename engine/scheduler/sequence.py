@@ -39,6 +39,7 @@ class Sequence:
         self.reads_cache = request.cache.read
         max_stored = request.cache.max_stored_tokens
         self.max_stored = self.max_length if max_stored is None else max_stored
+        self.boundaries = request.cache.boundaries
         self.last_lease: Lease | None = None  # it may have been unlocked since
         # For one that the engine runs for itself, which sends no output:
         self.outcome: Future[ComputedPrefix] | None = None
@@ -89,7 +90,17 @@ class Running:
     to_load: deque[BlockMatch]  # KV that it reads rather than computes
     started: bool = False  # the runner has had its `Admission`
     decoding: bool = False  # its last chunk is planned
+    producer: "Running | None" = None  # whose snapshot it waits for
+    awaited: int | None = 0  # that snapshot's position; None if there is nobody to wait for
+
+    @property
+    def worker(self) -> "Running":
+        """Whose computing brings it on: itself, or the last in a line of producers."""
+        running = self
+        while running.producer:
+            running = running.producer
+        return running
 
     @property
     def num_pending(self) -> int:
-        return len(self.sequence.tokens) - self.lease.num_computed
+        return len(self.sequence.tokens) - self.lease.position

@@ -1,15 +1,18 @@
 """A runner without a model, which holds the scheduler to the contract in `engine/step.py`.
 
 A token's "KV" is a hash of the token and of all the KV before it, read back through the page table.
-So a wrong page, a missed copy or a wrong order changes the output.
+So a wrong page, a missed copy or a wrong order changes the output. The same hash serves as the
+token's KV in each window table and as the state after it, which must agree with table 0.
 """
 
 from collections import deque
 from dataclasses import dataclass, field
 
-from stoker.engine.cache.spec import CacheSpec, KvLayout
+from msgspec.structs import replace
+
+from stoker.engine.cache.spec import CacheSpec, KvLayout, StateSpec
 from stoker.engine.cache.tiers.disk.identity import KvIdentity
-from stoker.engine.step import MAX_SCORED_TOKENS, NO_TOKEN, StepResult, mask_bytes
+from stoker.engine.step import MAX_SCORED_TOKENS, NO_TOKEN, StepPlan, StepResult, mask_bytes
 from stoker.ipc.sampling import Logprobs, Sampling
 from stoker.ipc.sequences import EngineInfo
 from tests.support.fake_grammar import FakeMatcher
@@ -23,9 +26,10 @@ NAN = b"\xc0\x7f" * 8
 
 
 def engine_info(
-    num_pages=512, page_size=16, num_slots=32, max_prefill_length=2048, speculates=False
+    num_pages=512, page_size=16, num_slots=32, max_prefill_length=2048, speculates=False, **kind
 ):
-    return EngineInfo(
+    """`kind` is `snapshot_pages`, or `num_window_tables` and `window`."""
+    info = EngineInfo(
         backend="fake",
         vocab_size=VOCAB_SIZE + 1,
         context_length=num_pages * page_size,
@@ -34,13 +38,18 @@ def engine_info(
         num_slots=num_slots,
         max_prefill_length=max_prefill_length,
         speculates=speculates,
+        **kind,
     )
+    return replace(info, context_length=info.tokens_in(num_pages))
 
 
-def kv_identity(weights="fake"):
-    return KvIdentity(
-        KvLayout((CacheSpec(1, 4),)), "BF16", VOCAB_SIZE + 1, lambda: {"weights": weights}
-    )
+def kv_identity(weights="fake", info=None):
+    """Each table of a token, and each page of a snapshot, is saved as KV_BYTES."""
+    info = info or engine_info()
+    tables = info.num_window_tables
+    layers = CacheSpec(1, 4), *[CacheSpec(1, 4, info.window)] * tables
+    layout = KvLayout(layers, (StateSpec(1, 4),) * info.snapshot_pages, tables)
+    return KvIdentity(layout, "BF16", VOCAB_SIZE + 1, lambda: {"weights": weights})
 
 
 def encode_kv(kv):
@@ -51,6 +60,15 @@ def encode_kv(kv):
 def decode_kv(data):
     assert data != NAN, "KV that is not finite was stored"
     return int.from_bytes(data[::2])
+
+
+def decode_all(data):
+    return [decode_kv(data[at : at + KV_BYTES]) for at in range(0, len(data), KV_BYTES)]
+
+
+def marked(kv, place):
+    """So that one table's page, or one page of a snapshot, cannot stand in for another."""
+    return kv + place if kv > 0 else -1
 
 
 def next_kv(context, token):
@@ -148,6 +166,7 @@ class SlotState:
     sampling: Sampling
     num_prompt_tokens: int
     pages: list = field(default_factory=list)
+    windows: dict = field(default_factory=dict)  # pages by table and index
     last_token: int | None = None
 
 
@@ -184,7 +203,7 @@ class TimedRunner:
     def launch(self, plan):
         assert len(self.pending) < 2
         assert all(pending.computed for pending in self.pending), "it has had no masks"
-        assert plan.decode_slots or plan.chunks or plan.page_saves or plan.page_loads
+        assert plan != StepPlan(admissions=plan.admissions, page_updates=plan.page_updates)
         assert sum(len(chunk.tokens) for chunk in plan.chunks) <= self.info.max_prefill_length
         assert sum(len(chunk.targets) for chunk in plan.chunks) <= MAX_SCORED_TOKENS
         slots = plan.decode_slots + [chunk.slot for chunk in plan.chunks]
@@ -210,32 +229,40 @@ class FakeRunner(TimedRunner):
         super().__init__(info, device)
         self.pages = {}  # those that have been touched
         self.slots = {}
+        self.states = {}  # by slot: the KV of the last token that it has taken in
 
     def compute(self, plan, allowed):
         """`allowed` has the tokens of each draw that has a mask."""
         for admission in plan.admissions:
             self.slots[admission.slot] = SlotState(admission.sampling, admission.num_prompt_tokens)
         for update in plan.page_updates:
-            table = self.slots[update.slot].pages
-            assert update.first <= len(table)
-            assert all(0 <= page < self.info.num_pages for page in update.pages)
-            table[update.first : update.first + len(update.pages)] = update.pages
-        saved = b"".join(encode_kv(kv) for page in plan.page_saves for kv in self.pages[page])
+            self._update(update)
+        result, writers = self._save(plan), {}
         self._load(plan)
         sources = {source for source, _ in plan.page_copies}
         for source, destination in plan.page_copies:
             assert destination not in sources, "copies may run in any order"
             self.pages[destination] = list(self.pages[source])
+        for copy in plan.snapshots:
+            assert len(copy.pages) == self.info.snapshot_pages
+            for place, page in enumerate(copy.pages, 1):
+                assert writers.setdefault(page, copy.slot) == copy.slot
+                self.pages[page] = [marked(self.states[copy.slot], place)] * self.info.page_size
+        for copy in plan.restores:
+            kv, *rest = (self.pages.get(page, [EMPTY])[0] for page in copy.pages)
+            is_whole = rest == [marked(kv, place) for place in range(1, self.info.snapshot_pages)]
+            self.states[copy.slot] = (kv - 1 if kv > 0 else kv) if is_whole else EMPTY
 
-        result, writers = StepResult([], saved=saved), {}
         contexts = []
         for index, slot in enumerate(plan.decode_slots):
             position = plan.decode_positions[index]
             tokens = [self.slots[slot].last_token, *plan.drafts.get(index, ())]
             contexts.append(self._forward(slot, position, tokens, writers))
+            self.states[slot] = contexts[index][position]
             self._sample(slot, contexts[index][: position + 1], result, allowed.get(index))
         for chunk in plan.chunks:
             context = self._forward(chunk.slot, chunk.start, chunk.tokens, writers)
+            self.states[chunk.slot] = context[-1]
             if chunk.targets:
                 scores = map(score, context[chunk.start :], chunk.targets)
                 result.prompt_logprobs[chunk.slot] = list(scores)
@@ -249,30 +276,87 @@ class FakeRunner(TimedRunner):
                     break
                 result.accepted.append(index)
                 context = contexts[index][: plan.decode_positions[index] + ahead + 2]
+                self.states[slot] = context[-1]
                 self._sample(slot, context, result, allowed.get(first + ahead))
             first += len(draft)
         return result
 
+    def misread(self, what):
+        """If this returns, the step goes on and computes garbage."""
+        raise AssertionError(f"a sequence has the wrong {what}")
+
+    def _update(self, update):
+        assert all(0 <= page < self.info.num_pages for page in update.pages)
+        assert update.table <= self.info.num_window_tables
+        slot = self.slots[update.slot]
+        if update.table:
+            for index, page in enumerate(update.pages, update.first):
+                slot.windows[update.table, index] = page
+        else:
+            assert update.first <= len(slot.pages)
+            slot.pages[update.first : update.first + len(update.pages)] = update.pages
+
+    def _save(self, plan):
+        def tokens(groups):
+            rows = (zip(*(self.pages[page] for page in group), strict=True) for group in groups)
+            return b"".join(encode_kv(kv) for page in rows for row in page for kv in row)
+
+        return StepResult(
+            [],
+            saved=tokens([page] for page in plan.page_saves),
+            saved_windows=tokens(plan.window_saves),
+            saved_snapshots=[
+                b"".join(encode_kv(self.pages[page][0]) for page in pages)
+                for pages in plan.snapshot_saves
+            ],
+        )
+
     def _load(self, plan):
-        size, data = self.info.page_size, plan.loaded
-        assert len(data) == len(set(plan.page_loads)) * size * KV_BYTES
-        values = [decode_kv(data[at : at + KV_BYTES]) for at in range(0, len(data), KV_BYTES)]
+        size, tables = self.info.page_size, self.info.num_window_tables
+        values = decode_all(plan.loaded)
+        assert len(values) == len(set(plan.page_loads)) * size
         for index, page in enumerate(plan.page_loads):
             self.pages[page] = values[index * size : (index + 1) * size]
+        values = decode_all(plan.loaded_windows)
+        assert len(values) == len(plan.window_loads) * size * tables
+        for index, group in enumerate(plan.window_loads):
+            assert len(group) == tables
+            for table, page in enumerate(group):
+                self.pages[page] = values[index * size * tables + table :: tables][:size]
+        for pages, data in plan.snapshot_loads:
+            for page, kv in zip(pages, decode_all(data), strict=True):
+                self.pages[page] = [kv] * size
 
     def _forward(self, slot, start, tokens, writers):
-        size, table = self.info.page_size, self.slots[slot].pages
+        size, table, windows = self.info.page_size, self.slots[slot].pages, self.slots[slot].windows
         context = [kv for page in table[: -(-start // size)] for kv in self.pages[page]][:start]
         assert len(context) == start
         assert EMPTY not in context
+        if what := self._disagreement(slot, context):
+            self.misread(what)
+            tokens = [token + 2 * VOCAB_SIZE for token in tokens]
         for position, token in enumerate(tokens, start):
-            page, offset = table[position // size], position % size
-            assert writers.setdefault(page, slot) == slot, "two sequences write one page"
-            if offset == 0:
-                self.pages[page] = [EMPTY] * size
-            context.append(next_kv(context, token))
-            self.pages[page][offset] = context[-1]
+            index, offset = divmod(position, size)
+            context.append(kv := next_kv(context, token))
+            for number in range(1 + self.info.num_window_tables):
+                page = windows[number, index] if number else table[index]
+                assert writers.setdefault(page, slot) == slot, "two sequences write one page"
+                if offset == 0:  # as the cpu back end does
+                    self.pages[page] = [EMPTY] * size
+                self.pages[page][offset] = marked(kv, number) if number else kv
         return context
+
+    def _disagreement(self, slot, context):
+        has_state = self.info.snapshot_pages and context
+        if has_state and marked(self.states.get(slot, EMPTY), 0) != marked(context[-1], 0):
+            return "state"
+        for number in range(1, 1 + self.info.num_window_tables):
+            for position in range(max(len(context) - self.info.window + 1, 0), len(context)):
+                index, offset = divmod(position, self.info.page_size)
+                page = self.slots[slot].windows[number, index]
+                if self.pages[page][offset] != marked(context[position], number):
+                    return "window"
+        return None
 
     def _sample(self, slot, context, result, allowed):
         state = self.slots[slot]

@@ -7,6 +7,7 @@ from functools import partial
 
 from stoker.engine.cache.tiers.disk.folder import CacheFolder
 from stoker.engine.cache.tiers.disk.tier import DiskOptions
+from stoker.engine.cache.tree import Part
 from stoker.engine.engine import Engine, EngineContext
 from stoker.ipc.calls import ListPins, Pin, Prepare, SaveCache
 from stoker.ipc.sampling import Sampling
@@ -31,12 +32,13 @@ def text(length, seed):
 def check_pages(engine, calls_are_open):
     """An open call may hold a lease that only its task knows of."""
     pool = engine.cache.pool
-    pinned = [pin.lease.locked for pin in engine.pins.by_name.values() if pin.lease]
-    system = [lease.nodes for lease in engine.cache.system_leases]
-    pins = Counter(node for nodes in [*system, *pinned] for node in nodes)
-    locks = pins + Counter(n for run in engine.admission.running.values() for n in run.lease.locked)
-    queued = list(pool.shares.queued())
-    nodes, pending = set(), [*pool.roots.values(), *queued, *locks]
+    pinned = [pin.lease for pin in engine.pins.by_name.values() if pin.lease]
+    pins = Counter(n for lease in [*engine.cache.system_leases, *pinned] for n in lease.holdings)
+    running = engine.admission.running.values()
+    locks = pins + Counter(node for each in running for node in each.lease.holdings)
+    queued, queued_parts = list(pool.shares.queued()), set(pool.shares.queued_parts())
+    parts = queued_parts | {each for each in locks if isinstance(each, Part)}
+    nodes, pending = set(), [*pool.roots.values(), *queued, *locks.keys() - parts]
     while pending:
         if (node := pending.pop()) not in nodes:
             nodes.add(node)
@@ -44,18 +46,29 @@ def check_pages(engine, calls_are_open):
     keys = [[child.key for child in node.children] for node in nodes]
     assert all(siblings == sorted(siblings) for siblings in keys)
     assert all(child.parent is node for node in nodes for child in node.children)
+    snapshots = [each for node in nodes if node.snapshots for each in node.snapshots.values()]
+    in_snapshots = {part for snapshot in snapshots for part in snapshot.parts}
+    on_nodes = {node.window for node in nodes if node.window}
+    parts |= in_snapshots | on_nodes
+    assert queued_parts == {part for part in parts if not part.num_locks}
 
     nodes = [node for node in nodes if node.page >= 0]
-    pages = pool.free + [node.page for node in nodes]
+    held = [*nodes, *parts]
+    pages = pool.free + [node.page for node in nodes] + [n for part in parts for n in part.pages]
     assert len(set(pages)) == len(pages), "one owner for each page"
-    assert pool.num_cached == sum(not node.num_locks for node in nodes)
-    assert pool.num_pinned == len(pins)
+    assert pool.num_cached == sum(each.size for each in held if not each.num_locks)
+    assert pool.num_pinned == sum(each.size for each in pins)
     assert engine.pins.num_pages <= engine.pins.max_pages
     if not calls_are_open:
         assert sorted(pages) == list(range(pool.num_pages)), "free + cached + in use == total"
-        assert all(node.num_locks == locks[node] for node in nodes)
-        in_use = Counter(node.tenant for node in nodes if node.num_locks and not node.num_pins)
-        assert all(pool.shares.num_in_use(node.tenant) == in_use[node.tenant] for node in nodes)
+        assert all(each.num_locks == locks[each] for each in held)
+        assert queued_parts <= in_snapshots | on_nodes
+        assert engine.cache.snapshots.count == len(snapshots)
+        assert engine.cache.snapshots.num_pages == sum(part.size for part in in_snapshots)
+        in_use = Counter()
+        for each in held:
+            in_use[each.tenant] += each.size if each.num_locks and not each.num_pins else 0
+        assert all(pool.shares.num_in_use(tenant) == count for tenant, count in in_use.items())
 
     evicted = set()
     for node in queued:
@@ -109,7 +122,7 @@ class Harness:
         self.writer, self.readers = Threads(), Threads()
         self.jobs_per_step = lambda: 1000
         self.requests, self.replies, self.outputs, self.answers = [], [], [], {}
-        identity, disk = identity or kv_identity(), None
+        identity, disk = identity or kv_identity(info=self.runner.info), None
         if folder:
             folder = CacheFolder(folder, identity, replica)
             disk = DiskOptions(folder, disk_bytes, block_tokens, self.writer, self.readers)

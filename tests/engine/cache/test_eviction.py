@@ -31,7 +31,8 @@ def empty_cache(**info):
 
 
 def lock(cache, tokens, user=""):
-    return cache.lock(cache.match("", tokens, len(tokens) - 1), 0, Owner("", user), len(tokens))
+    match = cache.match("", tokens, len(tokens) - 1)
+    return cache.lock(match, 0, Owner("", user), len(tokens), slot=0)
 
 
 def store(cache, tokens, user=""):

@@ -41,6 +41,9 @@ class ShortRunner(FakeRunner):
         setattr(pending, self.stage if plan.awaits_masks else "result", fail)
         return pending
 
+    def misread(self, what):
+        """A step that is built on a failed one does."""
+
     def _forward(self, slot, start, tokens, writers):
         return super()._forward(
             slot, start, [GARBAGE if self.fails else t for t in tokens], writers
@@ -52,10 +55,13 @@ def num_rows(plan):
 
 
 @pytest.mark.parametrize("stage", ["launch", "set_masks", "result"])
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(12))
 def test_steps_that_fail_at_random_change_no_reply_and_spoil_no_cache(stage, seed):
     rng = random.Random(seed)
-    harness = Harness(ShortRunner, num_pages=48, page_size=4, speculates=seed % 2, num_slots=6)
+    kind = [{}, {"snapshot_pages": 3}, {"num_window_tables": 2, "window": 7}][seed // 4]
+    harness = Harness(
+        ShortRunner, num_pages=48, page_size=4, speculates=seed % 2, num_slots=6, **kind
+    )
     failed = []
 
     def is_too_big(plan):

@@ -2,17 +2,30 @@ import random
 
 import pytest
 
-from stoker.engine.cache import loader, saver
+from stoker.engine.cache import loader, saver, stops
 from stoker.ipc.calls import ExportPin, Pin, Pinned, Unpin
 from tests.support.fake_model import GPU, POISON, SLOW_CPU, VOCAB_SIZE, Device
 from tests.support.harness import Harness
 
 CRAWLING = Device(step=0.3, token=0.05, context=1e-4)
 NAMESPACES = ["", "", "other"]
+KINDS = {
+    "plain": lambda rng: {},
+    "state": lambda rng: {"snapshot_pages": rng.choice([1, 2, 5])},
+    "windows": lambda rng: {
+        "num_window_tables": rng.choice([1, 3]),
+        "window": rng.choice([2, 5, 16, 40]),
+    },
+}
 
 
 def system_prompt(harness):
     return [token for node in harness.pool.system for token in memoryview(node.key).cast("I")]
+
+
+def room_of(harness):
+    """Whatever it shares with the system prompt, a sequence so long fits beside that."""
+    return harness.runner.info.tokens_in(harness.pool.num_usable)
 
 
 def random_prompt(harness, rng):
@@ -32,8 +45,7 @@ def random_prompt(harness, rng):
 
 
 def submit_random(harness, rng):
-    # Whatever it shares with the system prompt, it fits beside that.
-    context = (harness.pool.num_pages - len(harness.pool.system)) * harness.pool.page_size
+    context = room_of(harness)
     prompt = random_prompt(harness, rng)[: context - 1]
     harness.submit(
         prompt,
@@ -53,6 +65,9 @@ def submit_random(harness, rng):
             "namespace": rng.choice(NAMESPACES),
             "read": rng.random() < 0.9,
             "max_stored_tokens": rng.choice([None, None, None, 0, rng.randint(0, len(prompt))]),
+            "boundaries": tuple(
+                sorted({rng.randrange(len(prompt)) for _ in range(rng.randrange(4))})
+            ),
         },
     )
 
@@ -64,6 +79,8 @@ def call_random(harness, rng, open_calls, exports):
     fields = {"name": name, "namespace": rng.choice(NAMESPACES)}
     fields["tenant"] = rng.choice(harness.tenants)
     kind = rng.choice([Pin, Pin, Pin, Unpin, ExportPin])
+    if kind is ExportPin and harness.runner.info.needs_snapshots:
+        return
     if kind is Pin:
         files = [str(path) for path in sorted(exports.iterdir())]
         source = rng.choice(files) if files and rng.random() < 0.3 else random_prompt(harness, rng)
@@ -79,19 +96,27 @@ def damage_a_file(folder, rng):
         path.write_bytes(path.read_bytes()[:-9] + b"123456789")
 
 
-def run_random_traffic(seed, folder, monkeypatch):
+def run_random_traffic(kind, seed, folder, monkeypatch):
     rng = random.Random(seed)
     limits = rng.choice([(1, 1, 600), (200, 400, 2000), (10**6,) * 3])
     for name, value in zip(["STEP", "MAX_STEP", "MAX_BUFFERED"], limits, strict=True):
         monkeypatch.setattr(saver, f"{name}_BYTES", value)
     monkeypatch.setattr(loader, "STEP_BYTES", limits[0])
     monkeypatch.setattr(loader, "MIN_TOKENS_WORTH_A_READ", rng.choice([1, 16]))
+    monkeypatch.setattr(stops, "MIN_GAIN", rng.choice([2, 16]))
+    monkeypatch.setattr(stops, "BRANCH_MARGIN", rng.choice([3, 32]))
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
     (folder / "exports").mkdir(parents=True)
     cache = rng.choice([None, folder / "cache", folder / "cache"])
-    earlier = []
+    earlier, shape = [], KINDS[kind](rng)
+    if shape:
+        cache = None
     for _ in range(2 if cache else 1):  # the second starts from what the first left on disk
         page_size = rng.choice([1, 2, 4, 16, 32])
+        num_pages = max(3, rng.choice([24, 64, 200]) // page_size)
+        if shape:  # the system prompt must leave room
+            num_pages += shape.get("snapshot_pages", 0) * rng.choice([1, 3, 10])
+            num_pages += shape.get("num_window_tables", 0) * (num_pages + 2)
         harness = Harness(
             device=rng.choice([GPU, SLOW_CPU, CRAWLING]),
             folder=cache,
@@ -99,17 +124,17 @@ def run_random_traffic(seed, folder, monkeypatch):
             block_tokens=32,
             system_prompt=rng.choices(range(3), k=rng.choice([0, 0, 7, 16])),
             page_size=page_size,
-            num_pages=max(3, rng.choice([24, 64, 200]) // page_size),
+            num_pages=num_pages,
             num_slots=rng.choice([1, 3, 8, 8]),
             max_prefill_length=rng.choice([3, 16, 50, 512]),
             speculates=rng.random() < 0.6,
+            **shape,
         )
         # They share namespaces, as after a change of keys, so pages and blocks change hands.
         harness.tenants = ["", "A", "A", "B", "C"] if seed % 2 else [""]
         harness.jobs_per_step = lambda: rng.choice([0, 0, 1, 9])
-        room = (harness.pool.num_pages - len(harness.pool.system)) * page_size
         for request in earlier[-5:]:
-            harness.submit(request.prompt[: room - 1], 1)
+            harness.submit(request.prompt[: room_of(harness) - 1], 1)
         run_one_server(harness, rng, 15 if cache else 30, folder)
         earlier = harness.requests
 
@@ -128,24 +153,28 @@ def run_one_server(harness, rng, num_requests, folder):
         harness.now += rng.choice([1, 1, 1, 10, 3000])
         harness.step(rng.choice([1, 1, 2, 10]))
     harness.shut_down() if rng.random() < 0.7 else harness.finish()
-    half = harness.pool.num_usable // 2 * harness.pool.page_size
+    half = harness.runner.info.tokens_in(harness.pool.num_usable // 2)
     for request, reply in zip(harness.requests, harness.replies, strict=True):
         if len(harness.tenants) > 1 and len(request.prompt) + len(reply.tokens) > half:
             reply.reason = "abort"  # the other tenants' shares may have cut it short
     harness.check_replies()
     for answer in harness.answers.values():
-        assert not isinstance(answer, Pinned) or answer.num_cached_tokens < answer.pin.num_tokens
+        if isinstance(answer, Pinned):  # one token is computed, unless a dummy follows it
+            num_computed = answer.pin.num_tokens - answer.num_cached_tokens
+            assert num_computed >= (not harness.runner.info.needs_snapshots)
     if disk := harness.engine.disk:
         on_disk = sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
         assert on_disk <= disk.index.num_bytes <= disk.index.max_bytes
 
 
-@pytest.mark.parametrize("seed", range(80))
-def test_every_reply_equals_its_solo_run_and_no_page_is_lost(seed, tmp_path, monkeypatch):
-    run_random_traffic(seed, tmp_path, monkeypatch)
+@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_reply_equals_its_solo_run_and_no_page_is_lost(kind, seed, tmp_path, monkeypatch):
+    run_random_traffic(kind, seed, tmp_path, monkeypatch)
 
 
 @pytest.mark.slow
-def test_many_more_seeds(tmp_path, monkeypatch):
-    for seed in range(80, 1300):
-        run_random_traffic(seed, tmp_path / str(seed), monkeypatch)
+@pytest.mark.parametrize("kind", KINDS)
+def test_many_more_seeds(kind, tmp_path, monkeypatch):
+    for seed in range(60, 900):
+        run_random_traffic(kind, seed, tmp_path / str(seed), monkeypatch)
