@@ -11,10 +11,18 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 from transformers.models.qwen4_exp import modeling_qwen4_exp
 
+from stoker.engine.backends.common.kv_exchange import KvExchange
+from stoker.engine.loading.shard import Shard
+from stoker.engine.models.registry import config_from, read_config
+from stoker.engine.scheduler.cost import CostModel
+from stoker.ipc.errors import StartupError
 from stoker.ipc.sampling import Sampling
-from tests.support.checkpoints import write_checkpoint
+from tests.support.checkpoints import DEFAULTS, write_checkpoint
 from tests.support.engine import generate, load, score
+from tests.support.qwen_checkpoints import FAMILIES
 from tests.support.ranks import load_ranks
+from tests.support.server import Server
+from tests.support.tiny_tokenizer import write_tokenizer
 
 PROMPT = random.Random(0).choices(range(500), k=130)
 PROMPT[20] = PROMPT[49] = PROMPT[70] = PROMPT[71] = 2  # the end token, at which n-grams end
@@ -77,21 +85,29 @@ def _the_earlier_of_equal_groups(monkeypatch):
     monkeypatch.setattr(modeling_qwen4_exp, "select_topk_indices", stable)
 
 
+def errors(model, tokens, logprobs):
+    ids = torch.tensor(tokens)
+    with torch.inference_mode():
+        expected = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
+    return np.abs(expected[:, 0].numpy() - logprobs)
+
+
+def assert_within_bf16(error, model):
+    if hasattr(model.config, "num_experts"):  # rounding gives a few tokens another expert
+        error = np.sort(error)[: -len(error) // 20]
+    assert np.sqrt(np.mean(error**2)) < 0.03
+
+
 def assert_matches(runner, model, backend):
     sampling = Sampling(seed=1, logprobs=0, prompt_logprobs=0)
     (reply,) = generate(runner, [(PROMPT, 4, sampling)])
     logprobs = [entry.logprob for entry in reply.prompt_logprobs + reply.logprobs]
-    ids = torch.tensor(PROMPT + reply.tokens)
-    with torch.inference_mode():
-        expected = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
-    error = np.abs(expected[:, 0].numpy() - logprobs)
+    error = errors(model, PROMPT + reply.tokens, logprobs)
     if backend == "reference":
         assert error.max() < 1e-3
-        return
-    assert np.median(error[-4:]) < 0.1, "the reply"
-    if hasattr(model.config, "num_experts"):  # rounding gives a few tokens another expert
-        error = np.sort(error)[: -len(error) // 20]
-    assert np.sqrt(np.mean(error**2)) < 0.03
+    else:
+        assert_within_bf16(error, model)
+        assert np.median(error[-4:]) < 0.1, "the reply"
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -103,7 +119,7 @@ def test_a_family_matches_transformers(made, name, backend):
 
 @pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", list(MODELS)[1:])
+@pytest.mark.parametrize("name", ["qwen3_5_text odd", "qwen3_next", "qwen4_exp_text"])
 def test_a_family_matches_transformers_when_sharded(made, monkeypatch, name, backend, size):
     folder, model = made(name)
     assert_matches(load_ranks(monkeypatch, folder, backend, size), model, backend)
@@ -121,3 +137,99 @@ def test_a_multimodal_model_runs_as_its_text_model(made, tmp_path, wrapper):
     save_file(weights | {name: torch.ones(8) for name in others}, tmp_path / "model.safetensors")
     ours, original = (score(load(each, "reference"), PROMPT[:20]) for each in (tmp_path, folder))
     assert ours == original
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_server_with_two_ranks_matches_transformers(made, name):
+    folder, model = made(name)
+    flags = ["--device", "cpu", "--tp-size", 2, "--num-tokens", 1024, "--threads", 1]
+    with Server("-m", write_tokenizer(folder), *flags, "--max-prefill-length", CHUNK) as server:
+        server.wait_ready()
+        (choice,) = server.complete(PROMPT, max_tokens=0, logprobs=0, echo=True)["choices"]
+    assert_within_bf16(errors(model, PROMPT, choice["logprobs"]["token_logprobs"][1:]), model)
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("reference", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_reply_does_not_depend_on_chunks_company_snapshots_or_drafts(
+    made, monkeypatch, name, backend
+):
+    """With so few tokens to choose from, many drafts are right and many are wrong."""
+    monkeypatch.setattr(CostModel, "seconds", lambda _, work: 0.01 + 1e-5 * work.decode_row)
+    folder, _ = made(name)
+    sampling = Sampling(seed=1, logprobs=0, logit_bias={2: 50.0, 7: 51.0, 8: 52.0})
+    requests = [([*PROMPT[:101], first, *[8, 8, 7] * 4], 24, sampling) for first in (11, 12, 13)]
+    crowd = generate(load(folder, backend, max_prefill_length=13), requests)
+    (alone,) = generate(load(folder, backend, speculation="none"), requests[-1:])
+    assert crowd[-1].num_cached == 101
+    assert 24 - crowd[-1].num_drafted < crowd[-1].num_steps < 24
+    assert crowd[-1].tokens == alone.tokens
+    ours, expected = ([entry.logprob for entry in each.logprobs] for each in (crowd[-1], alone))
+    assert ours == (expected if backend == "cpu" else pytest.approx(expected, abs=1e-4))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_dummy_weights_run(made, family):
+    assert np.isfinite(score(load(made(family)[0], dummy_weight=True), PROMPT)).all()
+
+
+def test_what_every_rank_keeps_whole_is_saved_once(made, monkeypatch):
+    monkeypatch.setattr("stoker.engine.distributed.collectives.all_reduce", lambda _: None)
+    config = read_config(made("qwen4_exp_text odd")[0])
+    sizes = {"full": config.kv_layout.num_values, "states": config.kv_layout.state_values}
+    for part, size in sizes.items():
+        whole = np.arange(1, size + 1, dtype=np.int32)
+        ranks = [getattr(KvExchange(config, Shard(rank, 2), 4), part) for rank in (0, 1)]
+        sent = [each.all_heads(torch.tensor(each.own_heads(whole.tobytes()))) for each in ranks]
+        assert (sum(sent).numpy() == whole).all()
+
+
+def read(family, fields):
+    return config_from(DEFAULTS | FAMILIES[family] | {"model_type": family} | fields, "the file")
+
+
+def test_whatever_changes_the_kv_or_the_state_changes_the_fingerprint():
+    changes = {
+        "full_attention_interval": 2,
+        "linear_conv_kernel_dim": 3,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 3,
+        "output_gate_type": "silu",
+        "num_experts_per_tok": 3,
+        "norm_topk_prob": False,
+        "shared_expert_intermediate_size": 8,
+        "hc_count": 2,
+        "hc_lowrank": 8,
+        "indexer_budget": 64,
+        "indexer_compress_ratio": 2,
+        "ple_layer_ids": [2],
+        "ple_conv_kernel_size": 2,
+        "ngram_vocab_size_base": 200,
+        "seed": 1,
+        "eos_token_id": 3,
+    }
+    configs = [read("qwen4_exp_text", dict([each])) for each in [("note", 1), *changes.items()]]
+    assert len({config.kv_fingerprint_extras() for config in configs}) == len(configs)
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"full_attention_interval": 5}, "without a layer of full attention"),
+        ({"layer_types": ["full_attention"]}, "1 entries for 4 layers"),
+        ({"layer_types": ["sliding_attention"] * 4}, "sliding_attention"),
+        ({"linear_num_value_heads": 4}, "4 value heads cannot be divided among 3"),
+        ({"indexer_kv_heads": 2}, "indexer_kv_heads"),
+        ({"indexer_budget": 30}, "not a multiple of indexer_compress_ratio"),
+        ({"indexer_head_dim": 8}, "more channels than the indexer's heads have"),
+        ({"ple_embed_dim": 130}, "4 n-gram heads cannot divide"),
+        ({"eos_token_id": None}, "need an eos_token_id"),
+        ({"output_gate_type": "relu"}, "output_gate_type"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured_is_refused(fields, words):
+    with pytest.raises(StartupError, match=words):
+        read("qwen4_exp_text", fields)
