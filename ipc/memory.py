@@ -11,10 +11,12 @@ class MemoryUse(Struct, frozen=True, kw_only=True):
     work_bytes: int  # buffers, CUDA graphs and the temporaries of the largest step
     pool_bytes: int
     max_context: int  # in tokens, if the pool were large enough
+    state_bytes: int = 0  # the recurrent states of all slots
     host_table_bytes: int = 0  # n-gram embeddings; on a CPU they count as weights
 
     def __str__(self) -> str:
         work = f" + {size(self.work_bytes)} working memory" if self.work_bytes else ""
+        work += f" + {size(self.state_bytes)} states" if self.state_bytes else ""
         table = f", and {size(self.host_table_bytes)} of host memory for n-gram embeddings"
         return (
             f"{size(self.weight_bytes)} weights{work} + {size(self.pool_bytes)} KV pool, "

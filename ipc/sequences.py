@@ -189,6 +189,12 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
         return self.as_tokens(self.num_pages)
 
     @property
+    def is_limited_by_pool(self) -> bool:
+        """Whether a longer context needs a larger pool."""
+        is_cut = self.memory is not None and self.context_length < self.memory.max_context
+        return is_cut or self.context_length == self.tokens_in(self.num_pages)
+
+    @property
     def window_span(self) -> int:
         """The most pages of tokens that a window touches."""
         return -(-max(self.window - 1, 1) // self.page_size) + 1

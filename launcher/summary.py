@@ -5,6 +5,7 @@ import shlex
 
 from yarl import URL
 
+from ..ipc.memory import size
 from ..ipc.sequences import EngineInfo
 from .settings import ServerSettings
 
@@ -33,11 +34,19 @@ def fact_lines(settings: ServerSettings, engine: EngineInfo) -> list[str]:
     replicas = f" in each of {topology.dp_size} replicas" if topology.dp_size > 1 else ""
     longest = memory.max_context if memory else 0
     cut = f" of {longest}: the KV pool holds no more" if engine.context_length < longest else ""
+    running = snapshots = ""
+    if memory and memory.state_bytes:
+        each = size(memory.state_bytes // engine.num_slots)
+        running = f"up to {engine.num_slots} sequences, with {each} of state each"
+        if engine.num_slots < settings.engine.max_running_requests:
+            running += "; a smaller --num-tokens leaves room for more"
+        snapshots = f", of which a snapshot takes {engine.as_tokens(engine.snapshot_pages)}"
     facts = {
         "model": name if name.isprintable() else ascii(name),
         "back end": f"{engine.backend}{ranks}",
         "context": f"{engine.context_length} tokens{cut}",
-        "KV pool": f"{engine.num_pages * engine.page_size} tokens{replicas}",
+        "KV pool": f"{engine.pool_tokens} tokens{replicas}{snapshots}",
+        "running": running,
         "prefill": f"up to {engine.max_prefill_length} tokens a step",
         "memory": memory and f"{memory}{' for each rank' if ranks or replicas else ''}",
         "WARNING": engine.slowdown,

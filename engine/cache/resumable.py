@@ -335,7 +335,10 @@ class ResumableLease(Lease):
         return rank_of(num_saved / self.pool.page_size, self.pool.shape.snapshot_size(position))
 
     def _rank_path(self) -> None:
-        """Each is worth the tokens since the last that is kept. Of equals the deeper go first."""
+        """The latest are worth the whole conversation, and others the tokens since the one before.
+
+        Of equals, the deeper is evicted first.
+        """
         resumed_at, kept = self._used[0].position if self._used else 0, []
         for depth, snapshot in enumerate(list(self._on_path(self.position))):
             is_common = snapshot.is_branch or snapshot.num_hits > 1
@@ -345,8 +348,8 @@ class ResumableLease(Lease):
             else:
                 self.keeper.supersede(snapshot)
         starts = [each.position for each in kept[1:]] + [self.system.position if self.system else 0]
-        for snapshot, start in zip(kept, starts, strict=False):
-            is_guess = snapshot.is_guess and not snapshot.num_hits
+        for depth, (snapshot, start) in enumerate(zip(kept, starts, strict=False)):
             position = snapshot.position
-            snapshot.rank = LEAST if is_guess else self._rank(position - start, position)
+            rank = self._rank(position if depth < NUM_LATEST_KEPT else position - start, position)
+            snapshot.rank = max(rank - (snapshot.is_guess and not snapshot.num_hits), LEAST)
             self.keeper.touch(snapshot, self.owner)

@@ -113,10 +113,12 @@ class KvLayout:
 
 
 def count_window_tables(layers: Sequence[CacheSpec]) -> int:
-    """As many as make a page of each about as large as one of table 0, so that little is padding.
+    """The fewest of which none is larger than table 0, whose pages then have no padding.
 
     None if all layers have a window, or if those that do hold too little to be worth a page.
     """
     sliding = [layer.num_values for layer in layers if layer.window]
     full = sum(layer.num_values for layer in layers if not layer.window)
-    return min(round(sum(sliding) / full), len(sliding)) if full else 0
+    if not full or 2 * sum(sliding) <= full:
+        return 0
+    return -(-len(sliding) // max(full // max(sliding), 1))

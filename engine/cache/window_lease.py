@@ -10,7 +10,7 @@ from .resumable import ResumableLease
 from .tree import Part, Snapshot
 
 MAX_CHUNK_TOKENS = 4096  # all of a chunk's pages are locked at once, in every window table
-SMALL_CHUNK_TOKENS = 256  # it may borrow pages for so many, whatever its share
+SMALL_CHUNK_TOKENS = 256
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -87,11 +87,22 @@ class WindowLease(ResumableLease):
         end = min(start + MAX_CHUNK_TOKENS, len(self.tokens))
         num_own = self._first + len(self._window) + len(self._spare) - self._shares_last_page
         count = min(-(-end // size) - num_own, pool.num_available // part_size)
-        while count * size > SMALL_CHUNK_TOKENS and pool.crowds_out_anyone(
-            self.owner, count * part_size
-        ):
+        while count > 0 and not self._may_borrow(count):
             count //= 2
         return min(end, (num_own + max(count, 0)) * size)
+
+    def _may_borrow(self, count: int) -> bool:
+        """Beyond its shares, only a tenant's or user's only sequence may, and only a little."""
+        pool, shares, (tenant, user) = self.pool, self.pool.shares, self.owner
+        num_wanted, is_small = (
+            count * pool.shape.part_size,
+            count * pool.page_size <= SMALL_CHUNK_TOKENS,
+        )
+        if pool.crowds_out(tenant, tenant, num_wanted):
+            return is_small and shares.num_in_use(tenant) <= self.num_locked
+        if pool.crowds_out_users(self.owner, user, num_wanted):
+            return is_small and shares.num_in_use_by(self.owner) <= self.num_locked
+        return True
 
     @property
     def _shares_last_page(self) -> bool:
@@ -104,8 +115,9 @@ class WindowLease(ResumableLease):
             plan.page_copies += zip(shared.pages, own.pages, strict=True)
             self._window.append(own)
             self.pool.unlock_part(shared)
-        if self._source:
-            self.stops.add(start)  # where one has resumed, another may
+        if self._source and not self._source.parent:  # where one has resumed, another may
+            latest = next(self._on_path(start), self.system)
+            self.stops.add_guess(start, latest.position if latest else 0)
         while (self._first + len(self._window)) * self.pool.page_size < end:
             self._window.append(self._new_part())
 

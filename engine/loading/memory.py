@@ -1,4 +1,4 @@
-"""Divides a device's memory between the weights, the work of a step and the KV pool.
+"""Divides a device's memory between the weights, the work of a step, states and the KV pool.
 
 A server and `stoker plan` both size the pool here. The plan needs no weights and no device.
 """
@@ -6,6 +6,7 @@ A server and `stoker plan` both size the pool here. The plan needs no weights an
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import combinations
 from typing import Any
 
@@ -18,12 +19,14 @@ from ..cache.spec import STATE_BYTES
 from ..models.common.specs import ExpertsSpec
 from .checkpoints.checkpoint import WeightCount
 from .footprint import weight_bytes
+from .pool_size import PoolSize
 from .rank_setup import RankSetup
 
 DEFAULT_MEMORY_RATIO = {"cpu": 0.5, "cuda": 0.9}  # a CPU's memory is shared with everything else
 LONGEST_PREFILL = {"cpu": 512, "cuda": 16384}
 SHORTEST_PREFILL = 512  # below this, a step no longer keeps a device busy
 PREFILL_SHARE = 1 / 8  # of the memory that could otherwise hold KV
+STATE_SHARE = 1 / 4  # of the same, for the recurrent states of the running sequences
 SMALLEST_POOL = 256  # tokens; less is only served when --num-tokens asks for it
 FEW_REQUESTS = 32
 TP_SIZES = (2, 4, 8)
@@ -67,9 +70,19 @@ class MemoryPlan:
         weights += setup.table_bytes if setup.device_type == "cpu" else 0
         length = setup.settings.max_prefill_length or LONGEST_PREFILL[setup.device_type]
         plan = MemoryPlan(setup, needs_of, stored, needs, free, weights, length)
-        while plan._prefill_takes_too_much() and (shorter := plan.with_shorter_prefill()):
+        while plan._fewer_slots()._prefill_takes_too_much() and (
+            shorter := plan.with_shorter_prefill()
+        ):
             plan = shorter
-        return plan
+        return plan._fewer_slots()
+
+    @property
+    def num_slots(self) -> int:
+        return self.setup.settings.max_running_requests
+
+    @property
+    def state_bytes(self) -> int:
+        return self.num_slots * STATE_BYTES * self.setup.kv_layout.state_values
 
     @property
     def work_bytes(self) -> int:
@@ -77,15 +90,18 @@ class MemoryPlan:
 
     @property
     def left_bytes(self) -> int:
-        return self.free_bytes - self.weight_bytes - self.work_bytes
+        return self.free_bytes - self.weight_bytes - self.work_bytes - self.state_bytes
 
     @property
     def num_pages(self) -> int:
-        if num_tokens := self.setup.settings.num_tokens:
-            return -(-num_tokens // self.needs.page_size)
-        return max(int(self.left_bytes * self._ratio), 0) // self._page_bytes
+        num_tokens, num_left = self.setup.settings.num_tokens, self.left_bytes // self._page_bytes
+        share = max(int(self.left_bytes * self._ratio), 0) // self._page_bytes
+        if not num_tokens:
+            return share
+        most = share if self.snapshot_pages else num_left  # snapshots were not asked for
+        return max(min(self._size.wanted(num_tokens), most), self._size.least(num_tokens))
 
-    @property
+    @cached_property
     def snapshot_pages(self) -> int:
         """As many as the rank with the largest share needs."""
         if not self.setup.kv_layout.states:
@@ -103,7 +119,7 @@ class MemoryPlan:
 
     @property
     def holds_the_context(self) -> bool:
-        return self.num_pages * self.needs.page_size >= self.setup.max_context
+        return self.info_with("", self.num_pages).context_length >= self.setup.max_context
 
     @property
     def shares_memory(self) -> bool:
@@ -122,8 +138,15 @@ class MemoryPlan:
             return None
         return replace(self, max_prefill_length=length)
 
+    def with_slots(self, count: int) -> "MemoryPlan":
+        if count == self.num_slots:
+            return self
+        settings = structs.replace(self.setup.settings, max_running_requests=count)
+        setup = replace(self.setup, settings=settings)
+        return replace(self, setup=setup, needs=self.needs_of(setup))
+
     def measured(self, left_bytes: int) -> "MemoryPlan":
-        """Where less was really left for the pool than planned, the measurement counts."""
+        """Where less was really left for the pool, after the states, the measurement counts."""
         missing = self.left_bytes - left_bytes
         if missing < 0 and self.shares_memory:
             return replace(self, free_bytes=self.free_bytes - missing)
@@ -141,16 +164,17 @@ class MemoryPlan:
                 f"the weights need {size(self.weight_bytes)} of {self.setup.device_type} "
                 f"memory{why}, but {size(self.free_bytes)} are free"
             )
+        taken = size(self.work_bytes + self.state_bytes)
         leaves = (
-            f"{size(self.weight_bytes)} of weights and {size(self.work_bytes)} of working memory "
+            f"{size(self.weight_bytes)} of weights and {taken} of working memory "
             f"leave {size(left)} of {size(self.free_bytes)}"
         )
         if settings.num_tokens and self.num_pages * self._page_bytes > left:
-            most = left // self._page_bytes * self.needs.page_size
+            most = self._size.most_tokens(left // self._page_bytes)
             needed = size(self.num_pages * self._page_bytes)
             advice = f"; ask for {most} or fewer" if most else ""
             return f"--num-tokens {settings.num_tokens} needs {needed}, but {leaves}{advice}"
-        if not settings.num_tokens and self.num_pages * self.needs.page_size < SMALLEST_POOL:
+        if not settings.num_tokens and self._size.most_tokens(self.num_pages) < SMALLEST_POOL:
             return (
                 f"{leaves}, and --memory-ratio {self._ratio} of that holds the KV of fewer than "
                 f"{SMALLEST_POOL} tokens"
@@ -179,13 +203,13 @@ class MemoryPlan:
     def info_with(self, backend: str, num_pages: int) -> EngineInfo:
         setup, page_size = self.setup, self.needs.page_size
         settings, config, layout = setup.settings, setup.config, setup.kv_layout
-        return EngineInfo(
+        info = EngineInfo(
             backend=backend,
             vocab_size=config.vocab_size,
-            context_length=min(setup.max_context, num_pages * page_size),
+            context_length=setup.max_context,
             num_pages=num_pages,
             page_size=page_size,
-            num_slots=settings.max_running_requests,
+            num_slots=self.num_slots,
             max_prefill_length=self.max_prefill_length,
             kv_dtype="float32" if self.needs.value_bytes == 4 else "bfloat16",
             narrow_kv_dtype=None if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype,
@@ -200,12 +224,19 @@ class MemoryPlan:
                 free_bytes=self.free_bytes,
                 weight_bytes=self.weight_bytes,
                 work_bytes=self.work_bytes,
+                state_bytes=self.state_bytes,
                 pool_bytes=num_pages * self._page_bytes,
                 max_context=setup.max_context,
                 host_table_bytes=0 if setup.device_type == "cpu" else setup.table_bytes,
             ),
             slowdown=setup.slowdown,
         )
+        longest = info.tokens_in(self._size.for_a_sequence(num_pages, settings.num_tokens))
+        return structs.replace(info, context_length=min(setup.max_context, longest))
+
+    @property
+    def _size(self) -> PoolSize:
+        return PoolSize(self.setup.kv_layout, self.needs.page_size, self.snapshot_pages)
 
     @property
     def _page_bytes(self) -> int:
@@ -219,6 +250,19 @@ class MemoryPlan:
     def _ratio(self) -> float:
         given = self.setup.settings.memory_ratio
         return given or DEFAULT_MEMORY_RATIO[self.setup.device_type]
+
+    def _fewer_slots(self) -> "MemoryPlan":
+        """With as many as there is room for states. A pool of a given size leaves them the rest."""
+        if not self.state_bytes:
+            return self
+        room = self.left_bytes + self.state_bytes
+        share = room * self._ratio * STATE_SHARE
+        if num_tokens := self.setup.settings.num_tokens:
+            least, wanted = self._size.least(num_tokens), self._size.wanted(num_tokens)
+            share = (room - least * self._page_bytes) * self._ratio * STATE_SHARE
+            share = max(share, (room - wanted * self._page_bytes) * self._ratio)
+        count = int(share * self.num_slots / self.state_bytes)
+        return self.with_slots(min(max(count, 1), self.num_slots))
 
     def _prefill_takes_too_much(self) -> bool:
         share = PREFILL_SHARE * (self.left_bytes + self._prefill_bytes)

@@ -24,6 +24,7 @@ def load_weights(
         _check_host_memory(setup)
     plan = MemoryPlan.of(setup, needs_of, checkpoint.quantized, setup.free_memory())
     plan = replace(plan, max_prefill_length=setup.least_of_ranks(plan.max_prefill_length))
+    plan = plan.with_slots(setup.least_of_ranks(plan.num_slots))
     if plan.weight_bytes > plan.free_bytes or not plan.shares_memory:  # else once it is measured
         plan.check()
     if plan.dequantized_formats and setup.placement.rank == 0:

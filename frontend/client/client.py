@@ -236,7 +236,7 @@ class EngineClient:
 
 def _check_system_prompt(num_tokens: int, engine: EngineInfo) -> None:
     if num_tokens >= engine.context_length:
-        is_pool = engine.context_length == engine.num_pages * engine.page_size
+        is_pool = engine.is_limited_by_pool
         limit = "KV pool" if is_pool else "context"
         flag = "--num-tokens" if is_pool else "--max-seq-len-override"
         raise StartupError(

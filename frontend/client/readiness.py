@@ -44,7 +44,7 @@ class Readiness:
         if ready.epoch != self._epochs[ready.worker]:
             return
         if engine := ready.engine:
-            self.pools[ready.worker] = engine.num_pages * engine.page_size
+            self.pools[ready.worker] = engine.pool_tokens
             if not self._engine or engine.num_pages < self._engine.num_pages:
                 self._engine = engine  # what fits the smallest pool fits every replica
             self._slowdown = self._slowdown or engine.slowdown  # of any replica

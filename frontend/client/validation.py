@@ -142,11 +142,16 @@ def check_tool_choice(request: Request) -> None:
 
 def _check_room(prompt: list[int], reads_cache: bool, field: str, model: LoadedModel) -> None:
     """Checks that it fits the pool. The system prompt's pages count only if it shares them."""
-    system, size = model.system_prompt, model.engine.page_size
-    room = model.engine.num_pages * size - len(system) - -len(system) % size
+    system, engine, size = model.system_prompt, model.engine, model.engine.page_size
+    num_pages = -(-len(system) // size)
+    if system:
+        num_pages += engine.snapshot_pages
+    room = engine.tokens_in(engine.num_pages - num_pages)
     if len(prompt) > room:
         pairs = zip(system, prompt[:-1] if reads_cache else (), strict=False)
-        room += sum(takewhile(bool, (a == b for a, b in pairs))) // size * size
+        num_shared = sum(takewhile(bool, (a == b for a, b in pairs)))
+        if num_shared == len(system) or not engine.needs_snapshots:
+            room += num_shared // size * size
     if len(prompt) > room:
         raise ApiError.too_long(field, len(prompt), room)
 

@@ -33,7 +33,7 @@ class Tracker(Observer):
         self.ready_at = now
         for number, replica in enumerate(self.replicas):
             if not replica.status.total_tokens:  # its first is still on its way
-                free_tokens = engine.num_pages * engine.page_size
+                free_tokens = engine.pool_tokens
                 replica.status = ReplicaStatus(replica=number, free_tokens=free_tokens)
 
     def on_restart(self) -> None:

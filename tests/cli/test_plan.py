@@ -22,6 +22,25 @@ QWEN3_14B = QWEN3_32B | {
     "num_hidden_layers": 40,
     "num_attention_heads": 40,
 }
+QWEN3_5_35B_A3B = {
+    "model_type": "qwen3_5_moe_text",
+    "vocab_size": 248320,
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "full_attention_interval": 4,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "max_position_embeddings": 262144,
+}
 
 
 @pytest.fixture
@@ -80,6 +99,32 @@ def test_each_remedy_for_a_short_context_gives_the_whole(planned):
     assert "of 131072: the KV pool holds no more" in short
     for remedy in re.search(r"context fits with (.*)\.", short)[1].split(", or with "):
         assert number(planned(LLAMA_8B, f"--card rtx5090 {remedy}"), "context") == 131072
+
+
+def test_states_take_a_quarter_of_the_room_at_most_and_the_plan_says_so(planned):
+    text = planned(QWEN3_5_35B_A3B, "--card h100")
+    print(text)
+    states, pool = map(float, re.search(r"([\d.]+) GB states \+ ([\d.]+) GB KV", text).groups())
+    assert 0.2 < states / (states + pool) < 0.26
+    assert number(text, "running") == pytest.approx(states * 1e9 / 66e6, abs=1)
+    assert "66 MB of state each; a smaller --num-tokens leaves room for more" in text
+    fixed = planned(QWEN3_5_35B_A3B, "--card h100 --num-tokens 32768")
+    assert number(fixed, "running") > 2 * number(text, "running")
+    assert "room for more" not in planned(QWEN3_5_35B_A3B, "--card h100 --max-running-requests 8")
+
+
+def test_num_tokens_is_a_hybrids_context_and_its_snapshots_come_on_top(planned):
+    text = planned(QWEN3_5_35B_A3B, "--card h200 --num-tokens 8192")
+    snapshot = int(re.search(r"a snapshot takes (\d+)", text)[1])
+    assert snapshot == pytest.approx(3216, abs=16)
+    assert (number(text, "context"), number(text, "KV pool")) == (8192, 8192 + 16 * snapshot)
+
+
+def test_the_most_tokens_that_a_refusal_names_fit_beside_the_states(planned):
+    with pytest.raises(StartupError, match="or fewer") as refusal:
+        planned(QWEN3_5_35B_A3B, "--card h100 --num-tokens 9000000")
+    most = re.search(r"ask for (\d+)", str(refusal.value))[1]
+    assert planned(QWEN3_5_35B_A3B, f"--card h100 --num-tokens {most}").startswith("The model fits")
 
 
 def test_a_shape_that_needs_the_fallback_is_planned_for_it(planned):

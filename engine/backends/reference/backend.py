@@ -47,7 +47,7 @@ def load(
     model = ReferenceModel(setup.device, dtype)
     model.compute, plan = load_weights(setup, model, partial(needs, dtype=dtype))
     name = f"reference ({setup.device_type}, {str(dtype).removeprefix('torch.')})"
-    info = plan.measured(setup.free_memory() - plan.work_bytes).info(name)
+    info = plan.measured(setup.free_memory() - plan.work_bytes - plan.state_bytes).info(name)
     model.pool = ReferencePool(setup, info, dtype)
     sampler = sampler or ReferenceSampler()
     return ThreadedRunner(setup.with_device_bytes(info), model, model.pool, sampler)

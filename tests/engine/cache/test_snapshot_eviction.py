@@ -1,0 +1,79 @@
+import pytest
+
+from tests.engine.cache.test_snapshots import STATE, SYSTEM, WINDOWS, chat
+from tests.support.harness import Harness, text
+
+BOTH = pytest.mark.parametrize("kind", [STATE, WINDOWS], ids=["state", "windows"])
+
+
+@BOTH
+def test_a_sequence_may_fill_the_pool_whatever_snapshots_it_wants(kind):
+    harness = Harness(num_pages=40, **kind)
+    context = harness.runner.info.context_length
+    for seed in (2, 3, 3):
+        request = chat(SYSTEM, text(context - len(SYSTEM) - 13, seed), max_tokens=10)
+        assert len(harness.ask(**request).tokens) == 10
+    assert harness.engine.admission.num_preemptions == 0
+    harness.check_replies()
+
+
+def test_a_snapshot_that_is_larger_than_the_pool_is_never_taken():
+    harness = Harness(num_pages=40, snapshot_pages=41)
+    for seed in range(2, 6):
+        harness.submit(**chat(SYSTEM, text(20, seed)))
+    harness.finish()
+    harness.check_replies()
+    assert not any(plan.snapshots for plan in harness.runner.plans)
+
+
+@BOTH
+def test_conversations_keep_their_latest_snapshots_in_a_pool_that_is_full(kind):
+    harness = Harness(num_pages=330, **kind)
+    for seed in range(30, 40):
+        harness.ask(text(600, seed))
+    histories = [SYSTEM] * 4
+    for turn in range(8):
+        for index, history in enumerate(histories):
+            question = text(30, 2 + index + turn)
+            reply = harness.ask(**chat(history, question, max_tokens=20))
+            if turn or index:
+                assert reply.num_cached_tokens >= (len(history) - 10 if turn else len(SYSTEM))
+            histories[index] = history + question + text(10, 20)
+    harness.check_replies()
+
+
+def test_a_long_prefix_outlives_many_short_ones_that_came_after_it():
+    harness = Harness(num_pages=300, snapshot_pages=20)
+    harness.ask(text(1000, 1))
+    for seed in range(2, 30):  # more than twice the pool
+        harness.ask(text(18, seed), 1)
+    assert harness.ask(text(1000, 1)).num_cached_tokens == 999
+    assert harness.ask(text(18, 2)).num_cached_tokens == 0
+
+
+@BOTH
+@pytest.mark.parametrize("by", ["tenant", "user"])
+def test_a_flood_of_snapshots_costs_the_others_nothing_within_their_shares(kind, by):
+    harness = Harness(num_pages=300, **kind)
+    for name, seed in [("a", 2), ("b", 3)]:
+        harness.ask(**chat(SYSTEM, text(60, seed)), **{by: name})
+    for seed in range(10, 30):
+        harness.submit(
+            text(300, seed), cache={"boundaries": tuple(range(20, 300, 20))}, **{by: "c"}
+        )
+    harness.finish()
+    for name, seed in [("a", 2), ("b", 3)]:
+        reply = harness.ask(**chat(SYSTEM, text(60, seed)), **{by: name})
+        assert reply.num_cached_tokens >= len(SYSTEM) + 60
+    assert harness.ask(**chat(SYSTEM, text(9, 4)), **{by: "a"}).num_cached_tokens == len(SYSTEM)
+
+
+@BOTH
+def test_a_queue_that_fills_the_pool_leaves_the_snapshot_of_its_system_prompt(kind):
+    harness = Harness(num_pages=160, num_slots=64, **kind)
+    replies = [
+        harness.submit(**chat(SYSTEM, text(60, seed), max_tokens=20)) for seed in range(2, 50)
+    ]
+    harness.finish()
+    harness.check_replies()
+    assert min(reply.num_cached_tokens for reply in replies[1:]) >= len(SYSTEM)
