@@ -33,6 +33,7 @@ class Matrix:
     """Packed weights. Valid while its program lives."""
 
     lead: int  # depths at the start that the input does not have
+    order: list[int]  # if not empty, the input that each depth takes; none if negative
     first_column: int  # of the output
     gate: Gate
 
@@ -127,6 +128,7 @@ class Program:
         quantize: bool,
         role: Role,
         bias: list[float],
+        gains: list[float],
         /,
     ) -> Matrix:
         """`parts` are [rows, bytes] of GGUF's type `kind`. `quantize` rounds floats to Q8_0."""

@@ -22,11 +22,20 @@ class MatrixBytes:
     kind: str
     data: NDArray[np.uint8]  # [rows, bytes]
     lead: int = 0
+    gains: Weight | None = None
+    order: tuple[int, ...] = ()
+
+    @property
+    def form(self) -> object:
+        """Matrices of one form can be packed as one."""
+        return self.kind, self.gains is None, self.order
 
     @staticmethod
     def of(matrix: Matrix) -> "MatrixBytes":
         if isinstance(matrix, GgufBlocks) and matrix.kind in CPU_KINDS:
-            return MatrixBytes(matrix.kind, matrix.blocks.reshape(len(matrix), -1), matrix.lead)
+            data = matrix.blocks.reshape(len(matrix), -1)
+            order = () if matrix.order is None else tuple(matrix.order.tolist())
+            return MatrixBytes(matrix.kind, data, matrix.lead, matrix.gains, order)
         weight = dense(matrix)
         if weight.dtype == bfloat16:
             return MatrixBytes("BF16", weight.view(np.uint8))
@@ -41,7 +50,7 @@ class Packer:
     def plain(self, parts: Sequence[Matrix], bias: Weight | None = None) -> Projection:
         """Neighbours of one type become one matrix."""
         matrices, column, biases = [], 0, floats(bias)
-        for _, group in groupby(map(MatrixBytes.of, parts), lambda source: source.kind):
+        for _, group in groupby(map(MatrixBytes.of, parts), lambda source: source.form):
             sources = list(group)
             end = column + sum(len(source.data) for source in sources)
             matrices.append(self._pack(sources, Role.plain, biases[column:end]))
@@ -57,7 +66,7 @@ class Packer:
     ) -> Projection:
         gates, ups = MatrixBytes.of(gate), MatrixBytes.of(up)
         gate_bias, up_bias = map(floats, biases)
-        if gates.kind == ups.kind:
+        if gates.form == ups.form:
             matrices = [self._pack([gates, ups], Role.gate_and_up, gate_bias + up_bias)]
         else:
             matrices = [
@@ -70,8 +79,9 @@ class Packer:
 
     def _pack(self, sources: list[MatrixBytes], role: Role, bias: list[float]) -> _native.Matrix:
         parts = [source.data for source in sources]
-        matrix = self.program.pack(sources[0].kind, parts, self.quantize, role, bias)
-        matrix.lead = sources[0].lead
+        gains = [gain for source in sources for gain in floats(source.gains)]
+        matrix = self.program.pack(sources[0].kind, parts, self.quantize, role, bias, gains)
+        matrix.lead, matrix.order = sources[0].lead, list(sources[0].order)
         return matrix
 
 

@@ -76,6 +76,8 @@ struct Matrix {
 
   const BlockLayout* layout;  // null unless quantised
   uint8_t* blocks;
+  float* gains;            // that multiply a quantised column: [strip][kStrip], or null
+  std::vector<int> order;  // if not empty, the input that each depth takes; none if negative
 
   // The source's column that stands at `index` in a strip.
   const uint8_t* source_column(const Sources& sources, int strip, int index) const {

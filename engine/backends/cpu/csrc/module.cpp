@@ -33,7 +33,7 @@ void require(bool holds, const char* rule) {
 Step::Ints span_of(const Ints& array) { return {array.data(), array.size()}; }
 
 Matrix& pack(Program& program, const std::string& type, std::vector<Weight> parts, bool quantize,
-             Role role, std::vector<float> bias) {
+             Role role, std::vector<float> bias, std::vector<float> gains) {
   Sources sources{type, 0, {}};
   require(role == Role::kGateAndUp ? parts.size() == 2 : !parts.empty(), "the parts suit the role");
   const size_t bytes = parts[0].shape(1);
@@ -45,7 +45,7 @@ Matrix& pack(Program& program, const std::string& type, std::vector<Weight> part
     sources.parts.push_back({part.data(), int(part.shape(0)), part.stride(0)});
   }
   nb::gil_scoped_release released;
-  return program.pack(sources, quantize, role, bias);
+  return program.pack(sources, quantize, role, bias, gains);
 }
 
 void experts(Program& program, const Mixture& mixture, const Rows& logits, const Rows& in,
@@ -168,6 +168,7 @@ NB_MODULE(_native, module) {
       .value("gate", Role::kGate)
       .value("up", Role::kUp);
   nb::class_<Matrix>(module, "Matrix")
+      .def_rw("order", &Matrix::order)
       .def_rw("lead", &Matrix::lead)
       .def_rw("first_column", &Matrix::first_column)
       .def_rw("gate", &Matrix::gate);

@@ -10,22 +10,25 @@ Program::Program(const std::string& instruction_set, int threads, bool kv_of_byt
       storage(work.pool, kv_of_bytes ? KvCache::kBytes : kernels.kv_format) {}
 
 Matrix& Program::pack(const Sources& sources, bool quantize, Role role,
-                      const std::vector<float>& bias) {
+                      const std::vector<float>& bias, const std::vector<float>& gains) {
   Matrix& matrix = matrices_.emplace_back();
   matrix.role = role;
   matrix.strips = role == Role::kGateAndUp ? divide_up(sources.parts[0].columns, kPanel)
                                            : divide_up(sources.columns(), kStrip);
   matrix.depth = round_up(sources.depth, kStrip);
   const size_t strips = matrix.strips, strip_floats = kStrip * sizeof(float);
-  if (!bias.empty()) {
-    matrix.bias = static_cast<float*>(weights_.take(strips * strip_floats));
+  const auto by_strip = [&](const std::vector<float>& values) -> float* {
+    if (values.empty()) return nullptr;
+    float* to = static_cast<float*>(weights_.take(strips * strip_floats));
     const int gates = role == Role::kGateAndUp ? sources.parts[0].columns : 0;
-    if (!gates) std::ranges::copy(bias, matrix.bias);
+    if (!gates) std::ranges::copy(values, to);
     for (int i = 0; i < gates; i++) {
-      float* place = matrix.bias + i / kPanel * kStrip + i % kPanel;
-      place[0] = bias[i], place[kPanel] = bias[gates + i];
+      float* place = to + i / kPanel * kStrip + i % kPanel;
+      place[0] = values[i], place[kPanel] = values[gates + i];
     }
-  }
+    return to;
+  };
+  matrix.bias = by_strip(bias), matrix.gains = by_strip(gains);
   if (sources.of_floats() && !quantize) {
     matrix.scales = static_cast<float*>(weights_.take(strips * matrix.slabs() * strip_floats));
     matrix.lines = static_cast<Line*>(weights_.take(strips * matrix.depth * sizeof(Line)));
@@ -47,7 +50,8 @@ void Program::embed(const Matrix& table, int first_token, int end_token, float s
       if (token >= first_token && token < end_token) {
         (table.layout ? unpack_quantized_column : kernels.unpack_column)(table, token - first_token,
                                                                          out[row]);
-        for (int i = 0; i < out.width; i++) out[row][i] *= scale;
+        const float gain = table.gains ? scale * table.gains[token - first_token] : scale;
+        for (int i = 0; i < out.width; i++) out[row][i] *= gain;
       } else {
         std::fill_n(out[row], out.stride, 0.0f);
       }

@@ -16,7 +16,8 @@ class Program {
 
   // The program owns what these return.
   // With `quantize`, floats are rounded to Q8_0.
-  Matrix& pack(const Sources&, bool quantize, Role, const std::vector<float>& bias);
+  Matrix& pack(const Sources&, bool quantize, Role, const std::vector<float>& bias,
+               const std::vector<float>& gains);
   Rows& rows(int width) { return buffers_.emplace_back(width); }
 
   // Each of these records an operation.

@@ -1,5 +1,7 @@
 """The kernels for quantised weights, against the `gguf` package's reading of the same bytes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
@@ -12,13 +14,14 @@ from stoker.engine.loading.layers import ExpertsShard
 from stoker.engine.models.common.specs import ExpertsSpec
 
 KINDS = sorted(CPU_KINDS)
-FP16_FIELDS = {"Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208], "Q4_1": [0, 2], "MXFP4": []}
+FP16_FIELDS = {"Q2_K": [80, 82], "Q3_K": [108], "Q6_K": [208], "MXFP4": [], "NVFP4": []}  # or [0]
+FP16_FIELDS |= {kind: [0, 2] for kind in ("Q4_K", "Q5_K", "Q4_1")}
 
 
 def random_matrix(kind, rows=45, depth=512, seed=0, fill=None):
     """Random bytes, with fp16 scales of either sign, subnormal ones among them."""
     rng = np.random.default_rng(seed)
-    size, num_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
+    size, num_bytes = (32, 19) if kind == "INT4" else GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
     blocks = rng.integers(256, size=(rows, depth // size, num_bytes), dtype=np.uint8)
     if fill is not None:
         blocks[:] = fill
@@ -27,6 +30,10 @@ def random_matrix(kind, rows=45, depth=512, seed=0, fill=None):
         blocks[..., offset : offset + 2] = scales.view(np.uint8)
     if kind == "MXFP4":
         blocks[..., 0] = rng.integers(110, 116, blocks.shape[:2])
+    if kind == "NVFP4":
+        blocks[..., :4] &= 0x7F if fill is None else 0x3F
+    if kind == "INT4":
+        blocks[..., 2] = rng.integers(17, size=blocks.shape[:2])
     return GgufBlocks(kind, blocks, size, depth)
 
 
@@ -110,6 +117,22 @@ def test_a_gate_may_differ_in_type_from_its_up_projection(instruction_set, up_ki
     gates = x @ dense(gate).T
     actual = apply(instruction_set, lambda layers: layers.gated_linear(gate, up, "silu"), x)
     assert relative_error(actual, gates / (1 + np.exp(-gates)) * (x @ dense(up).T)) < 0.04
+
+
+def test_a_matrix_may_have_gains_and_its_own_order_of_columns(instruction_set):
+    def shuffled(seed):
+        rng = np.random.default_rng(seed)
+        order = rng.permutation(np.r_[np.arange(300), [-1] * 52]).astype(np.int32)
+        gains = rng.uniform(1, 90, 45).astype(np.float32)
+        return replace(
+            random_matrix("INT4", depth=352, seed=seed), depth=300, order=order, gains=gains
+        )
+
+    gate, x = shuffled(0), inputs(5, 300)
+    gates = x @ dense(gate).T
+    for up in shuffled(1), replace(shuffled(1), order=gate.order):
+        actual = apply(instruction_set, lambda ops, up=up: ops.gated_linear(gate, up, "silu"), x)
+        assert relative_error(actual, gates / (1 + np.exp(-gates)) * (x @ dense(up).T)) < 0.04
 
 
 def test_experts_mix_any_number_of_rows():

@@ -34,9 +34,9 @@ inline Bytes low_bytes(Ints v) {
       _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1));
   return std::bit_cast<Bytes>(_mm_cvtsi128_si64(both));
 }
-inline Words fp4_codes(Words nibbles) {
-  const __m256i table = _mm256_broadcastsi128_si256(load<__m128i>(kFp4Codes));
-  return Words(_mm256_shuffle_epi8(table, __m256i(nibbles)));
+inline Words look_up(const uint8_t* table, Words bytes) {
+  const __m256i entries = _mm256_broadcastsi128_si256(load<__m128i>(table));
+  return Words(_mm256_shuffle_epi8(entries, __m256i(bytes)));
 }
 inline bool any_above(Floats v, float limit) { return any(v > limit); }
 inline Floats rough_exp2(Floats x) { return rough_exp2_by_integers(x); }

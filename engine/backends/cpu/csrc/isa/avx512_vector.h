@@ -88,9 +88,9 @@ inline Ints load_shorts(const void* from) {
 inline Ints load_bytes(const void* from) {
   return Ints(_mm512_maskz_cvtepi8_epi32(0xFFFF, load<__m128i>(from)));
 }
-inline Words fp4_codes(Words nibbles) {
-  const __m512i table = _mm512_maskz_broadcast_i32x4(0xFFFF, load<__m128i>(kFp4Codes));
-  return Words(_mm512_shuffle_epi8(table, __m512i(nibbles)));
+inline Words look_up(const uint8_t* table, Words bytes) {
+  const __m512i entries = _mm512_maskz_broadcast_i32x4(0xFFFF, load<__m128i>(table));
+  return Words(_mm512_shuffle_epi8(entries, __m512i(bytes)));
 }
 inline Halves low_halves(Words v) { return __builtin_convertvector(v, Halves); }
 inline Bytes low_bytes(Ints v) { return Bytes(_mm512_maskz_cvtepi32_epi8(0xFFFF, __m512i(v))); }

@@ -21,25 +21,35 @@ class BlockReader {
     each_piece<kLayout.bits>(step, [&](int plane, int in_plane, int in_code, uint32_t mask) {
       codes |= load<Words>(planes + plane * kPlaneBytes) >> (in_plane - in_code) & mask << in_code;
     });
-    return kLayout.scaling == Scaling::kFp4 ? fp4_codes(codes) : codes;
+    if (kLayout.codebook == Codebook::kNone) return codes;
+    return look_up(kCodebooks[int(kLayout.codebook)], codes);
   }
 
-  // Of the block's first half, or its second.
+  // These two are of the block's first half, or its second.
   Floats scale(int half) const {
-    if (kLayout.scaling == Scaling::kHalf) return load_halves(block_ + 2 * column_);
-    if (kLayout.scaling == Scaling::kFp4)
-      return Floats((Words(load_bytes(run_ + index_ * kStrip + column_)) & 0xFF) << 23);
-    return unit(0) * sub(kLayout.scaling == Scaling::kSubPerHalf ? half : 0);
+    if (kLayout.has_halves()) return load_halves(block_ + 2 * column_);
+    if (kLayout.is(kPower)) return Floats((Words(header_sub()) & 0xFF) << 23);
+    if (kLayout.is(kSub)) return unit(0) * to_floats(header_sub());
+    if (kLayout.is(kNibblesPerHalf)) return unit(0) * to_floats(sub(half) & 15);
+    if (!kLayout.is(kFloatPerHalf))
+      return unit(0) * to_floats(sub(kLayout.is(kSubPerHalf) ? half : 0));
+    const Floats normal = Floats((sub(half) << 20) + (119 << 23));
+    return -maximum(-normal, 0x1p-7f - 2 * normal);  // the second is for subnormals
   }
 
-  Floats offset() const {
-    const Floats minimum = unit(1) * sub(1);
+  Floats offset(int half) const {
+    if (kLayout.is(kHalfAndZero)) return scale(0) * to_floats(header_sub());
+    if (kLayout.is(kNibblesPerHalf)) return -unit(1) * to_floats(sub(half) >> 4 & 15);
+    const Floats minimum = unit(1) * to_floats(sub(1));
     return kLayout.zero ? scale(0) * float(kLayout.zero) - minimum : -minimum;
   }
 
  private:
+  using enum Scaling;
+
   Floats unit(int which) const { return load_halves(run_ + which * kScaleBytes + 2 * column_); }
-  Floats sub(int which) const { return to_floats(load_bytes(block_ + which * kStrip + column_)); }
+  Ints sub(int which) const { return load_bytes(block_ + which * kStrip + column_); }
+  Ints header_sub() const { return load_bytes(run_ + kLayout.header_subs(index_) + column_); }
 
   const uint8_t *run_, *block_;
   int index_, column_;

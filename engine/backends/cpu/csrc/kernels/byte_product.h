@@ -17,7 +17,7 @@ struct alignas(64) ByteRun {
   int8_t codes[kRun];
   uint32_t starts[kMostGroups];   // a sum starts here, which takes the weights' zero out of it
   uint32_t factors[kMostGroups];  // both in the form that `Dot` wants
-  float block_sums[kRunBlocks];   // which the weights' offsets multiply
+  float sums[kMostGroups];        // which the weights' offsets multiply
 };
 
 struct ByteProduct {

@@ -62,7 +62,7 @@ float encode_bytes(const float* x, int depth, int zero, float* units, ByteRun* r
     sums = sum_by_pair(sums);
     run.starts[index] = Dot::start(-zero * sums[0], -zero * sums[2], factor);
     run.factors[index] = Dot::factor(factor);
-    if (kGroup == kBlockDepth) run.block_sums[index] = float(sums[0] + sums[2]) * factor;
+    run.sums[index] = float(sums[0] + sums[2]) * factor;
   }
   return scale + sum_of(poison);
 }

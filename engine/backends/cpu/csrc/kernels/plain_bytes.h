@@ -18,12 +18,15 @@ inline Bytes low_bytes(Ints v) { return __builtin_convertvector(v, Bytes); }
 inline bool any_above(Floats v, float limit) { return any(v > limit); }
 inline Floats rough_exp2(Floats x) { return rough_exp2_by_integers(x); }
 
-inline Words fp4_codes(Words nibbles) {
-  constexpr uint32_t kOnes = 0x01010101;
-  const Words low = nibbles & 3 * kOnes, big = nibbles >> 2 & kOnes, sign = nibbles >> 3 & kOnes;
-  // 0 to 3 stand for themselves, and 4 to 7 for 4, 6, 8 and 12.
-  const Words size = low + ((4 * kOnes + low + ((low & low >> 1 & kOnes) << 1)) & big * 0xFF);
-  return 12 * kOnes + size - ((size & sign * 0xFF) << 1);
+inline Words look_up(const uint8_t* table, Words bytes) {
+#if STOKER_LANES == 4 && defined(__aarch64__)
+  return Words(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(bytes)));
+#else
+  uint8_t each[sizeof bytes];
+  store(each, bytes);
+  for (uint8_t& byte : each) byte = table[byte];
+  return load<Words>(each);
+#endif
 }
 
 inline Floats load_halves(const void* from) {

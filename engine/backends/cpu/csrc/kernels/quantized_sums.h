@@ -15,10 +15,9 @@ template <class Multiplier, BlockLayout kLayout>
 class QuantizedSums {
   using Dot = typename Multiplier::Dot;
   using Reader = BlockReader<kLayout>;
-  static constexpr bool kTight = Dot::kNarrow && kLayout.bits == 8;
-  static constexpr bool kStarts = !Dot::kNarrow || kLayout.zero != 0;       // else sums start at 0
-  static constexpr bool kOffsets = kLayout.scaling == Scaling::kSubAndMin;  // only in whole runs
-  static constexpr int kGroups = kTight || kLayout.scaling == Scaling::kSubPerHalf ? 2 : 1;
+  static constexpr bool kTight = Dot::kNarrow && kLayout.zero == 128;
+  static constexpr bool kStarts = !Dot::kNarrow || kLayout.zero != 0;  // else sums start at 0
+  static constexpr int kGroups = kTight || kLayout.scales_halves() ? 2 : 1;
   static constexpr int kGroup = kBlockDepth / kGroups, kSteps = kBlockSteps / kGroups;
   static constexpr int kVectors = kStrip / kLanes;
   static constexpr int kAhead = 9 << 10;  // bytes to prefetch: more than any run
@@ -38,7 +37,11 @@ class QuantizedSums {
     const int depth = matrix_.depth;
     float* x = thread_scratch().reserve<float>(depth + depth / kGroup);
     std::fill_n(x, matrix_.lead, 0.0f);
-    std::fill(std::copy_n(in_[row], in_.width, x + matrix_.lead), x + depth, 0.0f);
+    const float* from = in_[row];
+    float* to = x + matrix_.lead;
+    if (matrix_.order.empty()) to = std::copy_n(from, in_.width, to);
+    for (const int column : matrix_.order) *to++ = column < 0 ? 0 : from[column];
+    std::fill(to, x + depth, 0.0f);
     scales_[row] = encode_bytes<Dot, kGroup, kTight>(x, depth, kLayout.zero, x + depth,
                                                      operands_ + row, in_.count);
   }
@@ -56,11 +59,13 @@ class QuantizedSums {
       } else {
         multiply_spread(left, rows, data, blocks, total);
       }
-      if (kOffsets) add_offsets(left, rows, data, total);
+      if constexpr (kLayout.has_offsets()) add_offsets(left, rows, data, blocks, total);
     }
-    for (int row = 0; row < rows; row++)
-      for (int i = 0; i < kStrip; i += kLanes)
-        store(total[row] + i, load(total[row] + i) * scales_[first + row]);
+    for (int i = 0; i < kStrip; i += kLanes) {
+      const Floats gain = matrix_.gains ? load(matrix_.gains + strip * kStrip + i) : splat(1);
+      for (int row = 0; row < rows; row++)
+        store(total[row] + i, load(total[row] + i) * scales_[first + row] * gain);
+    }
   }
 
  private:
@@ -129,22 +134,24 @@ class QuantizedSums {
     Multiplier::template multiply<kGroup, kStarts>(product);
   }
 
-  static void add_offsets(const ByteRun* left, int rows, const uint8_t* run,
+  static void add_offsets(const ByteRun* left, int rows, const uint8_t* run, int blocks,
                           float (*total)[kStrip]) {
-    Floats offsets[kRunBlocks][kVectors];
+    constexpr int kAll = kRunBlocks * kGroups;
+    const int groups = kLayout.units() ? kAll : blocks * kGroups;  // units come in whole runs
+    Floats offsets[kAll][kVectors] = {};
     for (int v = 0; v < kVectors; v++)
 #pragma GCC unroll 8
-      for (int block = 0; block < kRunBlocks; block++)
-        offsets[block][v] = Reader(run, block, v * kLanes).offset();
+      for (int group = 0; group < groups; group++)
+        offsets[group][v] = Reader(run, group / kGroups, v * kLanes).offset(group % kGroups);
     for (int row = 0; row < rows; row++) {
       Floats sums[kVectors];
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; v++) sums[v] = load(total[row] + v * kLanes);
 #pragma GCC unroll 8
-      for (int block = 0; block < kRunBlocks; block++)
+      for (int group = 0; group < groups; group++)
 #pragma GCC unroll 8
         for (int v = 0; v < kVectors; v++)
-          sums[v] = multiply_add(splat(left[row].block_sums[block]), offsets[block][v], sums[v]);
+          sums[v] = multiply_add(splat(left[row].sums[group]), offsets[group][v], sums[v]);
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; v++) store(total[row] + v * kLanes, sums[v]);
     }

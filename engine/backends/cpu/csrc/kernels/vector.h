@@ -27,8 +27,8 @@ inline Ints load_shorts(const void* from);
 inline Ints load_bytes(const void* from);  // signed
 inline Halves low_halves(Words v);
 inline Bytes low_bytes(Ints v);
-inline Words fp4_codes(Words nibbles);  // each byte, looked up in kFp4Codes
-inline Floats rough_exp2(Floats x);     // to 1e-4, for x <= 127; 0 for minus infinity
+inline Words look_up(const uint8_t* table, Words bytes);  // each of them is below 16
+inline Floats rough_exp2(Floats x);  // to 1e-4, for x <= 127; 0 for minus infinity
 
 template <class V = Floats>
 inline V load(const void* from) {

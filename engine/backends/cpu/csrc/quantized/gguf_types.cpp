@@ -83,6 +83,59 @@ void read_mxfp4(const uint8_t* data, int block, ColumnRun& run) {
   read_nibbles(data + 1, run.codes[block]);
 }
 
+// Two bits of each byte, as Q2_K and Q3_K have them.
+int bit_pair(const uint8_t* data, int block, int index) {
+  return data[block / 4 * kBlockDepth + index] >> block % 4 * 2 & 3;
+}
+
+// | 16 scales and minimums of 4 bits | pairs of bits | two units |
+void read_q2_k(const uint8_t* __restrict data, int, ColumnRun& run) {
+  std::memcpy(run.subs, data, sizeof run.subs);
+  std::memcpy(run.units, data + 80, sizeof run.units);
+  for (int block = 0; block < kRunBlocks; block++)
+    for (int i = 0; i < kBlockDepth; i++) run.codes[block][i] = bit_pair(data + 16, block, i);
+}
+
+// | third bits | pairs of bits | 16 scales of 6 bits | unit |
+void read_q3_k(const uint8_t* __restrict data, int, ColumnRun& run) {
+  const uint8_t* subs = data + 96;
+  run.units[0] = read<uint16_t>(data + 108);
+  for (int n = 0; n < 2 * kRunBlocks; n++)
+    run.subs[n / 2][n % 2] =
+        ((subs[n % 8] >> n / 8 * 4 & 15) | (subs[8 + n % 4] >> n / 4 * 2 & 3) << 4) - 32;
+  for (int block = 0; block < kRunBlocks; block++)
+    for (int i = 0; i < kBlockDepth; i++)
+      run.codes[block][i] = bit_pair(data + 32, block, i) | (data[i] >> block & 1) << 2;
+}
+
+// | unit | the high bits of 8 scales | their low bits | nibbles |
+void read_iq4_xs(const uint8_t* data, int, ColumnRun& run) {
+  run.units[0] = read<uint16_t>(data);
+  for (int block = 0; block < kRunBlocks; block++) {
+    const int high = read<uint16_t>(data + 2) >> 2 * block & 3;
+    run.subs[block][0] = ((data[4 + block / 2] >> block % 2 * 4 & 15) | high << 4) - 32;
+    read_nibbles(data + 8 + block * kHalfBlock, run.codes[block]);
+  }
+}
+
+// | 4 scales | for each, 8 bytes of nibbles |
+void read_nvfp4(const uint8_t* __restrict data, int block, ColumnRun& run) {
+  for (int group = 0; group < 4; group++) {
+    const uint8_t scale = data[group] & 0x7F, *nibbles = data + 4 + 8 * group;
+    run.subs[block + group / 2][group % 2] =
+        scale == 0x7F ? 0 : scale;  // its NaN, as llama.cpp has it
+    uint8_t* codes = run.codes[block + group / 2] + group % 2 * kHalfBlock;
+    for (int i = 0; i < 8; i++) codes[i] = nibbles[i] & 15, codes[8 + i] = nibbles[i] >> 4;
+  }
+}
+
+// | scale | zero | nibbles |
+void read_int4(const uint8_t* data, int block, ColumnRun& run) {
+  run.halves[block] = read<uint16_t>(data);
+  run.subs[block][0] = kInt4.zero - data[2];
+  read_nibbles(data + 3, run.codes[block]);
+}
+
 constexpr GgufType kTypes[] = {
     {"Q8_0", 32, 34, kQ8_0, read_q8_0},
     {"Q4_0", 32, 18, kQ4_0, read_q4_0},
@@ -91,6 +144,12 @@ constexpr GgufType kTypes[] = {
     {"Q5_K", 256, 176, kQ5_K, read_q4_k_or_q5_k<true>},
     {"Q6_K", 256, 210, kQ6_K, read_q6_k},
     {"MXFP4", 32, 17, kMxfp4, read_mxfp4},
+    {"Q2_K", 256, 84, kQ2_K, read_q2_k},
+    {"Q3_K", 256, 110, kQ3_K, read_q3_k},
+    {"IQ4_NL", 32, 18, kIq4Nl, read_q4_0},
+    {"IQ4_XS", 256, 136, kIq4Xs, read_iq4_xs},
+    {"NVFP4", 64, 36, kNvfp4, read_nvfp4},
+    {"INT4", 32, 19, kInt4, read_int4},
 };
 
 // For x >= 0. What is too large, or NaN, becomes infinity.

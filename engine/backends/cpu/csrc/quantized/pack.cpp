@@ -33,16 +33,14 @@ void get_codes(uint8_t* first_plane, int column, uint8_t* codes) {
 
 void put_run(const ColumnRun& from, const BlockLayout& layout, int blocks, uint8_t* run,
              int column) {
-  const bool is_fp4 = layout.scaling == Scaling::kFp4;
-  for (int unit = 0; !is_fp4 && unit < layout.header_bytes() / kScaleBytes; unit++)
+  for (int unit = 0; unit < layout.units(); unit++)
     half(run, unit * kStrip + column) = from.units[unit];
   for (int index = 0; index < blocks; index++) {
     uint8_t* block = run + layout.header_bytes() + index * layout.block_bytes();
-    if (layout.scaling == Scaling::kHalf) {
+    if (layout.has_header_subs()) run[layout.header_subs(index) + column] = from.subs[index][0];
+    if (layout.has_halves()) {
       half(block, column) = from.halves[index];
-    } else if (is_fp4) {
-      run[index * kStrip + column] = from.subs[index][0];
-    } else {
+    } else if (layout.scale_bytes()) {
       block[column] = from.subs[index][0];
       block[kStrip + column] = from.subs[index][1];
     }
@@ -52,25 +50,46 @@ void put_run(const ColumnRun& from, const BlockLayout& layout, int blocks, uint8
   }
 }
 
+// The scale of a half of a block, and if it has offsets, what is taken from its product with a
+// code.
+std::pair<float, float> get_scale(const BlockLayout& layout, uint8_t* run, int index, int column,
+                                  int which) {
+  uint8_t* block = run + layout.header_bytes() + index * layout.block_bytes();
+  const auto unit = [&](int n) { return from_half(half(run, n * kStrip + column)); };
+  const uint8_t in_header = run[layout.header_subs(index) + column],
+                sub = block[which * kStrip + column];
+  const float own = from_half(half(block, column));
+  switch (layout.scaling) {
+    case Scaling::kHalfAndZero:
+      return {own, own * (layout.zero - int8_t(in_header))};
+    case Scaling::kSubAndMin:
+      return {unit(0) * block[column], unit(1) * block[kStrip + column]};
+    case Scaling::kNibblesPerHalf:
+      return {unit(0) * (sub & 15), unit(1) * (sub >> 4)};
+    case Scaling::kPower:
+      return {std::bit_cast<float>(in_header << 23), 0};
+    case Scaling::kSub:
+      return {unit(0) * int8_t(in_header), 0};
+    case Scaling::kSubPerHalf:
+      return {unit(0) * int8_t(sub), 0};
+    case Scaling::kFloatPerHalf:
+      return {from_half(sub << 7) * 128, 0};
+    default:
+      return {own, 0};
+  }
+}
+
 void get_block(const BlockLayout& layout, uint8_t* run, int index, int column, float* out) {
   uint8_t* block = run + layout.header_bytes() + index * layout.block_bytes();
   uint8_t codes[kBlockDepth];
   with_bits(layout.bits,
             [&](auto bits) { get_codes<bits>(block + layout.scale_bytes(), column, codes); });
-  const float unit = from_half(half(layout.scaling == Scaling::kHalf ? block : run, column));
-  for (int i = 0; i < kBlockDepth; i++) {
-    if (layout.scaling == Scaling::kHalf) {
-      out[i] = unit * (codes[i] - layout.zero);
-    } else if (layout.scaling == Scaling::kFp4) {
-      const float scale = std::bit_cast<float>(run[index * kStrip + column] << 23);
-      out[i] = scale * (kFp4Codes[codes[i]] - layout.zero);
-    } else if (layout.scaling == Scaling::kSubAndMin) {
-      out[i] = unit * block[column] * codes[i] -
-               from_half(half(run, kStrip + column)) * block[kStrip + column];
-    } else {
-      out[i] =
-          unit * int8_t(block[2 * i / kBlockDepth * kStrip + column]) * (codes[i] - layout.zero);
-    }
+  if (layout.codebook != Codebook::kNone)
+    for (uint8_t& code : codes) code = kCodebooks[int(layout.codebook)][code];
+  for (int which = 0; which < 2; which++) {
+    const auto [scale, minimum] = get_scale(layout, run, index, column, which);
+    for (int i = which * kBlockDepth / 2, end = i + kBlockDepth / 2; i < end; i++)
+      out[i] = layout.has_offsets() ? scale * codes[i] - minimum : scale * (codes[i] - layout.zero);
   }
 }
 
