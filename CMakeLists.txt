@@ -15,8 +15,8 @@ add_compile_options(-ffp-contract=off -Wall -Wno-psabi)
 
 set(src engine/backends/cpu/csrc)
 nanobind_add_module(_native NOMINSIZE
-  ${src}/cohorts.cpp ${src}/dispatch.cpp ${src}/experts.cpp ${src}/kv_cache.cpp ${src}/memory.cpp
-  ${src}/module.cpp ${src}/pool.cpp ${src}/program.cpp ${src}/storage.cpp
+  ${src}/cohorts.cpp ${src}/convolution.cpp ${src}/dispatch.cpp ${src}/experts.cpp ${src}/kv_cache.cpp
+  ${src}/memory.cpp ${src}/module.cpp ${src}/pool.cpp ${src}/program.cpp ${src}/storage.cpp
   ${src}/quantized/gguf_types.cpp ${src}/quantized/pack.cpp ${src}/isa/portable.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 

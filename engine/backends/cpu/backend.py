@@ -25,7 +25,7 @@ def load(setup: RankSetup) -> Runner:
     program = _new_program(setup, instruction_set, threads)
     recorder = RecordingLayers(program, quantize=setup.settings.quantization == "int8")
     forward, plan = load_weights(setup, recorder, partial(needs, chosen=instruction_set))
-    model = NativeModel(program, forward())
+    model = NativeModel(program, forward(), recorder.ngram_inputs)
     name = f"cpu ({instruction_set}, {threads} thread{'s' * (threads > 1)})"
     info = plan.measured(setup.free_memory()).info(name)
     program.storage.allocate(info.num_pages, info.num_slots)

@@ -7,10 +7,28 @@ from functools import partial
 import numpy as np
 
 from ...loading.formats.matrix import Matrix, Weight
-from ...loading.layers import AttentionShard, DeltaShard, ExpertsShard
+from ...loading.layers import (
+    AttentionShard,
+    ConvolutionShard,
+    DeltaShard,
+    ExpertsShard,
+    IndexerShard,
+    NgramShard,
+)
 from ...models.common import specs
 from ...models.common.builder import Mix, Norm, Op
-from ._native import AttentionLayer, DeltaLayer, Expert, Function, Mixture, Program, Rows
+from ._native import (
+    AttentionLayer,
+    Convolution,
+    DeltaLayer,
+    Expert,
+    Function,
+    IndexerLayer,
+    Mixture,
+    Program,
+    Rows,
+)
+from .ngrams import NgramInput
 from .packer import Packer, Projection, floats
 
 
@@ -34,6 +52,7 @@ class RecordingLayers:
     def __init__(self, program: Program, *, quantize: bool = False) -> None:
         self._program = program
         self._packer = Packer(program, quantize)
+        self.ngram_inputs: list[NgramInput] = []
         self._spare: dict[int, list[Rows]] = defaultdict(list)  # by width
         self._rotary: dict[tuple[float, ...], Rows] = {}  # by the gain and the frequencies
 
@@ -90,12 +109,13 @@ class RecordingLayers:
         record = partial(self._program.experts, mixture)
         return lambda x, logits: self._result(x.width, record, logits, x)
 
-    def attention(self, spec: AttentionShard) -> Op[Activation]:
+    def attention(self, spec: AttentionShard, *, is_indexed: bool = False) -> Op[Activation]:
         layer, dim = AttentionLayer(spec.num_heads, spec.scale), spec.cache.head_dim
         layer.window = min(spec.cache.window or layer.window, layer.window)
         layer.q_norm, layer.k_norm = map(floats, spec.qk_norm or (None, None))
         layer.v_norm, layer.eps = [1.0] * dim * spec.v_norm, spec.eps
         layer.sinks, layer.score_cap, layer.stores = floats(spec.sinks), spec.score_cap, spec.stores
+        layer.is_indexed = is_indexed
         if spec.query_growth:
             layer.growth_rate, layer.growth_period = spec.query_growth
         rotary, index = (spec.rotary_gain, *floats(spec.frequencies)), spec.cache_index
@@ -106,6 +126,38 @@ class RecordingLayers:
             return self._result(width, record, qkv)
 
         return attend
+
+    def indexed_attention(
+        self, spec: AttentionShard, indexer: IndexerShard
+    ) -> Callable[[Activation, Activation], Activation]:
+        attend, own, index = (
+            self.attention(spec, is_indexed=True),
+            indexer.spec,
+            indexer.cache_index,
+        )
+        gain, frequencies = indexer.rotary_gain, floats(indexer.frequencies)
+        q_norm, k_norm = map(floats, indexer.qk_norm)
+        shape = own.num_heads, own.group, own.top_k
+        layer = IndexerLayer(*shape, own.norm.eps, gain, frequencies, q_norm, k_norm)
+
+        def choose_and_attend(qkv: Activation, qk: Activation) -> Activation:
+            self._program.choose_keys(
+                index, layer, self._rotary_table((gain, *frequencies)), qk.rows
+            )
+            return attend(qkv)
+
+        return choose_and_attend
+
+    def convolution(self, shard: ConvolutionShard) -> Op[Activation]:
+        layer = Convolution(shard.spec.taps, shard.spec.dilation, floats(shard.weights.T))
+        record = partial(self._program.convolution, shard.state_index, layer)
+        return lambda x: self._result(x.width, record, x)
+
+    def ngram_embedding(self, shard: NgramShard) -> Callable[[], Activation]:
+        width = len(shard.hash.sizes) * shard.table.width
+        rows = self._program.rows(width)  # no spare one, which an earlier operation would write
+        self.ngram_inputs.append(NgramInput(shard, self._program.storage, rows))
+        return lambda: Activation(rows, width, [])
 
     def gated_delta(self, shard: DeltaShard) -> Op[Activation]:
         spec, heads = shard.spec, shard.spec.num_key_heads
@@ -135,6 +187,19 @@ class RecordingLayers:
 
     def columns(self, x: Activation, start: int, stop: int) -> Activation:
         return self._result(stop - start, partial(self._program.columns, start), x)
+
+    def spread(self, x: Activation, count: int, weights: Activation | None) -> Activation:
+        record = partial(self._program.spread, weights and weights.rows)
+        return self._result(count * x.width, record, x)
+
+    def mean(self, x: Activation, count: int) -> Activation:
+        return self._result(x.width // count, self._program.mean, x)
+
+    def dot(self, a: Activation, b: Activation, count: int) -> Activation:
+        return self._result(count, self._program.dot, a, b)
+
+    def spread_logit_rows(self, x: Activation) -> Activation:
+        return self._result(x.width, self._program.spread_outputs, x)
 
     def select_logit_rows(self, x: Activation) -> Activation:
         return self._result(x.width, self._program.keep_outputs, x)

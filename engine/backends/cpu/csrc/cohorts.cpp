@@ -23,12 +23,14 @@ AttentionPlan::AttentionPlan(const Step& step, const AttentionKind& kind, int th
       if (writes.empty() || writes.back().page != page) writes.push_back({row, 0, page, offset});
       writes.back().count++;
     }
-  sort_by_prefix(step, table);
+  sort_by_prefix(step, table, kind.outputs_only);
   form_cohorts(std::max(kCohortQueries / kind.group, 1), kind.window);
   share_out(divide_up(kTasksPerThread * threads, kind.kv_heads));
 }
 
-void AttentionPlan::sort_by_prefix(const Step& step, const PageTable& table) {
+void AttentionPlan::sort_by_prefix(const Step& step, const PageTable& table, bool outputs_only) {
+  std::vector<bool> attends(step.rows(), !outputs_only);
+  for (const int row : step.output_rows) attends[row] = true;
   std::vector<Sequence> sequences = step.sequences;
   std::ranges::sort(sequences, std::ranges::lexicographical_compare, [&](const Sequence& each) {
     const int last = step.positions[each.first_row + each.count - 1];
@@ -36,7 +38,7 @@ void AttentionPlan::sort_by_prefix(const Step& step, const PageTable& table) {
   });
   for (const auto& [first, count, slot, _] : sequences)
     for (int row = first; row < first + count; row++)
-      by_prefix.push_back({row, step.positions[row], table.of(slot)});
+      if (attends[row]) by_prefix.push_back({row, step.positions[row], table.of(slot)});
 }
 
 void AttentionPlan::form_cohorts(int most_tokens, int window) {

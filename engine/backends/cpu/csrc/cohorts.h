@@ -45,6 +45,7 @@ struct AttentionTask {
 struct AttentionKind {
   int table, window, kv_heads;
   int group;  // query heads for each KV head
+  bool outputs_only;
 
   auto operator<=>(const AttentionKind&) const = default;
 };
@@ -60,7 +61,7 @@ struct AttentionPlan {
   int partials = 0;                  // (token, partition) pairs of the split cohorts
 
  private:
-  void sort_by_prefix(const Step&, const PageTable&);
+  void sort_by_prefix(const Step&, const PageTable&, bool outputs_only);
   void form_cohorts(int most_tokens, int window);
   void share_out(int wanted_tasks);
 };

@@ -10,6 +10,7 @@
 #include <functional>
 #include <limits>
 #include <numeric>
+#include <span>
 #include <string>
 #include <type_traits>
 #include <vector>
@@ -27,9 +28,10 @@ struct Workspace {
   Pool pool;
   Memory operands, scales, partials;
   Rows expert_in, expert_hidden, expert_out, expert_results;
+  Rows chosen_keys;  // by the last indexer: a word for each page, with a bit for each token
 };
 
-enum class Function { kIdentity, kSilu, kGeluTanh, kSigmoid, kTanh };
+enum class Function { kIdentity, kSilu, kGeluTanh, kSigmoid, kTanh, kSignedSqrt };
 
 // after * function(before * x)
 struct Mapping {
@@ -37,7 +39,7 @@ struct Mapping {
   float before, after;
 };
 
-// engine/loading/layers.py explains the fields of these two.
+// engine/loading/layers.py explains the fields of these three.
 struct AttentionLayer {
   int heads;
   float scale;
@@ -45,9 +47,25 @@ struct AttentionLayer {
   std::vector<float> q_norm, k_norm, v_norm, sinks;  // each is empty if the model has none
   float eps, score_cap, growth_rate;
   int growth_period = 1;
-  bool stores = true;
+  bool stores = true, outputs_only, is_indexed;
   const KvCache* kv;
 };
+
+struct IndexerLayer {
+  int heads, group, top_k;
+  float eps, rotary_gain;
+  std::vector<float> frequencies, q_norm, k_norm;
+  const KvCache* kv;
+};
+
+// The cosines of a position's angles, then their sines.
+inline void fill_rotary(const std::vector<float>& frequencies, float gain, int position,
+                        float* out) {
+  for (size_t i = 0; i < frequencies.size(); i++) {
+    const float angle = position * frequencies[i];
+    out[i] = gain * std::cos(angle), out[frequencies.size() + i] = gain * std::sin(angle);
+  }
+}
 
 struct DeltaLayer {
   int key_heads, group, key_dim, value_dim, taps;
@@ -94,10 +112,13 @@ struct Kernels {
   void (*group_norm)(Pool&, const float* gains, int size, float eps, const Rows& in, Rows& out);
   void (*map)(Pool&, Mapping, const Rows& in, Rows& out);
   using Combine = void(Pool&, const Rows& a, const Rows& b, Rows& out);
-  Combine *add, *multiply;
+  Combine *add, *multiply, *dot;
+  void (*spread)(Pool&, const Rows* weights, const Rows& in, Rows& out);
+  void (*mean)(Pool&, const Rows& in, Rows& out);
+  void (*choose_keys)(Pool&, const Step&, const IndexerLayer&, const Rows& rotary, Rows& qk,
+                      Rows& chosen);
   void (*gated_delta)(Pool&, const DeltaLayer&, const std::vector<StateRun>&, const Rows& in,
                       Rows& out);
-  // `rotary` holds each row's cosines, then its sines.
   using Attend = void(Workspace&, const Step&, const AttentionPlan&, const AttentionLayer&,
                       const Rows& rotary, Rows& qkv, Rows& out);
   Attend *attend, *attend_bytes;

@@ -118,6 +118,12 @@ Words states(Storage& storage) {
   return {storage.state(0, 0), {size_t(storage.slots), storage.state_values()}};
 }
 
+nb::ndarray<nb::numpy, float> state(Storage& storage, size_t slot, int layer) {
+  require(slot < size_t(storage.slots), "a slot does not exist");
+  const size_t size = storage.state_values(layer);
+  return {storage.state(slot, layer), {size}};
+}
+
 // Calls `kernel(row's logits, row)` for every row, on the pool's threads.
 template <class Result, class Kernel>
 std::vector<Result> each_row(Program& program, const Logits& logits, size_t rows, Kernel kernel) {
@@ -161,7 +167,8 @@ NB_MODULE(_native, module) {
       .value("silu", Function::kSilu)
       .value("gelu_tanh", Function::kGeluTanh)
       .value("sigmoid", Function::kSigmoid)
-      .value("tanh", Function::kTanh);
+      .value("tanh", Function::kTanh)
+      .value("signed_sqrt", Function::kSignedSqrt);
   nb::enum_<Role>(module, "Role")
       .value("plain", Role::kPlain)
       .value("gate_and_up", Role::kGateAndUp)
@@ -188,6 +195,9 @@ NB_MODULE(_native, module) {
   nb::class_<DeltaLayer>(module, "DeltaLayer")
       .def(nb::init<int, int, int, int, int, float, Function, bool, Floats, Floats, Floats,
                     Floats>());
+  nb::class_<Convolution>(module, "Convolution").def(nb::init<int, int, Floats>());
+  nb::class_<IndexerLayer>(module, "IndexerLayer")
+      .def(nb::init<int, int, int, float, float, Floats, Floats, Floats>());
   nb::class_<AttentionLayer>(module, "AttentionLayer")
       .def(nb::init<int, float>())
       .def_rw("window", &AttentionLayer::window)
@@ -199,6 +209,8 @@ NB_MODULE(_native, module) {
       .def_rw("score_cap", &AttentionLayer::score_cap)
       .def_rw("growth_rate", &AttentionLayer::growth_rate)
       .def_rw("growth_period", &AttentionLayer::growth_period)
+      .def_rw("outputs_only", &AttentionLayer::outputs_only)
+      .def_rw("is_indexed", &AttentionLayer::is_indexed)
       .def_rw("stores", &AttentionLayer::stores);
   nb::class_<Storage>(module, "Storage")
       .def("add_cache", &Storage::add_cache)
@@ -207,6 +219,7 @@ NB_MODULE(_native, module) {
       .def("allocate", &Storage::allocate)
       .def("pages", pages, owned)
       .def("states", states, owned)
+      .def("state", state, owned)
       .def("save", save, owned)
       .def("load", load);
   nb::class_<Program>(module, "Program")
@@ -227,6 +240,12 @@ NB_MODULE(_native, module) {
       .def("add", &Program::add)
       .def("multiply", &Program::multiply)
       .def("columns", &Program::columns)
+      .def("spread", &Program::spread, "weights"_a.none(), "x"_a, "out"_a)
+      .def("mean", &Program::mean)
+      .def("dot", &Program::dot)
+      .def("convolution", &Program::convolution)
+      .def("choose_keys", &Program::choose_keys)
+      .def("spread_outputs", &Program::spread_outputs)
       .def("keep_outputs", &Program::keep_outputs)
       .def("call", &Program::call)
       .def("run", run)

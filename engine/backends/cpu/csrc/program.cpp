@@ -63,11 +63,7 @@ void Program::rotary(std::vector<float> frequencies, float gain, Rows& out) {
   operations_.push_back([=, &out](const Step& step) {
     out.resize(step.rows());
     for (int row = 0; row < step.rows(); row++)
-      for (size_t i = 0; i < frequencies.size(); i++) {
-        const float angle = step.positions[row] * frequencies[i];
-        out[row][i] = gain * std::cos(angle);
-        out[row][frequencies.size() + i] = gain * std::sin(angle);
-      }
+      fill_rotary(frequencies, gain, step.positions[row], out[row]);
   });
 }
 
@@ -97,7 +93,8 @@ void Program::experts(const Mixture& mixture, const Rows& router_logits, const R
 void Program::attend(int cache, AttentionLayer layer, const Rows& rotary, Rows& qkv, Rows& out) {
   const KvCache& kv = storage.caches.at(cache);
   layer.kv = &kv;
-  const AttentionKind kind{kv.table, layer.window, kv.heads, layer.heads / kv.heads};
+  const AttentionKind kind{kv.table, layer.window, kv.heads, layer.heads / kv.heads,
+                           layer.outputs_only};
   const auto kernel = kv.format == KvCache::kBytes ? kernels.attend_bytes : kernels.attend;
   operations_.push_back([&, layer, kind, kernel](const Step& step) {
     const auto [plan, _] = plans_.try_emplace(kind, step, kind, work.pool.size());
@@ -111,6 +108,17 @@ void Program::gated_delta(int state, DeltaLayer layer, const Rows& in, Rows& out
     kernels.gated_delta(work.pool, layer, runs, in, out);
   };
   recur(state, recurrence, in, out);
+}
+
+void Program::choose_keys(int cache, IndexerLayer layer, const Rows& rotary, Rows& qk) {
+  layer.kv = &storage.caches.at(cache);
+  operations_.push_back([&, layer](const Step& step) {
+    kernels.choose_keys(work.pool, step, layer, rotary, qk, work.chosen_keys);
+  });
+}
+
+void Program::convolution(int state, const Convolution& layer, const Rows& in, Rows& out) {
+  recur(state, std::bind_front(convolve, std::ref(work.pool), layer), in, out);
 }
 
 void Program::recur(int state, Recurrence recurrence, const Rows& in, Rows& out) {
@@ -148,6 +156,27 @@ void Program::columns(int start, const Rows& in, Rows& out) {
     out.resize(in.count);
     work.pool.each_row(in.count,
                        [&](int row) { std::copy_n(in[row] + start, out.width, out[row]); });
+  });
+}
+
+void Program::spread(const Rows* weights, const Rows& in, Rows& out) {
+  operations_.push_back([&, weights](const Step&) { kernels.spread(work.pool, weights, in, out); });
+}
+
+void Program::mean(const Rows& in, Rows& out) {
+  operations_.push_back([&](const Step&) { kernels.mean(work.pool, in, out); });
+}
+
+void Program::dot(const Rows& a, const Rows& b, Rows& out) {
+  operations_.push_back([&](const Step&) { kernels.dot(work.pool, a, b, out); });
+}
+
+void Program::spread_outputs(const Rows& in, Rows& out) {
+  operations_.push_back([&](const Step& step) {
+    out.resize(step.rows());
+    std::fill(out[0], out[out.count], 0.0f);
+    for (int row = 0; row < in.count; row++)
+      std::copy_n(in[row], in.width, out[step.output_rows[row]]);
   });
 }
 

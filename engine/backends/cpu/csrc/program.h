@@ -4,6 +4,7 @@
 #include <deque>
 #include <map>
 
+#include "convolution.h"
 #include "experts.h"
 #include "kernels.h"
 #include "storage.h"
@@ -30,11 +31,17 @@ class Program {
   void experts(const Mixture&, const Rows& router_logits, const Rows& in, Rows& out);
   void attend(int cache, AttentionLayer, const Rows& rotary, Rows& qkv, Rows& out);
   void gated_delta(int state, DeltaLayer, const Rows& in, Rows& out);
+  void choose_keys(int cache, IndexerLayer, const Rows& rotary, Rows& qk);
+  void convolution(int state, const Convolution&, const Rows& in, Rows& out);
   void map(Function, float before, float after, const Rows& in, Rows& out);
   void add(const Rows& a, const Rows& b, Rows& out);
   void multiply(const Rows& a, const Rows& b, Rows& out);
   void columns(int start, const Rows& in, Rows& out);
+  void spread(const Rows* weights, const Rows& in, Rows& out);
+  void mean(const Rows& in, Rows& out);
+  void dot(const Rows& a, const Rows& b, Rows& out);
   void keep_outputs(const Rows& in, Rows& out);
+  void spread_outputs(const Rows& in, Rows& out);
   void call(std::function<void()> callback);
 
   void run(const Step&);

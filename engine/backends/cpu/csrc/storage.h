@@ -28,6 +28,9 @@ class Storage {
   void allocate(int pages, int slots);
 
   size_t state_values() const { return state_starts_.back(); }
+  size_t state_values(int layer) const {
+    return state_starts_.at(layer + 1) - state_starts_[layer];
+  }
   float* state(size_t slot, int layer) const {
     return states_.data<float>() + slot * state_values() + state_starts_[layer];
   }

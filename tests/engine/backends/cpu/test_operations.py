@@ -1,5 +1,7 @@
 """Each operation of `Layers` on the kernels, against the reference back end's."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
@@ -9,11 +11,27 @@ from stoker.engine.backends.cpu._native import PAGE_SIZE, Program
 from stoker.engine.backends.cpu.layers import Activation, RecordingLayers
 from stoker.engine.backends.reference.attention import attention_layer
 from stoker.engine.backends.reference.backend import ReferenceModel
+from stoker.engine.backends.reference.convolution import convolution_layer
 from stoker.engine.backends.reference.delta import delta_layer
+from stoker.engine.backends.reference.indexer import indexer_layer
 from stoker.engine.cache.spec import CacheSpec
-from stoker.engine.loading.layers import AttentionShard, DeltaShard, ExpertBiases, ExpertsShard
+from stoker.engine.loading.layers import (
+    AttentionShard,
+    ConvolutionShard,
+    DeltaShard,
+    ExpertBiases,
+    ExpertsShard,
+    IndexerShard,
+)
 from stoker.engine.models.common.builder import Steering
-from stoker.engine.models.common.specs import DeltaSpec, ExpertsSpec, QueryGrowth
+from stoker.engine.models.common.specs import (
+    ConvolutionSpec,
+    DeltaSpec,
+    ExpertsSpec,
+    IndexerSpec,
+    NormSpec,
+    QueryGrowth,
+)
 from stoker.engine.step import Chunk, StepPlan
 
 NUM_PAGES = 8
@@ -31,9 +49,9 @@ def worst_error(actual, expected):
 class Kernel:
     """One operation, for one sequence."""
 
-    def __init__(self, instruction_set, build, width, cache=None, state=None):
+    def __init__(self, instruction_set, build, width, *caches, state=None):
         self.program = program = Program(instruction_set, 2, False)
-        if cache:
+        for cache in caches:
             program.storage.add_cache(0, cache.num_kv_heads, cache.head_dim)
         if state:
             program.storage.add_state(state.num_values)
@@ -63,6 +81,11 @@ ARITHMETIC = {
     "gelu": lambda ops: lambda x: ops.activate(x, "gelu_tanh"),
     "sigmoid": lambda ops: lambda x: ops.activate(x, "sigmoid"),
     "soft_cap": lambda ops: lambda x: ops.soft_cap(x, 3.0),
+    "signed_sqrt": lambda ops: lambda x: ops.activate(x, "signed_sqrt"),
+    "spread": lambda ops: lambda x: ops.spread(ops.columns(x, 0, 33), 3, ops.columns(x, 4, 7)),
+    "repeat": lambda ops: lambda x: ops.spread(ops.columns(x, 0, 33), 2, None),
+    "mean": lambda ops: lambda x: ops.mean(x, 4),
+    "dot": lambda ops: lambda x: ops.dot(x, ops.activate(x, "silu"), 4),
     "group_norm": lambda ops: ops.group_norm(noise(8200), 20, 1e-6),
 }
 
@@ -121,6 +144,42 @@ def test_attention(instruction_set, fields, window):
     assert worst_error(kernel(x), expected) < 0.015
 
 
+@pytest.mark.parametrize(("group", "top_k"), [(4, 5), (3, 1)])
+def test_attention_by_an_indexer_is_right_and_the_same_in_chunks(instruction_set, group, top_k):
+    spec = IndexerSpec(num_heads=3, head_dim=20, group=group, top_k=top_k, norm=NormSpec(1e-6))
+    indexer = IndexerShard(1, spec, noise(4), 1.2, tuple(1 + noise(2, 20, scale=0.2)))
+    shard = AttentionShard(0, 2, CacheSpec(1, 32), noise(4), None, 0, 0.2)
+    length, x = NUM_PAGES * PAGE_SIZE, noise(NUM_PAGES * PAGE_SIZE, 128 + 80)
+    common = Batch.of(StepPlan(chunks=[Chunk(0, 0, [0] * length, False)])), [torch.arange(length)]
+    qkv, qk = torch.tensor(x).split(128, dim=1)
+    visible = indexer_layer(indexer, torch.tensor)(qk, *common, torch.zeros(2, length, 1, 20))
+    cache = torch.zeros(2, length, 1, 32)
+    expected = attention_layer(shard, torch.tensor)(qkv, *common, cache, visible).numpy()
+
+    def build(ops):
+        attend = ops.indexed_attention(shard, indexer)
+        return lambda x: attend(ops.columns(x, 0, 128), ops.columns(x, 128, 208))
+
+    kernel = Kernel(instruction_set, build, x.shape[1], shard.cache, spec.cache)
+    whole = kernel(x)
+    errors = np.linalg.norm(whole - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    assert np.quantile(errors, 0.95) < 0.015  # rounding to bf16 decides a few close choices
+    cuts = pairwise([0, 7, 8, 130, 131, 200, length])
+    assert np.array_equal(np.vstack([kernel(x[a:b], a) for a, b in cuts]), whole)
+
+
+def test_a_convolution_goes_on_from_its_accepted_inputs(instruction_set):
+    shard = ConvolutionShard(0, ConvolutionSpec(0, 21, taps=4, dilation=3), noise(21, 4))
+    x, state = noise(30, 21), shard.spec.state
+    expected = convolution_layer(shard, torch.tensor)(
+        torch.tensor(x), torch.zeros(state.num_values)
+    )
+    kernel = Kernel(instruction_set, lambda ops: ops.convolution(shard), 21, state=state)
+    parts = [kernel(x[:4]), kernel(np.vstack([x[4:7], x[:2]]), 4, True)[:3]]
+    kernel.program.accept_drafts({0: 2})
+    assert worst_error(np.vstack([*parts, kernel(x[7:], 7)]), expected) < 1e-6
+
+
 @pytest.fixture(
     params=[
         {"num_key_heads": 2, "group": 2, "key_dim": 128, "value_dim": 128, "taps": 4},
@@ -145,7 +204,7 @@ def delta(request, instruction_set):
     shard = DeltaShard(0, spec, *weights, noise(spec.value_dim))
     x = noise(70, channels + heads * (spec.value_dim + 2))
     kernel = Kernel(
-        instruction_set, lambda ops: ops.gated_delta(shard), x.shape[1], None, spec.state
+        instruction_set, lambda ops: ops.gated_delta(shard), x.shape[1], state=spec.state
     )
     return shard, kernel, x
 

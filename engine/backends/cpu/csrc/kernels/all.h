@@ -4,10 +4,12 @@
 #include "attention.h"
 #include "delta.h"
 #include "dense_sums.h"
+#include "indexer.h"
 #include "norm.h"
 #include "pack.h"
 #include "quantized_sums.h"
 #include "sampling.h"
+#include "streams.h"
 
 namespace stoker {
 namespace {
@@ -30,6 +32,10 @@ constexpr Kernels kKernelsOf = {
     map_rows,
     add_rows,
     multiply_rows,
+    dot_streams,
+    spread_streams,
+    mean_of_streams,
+    Indexer::run,
     DeltaHead::run,
     OverKv::run,
     OverByteKv::run,

@@ -70,6 +70,7 @@ class Attention {
         scale_(layer.scale * kLog2E),
         group_(layer.heads / kv_.heads),
         state_(kv_.dim + sizeof(Tally) / sizeof(float)),
+        chosen_(work.chosen_keys),
         qkv_(qkv),
         out_(out),
         partials_(work.partials.reserve<float>(size_t(plan.partials) * layer.heads * state_)) {}
@@ -82,6 +83,7 @@ class Attention {
 
   Span visible(const QueryInfo& query, int start) const {
     const int end = query.position + 1 - start;
+    if (end <= 0 || !has_chosen(query.chosen, start)) return {kBlock, 0};
     return {end > window_ ? end - window_ : 0, std::min(end, kBlock)};
   }
 
@@ -130,8 +132,10 @@ class Attention {
       Query* codes = own.queries + query * dim;
       const float unit = encode<QueryFormat>(own.product, dim, codes);
       const int zeros = kOfBytes ? KvCache::kKeyZero * std::accumulate(codes, codes + dim, 0) : 0;
-      own.infos[query] = {unit, -zeros * unit, token_of(cohort, query).position,
-                          layer_.score_cap * kLog2E};
+      const auto [row, position, _] = token_of(cohort, query);
+      own.infos[query] = {
+          unit, -zeros * unit, position, layer_.score_cap * kLog2E,
+          layer_.is_indexed ? reinterpret_cast<const uint32_t*>(chosen_[row]) : nullptr};
     }
 
     const bool split = cohort.partials >= 0;
@@ -215,13 +219,14 @@ class Attention {
       const Span span = visible(query, block.start);
       Tally& so_far = tally(states + row * state_);
       if constexpr (WeightFormat::kScaled) {
-        decays[row] = soften<Float, true>(scores[row], span, query, units, so_far, scores[row]);
+        decays[row] =
+            soften<Float, true>(scores[row], block.start, span, query, units, so_far, scores[row]);
       } else if (kv_.format == KvCache::kBf16) {
-        decays[row] =
-            soften<WeightFormat, false>(scores[row], span, query, units, so_far, weights[row]);
+        decays[row] = soften<WeightFormat, false>(scores[row], block.start, span, query, units,
+                                                  so_far, weights[row]);
       } else {
-        decays[row] =
-            soften<WeightFormat, true>(scores[row], span, query, units, so_far, weights[row]);
+        decays[row] = soften<WeightFormat, true>(scores[row], block.start, span, query, units,
+                                                 so_far, weights[row]);
       }
     }
     if constexpr (WeightFormat::kScaled) {  // in two short loops, whose rows can overlap
@@ -292,7 +297,7 @@ class Attention {
   const int window_;
   const float scale_;
   const int group_, state_;
-  const Rows& qkv_;
+  const Rows &chosen_, &qkv_;
   Rows& out_;
   float* const partials_;  // [KV head][split cohort][partition][query][state_]
 };

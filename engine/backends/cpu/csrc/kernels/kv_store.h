@@ -8,10 +8,8 @@ namespace stoker {
 namespace {
 
 inline void rotate(float* head, int dim, const std::vector<float>& norm, float eps,
-                   const Rows& table, int row) {
+                   const float* rotary, int half) {
   if (!norm.empty()) rms_norm(head, dim, norm.data(), eps, head);
-  const int half = table.width / 2;
-  const float* rotary = table[row];
   for (int i = 0; i < half; i++) {
     const float a = head[i], b = head[half + i], cos = rotary[i], sin = rotary[half + i];
     head[i] = a * cos - b * sin;
@@ -26,7 +24,7 @@ inline void rotate_queries(const AttentionLayer& layer, const Step& step, const 
   for (int row = write.row; row < write.row + write.count; row++) {
     float* queries = qkv[row] + head * group * dim;
     for (int query = 0; query < group; query++)
-      rotate(queries + query * dim, dim, layer.q_norm, layer.eps, rotary, row);
+      rotate(queries + query * dim, dim, layer.q_norm, layer.eps, rotary[row], rotary.width / 2);
     if (!layer.growth_rate) continue;
     const float periods = step.positions[row] / layer.growth_period;
     const float growth = 1 + layer.growth_rate * std::log1p(periods);
@@ -48,7 +46,7 @@ inline void store_page(const AttentionLayer& layer, const PageWrite& write, int 
   for (int index = 0; index < write.count; index++) {
     const int row = write.row + index, token = write.offset + index;
     float *key = qkv[row] + (layer.heads + head) * dim, *value = key + kv.heads * dim;
-    rotate(key, dim, layer.k_norm, layer.eps, rotary, row);
+    rotate(key, dim, layer.k_norm, layer.eps, rotary[row], rotary.width / 2);
     if (!layer.v_norm.empty()) rms_norm(value, dim, layer.v_norm.data(), layer.eps, value);
 
     encode<Bf16>(key, kv.dim, encoded);

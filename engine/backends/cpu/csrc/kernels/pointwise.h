@@ -21,10 +21,18 @@ inline Floats tanh(Floats x) { return times_sigmoid(splat(2), x * (2 * kLog2E)) 
 
 inline Floats at_most(Floats x, float limit) { return -maximum(splat(-limit), -x); }
 
+inline Floats signed_sqrt(Floats x) {
+  constexpr float kFloor = 1e-6f;
+  for (int i = 0; i < kLanes; i++)
+    if (x[i]) x[i] = std::copysign(std::sqrt(std::max(std::abs(x[i]), kFloor)), x[i]);
+  return x;
+}
+
 inline Floats apply(Function function, Floats x) {
   if (function == Function::kSilu) return silu(x);
   if (function == Function::kGeluTanh) return gelu_tanh(x);
   if (function == Function::kSigmoid) return times_sigmoid(splat(1), x * kLog2E);
+  if (function == Function::kSignedSqrt) return signed_sqrt(x);
   return function == Function::kTanh ? tanh(x) : x;
 }
 

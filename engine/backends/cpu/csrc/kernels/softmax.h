@@ -19,6 +19,12 @@ struct alignas(64) Tally {
 // it is raised only for a score that passes it by this much.
 constexpr float kHeadroom = 24;
 
+// Whether any key of the block at `start` is chosen.
+inline bool has_chosen(const uint32_t* chosen, int start) {
+  return !chosen || std::any_of(chosen + start / kPageSize, chosen + (start + kBlock) / kPageSize,
+                                std::identity());
+}
+
 // Keys of a block.
 struct Span {
   int first, end;
@@ -29,7 +35,8 @@ struct Span {
 struct QueryInfo {
   float unit, offset;
   int position;
-  float cap;  // of its scores, if not 0
+  float cap;               // of its scores, if not 0
+  const uint32_t* chosen;  // if not null, it sees only these keys
 };
 
 // Of each key and value of a block, where the pool holds integers.
@@ -40,7 +47,7 @@ struct alignas(64) Units {
 // Turns a query's products with a block's keys into weights, which may take their place. Returns
 // the factor by which the earlier weights have shrunk.
 template <class Format, bool kHasUnits>
-[[gnu::always_inline]] inline float soften(const float* products, Span visible,
+[[gnu::always_inline]] inline float soften(const float* products, int start, Span visible,
                                            const QueryInfo& query, const Units& units, Tally& tally,
                                            typename Format::Value* weights) {
   constexpr int kVectors = kBlock / kLanes;
@@ -62,6 +69,15 @@ template <class Format, bool kHasUnits>
     for (int v = 0; v < kVectors; v++) {
       const Ints keys = lane_numbers() + v * kLanes;
       scores[v] = (keys >= visible.first) & (keys < visible.end) ? scores[v] : splat(-kInfinity);
+    }
+  }
+  if (query.chosen) [[unlikely]] {
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; v++) {
+      const int key = start + v * kLanes;
+      const Words bits =
+          repeat(query.chosen + key / kPageSize) >> Words(lane_numbers() + key % kPageSize);
+      scores[v] = (bits & 1) != 0 ? scores[v] : splat(-kInfinity);
     }
   }
   Floats even = scores[0], odd = scores[1], sums = tally.sums;
