@@ -13,6 +13,7 @@ from .stops import MIN_GAIN, Stops
 from .tree import Node, Part, Snapshot
 
 NUM_LATEST_KEPT = 2  # of a conversation's snapshots
+MOST_OWN_HITS = 2  # that one conversation gives a snapshot: by a tool's result and by the next turn
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -335,13 +336,13 @@ class ResumableLease(Lease):
         return rank_of(num_saved / self.pool.page_size, self.pool.shape.snapshot_size(position))
 
     def _rank_path(self) -> None:
-        """The latest are worth the whole conversation, and others the tokens since the one before.
+        """Those that the next turn is likely to want are worth the whole conversation.
 
-        Of equals, the deeper is evicted first.
+        Others are worth the tokens since the one before. Of equals, the deeper is evicted first.
         """
         resumed_at, kept = self._used[0].position if self._used else 0, []
         for depth, snapshot in enumerate(list(self._on_path(self.position))):
-            is_common = snapshot.is_branch or snapshot.num_hits > 1
+            is_common = snapshot.is_branch or snapshot.num_hits > MOST_OWN_HITS
             is_current = snapshot.position >= resumed_at or snapshot.position in self.stops.named
             if is_common or is_current or depth < NUM_LATEST_KEPT:
                 kept.append(snapshot)
@@ -350,6 +351,9 @@ class ResumableLease(Lease):
         starts = [each.position for each in kept[1:]] + [self.system.position if self.system else 0]
         for depth, (snapshot, start) in enumerate(zip(kept, starts, strict=False)):
             position = snapshot.position
-            rank = self._rank(position if depth < NUM_LATEST_KEPT else position - start, position)
+            is_likely = depth < NUM_LATEST_KEPT or (
+                snapshot.num_hits and position in self.stops.named
+            )
+            rank = self._rank(position if is_likely else position - start, position)
             snapshot.rank = max(rank - (snapshot.is_guess and not snapshot.num_hits), LEAST)
             self.keeper.touch(snapshot, self.owner)

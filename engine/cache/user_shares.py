@@ -134,8 +134,8 @@ class UserShares:
 
     def crowds_out(self, user: str, num_wanted: int, num_evicted: int, num_pages: int) -> bool:
         """Whether evictions would hit users within their share, while `user` is over it."""
-        account, common = self._accounts.get(user), self._accounts.get(COMMON)
-        num_evicted -= self._num_spare_pages + (common.num_cached if common else 0)
+        account = self._accounts.get(user)
+        num_evicted -= self._num_spare_pages
         if account is None or num_evicted <= account.num_cached:
             return False
         share = self._fair_share(num_pages)
@@ -144,7 +144,7 @@ class UserShares:
         self._rank_changed()
         num_evicted -= account.num_cached
         for num_held, other in reversed(self._ranking):
-            if other in (user, COMMON):
+            if other == user:
                 continue
             if num_held <= share:
                 return not self._is_idle(next(iter(self._by_activity)))

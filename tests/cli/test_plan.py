@@ -103,7 +103,6 @@ def test_each_remedy_for_a_short_context_gives_the_whole(planned):
 
 def test_states_take_a_quarter_of_the_room_at_most_and_the_plan_says_so(planned):
     text = planned(QWEN3_5_35B_A3B, "--card h100")
-    print(text)
     states, pool = map(float, re.search(r"([\d.]+) GB states \+ ([\d.]+) GB KV", text).groups())
     assert 0.2 < states / (states + pool) < 0.26
     assert number(text, "running") == pytest.approx(states * 1e9 / 66e6, abs=1)
