@@ -38,7 +38,7 @@ from .checkpoints.checkpoint import Checkpoint
 from .checkpoints.tying import vocabulary_names
 from .checkpoints.unread import refuse_unread
 from .formats.matrix import Matrix, Weight
-from .formats.mxfp4 import BLOCK_SIZE, CODE_BYTES, CODES, SCALES, Mxfp4Experts
+from .formats.mxfp4 import BLOCK_SIZE, CODE_BYTES, CODES, SCALES, repack
 from .layers import (
     AttentionShard,
     ConvolutionShard,
@@ -49,6 +49,7 @@ from .layers import (
     Layers,
     NgramShard,
 )
+from .on_demand import OnDemand
 from .rank_setup import ReportProgress
 from .row_table import RowTable
 from .shard import WHOLE, Shard
@@ -322,10 +323,11 @@ class ShardBuilder(Generic[X]):
         """Those `rows` and `columns` of each matrix of `interleaved_experts`."""
         count, height, depth = shape
         if not self.has(name + CODES):
-            return list(self._tensor(name, count, depth, height).swapaxes(1, 2)[:, rows, columns])
+            stack = self._tensor(name, count, depth, height)
+            return OnDemand(range(count), lambda n: stack[n, columns, rows].T.copy())
         scales = self._tensor(name + SCALES, count, height, -(-depth // BLOCK_SIZE))
         codes = self._tensor(name + CODES, *scales.shape, CODE_BYTES)
-        return Mxfp4Experts(codes[:, rows], scales[:, rows], columns)
+        return OnDemand(range(count), lambda n: repack(codes[n, rows], scales[n, rows])[:, columns])
 
     def _gains(self, name: str, width: int, spec: NormSpec) -> Weight:
         stored = self._tensor(f"{name}.weight", width)

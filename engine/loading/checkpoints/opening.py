@@ -5,6 +5,7 @@ from pathlib import Path
 from ....ipc.settings import EngineSettings
 from ...models.common.config import ModelConfig
 from ...models.registry import config_from, read_config
+from ..footprint import declared_formats
 from .checkpoint import Checkpoint
 from .random_weights import RandomWeights
 from .safetensors import Safetensors
@@ -28,7 +29,7 @@ def served_config(settings: EngineSettings) -> ModelConfig:
 def open_checkpoint(settings: EngineSettings) -> Checkpoint:
     path = Path(settings.model_path)
     if settings.dummy_weight:
-        return RandomWeights()
+        return RandomWeights(declared_formats(config_at(path)))
     if not path.is_file():
         return Safetensors(path)
     from .gguf.checkpoint import GgufCheckpoint

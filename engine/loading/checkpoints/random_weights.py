@@ -1,13 +1,15 @@
 """The weights of --dummy-weight, which need no file."""
 
 import zlib
+from collections.abc import Callable, Mapping
 from math import prod
 
 import numpy as np
 from ml_dtypes import bfloat16
 
+from ..formats import mxfp4
 from ..formats.matrix import Matrix, Weight
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, WeightCount
 
 
 class RandomWeights(Checkpoint):
@@ -16,8 +18,12 @@ class RandomWeights(Checkpoint):
     ROW_SHIFT = 8
     PIECE_ROWS = 2**19
 
+    def __init__(self, quantized: Mapping[str, WeightCount] | None = None) -> None:
+        self.quantized = quantized or {}
+
     def __contains__(self, name: str) -> bool:
-        return False  # none is stored: each is made when it is asked for
+        """None is stored, but a model asks so whether its experts are packed."""
+        return mxfp4.KIND in self.quantized and name.endswith(mxfp4.CODES)
 
     def digest(self) -> str:
         return "random"
@@ -27,11 +33,21 @@ class RandomWeights(Checkpoint):
         return {f"{module}.{start}": piece for start in range(0, num_rows, len(piece))}
 
     def tensor(self, name: str, *shape: int) -> Weight:
-        # These scales keep activations near 1 through any depth, as a trained model's are.
-        mean, deviation = (1.0, 0.1) if "norm" in name else (0.0, shape[-1] ** -0.5)
-        # Rows are overlapping windows on one random run: billions of draws would take minutes.
-        rows = prod(shape[:-1])
         generator = np.random.default_rng(zlib.crc32(name.encode()))
-        run = generator.normal(mean, deviation, (rows - 1) * self.ROW_SHIFT + shape[-1])
-        windows = np.lib.stride_tricks.sliding_window_view(run.astype(bfloat16), shape[-1])
+        # These scales keep activations near 1 through any depth, as a trained model's are.
+        if name.endswith(mxfp4.SCALES):
+            scale = mxfp4.scale_for((shape[-1] * mxfp4.BLOCK_SIZE) ** -0.5)
+            return np.broadcast_to(scale, shape)
+        if name.endswith(mxfp4.CODES):
+            width = shape[-2] * shape[-1]
+            return self._rows(shape, width, lambda size: generator.integers(0, 256, size, np.uint8))
+        mean, deviation = (1.0, 0.1) if "norm" in name else (0.0, shape[-1] ** -0.5)
+        return self._rows(
+            shape, shape[-1], lambda size: generator.normal(mean, deviation, size).astype(bfloat16)
+        )
+
+    def _rows(self, shape: tuple[int, ...], width: int, draw: Callable[[int], Weight]) -> Weight:
+        """They are overlapping windows on one random run: billions of draws would take minutes."""
+        run = draw((prod(shape) // width - 1) * self.ROW_SHIFT + width)
+        windows = np.lib.stride_tricks.sliding_window_view(run, width)
         return windows[:: self.ROW_SHIFT].reshape(shape)

@@ -37,13 +37,15 @@ MODELS = {
 }
 OTHER_SHAPES = {
     "gpt_oss odd": {"head_dim": 40, "num_attention_heads": 5, "num_key_value_heads": 1}
-    | {"num_hidden_layers": 3, "num_local_experts": 35, "num_experts_per_tok": 3}
+    | {"num_hidden_layers": 3, "num_local_experts": 3, "num_experts_per_tok": 3}
     | {"intermediate_size": 72, "sliding_window": 5},
+    "gpt_oss of 128": {"num_hidden_layers": 1, "num_local_experts": 128, "num_key_value_heads": 2},
     "ministral3 odd": {"head_dim": 48, "num_key_value_heads": 2, "sliding_window": 75},
     "glm4_moe odd": {"head_dim": 42, "num_attention_heads": 12, "num_key_value_heads": 1}
     | {"n_routed_experts": 20, "num_experts_per_tok": 8, "n_group": 4, "topk_group": 4}
-    | {"n_shared_experts": 2, "first_k_dense_replace": 0, "norm_topk_prob": False}
+    | {"n_shared_experts": 2, "norm_topk_prob": False}
     | {"use_qk_norm": False, "attention_bias": False, "routed_scaling_factor": 0.4},
+    "glm4_moe never dense": {"first_k_dense_replace": 0, "num_experts_per_tok": 6},
     "phi3 odd": {"head_dim": 80, "num_key_value_heads": 2, "partial_rotary_factor": 0.4},
     "smollm3 odd": {"head_dim": 20, "use_sliding_window": True, "sliding_window": 75},
     "mixtral odd": {"num_local_experts": 3, "num_experts_per_tok": 1, "sliding_window": 75},

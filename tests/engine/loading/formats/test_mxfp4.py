@@ -12,7 +12,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from stoker.engine.backends.load import plan_memory
 from stoker.engine.loading.checkpoints.safetensors import Safetensors
-from stoker.engine.loading.formats.mxfp4 import Mxfp4Experts
+from stoker.engine.loading.formats.mxfp4 import repack
 from stoker.hub.files import WEIGHT_INDEX, files_at
 from stoker.ipc.errors import StartupError
 from stoker.ipc.settings import EngineSettings, Placement
@@ -39,10 +39,10 @@ def planned_bytes(folder, **settings):
 
 def test_repacked_experts_hold_exactly_the_values_that_transformers_reads():
     rng = np.random.default_rng(0)
-    codes = rng.integers(0, 256, (3, 10, 5, 16), np.uint8)
-    scales = rng.integers(2, 250, (3, 10, 5), np.uint8)
+    codes = rng.integers(0, 256, (3, 300, 5, 16), np.uint8)
+    scales = rng.integers(2, 250, (3, 300, 5), np.uint8)
     expected = convert_moe_packed_tensors(torch.tensor(codes), torch.tensor(scales)).mT.float()
-    experts = Mxfp4Experts(codes[:, 1::2], scales[:, 1::2], slice(32, 128))
+    experts = [repack(codes[n, 1::2], scales[n, 1::2])[:, 32:128] for n in range(3)]
     assert {each.kind for each in experts} == {"MXFP4"}
     assert np.array_equal([each.dequantize() for each in experts], expected[:, 1::2, 32:128])
 
@@ -72,6 +72,12 @@ def test_the_plan_counts_packed_experts_without_reading_them(twins, tmp_path):
     assert planned_bytes(tmp_path, backend="reference") == planned_bytes(dense, backend="reference")
     with pytest.raises(StartupError, match="is in MXFP4 already"):
         planned_bytes(tmp_path, quantization="int8")
+
+
+def test_dummy_weights_are_packed_where_the_real_ones_are(twins):
+    dummy, real = load(twins[1], dummy_weight=True), load(twins[1])
+    assert dummy.info.memory.weight_bytes == real.info.memory.weight_bytes
+    assert 0.1 < np.std(score(dummy, TOKENS)) < 3
 
 
 def test_the_copies_in_other_formats_are_not_among_the_models_files(twins, tmp_path):
