@@ -39,6 +39,7 @@ from .checkpoints.tying import vocabulary_names
 from .checkpoints.unread import refuse_unread
 from .formats.matrix import Matrix, Weight
 from .formats.mxfp4 import BLOCK_SIZE, CODE_BYTES, CODES, SCALES, repack
+from .formats.on_demand import OnDemand
 from .layers import (
     AttentionShard,
     ConvolutionShard,
@@ -49,7 +50,6 @@ from .layers import (
     Layers,
     NgramShard,
 )
-from .on_demand import OnDemand
 from .rank_setup import ReportProgress
 from .row_table import RowTable
 from .shard import WHOLE, Shard

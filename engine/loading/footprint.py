@@ -3,7 +3,6 @@
 from ..models.common.config import ModelConfig
 from ..models.common.specs import ExpertsSpec, KvHeads, NgramSpec, QueryHeads, Table, Unsplit
 from .checkpoints.checkpoint import WeightCount
-from .formats import mxfp4
 from .shard import WHOLE, Shard
 
 
@@ -21,15 +20,6 @@ def num_table_weights(config: ModelConfig, shard: Shard) -> int:
     """In a shard's n-gram embeddings, which are no part of `num_weights` and stay on the host."""
     tables = [spec for spec in config.histories if isinstance(spec, NgramSpec)]
     return sum(len(shard.vocabulary(spec.hash.num_rows)) * spec.head_dim for spec in tables)
-
-
-def declared_formats(config: ModelConfig) -> dict[str, WeightCount]:
-    """What config.json says that the model's safetensors hold quantised."""
-    if not config.has_mxfp4_experts:
-        return {}
-    rows = sum(3 * mlp.count * mlp.width for mlp in config.mlps if isinstance(mlp, ExpertsSpec))
-    weights = rows * config.hidden_size
-    return {mxfp4.KIND: WeightCount(weights, mxfp4.stored_bytes(weights))}
 
 
 def num_weights(config: ModelConfig, shard: Shard) -> int:

@@ -16,8 +16,9 @@ from ..hardware import host
 from ..hardware.device import DeviceType
 from ..models.common.config import ModelConfig
 from .checkpoints.checkpoint import Checkpoint, WeightCount
+from .checkpoints.declared import declared_formats
 from .checkpoints.opening import open_checkpoint, served_config
-from .footprint import declared_formats, num_table_weights
+from .footprint import num_table_weights
 from .shard import Shard, shard_of
 
 if TYPE_CHECKING:

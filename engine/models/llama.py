@@ -27,7 +27,7 @@ GGUF_MLP = {"mlp.gate_proj": "ffn_gate", "mlp.up_proj": "ffn_up", "mlp.down_proj
 class LlamaGguf(GgufArchitecture):
     name = "llama"
     layer_names = GGUF_ATTENTION | GGUF_MLP
-    biased = ("attn_q", "attn_k", "attn_v", "attn_output")
+    biased: ClassVar[tuple[str, ...]] = ("attn_q", "attn_k", "attn_v", "attn_output")
 
     def row_order(self, tensor: str, num_rows: int) -> NDArray[np.intp] | None:
         if ".q_proj." not in tensor and ".k_proj." not in tensor:
@@ -64,7 +64,7 @@ class LlamaConfig(ModelConfig, frozen=True):
         embed, head = build.embedding_and_head(f"{root}.embed_tokens", lm_head)
         return CausalLM(embed, Llama(self, build.at(root)), head)
 
-    def build_attention(self, build: Builder[X], spec: AttentionSpec) -> "SelfAttention[X]":
+    def self_attention(self, build: Builder[X], spec: AttentionSpec) -> "SelfAttention[X]":
         return SelfAttention(build, spec)
 
     def mlp_module(self, build: Builder[X]) -> str:
@@ -89,7 +89,7 @@ class LlamaBlock(Generic[X]):
     def __init__(self, config: LlamaConfig, build: Builder[X], layer: int) -> None:
         build, norm = build.at(f"layers.{layer}"), NormSpec(config.rms_norm_eps)
         self.attention_norm = build.norm("input_layernorm", norm)
-        self.attention = config.build_attention(build.at("self_attn"), config.attention(layer))
+        self.attention = config.self_attention(build.at("self_attn"), config.attention(layer))
         self.mlp_norm = build.norm("post_attention_layernorm", norm)
         self.mlp = config.build_mlp(build.at(config.mlp_module(build)), config.mlp(layer))
 

@@ -82,7 +82,7 @@ class Phi3Config(LlamaConfig, frozen=True, kw_only=True):
         warn_of_short_context(original, self.max_position_embeddings)
         return replace(self, max_position_embeddings=original)
 
-    def build_attention(self, build: Builder[X], spec: AttentionSpec) -> SelfAttention[X]:
+    def self_attention(self, build: Builder[X], spec: AttentionSpec) -> SelfAttention[X]:
         q, kv = spec.num_heads * self.head_dim, self.num_key_value_heads * self.head_dim
         return SelfAttention(build, spec, _parts("qkv_proj", q, kv, kv))
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from ....ipc.settings import EngineSettings
 from ...models.common.config import ModelConfig
 from ...models.registry import config_from, read_config
-from ..footprint import declared_formats
 from .checkpoint import Checkpoint
+from .declared import declared_formats
 from .random_weights import RandomWeights
 from .safetensors import Safetensors
 

@@ -16,6 +16,8 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.engine import generate, load, score
 from tests.support.llama_kin import MINISTRAL_YARN, long_rope
 from tests.support.ranks import load_ranks
+from tests.support.server import Server
+from tests.support.tiny_tokenizer import write_tokenizer
 
 PROMPT = random.Random(0).choices(range(500), k=130)
 CHUNK = 50
@@ -165,3 +167,15 @@ def test_a_multimodal_mistral_runs_as_its_text_model(tmp_path, family, is_tied):
     save_file(weights, tmp_path / "model.safetensors", metadata={"format": "pt"})
     model = AutoModelForImageTextToText.from_pretrained(tmp_path, dtype=torch.float32)
     assert_matches(load(tmp_path, "reference"), model, "reference")
+
+
+@SLOW
+@pytest.mark.parametrize("name", MODELS)
+def test_a_server_with_two_ranks_scores_as_two_ranks_in_one_process(made, monkeypatch, name):
+    folder, _ = made(name)
+    flags = ["--device", "cpu", "--tp-size", 2, "--num-tokens", 1024, "--threads", 1]
+    with Server("-m", write_tokenizer(folder), *flags, "--max-seq-len-override", 512) as server:
+        server.wait_ready()
+        (choice,) = server.complete(PROMPT, max_tokens=0, logprobs=0, echo=True)["choices"]
+    expected = score(load_ranks(monkeypatch, folder, "cpu", 2, **SETTINGS), PROMPT)
+    assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(expected, abs=1e-5)

@@ -5,8 +5,9 @@ import json
 import pytest
 from transformers import AutoConfig
 
+from stoker.engine.loading.checkpoints.declared import declared_formats
 from stoker.engine.loading.fingerprint import make_kv_identity
-from stoker.engine.loading.footprint import declared_formats, num_weights, weight_bytes
+from stoker.engine.loading.footprint import num_weights, weight_bytes
 from stoker.engine.loading.shard import WHOLE
 from stoker.engine.models.common.rope import ORIGINAL
 from stoker.engine.models.registry import config_from

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .formats.matrix import Matrix
+from .matrix import Matrix
 
 
 @dataclass(frozen=True)
