@@ -117,7 +117,8 @@ class Qwen35Config(LlamaConfig, frozen=True, kw_only=True):
         build = build.at("linear_attn")
         return gated_delta_net(build, spec, self.delta_inputs(build, spec))
 
-    def build_attention(self, build: Builder[X], spec: AttentionSpec, qkv: Op[X]) -> Op[X]:
+    def build_attend(self, build: Builder[X], spec: AttentionSpec, qkv: Op[X]) -> Op[X]:
+        """From the hidden state, which `qkv` projects, to the heads' outputs."""
         attend = build.attention(spec, "q_norm", "k_norm")
         return lambda x: attend(qkv(x))
 
@@ -172,7 +173,7 @@ def gated_attention(config: Qwen35Config, build: Builder[X], spec: AttentionSpec
     queries, gates = interleaved("q_proj", spec.num_heads, [spec.cache.head_dim] * 2)
     qkv = build.linear_to({queries: q, "k_proj": kv, "v_proj": kv}, bias=spec.qkv_bias)
     gate = build.linear_to({gates: q}, bias=spec.qkv_bias)
-    attend = config.build_attention(build, spec, qkv)
+    attend = config.build_attend(build, spec, qkv)
 
     def mix(x: X) -> X:
         return ops.multiply(attend(x), ops.activate(gate(x), "sigmoid"))

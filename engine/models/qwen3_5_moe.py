@@ -7,6 +7,7 @@ from msgspec import convert
 
 from .common.builder import Builder, Op, X
 from .common.config import Count, Fields
+from .common.gguf import GgufArchitecture
 from .common.specs import Channels, ExpertsSpec, MlpSpec, Table, Unsplit
 from .qwen3_5 import Qwen35Config
 from .qwen3_5_gguf import Qwen35MoeGguf
@@ -40,7 +41,7 @@ class Qwen35MoeConfig(Qwen35Config, frozen=True, kw_only=True):
         "norm_topk_prob": True,
     }
     understood: ClassVar[tuple[str, ...]] = ("shared_expert_intermediate_size",)
-    gguf = Qwen35MoeGguf
+    gguf: ClassVar[type[GgufArchitecture] | None] = Qwen35MoeGguf
 
     experts: ExpertsSpec
     routed: tuple[bool, ...]  # for each layer, whether experts take the place of its MLP

@@ -73,9 +73,9 @@ class Qwen4ExpConfig(Qwen35MoeConfig, frozen=True, kw_only=True):
         embed, head = build.embedding_and_head(f"{root}.embed_tokens", lm_head)
         return CausalLM(embed, Qwen4Exp(self, build.at(root)), head)
 
-    def build_attention(self, build: Builder[X], spec: AttentionSpec, qkv: Op[X]) -> Op[X]:
+    def build_attend(self, build: Builder[X], spec: AttentionSpec, qkv: Op[X]) -> Op[X]:
         if not spec.indexer:
-            return super().build_attention(build, spec, qkv)
+            return super().build_attend(build, spec, qkv)
         dim, hidden = spec.indexer.head_dim, self.hidden_size
         queries = spec.indexer.num_heads * dim
         q: Source = Part("index_qk_proj", queries + dim, slice(queries))

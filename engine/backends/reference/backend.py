@@ -127,10 +127,10 @@ class ReferenceModel(TorchLayers):
         return lambda x: gated(x @ gates.T, x @ ups.T, function)
 
     def experts(self, shard: ExpertsShard) -> Mix[Tensor]:
-        spec, biases = shard.spec, shard.biases or [[None] * shard.spec.count] * 3
+        spec, biases = shard.spec, shard.biases or (None, None, None)
         gates, ups, downs = (
-            [self.linear([matrix], bias) for matrix, bias in zip(*each, strict=True)]
-            for each in zip((shard.gates, shard.ups, shard.downs), biases, strict=True)
+            [self.linear([each], None if bias is None else bias[n]) for n, each in enumerate(stack)]
+            for stack, bias in zip((shard.gates, shard.ups, shard.downs), biases, strict=True)
         )
         choice_bias, scales = (None if v is None else self._exact(v) for v in shard.steering)
 
@@ -189,7 +189,8 @@ class ReferenceModel(TorchLayers):
         """`layer` takes one sequence's rows and its state, which it updates."""
 
         def recur(x: Tensor) -> Tensor:
-            batch, outputs = self._batch, []
+            batch = self._batch
+            outputs: list[Tensor] = []
             for n, rows in enumerate(x.split(batch.counts.tolist())):
                 slot = int(batch.slots[n])
                 state = self.pool.state(slot, index)

@@ -31,7 +31,7 @@ class ReferencePool:
         """[keys or values, pages * page_size, kv_heads, head_dim]."""
         layer, start = self._layout.layers[index], self.places[index].offset
         own = self._pages.flatten(0, 1)[:, start : start + layer.num_values]
-        return own.unflatten(1, layer.token_shape).transpose(0, 1)
+        return torch.unflatten(own, 1, layer.token_shape).transpose(0, 1)
 
     def state(self, slot: Slot, index: int) -> Tensor:
         return self._states[slot, self._state_starts[index] : self._state_starts[index + 1]]
@@ -78,7 +78,7 @@ class ReferencePool:
 
     def _tokens(self, exchange: Exchange, data: bytes) -> Tensor:
         own = torch.tensor(exchange.own_heads(data), device=self._pages.device)
-        return own.view(self._pages.dtype).unflatten(0, (-1, self._pages.shape[1]))
+        return torch.unflatten(own.view(self._pages.dtype), 0, (-1, self._pages.shape[1]))
 
 
 def _bytes(exchange: Exchange, own: Tensor) -> bytes:
