@@ -17,12 +17,14 @@ from ..ipc.storage import FileThreads
 from .cache.lease import ComputedPrefix
 from .cache.loader import Loader
 from .cache.owner import Owner
+from .cache.pieces import PieceSizes
 from .cache.pins.calls import CallHandler
 from .cache.pins.maintenance import PinMaintenance
 from .cache.pins.placer import PinPlacer
 from .cache.pins.registry import PinRegistry
 from .cache.prefix_cache import DUMMY_TOKEN, PrefixCache
 from .cache.saver import Saver
+from .cache.spec import KvLayout
 from .cache.tier import BlockMatch
 from .cache.tiers.disk.identity import KvIdentity
 from .cache.tiers.disk.tier import DiskOptions, DiskTier
@@ -71,20 +73,20 @@ class Engine:
         self.context = context = context or EngineContext()
         info, identity = runner.info, context.identity
         self._info = info
-        token_bytes = identity.token_bytes if identity else 1
+        sizes = identity.sizes if identity else PieceSizes.of(KvLayout(()), 0)
         self.tasks = tasks = TaskLoop(context.wake)
 
-        saver = Saver(info.page_size, token_bytes, tasks)
+        saver = Saver(info.page_size, sizes, tasks)
+        transfer = KvTransfer(identity, saver, context.transfers) if identity else None
         self.disk = disk = DiskTier(context.disk, tasks, saver) if context.disk else None
-        self._loader = loader = Loader(token_bytes, tasks, saver, disk)
+        self._loader = loader = Loader(sizes, tasks, saver, [s for s in (disk, transfer) if s])
         self.cache = cache = PrefixCache(info, saver, disk, context.clock)
 
         self.pins = pins = PinRegistry(cache)
         placer = PinPlacer(cache, pins, disk, self._compute)
         self._maintenance = PinMaintenance(placer, pins, disk, tasks)
-        transfer = KvTransfer(identity, saver, context.transfers) if identity else None
         self._calls = CallHandler(
-            info, token_bytes, cache, pins, placer, transfer, context.clock, context.has_lost_disk
+            info, sizes, cache, pins, placer, transfer, context.clock, context.has_lost_disk
         )
 
         self.admission = admission = AdmissionController(cache, loader, pins, info.num_slots)

@@ -24,6 +24,8 @@ from msgspec import Struct
 
 CallId = int
 
+MAX_SNAPSHOTS_IN_A_FILE = 4
+
 # memory: held in the pool. disk: read back when a request needs it. none: it gave way, or the
 # file was lost; it is computed again by itself or by the next request.
 PinLocation = Literal["memory", "disk", "none"]
@@ -160,7 +162,7 @@ class SaveCache(Struct, tag=True):
 class PinInfo(Struct, kw_only=True):
     name: str
     num_tokens: int
-    num_bytes: int  # of its KV, counting what it shares with other pins
+    num_bytes: int  # of its KV and snapshots, counting what it shares with other pins
     tier: PinLocation
     on_disk: bool  # whether its KV outlives the process; False after a failed write
     hits: int  # sequences since the server started whose prompts began with all of it

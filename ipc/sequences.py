@@ -171,6 +171,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     narrow_kv_dtype: str | None = None  # as the pool holds it, under --kv-cache-dtype
     device_bytes: int = 0  # GPU memory that all of the replica's ranks hold once loaded
     kv_values: int = 0  # numbers in one token's KV, over all ranks
+    state_values: int = 0  # and in the recurrent state
     num_window_tables: int = 0  # page tables beside table 0; see `engine/cache/spec.py`
     window: int = 0  # the widest of their layers' windows
     snapshot_pages: int = 0  # that hold a copy of the recurrent state; 0 if the model has none

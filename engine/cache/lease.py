@@ -123,6 +123,17 @@ class Lease:
         alone = {node for node in self.holdings if node.num_pins == 1}
         return sum(node.size for node in alone.difference(besides.found if besides else ()))
 
+    def hold_earlier(self, count: int, after: int = 0) -> None:
+        """Add to `snapshots` the deepest others on its path, beyond the position `after`."""
+
+    @property
+    def num_unpinned_earlier(self) -> int:
+        """The pages that those would add to a pin."""
+        return 0
+
+    def release_earlier(self) -> None:
+        """Undoes `hold_earlier`."""
+
     def catch_up(self) -> None:
         """Skip what others have filled in."""
         size = self.pool.page_size

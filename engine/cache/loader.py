@@ -1,97 +1,227 @@
-"""Copies KV from a tier or a file into the pool, a bounded amount in each step."""
+"""Copies KV and snapshots from a tier or a file into the pool, a bounded amount in each step."""
 
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future
-from itertools import islice, takewhile
+from dataclasses import dataclass, field
+from itertools import islice, takewhile, zip_longest
 
 from ..step import StepPlan
 from ..tasks import TaskLoop
 from .lease import Lease
+from .pieces import Kind, Piece, PieceSizes
+from .resumable import ResumableLease
 from .saver import STEP_BYTES, Saver
-from .tier import BLOCK_TOKENS, BlockMatch, KvBlock, KvTier
+from .snapshots import Snapshot
+from .tier import BlockMatch, KvBlock, KvSource, Wanted
 
-READ_AHEAD_BYTES = 96 << 20
+READ_AHEAD_BYTES = 96 << 20  # or two pieces, if they are larger
 MAX_READS = 16
-MIN_TOKENS_WORTH_A_READ = 16
+
+
+@dataclass(slots=True, eq=False)
+class Load:
+    """What one lease has yet to read rather than compute."""
+
+    wanted: Wanted
+    matches: deque[BlockMatch]
+    snapshot: Snapshot | None = None  # which the first of them are filling
+    num_filled: int = 0  # tokens up to which it is filled
+
+    def __bool__(self) -> bool:
+        return bool(self.matches)
+
+    def unread(self) -> Iterator[BlockMatch]:
+        position = self.snapshot.position if self.snapshot else None
+        return (m for m in self.matches if m.snapshot != position or m.end > self.num_filled)
+
+
+@dataclass(slots=True)
+class _Cargo:
+    """What one step loads."""
+
+    plan: StepPlan
+    kv: list[bytes | memoryview] = field(default_factory=list)
+    windows: list[bytes | memoryview] = field(default_factory=list)
+    num_bytes: int = 0
+
+    def room(self, page_bytes: int) -> int:
+        """In pages, of which the first always fits."""
+        return max((STEP_BYTES - self.num_bytes) // page_bytes, int(not self.num_bytes))
 
 
 class Loader:
     def __init__(
-        self, token_bytes: int, tasks: TaskLoop, saver: Saver, tier: KvTier | None
+        self, sizes: PieceSizes, tasks: TaskLoop, saver: Saver, sources: list[KvSource]
     ) -> None:
-        self._token_bytes = token_bytes
+        self._sizes = sizes
         self._tasks = tasks
         self._saver = saver
-        self._tier = tier
-        self._max_reads = min(max(READ_AHEAD_BYTES // (BLOCK_TOKENS * token_bytes), 2), MAX_READS)
-        self._reads: dict[KvBlock, Future[bytes]] = {}  # one serves all who wait for its block
+        self._sources = sources
+        self._reads: dict[tuple[KvBlock, Kind], Future[bytes]] = {}  # one serves all who wait
         self.num_restored_tokens = 0
 
-    def find(self, lease: Lease, imported: list[BlockMatch]) -> list[BlockMatch]:
+    def find(self, lease: Lease, imported: list[BlockMatch]) -> Load:
         """What a sequence that was just admitted should read rather than compute."""
-        if imported or self._tier is None:
-            return imported
-        position = lease.num_in_pool()
-        if lease.num_reusable - position < MIN_TOKENS_WORTH_A_READ:
-            return []
-        tokens = lease.tokens[: lease.num_reusable]
-        matches = self._tier.find(lease.namespace, lease.owner.tenant, tokens, position)
-        gain = sum(match.end - max(match.block.start, position) for match in matches)
-        return matches if gain >= MIN_TOKENS_WORTH_A_READ else []
+        tenant, end = lease.owner.tenant, lease.num_reusable
+        is_held = isinstance(lease, ResumableLease) and lease.is_for_pin
+        wanted = Wanted(lease.namespace, tenant, lease.tokens, 0, 0, end, is_held)
+        return Load(wanted, deque(imported) or self._look_up(lease, wanted))
 
-    def plan(self, plan: StepPlan, loads: list[tuple[Lease, deque[BlockMatch]]]) -> set[Lease]:
+    def plan(self, plan: StepPlan, loads: list[tuple[Lease, Load]]) -> set[Lease]:
         """Load what has been read, and read on. Returns the leases that must wait for more."""
         if not loads and not self._reads:
             return set()
-        parts: list[bytes | memoryview] = []
-        for lease, matches in loads:
-            while (match := _next_match(lease, matches)) and self._load(plan, lease, match, parts):
-                pass
-        plan.loaded = b"".join(parts)
-        waiting = {lease: matches for lease, matches in loads if _next_match(lease, matches)}
-        self._read_ahead(list(waiting.values()))
-        return set(waiting)
+        cargo, fillers = _Cargo(plan), set()
+        readers = []
+        # Of those who want one snapshot, one fills it: whoever has begun.
+        for lease, load in sorted(loads, key=lambda each: each[1].snapshot is None):
+            while match := self._next_match(lease, load):
+                claim = load.matches[0].block, match.snapshot
+                if match.snapshot and claim in fillers:
+                    break
+                if not self._load(cargo, lease, load, match):
+                    fillers.add(claim)
+                    readers.append(load)
+                    break
+        plan.loaded, plan.loaded_windows = b"".join(cargo.kv), b"".join(cargo.windows)
+        waiting = {lease for lease, load in loads if self._next_match(lease, load)}
+        self._read_ahead(readers)
+        return waiting
 
-    def _load(
-        self, plan: StepPlan, lease: Lease, match: BlockMatch, parts: list[bytes | memoryview]
-    ) -> bool:
-        size, token_bytes = lease.pool.page_size, self._token_bytes
-        read, start = self._reads.get(match.block), lease.num_computed // size * size
-        room = max(STEP_BYTES // (size * token_bytes), 1) - len(plan.page_loads)
+    def _look_up(self, lease: Lease, wanted: Wanted) -> deque[BlockMatch]:
+        if not self._sources:
+            return deque()
+        kv_start = lease.num_in_pool()
+        start = lease.num_resumable() if isinstance(lease, ResumableLease) else kv_start
+        wanted = wanted._replace(start=start, kv_start=kv_start)
+        found = filter(None, (source.find(wanted) for source in self._sources))
+        return deque(max(found, key=lambda matches: matches[-1].end, default=()))
+
+    def _next_match(self, lease: Lease, load: Load) -> BlockMatch | None:
+        """The match that holds what the lease needs next. Without one, it computes."""
+        lease.catch_up()
+        matches = load.matches
+        while matches:
+            match = next(load.unread())
+            if match.snapshot:
+                assert isinstance(lease, ResumableLease)
+                is_done = lease.num_resumable() >= match.snapshot
+                is_due = lease.num_in_pool() >= match.snapshot
+            else:
+                is_done = min(match.end, lease.num_reusable) <= lease.num_computed
+                is_due = match.piece.start <= lease.num_computed
+            if not is_done and match.block.state != "gone":
+                return match if is_due else None
+            if is_done or not self._sizes.has_snapshots:
+                _drop_first(load)
+            else:  # another snapshot may be within reach without it
+                load.matches = matches = self._look_up(lease, load.wanted)
+                load.snapshot = None
+        return None
+
+    def _load(self, cargo: _Cargo, lease: Lease, load: Load, match: BlockMatch) -> bool:
+        """False if it must wait for a later step."""
+        read = self._reads.get((match.block, match.piece.kind))
         # Loads overwrite evicted pages, so they keep to the pace at which those are written.
-        if not (read and read.done() and room) or self._saver.congested:
+        if not (read and read.done()) or self._saver.congested:
             return False
-        if lease.pages(start, start + 1)[0] in plan.page_loads:  # for another sequence
+        if not match.snapshot:
+            return self._load_kv(cargo, lease, match, read.result())
+        assert isinstance(lease, ResumableLease)
+        snapshot = lease.open_snapshot(match.snapshot)
+        if snapshot is None:
+            _drop_first(load)
+        elif snapshot is not load.snapshot:
+            load.snapshot, load.num_filled = snapshot, 0
+        else:
+            fill = self._load_window if self._sizes.window else self._load_state
+            if not (end := fill(cargo, snapshot, load.num_filled, match, read.result())):
+                return False
+            load.num_filled = end
+            if end == snapshot.position:
+                if not match.is_imported:
+                    self.num_restored_tokens += end - lease.num_resumable()
+                lease.add_snapshot(snapshot)
+                _drop_first(load)
+        return True
+
+    def _load_kv(self, cargo: _Cargo, lease: Lease, match: BlockMatch, data: bytes) -> bool:
+        size = lease.pool.page_size
+        start = lease.num_computed // size * size
+        if lease.pages(start, start + 1)[0] in cargo.plan.page_loads:  # for another sequence
             return False
-        end = min(match.end, start + room * size, lease.num_reusable)
-        begin, stop = ((at - match.block.start) * token_bytes for at in (start, end))
-        parts += memoryview(read.result())[begin:stop], bytes(-end % size * token_bytes)
-        plan.page_loads += lease.pages(start, end)
-        if not match.is_imported:
+        rest = Piece(match.piece.kind, start, min(match.end, lease.num_reusable))
+        if not (end := self._take_rows(cargo, cargo.kv, match, data, rest, size)):
+            return False
+        cargo.plan.page_loads += lease.pages(start, end)
+        if not (match.is_imported or self._sizes.has_snapshots):
             self.num_restored_tokens += end - lease.num_computed
         lease.fill(end, None)
         return True
 
-    def _read_ahead(self, queues: list[deque[BlockMatch]]) -> None:
+    def _load_window(
+        self, cargo: _Cargo, snapshot: Snapshot, num_filled: int, match: BlockMatch, data: bytes
+    ) -> int:
+        """This and `_load_state` return how far the snapshot is filled now, or 0 for no room."""
+        first, size = self._sizes.window_start(snapshot.position), self._saver.page_size
+        rest = Piece("window", max(first, num_filled), match.end)
+        if end := self._take_rows(cargo, cargo.windows, match, data, rest, size):
+            low, high = rest.start // size - first // size, -(-end // size) - first // size
+            cargo.plan.window_loads += snapshot.window_pages[low:high]
+        return end
+
+    @staticmethod
+    def _load_state(
+        cargo: _Cargo, snapshot: Snapshot, num_filled: int, match: BlockMatch, data: bytes
+    ) -> int:
+        if cargo.plan.snapshot_loads and not cargo.room(len(data)):
+            return 0
+        cargo.plan.snapshot_loads.append((snapshot.state_pages, data))
+        cargo.num_bytes += len(data)
+        return snapshot.position
+
+    def _take_rows(
+        self,
+        cargo: _Cargo,
+        rows: list[bytes | memoryview],
+        match: BlockMatch,
+        data: bytes,
+        rest: Piece,
+        size: int,
+    ) -> int:
+        """As much of `rest` as there is room for, in pages padded with zeros. Returns its end."""
+        kind, start, end = rest
+        row_bytes = self._sizes.row_bytes[kind]
+        if not (room := cargo.room(size * row_bytes)):
+            return 0
+        end = min(end, (start // size + room) * size)
+        begin, stop = ((at - match.piece.start) * row_bytes for at in (start, end))
+        head, tail = bytes(start % size * row_bytes), bytes(-end % size * row_bytes)
+        rows += head, memoryview(data)[begin:stop], tail
+        cargo.num_bytes += len(head) + stop - begin + len(tail)
+        return end
+
+    def _read_ahead(self, loads: list[Load]) -> None:
         """Everyone's next block comes before anyone's second, so a long prefix delays no other."""
-        windows = [
-            list(takewhile(lambda match: match.block.state == "stored", islice(matches, MAX_READS)))
-            for matches in queues
+        queues = [
+            takewhile(lambda match: match.block.state == "stored", islice(load.unread(), MAX_READS))
+            for load in loads
         ]
-        reads: dict[KvBlock, Future[bytes]] = {}
-        for depth in range(MAX_READS):
-            for block, _, read, _ in (window[depth] for window in windows if depth < len(window)):
-                if block not in reads and len(reads) < self._max_reads:
-                    reads[block] = self._reads.get(block) or self._tasks.spawn(read())
+        reads: dict[tuple[KvBlock, Kind], Future[bytes]] = {}
+        num_bytes = 0
+        for match in (match for level in zip_longest(*queues) for match in level if match):
+            if (key := (match.block, match.piece.kind)) not in reads:
+                num_bytes += self._sizes.num_bytes(match.piece)
+                if len(reads) >= (2 if num_bytes > READ_AHEAD_BYTES else MAX_READS):
+                    break
+                reads[key] = self._reads.get(key) or self._tasks.spawn(match.read())
         self._reads = reads
 
 
-def _next_match(lease: Lease, matches: deque[BlockMatch]) -> BlockMatch | None:
-    """The match that holds the lease's next token. Without one, that token is computed."""
-    lease.catch_up()
-    position = lease.num_computed
-    while matches and (
-        min(matches[0].end, lease.num_reusable) <= position or matches[0].block.state == "gone"
-    ):
-        matches.popleft()
-    return matches[0] if matches and matches[0].block.start <= position else None
+def _drop_first(load: Load) -> None:
+    """A block of KV, or all the blocks of a snapshot."""
+    position = load.matches.popleft().snapshot
+    while position and load.matches and load.matches[0].snapshot == position:
+        load.matches.popleft()
+    load.snapshot = None

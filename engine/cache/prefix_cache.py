@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator
 
 from ...ipc.sequences import EngineInfo
 from ..step import Slot
-from .keys import SYSTEM, TOKEN_BYTES, Key
+from .keys import SYSTEM, TOKEN_BYTES, Key, pack
 from .lease import Lease, PrefixMatch
 from .owner import Owner
 from .pool import PagePool
 from .resumable import ResumableLease
 from .saver import Saver
 from .shape import PoolShape
-from .snapshots import Snapshots, SnapshotSpill
+from .snapshots import Snapshots
 from .spill import all_spills, spill_of, withhold
 from .state_lease import StateLease
 from .stops import Stops
@@ -50,7 +50,6 @@ class PrefixCache:
     ) -> None:
         shape, self.needs_snapshots = PoolShape.of(info), info.needs_snapshots
         self.pool = PagePool(info.num_pages, shape, self.evict, saver.note_eviction, clock)
-        self.on_snapshot_evicted: Callable[[SnapshotSpill], None] | None = None
         self.snapshots = Snapshots(self.pool)
         self._saver = saver
         self._tier = tier
@@ -156,7 +155,7 @@ class PrefixCache:
             block_tokens = self._tier.block_tokens
             if not self.needs_snapshots and (spill := spill_of(self.pool, victim, block_tokens)):
                 self._tier.store(spill)
-        self._drop(victim, self.on_snapshot_evicted)
+        self._drop(victim, self._tier.store if self._tier else None)
 
     def clear(self) -> None:
         """Free every cached page, and offer none to the tier."""
@@ -227,15 +226,19 @@ class PrefixCache:
 
     def spills(self) -> Iterator[Spill]:
         """All that is cached and was not offered to the tier yet, roughly in eviction's order."""
-        if self._tier is None or self.needs_snapshots:
+        if self._tier is None:
             return iter(())
+        if self.needs_snapshots:
+            return self.snapshots.spills()
         return all_spills(self.pool, self._tier.block_tokens)
 
-    def snapshot_spills(self) -> Iterator[SnapshotSpill]:
-        """The same for a model that needs snapshots."""
-        return self.snapshots.spills()
+    def spill_of_lease(self, lease: Lease) -> Spill:
+        """All that a `ComputedPrefix` holds, for as long as it is locked."""
+        pages, tenant = lease.pages(0, len(lease.tokens)), lease.owner.tenant
+        snapshots = [self.snapshots.source_of(snapshot) for snapshot in lease.snapshots]
+        return Spill(lease.namespace, pack(lease.tokens), pages, 0, tenant, None, snapshots)
 
-    def _drop(self, victim: Holding, offer: Callable[[SnapshotSpill], None] | None) -> None:
+    def _drop(self, victim: Holding, offer: Callable[[Spill], None] | None) -> None:
         if self.needs_snapshots:
             self.snapshots.evict(victim, offer)
         elif isinstance(victim, Node):

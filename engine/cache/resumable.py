@@ -129,6 +129,7 @@ class ResumableLease(Lease):
         self.keeper.num_recomputed_tokens += max(num_matched - first, 0)
         if source := self._source:
             source.num_hits += 1
+            source.spilled = False
             self._used.append(source)
             self.keeper.touch(source, self.owner)
             self.stops.skip_to(first)
@@ -189,11 +190,20 @@ class ResumableLease(Lease):
         self.shrink()
         self.mark_finite()
 
-    def hold_earlier(self, count: int) -> None:
-        """Add to `snapshots` the deepest others that lie on its path."""
-        others = [each for each in self._on_path(self.num_computed) if each not in self.snapshots]
-        for snapshot in others[:count]:
+    def hold_earlier(self, count: int, after: int = 0) -> None:
+        found = self._on_path(self.num_computed, after)
+        for snapshot in [each for each in found if each not in self.snapshots][:count]:
             self._hold(snapshot)
+
+    @property
+    def num_unpinned_earlier(self) -> int:
+        return sum(part.size for part in self._held_earlier() if not part.num_pins)
+
+    def release_earlier(self) -> None:
+        for part in self._held_earlier():
+            del self._held[part]
+            self.pool.unlock_part(part)
+        self.snapshots = self.snapshots[-1:]
 
     def close(self) -> None:
         """Leave a snapshot where it stopped, if there is room, and rank those on its path."""
@@ -326,6 +336,9 @@ class ResumableLease(Lease):
             if part not in self._held:
                 self._held[part] = None
                 self.pool.lock(part, self.owner)
+
+    def _held_earlier(self) -> list[Part]:
+        return [part for part in self._held if part not in self.snapshots[-1].parts]
 
     def _cancel_load(self) -> None:
         if self._incoming:

@@ -1,15 +1,18 @@
-"""Copies KV out of the pool, a bounded amount in each step."""
+"""Copies KV and snapshots out of the pool, a bounded amount in each step."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
 from itertools import chain
 
-from ..step import PageId, StepPlan
+from ..step import PageId, StepPlan, StepResult
 from ..tasks import TaskLoop, wait
+from .pieces import Piece, PieceSizes
+from .tier import Source, Spill
 
-STEP_BYTES = 16 << 20  # of KV that one step moves in each direction
+STEP_BYTES = 16 << 20  # that one step moves in each direction, unless a single piece is larger
+# These two grow by the size of a snapshot, which is of no use unless all of it is saved.
 MAX_STEP_BYTES = 64 << 20  # when the pages would otherwise be overwritten first
 MAX_BUFFERED_BYTES = 256 << 20  # out of the pool and not yet written
 
@@ -20,21 +23,25 @@ class DroppedError(Exception):
 
 @dataclass(slots=True, eq=False)
 class Save:
-    """Pages to copy out. Once a step has read them, `write` gets their KV on `thread`."""
+    """Pages to copy out. Once a step has read them, `write` gets what they hold on `thread`."""
 
-    pages: list[PageId]
-    num_tokens: int
+    sources: list[Source]
+    num_bytes: int
     thread: Executor
     write: Callable[[memoryview], None]
     done: Future[None] = field(default_factory=Future)
+
+    @property
+    def pages(self) -> set[PageId]:
+        return {page for source in self.sources for page in source.pages}
 
 
 class Saver:
     """An evicted page keeps its KV until a step writes to it, so its save can wait until then."""
 
-    def __init__(self, page_size: int, token_bytes: int, tasks: TaskLoop) -> None:
-        self._token_bytes = token_bytes
-        self._page_bytes = page_size * token_bytes
+    def __init__(self, page_size: int, sizes: PieceSizes, tasks: TaskLoop) -> None:
+        self.page_size, self._sizes = page_size, sizes
+        self._snapshot_bytes = sizes.num_bytes(*sizes.snapshots([sizes.window + 1]))
         self._tasks = tasks
         self._queue: OrderedDict[Save, None] = OrderedDict()
         self._readers: dict[PageId, list[Save]] = {}  # the queued saves of each page
@@ -45,8 +52,13 @@ class Saver:
     def congested(self) -> bool:
         return self._num_buffered_bytes >= MAX_BUFFERED_BYTES // 2
 
-    def save(self, save: Save) -> Future[None]:
+    def save(
+        self, spill: Spill, piece: Piece, thread: Executor, write: Callable[[memoryview], None]
+    ) -> Future[None]:
         """The future raises what writing does, or `DroppedError`."""
+        sources = spill.sources(piece, self.page_size)
+        num_bytes = self._sizes.num_bytes(*(self._padded(source.piece) for source in sources))
+        save = Save(sources, num_bytes, thread, write)
         self._queue[save] = None
         for page in save.pages:
             self._readers.setdefault(page, []).append(save)
@@ -60,34 +72,55 @@ class Saver:
         """Add saves to a plan that is otherwise complete."""
         if not self._queue:
             return []
-        saves = []
-        # A page that changes hands is first written by a step that loads it or puts it in a table.
-        written = chain(plan.page_loads, *(update.pages for update in plan.page_updates))
-        for page in filter(self._evicted.__contains__, written):
+        saves, num_bytes, more = [], 0, self._snapshot_bytes
+        for page in filter(self._evicted.__contains__, _written(plan)):
             for save in list(self._readers[page]):
-                num_bytes = len(plan.page_saves) * self._page_bytes
-                if num_bytes < MAX_STEP_BYTES and self._num_buffered_bytes < MAX_BUFFERED_BYTES:
+                has_room = self._num_buffered_bytes < MAX_BUFFERED_BYTES + more
+                if has_room and num_bytes < MAX_STEP_BYTES + more:
                     saves.append(self._start(save, plan))
+                    num_bytes += save.num_bytes
                 else:
                     self._dequeue(save)
                     save.done.set_exception(DroppedError())
-        while self._queue and not self.congested:
-            if len(plan.page_saves) * self._page_bytes >= STEP_BYTES:
-                break
+        while self._queue and not self.congested and num_bytes < STEP_BYTES:
             saves.append(self._start(next(iter(self._queue)), plan))
+            num_bytes += saves[-1].num_bytes
         return saves
 
-    def commit(self, saves: list[Save], saved: bytes) -> None:
-        offset = 0
+    def commit(self, saves: list[Save], result: StepResult) -> None:
+        states = iter(result.saved_snapshots)
+        unread = {
+            self._sizes.kv: memoryview(result.saved),
+            "window": memoryview(result.saved_windows),
+        }
         for save in saves:
-            kv = memoryview(saved)[offset : offset + save.num_tokens * self._token_bytes]
-            offset += len(save.pages) * self._page_bytes
-            self._tasks.spawn(self._finish(save, save.thread.submit(save.write, kv)))
+            views = []
+            for piece, _ in save.sources:
+                if piece.kind == "state":
+                    views.append(memoryview(next(states)))
+                    continue
+                padded, data = self._padded(piece), unread[piece.kind]
+                skipped = self._sizes.num_bytes(padded._replace(end=piece.start))
+                views.append(data[skipped:][: self._sizes.num_bytes(piece)])
+                unread[piece.kind] = data[self._sizes.num_bytes(padded) :]
+            self._tasks.spawn(self._finish(save, save.thread.submit(_write, save, views)))
+
+    def _padded(self, piece: Piece) -> Piece:
+        """To whole pages, as a step moves it."""
+        kind, start, end = piece
+        size = 1 if kind == "state" else self.page_size
+        return Piece(kind, start - start % size, end + -end % size)
 
     def _start(self, save: Save, plan: StepPlan) -> Save:
         self._dequeue(save)
-        plan.page_saves += save.pages
-        self._num_buffered_bytes += len(save.pages) * self._page_bytes
+        for source in save.sources:
+            if source.piece.kind == "state":
+                plan.snapshot_saves.append(source.pages)
+            elif source.piece.kind == "window":
+                plan.window_saves += source.by_tokens(self.page_size)
+            else:
+                plan.page_saves += source.pages
+        self._num_buffered_bytes += save.num_bytes
         return save
 
     def _dequeue(self, save: Save) -> None:
@@ -105,4 +138,20 @@ class Saver:
         except Exception as error:
             # Its traceback would keep the KV in memory until the next garbage collection.
             save.done.set_exception(error.with_traceback(None))
-        self._num_buffered_bytes -= len(save.pages) * self._page_bytes
+        self._num_buffered_bytes -= save.num_bytes
+
+
+def _written(plan: StepPlan) -> Iterator[PageId]:
+    """A page that changes hands is first written by a step that names it in one of these."""
+    return chain(
+        plan.page_loads,
+        *plan.window_loads,
+        *(pages for pages, _ in plan.snapshot_loads),
+        (destination for _, destination in plan.page_copies),
+        *(copy.pages for copy in plan.snapshots),
+        *(update.pages for update in plan.page_updates),
+    )
+
+
+def _write(save: Save, views: list[memoryview]) -> None:
+    save.write(views[0] if len(views) == 1 else memoryview(b"".join(views)))

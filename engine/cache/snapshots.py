@@ -1,27 +1,17 @@
 """The snapshots on the tree: where a model with a state or with windows can resume."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
-from ..step import PageId, Slot, StateCopy, StepPlan
+from ..step import Slot, StateCopy, StepPlan
 from .keys import TOKEN_BYTES, Key, pack
 from .owner import Owner
 from .part_queue import SPARE
+from .pieces import Piece
 from .pool import PagePool
+from .tier import Source, Spill
 from .tree import Holding, Node, Part, Root
 from .tree import Snapshot as Snapshot
 from .user_shares import COMMON
-
-
-class SnapshotSpill(NamedTuple):
-    """A snapshot with all the KV before it, as it is offered to a tier."""
-
-    namespace: str
-    key: Key  # the tokens up to its position
-    pages: list[PageId]  # theirs in table 0
-    snapshot: Snapshot
-    tenant: str
-    owner: str | None  # one of its users; None if several share it
 
 
 class Snapshots:
@@ -94,7 +84,7 @@ class Snapshots:
             self._pool.requeue(part)
         self._pool.hasten((parent.holder(snapshot.tail) if snapshot.tail else None) or parent)
 
-    def evict(self, victim: Holding, offer: Callable[[SnapshotSpill], None] | None) -> None:
+    def evict(self, victim: Holding, offer: Callable[[Spill], None] | None) -> None:
         """Free a cached page or part, with the snapshots that need it."""
         assert isinstance(victim, Node | Part)
         for snapshot in list(victim.dependents()):
@@ -136,12 +126,12 @@ class Snapshots:
                     if (snapshot := snapshots.get(key[:length])) and snapshot.position > start:
                         yield snapshot
 
-    def spills(self) -> Iterator[SnapshotSpill]:
+    def spills(self) -> Iterator[Spill]:
         """Of all that are cached, roughly in eviction's order."""
         for part in list(self._pool.shares.queued_parts()):
             yield from filter(None, map(self.spill_of, list(part.snapshots)))
 
-    def spill_of(self, snapshot: Snapshot) -> SnapshotSpill | None:
+    def spill_of(self, snapshot: Snapshot) -> Spill | None:
         """None if it is of no use to a tier, or has been offered already."""
         node, pool = snapshot.parent, self._pool
         if not node or snapshot.spilled or snapshot.rank == SPARE or snapshot in self._unwritten:
@@ -152,9 +142,18 @@ class Snapshots:
             node = node.parent
         if not (isinstance(node, Root) and pool.is_current(node)) or (snapshot.tail and not holder):
             return None
+        if any(each.spilled for each in path):  # withheld, and it would be written with it
+            return None
         path = pool.system[: node.base] + path[::-1]
         key = b"".join([each.key for each in path]) + snapshot.tail
         pages = [each.page for each in (*path, holder) if each]
         snapshot.spilled = True
         owner = None if snapshot.user == COMMON else snapshot.user
-        return SnapshotSpill(node.namespace, key, pages, snapshot, snapshot.parts[-1].tenant, owner)
+        tenant, start = snapshot.parts[-1].tenant, node.base * pool.page_size
+        return Spill(node.namespace, key, pages, start, tenant, owner, [self.source_of(snapshot)])
+
+    def source_of(self, snapshot: Snapshot) -> Source:
+        end, window = snapshot.position, self._pool.shape.window
+        start = max(end - window + 1, 0) if window else end - 1
+        piece = Piece("window" if window else "state", start, end)
+        return Source(piece, [page for part in snapshot.parts for page in part.pages])

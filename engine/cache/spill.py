@@ -20,12 +20,11 @@ def spill_of(pool: PagePool, node: Node, block_tokens: int) -> Spill | None:
         return None
     path = pool.system[: node.base] + path[::-1]
     start = (len(path) - 1) * pool.page_size // block_tokens * block_tokens
-    nodes = path[start // pool.page_size :]
-    for covered in nodes:
+    for covered in path[start // pool.page_size :]:
         covered.spilled = not covered.num_locks
     key = b"".join([each.key for each in path])
-    pages = [each.page for each in nodes]
-    return Spill(node.namespace, key, start, pages, path[-1].tenant, path[-1].owner)
+    pages = [each.page for each in path]
+    return Spill(node.namespace, key, pages, start, path[-1].tenant, path[-1].owner)
 
 
 def withhold(path: list[Node], rest: Key, start: int, num_left: int) -> None:

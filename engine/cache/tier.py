@@ -1,45 +1,106 @@
 """What the prefix cache needs of a tier: a slower place for the KV that leaves the pool."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
 from ..step import PageId
 from ..tasks import Job
-from .keys import Key
+from .keys import TOKEN_BYTES, Key
+from .pieces import Piece, PieceSizes
 
 BLOCK_TOKENS = 256  # unless a tier has reason for another size
 
 
 @dataclass(slots=True, eq=False)
 class KvBlock:
-    """The KV of consecutive tokens outside the pool, which is written and read as a whole."""
+    """A piece of KV or state outside the pool, which is written and read as a whole."""
 
-    start: int  # the position of its first token
     state: Literal["pending", "stored", "gone"]
 
 
 class BlockMatch(NamedTuple):
-    """A block that holds a sequence's tokens from its own start up to `end`."""
+    """A block whose `piece` is right for a sequence from its start up to `end`."""
 
     block: KvBlock
+    piece: Piece
     end: int
-    read: Callable[[], Job[bytes]]  # all of the block's KV; if that fails, the block is gone
+    read: Callable[[], Job[bytes]]  # all of the piece; if that fails, the block is gone
     is_imported: bool = False  # from a client's file, and not from a tier
+    snapshot: int = 0  # the position of the snapshot to which it belongs; 0 for table 0's KV
+
+
+class Wanted(NamedTuple):
+    """The tokens of a sequence that the pool cannot spare it."""
+
+    namespace: str
+    tenant: str
+    tokens: list[int]
+    start: int  # it can resume here
+    kv_start: int  # table 0's KV is there up to here, which may be further
+    end: int
+    # They are a pin's or an export's, which should also get the snapshot before their last token.
+    is_held: bool
+
+
+class Source(NamedTuple):
+    """The pages that hold a piece. A window has one of every table for each page of tokens."""
+
+    piece: Piece
+    pages: list[PageId]
+
+    def by_tokens(self, page_size: int) -> list[list[PageId]]:
+        """Its pages, in one list for each page of tokens."""
+        width = self._width(page_size)
+        return [self.pages[at : at + width] for at in range(0, len(self.pages), width)]
+
+    def cut(self, start: int, end: int, page_size: int) -> "Source":
+        skipped, width = self.piece.start // page_size, self._width(page_size)
+        low, high = start // page_size - skipped, -(-end // page_size) - skipped
+        return Source(Piece(self.piece.kind, start, end), self.pages[low * width : high * width])
+
+    def _width(self, page_size: int) -> int:
+        return len(self.pages) // (-(-self.piece.end // page_size) - self.piece.start // page_size)
 
 
 class Spill(NamedTuple):
-    """One block's pages in the pool, as they are offered to a tier."""
+    """Pages that are offered to a tier: one block of KV, or a snapshot with the KV before it."""
 
     namespace: str
-    key: Key  # all tokens of the prefix, up to the block's end
-    start: int
-    pages: list[PageId]
+    key: Key  # all tokens of the prefix
+    pages: list[PageId]  # theirs in table 0
+    start: int  # of the KV that is offered
     tenant: str
     owner: str | None  # one of its users; None if several share it
+    snapshots: Sequence[Source] = ()  # rising
+
+    def pieces(self, sizes: PieceSizes, block_tokens: int = 1) -> list[Piece]:
+        kv = Piece(sizes.kv, self.start - self.start % block_tokens, len(self.key) // TOKEN_BYTES)
+        return [kv, *sizes.snapshots(source.piece.end for source in self.snapshots)]
+
+    def sources(self, piece: Piece, page_size: int) -> list[Source]:
+        """Those that make up a piece, end to end."""
+        kind, position, end = piece
+        kv = Source(Piece(kind, 0, len(self.key) // TOKEN_BYTES), self.pages)
+        found = []
+        for source in self.snapshots if kind in ("window", "state") else [kv]:
+            if position < (stop := min(source.piece.end, end)) and source.piece.start <= position:
+                found.append(source.cut(position, stop, page_size))
+                position = stop
+        assert position == end
+        return found
 
 
-class KvTier(Protocol):
+class KvSource(Protocol):
+    def find(self, wanted: Wanted) -> list[BlockMatch]:
+        """What there is, in order and perhaps with gaps.
+
+        For a model that needs snapshots, each stretch of KV is followed by the snapshot at its end.
+        """
+        ...
+
+
+class KvTier(KvSource, Protocol):
     """Called between steps, and never blocks. It may lose any block, which is then recomputed."""
 
     @property
@@ -52,11 +113,5 @@ class KvTier(Protocol):
         ...
 
     def store(self, spill: Spill) -> None:
-        """The spill's last page is being evicted. To keep its KV, give the `Saver` a save now."""
-        ...
-
-    def find(
-        self, namespace: str, tenant: str, tokens: list[int], position: int
-    ) -> list[BlockMatch]:
-        """What there is of `tokens` after `position`, in order and perhaps with gaps."""
+        """Its last page or snapshot is being evicted. To keep it, give the `Saver` saves now."""
         ...

@@ -215,6 +215,7 @@ class MemoryPlan:
             narrow_kv_dtype=None if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype,
             has_experts=any(isinstance(mlp, ExpertsSpec) for mlp in config.mlps),
             kv_values=config.kv_layout.num_values,
+            state_values=config.kv_layout.state_values,
             num_window_tables=layout.num_window_tables,
             window=max(filter(None, layout.windowed.windows), default=0),
             snapshot_pages=self.snapshot_pages,

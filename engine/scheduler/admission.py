@@ -1,6 +1,5 @@
 """Decides which sequences hold slots and pages, by admitting and preempting them."""
 
-from collections import deque
 from itertools import count
 from typing import Protocol
 
@@ -310,7 +309,7 @@ class AdmissionController:
         )
         sequence.last_lease = lease
         sequence.seniority = sequence.seniority or next(self._seniorities)
-        to_load = deque(self._loader.find(lease, sequence.imported))
+        to_load = self._loader.find(lease, sequence.imported)
         self.running[sequence.id] = Running(sequence, slot, lease, to_load)
         tenancy.enter(self.running[sequence.id])
         self._victims.places.add(tenancy, 1)

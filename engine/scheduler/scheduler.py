@@ -71,7 +71,7 @@ class Scheduler:
 
     def commit(self, step: ScheduledStep, result: StepResult, output: StepOutput) -> None:
         if step.saves or _loads(step.plan):  # its time says little about computing
-            self._saver.commit(step.saves, result.saved)
+            self._saver.commit(step.saves, result)
         elif step.sampled or step.chunked:
             self._costs.observe(measure(step.plan), result.seconds)
         self._drafter.note_result(len(result.accepted), len(step.plan.drafts))

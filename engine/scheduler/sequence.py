@@ -1,12 +1,12 @@
 """The scheduler's record of one choice of a `Generate`."""
 
-from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass
 
 from ...ipc.sampling import Logprobs, Sampling
 from ...ipc.sequences import Generate, SequenceId
 from ..cache.lease import ComputedPrefix, Lease
+from ..cache.loader import Load
 from ..cache.owner import Owner
 from ..cache.tier import BlockMatch
 from ..speculation.proposer import DraftToken, MakeProposer, Proposer
@@ -87,7 +87,7 @@ class Running:
     sequence: Sequence
     slot: Slot
     lease: Lease
-    to_load: deque[BlockMatch]  # KV that it reads rather than computes
+    to_load: Load
     started: bool = False  # the runner has had its `Admission`
     decoding: bool = False  # its last chunk is planned
     producer: "Running | None" = None  # whose snapshot it waits for

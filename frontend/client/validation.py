@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from ...ipc.calls import MAX_SNAPSHOTS_IN_A_FILE
 from ...ipc.lifecycle import ModelDefaults, TextInfo
 from ...ipc.prompts import Chat, Tokenized, Tool
 from ...ipc.sampling import Sampling
@@ -36,8 +37,10 @@ class LoadedModel:
 
     @property
     def max_kv_file_bytes(self) -> int:
-        """The largest KV file: a header, then each token's id, checksum and KV in float32."""
-        return 2**20 + self.engine.context_length * (16 + 4 * self.engine.kv_values)
+        """The largest KV file: a header, states, and each token's id, checksum and float32 KV."""
+        engine = self.engine
+        state_bytes = MAX_SNAPSHOTS_IN_A_FILE * 4 * engine.state_values
+        return 2**20 + engine.context_length * (16 + 4 * engine.kv_values) + state_bytes
 
     def sampling_value(self, options: Options, name: str) -> Any:
         """The request's own value, or else the model's default."""

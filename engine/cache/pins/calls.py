@@ -11,10 +11,11 @@ from ....ipc.calls import digest
 from ....ipc.sequences import EngineInfo
 from ..keys import SYSTEM
 from ..owner import Owner
+from ..pieces import PieceSizes
 from ..prefix_cache import PrefixCache
 from ..tier import BlockMatch
+from ..tiers.disk.errors import UnusableError
 from ..tiers.disk.folder import reason_of
-from ..tiers.disk.kvfile import UnusableError
 from ..tiers.disk.records import PinRecord
 from ..tiers.disk.transfer import KvTransfer
 from .placer import CallRefusedError, PinPlacer
@@ -24,7 +25,7 @@ from .registry import PinnedPrefix, PinRegistry
 @dataclass
 class CallHandler:
     info: EngineInfo
-    token_bytes: int
+    sizes: PieceSizes
     cache: PrefixCache
     pins: PinRegistry
     placer: PinPlacer
@@ -96,7 +97,7 @@ class CallHandler:
     async def _pin(self, call: calls.Pin) -> calls.Pinned:
         now, namespace = self.clock(), self._enter(call)
         if isinstance(call.source, str):
-            tokens, imported = await self._open(Path(call.source))
+            tokens, imported = await self._open(Path(call.source), None)
         else:
             tokens, imported = call.source, []
         self._check_length(namespace, tokens, "the prompt")
@@ -114,7 +115,7 @@ class CallHandler:
 
     async def _import_kv(self, call: calls.ImportKv) -> calls.Imported:
         namespace = self._enter(call)
-        tokens, imported = await self._open(Path(call.path))
+        tokens, imported = await self._open(Path(call.path), namespace)
         self._check_length(namespace, tokens, "the file")
         lease, _ = await self.placer.compute(
             namespace, tokens, Owner(call.tenant, call.user), imported
@@ -135,9 +136,9 @@ class CallHandler:
                 f"can be deleted by then: {reason_of(error)}",
             ) from None
 
-    async def _open(self, path: Path) -> tuple[list[int], list[BlockMatch]]:
+    async def _open(self, path: Path, namespace: str | None) -> tuple[list[int], list[BlockMatch]]:
         try:
-            return await self._need_transfer().open(path)
+            return await self._need_transfer().open(path, namespace)
         except UnusableError as error:
             raise CallRefusedError("invalid", f"the KV file cannot be used: {error}") from None
         except OSError as error:
@@ -151,8 +152,12 @@ class CallHandler:
         transfer = self._need_transfer()
         self._check_length(namespace, tokens, "the prompt")
         lease, _ = await self.placer.compute(namespace, tokens, Owner(call.tenant, call.user), [])
+        if isinstance(call, calls.ExportPin):
+            lease.hold_earlier(1, after=len(tokens) - 2)
+        else:  # a conversation, whose next turn may go on from before the last reply
+            lease.hold_earlier(calls.MAX_SNAPSHOTS_IN_A_FILE - 1)
         try:
-            await transfer.export(lease, tokens, Path(call.path))
+            await transfer.export(self.cache.spill_of_lease(lease), Path(call.path))
         except (OSError, UnusableError) as error:
             raise CallRefusedError(
                 "failed", f"cannot write the KV file: {reason_of(error)}"
@@ -183,11 +188,11 @@ class CallHandler:
         pool = self.cache.pool
         # The system prompt must leave a page for requests to run in.
         room = pool.num_usable - (namespace == SYSTEM)
-        if self.cache.match(namespace, tokens, len(tokens) - 1).num_pages > room:
+        if self.cache.num_pages_to_pin(namespace, tokens) > room:
             raise CallRefusedError(
                 "no_room",
                 f"{what} has {len(tokens)} tokens, and the KV pool has room for "
-                f"{room * pool.page_size}; raise --num-tokens",
+                f"{self.info.tokens_in(room)}; raise --num-tokens",
             )
 
     def _describe(self, pin: PinnedPrefix) -> calls.PinInfo:
@@ -195,7 +200,7 @@ class CallHandler:
         return calls.PinInfo(
             name=record.name,
             num_tokens=len(record.tokens),
-            num_bytes=len(record.tokens) * self.token_bytes,
+            num_bytes=self.sizes.num_bytes(*self.sizes.of_pin(len(record.tokens))),
             tier=pin.tier,
             on_disk=pin.on_disk,
             hits=pin.hits,

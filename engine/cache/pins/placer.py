@@ -78,7 +78,7 @@ class PinPlacer:
         lease, _ = await self.compute(SYSTEM, tokens, Owner(), [])
         if disk := self._disk:
             disk.unpin(self._system_blocks)
-            self._system_blocks = await disk.pin(lease, tokens)
+            self._system_blocks = await disk.pin(self._cache.spill_of_lease(lease), tokens)
             if not self._system_blocks:
                 log.warning("WARNING: the system prompt could not be stored in the cache folder")
         self._cache.set_system_prompt(lease)
@@ -104,6 +104,14 @@ class PinPlacer:
                 self._cache.insert(lease, with_partial_page=True)
                 return lease, num_cached
 
+    async def compute_pin(
+        self, record: PinRecord, owner: Owner, imported: list[BlockMatch]
+    ) -> tuple[Lease, int]:
+        """The same, with any snapshot before its last token, for a prompt that equals it."""
+        lease, num_cached = await self.compute(record.namespace, record.tokens, owner, imported)
+        lease.hold_earlier(1, after=len(record.tokens) - 2)
+        return lease, num_cached
+
     async def pin(self, pin: PinnedPrefix, owner: Owner, imported: list[BlockMatch]) -> int:
         """Returns how many of its tokens were cached."""
         record, pins, disk = pin.record, self._pins, self._disk
@@ -111,7 +119,7 @@ class PinPlacer:
         self._check_number(pin)
         if not (pins.may_fit(pin) or self.may_store(pin)):
             raise self._no_room(pin)
-        lease, num_cached = await self.compute(record.namespace, record.tokens, owner, imported)
+        lease, num_cached = await self.compute_pin(record, owner, imported)
         pin.blocks = await self._store(pin, lease)
         pin.tenant = pins.tenant_of(record)  # the keys may have been reloaded
         try:
@@ -194,7 +202,7 @@ class PinPlacer:
     async def refill(self, pin: PinnedPrefix) -> None:
         """Put its KV into the pool and onto the disk, where either lacks it and has room."""
         pins, disk, record = self._pins, self._disk, pin.record
-        lease, _ = await self.compute(record.namespace, record.tokens, Owner(pin.tenant or ""), [])
+        lease, _ = await self.compute_pin(record, Owner(pin.tenant or ""), [])
         if disk and pins.is_listed(pin) and not pin.stored:
             blocks = await self._store(pin, lease)
             disk.unpin(pins.set_blocks(pin, blocks) if pins.is_listed(pin) else blocks)
@@ -223,7 +231,7 @@ class PinPlacer:
                     break
                 self._give_way(disk, room.newest(lender))
             had_room = disk.has_room_to_pin(namespace, tokens)
-            blocks = await disk.pin(lease, tokens)
+            blocks = await disk.pin(self._cache.spill_of_lease(lease), tokens)
             # Otherwise another pin has taken the room meanwhile.
             if blocks or not had_room or disk.has_room_to_pin(namespace, tokens):
                 return blocks

@@ -169,17 +169,18 @@ class PinRegistry:
             else:
                 key = key[: num_common_tokens(key, pin.key) * TOKEN_BYTES]
 
-    def may_fit(self, pin: PinnedPrefix) -> bool:
+    def may_fit(self, pin: PinnedPrefix, num_more: int = 0) -> bool:
         """Whether its tenant's share has room for a pin, in place of any of its name."""
-        tokens = pin.record.tokens
-        match = self._cache.match(pin.record.namespace, tokens, len(tokens))
-        return self._is_due(pin, match.num_unpinned - self._num_freed_by(pin, match))
+        match = self._cache.match_pin(pin.record.namespace, pin.record.tokens)
+        return self._is_due(pin, match.num_unpinned + num_more - self._num_freed_by(pin, match))
 
     def hold(self, pin: PinnedPrefix, lease: Lease) -> bool:
         """Keep the lease if the share has room once `pin` replaces any of its name, or end it.
 
         Where other tenants have borrowed that room, their least recently hit pins give way.
         """
+        if lease.num_unpinned_earlier and not self.may_fit(pin, lease.num_unpinned_earlier):
+            lease.release_earlier()
         num_before = self._pool.num_pinned
         self._cache.pin(lease)
         pin.lease, num_freed = lease, self._num_freed_by(pin)

@@ -3,6 +3,7 @@ import random
 import pytest
 
 from stoker.engine.cache import loader, saver, stops
+from stoker.engine.cache.tiers.disk import lookup
 from stoker.ipc.calls import ExportPin, Pin, Pinned, Unpin
 from tests.support.fake_model import GPU, POISON, SLOW_CPU, VOCAB_SIZE, Device
 from tests.support.harness import Harness
@@ -79,8 +80,6 @@ def call_random(harness, rng, open_calls, exports):
     fields = {"name": name, "namespace": rng.choice(NAMESPACES)}
     fields["tenant"] = rng.choice(harness.tenants)
     kind = rng.choice([Pin, Pin, Pin, Unpin, ExportPin])
-    if kind is ExportPin and harness.runner.info.needs_snapshots:
-        return
     if kind is Pin:
         files = [str(path) for path in sorted(exports.iterdir())]
         source = rng.choice(files) if files and rng.random() < 0.3 else random_prompt(harness, rng)
@@ -102,15 +101,13 @@ def run_random_traffic(kind, seed, folder, monkeypatch):
     for name, value in zip(["STEP", "MAX_STEP", "MAX_BUFFERED"], limits, strict=True):
         monkeypatch.setattr(saver, f"{name}_BYTES", value)
     monkeypatch.setattr(loader, "STEP_BYTES", limits[0])
-    monkeypatch.setattr(loader, "MIN_TOKENS_WORTH_A_READ", rng.choice([1, 16]))
+    monkeypatch.setattr(lookup, "MIN_TOKENS_WORTH_A_READ", rng.choice([1, 16]))
     monkeypatch.setattr(stops, "MIN_GAIN", rng.choice([2, 16]))
     monkeypatch.setattr(stops, "BRANCH_MARGIN", rng.choice([3, 32]))
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
     (folder / "exports").mkdir(parents=True)
     cache = rng.choice([None, folder / "cache", folder / "cache"])
     earlier, shape = [], KINDS[kind](rng)
-    if shape:
-        cache = None
     for _ in range(2 if cache else 1):  # the second starts from what the first left on disk
         page_size = rng.choice([1, 2, 4, 16, 32])
         num_pages = max(3, rng.choice([24, 64, 200]) // page_size)

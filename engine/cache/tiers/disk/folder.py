@@ -13,10 +13,12 @@ from typing import BinaryIO
 
 from .....ipc.errors import StartupError
 from .....ipc.storage import FileThreads, create, note_progress, private
+from ...pieces import Kind
 from . import records
+from .errors import LaterVersionError, UnusableError
 from .identity import KvIdentity
 from .index import DiskBlock
-from .kvfile import KvFile, KvWriter, LaterVersionError, UnusableError
+from .kvfile import KvFile, KvWriter
 from .records import PinRecord
 
 log = logging.getLogger(__name__)
@@ -95,10 +97,8 @@ class CacheFolder:
             try:
                 _check_is_file(path)
                 file = KvFile(path, self.identity)
-                block = DiskBlock(file.start, "stored", file.prefix, file.key, file.num_bytes)
+                block = _block_in(file, path.name)
                 block.tenant, block.used_at = file.tenant, path.stat().st_mtime_ns
-                if block.file_name != path.name:
-                    raise UnusableError("it holds other tokens than its name says")
                 found.append(block)
             except (OSError, UnusableError) as error:
                 warn_unusable(path, error)
@@ -121,18 +121,19 @@ class CacheFolder:
         names = (record.file_name for record in pins if self.keeps_records)
         return {name for name in names if _is_missing(self._pins / name)}
 
-    def write(self, block: DiskBlock, kv: memoryview) -> None:
+    def write(self, block: DiskBlock, data: memoryview) -> None:
         path = self.path / block.file_name
         with _replacing(path) as file:
             place = block.start, block.prefix, block.tenant
-            KvWriter(file, self.identity, block.key, *place).append(kv)
+            snapshots = [block.piece.end] if block.piece.kind == "state" else []
+            KvWriter(file, self.identity, block.key, [block.piece], *place, snapshots).append(data)
         os.utime(path, ns=(block.used_at, block.used_at))
 
-    def read(self, block: DiskBlock) -> bytes:
+    def read(self, block: DiskBlock, kind: Kind) -> bytes:
         file = KvFile(self.path / block.file_name, self.identity)
-        if (file.prefix, file.key) != (block.prefix, block.key):
+        if _block_in(file, block.file_name).piece != block.piece:
             raise UnusableError("it holds other tokens than its name says")
-        return file.read(0)
+        return file.read(block.piece, kind)
 
     def touch(self, blocks: list[DiskBlock]) -> None:
         """Carry the order of use over to the next start."""
@@ -259,6 +260,14 @@ def warn_unusable(path: Path, error: Exception) -> None:
         path,
         reason_of(error),
     )
+
+
+def _block_in(file: KvFile, name: str) -> DiskBlock:
+    piece, *others = file.pieces
+    block = DiskBlock("stored", file.start, file.prefix, file.key, piece, file.num_bytes)
+    if others or piece.end != file.start + file.num_tokens or block.file_name != name:
+        raise UnusableError("it holds other tokens than its name says")
+    return block
 
 
 def _check_is_file(path: Path) -> None:

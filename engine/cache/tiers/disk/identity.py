@@ -9,6 +9,7 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 from .....ipc.storage import untimed
+from ...pieces import PieceSizes
 from ...spec import KvLayout
 
 DTYPES = {"BF16": np.dtype(bfloat16), "F32": np.dtype(np.float32)}  # by their safetensors names
@@ -23,9 +24,9 @@ class KvIdentity:
     # The parts of the fingerprint as an earlier release stated them for the same files.
     identify_former: Callable[[], dict[str, str]] = dict
 
-    @property
-    def token_bytes(self) -> int:
-        return self.layout.token_bytes(DTYPES[self.dtype].itemsize)
+    @cached_property
+    def sizes(self) -> PieceSizes:
+        return PieceSizes.of(self.layout, DTYPES[self.dtype].itemsize)
 
     @cached_property
     def fingerprint(self) -> dict[str, str]:

@@ -3,18 +3,21 @@
 A prefix is stored in blocks that start at multiples of one size, each in a file of its own. A block
 is found by a hash of all that precedes it, so prefixes share their common blocks, one that grows
 adds only its end, and a block is of use whether those before it are in the pool, on disk or lost.
+
+A snapshot's pieces are blocks too, and are found by the same hashes.
 """
 
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from hashlib import sha256
-from typing import Literal
+from typing import Literal, get_args
 
 from .....fairness.shares import Shares
 from .....ipc.calls import digest
 from ...keys import TOKEN_BYTES, Key, key_of, num_common_tokens
+from ...pieces import Kind, Piece, split_all
 from ...tier import KvBlock
 
 STALE_NANOSECONDS = 24 * 3600 * 10**9  # unused for so long, a block goes first whoever owns it
@@ -22,8 +25,10 @@ STALE_NANOSECONDS = 24 * 3600 * 10**9  # unused for so long, a block goes first 
 
 @dataclass(slots=True, eq=False)
 class DiskBlock(KvBlock):
+    start: int  # the position of its first token
     prefix: str  # a hash of the namespace and of the tokens before `start`
     key: Key  # its own tokens
+    piece: Piece  # what it holds, which ends with the last of them
     num_bytes: int = 0
     num_pins: int = 0
     tenant: str = ""  # as `tenant_mark` gives it
@@ -38,7 +43,9 @@ class DiskBlock(KvBlock):
 
     @property
     def file_name(self) -> str:
-        return sha256(self.prefix.encode() + self.key).hexdigest() + ".safetensors"
+        kind, first, _ = self.piece
+        label = "" if kind == "all" else f"{kind} {first}\n"
+        return sha256((label + self.prefix).encode() + self.key).hexdigest() + ".safetensors"
 
 
 def tenant_mark(tenant: str) -> str:
@@ -46,14 +53,19 @@ def tenant_mark(tenant: str) -> str:
     return digest(tenant)[:16] if tenant else ""
 
 
-def split(namespace: str, packed: Key, size: int, position: int = 0) -> Iterator[DiskBlock]:
-    """The blocks that would hold packed tokens, from the one in which `position` lies."""
-    first = position - position % size
-    hashed = sha256(f"{namespace}\n".encode() + packed[: first * TOKEN_BYTES])
-    for start in range(first, len(packed) // TOKEN_BYTES, size):
-        key = packed[start * TOKEN_BYTES : (start + size) * TOKEN_BYTES]
-        yield DiskBlock(start, "pending", hashed.hexdigest(), key)
-        hashed.update(key)
+def split(namespace: str, packed: Key, size: int, pieces: Iterable[Piece]) -> list[DiskBlock]:
+    """The blocks that would hold these pieces of packed tokens."""
+    cut = split_all(pieces, size)
+    hashed, position, prefixes = sha256(f"{namespace}\n".encode()), 0, {}
+    for start in sorted({piece.start // size * size for piece in cut}):
+        hashed.update(packed[position * TOKEN_BYTES : start * TOKEN_BYTES])
+        position, prefixes[start] = start, hashed.hexdigest()
+    blocks = []
+    for piece in cut:
+        start = piece.start // size * size
+        key = packed[start * TOKEN_BYTES : piece.end * TOKEN_BYTES]
+        blocks.append(DiskBlock("pending", start, prefixes[start], key, piece))
+    return blocks
 
 
 @dataclass(slots=True)
@@ -86,55 +98,79 @@ class DiskIndex:
         self.target_bytes = max_bytes  # only pins go past this; it is lower on a small volume
         self.num_bytes = 0  # with those that are pending
         self.num_pinned_bytes = 0
-        self._siblings: dict[str, list[DiskBlock]] = {}  # by prefix, sorted by key
+        self._siblings: dict[tuple[str, Kind], list[DiskBlock]] = {}  # by prefix, sorted by key
         # Stored and not pinned, least recently used first.
         self._evictable: OrderedDict[DiskBlock, None] = OrderedDict()
         self._num_evictable_bytes = 0
         self._holdings: dict[str, _Holding] = {}  # the same, by tenant
         self._tenants: Shares[str] = Shares()  # of `num_bytes`
 
-    def closest(self, wanted: DiskBlock) -> tuple[DiskBlock | None, int]:
-        """The block that holds the most of `wanted`, and how many tokens that is."""
-        siblings = self._siblings.get(wanted.prefix, [])
-        middle = bisect_left(siblings, wanted.key, key=key_of)
+    def closest(self, wanted: DiskBlock, *kinds: Kind) -> tuple[DiskBlock | None, int]:
+        """The block of these kinds with the most of `wanted`'s tokens, and how many that is."""
         best, most = None, 0
-        for block in siblings[max(middle - 1, 0) : middle + 1]:
-            if (common := num_common_tokens(block.key, wanted.key)) > most:
-                best, most = block, common
+        for kind in dict.fromkeys(kinds):
+            siblings = self._siblings.get((wanted.prefix, kind), [])
+            middle = bisect_left(siblings, wanted.key, key=key_of)
+            for block in siblings[max(middle - 1, 0) : middle + 1]:
+                if (common := num_common_tokens(block.key, wanted.key)) > most:
+                    best, most = block, common
         return best, most
 
+    def beginnings(self, wanted: DiskBlock, kind: Kind) -> Iterator[DiskBlock]:
+        """The blocks of a kind with whose tokens `wanted` begins, the longest first."""
+        siblings, key = self._siblings.get((wanted.prefix, kind), []), wanted.key
+        end = len(siblings)
+        # A beginning of the key sorts before it, and begins every key between the two.
+        while end := bisect_right(siblings, key, hi=end, key=key_of):
+            end -= 1
+            if key.startswith(siblings[end].key):
+                yield siblings[end]
+            else:
+                key = key[: num_common_tokens(key, siblings[end].key) * TOKEN_BYTES]
+
     def covering(self, wanted: DiskBlock) -> DiskBlock | None:
-        block, count = self.closest(wanted)
-        return block if count == wanted.num_tokens else None
+        """A block that makes `wanted` needless."""
+        kind, first, end = wanted.piece
+        if kind in ("window", "state"):
+            for block in self.beginnings(wanted, kind):
+                if block.piece.start <= first and block.piece.end == end:
+                    return block
+        if kind == "state":
+            return None
+        found, count = self.closest(wanted, "full" if kind == "full" else "all", "all")
+        return found if count == wanted.num_tokens else None
 
     def alike(self, wanted: DiskBlock) -> list[DiskBlock]:
-        """Those that begin with all of `wanted`, or are a beginning of it."""
+        """Those of any kind that begin with all of `wanted`, or are a beginning of it."""
         return [
             block
-            for block in self._siblings.get(wanted.prefix, [])
+            for kind in get_args(Kind)
+            for block in self._siblings.get((wanted.prefix, kind), [])
             if block.key.startswith(wanted.key) or wanted.key.startswith(block.key)
         ]
 
     def superseded(self, block: DiskBlock) -> DiskBlock | None:
         """The block that `block` has made needless, by holding all that it does and more."""
-        siblings = self._siblings[block.prefix]
+        if block.piece.kind in ("window", "state"):
+            return None
+        siblings = self._siblings[block.prefix, block.piece.kind]
         index = bisect_left(siblings, block.key, key=key_of)
         shorter = siblings[index - 1]
         if index and block.key.startswith(shorter.key) and shorter in self._evictable:
             return shorter
         return None
 
-    def has_room(self, block: DiskBlock, to_pin: bool) -> bool:
+    def has_room(self, tenant: str, num_bytes: int, now: int, to_pin: bool) -> bool:
         """Once all has been evicted that can be, without touching another tenant's share."""
         limit = self.max_bytes if to_pin else self.target_bytes
-        if self.num_bytes + block.num_bytes <= limit:
+        if self.num_bytes + num_bytes <= limit:
             return True
-        num_fixed = self.num_bytes - self._num_evictable_bytes + block.num_bytes
-        own = self._holdings.get(block.tenant)
-        if to_pin or (own and self.num_bytes + block.num_bytes - own.users.total <= limit):
+        num_fixed = self.num_bytes - self._num_evictable_bytes + num_bytes
+        own = self._holdings.get(tenant)
+        if to_pin or (own and self.num_bytes + num_bytes - own.users.total <= limit):
             return num_fixed <= limit
         # Blocks that wait to be written cannot be evicted, so a burst must stop at its share.
-        return num_fixed + self.num_kept_from(block.tenant, block.used_at) <= limit
+        return num_fixed + self.num_kept_from(tenant, now) <= limit
 
     def num_kept_from(self, tenant: str, now: int) -> int:
         """The evictable bytes that other tenants, unless idle, hold within their shares."""
@@ -147,7 +183,7 @@ class DiskIndex:
         )
 
     def add(self, block: DiskBlock) -> None:
-        insort(self._siblings.setdefault(block.prefix, []), block, key=key_of)
+        insort(self._siblings.setdefault((block.prefix, block.piece.kind), []), block, key=key_of)
         self.num_bytes += block.num_bytes
         self._tenants.add(block.tenant, block.num_bytes)
         self._update_evictable(block)
@@ -169,10 +205,10 @@ class DiskIndex:
         return self._holdings[heaviest].victim()
 
     def remove(self, block: DiskBlock) -> None:
-        siblings = self._siblings[block.prefix]
-        del siblings[bisect_left(siblings, block.key, key=key_of)]
+        siblings = self._siblings[block.prefix, block.piece.kind]
+        del siblings[siblings.index(block, bisect_left(siblings, block.key, key=key_of))]
         if not siblings:
-            del self._siblings[block.prefix]
+            del self._siblings[block.prefix, block.piece.kind]
         self.num_bytes -= block.num_bytes
         self._tenants.add(block.tenant, -block.num_bytes)
         self.num_pinned_bytes -= block.num_bytes if block.num_pins else 0

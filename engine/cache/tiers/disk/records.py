@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from .kvfile import UnusableError, check_version
+from .errors import UnusableError, check_version
 
 FORMAT = "stoker-pin"
 VERSION = 1

@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from .....ipc.storage import SECONDS_OF_REST, DiskHungError, FileThreads
-from ....step import PageId
 from ....tasks import TaskLoop, wait
-from ...keys import TOKEN_BYTES, pack
-from ...lease import Lease
-from ...saver import DroppedError, Save, Saver
-from ...tier import BLOCK_TOKENS, BlockMatch, Spill
+from ...keys import TOKEN_BYTES, Key, pack
+from ...pieces import Kind, Piece
+from ...saver import DroppedError, Saver
+from ...tier import BLOCK_TOKENS, BlockMatch, Spill, Wanted
+from .errors import UnusableError
 from .folder import CacheFolder, reason_of, warn_unusable
 from .index import DiskBlock, DiskIndex, split, tenant_mark
-from .kvfile import UnusableError
+from .lookup import least_gain, look_up
 from .records import PinRecord
 
 log = logging.getLogger(__name__)
@@ -47,6 +47,7 @@ class DiskTier:
         self.index = DiskIndex(disk.max_bytes)
         self.on_pin_damaged: Callable[[], None] = lambda: None
         self._disk, self._folder = disk, disk.folder
+        self._sizes = disk.folder.identity.sizes
         self._tasks, self._saver = tasks, saver
         # Read now: once requests come, another replica may be changing them.
         self._records = disk.folder.read_records()
@@ -66,33 +67,30 @@ class DiskTier:
         return records
 
     def can_keep(self, num_tokens: int) -> bool:
-        num_bytes = num_tokens * self._folder.identity.token_bytes
+        num_bytes = num_tokens * self._sizes.row_bytes[self._sizes.kv]
         # The other half is for whoever evicts them.
         return self._failed_at is None and 2 * num_bytes <= self.index.target_bytes
 
     def store(self, spill: Spill) -> None:
-        wanted = self._block_of(spill)
-        if block := self.index.covering(wanted):
-            self._touch([block])
-        else:
-            self._write(wanted, spill.pages, time.time_ns())
+        blocks = self._blocks_of(spill)
+        self._touch([block for wanted in blocks if (block := self.index.covering(wanted))])
+        if self._write_all(spill, blocks, time.time_ns()) and spill.snapshots:
+            self._tasks.spawn(self._settle([blocks]))
         if time.monotonic() >= self._measured_until:
             self._measured_until = time.monotonic() + SECONDS_BETWEEN_MEASURES
             self._tasks.spawn(self._measure_volume())
 
-    def find(
-        self, namespace: str, tenant: str, tokens: list[int], position: int
-    ) -> list[BlockMatch]:
+    def find(self, wanted: Wanted) -> list[BlockMatch]:
         if time.monotonic() < self._unread_until:
             return []
-        found = []
-        for wanted in split(namespace, pack(tokens), self.block_tokens, position):
-            block, count = self.index.closest(wanted)
-            if block and block.start + count > position:
-                self.index.hand_over(block, tenant_mark(tenant))
-                found.append((block, block.start + count))
-        self._touch([block for block, _ in reversed(found)])  # a prefix loses its end first
-        return [BlockMatch(block, end, partial(self._read, block)) for block, end in found]
+        found = look_up(self.index, self._sizes, self.block_tokens, wanted)
+        for each in found:
+            self.index.hand_over(each.block, tenant_mark(wanted.tenant))
+        self._touch([each.block for each in reversed(found)])  # a prefix loses its end first
+        return [
+            BlockMatch(block, piece, end, partial(self._read, block, piece.kind), snapshot=snapshot)
+            for block, piece, end, snapshot in found
+        ]
 
     def has_room_to_pin(self, namespace: str, tokens: list[int]) -> bool:
         return self.num_bytes_to_pin(namespace, tokens) <= self.num_unpinned_bytes
@@ -107,43 +105,37 @@ class DiskTier:
 
     def num_bytes_to_pin(self, namespace: str, tokens: list[int]) -> int:
         """Beyond those that are pinned already."""
-        num_bytes = 0
-        for wanted in split(namespace, pack(tokens), self.block_tokens):
-            block = self.index.covering(wanted)
-            if not (block and block.num_pins):
-                num_bytes += block.num_bytes if block else self._size_of(wanted)
-        return num_bytes
+        taken = {}
+        for wanted in self._split(namespace, pack(tokens), self._sizes.of_pin(len(tokens))):
+            block = self.index.covering(wanted) or wanted
+            taken[block] = 0 if block.num_pins else block.num_bytes
+        return sum(taken.values())
 
     def pin_found(self, namespace: str, tokens: list[int]) -> list[DiskBlock]:
         """Pin the blocks of `tokens`. Any that is missing is returned in the state "gone"."""
-        blocks = []
-        for wanted in split(namespace, pack(tokens), self.block_tokens):
-            wanted.state = "gone"
-            blocks.append(self.index.covering(wanted) or wanted)
-            self.index.pin(blocks[-1], 1)
-        return blocks
+        key, pieces = pack(tokens), self._sizes.of_pin(len(tokens), with_earlier=False)
+        return self._pin_pieces(namespace, key, pieces) + self._pin_earlier(namespace, key)
 
-    async def pin(self, lease: Lease, tokens: list[int]) -> list[DiskBlock]:
-        """Put the lease's KV on disk for good. Returns the pinned blocks, or none if it cannot."""
-        namespace = lease.namespace
+    async def pin(self, held: Spill, tokens: list[int]) -> list[DiskBlock]:
+        """Put a whole prefix on disk for good. Returns the pinned blocks, or none if it cannot."""
+        namespace, pieces = held.namespace, held.pieces(self._sizes)
         if not self.has_room_to_pin(namespace, tokens):
             return []
         await self._flush()  # evicted blocks may yet be dropped, and take up room until then
         await self._measure_volume()
-        blocks = self.pin_found(namespace, tokens)
+        blocks = self._pin_pieces(namespace, held.key, pieces)
         await self.check(blocks)
-        for number, wanted in enumerate(split(namespace, pack(tokens), self.block_tokens)):
+        for number, wanted in enumerate(self._split(namespace, held.key, pieces)):
             if blocks[number].state == "gone":
-                wanted.tenant = tenant_mark(lease.owner.tenant)
-                pages = lease.pages(wanted.start, wanted.start + wanted.num_tokens)
+                wanted.tenant, now = tenant_mark(held.tenant), time.time_ns()
                 twin = self.index.covering(wanted)  # another pin may have come meanwhile
-                if twin or self._write(wanted, pages, time.time_ns(), to_pin=True):
-                    blocks[number] = twin or wanted
+                if twin or self.index.has_room(wanted.tenant, wanted.num_bytes, now, to_pin=True):
+                    blocks[number] = twin or self._write(held, wanted, now)
                     self.index.pin(blocks[number], 1)
         await self._flush()
         stored = all(block.state == "stored" for block in blocks)
         if stored and await self._attempt(self._disk.writer.submit(self._folder.sync, blocks)):
-            return blocks
+            return blocks + self._pin_earlier(namespace, held.key)
         self.unpin(blocks)
         return []
 
@@ -198,7 +190,8 @@ class DiskTier:
         end, files = num_kept(), {}
         if end == len(tokens):
             return
-        for wanted in split(namespace, pack(tokens), self.block_tokens, end):
+        rest = Piece("all", end, len(tokens))
+        for wanted in split(namespace, pack(tokens), self.block_tokens, [rest]):
             for block in self.index.alike(wanted):
                 if block.state == "stored" and block.start + block.num_tokens > end:
                     files[block.file_name] = partial(self._folder.delete, block)
@@ -219,12 +212,13 @@ class DiskTier:
         """The most valuable go first, since time or room may run out. False if a write failed."""
         self._failed_at = None
         await self._measure_volume()
-        spills = [(self._block_of(spill), spill.pages) for spill in list_spills()]
-        self._touch([block for wanted, _ in spills if (block := self.index.covering(wanted))])
+        spills = [(spill, self._blocks_of(spill)) for spill in list_spills()]
+        covering = (self.index.covering(wanted) for _, blocks in spills for wanted in blocks)
+        self._touch(list(filter(None, covering)))
         now = time.time_ns()
-        for age, (wanted, pages) in enumerate(reversed(spills)):
-            if not self.index.covering(wanted):
-                self._write(wanted, pages, now - age)
+        for age, (spill, blocks) in enumerate(reversed(spills)):
+            self._write_all(spill, blocks, now - age)
+        await self._settle([blocks for spill, blocks in spills if spill.snapshots])
         await self._flush()
         await self._attempt(self._disk.writer.submit(lambda: None))  # for the deletions
         return self._failed_at is None
@@ -237,10 +231,42 @@ class DiskTier:
         while block := self.index.victim(time.time_ns()):
             self._delete(block)
 
-    def _block_of(self, spill: Spill) -> DiskBlock:
-        (block,) = split(spill.namespace, spill.key, self.block_tokens, spill.start)
-        block.tenant, block.owner = tenant_mark(spill.tenant), spill.owner
-        return block
+    def _split(self, namespace: str, key: Key, pieces: list[Piece]) -> list[DiskBlock]:
+        blocks = split(namespace, key, self.block_tokens, pieces)
+        for block in blocks:
+            block.num_bytes = HEADER_BYTES + len(block.key) + self._sizes.num_bytes(block.piece)
+        return blocks
+
+    def _pin_pieces(self, namespace: str, key: Key, pieces: list[Piece]) -> list[DiskBlock]:
+        blocks = []
+        for wanted in self._split(namespace, key, pieces):
+            wanted.state = "gone"
+            blocks.append(self.index.covering(wanted) or wanted)
+            self.index.pin(blocks[-1], 1)
+        return blocks
+
+    def _pin_earlier(self, namespace: str, key: Key) -> list[DiskBlock]:
+        """A pin can do without the snapshot before its last token, but keeps one that is there."""
+        _, *pieces = self._sizes.of_pin(len(key) // TOKEN_BYTES)
+        found = [self.index.covering(wanted) for wanted in self._split(namespace, key, pieces)]
+        blocks = [block for block in found if block and block.state == "stored"]
+        if len(blocks) < len(found):
+            return []
+        for block in blocks:
+            self.index.pin(block, 1)
+        return blocks
+
+    def _blocks_of(self, spill: Spill) -> list[DiskBlock]:
+        """From the last to the first, as they should be evicted. None if they would not be read."""
+        length = len(spill.key) // TOKEN_BYTES
+        if spill.snapshots and length < least_gain(self._sizes, length):
+            return []
+        blocks = self._split(
+            spill.namespace, spill.key, spill.pieces(self._sizes, self.block_tokens)
+        )
+        for block in blocks:
+            block.tenant, block.owner = tenant_mark(spill.tenant), spill.owner
+        return blocks[::-1]
 
     async def _measure_volume(self) -> None:
         with suppress(DiskHungError):
@@ -252,19 +278,48 @@ class DiskTier:
         within_reach = int(VOLUME_SHARE * (num_stored + num_free_bytes))
         self.index.target_bytes = min(self.index.max_bytes, within_reach)
 
-    def _write(
-        self, block: DiskBlock, pages: list[PageId], used_at: int, to_pin: bool = False
-    ) -> bool:
-        block.num_bytes, block.used_at = self._size_of(block), used_at
-        if not self.index.has_room(block, to_pin):
+    def _write_all(self, spill: Spill, blocks: list[DiskBlock], now: int) -> bool:
+        """Those that are missing, if there is room for all: a snapshot needs each of them."""
+        found = {wanted: self.index.covering(wanted) for wanted in blocks}
+        missing = [wanted for wanted in blocks if not found[wanted]]
+        evictable = {b for b in found.values() if b and b.state == "stored" and not b.num_pins}
+        num_bytes = sum(block.num_bytes for block in [*missing, *evictable])
+        if not (missing and self.index.has_room(missing[0].tenant, num_bytes, now, to_pin=False)):
             return False
+        for block in missing:
+            self._write(spill, block, now)
+        return True
+
+    async def _settle(self, chains: list[list[DiskBlock]]) -> None:
+        """Wait for snapshots and their KV, and see that no KV is evicted ahead of its snapshot.
+
+        KV that was written only for a snapshot which did not arrive is deleted.
+        """
+        written = {block: block.used_at for blocks in chains for block in blocks}
+        for block in written:
+            if write := self._writes.get(block):
+                await wait(write)
+        needed: dict[DiskBlock, None] = {}
+        for blocks in chains:
+            found = {wanted: self.index.covering(wanted) for wanted in blocks}
+            if all(found[wanted] for wanted in blocks if wanted.piece.kind != self._sizes.kv):
+                for block in filter(None, found.values()):
+                    needed[block] = needed.pop(block, None)
+        for block, used_at in written.items():
+            is_idle = block.state == "stored" and block.used_at == used_at and not block.num_pins
+            if is_idle and block not in needed:
+                self._delete(block)
+        self._touch(list(needed))
+
+    def _write(self, spill: Spill, block: DiskBlock, used_at: int) -> DiskBlock:
+        block.used_at = used_at
         self.index.add(block)
         self._trim()
         self._unerased.pop(block.file_name, None)
         write = partial(self._folder.write, block)
-        saving = self._saver.save(Save(pages, block.num_tokens, self._disk.writer, write))
+        saving = self._saver.save(spill, block.piece, self._disk.writer, write)
         self._writes[block] = self._tasks.spawn(self._finish_write(block, saving))
-        return True
+        return block
 
     async def _finish_write(self, block: DiskBlock, saving: Future[None]) -> None:
         if await self._attempt(saving):
@@ -300,9 +355,9 @@ class DiskTier:
         for write in list(self._writes.values()):
             await wait(write)
 
-    async def _read(self, block: DiskBlock) -> bytes:
+    async def _read(self, block: DiskBlock, kind: Kind) -> bytes:
         try:
-            return await wait(self._disk.readers.submit(self._folder.read, block))
+            return await wait(self._disk.readers.submit(self._folder.read, block, kind))
         except (OSError, UnusableError) as error:
             if isinstance(error, DiskHungError):  # so that no more blocks are lost to it
                 self._unread_until = time.monotonic() + SECONDS_OF_REST
@@ -326,6 +381,3 @@ class DiskTier:
     def _delete(self, block: DiskBlock) -> None:
         self.index.remove(block)
         self._disk.writer.submit(self._folder.delete, block)
-
-    def _size_of(self, block: DiskBlock) -> int:
-        return HEADER_BYTES + block.num_tokens * (TOKEN_BYTES + self._folder.identity.token_bytes)

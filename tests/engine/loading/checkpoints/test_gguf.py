@@ -11,6 +11,7 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
+from stoker.engine.cache.pieces import Piece
 from stoker.engine.cache.tiers.disk.kvfile import KvFile, KvWriter, UnusableError
 from stoker.engine.hardware import host
 from stoker.engine.loading.checkpoints.opening import config_at, open_checkpoint
@@ -126,7 +127,9 @@ def test_stored_kv_serves_the_same_file_under_any_name_and_no_other(llama, tmp_p
 
     first, stored = model("a.gguf"), tmp_path / "kv"
     with stored.open("wb") as file:
-        KvWriter(file, first, bytes(4)).append(bytes(first.token_bytes))
+        KvWriter(file, first, bytes(4), [Piece("all", 0, 1)]).append(
+            bytes(first.sizes.row_bytes["all"])
+        )
     assert KvFile(stored, model("b.gguf", metadata={"general.name": "other"})).tokens == [0]
     for other, cause in [
         (model("c.gguf", "Q4_0"), "quantization 'Q8_0', and this model's has 'Q4_0'"),

@@ -6,10 +6,9 @@ import shutil
 import zlib
 
 from stoker.engine.cache.tiers.disk import records
+from stoker.engine.cache.tiers.disk.errors import UnusableError
 from stoker.engine.cache.tiers.disk.identity import canonical
-from stoker.engine.cache.tiers.disk.kvfile import KvFile, UnusableError
 from tests.engine.cache.tiers.disk.test_formats import EXPORT, TOKENS, VERSION_1, read_all
-from tests.support.fake_model import kv_identity
 from tests.support.harness import Harness, text
 from tests.support.mutations import damaged, mutated, seeds, spoilt_json
 
@@ -59,10 +58,7 @@ def test_a_spoilt_kv_file_is_refused_or_means_the_same(tmp_path, seed):
         assert outcome(read_all, path) in (None, expected)
     for _ in range(100):
         path.write_bytes(with_odd_metadata(rng, data))
-        assert outcome(lambda path: KvFile(path, kv_identity()).read(1), path) in (
-            None,
-            expected[-1],
-        )
+        assert outcome(lambda path: read_all(path)[-1], path) in (None, expected[-1])
 
 
 @seeds(1, 100)

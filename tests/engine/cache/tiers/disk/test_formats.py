@@ -10,6 +10,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from stoker.engine.cache.keys import pack
+from stoker.engine.cache.pieces import Piece
 from stoker.engine.cache.tiers.disk.kvfile import KvFile, KvWriter
 from tests.support.fake_model import kv_identity
 from tests.support.harness import Harness
@@ -22,7 +23,7 @@ TOKENS = [number % 47 for number in range(260)]
 def read_all(path):
     file = KvFile(path, kv_identity())
     file.verify()
-    return file.tokens, file.start, file.prefix, file.read(0), file.read(1)
+    return file.tokens, file.start, file.prefix, *map(file.read, file.pieces)
 
 
 def resaved(folder, change=lambda tensors: None, **metadata):
@@ -58,7 +59,7 @@ def test_a_version_1_cache_folder_is_read(tmp_path):
 def test_the_library_reads_what_we_write_and_we_read_what_it_writes(tmp_path):
     tensors = load_file(EXPORT)
     with (tmp_path / "ours").open("wb") as file:
-        writer = KvWriter(file, kv_identity(), pack(TOKENS))
+        writer = KvWriter(file, kv_identity(), pack(TOKENS), [Piece("all", 0, 260)])
         writer.append(tensors["kv"][:256].tobytes())
         writer.append(tensors["kv"][256:].tobytes())
     ours = load_file(tmp_path / "ours")
@@ -74,7 +75,7 @@ def test_float32_kv_is_converted(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"version": "2"}, "version 2 of the format"),
+        ({"version": "3"}, "version 3 of the format"),
         ({"version": "one"}, "no valid version"),
         ({"format": "pt"}, "not a Stoker KV file"),
         ({"weights": "tuned"}, "another model: its fingerprint has the weights 'tuned'"),
@@ -100,8 +101,8 @@ def test_files_of_a_later_release_are_neither_used_nor_deleted(tmp_path, caplog)
     shutil.copytree(VERSION_1 / "cache", tmp_path, dirs_exist_ok=True)
     paths = [*tmp_path.rglob("*.safetensors"), *tmp_path.rglob("*.json")]
     for path in paths:
-        data = path.read_bytes().replace(b'"version":"1"', b'"version":"2"')
-        path.write_bytes(data.replace(b'"version":1', b'"version":2'))
+        data = path.read_bytes().replace(b'"version":"1"', b'"version":"3"')
+        path.write_bytes(data.replace(b'"version":1', b'"version":3'))
     assert not Harness(folder=tmp_path).pins("tenant")
-    assert caplog.text.count("version 2 of the format") == len(paths) == 3
+    assert caplog.text.count("version 3 of the format") == len(paths) == 3
     assert all(path.exists() for path in paths)
