@@ -157,7 +157,11 @@ class ShardBuilder(Generic[X]):
         return self.backend.gated_linear(self._rows(gate, spec), self._rows(up, spec), spec.gate)
 
     def attention(self, spec: AttentionSpec, q_norm: str, k_norm: str) -> Op[X]:
-        return self.backend.attention(self._attention(spec, q_norm, k_norm))
+        backend, own = self.backend, self._attention(spec, q_norm, k_norm)
+        if own.stores:
+            return backend.attention(own)
+        attend = backend.attention(replace(own, outputs_only=True))
+        return lambda q: backend.select_logit_rows(attend(backend.spread_logit_rows(q)))
 
     def indexed_attention(
         self, spec: AttentionSpec, q_norm: str, k_norm: str, index_q_norm: str, index_k_norm: str

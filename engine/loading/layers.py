@@ -37,6 +37,7 @@ class AttentionShard:
     rotary_gain: float = 1.0  # of the channels that turn
     v_norm: bool = False
     stores: bool = True  # if not, it takes only q, and an earlier layer has filled the cache
+    outputs_only: bool = False  # only the results of rows with logits are read
     score_cap: float = 0.0
     sinks: Weight | None = None  # float32 [heads]
     query_growth: QueryGrowth | None = None
@@ -152,6 +153,10 @@ class Layers(Arithmetic[X], Protocol[X]):
 
     def select_logit_rows(self, x: X) -> X:
         """Only the rows that need logits, in the order of `Batch.output_rows`."""
+        ...
+
+    def spread_logit_rows(self, x: X) -> X:
+        """Puts those rows back in their places, with zeros in the step's other rows."""
         ...
 
     def all_reduce(self, x: X) -> X:

@@ -197,6 +197,7 @@ class Gemma4(Generic[X]):
         layers, table = build.progress(config.num_hidden_layers), config.layer_embeddings
         self.layer_embeddings = LayerEmbeddings(config, build, table) if table else None
         self.blocks = [Gemma4Block(config, build, layer) for layer in layers]
+        self.last_storing = config.num_storing_layers - 1
         self.norm = build.norm("norm", config.norm)
         self.math, self.select_logit_rows = build.arithmetic, build.select_logit_rows()
 
@@ -205,7 +206,7 @@ class Gemma4(Generic[X]):
         for layer, block in enumerate(self.blocks):
             x, stream = block.pre_attention_norm(stream, None)  # [tokens, hidden]
             x = block.attention.attend(block.attention.qkv(x))  # [tokens, heads * head_dim]
-            if block is self.blocks[-1]:  # all KV is stored, so the other rows are done
+            if layer == self.last_storing:  # all KV is stored, so the other rows are done
                 x, stream = self.select_logit_rows(x), self.select_logit_rows(stream)
                 embeddings = None if embeddings is None else self.select_logit_rows(embeddings)
             x, _ = block.post_attention_norm(block.attention.out(x), None)

@@ -116,6 +116,7 @@ class RecordingLayers:
         layer.v_norm, layer.eps = [1.0] * dim * spec.v_norm, spec.eps
         layer.sinks, layer.score_cap, layer.stores = floats(spec.sinks), spec.score_cap, spec.stores
         layer.is_indexed = is_indexed
+        layer.outputs_only = spec.outputs_only
         if spec.query_growth:
             layer.growth_rate, layer.growth_period = spec.query_growth
         rotary, index = (spec.rotary_gain, *floats(spec.frequencies)), spec.cache_index

@@ -182,6 +182,10 @@ class ReferenceModel(TorchLayers):
         embed = self._recurrent(shard.state_index, layer)
         return lambda: embed(torch.tensor(self._batch.tokens))
 
+    def spread_logit_rows(self, x: Tensor) -> Tensor:
+        whole = x.new_zeros(len(self._batch.tokens), x.shape[1])
+        return whole.index_copy_(0, self._indices(self._batch.output_rows), x)
+
     def select_logit_rows(self, x: Tensor) -> Tensor:
         return x[self._indices(self._batch.output_rows)]
 

@@ -145,7 +145,8 @@ class Builder(Protocol[X]):
     def attention(self, spec: AttentionSpec, q_norm: str, k_norm: str) -> Op[X]:
         """Takes [q | k | v]: normalises and rotates q and k, caches k and v, attends causally.
 
-        With a `kv_source` it takes only q. Sinks are the tensor "sinks".
+        With a `kv_source` it takes only q, and only the rows that `select_logit_rows` has kept.
+        Sinks are the tensor "sinks".
         """
         ...
 

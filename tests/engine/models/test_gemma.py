@@ -16,6 +16,7 @@ from stoker.engine.loading.fingerprint import make_kv_identity
 from stoker.engine.loading.footprint import num_weights
 from stoker.engine.loading.shard import WHOLE
 from stoker.engine.models.registry import config_from, read_config
+from stoker.engine.scheduler.cost import CostModel
 from stoker.ipc.errors import StartupError
 from stoker.ipc.sampling import Sampling
 from stoker.ipc.settings import EngineSettings
@@ -118,6 +119,24 @@ def test_on_the_cpu_no_bit_depends_on_chunks_or_company(made, name):
     runner = load(folder, max_prefill_length=37)
     _, in_company = generate(runner, [(PROMPT[:90:-1], 9, SAMPLING), request])
     assert in_company == alone
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", ["gemma4_text E2B", "gemma4_text A4B"])
+def test_a_reply_does_not_depend_on_the_cache_drafts_or_rows_without_logits(
+    made, monkeypatch, name, backend
+):
+    """With so few tokens to choose from, many drafts are right and many are wrong."""
+    monkeypatch.setattr(CostModel, "seconds", lambda _, work: 0.01 + 1e-5 * work.decode_row)
+    folder, bias = made(name)[0], {2: 50.0, 7: 51.0, 8: 52.0}
+    prompts = [[*PROMPT[:201], first, *[8, 8, 7] * 4] for first in (11, 12, 13)]
+    requests = [(each, 24, Sampling(seed=1, logprobs=0, logit_bias=bias)) for each in prompts]
+    *_, last = generate(load(folder, backend, max_prefill_length=29), requests)
+    assert last.num_cached == 201
+    assert last.num_drafted
+    expected = score(load(folder, backend), prompts[-1] + last.tokens)[-24:]
+    ours = [entry.logprob for entry in last.logprobs]
+    assert ours == (expected if backend == "cpu" else pytest.approx(expected, abs=1e-4))
 
 
 @pytest.mark.parametrize("name", ["gemma4_text E2B", "gemma4_text A4B"])
