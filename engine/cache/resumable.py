@@ -13,7 +13,6 @@ from .stops import MIN_GAIN, Stops
 from .tree import Node, Part, Snapshot
 
 NUM_LATEST_KEPT = 2  # of a conversation's snapshots
-MOST_OWN_HITS = 2  # that one conversation gives a snapshot: by a tool's result and by the next turn
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -349,24 +348,32 @@ class ResumableLease(Lease):
         return rank_of(num_saved / self.pool.page_size, self.pool.shape.snapshot_size(position))
 
     def _rank_path(self) -> None:
-        """Those that the next turn is likely to want are worth the whole conversation.
-
-        Others are worth the tokens since the one before. Of equals, the deeper is evicted first.
+        """Each is worth the tokens since the one before it, or else the whole conversation's if the
+        next turn is likely to resume there. Of equals, the deeper is evicted first.
         """
-        resumed_at, kept = self._used[0].position if self._used else 0, []
+        first, named, kept = self._used[0] if self._used else None, self.stops.named, []
         for depth, snapshot in enumerate(list(self._on_path(self.position))):
-            is_common = snapshot.is_branch or snapshot.num_hits > MOST_OWN_HITS
-            is_current = snapshot.position >= resumed_at or snapshot.position in self.stops.named
-            if is_common or is_current or depth < NUM_LATEST_KEPT:
+            is_current = snapshot.position >= (first.position if first else 0)
+            if (
+                is_current
+                or snapshot.is_common
+                or snapshot.position in named
+                or depth < NUM_LATEST_KEPT
+            ):
                 kept.append(snapshot)
             else:
                 self.keeper.supersede(snapshot)
+        likely = [each for each in kept if not each.is_guess][:1]
+        if first and first.is_guess:  # this conversation repeats its replies
+            likely += kept[:1]
+        likely += [each for each in kept if each.num_hits and each.position in named]
         starts = [each.position for each in kept[1:]] + [self.system.position if self.system else 0]
-        for depth, (snapshot, start) in enumerate(zip(kept, starts, strict=False)):
+        for snapshot, start in zip(kept, starts, strict=False):
             position = snapshot.position
-            is_likely = depth < NUM_LATEST_KEPT or (
-                snapshot.num_hits and position in self.stops.named
-            )
-            rank = self._rank(position if is_likely else position - start, position)
-            snapshot.rank = max(rank - (snapshot.is_guess and not snapshot.num_hits), LEAST)
+            if snapshot in likely:
+                snapshot.rank = self._rank(position, position)
+            elif snapshot is first and self.stops.is_chat and not snapshot.is_common:
+                snapshot.rank = LEAST  # a chat names those that it will come back to
+            else:
+                snapshot.rank = self._rank(position - start, position)
             self.keeper.touch(snapshot, self.owner)

@@ -1,7 +1,6 @@
 """Decides after which of a sequence's tokens snapshots are taken."""
 
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Iterable
 
 # A snapshot costs a step and much room, so none is taken on a guess to spare fewer tokens.
 MIN_GAIN = 16
@@ -12,8 +11,9 @@ BRANCH_MARGIN = 32
 class Stops:
     """The positions that a sequence has yet to take snapshots at, in rising order."""
 
-    def __init__(self, boundaries: Iterable[int], max_stored: int, page_size: int) -> None:
+    def __init__(self, boundaries: tuple[int, ...], max_stored: int, page_size: int) -> None:
         self.named = {*boundaries, max_stored}  # what is stored is of no use without one at its end
+        self.is_chat = bool(boundaries)
         self.branches: set[int] = set()
         self._positions = sorted(each for each in self.named if 0 < each <= max_stored)
         self._max_stored, self._page_size = max_stored, page_size

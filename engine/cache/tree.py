@@ -8,6 +8,7 @@ from ..step import PageId
 from .keys import TOKEN_BYTES, Key, key_of, num_common_tokens
 
 NO_PAGE = -1
+MOST_OWN_HITS = 2  # that one conversation gives a snapshot: by a tool's result and by the next turn
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -169,6 +170,11 @@ class Snapshot:
     is_guess: bool = False  # it ends a reply, which the next prompt may not repeat
     is_finite: bool = False
     spilled: bool = False  # offered to the tier, or to be kept from it
+
+    @property
+    def is_common(self) -> bool:
+        """To several conversations, so that none of them supersedes it."""
+        return self.is_branch or self.num_hits > MOST_OWN_HITS
 
     @property
     def state_pages(self) -> list[PageId]:

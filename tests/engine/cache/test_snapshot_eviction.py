@@ -1,6 +1,9 @@
+import random
+
 import pytest
 
-from tests.engine.cache.test_snapshots import STATE, SYSTEM, WINDOWS, chat
+from tests.engine.cache.test_snapshots import OPENING, STATE, SYSTEM, WINDOWS, chat
+from tests.support.fake_model import SLOW_CPU, TimedRunner
 from tests.support.harness import Harness, text
 
 BOTH = pytest.mark.parametrize("kind", [STATE, WINDOWS], ids=["state", "windows"])
@@ -77,3 +80,34 @@ def test_a_queue_that_fills_the_pool_leaves_the_snapshot_of_its_system_prompt(ki
     harness.finish()
     harness.check_replies()
     assert min(reply.num_cached_tokens for reply in replies[1:]) >= len(SYSTEM)
+
+
+def share_reused_by_agents(seed=0, **info):
+    """Eight at once, with two calls of tools in each turn, whose reasoning the next turn drops."""
+    rng = random.Random(seed)
+    harness = Harness(TimedRunner, SLOW_CPU, page_size=32, max_prefill_length=512, **info)
+
+    def agent():
+        history = text(4096, 1)
+        for _ in range(4):
+            ends = {4096, len(history)}
+            loop = history = history + text(260, rng.randrange(10**6))
+            for _ in range(3):
+                boundaries = tuple(sorted(ends | {len(history), len(loop)}))
+                yield harness.submit(loop + OPENING, 32, cache={"boundaries": boundaries})
+                loop = loop + text(330, rng.randrange(10**6))
+            history = history + text(370, rng.randrange(10**6))
+
+    replies = {each: next(each) for each in (agent() for _ in range(8))}
+    while replies:
+        harness.step()
+        latest = {each: next(each, None) if r.reason else r for each, r in replies.items()}
+        replies = {each: reply for each, reply in latest.items() if reply}
+    num_tokens = sum(len(request.prompt) for request in harness.requests)
+    return sum(reply.num_cached_tokens for reply in harness.replies) / num_tokens
+
+
+def test_agents_reuse_as_much_as_with_plain_kv_though_snapshots_are_dear():
+    """The pool has room for their KV and about 30 snapshots, of the 220 that they take."""
+    plain = share_reused_by_agents(num_pages=4096)
+    assert share_reused_by_agents(num_pages=4096, snapshot_pages=100) >= 0.98 * plain
