@@ -8,7 +8,7 @@ from ...ipc.memory import size
 from ..hardware import host
 from ..models.common.builder import CausalLM, X
 from .builder import build_model
-from .formats.gguf_blocks import CPU_KINDS
+from .formats.blocks import PACKED_KINDS
 from .layers import Layers
 from .memory import MemoryPlan, NeedsOf
 from .rank_setup import RankSetup
@@ -33,7 +33,7 @@ def load_weights(
             "only the cpu back end keeps weights quantised, and only %s",
             plan.dequantized_formats,
             size(plan.weight_bytes),
-            ", ".join(sorted(CPU_KINDS)),
+            ", ".join(sorted(PACKED_KINDS)),
         )
     on_disk = setup.settings.ple_backend == "disk"
     return build_model(setup.config, checkpoint, layers, setup.shard, setup.report, on_disk), plan

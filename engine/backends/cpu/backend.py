@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from ...loading.formats.gguf_blocks import CPU_KINDS
+from ...loading.formats.blocks import PACKED_KINDS
 from ...loading.memory import MemoryNeeds
 from ...loading.rank_setup import RankSetup
 from ...loading.weights import load_weights
@@ -44,7 +44,7 @@ def needs(setup: RankSetup, chosen: str | None = None) -> MemoryNeeds:
         token_bytes=program.storage.page_bytes // PAGE_SIZE,
         value_bytes=BYTES_PER_VALUE,
         bytes_per_weight=INT8_BYTES if settings.quantization == "int8" else BYTES_PER_VALUE,
-        kept_formats=CPU_KINDS,
+        kept_formats=PACKED_KINDS,
         savings=dict.fromkeys(savings, "int8"),
     )
 

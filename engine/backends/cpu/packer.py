@@ -8,7 +8,7 @@ import numpy as np
 from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
-from ...loading.formats.gguf_blocks import CPU_KINDS, GgufBlocks
+from ...loading.formats.blocks import PACKED_KINDS, Blocks
 from ...loading.formats.matrix import Matrix, Weight, dense
 from ...models.common.specs import Gate
 from . import _native
@@ -32,7 +32,7 @@ class MatrixBytes:
 
     @staticmethod
     def of(matrix: Matrix) -> "MatrixBytes":
-        if isinstance(matrix, GgufBlocks) and matrix.kind in CPU_KINDS:
+        if isinstance(matrix, Blocks) and matrix.kind in PACKED_KINDS:
             data = matrix.blocks.reshape(len(matrix), -1)
             order = () if matrix.order is None else tuple(matrix.order.tolist())
             return MatrixBytes(matrix.kind, data, matrix.lead, matrix.gains, order)

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .gguf_blocks import GgufBlocks
+from .blocks import Blocks
 
 Weight = NDArray[Any]  # not a tensor: the cpu back end starts seconds sooner without torch
-Matrix = Weight | GgufBlocks
+Matrix = Weight | Blocks
 
 
 def dense(matrix: Matrix) -> Weight:

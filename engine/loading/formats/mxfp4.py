@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from .gguf_blocks import GgufBlocks
+from .blocks import Blocks
 
 KIND = "MXFP4"
 BLOCK_SIZE, CODE_BYTES = 32, 16  # a block's weights, and the bytes that their 4-bit codes take
@@ -14,7 +14,7 @@ CODE_RMS = 2.93  # of the 16 values that a code stands for
 ROWS_AT_ONCE = 128  # so that what is being repacked stays in the cache
 
 
-def repack(codes: NDArray[np.uint8], scales: NDArray[np.uint8]) -> GgufBlocks:
+def repack(codes: NDArray[np.uint8], scales: NDArray[np.uint8]) -> Blocks:
     """`codes` are [rows, blocks, CODE_BYTES], and `scales` [rows, blocks].
 
     A block's byte n holds codes 2n and 2n + 1. In GGUF it holds n and n + 16, and the scale leads.
@@ -27,7 +27,7 @@ def repack(codes: NDArray[np.uint8], scales: NDArray[np.uint8]) -> GgufBlocks:
         first, last = (halves | halves << 4) & 0x0F0F  # a code in each byte
         blocks["codes"][rows] = (first | last << 4).view("V16")
     stored = blocks.view(np.uint8).reshape(*scales.shape, 1 + CODE_BYTES)
-    return GgufBlocks(KIND, stored, BLOCK_SIZE, scales.shape[-1] * BLOCK_SIZE)
+    return Blocks(KIND, stored, BLOCK_SIZE, scales.shape[-1] * BLOCK_SIZE)
 
 
 def stored_bytes(num_weights: int) -> int:

@@ -10,7 +10,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from gguf.quants import dequantize
 
 from .....ipc.errors import StartupError
-from ...formats.gguf_blocks import GgufBlocks
+from ...formats.blocks import Blocks
 from ...formats.matrix import Matrix, Weight, dense
 from ..checkpoint import DTYPES, Checkpoint, WeightCount, digest_of
 from .config import read_architecture, used_tensors
@@ -122,7 +122,7 @@ def _view(tensor: GgufTensor) -> Matrix:
         return values
     block_size, block_bytes = GGML_QUANT_SIZES[tensor.kind]
     blocks = tensor.data.reshape(-1, depth // block_size, block_bytes)
-    return GgufBlocks(kind, blocks, block_size, depth)
+    return Blocks(kind, blocks, block_size, depth)
 
 
 @cache

@@ -8,12 +8,12 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from stoker.engine.backends.cpu._native import Program
 from stoker.engine.backends.cpu.layers import Activation, RecordingLayers
-from stoker.engine.loading.formats.gguf_blocks import CPU_KINDS, GgufBlocks
+from stoker.engine.loading.formats.blocks import PACKED_KINDS, Blocks
 from stoker.engine.loading.formats.matrix import dense
 from stoker.engine.loading.layers import ExpertsShard
 from stoker.engine.models.common.specs import ExpertsSpec
 
-KINDS = sorted(CPU_KINDS)
+KINDS = sorted(PACKED_KINDS - {"FP8"})  # which has no kernel, and becomes Q8_0
 FP16_FIELDS = {"Q2_K": [80, 82], "Q3_K": [108], "Q6_K": [208], "MXFP4": [], "NVFP4": []}  # or [0]
 FP16_FIELDS |= {kind: [0, 2] for kind in ("Q4_K", "Q5_K", "Q4_1")}
 
@@ -34,7 +34,7 @@ def random_matrix(kind, rows=45, depth=512, seed=0, fill=None):
         blocks[..., :4] &= 0x7F if fill is None else 0x3F
     if kind == "INT4":
         blocks[..., 2] = rng.integers(17, size=blocks.shape[:2])
-    return GgufBlocks(kind, blocks, size, depth)
+    return Blocks(kind, blocks, size, depth)
 
 
 def apply(instruction_set, layer, x, quantize=False):

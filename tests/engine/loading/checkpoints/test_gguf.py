@@ -17,7 +17,7 @@ from stoker.engine.hardware import host
 from stoker.engine.loading.checkpoints.opening import config_at, open_checkpoint
 from stoker.engine.loading.checkpoints.safetensors import Safetensors
 from stoker.engine.loading.fingerprint import make_kv_identity
-from stoker.engine.loading.formats.gguf_blocks import GgufBlocks
+from stoker.engine.loading.formats.blocks import Blocks
 from stoker.engine.loading.formats.matrix import dense
 from stoker.engine.models.llama import LlamaConfig, LlamaGguf
 from stoker.engine.models.registry import FAMILIES, gguf_model_types, read_config
@@ -75,7 +75,7 @@ def test_quantised_matrices_stay_so_with_their_rows_in_order(llama, tmp_path):
     checkpoint = checkpoint_at(convert(llama, tmp_path / "a.gguf", kind="Q8_0"))
     name = "model.layers.1.self_attn.k_proj.weight"
     matrix = checkpoint.matrix(name, 96, 96)
-    assert isinstance(matrix, GgufBlocks)
+    assert isinstance(matrix, Blocks)
     original = Safetensors(llama).tensor(name, 96, 96).astype(np.float32)
     assert np.abs(dense(matrix) - original).max() < 0.005
     assert list(checkpoint.quantized) == ["Q8_0"]

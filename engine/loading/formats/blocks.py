@@ -1,26 +1,42 @@
-"""A matrix in one of GGUF's block formats, which can be cut without being decoded."""
+"""A quantised matrix as rows of blocks, which can be cut without being decoded."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
+from ml_dtypes import float8_e4m3fn
 from numpy.typing import NDArray
 
-# The types that the cpu back end has kernels for. Others are decoded as they are loaded.
-CPU_KINDS = frozenset(
-    {"Q8_0", "Q4_0", "Q5_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"}
-    | {"IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4", "INT4"}
+
+class BlockSize(NamedTuple):
+    weights: int
+    size: int  # in bytes
+
+
+# What safetensors are repacked into. The last two are our own, and the others are GGUF's.
+BLOCK_SIZES = {
+    "Q4_0": BlockSize(32, 18),
+    "Q8_0": BlockSize(32, 34),
+    "MXFP4": BlockSize(32, 17),
+    "NVFP4": BlockSize(64, 36),
+    "INT4": BlockSize(32, 19),  # | fp16 scale | zero | nibbles as in Q4_0 |: scale * (code - zero)
+    "FP8": BlockSize(64, 68),  # | float32 scale | e4m3 codes |: scale * code
+}
+# The kinds that back ends keep as they are. GGUF's others are decoded as they are loaded.
+PACKED_KINDS = frozenset(
+    {*BLOCK_SIZES, "Q5_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"}
 )
-# INT4 is our own: | fp16 scale | zero | nibbles as in Q4_0 |, for scale * (code - zero).
+E4M3 = np.arange(256, dtype=np.uint8).view(float8_e4m3fn).astype(np.float32)
 
 
 @dataclass(frozen=True, slots=True)
-class GgufBlocks:
+class Blocks:
     """Indexed like an array: `[rows]`, or `[:, first:end]`."""
 
-    kind: str  # GGUF's name for the format, such as "Q4_K"
+    kind: str  # such as "Q4_K"
     blocks: NDArray[np.uint8]  # [rows, blocks, bytes of a block]
     block_size: int  # weights in a block
-    depth: int
+    depth: int  # columns; the last block may hold weights beyond them
     lead: int = 0  # weights at the start of the first block that were cut off
     gains: NDArray[np.float32] | None = None  # one that multiplies each row
     # For each stored weight of a row, the column that it belongs to, or -1 if it is padding.
@@ -33,7 +49,7 @@ class GgufBlocks:
     def __len__(self) -> int:
         return len(self.blocks)
 
-    def __getitem__(self, index: slice | NDArray[np.intp] | tuple[slice, slice]) -> "GgufBlocks":
+    def __getitem__(self, index: slice | NDArray[np.intp] | tuple[slice, slice]) -> "Blocks":
         if not isinstance(index, tuple):
             gains = None if self.gains is None else self.gains[index]
             return replace(self, blocks=self.blocks[index], gains=gains)
@@ -54,12 +70,13 @@ class GgufBlocks:
         from gguf.quants import dequantize
 
         blocks = np.ascontiguousarray(self.blocks)
-        if self.kind != "INT4":
-            values: NDArray[np.float32] = dequantize(
-                blocks.reshape(len(self), -1), GGMLQuantizationType[self.kind]
-            )
-            return values
-        scales, zeros, nibbles = np.split(blocks, [2, 3], axis=2)
-        codes = np.dstack([nibbles & 15, nibbles >> 4]).astype(np.float32)
-        values = (codes - zeros) * scales.view(np.float16)
+        values: NDArray[np.float32]
+        if self.kind == "FP8":
+            values = E4M3[blocks[..., 4:]] * blocks[..., :4].view(np.float32)
+        elif self.kind == "INT4":
+            scales, zeros, nibbles = np.split(blocks, [2, 3], axis=2)
+            codes = np.dstack([nibbles & 15, nibbles >> 4]).astype(np.float32)
+            values = (codes - zeros) * scales.view(np.float16)
+        else:
+            values = dequantize(blocks.reshape(len(self), -1), GGMLQuantizationType[self.kind])
         return values.reshape(len(self), -1)
