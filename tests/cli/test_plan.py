@@ -127,8 +127,8 @@ def test_the_most_tokens_that_a_refusal_names_fit_beside_the_states(planned):
 
 
 def test_a_shape_that_needs_the_fallback_is_planned_for_it(planned):
-    text = planned(LLAMA_8B | {"head_dim": 96}, "--card rtx4090")
-    assert re.search(r"back end +reference\n(.*\n)+ +WARNING .* is 96", text)
+    text = planned(LLAMA_8B | {"head_dim": 72}, "--card rtx4090")
+    assert re.search(r"back end +reference\n(.*\n)+ +WARNING .* is 72", text)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

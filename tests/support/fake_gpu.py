@@ -159,7 +159,7 @@ def _teach_bfloat16(patch):
 def at_tiny_sizes(patch):
     """Thresholds that tiny steps reach, and few programs, by which the interpreter's time goes."""
     for name, value in {
-        "kernels.rotary.rows_per_program": lambda _: 32,
+        "kernels.rotary.rows_per_program": lambda *_: 32,
         "kernels.experts.ROUTE_ROWS": 32,
         "attention.sharing.MIN_SHARED_PAGES": 1,
         "attention.sharing.MIN_SAVED_TOKENS": 32,

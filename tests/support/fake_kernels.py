@@ -24,7 +24,6 @@ def module_named(name):
         "norm": [rmsnorm, fused_add_rmsnorm, gemma_rmsnorm, gemma_fused_add_rmsnorm],
         "silu_and_mul": [silu_and_mul],
         "gelu_tanh_and_mul": [gelu_tanh_and_mul],
-        "cascade": [merge_state_in_place],
     }[name]
     return SimpleNamespace(**{kernel.__name__: STREAM.kernel(kernel) for kernel in kernels})
 
@@ -44,10 +43,10 @@ def _plan(workspace, schedule, pinned, qo_indptr, kv_indptr, kv_lens, max_rows, 
     _last_copies[key] = STREAM.queued = STREAM.queued + 1
     weakref.finalize(pinned.untyped_storage(), _last_copies.pop, key, None)
 
-    tiles = 2 * NUM_SMS // kv_heads
+    tiles, tile = 2 * NUM_SMS // kv_heads, {64: 128, 128: 128, 256: 64, 512: 32}[dim]
     if for_graph:
-        tiles = max(tiles, math.ceil(max_rows * heads / kv_heads / 128) + min(runs, 16) - 1)
-    assert heads * tiles * 128 * (dim + 1) * 4 <= len(workspace)
+        tiles = max(tiles, math.ceil(max_rows * heads / kv_heads / tile) + min(runs, 16) - 1)
+    assert heads * tiles * tile * (dim + 1) * 4 <= len(workspace)
     # A split schedule holds for these lengths only.
     _schedules[schedule.data_ptr()] = qo_indptr.tolist(), None if unsplit else kv_indptr.tolist()
     return [max_rows, runs, window]
@@ -55,10 +54,18 @@ def _plan(workspace, schedule, pinned, qo_indptr, kv_indptr, kv_lens, max_rows, 
 
 def _paged_run(name, workspace, schedule, launch, q, keys, values, qo_indptr, kv_indptr, *rest):
     indices, last_page_len, out, lse, mask_mode, layout, window = rest[:7]
+    cap, scale = [value for value in rest[7:] if isinstance(value, float)][:2]
     assert q.dtype == out.dtype in HALVES
     assert keys.dtype == values.dtype in (q.dtype, FP8)
     assert ("dtype_kv_e4m3" in name) == (keys.dtype == FP8)
     assert f"use_swa_{window >= 0}" in name
+    assert f"use_logits_cap_{cap > 0}" in name
+    assert f"head_dim_qk_{q.shape[2]}_" in name
+    assert keys.shape[3] == values.shape[3] == q.shape[2]
+    for cache in (keys, values):  # are read 16 bytes at a time, by strides of 32 bits
+        steps = [cache.storage_offset(), *cache.stride()[:3]]
+        assert all(step * cache.itemsize % 16 == 0 and step < 2**32 for step in steps)
+    assert lse is None or lse.is_contiguous()
     assert {t.dtype for t in (qo_indptr, kv_indptr, indices, last_page_len)} == {torch.int32}
     assert layout == HND
     assert out.is_contiguous()
@@ -85,7 +92,9 @@ def _paged_run(name, workspace, schedule, launch, q, keys, values, qo_indptr, kv
             .repeat_interleave(group, 0)
             for cache in (keys, values)
         )
-        scores = q[first:last].transpose(0, 1).float() @ k.mT / q.shape[2] ** 0.5
+        scores = q[first:last].transpose(0, 1).float() @ k.mT * scale
+        if cap:
+            scores = cap * (scores / cap).tanh()
         distance = torch.arange(length - (last - first), length)[:, None] - torch.arange(length)
         if mask_mode == CAUSAL:
             scores.masked_fill_(distance < 0, -torch.inf)
@@ -94,16 +103,6 @@ def _paged_run(name, workspace, schedule, launch, q, keys, values, qo_indptr, kv
         out[first:last] = (scores.softmax(-1) @ v).transpose(0, 1)
         if lse is not None:
             lse[first:last] = scores.logsumexp(-1).T / math.log(2)
-
-
-def merge_state_in_place(v, s, other_v, other_s, mask):
-    assert v.shape == other_v.shape
-    assert s.shape == other_s.shape == v.shape[:2]
-    assert mask.shape == v.shape[:1]
-    assert mask.dtype == torch.bool
-    assert all(t.is_contiguous() for t in (v, s, other_v, other_s, mask))
-    share = ((s - other_s) * math.log(2)).sigmoid()[..., None]
-    v[mask] = (share * v + (1 - share) * other_v).to(v.dtype)[mask]
 
 
 def rmsnorm(out, x, weight, eps, enable_pdl, offset=0):

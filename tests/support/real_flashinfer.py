@@ -13,12 +13,15 @@ import numpy as np
 import torch
 
 from stoker.engine.backends.common.batch import PageTable
-from stoker.engine.backends.cuda.attention.heads import FP8, Heads
 from stoker.engine.backends.cuda.attention.inputs import Inputs
 from stoker.engine.backends.cuda.attention.layout import BatchLayout
 from stoker.engine.backends.cuda.attention.sharing import PrefixGroup
+from stoker.engine.backends.cuda.dtypes import FP8, Dtypes
+from stoker.engine.backends.cuda.heads import Heads
+from stoker.engine.backends.cuda.sizes import most_split_rows
 from stoker.engine.backends.cuda.startup.modules import build_modules
 from stoker.engine.backends.cuda.startup.toolchain import prepare_toolchain
+from stoker.engine.cache.spec import CacheSpec
 from stoker.engine.step import Chunk, PageUpdate, StepPlan
 from stoker.ipc.sequences import EngineInfo
 
@@ -42,13 +45,14 @@ Launch = namedtuple(
 )
 
 
-def build(capability, head_dim, kv_dtype, windows):
+def build(capability, head_dim, kv_dtype, windows, score_cap):
     prepare_toolchain(tuple(capability))
     from flashinfer.jit.core import jit_spec_registry
 
-    heads = Heads(8, 8, head_dim, BF16, FP8 if kv_dtype == "fp8" else BF16, frozenset(windows))
+    dtypes = Dtypes(BF16, FP8 if kv_dtype == "fp8" else BF16)
+    kinds = [(Heads(8, CacheSpec(8, head_dim, window), score_cap), dtypes) for window in windows]
     progress = []
-    build_modules([heads], ["silu", "gelu_tanh"], lambda _, done, __: progress.append(done))
+    build_modules(kinds, ["silu", "gelu_tanh"], lambda _, done, __: progress.append(done))
     specs = jit_spec_registry.get_all_specs().values()
     libraries = [str(spec.get_library_path()) for spec in specs if spec.is_compiled]
     return {"libraries": libraries, "progress": progress}
@@ -64,10 +68,15 @@ def plan(shape, num_sms):
     torch.cuda.Event = mock.Mock()
     torch.cuda.get_device_properties = lambda *_: card
     torch.cuda.get_device_capability = lambda *_: (9, 0)
-    heads = Heads(*shape, BF16, BF16, frozenset({None, WINDOW}))
-    inputs, rng = Inputs(INFO, heads.windows, torch.device("cpu")), random.Random(0)
-    attention, captured, levels = PagedAttention(heads, inputs, SLOTS), {}, set()
-    split_rows = heads.most_split_rows(torch.device("cpu"))
+    windows = frozenset({None, WINDOW})
+    kinds = [Heads(shape[0], CacheSpec(*shape[1:], window)) for window in windows]
+    inputs, rng = Inputs(INFO, windows, torch.device("cpu")), random.Random(0)
+    attention, captured, levels = (
+        PagedAttention(kinds, Dtypes(BF16, BF16), inputs, SLOTS),
+        {},
+        set(),
+    )
+    split_rows = most_split_rows(kinds[0], num_sms)
 
     def run(layout, for_graph):
         """Returns the most parts into which a prefix of the cascade is split."""
@@ -79,7 +88,7 @@ def plan(shape, num_sms):
                 launch = Launch(*ours._wrapper._plan_info)
                 assert not size or captured.setdefault(key, launch) == launch, key
                 schedule = ours._wrapper._int_workspace_buffer.numpy()
-                parts = _check_schedule(launch, schedule, reads, heads, key.window)
+                parts = _check_schedule(launch, schedule, reads, key.heads)
                 most_parts = max(most_parts, parts * (key.level == "shared"))
                 levels.add(key.level)
         return most_parts
@@ -88,22 +97,22 @@ def plan(shape, num_sms):
         step, table = _step(rng, [17] * size, prefixes=0)
         groups = [PrefixGroup(np.arange(size), 1)] * (size > 1)
         run(
-            BatchLayout.grouped(step, table, [], heads.windows, groups), for_graph=True
+            BatchLayout.grouped(step, [table], [], windows, groups), for_graph=True
         )  # as at capture
         for prefixes, longest in product((0, 1, 3, 12), (40, 3000, 120_000)):
             real = rng.randint(size // 2 + 1, size)
             lengths = [int(longest ** rng.random()) + 1 for _ in range(real)]
             step, table = _step(rng, lengths, prefixes)
             run(
-                BatchLayout.of(step, table, [0] * (size - real), heads.windows, split_rows),
+                BatchLayout.of(step, [table], [0] * (size - real), windows, split_rows),
                 for_graph=True,
             )
             if real < SLOTS:
                 rows = rng.choice((1, 128, 16384))
                 step.chunks = [Chunk(real, rng.choice((0, 32768)), [0] * rows, True)]
-            run(BatchLayout.of(step, table, [], heads.windows, split_rows), for_graph=False)
+            run(BatchLayout.of(step, [table], [], windows, split_rows), for_graph=False)
     step, table = _step(rng, [100_000, *[500] * 63], prefixes=0)
-    parts = run(BatchLayout.of(step, table, [], heads.windows, split_rows), for_graph=True)
+    parts = run(BatchLayout.of(step, [table], [], windows, split_rows), for_graph=True)
     return {"levels": sorted(levels), "parts_of_a_long_row": parts}
 
 
@@ -121,7 +130,7 @@ def _step(rng, lengths, prefixes):
     return step, table
 
 
-def _check_schedule(launch, schedule, reads, heads, window):
+def _check_schedule(launch, schedule, reads, heads):
     """Each tile of each run's queries must meet each part of its keys once. Returns most parts."""
 
     def ints(offset, count=launch.blocks):
@@ -129,7 +138,8 @@ def _check_schedule(launch, schedule, reads, heads, window):
 
     live = schedule[launch.valid :][: launch.blocks].view(bool) if launch.split else slice(None)
     columns = (ints(at)[live].tolist() for at in (launch.runs, launch.tiles, launch.parts))
-    tiles = -(-reads.num_rows * (heads.num_heads // heads.num_kv_heads) // launch.tile)
+    tiles = -(-reads.num_rows * (heads.count // heads.cache.num_kv_heads) // launch.tile)
+    window = heads.cache.window
     keys = np.minimum(reads.num_tokens, window + launch.tile - 1) if window else reads.num_tokens
     parts = -(-keys // ints(launch.part_size, 1)[0]) if launch.split else np.ones_like(keys)
     expected = [

@@ -14,10 +14,12 @@ from ...loading.rank_setup import RankSetup
 from ...loading.weights import load_weights
 from ...step import MAX_SCORED_TOKENS, Admission, Chunk, Runner, StepPlan, is_out_of_memory
 from ..common.kv_exchange import KvExchange
-from .attention.heads import Heads
+from .attention.paged import count_sms
+from .dtypes import Dtypes
+from .heads import kinds_of
 from .layers import CudaLayers
 from .runner import CudaModel, CudaRunner
-from .sizes import PAGES_AT_ONCE, graph_sizes, needs
+from .sizes import PAGES_AT_ONCE, graph_sizes, most_split_rows, needs
 
 GRAPH_TOLERANCE = 0.03  # the kernels are the same, but cuBLAS may sum in another order
 
@@ -32,7 +34,7 @@ def load(setup: RankSetup, dtype: torch.dtype = torch.bfloat16) -> Runner:
         info = _rehearsed(plan, model).info(backend="")
         _release_memory()
         runner = CudaRunner(replace(info, speculates=False, has_penalty_windows=False), model)
-        slowdown = _capture_and_check(runner, setup)
+        slowdown = _capture_and_check(runner, plan.setup)
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -40,20 +42,24 @@ def load(setup: RankSetup, dtype: torch.dtype = torch.bfloat16) -> Runner:
             f"the {card} ran out of memory while starting; lower --max-prefill-length, "
             "--max-running-requests, --cuda-graph-max-bs or --memory-ratio"
         ) from None
-    graphs = "no graphs" if slowdown else f"graphs up to {graph_sizes(setup)[-1]}"
+    graphs = "no graphs" if slowdown else f"graphs up to {graph_sizes(plan.setup)[-1]}"
     name = f"cuda ({card}, FlashInfer {flashinfer.__version__}, {graphs})"
     runner.info = setup.with_device_bytes(replace(runner.info, backend=name, slowdown=slowdown))
     return runner
 
 
 def _load_model(setup: RankSetup, dtype: torch.dtype) -> tuple[CudaModel, MemoryPlan]:
-    config, device, heads = setup.config, setup.device, Heads.of(setup, dtype)
-    max_outputs = setup.settings.max_running_requests + MAX_SCORED_TOKENS
-    layers = CudaLayers(device, dtype, max_outputs, sharded=setup.placement.tp_size > 1)
+    config, device, kinds = setup.config, setup.device, kinds_of(setup)
+    layers = CudaLayers(device, dtype, 0, sharded=setup.placement.tp_size > 1)
     forward, plan = load_weights(setup, layers, needs)
+    layers.max_outputs = plan.setup.settings.max_running_requests + MAX_SCORED_TOKENS
     exchange = KvExchange(config, setup.shard, dtype.itemsize)
-    split_rows = setup.least_of_ranks(heads.most_split_rows(device))
-    return CudaModel(layers, forward, heads, setup.kv_layout, device, exchange, split_rows), plan
+    full = [heads for heads in kinds if not heads.cache.window] or kinds
+    split_rows = setup.least_of_ranks(
+        min(most_split_rows(each, count_sms(device)) for each in full)
+    )
+    dtypes, layout = Dtypes.of(setup, dtype), setup.kv_layout
+    return CudaModel(layers, forward, kinds, dtypes, layout, device, exchange, split_rows), plan
 
 
 def _rehearsed(plan: MemoryPlan, model: CudaModel) -> MemoryPlan:
@@ -85,11 +91,19 @@ def _free_at_peak(plan: MemoryPlan, model: CudaModel) -> int:
         graph_sizes(setup), lambda _, *progress: setup.report("measuring memory", *progress)
     )
     sampling = Sampling(logprobs=1, prompt_logprobs=1)
-    saving = StepPlan(page_saves=[0] * PAGES_AT_ONCE)
+    windows = [[0] * info.num_window_tables] * PAGES_AT_ONCE if info.num_window_tables else []
+    snapshots = [[0] * info.snapshot_pages] if info.snapshot_pages else []
+    saving = StepPlan(
+        page_saves=[0] * PAGES_AT_ONCE, window_saves=windows, snapshot_saves=snapshots
+    )
+    saved = runner.launch(saving).result()
     largest = StepPlan(
         admissions=[Admission(slot, sampling, [0], 1) for slot in range(slots)],
         page_loads=saving.page_saves,
-        loaded=runner.launch(saving).result().saved,
+        loaded=saved.saved,
+        window_loads=windows,
+        loaded_windows=saved.saved_windows,
+        snapshot_loads=list(zip(snapshots, saved.saved_snapshots, strict=True)),
         page_copies=[(0, 0)] * slots,
         decode_slots=list(range(1, slots)),
         decode_positions=[0] * (slots - 1),

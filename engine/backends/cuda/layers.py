@@ -4,19 +4,27 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import flashinfer
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ...loading.formats.matrix import Matrix, Weight
-from ...loading.layers import AttentionShard, ExpertsShard
+from ...loading.layers import AttentionShard, DeltaShard, ExpertsShard
 from ...models.common.builder import Mix, Norm, Op
 from ...models.common.specs import Gate
 from ..common.tensors import TorchLayers
-from .attention.paged import Attend
-from .kernels.experts import mix
+from ..reference.mlp import gated
+from .attention.paged import PlannedAttention
+from .heads import Heads
+from .kernels import rowwise
+from .kernels.delta import Delta
+from .kernels.delta_chunks import Chunks, advance
+from .kernels.experts import Experts, Projection, mix
 from .kernels.matvec import matvec
 from .kernels.rotary import Rotary, rotate_and_store
+from .pool import Pool
+from .sizes import FUSED_GATES, GATE_VECTOR
 
 MATVEC_MIN_WEIGHTS = 2**20
 
@@ -27,10 +35,12 @@ class StepTensors:
 
     tokens: Tensor
     positions: Tensor
-    places: Tensor
+    places: list[Tensor]  # by page table
     output_rows: Tensor | None  # None: all of them
-    pool: Tensor  # [layers, keys or values, pages, kv_heads, page_size, head_dim]
-    attend: Attend
+    decode_slots: Tensor
+    chunks: Chunks | None  # only for a model with state
+    pool: Pool
+    attend: PlannedAttention
 
 
 class CudaLayers(TorchLayers):
@@ -40,7 +50,7 @@ class CudaLayers(TorchLayers):
         self, device: torch.device, dtype: torch.dtype, max_outputs: int, *, sharded: bool = False
     ) -> None:
         super().__init__(device, dtype)
-        self._max_outputs, self._sharded = max_outputs, sharded
+        self.max_outputs, self._sharded = max_outputs, sharded
         self._logits: dict[int, Tensor] = {}
 
     def embedding_and_head(
@@ -80,6 +90,13 @@ class CudaLayers(TorchLayers):
 
         return add_norm
 
+    def group_norm(self, gains: Weight, size: int, eps: float) -> Op[Tensor]:
+        own = self._exact(gains)
+        return lambda x: rowwise.group_norm(x, own, size, eps)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return rowwise.soft_cap(x, cap)
+
     def linear(self, parts: Sequence[Matrix], bias: Weight | None) -> Op[Tensor]:
         matrix, offset = self._own(*parts), None if bias is None else self._own(bias)
 
@@ -92,43 +109,76 @@ class CudaLayers(TorchLayers):
 
     def gated_linear(self, gate: Matrix, up: Matrix, function: Gate) -> Op[Tensor]:
         weight = self._own(gate, up)
-        activate = getattr(flashinfer, f"{function}_and_mul")
+        is_fused = function in FUSED_GATES and len(gate) % GATE_VECTOR == 0
 
         def project(x: Tensor) -> Tensor:
             if _is_matvec(x, weight):
                 return matvec(x, weight, x.new_empty(1, len(weight) // 2), function)
-            activated: Tensor = activate(functional.linear(x, weight))
+            both = functional.linear(x, weight)
+            if not is_fused:
+                gates, ups = both.chunk(2, dim=1)
+                return gated(gates, ups, function)
+            activated: Tensor = getattr(flashinfer, f"{function}_and_mul")(both)
             return activated
 
         return project
 
     def experts(self, shard: ExpertsShard) -> Mix[Tensor]:
         halves = [half for pair in zip(shard.gates, shard.ups, strict=True) for half in pair]
-        spec = shard.spec  # `shard` would keep the checkpoint mapped
-        gate_up = self._own(*halves).unflatten(0, (spec.count, -1))
-        down = self._own(*shard.downs).unflatten(0, (spec.count, -1))
-        return lambda x, logits: mix(x, logits, gate_up, down, spec.top_k, normalize=spec.normalize)
+        by_expert = shard.spec.count, -1
+        gate_up = Projection(self._own(*halves).unflatten(0, by_expert))
+        down = Projection(self._own(*shard.downs).unflatten(0, by_expert))
+        if biases := shard.biases:
+            gate_up = gate_up._replace(biases=self._own(np.hstack([biases.gate, biases.up])))
+            down = down._replace(biases=self._own(biases.down))
+        steering = (None if each is None else self._exact(each) for each in shard.steering)
+        experts = Experts(shard.spec, gate_up, down, *steering)
+        return lambda x, logits: mix(x, logits, experts)
 
     def attention(self, spec: AttentionShard) -> Op[Tensor]:
-        layer, heads = spec.cache_index, spec.num_heads
-        dim, window = spec.cache.head_dim, spec.cache.window
-        norms = spec.qk_norm and (self._exact(spec.qk_norm[0]), self._exact(spec.qk_norm[1]))
-        frequencies = self._exact(spec.frequencies)
-        # FlashInfer scales scores by head_dim ** -0.5; the queries carry what differs from that.
-        rotary = Rotary(frequencies, norms, spec.eps, spec.scale / dim**-0.5)
+        layer, dim = spec.cache_index, spec.cache.head_dim
+        heads = Heads(spec.num_heads, spec.cache, spec.score_cap)
+        sinks = None if spec.sinks is None else self._exact(spec.sinks)
+        rotary = Rotary(
+            self._exact(spec.frequencies),
+            spec.qk_norm and (self._exact(spec.qk_norm[0]), self._exact(spec.qk_norm[1])),
+            spec.eps,
+            # FlashInfer scales scores by width ** -0.5; the queries carry what differs from that.
+            spec.scale / heads.width**-0.5,
+            spec.rotary_gain,
+            spec.v_norm,
+            spec.stores,
+            spec.query_growth,
+        )
 
         def attend(qkv: Tensor) -> Tensor:
             step = self.step
-            cache = step.pool[layer]
-            rotate_and_store(qkv, step.positions, step.places, cache, rotary)
-            q = qkv.view(len(qkv), -1, dim)[:, :heads]
-            return step.attend(q, cache, window).flatten(1)
+            cache, table = step.pool.caches[layer], step.pool.places[layer].table
+            q = rotate_and_store(qkv, step.positions, step.places[table], cache, rotary)
+            return step.attend(q, cache, heads, table, sinks)[..., :dim].flatten(1).contiguous()
 
         return attend
+
+    def gated_delta(self, shard: DeltaShard) -> Op[Tensor]:
+        index, spec = shard.state_index, shard.spec
+        weights = shard.convolution.T, shard.rates, shard.step_bias, shard.gains
+        layer = Delta(spec, *map(self._exact, weights))
+
+        def recur(x: Tensor) -> Tensor:
+            step, states = self.step, self.step.pool.states[index]
+            return advance(x, step.decode_slots, step.positions, step.chunks, states, layer)
+
+        return recur
 
     def select_logit_rows(self, x: Tensor) -> Tensor:
         rows = self.step.output_rows
         return x if rows is None else x.index_select(0, rows)
+
+    def spread_logit_rows(self, x: Tensor) -> Tensor:
+        if (rows := self.step.output_rows) is None:
+            return x
+        whole = x.new_zeros(len(self.step.tokens), x.shape[1])
+        return whole.index_copy_(0, rows.long(), x)
 
     def all_gather(self, logits: Tensor, vocab_size: int) -> Tensor:
         gathered = super().all_gather(logits, vocab_size)
@@ -140,7 +190,7 @@ class CudaLayers(TorchLayers):
     def _logits_buffer(self, rows: int, width: int) -> Tensor:
         """All graphs write their logits to one place; each would otherwise keep its own."""
         if width not in self._logits:
-            shape = (self._max_outputs, width)
+            shape = (self.max_outputs, width)
             self._logits[width] = torch.empty(shape, dtype=self._dtype, device=self._device)
         return self._logits[width][:rows]
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from math import gcd
 
 import numpy as np
 import torch
@@ -18,14 +19,17 @@ from ...loading.rank_setup import ReportProgress
 from ...step import Masks, PendingStep, Slot, StepPlan, StepResult
 from ..common.batch import PageTable
 from ..common.kv_exchange import KvExchange
-from .attention.heads import Heads
 from .attention.inputs import Inputs
 from .attention.layout import BatchLayout
-from .attention.paged import Attend, PagedAttention
+from .attention.paged import PagedAttention, PlannedAttention
 from .attention.sharing import PrefixGroup
+from .dtypes import Dtypes
+from .heads import Heads
+from .kernels.delta_chunks import Chunks
 from .layers import CudaLayers, StepTensors
 from .masks import Masker
-from .pages import move_pages
+from .pages import PageMover, Saved
+from .pool import Pool
 from .sampler import DeviceSampler, Scores
 from .transfer import download, upload
 
@@ -39,11 +43,12 @@ class CudaModel:
 
     layers: CudaLayers
     forward: Callable[[], Tensor]
-    heads: Heads
+    kinds: list[Heads]
+    dtypes: Dtypes
     kv_layout: KvLayout
     device: torch.device
     exchange: KvExchange
-    most_split_rows: int  # the least of the ranks' `Heads.most_split_rows`
+    most_split_rows: int  # the least of any rank's layers without a window
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +75,7 @@ class _Drawn:
 @dataclass(slots=True)
 class _Pending:
     started: torch.cuda.Event
-    saved: list[Tensor]
+    saved: Saved
     finish: Callable[[Masks | None], _Drawn] | None  # queues what follows the forward pass
     drawn: _Drawn | None = None
     ended: torch.cuda.Event | None = None
@@ -84,7 +89,7 @@ class _Pending:
         assert self.ended is not None
         self.ended.synchronize()
         result = self.drawn.read() if self.drawn else StepResult([])
-        result.saved = b"".join(part.view(torch.uint8).numpy().data for part in self.saved)
+        self.saved.read_into(result)
         result.seconds = self.started.elapsed_time(self.ended) / 1000
         return result
 
@@ -94,13 +99,17 @@ class CudaRunner:
 
     def __init__(self, info: EngineInfo, model: CudaModel) -> None:
         self.info, self._model = info, model
-        self._pool = model.heads.new_pool(model.kv_layout, info.num_pages + 1, model.device)
+        self._windows, spare = model.kv_layout.windows, (info.num_pages + 1, info.num_slots + 1)
+        self._pool = Pool(model.kv_layout, *spare, model.dtypes.kv, model.device)
+        self._mover = PageMover(self._pool, model.exchange, model.dtypes.activations)
         # Capturing a cascade takes a shared page and one more, however short the context is.
         roomy = replace(info, context_length=max(info.context_length, 2 * info.page_size))
-        self._table = PageTable(replace(roomy, num_slots=info.num_slots + 1))
-        self._table.pages[info.num_slots] = info.num_pages
-        self._inputs = Inputs(roomy, model.heads.windows, model.device)
-        self._attention = PagedAttention(model.heads, self._inputs, info.num_slots)
+        padded = replace(roomy, num_slots=info.num_slots + 1)
+        self._tables = [PageTable(padded, table) for table in range(1 + info.num_window_tables)]
+        for table in self._tables:
+            table.pages[info.num_slots] = info.num_pages
+        self._inputs = Inputs(roomy, self._windows, model.device)
+        self._attention = PagedAttention(model.kinds, model.dtypes, self._inputs, info.num_slots)
         self._sampler = DeviceSampler(info.num_slots + 1, info.vocab_size, model.device)
         self._masker = Masker(model.device)
         self._tokens = torch.zeros(info.num_slots, dtype=torch.int32, device=model.device)
@@ -112,16 +121,15 @@ class CudaRunner:
     def capture(self, sizes: list[int], report: ReportProgress) -> None:
         """Record a whole decode step, from embedding to sampling, for each batch size."""
         self._graph_sizes = sorted(sizes)
-        self._pool[:, :, self.info.num_pages] = 0
+        self._pool.pages[self.info.num_pages] = 0
         memory = torch.cuda.graph_pool_handle()
-        windows = self._model.heads.windows
         for done, size in enumerate(reversed(self._graph_sizes), 1):  # the rest reuse its memory
-            can_cascade = size > 1 and None in windows
+            can_cascade = size > 1 and None in self._windows
             for groups in [[], [PrefixGroup(np.arange(size), 1)]][: 1 + can_cascade]:
                 positions = [self.info.page_size * len(groups)] * size
                 plan = StepPlan(decode_slots=[self.info.num_slots] * size)
                 plan.decode_positions = positions
-                layout = BatchLayout.grouped(plan, self._table, [], windows, groups)
+                layout = BatchLayout.grouped(plan, self._tables, [], self._windows, groups)
                 attend = self._prepare(layout, for_graph=True)
                 self._compute(layout, attend)  # whatever loads or compiles on first use does now
                 graph = torch.cuda.CUDAGraph()
@@ -133,14 +141,14 @@ class CudaRunner:
     def graph_error(self) -> float:
         """The worst row's relative difference between any replay and the same step without a graph.
 
-        Contexts are long enough to be split, unlike at capture. It overwrites the first pages.
+        Contexts are long enough to be split, unlike at capture. It overwrites the first pages
+        and the states.
         """
         page_size, device = self.info.page_size, self._model.device
-        num_pages = min(CHECKED_TOKENS // page_size, self._table.pages.shape[1])
-        self._table.pages[: self.info.num_slots, :num_pages] = np.arange(num_pages)
-        generator = torch.Generator().manual_seed(0)
-        noise = torch.randn(self._pool[0, :, :num_pages].shape, generator=generator)
-        self._pool[:, :, :num_pages] = noise.to(device, self._pool.dtype)
+        num_pages = min(CHECKED_TOKENS // page_size, self._tables[0].pages.shape[1])
+        for number, table in enumerate(self._tables):
+            table.pages[: self.info.num_slots, :num_pages] = np.roll(np.arange(num_pages), number)
+        reset = self._noise_filler(num_pages)
         length, errors = num_pages * page_size, []
         for (size, is_cascade), (graph, logits) in self._graphs.items():
             # Rows at one position have the same token, and so write the same KV to its place.
@@ -148,27 +156,43 @@ class CudaRunner:
             tokens = upload(positions % self.info.vocab_size, device)
             groups = [PrefixGroup(np.arange(size), num_pages // 2)] if is_cascade else []
             plan = StepPlan(decode_slots=list(range(size)), decode_positions=positions.tolist())
-            layout = BatchLayout.grouped(plan, self._table, [], self._model.heads.windows, groups)
+            layout = BatchLayout.grouped(plan, self._tables, [], self._windows, groups)
             attend = self._prepare(layout, for_graph=True)
-            self._sampler.last_tokens[:size] = tokens
+            reset(tokens)
             logits.zero_()
             graph.replay()
             replayed = logits[:, :CHECKED_LOGITS].float().nan_to_num()
-            self._sampler.last_tokens[:size] = tokens
+            reset(tokens)
             eager = self._compute(layout, attend)[:, :CHECKED_LOGITS].float().nan_to_num()
             errors.append((replayed - eager).norm(dim=1) / eager.norm(dim=1).clamp(min=1e-6))
         return float(torch.cat(errors).max())
+
+    def _noise_filler(self, num_pages: int) -> Callable[[Tensor], None]:
+        """Gives the first slots these tokens, and always the same states and first pages."""
+        pool, generator = self._pool, torch.Generator().manual_seed(0)
+        period = gcd(*(self.info.page_size * layer.num_values for layer in pool.layout.layers))
+        pages = pool.pages[:num_pages].unflatten(1, (-1, period))
+        noise = torch.randn(num_pages, 1, period, generator=generator).to(pages.device, pages.dtype)
+        state = torch.randn(pool.paged_states.shape[2], generator=generator).to(pages.device)
+
+        def fill(tokens: Tensor) -> None:
+            self._sampler.last_tokens[: len(tokens)] = tokens
+            pool.paged_states[: len(tokens)] = state
+            pages.copy_(noise)
+
+        return fill
 
     def drop_graphs(self) -> None:
         self._graph_sizes, self._graphs = [], {}
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> PendingStep:
-        self._table.update(plan)
+        for table in self._tables:
+            table.update(plan)
         started = _record_event()
         if plan.admissions:
             self._sampler.admit(plan.admissions)
-        saved = move_pages(plan, self._pool, self._model.exchange, self._model.heads.dtype)
+        saved = self._mover.move(plan)
         finish = self._run(plan) if plan.decode_slots or plan.chunks else None
         pending = _Pending(started, saved, finish)
         if not plan.awaits_masks:
@@ -178,8 +202,8 @@ class CudaRunner:
     def _run(self, plan: StepPlan) -> Callable[[Masks | None], _Drawn]:
         size = self._graph_size(plan)
         padding = [self.info.num_slots] * (size - len(plan.decode_slots) if size else 0)
-        windows, split_rows = self._model.heads.windows, self._model.most_split_rows
-        layout = BatchLayout.of(plan, self._table, padding, windows, split_rows)
+        split_rows = self._model.most_split_rows
+        layout = BatchLayout.of(plan, self._tables, padding, self._windows, split_rows)
         attend = self._prepare(layout, for_graph=bool(size), awaits_masks=plan.awaits_masks)
         if size:
             graph, logits = self._graphs[size, layout.shared is not None]
@@ -206,20 +230,28 @@ class CudaRunner:
 
     def _prepare(
         self, layout: BatchLayout, *, for_graph: bool, awaits_masks: bool = False
-    ) -> Attend:
+    ) -> PlannedAttention:
         # Graphs hold a draw. Ahead of its masks, a step makes that one for the padding slot.
         self._inputs.send(layout, self.info.num_slots if awaits_masks else None)
         return self._attention.plan(layout, for_graph=for_graph)
 
-    def _compute(self, layout: BatchLayout, attend: Attend) -> Tensor:
+    def _compute(self, layout: BatchLayout, attend: PlannedAttention) -> Tensor:
         """The forward pass and the draw. A graph replays this, so it depends on sizes alone."""
         batch, field, layers = layout.batch, self._inputs.field, self._model.layers
         rows, decodes, samples = len(batch.tokens), batch.num_decodes, batch.num_samples
         tokens, slots = field("tokens", rows), field("sample_slots", samples)
         torch.index_select(self._sampler.last_tokens, 0, slots[:decodes], out=tokens[:decodes])
-        outputs = field("output_rows", len(batch.output_rows) or 1) if layout.chunks else None
-        positions, places = field("positions", rows), field("places", rows)
-        layers.step = StepTensors(tokens, positions, places, outputs, self._pool, attend)
+        outputs = field("output_rows", len(batch.output_rows) or 1) if rows > decodes else None
+        layers.step = StepTensors(
+            tokens,
+            field("positions", rows),
+            self._inputs.places(rows),
+            outputs,
+            slots[:decodes],
+            Chunks.of(batch, self._model.device) if self._pool.states else None,
+            self._pool,
+            attend.rewind(),
+        )
         try:
             logits = self._model.forward()
         finally:

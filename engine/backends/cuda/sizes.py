@@ -1,16 +1,21 @@
 """The sizes that follow from a model and the flags alone, so that they can be had with no card."""
 
+from ...cache.spec import STATE_BYTES, KvLayout
 from ...loading.memory import MemoryNeeds
 from ...loading.rank_setup import RankSetup
 from ...models.common.specs import ExpertsSpec
 from ...step import MAX_SCORED_TOKENS
+from .heads import Heads, kinds_of
 
 PAGE_SIZE = 16
 PAGES_AT_ONCE = 16  # that move in or out of the pool; they pass through temporaries
-HEAD_DIMS = (64, 128, 256)
-VECTOR = 8  # values that FlashInfer's activation loads at once
+HEAD_DIMS = range(32, 513, 16)
+WIDEST_FP8_HEAD = 256  # FlashInfer 0.6 builds wider ones only for Blackwell
+FUSED_GATES = ("silu", "gelu_tanh")  # those that FlashInfer has
+GATE_VECTOR = 8  # values that they load at once
+DELTA_BLOCK = 32  # tokens of a prompt that a gated delta net takes at once
 DEFAULT_GRAPH_MAX_BS = 256
-QUERY_TILE = 128  # FlashInfer's largest
+QUERY_TILES = {64: 128, 128: 128, 256: 64, 512: 32}  # FlashInfer's largest, by head size
 BLOCKS_PER_SM = 2  # it splits long contexts only while a launch has fewer blocks than this
 MAX_SHARED = 8  # prefixes that several sequences share, in a cascade's launch
 MAX_LONG = 8  # long sequences in that launch
@@ -23,11 +28,14 @@ NCCL_BYTES = 500 * 10**6  # an allowance too
 
 
 def shape_obstacle(setup: RankSetup) -> str | None:
-    config, head_dim = setup.config, setup.kv_layout.token_shape[-1]
-    if head_dim not in HEAD_DIMS:
-        return f"FlashInfer takes head sizes {HEAD_DIMS}, and this model's is {head_dim}"
-    if config.intermediate_size % VECTOR:
-        return f"the MLP's width, {config.intermediate_size}, is not a multiple of {VECTOR}"
+    for dim in (layer.head_dim for layer in setup.kv_layout.layers):
+        if dim not in HEAD_DIMS:
+            return (
+                f"it takes head sizes that are multiples of {HEAD_DIMS.step} from {HEAD_DIMS[0]} "
+                f"to {HEAD_DIMS[-1]}, and this model's is {dim}"
+            )
+        if dim > WIDEST_FP8_HEAD and setup.settings.kv_cache_dtype == "fp8":
+            return f"KV in fp8 takes head sizes up to {WIDEST_FP8_HEAD}, and this model has {dim}"
     return None
 
 
@@ -40,28 +48,40 @@ def graph_sizes(setup: RankSetup) -> list[int]:
     return [*(size for size in sizes if size < limit), limit] if limit else []
 
 
-def most_split_rows(num_sms: int, num_kv_heads: int) -> int:
+def most_split_rows(heads: Heads, num_sms: int) -> int:
     """A larger batch of decodes fills the card, and FlashInfer splits no context in it."""
-    return BLOCKS_PER_SM * num_sms // num_kv_heads
+    return BLOCKS_PER_SM * num_sms // heads.cache.num_kv_heads
 
 
-def workspace_bytes(heads: int, kv_heads: int, head_dim: int, num_slots: int, num_sms: int) -> int:
+def workspace_bytes(heads: Heads, num_slots: int, num_sms: int) -> int:
     """Room for the partial results of the largest split, so that no plan can run out of it."""
-    shared_tiles = num_slots * heads // kv_heads // QUERY_TILE + MAX_GROUPS
-    tiles = max(most_split_rows(num_sms, kv_heads), shared_tiles) + 1
-    return heads * tiles * QUERY_TILE * (head_dim + 1) * 4
+    tile = QUERY_TILES[heads.width]
+    shared_tiles = num_slots * heads.count // heads.cache.num_kv_heads // tile + MAX_GROUPS
+    tiles = max(most_split_rows(heads, num_sms), shared_tiles) + 1
+    return heads.count * tiles * tile * (heads.width + 1) * 4
+
+
+def most_recent_pages(window: int, context_length: int) -> int:
+    """That a sequence's windows touch in a step, beside one for each whole page of its rows."""
+    return min(window, context_length) // PAGE_SIZE + 3
+
+
+def pages_of_state(layout: KvLayout, value_bytes: int) -> int:
+    return -(-STATE_BYTES * layout.state_values // (PAGE_SIZE * layout.page_values * value_bytes))
 
 
 def needs(setup: RankSetup) -> MemoryNeeds:
     is_fp8 = setup.settings.kv_cache_dtype == "fp8"
+    widest = max(layer.head_dim for layer in setup.kv_layout.layers)
+    parts = _sampling_bytes, _attention_bytes, _state_bytes, _other_bytes
     return MemoryNeeds(
         page_size=PAGE_SIZE,
-        token_bytes=setup.kv_layout.token_bytes(1 if is_fp8 else 2),
+        token_bytes=setup.kv_layout.page_values * (1 if is_fp8 else 2),
         value_bytes=2,
         bytes_per_weight=2,
-        work_bytes=_sampling_bytes(setup) + _attention_bytes(setup) + _other_bytes(setup),
+        work_bytes=sum(part(setup) for part in parts),
         work_bytes_per_token=_bytes_per_token(setup),
-        savings={} if is_fp8 else {"kv_cache_dtype": "fp8"},
+        savings={"kv_cache_dtype": "fp8"} if widest <= WIDEST_FP8_HEAD and not is_fp8 else {},
     )
 
 
@@ -76,12 +96,22 @@ def _sampling_bytes(setup: RankSetup) -> int:
 
 
 def _attention_bytes(setup: RankSetup) -> int:
-    slots, windows = setup.settings.max_running_requests, setup.kv_layout.windows
-    heads = setup.num_heads, *setup.kv_layout.token_shape[2:]
-    levels = len(windows) + (None in windows)  # layers without a window have the cascade too
-    wrappers = (len(graph_sizes(setup)) + 1) * levels + len(windows)
-    page_lists = 4 * slots * setup.max_context // PAGE_SIZE
-    return workspace_bytes(*heads, slots, MOST_SMS) + wrappers * WRAPPER_BYTES + page_lists
+    slots, kinds, layout = setup.settings.max_running_requests, kinds_of(setup), setup.kv_layout
+    levels = sum(1 if heads.cache.window else 2 for heads in kinds)  # 2: with the cascade
+    wrappers = (len(graph_sizes(setup)) + 1) * levels + len(kinds)
+    recent = most_recent_pages(max(window or 0 for window in layout.windows), setup.max_context)
+    pages = setup.max_context // PAGE_SIZE + recent * (1 + max(layout.num_window_tables, 1))
+    workspace = max(workspace_bytes(heads, slots, MOST_SMS) for heads in kinds)
+    return workspace + wrappers * WRAPPER_BYTES + 4 * slots * pages
+
+
+def _state_bytes(setup: RankSetup) -> int:
+    """Beside the slots' own: the spare slot's, what fills all up to pages, and one on the move."""
+    layout, slots = setup.kv_layout, setup.settings.max_running_requests
+    value_bytes = 1 if setup.settings.kv_cache_dtype == "fp8" else 2
+    paged = pages_of_state(layout, value_bytes) * PAGE_SIZE * layout.page_values * value_bytes
+    padding = slots * (paged - STATE_BYTES * layout.state_values)
+    return 3 * paged + padding + STATE_BYTES * setup.config.kv_layout.state_values
 
 
 def _other_bytes(setup: RankSetup) -> int:
@@ -93,12 +123,16 @@ def _other_bytes(setup: RankSetup) -> int:
 
 def _bytes_per_token(setup: RankSetup) -> int:
     """The residual stream and a layer's input, with the widest layer's temporaries."""
-    hidden, (*_, kv_heads, head_dim) = setup.config.hidden_size, setup.kv_layout.token_shape
-    widths = [2 * (setup.num_heads + kv_heads) * head_dim]
-    for mlp in setup.config.mlps:
+    hidden = setup.config.hidden_size
+    # Queries are held as they are projected, rotated, attended, and gated or narrowed.
+    widths = [4 * heads.count * heads.width + heads.cache.num_values for heads in kinds_of(setup)]
+    for spec in map(setup.shard.delta, setup.config.recurrences):
+        each = 4 * spec.key_dim + spec.group * (5 * spec.value_dim + 2 * DELTA_BLOCK + 4)
+        widths.append(spec.num_key_heads * each)
+    for mlp in setup.config.mlps + setup.config.shared_experts:
         own = len(setup.shard.channels(mlp))
         if isinstance(mlp, ExpertsSpec):
             widths.append(mlp.top_k * (own + hidden) + 3 * mlp.count)
         else:
             widths.append(3 * own)
-    return 2 * (max(widths) + 3 * hidden)
+    return 2 * (max(widths) + 3 * setup.config.residual_width)

@@ -10,13 +10,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 
+def pinned(array: NDArray[Any]) -> Tensor:
+    copy = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), pin_memory=True)
+    copy.numpy()[...] = array
+    return copy
+
+
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
-    pinned = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), pin_memory=True)
-    pinned.numpy()[...] = array
-    return pinned.to(device, non_blocking=True)
+    return pinned(array).to(device, non_blocking=True)
 
 
 def download(tensor: Tensor) -> Tensor:
     """The result may be read after an event that is recorded behind this call."""
-    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-    return pinned.copy_(tensor, non_blocking=True)
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    return copy.copy_(tensor, non_blocking=True)

@@ -45,10 +45,11 @@ def errors_against(oracle: Runner, requests: list[Generate], replies: list[Gener
 
 def _read(oracle: Runner, text: list[int], count: int, top: int | None) -> list[Logprobs]:
     """The logprobs of the last `count` tokens only, since each costs a row of logits."""
-    start = len(text) - count - 1
+    start, size = len(text) - count - 1, -(-len(text) // oracle.info.page_size)
+    tables = range(1 + oracle.info.num_window_tables)
     plan = StepPlan(
         admissions=[Admission(0, Sampling(prompt_logprobs=top), text, len(text))],
-        page_updates=[PageUpdate(0, 0, list(range(-(-len(text) // oracle.info.page_size))))],
+        page_updates=[PageUpdate(0, 0, list(range(n * size, (n + 1) * size)), n) for n in tables],
         chunks=[Chunk(0, 0, text[:start], False)] if start else [],
     )
     oracle.launch(plan).result()

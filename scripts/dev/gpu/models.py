@@ -78,13 +78,13 @@ def one_rank() -> Iterator[Finding]:
 
 
 def fallback() -> Iterator[Finding]:
-    """FlashInfer does not take this head size."""
-    config = QWEN3_06B | {"num_hidden_layers": 4, "head_dim": 96}
+    """The cuda back end does not take this head size."""
+    config = QWEN3_06B | {"num_hidden_layers": 4, "head_dim": 72}
     runner = load_on_gpu(config, ALONE, "auto", **SIZES)
     backend, why = runner.info.backend, runner.info.slowdown
     yield {
         "name": "fallback",
-        "ok": backend.startswith("reference (cuda") and "96" in why,
+        "ok": backend.startswith("reference (cuda") and "72" in why,
         "why": why,
     }
     requests = _traffic(config["vocab_size"])[:6]

@@ -3,23 +3,23 @@
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import functional
 
-from ....engine.backends.common.tensors import ACTIVATIONS
-from ....engine.backends.cuda.attention.heads import FP8, Heads
+from ....engine.backends.cuda.dtypes import FP8, Dtypes
+from ....engine.backends.cuda.heads import Heads
+from ....engine.backends.cuda.startup.checks.noise import Noise
 from ....engine.backends.cuda.startup.modules import build_modules
 from ....engine.backends.cuda.startup.toolchain import prepare_toolchain
 from ....engine.backends.reference.attention import rms_norm
+from ....engine.backends.reference.mlp import gated
 from ....engine.backends.reference.sampler import ReferenceSampler
-from ....engine.loading.layers import ExpertsShard
-from ....engine.models.common.specs import ExpertsSpec, Gate
+from ....engine.cache.spec import CacheSpec
+from ....engine.models.common.rope import Rope
+from ....engine.models.common.specs import AttentionSpec, DeltaSpec, ExpertsSpec, Gate, NormSpec
 from ....engine.sampling.state import SamplingState
-from ....engine.step import NO_TOKEN, Admission
+from ....engine.step import NO_TOKEN, Admission, Chunk, StepPlan
 from ....ipc.sampling import Sampling
 from .findings import Finding, within
 from .overlap import noting_waits
@@ -27,13 +27,23 @@ from .scale import DEVICE, IS_REHEARSAL, scaled
 
 LIMIT = 0.01  # relative; one rounding to bfloat16 is 0.002
 
-GATES: tuple[Gate, ...] = ("silu", "gelu_tanh")
-MODULES = [  # one of each kind that the shapes need
-    Heads(32, 8, 128, torch.bfloat16, torch.bfloat16, frozenset({None, 3})),
-    Heads(14, 2, 64, torch.bfloat16, torch.bfloat16, frozenset({None})),
-    Heads(8, 4, 256, torch.bfloat16, torch.bfloat16, frozenset({None, 3})),
-    Heads(16, 8, 128, torch.bfloat16, FP8, frozenset({None})),
+GATES: tuple[Gate, ...] = ("silu", "gelu_tanh", "clamped_swiglu")
+WIDE, NARROW = Dtypes(torch.bfloat16, torch.bfloat16), Dtypes(torch.bfloat16, FP8)
+ATTENTIONS = [  # (query heads, cache, types). These need no module that the models do not.
+    (32, CacheSpec(8, 128), WIDE),
+    (32, CacheSpec(8, 128, 3), WIDE),
+    (14, CacheSpec(2, 64), WIDE),
+    (8, CacheSpec(4, 256), WIDE),
+    (8, CacheSpec(4, 256, 3), WIDE),
+    (16, CacheSpec(8, 128), NARROW),
+    (16, CacheSpec(8, 96), NARROW),
+    (14, CacheSpec(2, 128), WIDE),
+    (5, CacheSpec(1, 128), WIDE),
+    (96, CacheSpec(8, 128), WIDE),
 ]
+DELTA = DeltaSpec(
+    layer=0, num_key_heads=scaled(16, 1), group=3, key_dim=128, value_dim=128, taps=4, eps=1e-6
+)
 
 SAMPLINGS: list[dict[str, Any]] = [
     {},
@@ -56,24 +66,16 @@ SAMPLINGS: list[dict[str, Any]] = [
 def check() -> Iterator[Finding]:
     device, dtype, start = torch.device(DEVICE), torch.bfloat16, time.perf_counter()
     prepare_toolchain(torch.cuda.get_device_capability(device))
-    build_modules(MODULES, GATES, lambda *_: None)
+    kinds = [(Heads(count, cache), dtypes) for count, cache, dtypes in ATTENTIONS]
+    build_modules(kinds, GATES, lambda *_: None)
     yield {"name": "FlashInfer modules", "seconds": round(time.perf_counter() - start, 1)}
-    from ....engine.backends.cuda.startup.selfcheck import TOLERANCE, attention_error
 
     hidden, mlp = scaled((4096, 14336), (72, 40))
     for rows in (1, 37):
         for name, error in layer_errors(device, dtype, rows, hidden, mlp).items():
             yield within(f"{name}, {rows} rows", error, LIMIT)
-    for rows, width, normalize in ((1, 768, True), (37, 200, False), (scaled(1500, 50), 768, True)):
-        shape = scaled((60, width, 2048), (10, 40, 72))
-        error = experts_error(device, dtype, rows, shape, 8, normalize=normalize)
-        yield within(f"experts, {rows} rows", error, LIMIT)
-    groupings = ((16, 8), (14, 2), (5, 1))
-    for heads in MODULES + [replace(MODULES[0], num_heads=q, num_kv_heads=k) for q, k in groupings]:
-        error = attention_error(heads, device, qk_norm=heads.num_heads % 3 == 2)
-        kind = f"{heads.num_heads}/{heads.num_kv_heads} heads of {heads.head_dim}"
-        name = f"attention, {kind}, {heads.kv_dtype}, windows {set(heads.windows)}"
-        yield within(name, error, TOLERANCE)
+    yield from _experts(device, dtype)
+    yield from _mixers(device, dtype)
     vocab_size, steps = scaled((151936, 20), (700, 1))
     wrong = wrong_draws(device, vocab_size, steps)
     yield within(f"sampling, tokens of {steps * len(SAMPLINGS)} that differ", len(wrong), 0)
@@ -84,12 +86,50 @@ def check() -> Iterator[Finding]:
         yield {"name": "a planted wait for the device is noticed", "ok": bool(waits)}
 
 
+def _experts(device: torch.device, dtype: torch.dtype) -> Iterator[Finding]:
+    from ....engine.backends.cuda.startup.checks.tokenwise import experts_error
+
+    plain = ExpertsSpec(scaled(768, 40), count=scaled(60, 10), top_k=8, normalize=True)
+    many = replace(plain, width=scaled(128, 16), count=512, top_k=10)
+    for name, spec, rows, steered in (
+        ("plain", plain, 1, False),
+        ("not normalised", replace(plain, width=scaled(200, 24), normalize=False), 37, False),
+        ("plain", plain, scaled(1500, 50), False),
+        ("clamped, with biases", replace(plain, gate="clamped_swiglu", has_bias=True), 37, False),
+        ("steered sigmoids", replace(plain, gate="gelu_tanh", scoring="sigmoid"), 37, True),
+        ("10 of 512", many, scaled(37, 1), False),
+    ):
+        error = experts_error(spec, scaled(2048, 72), rows, dtype, device, steered=steered)
+        yield within(f"experts, {name}, {rows} rows", error, LIMIT)
+
+
+def _mixers(device: torch.device, dtype: torch.dtype) -> Iterator[Finding]:
+    from ....engine.backends.cuda.startup.checks.attention import attention_error
+    from ....engine.backends.cuda.startup.checks.delta import delta_error
+    from ....engine.backends.cuda.startup.checks.model import TOLERANCE
+
+    rope = Rope(rope_type="default", rope_theta=1e4)
+    for count, cache, dtypes in ATTENTIONS:
+        norm = NormSpec(1e-6) if count % 3 == 2 else None
+        spec = AttentionSpec(
+            layer=0, num_heads=count, cache=cache, rope=rope, scale=1, qk_norm=norm
+        )
+        kind = f"{count}/{cache.num_kv_heads} heads of {cache.head_dim}"
+        name = f"attention, {kind}, {dtypes.kv}, window {cache.window}"
+        yield within(name, attention_error(spec, dtypes, device), TOLERANCE)
+    length = scaled(2000, 70)
+    steps = [StepPlan(chunks=[Chunk(0, 0, [0] * length, True)])]
+    steps.append(StepPlan(decode_slots=[0], decode_positions=[length]))
+    error = delta_error(DELTA, dtype, device, steps)
+    yield within(f"gated delta net, {length} tokens and a decode", error, TOLERANCE)
+
+
 def layer_errors(
     device: torch.device, dtype: torch.dtype, rows: int, hidden: int, mlp: int
 ) -> dict[str, float]:
     from ....engine.backends.cuda.layers import CudaLayers
 
-    noise = partial(_noise, torch.Generator(device).manual_seed(0), dtype)
+    noise = Noise(dtype, device)
     layers = CudaLayers(device, dtype, rows)
     x, residual, wide = noise(rows, hidden), noise(rows, hidden), noise(rows, mlp)
     weight, bias = noise(hidden), noise(mlp)
@@ -110,49 +150,9 @@ def layer_errors(
         "logits": (unembed(x.to(dtype)), x @ up.T),
     }
     for name in GATES:
-        function = ACTIVATIONS[name]
-        gated = layers.gated_linear(gates, ups, name)(x.to(dtype))
-        pairs[f"{name} gate"] = gated, function(x @ gate.T) * (x @ up.T)
+        actual = layers.gated_linear(gates, ups, name)(x.to(dtype))
+        pairs[f"{name} gate"] = actual, gated(x @ gate.T, x @ up.T, name)
     return {name: float((a - b).norm() / b.norm()) for name, (a, b) in pairs.items()}
-
-
-def experts_error(
-    device: torch.device,
-    dtype: torch.dtype,
-    rows: int,
-    shape: tuple[int, int, int],  # (experts, width, hidden)
-    top_k: int,
-    *,
-    normalize: bool,
-) -> float:
-    """The worst row's, against running every expert on every row."""
-    from ....engine.backends.cuda.layers import CudaLayers
-
-    noise = partial(_noise, torch.Generator(device).manual_seed(0), dtype)
-    count, width, hidden = shape
-    x, router = noise(rows, hidden), noise(count, hidden, scale=hidden**-0.5)
-    x[:, 0], router[0, 0] = 1, 1  # a favourite, whose list takes several tiles
-    gate, up = noise(2, *shape, scale=hidden**-0.5)
-    down = noise(count, hidden, width, scale=width**-0.5)
-    gates, ups, downs = (list(tensor.cpu().numpy()) for tensor in (gate, up, down))
-    spec = ExpertsSpec(width, count=count, top_k=top_k, normalize=normalize)
-    mix = CudaLayers(device, dtype, rows).experts(ExpertsShard(spec, gates, ups, downs))
-    logits = x.to(dtype) @ router.to(dtype).T  # rounded alike, so that both choose alike
-    actual, logits = mix(x.to(dtype), logits), logits.float()
-
-    ranks = logits.argsort(dim=1, descending=True, stable=True).argsort(1)
-    shares = logits.softmax(1) * (ranks < top_k)
-    if normalize:
-        shares /= shares.sum(1, keepdim=True)
-    outputs = (functional.silu(x @ gate.mT) * (x @ up.mT)) @ down.mT  # [experts, rows, hidden]
-    expected = (outputs * shares.T[:, :, None]).sum(0)
-    return float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).max())
-
-
-def _noise(generator: torch.Generator, dtype: torch.dtype, *shape: int, scale: float = 1) -> Tensor:
-    """float32, with values that `dtype` holds exactly."""
-    values = torch.randn(shape, generator=generator, device=generator.device)
-    return (values * scale).to(dtype).float()
 
 
 def wrong_draws(device: torch.device, vocab_size: int, steps: int) -> list[Sampling]:

@@ -1,4 +1,4 @@
-"""A step's integers, sent to the device in one copy. Their addresses there never change."""
+"""A step's integers on the device, where their addresses never change."""
 
 from typing import NamedTuple
 
@@ -8,15 +8,15 @@ from torch import Tensor
 
 from .....ipc.sequences import EngineInfo
 from ....step import MAX_SCORED_TOKENS
-from ..sizes import MAX_GROUPS
-from .layout import BatchLayout, Reads, Windows, widest_of
+from ..sizes import MAX_GROUPS, most_recent_pages
+from ..transfer import pinned
+from .layout import FULL_LEVELS, WINDOW_LEVELS, BatchLayout, Reads, Windows, widest_of
 
-LEVELS = ("decodes", "shared", "recent", "chunks")
 ALIGNMENT = 4  # values; Triton compiles a kernel anew for a pointer off a 16-byte boundary
 
 
 class PageLists(NamedTuple):
-    """`Reads` in FlashInfer's terms. All levels index the one array of pages."""
+    """`Reads` in FlashInfer's terms. They index `Inputs.pages`, or `Inputs.recent_pages`."""
 
     qo_indptr: Tensor
     kv_indptr: Tensor
@@ -25,18 +25,25 @@ class PageLists(NamedTuple):
 
 
 class Inputs:
+    """All go up in one copy, but for the pages of layers with a window, which take a second.
+
+    The window tables' lists are equally long, so one plan serves them all. `recent_pages` holds
+    one table's at a time.
+    """
+
     def __init__(self, info: EngineInfo, windows: Windows, device: torch.device) -> None:
-        self._page_size = info.page_size
+        self._page_size, self._num_tables = info.page_size, 1 + info.num_window_tables
         runs = max(info.num_slots, MAX_GROUPS)
         rows = info.num_slots + info.max_prefill_length
-        pages = -(-info.context_length // info.page_size)
-        recent_pages = min(widest_of(windows) // info.page_size + 2, pages)
+        levels = FULL_LEVELS + WINDOW_LEVELS
         sizes = {
-            **{f"{level}.{name}": runs + 1 for level in LEVELS for name in PageLists._fields},
-            **dict.fromkeys(("sample_slots", "draw_slots", "sample_positions", "is_grouped"), runs),
+            **{f"{level}.{name}": runs + 1 for level in levels for name in PageLists._fields},
+            **dict.fromkeys(("sample_slots", "draw_slots", "sample_positions"), runs),
+            "num_grouped": 1,
             "output_rows": runs + MAX_SCORED_TOKENS,
-            **dict.fromkeys(("tokens", "positions", "places"), rows),
-            "pages": info.num_slots * (pages + recent_pages),  # stays last
+            **dict.fromkeys(("tokens", "positions"), rows),
+            **{f"places.{table}": rows for table in range(self._num_tables)},
+            "pages": info.num_slots * -(-info.context_length // info.page_size),  # stays last
         }
         self._starts, total = {}, 0
         for name, size in sizes.items():
@@ -46,51 +53,72 @@ class Inputs:
         self._host = torch.empty(0)
         self.pages = self._device[self._starts["pages"] :]
 
+        self._recent_per_run = most_recent_pages(widest_of(windows), info.context_length)
+        most = info.num_slots * self._recent_per_run + info.max_prefill_length // info.page_size
+        self.recent_pages = self._device.new_zeros(most)
+        self._recent_by_table = self._device.new_zeros(most, max(info.num_window_tables, 1))
+
     def send(self, layout: BatchLayout, draw_slot: int | None = None) -> None:
         """`draw_slot` stands in for every row's own in `draw_slots`."""
-        batch, slots = layout.batch, layout.batch.sample_slots
+        batch, slots, tables = layout.batch, layout.batch.sample_slots, layout.tables
         fields: dict[str, np.ndarray] = {
             "sample_slots": slots,
             "draw_slots": slots if draw_slot is None else np.full_like(slots, draw_slot),
             "sample_positions": batch.sample_positions,
+            "num_grouped": np.array([layout.shared.num_rows.sum() if layout.shared else 0]),
             # A step without outputs keeps one row all the same: no kernel takes an empty grid.
             "output_rows": batch.output_rows if len(batch.output_rows) else np.zeros(1, np.int32),
             "tokens": batch.tokens,
             "positions": batch.positions,
-            "places": layout.places,
         }
-        pages: list[np.ndarray] = []
-        for level in LEVELS:
-            if reads := getattr(layout, level):
-                lists = self._page_lists(reads, sum(map(len, pages)))
-                fields |= {f"{level}.{n}": a for n, a in zip(PageLists._fields, lists, strict=True)}
-                pages.append(reads.pages)
-        if layout.shared:
-            flags = np.arange(4 * batch.num_decodes) < layout.shared.num_rows.sum()
-            fields["is_grouped"] = flags.view(np.int32)  # a byte for each row
-        fields["pages"] = np.concatenate(pages)
+        for number, table in enumerate(tables):
+            fields[f"places.{number}"] = table.locate(batch.row_slots, batch.positions)
+        full, recent = layout.reads(FULL_LEVELS), layout.reads(WINDOW_LEVELS)
+        fields |= self._page_lists(full) | self._page_lists(recent)
+        if full:
+            fields["pages"] = np.concatenate([reads.pages(tables[0]) for reads in full.values()])
 
         # Fresh pinned memory for each step: torch reuses it only once its copies have run.
-        size = self._starts["pages"] + len(fields["pages"])
+        size = self._starts["pages"] + len(fields.get("pages", ()))
         self._host = torch.empty(size, dtype=torch.int32, pin_memory=True)
         staged = self._host.numpy()
         for name, values in fields.items():
             staged[self._starts[name] :][: len(values)] = values
         self._device[:size].copy_(self._host, non_blocking=True)
+        if recent:
+            entries = np.concatenate([reads.entries for reads in recent.values()])
+            pages = np.stack([table.pages.take(entries) for table in tables[1:] or tables], axis=1)
+            self._recent_by_table[: len(pages)].copy_(pinned(pages), non_blocking=True)
+
+    def use_window_table(self, table: int, layout: BatchLayout) -> None:
+        """Queues the copy to `recent_pages`. For decodes, its size depends only on their number."""
+        size = layout.batch.num_decodes * self._recent_per_run
+        size += len(layout.recent_chunks.entries) if layout.recent_chunks else 0
+        self.recent_pages[:size] = self._recent_by_table[:size, max(table - 1, 0)]
 
     def field(self, name: str, size: int, *, on_host: bool = False) -> Tensor:
         start = self._starts[name]
         return (self._host if on_host else self._device)[start : start + size]
 
+    def places(self, rows: int) -> list[Tensor]:
+        """For each page table, where each row's KV goes: page * page_size + offset."""
+        return [self.field(f"places.{table}", rows) for table in range(self._num_tables)]
+
     def page_lists(self, level: str, runs: int, *, on_host: bool = False) -> PageLists:
         sizes = zip(PageLists._fields, (runs + 1, runs + 1, runs, runs), strict=True)
         return PageLists(*(self.field(f"{level}.{n}", size, on_host=on_host) for n, size in sizes))
 
-    def _page_lists(self, reads: Reads, first_page: int) -> tuple[np.ndarray, ...]:
-        whole_pages, rest = np.divmod(reads.num_tokens - 1, self._page_size)
-        return (
-            np.concatenate(([0], reads.num_rows)).cumsum(),
-            np.concatenate(([first_page], whole_pages + 1)).cumsum(),
-            rest + 1,
-            reads.num_tokens,
-        )
+    def _page_lists(self, levels: dict[str, Reads]) -> dict[str, np.ndarray]:
+        """For levels whose pages lie end to end in one array."""
+        fields, first_page = dict[str, np.ndarray](), 0
+        for level, reads in levels.items():
+            whole_pages, rest = np.divmod(reads.num_tokens - 1, self._page_size)
+            lists = (
+                np.concatenate(([0], reads.num_rows)).cumsum(),
+                np.concatenate(([first_page], whole_pages + 1)).cumsum(),
+                rest + 1,
+                reads.num_tokens,
+            )
+            fields |= {f"{level}.{n}": a for n, a in zip(PageLists._fields, lists, strict=True)}
+            first_page += len(reads.entries)
+        return fields

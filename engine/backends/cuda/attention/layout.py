@@ -1,5 +1,6 @@
 """Arranges a step's rows and pages the way the attention kernels want them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,8 @@ from ..sizes import MAX_GROUPS
 from .sharing import PrefixGroup, find_groups, most_groups
 
 Windows = frozenset[int | None]  # those of a model's layers; None: a layer sees every key
+FULL_LEVELS = ("decodes", "shared", "chunks")
+WINDOW_LEVELS = ("recent_decodes", "recent_chunks")
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,44 +23,53 @@ class Reads:
 
     num_rows: Ints  # [runs]
     num_tokens: Ints  # [runs]
-    pages: Ints  # of all the runs, end to end
+    entries: NDArray[np.intp]  # where in a flattened page table their pages are, end to end
 
     @staticmethod
     def of(table: PageTable, slots: Ints, num_rows: Ints, first_pages: Ints, ends: Ints) -> "Reads":
         """Each run reads its slot from page number `first_pages` up to position `ends`."""
-        end_pages = -(-ends // table.page_size)
-        start, stop = first_pages.min(), end_pages.max()
-        columns = np.arange(start, stop, dtype=np.int32)
-        wanted = (columns >= first_pages[:, None]) & (columns < end_pages[:, None])
-        pages = table.pages[slots, start:stop][wanted]
-        return Reads(num_rows, ends - first_pages * table.page_size, pages)
+        counts = -(-ends // table.page_size) - first_pages
+        firsts = slots.astype(np.intp) * table.pages.shape[1] + first_pages
+        entries = (firsts - counts.cumsum() + counts).repeat(counts)
+        entries += np.arange(len(entries))
+        return Reads(num_rows, ends - first_pages * table.page_size, entries)
+
+    def pages(self, table: PageTable) -> Ints:
+        return table.pages.take(self.entries)
 
 
 @dataclass(frozen=True, slots=True)
 class BatchLayout:
     batch: Batch  # with its decodes reordered, then padded
     order: NDArray[np.intp]  # row i holds the plan's decode `order[i]`
-    places: NDArray[np.int64]  # [rows] where each row's KV goes
+    tables: Sequence[PageTable]
+    # For layers without a window:
     decodes: Reads | None  # without what `shared` covers
     shared: Reads | None  # covers the first rows; empty runs fill it up to `most_groups`
-    recent: Reads | None  # the decodes again, for layers with a window; nothing is shared
     chunks: Reads | None
+    # For layers with one. They share nothing, and read no page that lies behind it.
+    recent_decodes: Reads | None
+    recent_chunks: Reads | None
 
     @staticmethod
     def of(
-        plan: StepPlan, table: PageTable, padding: list[int], windows: Windows, most_split_rows: int
+        plan: StepPlan,
+        tables: Sequence[PageTable],
+        padding: list[int],
+        windows: Windows,
+        most_split_rows: int,
     ) -> "BatchLayout":
         """`padding` holds a slot for each further row, which decodes at position 0."""
         slots = np.array(plan.decode_slots, np.int32)
         positions = np.array(plan.decode_positions, np.int32)
         room = most_split_rows - len(padding)  # FlashInfer counts the padding too
-        groups = find_groups(table, slots, positions, room) if None in windows else []
-        return BatchLayout.grouped(plan, table, padding, windows, groups)
+        groups = find_groups(tables[0], slots, positions, room) if None in windows else []
+        return BatchLayout.grouped(plan, tables, padding, windows, groups)
 
     @staticmethod
     def grouped(
         plan: StepPlan,
-        table: PageTable,
+        tables: Sequence[PageTable],
         padding: list[int],
         windows: Windows,
         groups: list[PrefixGroup],
@@ -73,30 +85,38 @@ class BatchLayout:
         batch = Batch.of(
             replace(plan, decode_slots=slots.tolist(), decode_positions=positions.tolist())
         )
-        decodes = recent = chunks = None
-        count, ends = batch.num_decodes, batch.starts + batch.counts
-        if count and None in windows:
-            decodes = Reads.of(table, slots, batch.counts[:count], skipped[order], ends[:count])
-        if count and (widest := widest_of(windows)):
-            first_pages = np.maximum(ends[:count] - widest, 0) // table.page_size
-            recent = Reads.of(table, slots, batch.counts[:count], first_pages, ends[:count])
-        if plan.chunks:
-            rows = batch.counts[count:]
-            chunks = Reads.of(table, batch.slots[count:], rows, np.zeros_like(rows), ends[count:])
+        table, count = tables[0], batch.num_decodes
+        decodes = chunks = recent_decodes = recent_chunks = None
+        if None in windows:
+            first_pages = np.zeros_like(batch.slots)
+            first_pages[:count] = skipped[order]
+            decodes, chunks = _reads(table, batch, first_pages)
+        if widest := widest_of(windows):
+            first_pages = np.maximum(batch.starts + 1 - widest, 0) // table.page_size
+            recent_decodes, recent_chunks = _reads(table, batch, first_pages)
+        shared = _shared_reads(plan, table, groups, most_groups(count)) if groups else None
+        order = order[: len(plan.decode_slots)]
         return BatchLayout(
-            batch,
-            order[: len(plan.decode_slots)],
-            table.locate(batch.row_slots, batch.positions),
-            decodes,
-            _shared_reads(plan, table, groups, most_groups(count)) if groups else None,
-            recent,
-            chunks,
+            batch, order, tables, decodes, shared, chunks, recent_decodes, recent_chunks
         )
+
+    def reads(self, levels: Sequence[str]) -> dict[str, Reads]:
+        """Those that the step has."""
+        return {level: reads for level in levels if (reads := getattr(self, level))}
 
 
 def widest_of(windows: Windows) -> int:
     """0 if no layer has a window."""
     return max(window or 0 for window in windows)
+
+
+def _reads(table: PageTable, batch: Batch, first_pages: Ints) -> list[Reads | None]:
+    """Of the decodes and of the chunks."""
+    columns = batch.slots, batch.counts, first_pages, batch.starts + batch.counts
+    return [
+        Reads.of(table, *(each[part] for each in columns)) if len(batch.slots[part]) else None
+        for part in (slice(batch.num_decodes), slice(batch.num_decodes, None))
+    ]
 
 
 def _shared_reads(plan: StepPlan, table: PageTable, groups: list[PrefixGroup], runs: int) -> Reads:

@@ -1,36 +1,42 @@
 """Paged attention through FlashInfer: planned once a step, run once a layer."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import flashinfer
 import torch
 from flashinfer import BatchDecodeWithPagedKVCacheWrapper as Decode
 from flashinfer import BatchPrefillWithPagedKVCacheWrapper as Prefill
 from torch import Tensor
 
-from ..sizes import PAGE_SIZE, workspace_bytes
-from .heads import Heads
+from ..dtypes import Dtypes
+from ..heads import Heads
+from ..kernels.merge import Partial, merge
+from ..pool import widened
+from ..sizes import PAGE_SIZE, most_split_rows, workspace_bytes
 from .inputs import Inputs
-from .layout import BatchLayout
-
-# Takes q [rows, heads, head_dim], and a layer's cache and window.
-Attend = Callable[[Tensor, Tensor, int | None], Tensor]
-DECODE_LEVELS = ("decodes", "recent")
+from .layout import FULL_LEVELS, WINDOW_LEVELS, BatchLayout
 
 
 class _Key(NamedTuple):
     level: str
-    window: int | None
+    heads: Heads
     graph_size: int | None
+
+    @property
+    def decodes(self) -> bool:
+        return self.level.endswith("decodes")
+
+    def pages(self, inputs: Inputs) -> Tensor:
+        return inputs.recent_pages if self.heads.cache.window else inputs.pages
 
 
 class _Wrapper:
     """One of FlashInfer's wrappers, for one level of a step's reads."""
 
-    def __init__(self, wrapper: Any, key: _Key, heads: Heads, inputs: Inputs) -> None:
+    def __init__(self, wrapper: Any, key: _Key, dtypes: Dtypes, inputs: Inputs) -> None:
         self.run = wrapper.run
-        self._wrapper, self._key, self._heads, self._inputs = wrapper, key, heads, inputs
+        self._wrapper, self._key, self._dtypes, self._inputs = wrapper, key, dtypes, inputs
         self._planned = torch.cuda.Event()
         self._frozen = False
 
@@ -50,98 +56,120 @@ class _Wrapper:
         self._frozen = True
 
     def _plan(self, runs: int, *, on_host: bool, **options: bool) -> None:
-        heads, (level, window, _) = self._heads, self._key
-        lists = self._inputs.page_lists(level, runs, on_host=on_host)
-        queries = () if level in DECODE_LEVELS else (lists.qo_indptr,)
-        if level == "chunks":
+        key, heads = self._key, self._key.heads
+        lists = self._inputs.page_lists(key.level, runs, on_host=on_host)
+        queries = () if key.decodes else (lists.qo_indptr,)
+        if key.level.endswith("chunks"):
             options["causal"] = True
         self._wrapper.plan(
             *queries,
             lists.kv_indptr,
-            self._inputs.pages,
+            key.pages(self._inputs),
             lists.last_page_len,
-            heads.num_heads,
-            heads.num_kv_heads,
-            heads.head_dim,
+            heads.count,
+            heads.cache.num_kv_heads,
+            heads.width,
             PAGE_SIZE,
-            q_data_type=heads.dtype,
-            kv_data_type=heads.kv_dtype,
-            window_left=-1 if window is None else window - 1,
+            q_data_type=self._dtypes.activations,
+            kv_data_type=self._dtypes.kv,
+            window_left=(heads.cache.window or 0) - 1,
+            logits_soft_cap=heads.score_cap,
             seq_lens=lists.seq_lens,
             **options,
         )
 
 
+@dataclass(slots=True)
+class PlannedAttention:
+    """A step's attention. Each forward pass through it starts with `rewind`."""
+
+    _layout: BatchLayout
+    _inputs: Inputs
+    _wrappers: dict[Heads, dict[str, _Wrapper]]  # by level
+    _window_table: int | None = None  # whose pages the plans read now
+
+    def rewind(self) -> "PlannedAttention":
+        self._window_table = None
+        return self
+
+    def __call__(
+        self, q: Tensor, cache: Tensor, heads: Heads, table: int, sinks: Tensor | None
+    ) -> Tensor:
+        """`q` and the result are [rows, heads, `heads.width`]."""
+        levels, count = self._wrappers[heads], self._layout.batch.num_decodes
+        if heads.cache.window and table != self._window_table:
+            self._inputs.use_window_table(table, self._layout)
+            self._window_table = table
+        kv, out, shared = tuple(widened(cache)), torch.empty_like(q), levels.get("shared")
+        needs_sums = bool(shared) or sinks is not None
+        sums = q.new_empty(q.shape[:2], dtype=torch.float32) if needs_sums else None
+        for level, wrapper in levels.items():
+            if wrapper is not shared:
+                rows = slice(count) if level.endswith("decodes") else slice(count, None)
+                lse = None if sums is None else sums[rows]
+                wrapper.run(q[rows], kv, out=out[rows], lse=lse, return_lse=needs_sums)
+        if sums is None:
+            return out
+        prefix = None
+        if shared and (reads := self._layout.shared):
+            # A graph is captured with every row in a group. The device knows how many are now.
+            grouped = q[: reads.num_rows.sum()]
+            prefix = Partial(
+                *shared.run(grouped, kv, out=torch.empty_like(grouped), return_lse=True)
+            )
+        merge(Partial(out, sums), prefix, self._inputs.field("num_grouped", 1), sinks)
+        return out
+
+
 class PagedAttention:
-    def __init__(self, heads: Heads, inputs: Inputs, num_slots: int) -> None:
-        self._heads, self._inputs = heads, inputs
+    def __init__(
+        self, kinds: Sequence[Heads], dtypes: Dtypes, inputs: Inputs, num_slots: int
+    ) -> None:
+        self._kinds, self._dtypes, self._inputs = kinds, dtypes, inputs
         device = inputs.pages.device
-        num_sms = torch.cuda.get_device_properties(device).multi_processor_count
-        self._most_split_rows = heads.most_split_rows(device)
-        shape = heads.num_heads, heads.num_kv_heads, heads.head_dim
-        size = workspace_bytes(*shape, num_slots, num_sms)
+        self._num_sms = count_sms(device)
+        size = max(workspace_bytes(heads, num_slots, self._num_sms) for heads in kinds)
         self._workspace = torch.zeros(size, dtype=torch.uint8, device=device)
         self._wrappers: dict[_Key, _Wrapper] = {}
 
-    def plan(self, layout: BatchLayout, *, for_graph: bool) -> Attend:
+    def plan(self, layout: BatchLayout, *, for_graph: bool) -> PlannedAttention:
         """For the layout that `inputs` sent last. A graph's batch size has wrappers of its own."""
         size = layout.batch.num_decodes if for_graph else None
-        planned = {window: self._plan(layout, window, size) for window in self._heads.windows}
-        return lambda q, cache, window: planned[window](q, cache)
+        wrappers = {heads: self._plan(layout, heads, size) for heads in self._kinds}
+        return PlannedAttention(layout, self._inputs, wrappers)
 
-    def _plan(
-        self, layout: BatchLayout, window: int | None, size: int | None
-    ) -> Callable[[Tensor, Tensor], Tensor]:
-        def planned(level: str) -> _Wrapper | None:
-            if not (reads := getattr(layout, level)):
-                return None
-            runs = len(reads.num_rows) if size else int((reads.num_rows > 0).sum())
-            return self._planned(_Key(level, window, size), runs)
-
+    def _plan(self, layout: BatchLayout, heads: Heads, size: int | None) -> dict[str, _Wrapper]:
         # A window ends at another place in a shared prefix for each row, so it gets no cascade.
-        decodes = planned("recent" if window else "decodes")
-        shared = None if window else planned("shared")
-        chunks, count = planned("chunks"), layout.batch.num_decodes
-        num_grouped = int(layout.shared.num_rows.sum()) if layout.shared else 0
-
-        def attend(q: Tensor, cache: Tensor) -> Tensor:
-            kv, out = (cache[0], cache[1]), q.new_empty(q.shape)
-            if decodes and shared:
-                _, sums = decodes.run(q[:count], kv, out=out[:count], return_lse=True)
-                # A graph is captured with every row in a group; the mask says which ones are now.
-                rows = slice(num_grouped)
-                prefix = shared.run(q[rows], kv, out=torch.empty_like(out[rows]), return_lse=True)
-                mask = self._inputs.field("is_grouped", count).view(torch.bool)[rows]
-                flashinfer.merge_state_in_place(out[rows], sums[rows], *prefix, mask)
-            elif decodes:
-                decodes.run(q[:count], kv, out=out[:count])
-            if chunks:
-                chunks.run(q[count:], kv, out=out[count:])
-            return out
-
-        return attend
-
-    def _planned(self, key: _Key, runs: int) -> _Wrapper:
-        if key not in self._wrappers:
-            self._wrappers[key] = self._new_wrapper(key, runs)
-        wrapper = self._wrappers[key]
-        wrapper.plan(runs)
-        return wrapper
+        levels = layout.reads(WINDOW_LEVELS if heads.cache.window else FULL_LEVELS)
+        wrappers = {}
+        for level, reads in levels.items():
+            key = _Key(level, heads, size)
+            runs = len(reads.num_rows) if size else int((reads.num_rows > 0).sum())
+            if key not in self._wrappers:
+                self._wrappers[key] = self._new_wrapper(key, runs)
+            wrappers[level] = self._wrappers[key]
+            wrappers[level].plan(runs)
+        return wrappers
 
     def _new_wrapper(self, key: _Key, runs: int) -> _Wrapper:
-        level, _, size = key
+        level, heads, size = key
         # A batch that fills the GPU is never split, which saves each step a plan and a merge.
-        frozen = level in DECODE_LEVELS and size is not None and size > self._most_split_rows
+        frozen = key.decodes and (size or 0) > most_split_rows(heads, self._num_sms)
         fixed = size is not None and not frozen
         lists = self._inputs.page_lists(level, runs)
-        buffers = (lists.kv_indptr, self._inputs.pages, lists.last_page_len) if fixed else ()
+        buffers = (lists.kv_indptr, key.pages(self._inputs), lists.last_page_len) if fixed else ()
         common = (self._workspace, "HND", fixed)
-        if level in DECODE_LEVELS:
+        if key.decodes:
             tensor_cores = True  # the other kernel takes only some ratios of heads to KV heads
             inner = Decode(*common, tensor_cores, *buffers, backend="fa2")
         else:
             inner = Prefill(*common, lists.qo_indptr if fixed else None, *buffers, backend="fa2")
-        wrapper = _Wrapper(inner, key, self._heads, self._inputs)
+        wrapper = _Wrapper(inner, key, self._dtypes, self._inputs)
         if frozen:
             wrapper.freeze(runs)
         return wrapper
+
+
+def count_sms(device: torch.device) -> int:
+    count: int = torch.cuda.get_device_properties(device).multi_processor_count
+    return count

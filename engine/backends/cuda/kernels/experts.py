@@ -12,10 +12,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ....models.common.specs import ExpertsSpec, Gate
+from .activations import gated
 from .launch import early_start, wait_for_inputs
 
 ROUTE_ROWS = 4
 LARGEST_LOGIT = tl.constexpr(1e30)
+LEAST_SUM = tl.constexpr(1e-20)  # of the chosen experts' scores, which a sigmoid may round to zero
 
 
 class Tile(NamedTuple):
@@ -37,17 +40,29 @@ class Routes(NamedTuple):
     shares: Tensor  # [pairs]: the weight of each in its token's sum
 
 
-def mix(
-    x: Tensor, logits: Tensor, gate_up: Tensor, down: Tensor, top_k: int, *, normalize: bool
-) -> Tensor:
-    """`gate_up` is [experts, gate | up, hidden] and `down` is [experts, hidden, width]."""
-    routes = _route(logits, top_k, normalize=normalize)
-    activated = _product(x, gate_up, routes, gated=True)
-    return _product(activated, down, routes, gated=False).view(len(x), top_k, -1).sum(1)
+class Projection(NamedTuple):
+    weights: Tensor  # [experts, outputs, inputs]
+    biases: Tensor | None = None  # [experts, outputs]
 
 
-def _route(logits: Tensor, top_k: int, *, normalize: bool) -> Routes:
-    tokens, experts = logits.shape
+class Experts(NamedTuple):
+    """One layer's constants, on the device."""
+
+    spec: ExpertsSpec
+    gate_up: Projection  # whose outputs are [gate | up]
+    down: Projection
+    choice_bias: Tensor | None = None
+    scales: Tensor | None = None
+
+
+def mix(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
+    routes = _route(logits.contiguous(), experts)
+    activated = _product(x.contiguous(), experts.gate_up, routes, experts.spec.gate)
+    return _product(activated, experts.down, routes).view(len(x), experts.spec.top_k, -1).sum(1)
+
+
+def _route(logits: Tensor, layer: Experts) -> Routes:
+    (tokens, experts), top_k = logits.shape, layer.spec.top_k
     routes = Routes(
         logits.new_zeros(experts, dtype=torch.int32),
         logits.new_empty((experts, tokens), dtype=torch.int32),
@@ -55,11 +70,14 @@ def _route(logits: Tensor, top_k: int, *, normalize: bool) -> Routes:
     )
     _list_pairs[(triton.cdiv(tokens, ROUTE_ROWS),)](
         logits,
+        layer.choice_bias,
+        layer.scales,
         *routes,
         tokens,
         NUM_EXPERTS=experts,
         TOP_K=top_k,
-        NORMALIZE=normalize,
+        SCORING=layer.spec.scoring,
+        NORMALIZE=layer.spec.normalize,
         ROWS=ROUTE_ROWS,
         EXPERTS=triton.next_power_of_2(experts),
         **early_start(logits.device),
@@ -67,16 +85,17 @@ def _route(logits: Tensor, top_k: int, *, normalize: bool) -> Routes:
     return routes
 
 
-def _product(x: Tensor, weights: Tensor, routes: Routes, *, gated: bool) -> Tensor:
+def _product(x: Tensor, projection: Projection, routes: Routes, gate: Gate | None = None) -> Tensor:
     """A row for each pair. The gated product reads a row for each token, the other its result."""
     (experts, tokens), pairs = routes.lists.shape, len(routes.shares)
     tile = WIDE if pairs >= MANY_PAIRS * experts else NARROW
-    height, columns = weights.shape[1] // (1 + gated), tile.weight_rows // (1 + gated)
+    parts = 2 if gate else 1
+    height, columns = projection.weights.shape[1] // parts, tile.weight_rows // parts
     out = x.new_empty(pairs, height)
     most_tiles = min(pairs, pairs // tile.pairs + experts)
     _multiply_pairs[triton.cdiv(height, columns), most_tiles](
         x,
-        weights,
+        *projection,
         out,
         *routes,
         tokens,
@@ -84,7 +103,7 @@ def _product(x: Tensor, weights: Tensor, routes: Routes, *, gated: bool) -> Tens
         PAIRS_PER_ROW=pairs // len(x),
         HEIGHT=height,
         WIDTH=x.shape[1],
-        GATED=gated,
+        GATE=gate,
         EXPERTS=triton.next_power_of_2(experts),
         PAIRS=tile.pairs,
         COLUMNS=columns,
@@ -99,12 +118,15 @@ def _product(x: Tensor, weights: Tensor, routes: Routes, *, gated: bool) -> Tens
 @triton.jit(do_not_specialize=["num_tokens"])
 def _list_pairs(
     logits,
+    choice_bias,
+    scales,
     counts,
     lists,
     shares,
     num_tokens,
     NUM_EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
+    SCORING: tl.constexpr,
     NORMALIZE: tl.constexpr,
     ROWS: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -118,15 +140,24 @@ def _list_pairs(
     x = x.to(tl.float32)
     # A token whose logits are not finite must still choose distinct experts that exist.
     left = tl.where(real, tl.where(tl.abs(x) < LARGEST_LOGIT, x, 0.0), -float("inf"))
-    odds = tl.exp(left - tl.max(left, 1, keep_dims=True))
+    if SCORING == "softmax":
+        scores = tl.exp(left - tl.max(left, 1, keep_dims=True))
+        scores /= tl.sum(scores, 1, keep_dims=True)
+    else:
+        scores = tl.sigmoid(left)
+    if choice_bias is not None:
+        left = scores + tl.load(choice_bias + experts, real, 0.0)
+        left = tl.where(real, tl.where(tl.abs(left) < LARGEST_LOGIT, left, 0.0), -float("inf"))
     ranks = tl.full((ROWS, EXPERTS), -1, tl.int32)
     for rank in tl.static_range(TOP_K):
         best = experts == tl.argmax(left, 1, keep_dims=True)
         ranks, left = tl.where(best, rank, ranks), tl.where(best, -float("inf"), left)
     if NORMALIZE:
-        odds = tl.where(ranks >= 0, odds, 0.0)
+        scores /= tl.sum(tl.where(ranks >= 0, scores, 0.0), 1, keep_dims=True) + LEAST_SUM
+    if scales is not None:
+        scores *= tl.load(scales + experts, real, 0.0)
     chosen, pairs = (ranks >= 0) & (tokens < num_tokens), tokens * TOP_K + ranks
-    tl.store(shares + pairs, odds / tl.sum(odds, 1, keep_dims=True), chosen)
+    tl.store(shares + pairs, scores, chosen)
     places = tl.atomic_add(counts + experts, 1, chosen, sem="relaxed")
     tl.store(lists + experts * num_tokens + places, pairs, chosen)
 
@@ -135,6 +166,7 @@ def _list_pairs(
 def _multiply_pairs(
     x,
     weights,
+    biases,
     out,
     counts,
     lists,
@@ -144,7 +176,7 @@ def _multiply_pairs(
     PAIRS_PER_ROW: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,
     EXPERTS: tl.constexpr,
     PAIRS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -152,6 +184,7 @@ def _multiply_pairs(
     EARLY: tl.constexpr,
 ):
     """Tiles are numbered through all the lists. The grid has room for the most there can be."""
+    GATED: tl.constexpr = GATE is not None
     tile, experts = tl.program_id(1), tl.arange(0, EXPERTS)
     wait_for_inputs(EARLY)
     tiles = (tl.load(counts + experts, experts < NUM_EXPERTS, 0) + PAIRS - 1) // PAIRS
@@ -177,8 +210,13 @@ def _multiply_pairs(
         if GATED:
             ups = tl.load(weights + HEIGHT * WIDTH + start, inside[:, None], 0.0)
             up_sums = tl.dot(values, ups, up_sums)
+    if biases is not None:
+        biases += expert * ((1 + GATED) * HEIGHT) + (columns % HEIGHT)[None, :]
+        sums += tl.load(biases).to(tl.float32)
+        if GATED:
+            up_sums += tl.load(biases + HEIGHT).to(tl.float32)
     if GATED:
-        sums *= tl.sigmoid(sums) * up_sums
+        sums = gated(sums, up_sums, GATE)
     else:
         sums *= tl.load(shares + pairs)[:, None]
     cells = pairs[:, None] * HEIGHT + columns[None, :]

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ....models.common.specs import Gate
+from .activations import gated
 from .launch import early_start, wait_for_inputs
 
 TILE_ROWS = 2
@@ -60,9 +61,6 @@ def _matvec(
         if GATE is not None:
             up_sums += up_tile.to(tl.float32) * values
     result = tl.sum(sums, 1)
-    if GATE == "silu":
-        result *= tl.sigmoid(result) * tl.sum(up_sums, 1)
-    elif GATE == "gelu_tanh":  # (1 + tanh(y)) / 2 is sigmoid(2y)
-        doubled = (8 / 3.141592653589793) ** 0.5 * result * (1 + 0.044715 * result * result)
-        result *= tl.sigmoid(doubled) * tl.sum(up_sums, 1)
+    if GATE is not None:
+        result = gated(result, tl.sum(up_sums, 1), GATE)
     tl.store(out + rows, result, rows < HEIGHT)

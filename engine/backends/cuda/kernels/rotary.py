@@ -7,10 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..attention.heads import FP8
+from ....models.common.specs import QueryGrowth
+from ..dtypes import FP8
+from ..heads import kernel_width
 from .launch import early_start, wait_for_inputs
 
 MANY_ROWS = 512  # from here on there are programs enough, and each takes several rows
+TILE_VALUES, WARP_VALUES = 4096, 512  # of queries; more would spill from the registers
 LARGEST_FP8 = tl.constexpr(torch.finfo(FP8).max)
 SMALLEST_FP8 = tl.constexpr(torch.finfo(FP8).smallest_normal)
 
@@ -18,56 +21,71 @@ SMALLEST_FP8 = tl.constexpr(torch.finfo(FP8).smallest_normal)
 class Rotary(NamedTuple):
     """One layer's constants, on the device."""
 
-    frequencies: Tensor  # float32 [head_dim / 2]
+    frequencies: Tensor  # float32, for the pairs among a head's first channels
     qk_norm: tuple[Tensor, Tensor] | None
     eps: float
     q_scale: float
+    gain: float = 1.0  # of the channels that turn
+    v_norm: bool = False
+    stores: bool = True  # if not, the input is q alone
+    query_growth: QueryGrowth | None = None
 
 
 def rotate_and_store(
     qkv: Tensor, positions: Tensor, places: Tensor, cache: Tensor, rotary: Rotary
-) -> None:
-    """Norm, rotate and scale q in place; norm and rotate k; write k and v to their `places`.
+) -> Tensor:
+    """Norm and rotate q and k, and write k and v to their `places`. Returns q, scaled.
 
     `cache` is one layer's [keys or values, pages, kv_heads, page_size, head_dim], and a place is
-    page * page_size + offset.
+    page * page_size + offset. The heads of q are filled up with zeros to `kernel_width`.
     """
     kv_heads, page_size, dim = cache.shape[2:]
-    rows, group = len(qkv), qkv.shape[1] // (kv_heads * dim) - 2
-    tile_rows = rows_per_program(rows)
-    q_norm, k_norm = rotary.qk_norm or (None, None)
+    rows, group = len(qkv), qkv.shape[1] // (kv_heads * dim) - 2 * rotary.stores
+    q = qkv.new_empty(rows, kv_heads * group, kernel_width(dim))
+    row_values = triton.next_power_of_2(group) * kernel_width(dim)
+    tile_rows = rows_per_program(rows, row_values)
+    rate, period = rotary.query_growth or (0.0, 1)
     if cache.dtype == FP8:
         cache = cache.view(torch.uint8)
     _rotate_and_store[triton.cdiv(rows, tile_rows), kv_heads](
         qkv,
+        q,
         positions,
         places,
-        cache[0],
-        cache[1],
-        rotary.frequencies,
-        q_norm,
-        k_norm,
+        *(cache if rotary.stores else (None, None)),
+        rotary.frequencies if len(rotary.frequencies) else None,
+        *rotary.qk_norm or (None, None),
         rows,
+        qkv.stride(0),
+        *cache.stride()[1:4],
         EPS=rotary.eps,
         Q_SCALE=rotary.q_scale,
+        GAIN=rotary.gain,
+        V_NORM=rotary.v_norm,
+        GROWTH_RATE=rate,
+        GROWTH_PERIOD=period,
         KV_HEADS=kv_heads,
         GROUP=group,
         DIM=dim,
+        PAIRS=len(rotary.frequencies),
+        WIDTH=q.shape[2],
         PAGE_SIZE=page_size,
         ROWS=tile_rows,
         HEADS=triton.next_power_of_2(group),
-        num_warps=min(tile_rows, 4),
+        num_warps=min(triton.cdiv(tile_rows * row_values, WARP_VALUES), 8),
         **early_start(qkv.device),
     )
+    return q
 
 
-def rows_per_program(rows: int) -> int:
-    return 8 if rows >= MANY_ROWS else 1
+def rows_per_program(rows: int, row_values: int) -> int:
+    return min(triton.cdiv(TILE_VALUES, row_values), 8) if rows >= MANY_ROWS else 1
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _rotate_and_store(
     qkv,
+    queries,
     positions,
     places,
     keys,
@@ -76,46 +94,77 @@ def _rotate_and_store(
     q_norm,
     k_norm,
     num_rows,
+    row_stride,
+    page_stride,
+    head_stride,
+    token_stride,
     EPS: tl.constexpr,
     Q_SCALE: tl.constexpr,
+    GAIN: tl.constexpr,
+    V_NORM: tl.constexpr,
+    GROWTH_RATE: tl.constexpr,
+    GROWTH_PERIOD: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+    WIDTH: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     HEADS: tl.constexpr,
     EARLY: tl.constexpr,
 ):
-    """One KV head with its query heads. Tiles are [rows, heads, half a head]."""
+    """One KV head with its query heads. Tiles are [rows, heads, pairs of channels (a, b)]."""
     HALF: tl.constexpr = DIM // 2
     kv_head = tl.program_id(1)
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None, None]
-    heads = tl.arange(0, HEADS)[None, :, None]
-    channels = tl.arange(0, HALF)[None, None, :]
+    heads = kv_head * GROUP + tl.arange(0, HEADS)[None, :, None]
+    pairs = tl.arange(0, WIDTH // 2)[None, None, :]
+    turns, real = pairs < PAIRS, pairs < HALF
+    a, b = pairs, pairs + HALF
+    if PAIRS != WIDTH // 2:  # then the channels that stay are paired off too, and q's zeros
+        a = pairs + tl.where(turns, 0, tl.where(real, PAIRS, HALF))
+        b = pairs + tl.where(turns, PAIRS, tl.where(real, HALF, WIDTH // 2))
     live = rows < num_rows
-    q_live = live & (heads < GROUP)
+    q_live = live & (heads < (kv_head + 1) * GROUP)
 
-    angles = tl.load(positions + rows, live, 0).to(tl.float32) * tl.load(frequencies + channels)
-    cos, sin = tl.cos(angles), tl.sin(angles)
+    position = tl.load(positions + rows, live, 0)
+    cos, sin = 1.0, 0.0
+    if frequencies is not None:
+        angles = position.to(tl.float32) * tl.load(frequencies + pairs, turns, 0.0)
+        cos, sin = tl.where(turns, GAIN * tl.cos(angles), 1.0), GAIN * tl.sin(angles)
+    scale = Q_SCALE
+    if GROWTH_RATE != 0:
+        scale *= 1 + GROWTH_RATE * tl.log(1 + (position // GROWTH_PERIOD).to(tl.float32))
     place = tl.load(places + rows, live, 0).to(tl.int64)
-    cell = ((place // PAGE_SIZE * KV_HEADS + kv_head) * PAGE_SIZE + place % PAGE_SIZE) * DIM
+    cell = place // PAGE_SIZE * page_stride + kv_head * head_stride
+    cell += place % PAGE_SIZE * token_stride
     wait_for_inputs(EARLY)
 
-    row = qkv + rows.to(tl.int64) * ((GROUP + 2) * KV_HEADS * DIM) + channels
-    q = row + (kv_head * GROUP + heads) * DIM
-    k = row + (KV_HEADS * GROUP + kv_head) * DIM
-    v = k + KV_HEADS * DIM
-    q_a, q_b = tl.load(q, q_live, 0.0), tl.load(q + HALF, q_live, 0.0)
-    k_a, k_b = tl.load(k, live, 0.0), tl.load(k + HALF, live, 0.0)
-    v_a, v_b = tl.load(v, live, 0.0), tl.load(v + HALF, live, 0.0)
-    q_a, q_b = _rotate(q_a, q_b, cos, sin, q_norm, channels, HALF, EPS)
-    k_a, k_b = _rotate(k_a, k_b, cos, sin, k_norm, channels, HALF, EPS)
-    tl.store(q, q_a * Q_SCALE, q_live)
-    tl.store(q + HALF, q_b * Q_SCALE, q_live)
-    _store(keys + cell + channels, k_a, live)
-    _store(keys + cell + channels + HALF, k_b, live)
-    _store(values + cell + channels, v_a, live)
-    _store(values + cell + channels + HALF, v_b, live)
+    row = qkv + rows.to(tl.int64) * row_stride
+    q_a, q_b = _load(row + heads * DIM, a, b, q_live & real)
+    if keys is not None:
+        k = row + (KV_HEADS * GROUP + kv_head) * DIM
+        k_a, k_b = _load(k, a, b, live & real)
+        v_a, v_b = _load(k + KV_HEADS * DIM, a, b, live & real)
+        if k_norm is not None:
+            k_a, k_b = _weighed(k_a, k_b, _load(k_norm, a, b, real), DIM, EPS)
+        if V_NORM:
+            v_a, v_b = _weighed(v_a, v_b, (1.0, 1.0), DIM, EPS)
+        _store(keys + cell + a, k_a * cos - k_b * sin, live & real)
+        _store(keys + cell + b, k_b * cos + k_a * sin, live & real)
+        _store(values + cell + a, v_a, live & real)
+        _store(values + cell + b, v_b, live & real)
+    if q_norm is not None:
+        q_a, q_b = _weighed(q_a, q_b, _load(q_norm, a, b, real), DIM, EPS)
+    q = queries + (rows.to(tl.int64) * (KV_HEADS * GROUP) + heads) * WIDTH
+    tl.store(q + a, (q_a * cos - q_b * sin) * scale, q_live)
+    tl.store(q + b, (q_b * cos + q_a * sin) * scale, q_live)
+
+
+@triton.jit
+def _load(head, a, b, live):
+    return tl.load(head + a, live, 0.0).to(tl.float32), tl.load(head + b, live, 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -134,10 +183,7 @@ def _store(cells, x, live):
 
 
 @triton.jit
-def _rotate(a, b, cos, sin, norm, channels, HALF: tl.constexpr, EPS: tl.constexpr):
-    a, b = a.to(tl.float32), b.to(tl.float32)
-    if norm is not None:
-        scale = tl.rsqrt(tl.sum(a * a + b * b, 2, keep_dims=True) / (2 * HALF) + EPS)
-        a *= scale * tl.load(norm + channels).to(tl.float32)
-        b *= scale * tl.load(norm + channels + HALF).to(tl.float32)
-    return a * cos - b * sin, b * cos + a * sin
+def _weighed(a, b, gains, DIM: tl.constexpr, EPS: tl.constexpr):
+    """An RMS norm."""
+    scale = tl.rsqrt(tl.sum(a * a + b * b, 2, keep_dims=True) / DIM + EPS)
+    return a * scale * gains[0], b * scale * gains[1]

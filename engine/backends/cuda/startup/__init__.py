@@ -1,1 +1,1 @@
-"""Builds and checks FlashInfer's kernels before any weight is loaded. Start at `readiness`."""
+"""Builds and checks the kernels before any weight is loaded. Start at `readiness`."""

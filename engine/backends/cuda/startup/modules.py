@@ -10,7 +10,9 @@ import torch
 from ....hardware import host
 from ....loading.rank_setup import ReportProgress
 from ....models.common.specs import Gate
-from ..attention.heads import Heads
+from ..dtypes import Dtypes
+from ..heads import Heads
+from ..sizes import FUSED_GATES
 
 PHASE = "building FlashInfer modules"
 BYTES_PER_JOB = 2 * 2**30
@@ -18,21 +20,22 @@ JOBS_PER_MODULE = 4  # one with many files should not wait its turn behind those
 USERS_JOBS = os.environ.get("MAX_JOBS", "")
 
 
-def build_modules(kinds: Iterable[Heads], gates: Iterable[Gate], report: ReportProgress) -> None:
+def build_modules(
+    kinds: Iterable[tuple[Heads, Dtypes]], gates: Iterable[Gate], report: ReportProgress
+) -> None:
     """Builds them now, so that no request waits for one. Call `prepare_toolchain` first."""
-    from flashinfer import activation, cascade, norm, prefill
+    from flashinfer import activation, norm, prefill
 
-    def build_attention(dtype: torch.dtype, kv_dtype: torch.dtype, dim: int, window: bool) -> None:
-        dtypes = (dtype, kv_dtype, dtype, torch.int32)  # q, KV, output, indices
-        features = (0, window, False, False)  # no rotation, soft cap or fp16 sums
-        prefill.get_batch_prefill_module("fa2", *dtypes, dim, dim, *features)
+    def build_attention(dtypes: Dtypes, width: int, window: bool, cap: bool) -> None:
+        types = (*dtypes, dtypes.activations, torch.int32)  # q, KV, output, indices
+        features = (0, window, cap, False)  # no rotation or fp16 sums
+        prefill.get_batch_prefill_module("fa2", *types, width, width, *features)
 
-    variants = {(h.dtype, h.kv_dtype, h.head_dim, bool(w)) for h in kinds for w in h.windows}
+    variants = {(d, h.width, bool(h.cache.window), bool(h.score_cap)) for h, d in kinds}
     builders: list[Callable[[], object]] = [
         *(partial(build_attention, *variant) for variant in variants),
         norm.get_norm_module,
-        *(partial(activation.get_act_and_mul_module, gate) for gate in gates),
-        cascade.get_cascade_module,
+        *(partial(activation.get_act_and_mul_module, g) for g in set(gates) & set(FUSED_GATES)),
     ]
     jobs = count_jobs()
     at_once = min(max(jobs // JOBS_PER_MODULE, 1), len(builders))

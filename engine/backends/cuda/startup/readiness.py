@@ -4,7 +4,8 @@ import torch
 
 from .....ipc.errors import StartupError
 from ....loading.rank_setup import RankSetup
-from ..attention.heads import Heads
+from ..dtypes import Dtypes
+from ..heads import kinds_of
 from ..sizes import shape_obstacle
 from .modules import build_modules
 from .toolchain import INSTALL_EXTRA, prepare_toolchain
@@ -17,20 +18,21 @@ def obstacle(setup: RankSetup, dtype: torch.dtype = torch.bfloat16) -> str | Non
     if problem := shape_obstacle(setup):
         return problem
     try:
-        heads = Heads.of(setup, dtype)
+        dtypes, mlps = Dtypes.of(setup, dtype), setup.config.mlps + setup.config.shared_experts
         prepare_toolchain(capability)
-        build_modules([heads], {mlp.gate for mlp in setup.config.mlps}, setup.report)
-        from .selfcheck import TOLERANCE, attention_error
+        kinds = [(heads, dtypes) for heads in kinds_of(setup)]
+        build_modules(kinds, {mlp.gate for mlp in mlps}, setup.report)
+        from .checks.model import TOLERANCE, kernel_errors
 
-        error = attention_error(heads, setup.device, qk_norm=True)
+        for name, error in kernel_errors(setup, dtypes):
+            if not error <= TOLERANCE:
+                return f"its {name} differs from the reference by {error:.0%}"
     except StartupError as refusal:
         return str(refusal)
     except ImportError as missing:
         return f"{missing}; {INSTALL_EXTRA}"
     except Exception as failure:  # compilers and FlashInfer raise all kinds
         return f"its kernels failed to build or run: {_gist(failure)}"
-    if not error <= TOLERANCE:
-        return f"FlashInfer's attention differs from the reference by {error:.0%}"
     return None
 
 

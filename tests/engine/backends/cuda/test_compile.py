@@ -1,9 +1,13 @@
 """Triton's kernels compile for real cards, which its interpreter does not show."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
 import torch
+
+from stoker.engine.models.common.specs import DeltaSpec, ExpertsSpec, QueryGrowth
+from tests.support.server import ROOT
 
 triton = pytest.importorskip("triton", reason="the cuda back end's tests need triton")
 
@@ -11,17 +15,13 @@ triton = pytest.importorskip("triton", reason="the cuda back end's tests need tr
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 120: 99}  # the most that a block can have
 
 
-@pytest.mark.parametrize(
-    ("capability", "rows"),
-    [(90, [1]), *(pytest.param(each, [1, 600], marks=pytest.mark.slow) for each in SHARED_KIB)],
-    ids=str,
-)
-def test_the_kernels_compile_within_the_cards_shared_memory(monkeypatch, capability, rows):
-    from triton.backends.compiler import GPUTarget
+X, INTS = torch.zeros(1, 4096, dtype=torch.bfloat16), torch.zeros(8, dtype=torch.int32)
 
-    from stoker.engine.backends.cuda.attention.heads import FP8
-    from stoker.engine.backends.cuda.kernels import experts, matvec, rotary
-    from stoker.engine.backends.cuda.sampler import DeviceSampler
+
+@pytest.fixture
+def compiled(monkeypatch, capability):
+    """Launches only compile. Gives, by kernel, whether it may start before the last one ends."""
+    from triton.backends.compiler import GPUTarget
 
     driver = SimpleNamespace(
         get_current_device=lambda: f"sm_{capability}",
@@ -39,20 +39,87 @@ def test_the_kernels_compile_within_the_cards_shared_memory(monkeypatch, capabil
         early[kernel.__name__] = "griddepcontrol.wait" in compiled.asm["ptx"]
 
     monkeypatch.setattr(triton.JITFunction, "run", only_compile)
-    x, ints = torch.zeros(1, 4096, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.int32)
+    return early
+
+
+def launch_the_plain_kernels(rows):
+    from stoker.engine.backends.cuda.dtypes import FP8
+    from stoker.engine.backends.cuda.kernels import experts, matvec, rotary
+    from stoker.engine.backends.cuda.sampler import DeviceSampler
+
     spec = rotary.Rotary(torch.ones(64), (torch.ones(128),) * 2, 1e-6, 0.9)
-    matvec.matvec(x, x.repeat(32, 1), x[:, :16], "gelu_tanh")
-    gate_up, down = x.new_zeros(4, 1536, 4096), x.new_zeros(4, 4096, 768)
-    for count, kv_dtype in zip(rows, (FP8, x.dtype), strict=False):  # many rows take wider tiles
-        batch, cache = x.repeat(count, 1), x.new_zeros(2, 1, 8, 16, 128, dtype=kv_dtype)
-        rotary.rotate_and_store(batch, ints, ints, cache, spec)
-        experts.mix(batch, batch[:, :4], gate_up, down, 2, normalize=True)
-    DeviceSampler(1, 151936, x.device).draw(x.new_zeros(1, 151936), ints, ints, ints)
-    assert early == {
-        "_matvec": capability >= 90,
-        "_rotate_and_store": capability >= 90,
-        "_list_pairs": capability >= 90,
-        "_multiply_pairs": capability >= 90,
-        "_race_blocks": False,
-        "_choose": False,
-    }
+    matvec.matvec(X, X.repeat(32, 1), X[:, :16], "gelu_tanh")
+    weights = X.new_zeros(4, 1536, 4096), X.new_zeros(4, 4096, 768)
+    routing = ExpertsSpec(768, count=4, top_k=2, normalize=True)
+    for count, kv_dtype in zip(rows, (FP8, X.dtype), strict=False):  # many rows take wider tiles
+        batch, cache = X.repeat(count, 1), X.new_zeros(2, 1, 8, 16, 128, dtype=kv_dtype)
+        rotary.rotate_and_store(batch, INTS, INTS, cache, spec)
+        experts.mix(
+            batch, batch[:, :4], experts.Experts(routing, *map(experts.Projection, weights))
+        )
+    DeviceSampler(1, 151936, X.device).draw(X.new_zeros(1, 151936), INTS[:1], INTS[:1], INTS[:1])
+
+
+def launch_the_variants():
+    from stoker.engine.backends.cuda.kernels import experts, matvec, merge, rotary, rowwise
+
+    def turning(pairs, dim):
+        return rotary.Rotary(torch.ones(pairs), (torch.ones(dim),) * 2, 1e-6, 0.9)
+
+    for dim, spec in (
+        (96, turning(36, 96)._replace(gain=1.1, v_norm=True, query_growth=QueryGrowth(0.1, 8192))),
+        (512, turning(256, 512)._replace(stores=False)),
+        (256, turning(32, 256)),
+        (64, turning(0, 64)._replace(qk_norm=None)),
+    ):
+        qkv = X.new_zeros(600, (8 + 2 * spec.stores) * dim)
+        rotary.rotate_and_store(qkv, INTS, INTS, X.new_zeros(2, 1, 1, 16, dim), spec)
+    part, sinks = merge.Partial(X.view(1, 64, 64), torch.zeros(1, 64)), torch.zeros(64)
+    for prefix, own_sinks in ((part, None), (part, sinks), (None, sinks)):
+        merge.merge(part, prefix, INTS, own_sinks)
+    rowwise.group_norm(X[:, :2816], torch.ones(2816), 2816, 1e-6)
+    rowwise.soft_cap(X, 30.0)
+    matvec.matvec(X, X.repeat(32, 1), X[:, :16], "clamped_swiglu")
+    for count, rows, options in (
+        (512, 1, {"scoring": "sigmoid", "gate": "gelu_tanh"}),
+        (16, 600, {"gate": "clamped_swiglu"}),
+    ):
+        spec = ExpertsSpec(256, count=count, top_k=10, normalize=True, **options)
+        gate_up, down = (X.new_empty(count, *shape) for shape in ((512, 256), (256, 256)))
+        parts = (experts.Projection(each, each[..., 0]) for each in (gate_up, down))
+        layer = experts.Experts(spec, *parts, torch.ones(count), torch.ones(count))
+        experts.mix(X.new_zeros(rows, 256), X.new_zeros(rows, count), layer)
+
+
+def launch_the_gated_delta_net():
+    from stoker.engine.backends.cuda.kernels import delta, delta_chunks
+
+    sizes = {"num_key_heads": 16, "group": 3, "key_dim": 128, "value_dim": 128, "taps": 4}
+    spec = DeltaSpec(layer=0, eps=1e-6, tiled=True, **sizes)
+    layer, states = delta.Delta(spec, *[torch.ones(4)] * 4), torch.zeros(1, spec.state.num_values)
+    chunks = delta_chunks.Chunks(INTS[None], INTS[None])
+    delta_chunks.advance(X.new_zeros(2, 16480), INTS[:1], INTS, chunks, states, layer)
+
+
+@pytest.mark.parametrize("capability", [90])
+def test_the_plain_kernels_compile_for_hopper(compiled):
+    launch_the_plain_kernels([1])
+    early = {"_matvec", "_rotate_and_store", "_list_pairs", "_multiply_pairs"}
+    assert compiled == {name: name in early for name in {*early, "_race_blocks", "_choose"}}
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_every_kernel_compiles_within_the_cards_shared_memory(compiled, capability):
+    launch_the_plain_kernels([1, 600])
+    launch_the_variants()
+    launch_the_gated_delta_net()
+    assert set(compiled) == launched_kernels()
+    assert any(compiled.values()) == (capability >= 90)
+
+
+def launched_kernels():
+    """The names that are given a grid anywhere in the back end."""
+    sources = (path.read_text() for path in (ROOT / "engine/backends/cuda/kernels").glob("*.py"))
+    return {name for text in sources for name in re.findall(r"(?m)^ +(_\w+)\[", text)}

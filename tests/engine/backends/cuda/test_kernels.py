@@ -4,26 +4,28 @@ import numpy as np
 import pytest
 import torch
 
+from stoker.engine.cache.spec import CacheSpec
 from stoker.engine.loading.layers import ExpertsShard
-from stoker.engine.models.common.specs import ExpertsSpec
-from stoker.engine.step import NO_TOKEN, Admission
+from stoker.engine.models.common.rope import Rope
+from stoker.engine.models.common.specs import AttentionSpec, DeltaSpec, ExpertsSpec, QueryGrowth
+from stoker.engine.step import NO_TOKEN, Admission, Chunk, StepPlan
 from stoker.ipc.sampling import Sampling
-from stoker.scripts.dev.gpu.operations import experts_error, layer_errors, wrong_draws
+from stoker.scripts.dev.gpu.operations import layer_errors, wrong_draws
 
 CPU = torch.device("cpu")
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
 
-@pytest.mark.parametrize("rows", [1, 3])
-def test_layers_match_the_reference(monkeypatch, rows):
+@pytest.mark.parametrize(("rows", "mlp"), [(1, 40), (3, 40), (3, 37)])
+def test_layers_match_the_reference(monkeypatch, rows, mlp):
     from stoker.engine.backends.cuda import layers
     from stoker.engine.backends.cuda.kernels import matvec
 
     monkeypatch.setattr(layers, "MATVEC_MIN_WEIGHTS", 0)
     monkeypatch.setattr(matvec, "TILE_ROWS", 16)  # neither size fills its last tile
     monkeypatch.setattr(matvec, "TILE_COLUMNS", 32)
-    errors = layer_errors(CPU, torch.float16, rows, hidden=72, mlp=40)
+    errors = layer_errors(CPU, torch.float16, rows, hidden=72, mlp=mlp)
     assert all(error < 2e-3 for error in errors.values()), errors
 
 
@@ -50,30 +52,104 @@ def test_fused_weights_are_allocated_once():
             ExpertsShard(ExpertsSpec(1, count=2, top_k=1, normalize=True), *[[matrix] * 2] * 3)
         )
     allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
-    assert allocated == 2 * (8 * matrix.size + matrix[:2].size)
+    assert allocated == 2 * 8 * matrix.size
 
 
-@pytest.mark.parametrize(("rows", "normalize"), [(1, True), (23, False), (90, True)])
-def test_experts_match_running_every_one(rows, normalize):
-    error = experts_error(CPU, torch.float16, rows, (5, 40, 72), top_k=2, normalize=normalize)
-    assert error < 2e-3
+@pytest.mark.parametrize(
+    ("rows", "steered", "options"),
+    [
+        (1, False, {}),
+        (23, False, {"normalize": False}),
+        (90, False, {"gate": "clamped_swiglu", "has_bias": True}),
+        (5, True, {"gate": "gelu_tanh"}),
+        (5, True, {"scoring": "sigmoid"}),
+        (5, False, {"scoring": "sigmoid", "normalize": False}),
+        (1, True, {"count": 512, "top_k": 10}),
+    ],
+    ids=str,
+)
+def test_experts_match_running_every_one(rows, steered, options):
+    from stoker.engine.backends.cuda.startup.checks.tokenwise import experts_error
+
+    spec = ExpertsSpec(40, **{"count": 5, "top_k": 2, "normalize": True} | options)
+    assert experts_error(spec, 72, rows, torch.float16, CPU, steered=steered) < 2e-3
 
 
-def test_a_token_that_is_not_finite_changes_no_other_tokens_experts():
-    from stoker.engine.backends.cuda.kernels.experts import mix
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+def test_a_token_that_is_not_finite_changes_no_other_tokens_experts(scoring):
+    from stoker.engine.backends.cuda.kernels.experts import Experts, Projection, mix
 
     generator = torch.Generator().manual_seed(0)
     shapes = (3, 16), (3, 3), (3, 32, 16), (3, 16, 16)
     x, logits, *weights = (torch.randn(shape, generator=generator).half() for shape in shapes)
-    expected = mix(x, logits, *weights, 2, normalize=True)
+    spec = ExpertsSpec(16, count=3, top_k=2, normalize=True, scoring=scoring)
+    experts = Experts(spec, *map(Projection, weights), torch.zeros(3))
+    expected = mix(x, logits, experts)
     x[:2], logits[0], logits[1] = torch.nan, torch.nan, -torch.inf
-    mixed = mix(x, logits, *weights, 2, normalize=True)
+    mixed = mix(x, logits, experts)
     assert mixed[:2].isnan().all()
     assert mixed[2].equal(expected[2])
 
 
+def test_group_norms_and_soft_caps_match_torchs():
+    from stoker.engine.backends.cuda.startup.checks.tokenwise import rowwise_error
+
+    assert rowwise_error(torch.float16, CPU) < 1e-3
+
+
+def rope(share):
+    return Rope(rope_type="default", rope_theta=1e4, partial_rotary_factor=share)
+
+
+@pytest.mark.parametrize(
+    ("cache", "kv_dtype", "options"),
+    [
+        (CacheSpec(1, 96), torch.float16, {"rope": rope(0.75), "qk_norm": True, "v_norm": True}),
+        (CacheSpec(2, 96, 9), torch.float8_e4m3fn, {"has_sinks": True}),
+        (CacheSpec(1, 512), torch.float16, {"kv_source": 0, "qk_norm": True, "score_cap": 50.0}),
+        (CacheSpec(1, 64), torch.float16, {"rope": None, "has_sinks": True}),
+        (CacheSpec(1, 32), torch.float16, {"rope": rope(0.5), "query_growth": QueryGrowth(0.1, 1)}),
+    ],
+    ids=["partial", "fp8 window", "reader", "sinks", "growth"],
+)
+@pytest.mark.usefixtures("load")
+def test_attention_matches_the_reference(cache, kv_dtype, options):
+    from stoker.engine.backends.cuda.dtypes import Dtypes
+    from stoker.engine.backends.cuda.startup.checks.attention import attention_error
+
+    spec = AttentionSpec(layer=1, num_heads=6, cache=cache, scale=1, **{"rope": rope(1)} | options)
+    assert attention_error(spec, Dtypes(torch.float16, kv_dtype), CPU) < 2e-3
+
+
+def delta(heads, group, key_dim, value_dim, taps=4, **options):
+    sizes = {"group": group, "key_dim": key_dim, "value_dim": value_dim, "taps": taps}
+    return DeltaSpec(layer=0, num_key_heads=heads, eps=1e-6, **sizes, **options)
+
+
+@pytest.mark.parametrize(
+    ("spec", "dtype", "limit"),
+    [
+        (delta(2, 3, 24, 40, tiled=True, gate="sigmoid"), torch.float32, 1e-4),
+        (delta(2, 1, 8, 8, taps=3), torch.float32, 1e-4),
+        (delta(1, 2, 128, 128), torch.bfloat16, 0.015),
+    ],
+    ids=["odd", "small", "real"],
+)
+def test_the_gated_delta_net_matches_the_reference(spec, dtype, limit):
+    from stoker.engine.backends.cuda.startup.checks.delta import delta_error
+
+    assert delta_error(spec, dtype, CPU) < limit
+
+
+def test_a_gated_delta_net_does_not_drift_over_many_blocks():
+    from stoker.engine.backends.cuda.startup.checks.delta import delta_error
+
+    steps = [StepPlan(chunks=[Chunk(1, 0, [0] * 400, True)])]
+    assert delta_error(delta(1, 2, 32, 32), torch.float16, CPU, steps) < 3e-3
+
+
 def test_every_bfloat16_is_stored_as_the_nearest_fp8():
-    from stoker.engine.backends.cuda.attention.heads import FP8
+    from stoker.engine.backends.cuda.dtypes import FP8
     from stoker.engine.backends.cuda.kernels.rotary import Rotary, rotate_and_store
 
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16).float()
@@ -132,5 +208,5 @@ def test_a_rank_embeds_only_its_part_of_the_vocabulary():
 
     layers, table = CudaLayers(CPU, torch.float16, 1, sharded=True), np.array([[1.0], [2.0]])
     embed, _ = layers.embedding_and_head(table, None, first_token=10, scale=3)
-    layers.step = StepTensors(torch.tensor([9, 10, 11, 12], dtype=torch.int32), *[None] * 5)
+    layers.step = StepTensors(torch.tensor([9, 10, 11, 12], dtype=torch.int32), *[None] * 7)
     assert embed().flatten().tolist() == [0, 3, 6, 0]

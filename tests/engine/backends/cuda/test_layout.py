@@ -8,12 +8,14 @@ import pytest
 from stoker.engine.backends.common.batch import PageTable
 from stoker.engine.backends.cuda.attention import sharing
 from stoker.engine.backends.cuda.attention.layout import BatchLayout
+from stoker.engine.backends.cuda.heads import Heads
 from stoker.engine.backends.cuda.sizes import most_split_rows
-from stoker.engine.step import PageUpdate, StepPlan
+from stoker.engine.cache.spec import CacheSpec
+from stoker.engine.step import Chunk, PageUpdate, StepPlan
 from stoker.ipc.sequences import EngineInfo
 
 PAGE = 16
-SPLIT_ROWS = most_split_rows(num_sms=132, num_kv_heads=8)
+SPLIT_ROWS = most_split_rows(Heads(8, CacheSpec(8, 64)), num_sms=132)
 
 
 def decoding(page_lists, offset=3):
@@ -78,8 +80,8 @@ def test_many_kv_heads_fill_the_card_with_a_small_batch(
     num_sms, kv_heads, rows, padding, is_grouped
 ):
     plan, table = decoding([*crowd(rows - 1), run(1, 4000)])
-    split_rows = most_split_rows(num_sms, kv_heads)
-    layout = BatchLayout.of(plan, table, [rows] * padding, frozenset({None}), split_rows)
+    split_rows = most_split_rows(Heads(32, CacheSpec(kv_heads, 64)), num_sms)
+    layout = BatchLayout.of(plan, [table], [rows] * padding, frozenset({None}), split_rows)
     assert (layout.shared is not None) == is_grouped
 
 
@@ -105,11 +107,11 @@ def test_every_row_reads_exactly_its_own_tokens(seed, monkeypatch):
             pages[rng.randrange(len(pages))] = 1000 * user + 999
         page_lists.append(pages)
     plan, table = decoding(page_lists, offset=rng.choice([0, PAGE - 1]))
-    layout = BatchLayout.of(plan, table, [len(page_lists)] * 2, frozenset({None}), SPLIT_ROWS)
+    layout = BatchLayout.of(plan, [table], [len(page_lists)] * 2, frozenset({None}), SPLIT_ROWS)
 
-    pages, lengths = ([[] for _ in layout.places] for _ in range(2))
+    pages, lengths = ([[] for _ in layout.batch.tokens] for _ in range(2))
     for reads in filter(None, [layout.shared, layout.decodes]):
-        runs = np.split(reads.pages, (-(-reads.num_tokens // PAGE)).cumsum()[:-1])
+        runs = np.split(reads.pages(table), (-(-reads.num_tokens // PAGE)).cumsum()[:-1])
         for row, index in enumerate(np.arange(len(runs)).repeat(reads.num_rows)):
             pages[row] += runs[index].tolist()
             lengths[row].append(reads.num_tokens[index])
@@ -122,7 +124,16 @@ def test_every_row_reads_exactly_its_own_tokens(seed, monkeypatch):
 @pytest.mark.parametrize(("window", "first"), [(1, 3), (4, 3), (5, 2), (20, 2), (21, 1), (99, 0)])
 def test_a_window_reads_from_the_page_of_its_first_key(window, first):
     plan, table = decoding([run(10, 4)])
-    layout = BatchLayout.of(plan, table, [], frozenset({window}), SPLIT_ROWS)
+    layout = BatchLayout.of(plan, [table], [], frozenset({window}), SPLIT_ROWS)
     assert layout.decodes is None
-    assert layout.recent.pages.tolist() == run(10, 4)[first:]
-    assert layout.recent.num_tokens.tolist() == [(3 - first) * PAGE + 4]
+    assert layout.recent_decodes.pages(table).tolist() == run(10, 4)[first:]
+    assert layout.recent_decodes.num_tokens.tolist() == [(3 - first) * PAGE + 4]
+
+
+@pytest.mark.parametrize(("start", "first"), [(3, 0), (34, 0), (35, 1)])
+def test_a_chunk_reads_from_the_window_of_its_first_row(start, first):
+    _, table = decoding([run(10, 4)])
+    plan = StepPlan(chunks=[Chunk(0, start, [0] * (60 - start), True)])
+    layout = BatchLayout.of(plan, [table], [], frozenset({20}), SPLIT_ROWS)
+    assert layout.recent_chunks.pages(table).tolist() == run(10, 4)[first:]
+    assert layout.recent_chunks.num_tokens.tolist() == [60 - first * PAGE]

@@ -56,20 +56,24 @@ def test_the_lock_pins_all_that_the_extra_installs(installed):
 
 
 @pytest.mark.parametrize(
-    ("capability", "head_dim", "kv_dtype", "windows"),
+    ("capability", "head_dim", "kv_dtype", "windows", "cap"),
     [
-        *[((9, 0), d, kv, [None, 3]) for kv in ("auto", "fp8") for d in (128, 64, 256)],
-        ((12, 0), 128, "auto", [None]),
+        *[((9, 0), d, kv, [None, 3], 0) for kv in ("auto", "fp8") for d in (128, 64, 256)],
+        ((9, 0), 256, "auto", [None, 3], 50),
+        ((9, 0), 512, "auto", [None], 0),
+        ((12, 0), 128, "auto", [None], 0),
     ],
     ids=str,
 )
-def test_the_modules_build_and_load(installed, tmp_path, capability, head_dim, kv_dtype, windows):
+def test_the_modules_build_and_load(
+    installed, tmp_path, capability, head_dim, kv_dtype, windows, cap
+):
     broken = tmp_path / "bin" / "nvcc"  # as a machine's own toolkit, which must not be used
     broken.parent.mkdir()
     broken.touch(0o755)
     elsewhere = {"CUDA_HOME": str(tmp_path), "PATH": f"{broken.parent}:/usr/bin:/bin"}
-    built = run("build", capability, head_dim, kv_dtype, windows, **elsewhere)
-    assert len(built["libraries"]) == len(windows) + 4  # the norms, two gates and the merge
+    built = run("build", capability, head_dim, kv_dtype, windows, cap, **elsewhere)
+    assert len(built["libraries"]) == len(windows) + 3  # the norms and two gates
     assert built["progress"] == sorted(built["progress"])
     for library in built["libraries"]:
         assert f"/{capability[0]}{capability[1]}" in library
@@ -82,7 +86,7 @@ def test_the_modules_build_and_load(installed, tmp_path, capability, head_dim, k
 @pytest.mark.parametrize("num_sms", [108, 132, 170])  # an A100, an H100 and an RTX 5090
 @pytest.mark.parametrize(
     "heads",
-    [(32, 8, 128), (64, 8, 128), (28, 4, 128), (5, 1, 128), (14, 2, 64), (4, 1, 256)],
+    [(32, 8, 128), (64, 8, 128), (28, 4, 128), (5, 1, 128), (14, 2, 64), (4, 1, 256), (32, 4, 512)],
     ids=str,
 )
 def test_the_real_planner_takes_our_layouts(installed, tmp_path, heads, num_sms):
@@ -90,5 +94,5 @@ def test_the_real_planner_takes_our_layouts(installed, tmp_path, heads, num_sms)
     compiler = ["cc", "-shared", "-fPIC", f"-DNUM_SMS={num_sms}", source, "-o", library]
     subprocess.run(compiler, check=True)
     seen = run("plan", heads, num_sms, LD_PRELOAD=str(library))
-    assert seen["levels"] == ["chunks", "decodes", "recent", "shared"]
+    assert seen["levels"] == ["chunks", "decodes", "recent_chunks", "recent_decodes", "shared"]
     assert seen["parts_of_a_long_row"] * heads[1] >= num_sms

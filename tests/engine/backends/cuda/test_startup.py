@@ -3,6 +3,7 @@
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -33,7 +34,7 @@ def test_a_sound_installation_passes_and_reports_its_builds(rank_setup):
     model = replace(rank_setup(config=SMALL), report=lambda *report: reports.append(report))
     assert obstacle(model) is None
     assert reports == sorted(reports)
-    assert {(phase, total) for phase, _, total in reports} == {("building FlashInfer modules", 400)}
+    assert {(phase, total) for phase, _, total in reports} == {("building FlashInfer modules", 300)}
 
 
 def test_windows_and_fp8_get_their_modules_built_and_checked(rank_setup):
@@ -41,13 +42,31 @@ def test_windows_and_fp8_get_their_modules_built_and_checked(rank_setup):
     reports = []
     model = rank_setup("gemma3_text", config, kv_cache_dtype="fp8")
     assert obstacle(replace(model, report=lambda *report: reports.append(report))) is None
-    assert reports[-1][2] == 500
+    assert reports[-1][2] == 400
 
 
-@pytest.mark.parametrize("merge", [lambda *_: None, lambda v, *_: v.fill_(torch.nan)])
+@pytest.mark.parametrize("merge", [lambda *_: None, lambda own, *_: own.values.fill_(torch.nan)])
 def test_wrong_attention_is_an_obstacle(rank_setup, monkeypatch, merge):
-    monkeypatch.setattr("flashinfer.merge_state_in_place", merge)
-    assert "differs from the reference" in obstacle(rank_setup(config=SMALL))
+    monkeypatch.setattr("stoker.engine.backends.cuda.attention.paged.merge", merge)
+    assert "attention differs from the reference" in obstacle(rank_setup(config=SMALL))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "words"),
+    [
+        ("delta._advance_decodes", "gated delta net"),
+        ("delta_chunks._scan_blocks", "gated delta net"),
+        ("experts._multiply_pairs", "experts"),
+        ("rowwise._soft_cap", "soft cap"),
+    ],
+)
+def test_a_kernel_that_does_nothing_is_an_obstacle(rank_setup, monkeypatch, kernel, words):
+    back_end = "stoker.engine.backends.cuda"
+    monkeypatch.setattr(f"{back_end}.startup.checks.model.attention_error", lambda *_: 0)
+    monkeypatch.setattr(f"{back_end}.kernels.{kernel}", mock.MagicMock())
+    config = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "full_attention_interval": 2}
+    model = rank_setup("qwen3_5_moe_text", SMALL | config | {"num_hidden_layers": 2})
+    assert f"{words} differs from the reference" in obstacle(model)
 
 
 def test_a_frozen_plan_that_keeps_its_first_lengths_is_an_obstacle(rank_setup, monkeypatch):
@@ -76,10 +95,10 @@ def test_a_failed_build_is_told_by_its_first_error(rank_setup, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("config", "words"), [({"head_dim": 96}, "is 96"), ({"intermediate_size": 100}, "width, 100")]
+    ("head_dim", "kv", "words"), [(72, "auto", "is 72"), (512, "fp8", "fp8 takes head sizes up to")]
 )
-def test_a_shape_that_flashinfer_would_get_wrong_is_an_obstacle(rank_setup, config, words):
-    assert words in obstacle(rank_setup(config=config))
+def test_a_head_that_flashinfer_cannot_take_is_an_obstacle(rank_setup, head_dim, kv, words):
+    assert words in obstacle(rank_setup(config=SMALL | {"head_dim": head_dim}, kv_cache_dtype=kv))
 
 
 def test_an_old_card_is_an_obstacle(rank_setup, monkeypatch):

@@ -1,0 +1,36 @@
+"""Runs the checks of the kernels that a model uses, on this rank's heads."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from .....loading.rank_setup import RankSetup
+from .....models.common.specs import AttentionSpec, ExpertsSpec
+from ...dtypes import Dtypes
+from ...kernels.experts import MANY_PAIRS
+from .attention import attention_error
+from .delta import delta_error
+from .tokenwise import experts_error, rowwise_error
+
+TOLERANCE = 0.03  # bfloat16 rounding comes to about 0.01, and a misplaced key to over 0.1
+SMALL_WIDTH = 48
+
+
+def kernel_errors(setup: RankSetup, dtypes: Dtypes) -> Iterator[tuple[str, float]]:
+    """With what each was found in."""
+    config, shard, device, dtype = setup.config, setup.shard, setup.device, dtypes.activations
+
+    def own(spec: AttentionSpec) -> AttentionSpec:
+        heads, source = len(shard.heads(spec)), None if spec.kv_source is None else 0
+        return replace(spec, layer=0, num_heads=heads, cache=shard.cache(spec), kv_source=source)
+
+    for attention in dict.fromkeys(map(own, config.attentions)):
+        yield "attention", attention_error(attention, dtypes, device)
+    for delta in {replace(shard.delta(spec), layer=0) for spec in config.recurrences}:
+        yield "gated delta net", delta_error(delta, dtype, device)
+    for mlp in set(config.mlps):
+        if isinstance(mlp, ExpertsSpec):
+            small, many = replace(mlp, width=SMALL_WIDTH), MANY_PAIRS * mlp.count // mlp.top_k + 1
+            for rows, steered in ((3, True), (many, False)):
+                error = experts_error(small, SMALL_WIDTH, rows, dtype, device, steered=steered)
+                yield "mixture of experts", error
+    yield "norm of groups, or soft cap", rowwise_error(dtype, device)

@@ -1,0 +1,58 @@
+"""Each family under the real scheduler, on the fake GPU."""
+
+import pytest
+import torch
+
+from stoker.engine.backends.reference import backend as reference
+from stoker.ipc.sampling import Sampling
+from stoker.ipc.sequences import Generate
+from stoker.scripts.dev.gpu.compare import errors_against, generate
+from stoker.scripts.dev.gpu.round_trip import round_trip_errors
+from tests.support.gemma_checkpoints import A4B, E2B
+
+LIMIT = 0.03  # on a logprob, in float16
+# The interpreter's time goes by the number of heads, layers and experts.
+SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 64}
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+}
+ONE_LAYER, WINDOW = {"num_hidden_layers": 1}, {"sliding_window": 21}
+NARROW = {"moe_intermediate_size": 24}
+QUICK = {
+    "qwen3_5_text": HYBRID,
+    "gemma4_text": E2B | WINDOW,
+    "gpt_oss": WINDOW | {"intermediate_size": 32, "num_experts_per_tok": 2},
+}
+OTHERS = [
+    ("qwen3_5_moe_text", HYBRID | NARROW),
+    ("qwen3_next", HYBRID | NARROW | {"linear_num_key_heads": 2, "linear_num_value_heads": 6}),
+    ("gemma4_text", A4B | WINDOW | NARROW | {"head_dim": 256, "global_head_dim": 512}),
+    ("gemma2", WINDOW),
+    ("ministral3", ONE_LAYER),
+    ("glm4_moe", NARROW),
+    ("phi3", ONE_LAYER | WINDOW | {"hidden_size": 192, "head_dim": 96}),
+    ("smollm3", {"num_hidden_layers": 4}),
+    ("mixtral", ONE_LAYER),
+]
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [*QUICK.items(), *(pytest.param(*each, marks=pytest.mark.slow) for each in OTHERS)],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_family_matches_the_reference(load, rank_setup, gpu, family, config):
+    model = rank_setup(family, SMALL | config, max_running_requests=2, max_prefill_length=40)
+    prefix, sampling = list(range(3, 49)), Sampling(logprobs=2)
+    requests = [
+        Generate(id=i, prompt=[*prefix, 60 + i], max_tokens=3, sampling=sampling) for i in range(3)
+    ]
+    runner, oracle, before = load(model), reference.load(model), gpu.replays
+    replies = generate(runner, requests)
+    assert gpu.replays > before
+    assert errors_against(oracle, requests, replies).max() < LIMIT
+    error, changed = round_trip_errors(runner, oracle, torch.float16, num_pages=2)
+    assert (error < 5e-3, changed) == (True, 0), error
