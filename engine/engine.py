@@ -83,7 +83,7 @@ class Engine:
         self.cache = cache = PrefixCache(info, saver, disk, context.clock)
 
         self.pins = pins = PinRegistry(cache)
-        placer = PinPlacer(cache, pins, disk, self._compute)
+        placer = PinPlacer(info, cache, pins, disk, self._compute)
         self._maintenance = PinMaintenance(placer, pins, disk, tasks)
         self._calls = CallHandler(
             info, sizes, cache, pins, placer, transfer, context.clock, context.has_lost_disk

@@ -26,8 +26,8 @@ class PagePool:
         note_freed: Callable[[PageId], None],
         clock: Callable[[], float],
     ) -> None:
-        """`evict` frees what `victim` gave. `note_freed` hears of the pages of parts."""
-        self.evict, self._note_freed = evict, note_freed
+        """`evict` frees what `victim` gave. `note_freed` hears of every page that is freed."""
+        self.evict, self.note_freed = evict, note_freed
         self.num_pages = num_pages
         self.shape, self.page_size = shape, shape.page_size
         # A stack, so that memory that has been touched is used again before any that has not.
@@ -171,7 +171,7 @@ class PagePool:
             self.shares.remove(part)
             self.free += reversed(part.pages)
             for page in part.pages:
-                self._note_freed(page)
+                self.note_freed(page)
             return
         part.rank, user = _standing(part)
         self.shares.users_of(part).set_owner(part, user)
@@ -200,6 +200,7 @@ class PagePool:
         node.unlink()
         self.shares.remove(node)
         self.free.append(node.page)
+        self.note_freed(node.page)
 
     def invalidate(self, root: Root, tokens: list[int], writer: int) -> None:
         """Detach what `writer` filled, and what it may have read that is not known to be finite."""
@@ -227,6 +228,7 @@ class PagePool:
         self.shares.remove(node)
         self.num_cached -= 1
         self.free.append(node.page)
+        self.note_freed(node.page)
 
     def _detach(self, node: Node) -> None:
         """A cached parent that users shared goes to the owner of its last child, to be evicted."""

@@ -51,7 +51,6 @@ class PrefixCache:
         shape, self.needs_snapshots = PoolShape.of(info), info.needs_snapshots
         self.pool = PagePool(info.num_pages, shape, self.evict, saver.note_eviction, clock)
         self.snapshots = Snapshots(self.pool)
-        self._saver = saver
         self._tier = tier
         self.system_leases: list[Lease] = []  # ahead of the last, replaced ones that are still read
 
@@ -243,8 +242,6 @@ class PrefixCache:
             self.snapshots.evict(victim, offer)
         elif isinstance(victim, Node):
             self.pool.drop_cached(victim)
-        if self._tier and isinstance(victim, Node):
-            self._saver.note_eviction(victim.page)
 
     def _root(
         self, namespace: str, tokens: list[int], num_reusable: int, whole: list[Key]

@@ -112,7 +112,10 @@ class ResumableLease(Lease):
             copy = source.page, self.nodes[start // size].page
         if self._step is None:
             self.stops.add_branch(self.branch, start, self.branch == self.num_reusable)
-            self.stops.add_guess(len(self.tokens) - 1 - self.is_for_pin, start)
+            if not self.is_for_pin:
+                self.stops.add_guess(len(self.tokens) - 1, start)
+            elif start < self.num_reusable - 1:  # for a prompt that equals it
+                self.stops.add(self.num_reusable - 1)
         end = self._furthest(start)
         for index in range(start // size, -(-min(end, self.num_computed) // size)):
             if self.nodes[index].step == step:  # another sequence writes it
@@ -143,6 +146,7 @@ class ResumableLease(Lease):
         is_diverted = first <= last * size < end < self.num_computed
         if is_diverted:
             self.nodes[-1].num_filled = 0
+            self.pool.note_freed(self.nodes[-1].page)  # a save may be waiting for what it held
             self.num_computed = min(self.num_computed, (len(self.nodes) - 1) * size)
         for node in self.nodes[first // size : last if is_diverted else -(-end // size)]:
             node.writer, node.step = self.sequence_id, step

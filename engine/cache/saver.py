@@ -1,9 +1,10 @@
 """Copies KV and snapshots out of the pool, a bounded amount in each step."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 
 from ..step import PageId, StepPlan, StepResult
@@ -45,7 +46,9 @@ class Saver:
         self._tasks = tasks
         self._queue: OrderedDict[Save, None] = OrderedDict()
         self._readers: dict[PageId, list[Save]] = {}  # the queued saves of each page
-        self._evicted: set[PageId] = set()  # those of `_readers` that may be overwritten
+        # For pages that may be overwritten, those saves that are for what they hold now.
+        self._at_risk: dict[PageId, list[Save]] = {}
+        self._newest: list[Save] = []  # queued since the last plan
         self._num_buffered_bytes = 0
 
     @property
@@ -60,31 +63,39 @@ class Saver:
         num_bytes = self._sizes.num_bytes(*(self._padded(source.piece) for source in sources))
         save = Save(sources, num_bytes, thread, write)
         self._queue[save] = None
+        self._newest.append(save)
         for page in save.pages:
             self._readers.setdefault(page, []).append(save)
         return save.done
 
     def note_eviction(self, page: PageId) -> None:
+        """What it holds may be overwritten from now on."""
         if page in self._readers:
-            self._evicted.add(page)
+            self._at_risk[page] = list(self._readers[page])
 
     def plan(self, plan: StepPlan) -> list[Save]:
         """Add saves to a plan that is otherwise complete."""
         if not self._queue:
             return []
         saves, num_bytes, more = [], 0, self._snapshot_bytes
-        for page in filter(self._evicted.__contains__, _written(plan)):
-            for save in list(self._readers[page]):
-                has_room = self._num_buffered_bytes < MAX_BUFFERED_BYTES + more
-                if has_room and num_bytes < MAX_STEP_BYTES + more:
-                    saves.append(self._start(save, plan))
-                    num_bytes += save.num_bytes
-                else:
-                    self._dequeue(save)
-                    save.done.set_exception(DroppedError())
+        written = dict.fromkeys(_written(plan))
+        unready = set(filter(partial(self._is_unready, written), self._newest))
+        self._newest.clear()
+        for save in [save for page in written for save in self._at_risk.get(page, ())]:
+            if save not in self._queue:
+                continue
+            has_room = self._num_buffered_bytes < MAX_BUFFERED_BYTES + more
+            if has_room and num_bytes < MAX_STEP_BYTES + more and save not in unready:
+                saves.append(self._start(save, plan))
+                num_bytes += save.num_bytes
+            else:
+                self._dequeue(save)
+                save.done.set_exception(DroppedError())
         while self._queue and not self.congested and num_bytes < STEP_BYTES:
-            saves.append(self._start(next(iter(self._queue)), plan))
-            num_bytes += saves[-1].num_bytes
+            if (save := next(iter(self._queue))) in unready:
+                break
+            saves.append(self._start(save, plan))
+            num_bytes += save.num_bytes
         return saves
 
     def commit(self, saves: list[Save], result: StepResult) -> None:
@@ -104,6 +115,12 @@ class Saver:
                 views.append(data[skipped:][: self._sizes.num_bytes(piece)])
                 unread[piece.kind] = data[self._sizes.num_bytes(padded) :]
             self._tasks.spawn(self._finish(save, save.thread.submit(_write, save, views)))
+
+    def _is_unready(self, written: Container[PageId], save: Save) -> bool:
+        """A snapshot's last tokens may be in a running sequence's page, which this step fills."""
+        piece, pages = save.sources[-1]
+        is_partial = piece.kind == self._sizes.kv and piece.end % self.page_size > 0
+        return is_partial and pages[-1] in written and save not in self._at_risk.get(pages[-1], ())
 
     def _padded(self, piece: Piece) -> Piece:
         """To whole pages, as a step moves it."""
@@ -128,7 +145,7 @@ class Saver:
             self._readers[page].remove(save)
             if not self._readers[page]:
                 del self._readers[page]
-                self._evicted.discard(page)
+                self._at_risk.pop(page, None)
         del self._queue[save]
 
     async def _finish(self, save: Save, writing: Future[None]) -> None:

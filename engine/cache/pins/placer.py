@@ -8,6 +8,7 @@ from functools import partial
 from typing import Literal
 
 from ....ipc.calls import Tenants
+from ....ipc.sequences import EngineInfo
 from ...tasks import wait
 from ..keys import SYSTEM
 from ..lease import ComputedPrefix, Lease
@@ -43,10 +44,15 @@ class CallRefusedError(Exception):
 
 class PinPlacer:
     def __init__(
-        self, cache: PrefixCache, pins: PinRegistry, disk: DiskTier | None, compute: Compute
+        self,
+        info: EngineInfo,
+        cache: PrefixCache,
+        pins: PinRegistry,
+        disk: DiskTier | None,
+        compute: Compute,
     ) -> None:
         self._cache, self._pins, self._disk = cache, pins, disk
-        self._compute = compute
+        self._info, self._compute = info, compute
         self.is_preparing = False
         self.system_prompt: list[int] = []
         self._system_blocks: list[DiskBlock] = []
@@ -275,12 +281,14 @@ class PinPlacer:
 
     def _no_room(self, pin: PinnedPrefix) -> CallRefusedError:
         """Its numbers are the server's limits and the tenant's own, and tell nothing of others."""
-        pins, size = self._pins, self._cache.pool.page_size
+        pins, tokens = self._pins, self._info.as_tokens
         message = (
             f"no room to pin {len(pin.record.tokens)} tokens: pins may hold half of the KV pool, "
-            f"which is {pins.max_pages * size} tokens, and yours hold "
-            f"{pins.in_pool.shares[pin.tenant] * size}, with no more room in your share"
+            f"which is {tokens(pins.max_pages)} tokens, and yours hold "
+            f"{tokens(pins.in_pool.shares[pin.tenant])}, with no more room in your share"
         )
+        if self._info.snapshot_pages:
+            message += f" (a pin's state counts as {tokens(self._info.snapshot_pages)} tokens more)"
         if self._disk is None:
             advice = "unpin a prompt, or start the server with --cache-dir or more --num-tokens"
         elif self.may_store(pin):

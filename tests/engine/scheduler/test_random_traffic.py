@@ -5,7 +5,17 @@ import pytest
 from stoker.engine.cache import loader, saver, stops
 from stoker.engine.cache.tiers.disk import lookup
 from stoker.ipc.calls import ExportPin, Pin, Pinned, Unpin
-from tests.support.fake_model import GPU, POISON, SLOW_CPU, VOCAB_SIZE, Device
+from tests.support.fake_model import (
+    GPU,
+    KV_BYTES,
+    POISON,
+    SLOW_CPU,
+    VOCAB_SIZE,
+    Device,
+    encode_kv,
+    marked,
+    next_kv,
+)
 from tests.support.harness import Harness
 
 CRAWLING = Device(step=0.3, token=0.05, context=1e-4)
@@ -95,6 +105,26 @@ def damage_a_file(folder, rng):
         path.write_bytes(path.read_bytes()[:-9] + b"123456789")
 
 
+def check_saves(monkeypatch):
+    """Few files are read again, so each piece is compared with what its tokens should give."""
+    save = saver.Saver.save
+
+    def checked_save(self, spill, piece, thread, write):
+        def checked_write(data):
+            context = []
+            for token in memoryview(spill.key).cast("I"):
+                context.append(next_kv(context, token))
+            rows = context[piece.start : piece.end]
+            width = len(data) // KV_BYTES // len(rows)
+            places = range(1, 1 + width) if piece.kind in ("window", "state") else [0]
+            assert data == b"".join(encode_kv(marked(kv, place)) for kv in rows for place in places)
+            write(data)
+
+        return save(self, spill, piece, thread, checked_write)
+
+    monkeypatch.setattr(saver.Saver, "save", checked_save)
+
+
 def run_random_traffic(kind, seed, folder, monkeypatch):
     rng = random.Random(seed)
     limits = rng.choice([(1, 1, 600), (200, 400, 2000), (10**6,) * 3])
@@ -167,11 +197,13 @@ def run_one_server(harness, rng, num_requests, folder):
 @pytest.mark.parametrize("seed", range(60))
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_reply_equals_its_solo_run_and_no_page_is_lost(kind, seed, tmp_path, monkeypatch):
+    check_saves(monkeypatch)
     run_random_traffic(kind, seed, tmp_path, monkeypatch)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_many_more_seeds(kind, tmp_path, monkeypatch):
+    check_saves(monkeypatch)
     for seed in range(60, 900):
         run_random_traffic(kind, seed, tmp_path / str(seed), monkeypatch)
