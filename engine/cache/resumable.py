@@ -317,7 +317,8 @@ class ResumableLease(Lease):
     def _keep_at(self, position: int, is_guess: bool = False) -> None:
         if position < self.root.base * self.pool.page_size:
             return
-        latest = self._used[-1].position if self._used else 0
+        is_last = (self.stops.after(position) or len(self.tokens)) >= len(self.tokens)
+        latest = self._used[-1].position if self._used and not is_last else 0
         rank = LEAST if is_guess else self._rank(position - latest, position)
         if snapshot := self._hung_at(position):
             self.keeper.touch(snapshot, self.owner)
