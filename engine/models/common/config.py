@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from msgspec import Meta, Struct
 
-from ...cache.spec import CacheSpec, KvLayout
+from ...cache.spec import CacheSpec, KvLayout, count_window_tables
 from .builder import Builder, CausalLM, X
 from .gguf import GgufArchitecture
 from .rope import Rope, only_rope
@@ -149,4 +149,4 @@ class ModelConfig(SharedFields, frozen=True, kw_only=True, dict=True):
         caches += tuple(spec.cache for spec in self.indexers.values())
         states = tuple(spec.state for spec in self.recurrences)
         states += tuple(spec.state for spec in self.histories)
-        return KvLayout(caches, states)
+        return KvLayout(caches, states, 0 if states else count_window_tables(caches))
