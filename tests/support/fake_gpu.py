@@ -161,6 +161,10 @@ def at_tiny_sizes(patch):
     for name, value in {
         "kernels.rotary.rows_per_program": lambda *_: 32,
         "kernels.experts.ROUTE_ROWS": 32,
+        "kernels.convolution.COLUMNS": 512,
+        "kernels.indexer.SCORE_PROGRAMS": 4,
+        "kernels.sparse.FEW_ROWS": 4,
+        "kernels.sparse.PARTS": 2,
         "attention.sharing.MIN_SHARED_PAGES": 1,
         "attention.sharing.MIN_SAVED_TOKENS": 32,
         "attention.sharing.SMALL_BATCH": 2,

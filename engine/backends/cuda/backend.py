@@ -54,12 +54,20 @@ def _load_model(setup: RankSetup, dtype: torch.dtype) -> tuple[CudaModel, Memory
     forward, plan = load_weights(setup, layers, needs)
     layers.max_outputs = plan.setup.settings.max_running_requests + MAX_SCORED_TOKENS
     exchange = KvExchange(config, setup.shard, dtype.itemsize)
-    full = [heads for heads in kinds if not heads.cache.window] or kinds
-    split_rows = setup.least_of_ranks(
-        min(most_split_rows(each, count_sms(device)) for each in full)
+    full = [heads for heads in kinds if not heads.cache.window]
+    rows = min((most_split_rows(heads, count_sms(device)) for heads in full), default=0)
+    model = CudaModel(
+        layers=layers,
+        forward=forward,
+        kinds=kinds,
+        has_indexers=bool(config.indexers),
+        dtypes=Dtypes.of(setup, dtype),
+        kv_layout=setup.kv_layout,
+        device=device,
+        exchange=exchange,
+        most_split_rows=setup.least_of_ranks(rows),
     )
-    dtypes, layout = Dtypes.of(setup, dtype), setup.kv_layout
-    return CudaModel(layers, forward, kinds, dtypes, layout, device, exchange, split_rows), plan
+    return model, plan
 
 
 def _rehearsed(plan: MemoryPlan, model: CudaModel) -> MemoryPlan:

@@ -27,9 +27,11 @@ def kernel_width(head_dim: int) -> int:
 
 
 def kinds_of(setup: RankSetup) -> list[Heads]:
+    """Layers with an indexer are none of them: they have kernels of their own."""
     shard = setup.shard
     kinds = (
         Heads(len(shard.heads(spec)), shard.cache(spec), spec.score_cap)
         for spec in setup.config.attentions
+        if not spec.indexer
     )
     return list(dict.fromkeys(kinds))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import flashinfer
 import numpy as np
@@ -10,19 +11,32 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...loading.formats.matrix import Matrix, Weight
-from ...loading.layers import AttentionShard, DeltaShard, ExpertsShard
+from ...loading.layers import (
+    AttentionShard,
+    ConvolutionShard,
+    DeltaShard,
+    ExpertsShard,
+    IndexerShard,
+    NgramShard,
+)
 from ...models.common.builder import Mix, Norm, Op
 from ...models.common.specs import Gate
 from ..common.tensors import TorchLayers
 from ..reference.mlp import gated
 from .attention.paged import PlannedAttention
-from .heads import Heads
+from .heads import Heads, kernel_width
 from .kernels import rowwise
+from .kernels.chunks import Chunks
+from .kernels.contexts import Contexts
+from .kernels.convolution import convolve
 from .kernels.delta import Delta
-from .kernels.delta_chunks import Chunks, advance
+from .kernels.delta_chunks import advance
 from .kernels.experts import Experts, Projection, mix
+from .kernels.indexer import Indexer, choose_groups
 from .kernels.matvec import matvec
 from .kernels.rotary import Rotary, rotate_and_store
+from .kernels.sparse import attend_to_groups
+from .ngrams import NgramFeed
 from .pool import Pool
 from .sizes import FUSED_GATES, GATE_VECTOR
 
@@ -39,6 +53,7 @@ class StepTensors:
     output_rows: Tensor | None  # None: all of them
     decode_slots: Tensor
     chunks: Chunks | None  # only for a model with state
+    contexts: Contexts | None  # only for one with indexers
     pool: Pool
     attend: PlannedAttention
 
@@ -51,6 +66,7 @@ class CudaLayers(TorchLayers):
     ) -> None:
         super().__init__(device, dtype)
         self.max_outputs, self._sharded = max_outputs, sharded
+        self.ngram_feeds: list[NgramFeed] = []
         self._logits: dict[int, Tensor] = {}
 
     def embedding_and_head(
@@ -139,17 +155,7 @@ class CudaLayers(TorchLayers):
         layer, dim = spec.cache_index, spec.cache.head_dim
         heads = Heads(spec.num_heads, spec.cache, spec.score_cap)
         sinks = None if spec.sinks is None else self._exact(spec.sinks)
-        rotary = Rotary(
-            self._exact(spec.frequencies),
-            spec.qk_norm and (self._exact(spec.qk_norm[0]), self._exact(spec.qk_norm[1])),
-            spec.eps,
-            # FlashInfer scales scores by width ** -0.5; the queries carry what differs from that.
-            spec.scale / heads.width**-0.5,
-            spec.rotary_gain,
-            spec.v_norm,
-            spec.stores,
-            spec.query_growth,
-        )
+        rotary = self._rotary(spec)
 
         def attend(qkv: Tensor) -> Tensor:
             step = self.step
@@ -159,16 +165,41 @@ class CudaLayers(TorchLayers):
 
         return attend
 
+    def indexed_attention(
+        self, spec: AttentionShard, indexer: IndexerShard
+    ) -> Callable[[Tensor, Tensor], Tensor]:
+        layer, dim, rotary = spec.cache_index, spec.cache.head_dim, self._rotary(spec)
+        index, own = indexer.cache_index, self.indexer(indexer)
+
+        def attend(qkv: Tensor, qk: Tensor) -> Tensor:
+            step, caches, places = self.step, self.step.pool.caches, self.step.places[0]
+            assert step.contexts is not None
+            chosen = choose_groups(qk, places, step.contexts, caches[index], own)
+            q = rotate_and_store(qkv, step.positions, places, caches[layer], rotary)
+            out = attend_to_groups(q, caches[layer], step.contexts, chosen, own.spec.group)
+            return out[..., :dim].flatten(1).contiguous()
+
+        return attend
+
+    def indexer(self, shard: IndexerShard) -> Indexer:
+        norms = self._exact(shard.qk_norm[0]), self._exact(shard.qk_norm[1])
+        frequencies, eps = self._exact(shard.frequencies), shard.spec.norm.eps
+        rotary = Rotary(frequencies, norms, eps, 1.0, shard.rotary_gain, stores=False)
+        return Indexer(shard.spec, rotary)
+
+    def convolution(self, shard: ConvolutionShard) -> Op[Tensor]:
+        taps = self._exact(shard.weights.T)
+        layer = partial(convolve, taps=taps, dilation=shard.spec.dilation)
+        return self._recurrent(shard.state_index, layer)
+
+    def ngram_embedding(self, shard: NgramShard) -> Callable[[], Tensor]:
+        self.ngram_feeds.append(NgramFeed(shard, self._dtype, self._device))
+        return self.ngram_feeds[-1].take
+
     def gated_delta(self, shard: DeltaShard) -> Op[Tensor]:
-        index, spec = shard.state_index, shard.spec
         weights = shard.convolution.T, shard.rates, shard.step_bias, shard.gains
-        layer = Delta(spec, *map(self._exact, weights))
-
-        def recur(x: Tensor) -> Tensor:
-            step, states = self.step, self.step.pool.states[index]
-            return advance(x, step.decode_slots, step.positions, step.chunks, states, layer)
-
-        return recur
+        layer = Delta(shard.spec, *map(self._exact, weights))
+        return self._recurrent(shard.state_index, partial(advance, layer=layer))
 
     def select_logit_rows(self, x: Tensor) -> Tensor:
         rows = self.step.output_rows
@@ -183,6 +214,26 @@ class CudaLayers(TorchLayers):
     def all_gather(self, logits: Tensor, vocab_size: int) -> Tensor:
         gathered = super().all_gather(logits, vocab_size)
         return self._logits_buffer(len(logits), vocab_size).copy_(gathered)
+
+    def _rotary(self, spec: AttentionShard) -> Rotary:
+        return Rotary(
+            self._exact(spec.frequencies),
+            spec.qk_norm and (self._exact(spec.qk_norm[0]), self._exact(spec.qk_norm[1])),
+            spec.eps,
+            # The kernels scale scores by width ** -0.5; the queries carry what differs from that.
+            spec.scale / kernel_width(spec.cache.head_dim) ** -0.5,
+            spec.rotary_gain,
+            spec.v_norm,
+            spec.stores,
+            spec.query_growth,
+        )
+
+    def _recurrent(self, index: int, layer: Callable[..., Tensor]) -> Op[Tensor]:
+        def recur(x: Tensor) -> Tensor:
+            step = self.step
+            return layer(x, step.decode_slots, step.positions, step.chunks, step.pool.states[index])
+
+        return recur
 
     def _rounding(self, values: Tensor) -> float:
         return float((values - values.to(self._dtype)).norm())

@@ -1,4 +1,4 @@
-"""Queues steps on the GPU. Nothing here waits for the device, except to hand a result over."""
+"""Queues steps on the GPU. Only n-grams, and handing a result over, wait for the device."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -25,7 +25,7 @@ from .attention.paged import PagedAttention, PlannedAttention
 from .attention.sharing import PrefixGroup
 from .dtypes import Dtypes
 from .heads import Heads
-from .kernels.delta_chunks import Chunks
+from .kernels.chunks import Chunks
 from .layers import CudaLayers, StepTensors
 from .masks import Masker
 from .pages import PageMover, Saved
@@ -44,6 +44,7 @@ class CudaModel:
     layers: CudaLayers
     forward: Callable[[], Tensor]
     kinds: list[Heads]
+    has_indexers: bool  # their kernels read whole page tables, so the model gets no cascade
     dtypes: Dtypes
     kv_layout: KvLayout
     device: torch.device
@@ -113,6 +114,8 @@ class CudaRunner:
         self._sampler = DeviceSampler(info.num_slots + 1, info.vocab_size, model.device)
         self._masker = Masker(model.device)
         self._tokens = torch.zeros(info.num_slots, dtype=torch.int32, device=model.device)
+        for feed in model.layers.ngram_feeds:
+            feed.reserve(info.num_slots)
         self._graph_sizes: list[int] = []
         # By batch size and whether attention is a cascade. With the logits that it writes.
         self._graphs: dict[tuple[int, bool], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
@@ -124,7 +127,7 @@ class CudaRunner:
         self._pool.pages[self.info.num_pages] = 0
         memory = torch.cuda.graph_pool_handle()
         for done, size in enumerate(reversed(self._graph_sizes), 1):  # the rest reuse its memory
-            can_cascade = size > 1 and None in self._windows
+            can_cascade = size > 1 and None in self._windows and not self._model.has_indexers
             for groups in [[], [PrefixGroup(np.arange(size), 1)]][: 1 + can_cascade]:
                 positions = [self.info.page_size * len(groups)] * size
                 plan = StepPlan(decode_slots=[self.info.num_slots] * size)
@@ -157,8 +160,8 @@ class CudaRunner:
             groups = [PrefixGroup(np.arange(size), num_pages // 2)] if is_cascade else []
             plan = StepPlan(decode_slots=list(range(size)), decode_positions=positions.tolist())
             layout = BatchLayout.grouped(plan, self._tables, [], self._windows, groups)
-            attend = self._prepare(layout, for_graph=True)
             reset(tokens)
+            attend = self._prepare(layout, for_graph=True)
             logits.zero_()
             graph.replay()
             replayed = logits[:, :CHECKED_LOGITS].float().nan_to_num()
@@ -202,8 +205,11 @@ class CudaRunner:
     def _run(self, plan: StepPlan) -> Callable[[Masks | None], _Drawn]:
         size = self._graph_size(plan)
         padding = [self.info.num_slots] * (size - len(plan.decode_slots) if size else 0)
-        split_rows = self._model.most_split_rows
-        layout = BatchLayout.of(plan, self._tables, padding, self._windows, split_rows)
+        arguments = plan, self._tables, padding, self._windows
+        if self._model.has_indexers:
+            layout = BatchLayout.grouped(*arguments, [])
+        else:
+            layout = BatchLayout.of(*arguments, self._model.most_split_rows)
         attend = self._prepare(layout, for_graph=bool(size), awaits_masks=plan.awaits_masks)
         if size:
             graph, logits = self._graphs[size, layout.shared is not None]
@@ -233,7 +239,12 @@ class CudaRunner:
     ) -> PlannedAttention:
         # Graphs hold a draw. Ahead of its masks, a step makes that one for the padding slot.
         self._inputs.send(layout, self.info.num_slots if awaits_masks else None)
-        return self._attention.plan(layout, for_graph=for_graph)
+        attend = self._attention.plan(layout, for_graph=for_graph)
+        for feed in self._model.layers.ngram_feeds:  # last, since it waits for the device
+            feed.look_up(
+                layout.batch, self._sampler.last_tokens, self._pool.states[feed.state_index]
+            )
+        return attend
 
     def _compute(self, layout: BatchLayout, attend: PlannedAttention) -> Tensor:
         """The forward pass and the draw. A graph replays this, so it depends on sizes alone."""
@@ -249,6 +260,7 @@ class CudaRunner:
             outputs,
             slots[:decodes],
             Chunks.of(batch, self._model.device) if self._pool.states else None,
+            self._inputs.contexts(layout) if self._model.has_indexers else None,
             self._pool,
             attend.rewind(),
         )

@@ -5,7 +5,7 @@ from ...loading.memory import MemoryNeeds
 from ...loading.rank_setup import RankSetup
 from ...models.common.specs import ExpertsSpec
 from ...step import MAX_SCORED_TOKENS
-from .heads import Heads, kinds_of
+from .heads import Heads, kernel_width, kinds_of
 
 PAGE_SIZE = 16
 PAGES_AT_ONCE = 16  # that move in or out of the pool; they pass through temporaries
@@ -13,6 +13,7 @@ HEAD_DIMS = range(32, 513, 16)
 WIDEST_FP8_HEAD = 256  # FlashInfer 0.6 builds wider ones only for Blackwell
 FUSED_GATES = ("silu", "gelu_tanh")  # those that FlashInfer has
 GATE_VECTOR = 8  # values that they load at once
+MOST_INDEX_SCORES = 2**25  # that an indexer holds at once
 DELTA_BLOCK = 32  # tokens of a prompt that a gated delta net takes at once
 DEFAULT_GRAPH_MAX_BS = 256
 QUERY_TILES = {64: 128, 128: 128, 256: 64, 512: 32}  # FlashInfer's largest, by head size
@@ -34,9 +35,13 @@ def shape_obstacle(setup: RankSetup) -> str | None:
                 f"it takes head sizes that are multiples of {HEAD_DIMS.step} from {HEAD_DIMS[0]} "
                 f"to {HEAD_DIMS[-1]}, and this model's is {dim}"
             )
-        if dim > WIDEST_FP8_HEAD and setup.settings.kv_cache_dtype == "fp8":
-            return f"KV in fp8 takes head sizes up to {WIDEST_FP8_HEAD}, and this model has {dim}"
-    return None
+    return _fp8_obstacle(setup) if setup.settings.kv_cache_dtype == "fp8" else None
+
+
+def _fp8_obstacle(setup: RankSetup) -> str | None:
+    if (dim := max(layer.head_dim for layer in setup.kv_layout.layers)) > WIDEST_FP8_HEAD:
+        return f"KV in fp8 takes head sizes up to {WIDEST_FP8_HEAD}, and this model has {dim}"
+    return "its sparse attention takes no KV in fp8" if setup.config.indexers else None
 
 
 def graph_sizes(setup: RankSetup) -> list[int]:
@@ -72,7 +77,6 @@ def pages_of_state(layout: KvLayout, value_bytes: int) -> int:
 
 def needs(setup: RankSetup) -> MemoryNeeds:
     is_fp8 = setup.settings.kv_cache_dtype == "fp8"
-    widest = max(layer.head_dim for layer in setup.kv_layout.layers)
     parts = _sampling_bytes, _attention_bytes, _state_bytes, _other_bytes
     return MemoryNeeds(
         page_size=PAGE_SIZE,
@@ -81,7 +85,7 @@ def needs(setup: RankSetup) -> MemoryNeeds:
         bytes_per_weight=2,
         work_bytes=sum(part(setup) for part in parts),
         work_bytes_per_token=_bytes_per_token(setup),
-        savings={"kv_cache_dtype": "fp8"} if widest <= WIDEST_FP8_HEAD and not is_fp8 else {},
+        savings={} if is_fp8 or _fp8_obstacle(setup) else {"kv_cache_dtype": "fp8"},
     )
 
 
@@ -101,8 +105,9 @@ def _attention_bytes(setup: RankSetup) -> int:
     wrappers = (len(graph_sizes(setup)) + 1) * levels + len(kinds)
     recent = most_recent_pages(max(window or 0 for window in layout.windows), setup.max_context)
     pages = setup.max_context // PAGE_SIZE + recent * (1 + max(layout.num_window_tables, 1))
-    workspace = max(workspace_bytes(heads, slots, MOST_SMS) for heads in kinds)
-    return workspace + wrappers * WRAPPER_BYTES + 4 * slots * pages
+    workspace = max((workspace_bytes(heads, slots, MOST_SMS) for heads in kinds), default=0)
+    scores = 2 * 4 * MOST_INDEX_SCORES if setup.config.indexers else 0  # in graphs, and beside
+    return workspace + scores + wrappers * WRAPPER_BYTES + 4 * slots * pages
 
 
 def _state_bytes(setup: RankSetup) -> int:
@@ -125,7 +130,13 @@ def _bytes_per_token(setup: RankSetup) -> int:
     """The residual stream and a layer's input, with the widest layer's temporaries."""
     hidden = setup.config.hidden_size
     # Queries are held as they are projected, rotated, attended, and gated or narrowed.
-    widths = [4 * heads.count * heads.width + heads.cache.num_values for heads in kinds_of(setup)]
+    widths = [
+        4 * len(setup.shard.heads(spec)) * kernel_width(spec.cache.head_dim)
+        + setup.shard.cache(spec).num_values
+        for spec in setup.config.attentions
+    ]
+    if setup.config.indexers:  # such a model mixes its streams in several passes, some in float32
+        widths.append(7 * setup.config.residual_width)
     for spec in map(setup.shard.delta, setup.config.recurrences):
         each = 4 * spec.key_dim + spec.group * (5 * spec.value_dim + 2 * DELTA_BLOCK + 4)
         widths.append(spec.num_key_heads * each)

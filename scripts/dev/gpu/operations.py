@@ -105,8 +105,8 @@ def _experts(device: torch.device, dtype: torch.dtype) -> Iterator[Finding]:
 
 def _mixers(device: torch.device, dtype: torch.dtype) -> Iterator[Finding]:
     from ....engine.backends.cuda.startup.checks.attention import attention_error
-    from ....engine.backends.cuda.startup.checks.delta import delta_error
     from ....engine.backends.cuda.startup.checks.model import TOLERANCE
+    from ....engine.backends.cuda.startup.checks.recurrent import delta_error
 
     rope = Rope(rope_type="default", rope_theta=1e4)
     for count, cache, dtypes in ATTENTIONS:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .....ipc.sequences import EngineInfo
 from ....step import MAX_SCORED_TOKENS
+from ..kernels.contexts import Contexts
 from ..sizes import MAX_GROUPS, most_recent_pages
 from ..transfer import pinned
 from .layout import FULL_LEVELS, WINDOW_LEVELS, BatchLayout, Reads, Windows, widest_of
@@ -33,6 +34,7 @@ class Inputs:
 
     def __init__(self, info: EngineInfo, windows: Windows, device: torch.device) -> None:
         self._page_size, self._num_tables = info.page_size, 1 + info.num_window_tables
+        self._context_length = info.context_length
         runs = max(info.num_slots, MAX_GROUPS)
         rows = info.num_slots + info.max_prefill_length
         levels = FULL_LEVELS + WINDOW_LEVELS
@@ -103,6 +105,19 @@ class Inputs:
     def places(self, rows: int) -> list[Tensor]:
         """For each page table, where each row's KV goes: page * page_size + offset."""
         return [self.field(f"places.{table}", rows) for table in range(self._num_tables)]
+
+    def contexts(self, layout: BatchLayout) -> Contexts:
+        """For a layout without groups."""
+        batch, rows = layout.batch, len(layout.batch.tokens)
+        first_pages = self.field("decodes.kv_indptr", batch.num_decodes)
+        if layout.chunks:
+            lists, count = self.page_lists("chunks", len(layout.chunks.num_rows)), len(first_pages)
+            repeats = lists.qo_indptr.diff()
+            rest = lists.kv_indptr[:-1].repeat_interleave(repeats, output_size=rows - count)
+            first_pages = torch.cat([first_pages, rest])
+        return Contexts(
+            self.field("positions", rows), first_pages, self.pages, self._context_length
+        )
 
     def page_lists(self, level: str, runs: int, *, on_host: bool = False) -> PageLists:
         sizes = zip(PageLists._fields, (runs + 1, runs + 1, runs, runs), strict=True)

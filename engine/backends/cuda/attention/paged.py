@@ -128,7 +128,7 @@ class PagedAttention:
         self._kinds, self._dtypes, self._inputs = kinds, dtypes, inputs
         device = inputs.pages.device
         self._num_sms = count_sms(device)
-        size = max(workspace_bytes(heads, num_slots, self._num_sms) for heads in kinds)
+        size = max((workspace_bytes(heads, num_slots, self._num_sms) for heads in kinds), default=0)
         self._workspace = torch.zeros(size, dtype=torch.uint8, device=device)
         self._wrappers: dict[_Key, _Wrapper] = {}
 

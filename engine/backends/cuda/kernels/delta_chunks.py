@@ -11,38 +11,17 @@ T and P do not depend on S. So `_prepare_blocks` makes them for all blocks at on
 convolution. `_scan_blocks` carries S through a chunk in registers, and `_finish_blocks` norms O.
 """
 
-from typing import NamedTuple
-
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...common.batch import Batch
 from ..sizes import DELTA_BLOCK
-from ..transfer import upload
 from .activations import activate
+from .chunks import Chunks, read_chunk
 from .delta import Delta, advance_decodes, gated_norm, gates, unit
 
 SCAN_COLUMNS = 32  # of a state. They are independent, and a prompt must fill the card.
-
-
-class Chunks(NamedTuple):
-    """Each row of both is a chunk's (slot, first row, end row, whether it starts from a state)."""
-
-    whole: Tensor  # [chunks, 4]
-    blocks: Tensor  # [blocks, 5], with the block's own first row
-
-    @staticmethod
-    def of(batch: Batch, device: torch.device) -> "Chunks | None":
-        ends = batch.counts.cumsum()
-        columns = batch.slots, ends - batch.counts, ends, batch.starts > 0
-        whole = np.stack(columns, axis=1, dtype=np.int32)[batch.num_decodes :]
-        blocks = [(*row, at) for row in whole.tolist() for at in range(row[1], row[2], DELTA_BLOCK)]
-        if not blocks:
-            return None
-        return Chunks(upload(whole, device), upload(np.array(blocks, np.int32), device))
 
 
 def advance(
@@ -107,7 +86,7 @@ def _prepare_blocks(
 ):
     OWN: tl.constexpr = 2 * KEY_DIM + GROUP * VALUE_DIM  # channels of a key head's convolution
     head, block = tl.program_id(1), blocks + 5 * tl.program_id(0)
-    slot, first, end, goes_on = _chunk(block)
+    slot, first, end, goes_on = read_chunk(block)
     steps = tl.arange(0, BLOCK)
     rows = tl.load(block + 4).to(tl.int64) + steps
     live = rows < end
@@ -202,7 +181,7 @@ def _scan_blocks(
 ):
     RECENT: tl.constexpr = (TAPS - 1) * (2 * KEY_DIM + GROUP * VALUE_DIM)
     HALF: tl.constexpr = keys.dtype.element_ty
-    slot, first, end, goes_on = _chunk(chunks + 4 * tl.program_id(0))
+    slot, first, end, goes_on = read_chunk(chunks + 4 * tl.program_id(0))
     value_head = tl.program_id(1)
     head, steps, channels = value_head // GROUP, tl.arange(0, BLOCK), tl.arange(0, KEYS)
     columns = (tl.program_id(2) * VALUES + tl.arange(0, VALUES))[None, :]
@@ -258,7 +237,7 @@ def _finish_blocks(
     """A chunk's first block also leaves its last inputs in the state, which nobody reads now."""
     OWN: tl.constexpr = 2 * KEY_DIM + GROUP * VALUE_DIM
     head, block = tl.program_id(1), blocks + 5 * tl.program_id(0)
-    slot, first, end, goes_on = _chunk(block)
+    slot, first, end, goes_on = read_chunk(block)
     start = tl.load(block + 4)
     rows = (start.to(tl.int64) + tl.arange(0, BLOCK))[:, None]
     columns = tl.arange(0, VALUES)[None, :]
@@ -284,13 +263,3 @@ def _finish_blocks(
         inputs = _inputs(source, in_x, recent, real, TAPS - 1, OWN, TAPS)
         tl.debug_barrier()  # after a short chunk, a thread overwrites what another reads
         tl.store(recent + ages * OWN, inputs, real)
-
-
-@triton.jit
-def _chunk(entry):
-    return (
-        tl.load(entry).to(tl.int64),
-        tl.load(entry + 1),
-        tl.load(entry + 2),
-        tl.load(entry + 3) > 0,
-    )

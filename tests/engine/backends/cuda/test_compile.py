@@ -6,7 +6,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from stoker.engine.models.common.specs import DeltaSpec, ExpertsSpec, QueryGrowth
+from stoker.engine.models.common.specs import (
+    DeltaSpec,
+    ExpertsSpec,
+    IndexerSpec,
+    NormSpec,
+    QueryGrowth,
+)
 from tests.support.server import ROOT
 
 triton = pytest.importorskip("triton", reason="the cuda back end's tests need triton")
@@ -91,14 +97,27 @@ def launch_the_variants():
         experts.mix(X.new_zeros(rows, 256), X.new_zeros(rows, count), layer)
 
 
-def launch_the_gated_delta_net():
-    from stoker.engine.backends.cuda.kernels import delta, delta_chunks
+def launch_the_recurrent_layers():
+    from stoker.engine.backends.cuda.kernels import chunks, convolution, delta, delta_chunks
 
     sizes = {"num_key_heads": 16, "group": 3, "key_dim": 128, "value_dim": 128, "taps": 4}
     spec = DeltaSpec(layer=0, eps=1e-6, tiled=True, **sizes)
     layer, states = delta.Delta(spec, *[torch.ones(4)] * 4), torch.zeros(1, spec.state.num_values)
-    chunks = delta_chunks.Chunks(INTS[None], INTS[None])
-    delta_chunks.advance(X.new_zeros(2, 16480), INTS[:1], INTS, chunks, states, layer)
+    rows = X.new_zeros(2, 16480), INTS[:1], INTS, chunks.Chunks(INTS[None], INTS[None])
+    delta_chunks.advance(*rows, states, layer)
+    convolution.convolve(*rows, states, torch.ones(4, 16480), 3)
+
+
+def launch_sparse_attention():
+    from stoker.engine.backends.cuda.kernels import contexts, indexer, rotary, sparse
+
+    spec = IndexerSpec(num_heads=4, head_dim=128, group=4, top_k=512, norm=NormSpec(1e-6))
+    turning = rotary.Rotary(torch.ones(32), (torch.ones(128),) * 2, 1e-6, 1.0, stores=False)
+    reads, keys = contexts.Contexts(INTS, INTS, INTS, 2**18), X.new_zeros(2, 1, 1, 16, 128)
+    chosen = indexer.choose_groups(X[:, :640], INTS, reads, keys, indexer.Indexer(spec, turning))
+    for rows in (1, 600):
+        q, cache = X.new_zeros(rows, 24, 256), X.new_zeros(2, 1, 2, 16, 256)
+        sparse.attend_to_groups(q, cache, reads, chosen, 4)
 
 
 @pytest.mark.parametrize("capability", [90])
@@ -114,7 +133,8 @@ def test_the_plain_kernels_compile_for_hopper(compiled):
 def test_every_kernel_compiles_within_the_cards_shared_memory(compiled, capability):
     launch_the_plain_kernels([1, 600])
     launch_the_variants()
-    launch_the_gated_delta_net()
+    launch_the_recurrent_layers()
+    launch_sparse_attention()
     assert set(compiled) == launched_kernels()
     assert any(compiled.values()) == (capability >= 90)
 

@@ -30,6 +30,7 @@ OTHERS = [
     ("qwen3_5_moe_text", HYBRID | NARROW),
     ("qwen3_next", HYBRID | NARROW | {"linear_num_key_heads": 2, "linear_num_value_heads": 6}),
     ("gemma4_text", A4B | WINDOW | NARROW | {"head_dim": 256, "global_head_dim": 512}),
+    ("qwen4_exp_text", HYBRID | NARROW | {"indexer_budget": 44}),
     ("gemma2", WINDOW),
     ("ministral3", ONE_LAYER),
     ("glm4_moe", NARROW),

@@ -7,7 +7,15 @@ import torch
 from stoker.engine.cache.spec import CacheSpec
 from stoker.engine.loading.layers import ExpertsShard
 from stoker.engine.models.common.rope import Rope
-from stoker.engine.models.common.specs import AttentionSpec, DeltaSpec, ExpertsSpec, QueryGrowth
+from stoker.engine.models.common.specs import (
+    AttentionSpec,
+    ConvolutionSpec,
+    DeltaSpec,
+    ExpertsSpec,
+    IndexerSpec,
+    NormSpec,
+    QueryGrowth,
+)
 from stoker.engine.step import NO_TOKEN, Admission, Chunk, StepPlan
 from stoker.ipc.sampling import Sampling
 from stoker.scripts.dev.gpu.operations import layer_errors, wrong_draws
@@ -136,16 +144,53 @@ def delta(heads, group, key_dim, value_dim, taps=4, **options):
     ids=["odd", "small", "real"],
 )
 def test_the_gated_delta_net_matches_the_reference(spec, dtype, limit):
-    from stoker.engine.backends.cuda.startup.checks.delta import delta_error
+    from stoker.engine.backends.cuda.startup.checks.recurrent import delta_error
 
     assert delta_error(spec, dtype, CPU) < limit
 
 
 def test_a_gated_delta_net_does_not_drift_over_many_blocks():
-    from stoker.engine.backends.cuda.startup.checks.delta import delta_error
+    from stoker.engine.backends.cuda.startup.checks.recurrent import delta_error
 
     steps = [StepPlan(chunks=[Chunk(1, 0, [0] * 400, True)])]
     assert delta_error(delta(1, 2, 32, 32), torch.float16, CPU, steps) < 3e-3
+
+
+@pytest.mark.parametrize(("taps", "dilation"), [(4, 3), (2, 40)])
+def test_a_dilated_convolution_matches_the_reference(taps, dilation):
+    from stoker.engine.backends.cuda.startup.checks.recurrent import convolution_error
+
+    assert convolution_error(ConvolutionSpec(0, 150, taps, dilation), torch.float32, CPU) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("cache", "index_dim", "group"),
+    [(CacheSpec(2, 96), 48, 3), pytest.param(CacheSpec(1, 256), 128, 4, marks=pytest.mark.slow)],
+)
+@pytest.mark.usefixtures("load")
+def test_sparse_attention_matches_the_reference(monkeypatch, cache, index_dim, group):
+    from stoker.engine.backends.cuda.dtypes import Dtypes
+    from stoker.engine.backends.cuda.kernels import indexer
+    from stoker.engine.backends.cuda.startup.checks.sparse import sparse_error
+
+    monkeypatch.setattr(indexer, "MOST_INDEX_SCORES", 8 * 128)  # rows are scored in two turns
+    index = IndexerSpec(num_heads=3, head_dim=index_dim, group=group, top_k=25, norm=NormSpec(1e-6))
+    spec = AttentionSpec(layer=0, num_heads=6, cache=cache, rope=rope(0.25), scale=1, indexer=index)
+    assert sparse_error(spec, Dtypes(torch.float32, torch.float32), CPU) < 1e-4
+
+
+def test_of_groups_with_equal_scores_the_earlier_are_chosen():
+    from stoker.engine.backends.cuda.kernels.indexer import _choose_groups
+
+    generator = torch.Generator().manual_seed(0)
+    values = torch.tensor([0, 0, 0, 1e-40, 1, 1 + 2**-23, 3e38, torch.inf])
+    scores = values[torch.randint(8, (6, 100), generator=generator)]
+    whole, chosen = [100, 99, 60, 32, 31, 30], torch.zeros(6, 31, dtype=torch.int32)
+    positions = 2 * torch.tensor(whole, dtype=torch.int32)
+    _choose_groups[(6,)](scores, positions, chosen, 100, 31, GROUP=2, TOP_K=30, GROUPS=32)
+    for row, count, actual in zip(scores, whole, chosen.tolist(), strict=True):
+        best = row[:count].argsort(descending=True, stable=True)[:30]
+        assert actual == [*sorted(best.tolist()), count]
 
 
 def test_every_bfloat16_is_stored_as_the_nearest_fp8():
@@ -208,5 +253,5 @@ def test_a_rank_embeds_only_its_part_of_the_vocabulary():
 
     layers, table = CudaLayers(CPU, torch.float16, 1, sharded=True), np.array([[1.0], [2.0]])
     embed, _ = layers.embedding_and_head(table, None, first_token=10, scale=3)
-    layers.step = StepTensors(torch.tensor([9, 10, 11, 12], dtype=torch.int32), *[None] * 7)
+    layers.step = StepTensors(torch.tensor([9, 10, 11, 12], dtype=torch.int32), *[None] * 8)
     assert embed().flatten().tolist() == [0, 3, 6, 0]

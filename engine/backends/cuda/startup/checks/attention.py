@@ -64,7 +64,7 @@ def _steps(num_slots: int) -> Iterator[tuple[StepPlan, list[PrefixGroup]]]:
 def attention_error(spec: AttentionSpec, dtypes: Dtypes, device: torch.device) -> float:
     """The layer is the second of two. All of the first's KV is NaN, and so is its window table."""
     noise = Noise(dtypes.activations)
-    shard = _shard(spec, noise)
+    shard = sample_shard(spec, noise)
     cache, heads = shard.cache, Heads(shard.num_heads, shard.cache, shard.score_cap)
     kv_layout = KvLayout((cache, cache), num_window_tables=2 if cache.window else 0)
     num_slots = max(most_split_rows(heads, count_sms(device)) + 1, len(_PAGES))
@@ -99,7 +99,8 @@ def attention_error(spec: AttentionSpec, dtypes: Dtypes, device: torch.device) -
         rows = len(layout.batch.tokens)
         positions, places = inputs.field("positions", rows), inputs.places(rows)
         attend = attention.plan(layout, for_graph=not (plan.chunks or groups))
-        layers.step = StepTensors(positions, positions, places, None, positions, None, pool, attend)
+        unread = positions  # neither tokens nor slots
+        layers.step = StepTensors(unread, positions, places, None, unread, None, None, pool, attend)
         qkv = noise(rows, shard.num_heads * cache.head_dim + shard.stores * cache.num_values)
         contexts = list(map(torch.from_numpy, table.contexts(layout.batch)))
         expected = reference(qkv, layout.batch, contexts, kv)
@@ -107,7 +108,7 @@ def attention_error(spec: AttentionSpec, dtypes: Dtypes, device: torch.device) -
     return float(torch.cat(errors).max())
 
 
-def _shard(spec: AttentionSpec, noise: Noise) -> AttentionShard:
+def sample_shard(spec: AttentionSpec, noise: Noise) -> AttentionShard:
     """With the features of `spec`, and numbers that make each of them matter."""
     dim, growth = spec.cache.head_dim, spec.query_growth
     pairs = len(spec.rope.frequencies(dim)) if spec.rope else 0

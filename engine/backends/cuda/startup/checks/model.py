@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from .....loading.rank_setup import RankSetup
-from .....models.common.specs import AttentionSpec, ExpertsSpec
+from .....models.common.specs import AttentionSpec, ConvolutionSpec, ExpertsSpec
 from ...dtypes import Dtypes
 from ...kernels.experts import MANY_PAIRS
 from .attention import attention_error
-from .delta import delta_error
+from .recurrent import convolution_error, delta_error
+from .sparse import sparse_error
 from .tokenwise import experts_error, rowwise_error
 
 TOLERANCE = 0.03  # bfloat16 rounding comes to about 0.01, and a misplaced key to over 0.1
@@ -24,9 +25,13 @@ def kernel_errors(setup: RankSetup, dtypes: Dtypes) -> Iterator[tuple[str, float
         return replace(spec, layer=0, num_heads=heads, cache=shard.cache(spec), kv_source=source)
 
     for attention in dict.fromkeys(map(own, config.attentions)):
-        yield "attention", attention_error(attention, dtypes, device)
+        check = sparse_error if attention.indexer else attention_error
+        yield "attention", check(attention, dtypes, device)
     for delta in {replace(shard.delta(spec), layer=0) for spec in config.recurrences}:
         yield "gated delta net", delta_error(delta, dtype, device)
+    for history in config.histories:
+        if isinstance(history, ConvolutionSpec):
+            yield "convolution", convolution_error(history, dtype, device)
     for mlp in set(config.mlps):
         if isinstance(mlp, ExpertsSpec):
             small, many = replace(mlp, width=SMALL_WIDTH), MANY_PAIRS * mlp.count // mlp.top_k + 1

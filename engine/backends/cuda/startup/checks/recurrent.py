@@ -1,14 +1,22 @@
-"""Checks a gated delta net on decodes and on chunks of awkward lengths."""
+"""Checks the layers that have a state, on decodes and on chunks of awkward lengths."""
+
+from collections.abc import Callable
+from functools import partial
 
 import torch
+from torch import Tensor
 
-from .....loading.layers import DeltaShard
-from .....models.common.specs import DeltaSpec
+from .....cache.spec import StateSpec
+from .....loading.layers import ConvolutionShard, DeltaShard
+from .....models.common.specs import ConvolutionSpec, DeltaSpec
 from .....step import Chunk, StepPlan
 from ....common.batch import Batch
+from ....reference.convolution import convolution_layer
 from ....reference.delta import delta_layer
+from ...kernels.chunks import Chunks
+from ...kernels.convolution import convolve
 from ...kernels.delta import Delta
-from ...kernels.delta_chunks import Chunks, advance
+from ...kernels.delta_chunks import advance
 from ...sizes import DELTA_BLOCK
 from .noise import Noise, row_errors
 
@@ -22,11 +30,10 @@ _STEPS = [
 ]
 
 
-@torch.inference_mode()
 def delta_error(
     spec: DeltaSpec, dtype: torch.dtype, device: torch.device, steps: list[StepPlan] = _STEPS
 ) -> float:
-    """Of the outputs and of the states, which start as noise. The steps may use four slots."""
+    """The steps may use four slots."""
     noise, heads = Noise(dtype), spec.num_key_heads * spec.group
     channels = 2 * spec.num_key_heads * spec.key_dim + heads * spec.value_dim
     weights = (
@@ -37,13 +44,36 @@ def delta_error(
     )
     reference = delta_layer(DeltaShard(0, spec, *(each.numpy() for each in weights)), torch.tensor)
     layer = Delta(spec, *(each.t().contiguous().to(device) for each in weights))
-    expected_states = noise(4, spec.state.num_values)
-    states, errors = expected_states.to(device, copy=True), list[torch.Tensor]()
+    width = channels + heads * (spec.value_dim + 2)
+    return _error(partial(advance, layer=layer), reference, width, spec.state, dtype, device, steps)
+
+
+def convolution_error(spec: ConvolutionSpec, dtype: torch.dtype, device: torch.device) -> float:
+    weights = Noise(dtype)(spec.width, spec.taps)
+    reference = convolution_layer(ConvolutionShard(0, spec, weights.numpy()), torch.tensor)
+    layer = partial(convolve, taps=weights.T.contiguous().to(device), dilation=spec.dilation)
+    return _error(layer, reference, spec.width, spec.state, dtype, device, _STEPS)
+
+
+@torch.inference_mode()
+def _error(
+    layer: Callable[..., Tensor],
+    reference: Callable[[Tensor, Tensor], Tensor],
+    width: int,
+    state: StateSpec,
+    dtype: torch.dtype,
+    device: torch.device,
+    steps: list[StepPlan],
+) -> float:
+    """Of the outputs and of the states, which start as noise."""
+    noise = Noise(dtype)
+    expected_states = noise(4, state.num_values)
+    states, errors = expected_states.to(device, copy=True), list[Tensor]()
     for batch in map(Batch.of, steps):
-        x = noise(len(batch.tokens), channels + heads * (spec.value_dim + 2), mean=0.5)
+        x = noise(len(batch.tokens), width, mean=0.5)
         slots = torch.tensor(batch.slots[: batch.num_decodes], device=device)
         positions, chunks = torch.tensor(batch.positions, device=device), Chunks.of(batch, device)
-        actual = advance(x.to(device, dtype), slots, positions, chunks, states, layer)
+        actual = layer(x.to(device, dtype), slots, positions, chunks, states)
         expected_states[batch.slots[batch.starts == 0].tolist()] = 0
         sequences = zip(x.split(batch.counts.tolist()), batch.slots.tolist(), strict=True)
         expected = torch.cat([reference(rows, expected_states[slot]) for rows, slot in sequences])
