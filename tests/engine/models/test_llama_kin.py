@@ -54,6 +54,8 @@ OTHER_SHAPES = {
 }
 SLOW = pytest.mark.slow
 NAMES = [*MODELS, *(pytest.param(name, marks=SLOW) for name in OTHER_SHAPES)]
+QUICK = ("gpt_oss", "glm4_moe", "phi3")  # which depart the most from Llama
+FEW_NAMES = [n if n in QUICK else pytest.param(n, marks=SLOW) for n in MODELS | OTHER_SHAPES]
 BACKENDS = ["reference", "cpu"]
 SETTINGS = {"max_seq_len_override": 512}  # beyond a LongRoPE's original context
 
@@ -99,7 +101,7 @@ def test_a_family_matches_transformers(made, name, backend):
     assert_matches(load(folder, backend, max_prefill_length=CHUNK, **SETTINGS), model, backend)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", FEW_NAMES)
 def test_the_cpu_gives_the_same_bits_however_a_prompt_is_chunked(made, name):
     whole, chunked = (load(made(name)[0], max_prefill_length=n, **SETTINGS) for n in (512, 23))
     assert reply_of(whole) == reply_of(chunked)
@@ -107,7 +109,7 @@ def test_the_cpu_gives_the_same_bits_however_a_prompt_is_chunked(made, name):
 
 @pytest.mark.parametrize("size", [2, pytest.param(3, marks=SLOW)])
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", FEW_NAMES)
 def test_a_family_matches_transformers_when_sharded(made, monkeypatch, name, backend, size):
     folder, model = made(name)
     assert_matches(load_ranks(monkeypatch, folder, backend, size, **SETTINGS), model, backend)
