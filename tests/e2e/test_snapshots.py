@@ -9,7 +9,7 @@ from stoker.workers.tokens.encoder import common_length
 from tests.support.agent_chats import TEMPLATE, said
 from tests.support.checkpoints import write_checkpoint
 from tests.support.server import Server, wait_until
-from tests.support.tiny_tokenizer import write_tokenizer
+from tests.support.tiny_tokenizer import tokens_of, write_tokenizer
 
 EXACT = {"temperature": 0, "max_tokens": 4, "ignore_eos": True, "logprobs": True}
 FUNCTION = {"name": "find", "description": " cat" * 200, "parameters": {"type": "object"}}
@@ -108,6 +108,14 @@ def test_the_turn_after_a_long_tool_loop_resumes_from_its_question(client):
         chat += step(letter, "Well.")
         assert client.missed(chat, tools=TOOLS) < opening
     assert client.missed([*chat, said("assistant", "Yes."), long("user", "F")], tools=TOOLS) == 0
+
+
+def test_a_reply_that_comes_back_unchanged_is_reused_too(client, server):
+    chat, (cat,) = [SYSTEM, long("user", "A")], tokens_of(" cat")
+    fields = {"tools": TOOLS, "temperature": 0, "logit_bias": {cat: 100}} | client.salt
+    reply = server.chat(chat, max_tokens=100, **fields)
+    chat += step("B", reply["choices"][0]["message"]["reasoning_content"])
+    assert cached(server.chat(chat, max_tokens=1, **fields)) >= reply["usage"]["total_tokens"] - 1
 
 
 def test_a_raw_prefix_is_reused_from_the_third_request_and_the_second_is_counted(client, server):
