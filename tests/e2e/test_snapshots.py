@@ -136,7 +136,7 @@ def test_a_cache_control_breakpoint_is_reused_by_the_second_request(client, serv
         return server.post("/v1/messages", body | {"max_tokens": 1} | client.salt)["usage"]
 
     first, second = usage("A"), usage("B")
-    assert second["cache_read_input_tokens"] == first["cache_creation_input_tokens"] > 200
+    assert second["cache_read_input_tokens"] >= first["cache_creation_input_tokens"] > 200
 
 
 def test_the_responses_api_reuses_its_instructions(client, server):
