@@ -27,6 +27,7 @@ class Load:
     matches: deque[BlockMatch]
     snapshot: Snapshot | None = None  # which the first of them are filling
     num_filled: int = 0  # tokens up to which it is filled
+    num_resumable: int = 0  # without it
 
     def __bool__(self) -> bool:
         return bool(self.matches)
@@ -129,6 +130,8 @@ class Loader:
         if not match.snapshot:
             return self._load_kv(cargo, lease, match, read.result())
         assert isinstance(lease, ResumableLease)
+        if load.snapshot is None:
+            load.num_resumable = lease.num_resumable()
         snapshot = lease.open_snapshot(match.snapshot)
         if snapshot is None:
             _drop_first(load)
@@ -141,7 +144,7 @@ class Loader:
             load.num_filled = end
             if end == snapshot.position:
                 if not match.is_imported:
-                    self.num_restored_tokens += end - lease.num_resumable()
+                    self.num_restored_tokens += end - load.num_resumable
                 lease.add_snapshot(snapshot)
                 _drop_first(load)
         return True

@@ -72,6 +72,9 @@ class DiskTier:
         return self._failed_at is None and 2 * num_bytes <= self.index.target_bytes
 
     def store(self, spill: Spill) -> None:
+        kv, *snapshot = map(self._sizes.num_bytes, spill.pieces(self._sizes))
+        if self._saver.congested and kv < sum(snapshot):
+            return  # the rest of the buffer is for long prompts, which spare more for each byte
         blocks = self._blocks_of(spill)
         self._touch([block for wanted in blocks if (block := self.index.covering(wanted))])
         if self._write_all(spill, blocks, time.time_ns()) and spill.snapshots:
@@ -259,7 +262,7 @@ class DiskTier:
     def _blocks_of(self, spill: Spill) -> list[DiskBlock]:
         """From the last to the first, as they should be evicted. None if they would not be read."""
         length = len(spill.key) // TOKEN_BYTES
-        if spill.snapshots and length < least_gain(self._sizes, length):
+        if spill.snapshots and length - spill.start < least_gain(self._sizes, length):
             return []
         blocks = self._split(
             spill.namespace, spill.key, spill.pieces(self._sizes, self.block_tokens)

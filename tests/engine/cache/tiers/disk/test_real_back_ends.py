@@ -2,17 +2,21 @@ import json
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from stoker.engine.loading.fingerprint import make_kv_identity
+from stoker.engine.models.common import config as model_config
 from stoker.ipc.calls import ExportPin
 from stoker.ipc.settings import EngineSettings
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engine import load
 from tests.support.fake_model import engine_info
+from tests.support.gemma_checkpoints import E2B
 from tests.support.harness import Harness, text
 
 PROMPT = text(300, 0)
+WITH_SNAPSHOTS = {"qwen3_5_text": {}, "gemma4_text": E2B}
 
 
 @pytest.fixture
@@ -30,24 +34,57 @@ def fingerprint(weights):
     return make_kv_identity(EngineSettings(model_path=str(weights)), engine_info()).fingerprint
 
 
-@pytest.mark.parametrize("writer", ["cpu", "reference"])
-@pytest.mark.parametrize("reader", ["cpu", "reference"])
-def test_restored_and_imported_kv_give_the_same_logprobs(weights, tmp_path, writer, reader):
-    first, path = start(weights, writer, tmp_path / "cache"), str(tmp_path / "kv")
+def check_stored(weights, folder, writer, reader, between=lambda: None):
+    first, path = start(weights, writer, folder / "cache"), str(folder / "kv")
     first.pin("rules", PROMPT[:280])
     first.call(ExportPin, name="rules", path=path)
     first.ask(PROMPT, 0)
     first.shut_down()
+    between()
     options = {"temperature": 0.0, "logprobs": 3}
     expected = start(weights, reader).ask(PROMPT, 1, **options)
-    restored, imported = start(weights, reader, tmp_path / "cache"), start(weights, reader)
-    imported.pin("rules", path)
+    restored, imported = start(weights, reader, folder / "cache"), start(weights, reader)
+    assert imported.pin("rules", path).num_cached_tokens == 279
     for harness, num_cached in [(restored, 299), (imported, 280)]:
         reply = harness.ask(PROMPT, 1, **options)
         assert reply.num_cached_tokens == num_cached
         assert reply.logprobs[0].top_logprobs == pytest.approx(
             expected.logprobs[0].top_logprobs, rel=0, abs=0 if writer == reader == "cpu" else 0.05
         )
+    return safe_open(path, "numpy").metadata()["version"]
+
+
+@pytest.mark.parametrize("writer", ["cpu", "reference"])
+@pytest.mark.parametrize("reader", ["cpu", "reference"])
+def test_restored_and_imported_kv_give_the_same_logprobs(weights, tmp_path, writer, reader):
+    assert check_stored(weights, tmp_path, writer, reader) == "1"
+
+
+@pytest.mark.parametrize(
+    ("writer", "reader"),
+    [
+        ("cpu", "cpu"),
+        pytest.param("cpu", "reference", marks=pytest.mark.slow),
+        pytest.param("reference", "cpu", marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.parametrize("family", WITH_SNAPSHOTS)
+def test_so_do_restored_and_imported_snapshots(tmp_path, family, writer, reader):
+    weights = write_checkpoint(tmp_path / "model", family, **WITH_SNAPSHOTS[family])
+    assert check_stored(weights, tmp_path, writer, reader) == "2"
+
+
+@pytest.mark.parametrize(("before", "after", "version"), [(0, 2, "1"), (4, 1, "2")])
+def test_files_serve_any_number_of_window_tables(tmp_path, monkeypatch, before, after, version):
+    """With none, a pool writes what the first release did."""
+
+    def use_tables(count):
+        monkeypatch.setattr(model_config, "count_window_tables", lambda layers: count)
+
+    shape = {"num_hidden_layers": 6, "sliding_window_pattern": 3}
+    weights = write_checkpoint(tmp_path / "model", "gemma3_text", **shape)
+    use_tables(before)
+    assert check_stored(weights, tmp_path, "cpu", "cpu", lambda: use_tables(after)) == version
 
 
 def test_the_fingerprint_tells_a_model_from_one_with_a_single_weight_changed(weights):

@@ -196,6 +196,24 @@ def test_a_snapshot_that_spares_little_for_its_size_is_read_only_for_a_pin(start
     assert [cached(start(num_pages=30), [*each, 1]) for each in (text(45, 1), PIN)] == [0, 203]
 
 
+def test_a_slow_disk_is_kept_for_prompts_that_outweigh_their_snapshots(tmp_path, monkeypatch):
+    monkeypatch.setattr(saver, "MAX_BUFFERED_BYTES", 6000)
+    harness = Harness(folder=tmp_path, num_pages=400, snapshot_pages=50)
+    harness.jobs_per_step = lambda: 0
+    for seed, length in enumerate([20] * 10 + [100]):
+        reply = harness.submit(text(length, seed), 0, cache={"max_stored_tokens": length - 1})
+        harness.step_until(lambda reply=reply: reply.reason)
+        harness.step()
+        while harness.pool.num_cached:
+            harness.pool.evict(harness.pool.victim())
+    harness.submit(text(300, 20), 0)
+    harness.step(5)
+    harness.jobs_per_step = lambda: 1000
+    harness.finish()
+    assert cached(harness, text(100, 10)) == 99
+    assert cached(harness, text(20, 9)) == 0
+
+
 def test_kv_whose_snapshot_could_not_be_written_does_not_stay(start, tmp_path, monkeypatch):
     write = folder.CacheFolder.write
 
