@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 def load(setup: RankSetup, dtype: torch.dtype = torch.bfloat16) -> Runner:
     """Call this only if `startup.readiness.obstacle` has found no obstacle."""
     card = torch.cuda.get_device_name(setup.device)
+    _release_memory()  # that the checks took, which the plan would count as not free
     try:
         model, plan = _load_model(setup, dtype)
         info = _rehearsed(plan, model).info(backend="")

@@ -18,6 +18,7 @@ Errors = NDArray[np.float64]  # how far apart each pair of logprobs is
 class Generated:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)  # the prompt's if asked, the output's
+    num_cached: int = 0  # of the prompt's tokens
 
 
 def generate(runner: Runner, requests: list[Generate]) -> list[Generated]:
@@ -25,6 +26,7 @@ def generate(runner: Runner, requests: list[Generate]) -> list[Generated]:
     for output in run_to_completion(runner, requests):
         for prefilled in output.prefilled:
             replies[prefilled.id].logprobs += prefilled.prompt_logprobs or []
+            replies[prefilled.id].num_cached = prefilled.num_cached_tokens
         for id, token in zip(output.ids, output.tokens, strict=True):
             replies[id].tokens.append(token)
         for index, logprobs in output.logprobs.items():

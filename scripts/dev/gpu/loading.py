@@ -37,7 +37,7 @@ def load_oracle(config: Config, placement: Placement = ALONE, **options: Any) ->
     """The reference back end on the GPU, with the same weights, computing in float32."""
     with settings_for(config, **options) as settings:
         setup = RankSetup.read(settings, placement, "cuda", lambda *_: None)
-    return load_reference(setup, torch.float32, _QuickScores())
+        return load_reference(setup, torch.float32, _QuickScores())
 
 
 class _QuickScores(ReferenceSampler):

@@ -11,6 +11,7 @@ from ....ipc.sequences import Generate
 from .compare import generate
 from .findings import Finding, within
 from .loading import ALONE, settings_for
+from .round_trip import results_changed_by_a_trip
 from .scale import scaled
 from .shapes import QWEN3_32B
 
@@ -29,6 +30,9 @@ def check() -> Iterator[Finding]:
     yield within(
         "MB that torch holds unused", stranded, MOST_STRANDED_MB + plan.work_bytes // 10**6
     )
+
+    changed = results_changed_by_a_trip(runner, scaled(40, 1))
+    yield within("results changed by moving KV to the far end of the pool", changed, 0)
 
     # With fixed segments, each new size of step would leave blocks behind that the next cannot use.
     rng, longest = random.Random(0), runner.info.max_prefill_length

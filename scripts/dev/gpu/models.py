@@ -3,38 +3,27 @@
 import gc
 import os
 import random
-import traceback
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
 from ....ipc.sampling import Sampling
 from ....ipc.sequences import Generate
 from ....ipc.settings import Placement
-from .compare import Errors, errors_against, errors_between, generate
-from .findings import Finding, within
+from .compare import errors_against, errors_between, generate
+from .families import check as check_family
+from .family_shapes import QWEN35
+from .findings import Finding, named, within
 from .loading import ALONE, load_on_gpu, load_oracle
 from .masks import draws_changed_by_masks
 from .overlap import RecordingRunner, WaitNotingRunner
 from .round_trip import round_trip_errors
 from .scale import scaled
 from .shapes import GEMMA3_1B, LLAMA_8B, MISTRAL_7B, QWEN2_05B, QWEN3_06B, QWEN3_30B_A3B, Config
+from .tolerances import COARSE, ROUNDED, ROUTED, Tolerances, close
 
-
-class Tolerances(NamedTuple):
-    """On many thousand logprobs, where those of unrelated texts differ by about 1 on average."""
-
-    median: float
-    worst: float
-    kv: float  # relative
-
-
-ROUNDED = Tolerances(0.03, 0.25, 0.03)  # to bfloat16
-COARSE = Tolerances(0.1, 0.75, 0.09)  # fp8 has 3 bits
-ROUTED = Tolerances(0.1, 3.0, 0.15)  # rounding sends a token to another expert at a near tie
 # Sections share the card, and so take no more of it than they need.
 SIZES = scaled({"num_tokens": 65536, "max_running_requests": 64, "max_prefill_length": 4096}, {})
 
@@ -73,6 +62,7 @@ def one_rank() -> Iterator[Finding]:
     dist.init_process_group(scaled("cpu:gloo,cuda:nccl", "gloo"), store=store, rank=0, world_size=1)
     config = QWEN3_06B | {"num_hidden_layers": 4}
     yield from _check("half of Qwen3-0.6B", config, ROUNDED, Placement(tp_size=2))
+    yield from check_family("half of Qwen3.5", QWEN35, ROUNDED, Placement(tp_size=2))
     gc.collect()  # NCCL waits for the graphs that hold its calls
     dist.destroy_process_group()
 
@@ -90,7 +80,7 @@ def fallback() -> Iterator[Finding]:
     requests = _traffic(config["vocab_size"])[:6]
     replies = generate(runner, requests)
     errors = errors_against(load_oracle(config, ALONE, **SIZES), requests, replies)
-    yield _close("fallback: logprobs", errors, ROUNDED)
+    yield close("fallback: logprobs", errors, ROUNDED)
     prompt = [7] * (runner.info.context_length - 1)
     generate(runner, [Generate(id=0, prompt=prompt, max_tokens=1, sampling=Sampling())])
     yield {"name": "fallback: a prompt that fills the context", "tokens": len(prompt)}
@@ -103,13 +93,8 @@ def _check(
     placement: Placement = ALONE,
     **options: Any,
 ) -> Iterator[Finding]:
-    """One model's failure leaves the section's others to run."""
     name = f"{shape}, {config['num_hidden_layers']} layers"
-    try:
-        for finding in _compare(config, limits, placement, options | SIZES):
-            yield finding | {"name": f"{name}: {finding['name']}"}
-    except Exception:
-        yield {"name": name, "ok": False, "failure": traceback.format_exc()}
+    return named(name, _compare(config, limits, placement, options | SIZES))
 
 
 def _compare(
@@ -120,12 +105,12 @@ def _compare(
     oracle = load_oracle(config, placement, **SIZES)
     requests, recorder = _traffic(config["vocab_size"]), RecordingRunner(runner)
     replies = generate(recorder, requests)
-    yield _close("logprobs", errors_against(oracle, requests, replies), limits)
+    yield close("logprobs", errors_against(oracle, requests, replies), limits)
     yield within("steps changed by overlap", recorder.steps_that_differ_alone(), 0)
 
     sampling = Sampling(logprobs=config["vocab_size"])
     whole = [Generate(id=0, prompt=[5, 6, 7], max_tokens=2, sampling=sampling)]
-    yield _close("all logits", errors_against(oracle, whole, generate(runner, whole)), limits)
+    yield close("all logits", errors_against(oracle, whole, generate(runner, whole)), limits)
 
     error, changed = round_trip_errors(runner, oracle, torch.bfloat16, num_pages=scaled(40, 1))
     yield within("saved KV", error, limits.kv)
@@ -135,13 +120,7 @@ def _compare(
 
     del runner, recorder, oracle  # other sections are using the card too
     eager = generate(load_on_gpu(config, placement, cuda_graph_max_bs=0, **options), requests)
-    yield _close("graphs against none", errors_between(replies, eager), limits)
-
-
-def _close(name: str, errors: Errors, limits: Tolerances) -> Finding:
-    median, worst = float(np.median(errors)), float(errors.max())
-    ok = median <= limits.median and worst <= limits.worst
-    return {"name": name, "ok": ok, "median": round(median, 4), "worst": round(worst, 3)}
+    yield close("graphs against none", errors_between(replies, eager), limits)
 
 
 def _traffic(vocab_size: int) -> list[Generate]:

@@ -17,7 +17,14 @@ from ....engine.backends.reference.mlp import gated
 from ....engine.backends.reference.sampler import ReferenceSampler
 from ....engine.cache.spec import CacheSpec
 from ....engine.models.common.rope import Rope
-from ....engine.models.common.specs import AttentionSpec, DeltaSpec, ExpertsSpec, Gate, NormSpec
+from ....engine.models.common.specs import (
+    AttentionSpec,
+    DeltaSpec,
+    ExpertsSpec,
+    Gate,
+    IndexerSpec,
+    NormSpec,
+)
 from ....engine.sampling.state import SamplingState
 from ....engine.step import NO_TOKEN, Admission, Chunk, StepPlan
 from ....ipc.sampling import Sampling
@@ -107,6 +114,7 @@ def _mixers(device: torch.device, dtype: torch.dtype) -> Iterator[Finding]:
     from ....engine.backends.cuda.startup.checks.attention import attention_error
     from ....engine.backends.cuda.startup.checks.model import TOLERANCE
     from ....engine.backends.cuda.startup.checks.recurrent import delta_error
+    from ....engine.backends.cuda.startup.checks.sparse import sparse_error
 
     rope = Rope(rope_type="default", rope_theta=1e4)
     for count, cache, dtypes in ATTENTIONS:
@@ -117,6 +125,15 @@ def _mixers(device: torch.device, dtype: torch.dtype) -> Iterator[Finding]:
         kind = f"{count}/{cache.num_kv_heads} heads of {cache.head_dim}"
         name = f"attention, {kind}, {dtypes.kv}, window {cache.window}"
         yield within(name, attention_error(spec, dtypes, device), TOLERANCE)
+    index = IndexerSpec(
+        num_heads=4, head_dim=128, group=4, top_k=scaled(512, 8), norm=NormSpec(1e-6)
+    )
+    rope, cache = (
+        Rope(rope_type="default", rope_theta=1e4, partial_rotary_factor=0.25),
+        CacheSpec(2, 256),
+    )
+    spec = AttentionSpec(layer=0, num_heads=24, cache=cache, rope=rope, scale=1, indexer=index)
+    yield within("sparse attention", sparse_error(spec, WIDE, device), TOLERANCE)
     length = scaled(2000, 70)
     steps = [StepPlan(chunks=[Chunk(0, 0, [0] * length, True)])]
     steps.append(StepPlan(decode_slots=[0], decode_positions=[length]))

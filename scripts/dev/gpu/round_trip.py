@@ -1,9 +1,9 @@
 """KV and state that are saved from the pool and loaded back, against the reference's."""
 
+import random
 from itertools import count, islice
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from msgspec.structs import replace
 
@@ -29,18 +29,13 @@ class Home(NamedTuple):
 
     @staticmethod
     def two(info: EngineInfo, num_pages: int) -> "list[Home]":
-        pages = count()
-        return [
-            Home(
-                slot,
-                [
-                    list(islice(pages, num_pages + 1))[::-1]
-                    for _ in range(1 + info.num_window_tables)
-                ],
-                [list(islice(pages, info.snapshot_pages))[::-1]] if info.snapshot_pages else [],
-            )
-            for slot in (0, info.num_slots - 1)
-        ]
+        """At the two ends of the pool, the far one being where an offset would overflow."""
+        homes, tables = [], range(1 + info.num_window_tables)
+        for slot, pages in ((0, count()), (info.num_slots - 1, count(info.num_pages - 1, -1))):
+            own = [list(islice(pages, num_pages + 1))[::-1] for _ in tables]
+            snapshot = list(islice(pages, info.snapshot_pages))
+            homes.append(Home(slot, own, [snapshot] if snapshot else []))
+        return homes
 
     @property
     def saving(self) -> StepPlan:
@@ -75,20 +70,31 @@ def round_trip_errors(
     runner: Runner, oracle: Runner, dtype: torch.dtype, num_pages: int
 ) -> tuple[float, int]:
     """The worst saved part's relative error, and how many results a trip by the host changes."""
-    length = num_pages * runner.info.page_size
-    tokens = np.random.default_rng(0).integers(runner.info.vocab_size, size=length + 1).tolist()
-
-    def fill_and_save(runner: Runner) -> StepResult:
-        home, _ = Home.two(runner.info, num_pages)
-        plans = home.computing(tokens[:length], 0), StepPlan(snapshots=home.state_copies)
-        for step in list(map(runner.launch, plans)):
-            step.result()
-        return runner.launch(home.saving).result()
-
-    saved = fill_and_save(runner)
-    pairs = zip(_numbers(saved, dtype), _numbers(fill_and_save(oracle), torch.float32), strict=True)
+    saved, expected = _fill_and_save(runner, num_pages), _fill_and_save(oracle, num_pages)
+    pairs = zip(_numbers(saved, dtype), _numbers(expected, torch.float32), strict=True)
     errors = torch.stack([(actual - wanted).norm() / wanted.norm() for actual, wanted in pairs])
+    return float(errors.max()), _changes(runner, num_pages, saved)
 
+
+def results_changed_by_a_trip(runner: Runner, num_pages: int) -> int:
+    return _changes(runner, num_pages, _fill_and_save(runner, num_pages))
+
+
+def _tokens(info: EngineInfo, num_pages: int) -> list[int]:
+    """One more than fill the pages."""
+    return random.Random(0).choices(range(info.vocab_size), k=num_pages * info.page_size + 1)
+
+
+def _fill_and_save(runner: Runner, num_pages: int) -> StepResult:
+    home, _ = Home.two(runner.info, num_pages)
+    filling = home.computing(_tokens(runner.info, num_pages)[:-1], 0)
+    for step in list(map(runner.launch, (filling, StepPlan(snapshots=home.state_copies)))):
+        step.result()
+    return runner.launch(home.saving).result()
+
+
+def _changes(runner: Runner, num_pages: int, saved: StepResult) -> int:
+    tokens, length = _tokens(runner.info, num_pages), num_pages * runner.info.page_size
     first, second = Home.two(runner.info, num_pages)
     in_place = runner.launch(first.computing(tokens, length)).result()
     resumed = runner.launch(second.loading(second.computing(tokens, length), saved))
@@ -98,7 +104,7 @@ def round_trip_errors(
     )
     again = runner.launch(second.loading(second.saving, zeros))
     changed = resumed.result().logprobs != in_place.logprobs
-    return float(errors.max()), changed + (replace(again.result(), seconds=saved.seconds) != saved)
+    return changed + (replace(again.result(), seconds=saved.seconds) != saved)
 
 
 def _numbers(result: StepResult, dtype: torch.dtype) -> list[torch.Tensor]:

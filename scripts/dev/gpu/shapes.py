@@ -23,6 +23,9 @@ LARGEST: Config = scaled(  # a rehearsal cuts the shapes down to this, and keeps
         "num_experts": 10,
         "max_position_embeddings": 512,
         "sliding_window": 21,
+        "shared_expert_intermediate_size": 32,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
     },
 )
 
@@ -105,6 +108,26 @@ QWEN3_30B_A3B: Config = QWEN3_06B | {
     "tie_word_embeddings": False,
 }
 
+QWEN35_08B: Config = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": scaled(248320, 320),
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "full_attention_interval": scaled(4, 2),
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "partial_rotary_factor": 0.25,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "max_position_embeddings": 262144,
+    "rope_theta": 1e7,
+    "tie_word_embeddings": True,
+}
+
 GEMMA3_1B: Config = {
     "model_type": "gemma3_text",
     "vocab_size": scaled(262144, 320),
@@ -125,7 +148,9 @@ GEMMA3_1B: Config = {
 
 def at_scale(config: Config) -> Config:
     head_dim = {"head_dim": config["hidden_size"] // config["num_attention_heads"]}
-    return head_dim | config | {k: min(config[k], n) for k, n in LARGEST.items() if k in config}
+    cut = {key: min(config[key], most) for key, most in LARGEST.items() if key in config}
+    listed = {"num_hidden_layers": len(config["layer_types"])} if "layer_types" in config else {}
+    return head_dim | config | cut | listed
 
 
 @contextmanager

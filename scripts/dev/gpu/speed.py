@@ -18,7 +18,7 @@ from .findings import Finding, rate
 from .loading import load_on_gpu
 from .scale import scaled
 from .shapes import QWEN3_06B, QWEN3_30B_A3B
-from .workloads import BATCH, ONE_STREAM, SAMPLING, SHARED_PREFIX, Workload
+from .workloads import BATCH, LONG_PROMPT, ONE_STREAM, SAMPLING, SHARED_PREFIX, Workload
 
 FILTERED = replace(SAMPLING, top_k=20, top_p=0.95)
 
@@ -36,6 +36,19 @@ def batch() -> Iterator[Finding]:
     yield rate("shared prefix", [_measure(runner, SHARED_PREFIX.requests(0))])
     with mock.patch.object(sharing, "MIN_SAVED_TOKENS", math.inf):
         yield rate("shared prefix, no cascade", [_measure(runner, SHARED_PREFIX.requests(0))])
+
+
+def hybrid() -> Iterator[Finding]:
+    """The usual requests on a model with gated delta nets, once each."""
+    runner = load_on_gpu(LONG_PROMPT.config)
+    for name, workload in (
+        ("one stream", ONE_STREAM),
+        ("batch", BATCH),
+        ("shared prefix", SHARED_PREFIX),
+    ):
+        yield rate(f"Qwen3.5-0.8B, {name}", [_measure(runner, workload.requests(0))])
+    prompts = LONG_PROMPT.requests(0)
+    yield rate("Qwen3.5-0.8B, prefill", [len(prompts[0].prompt) * _measure(runner, prompts)])
 
 
 def long_context() -> Iterator[Finding]:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from ....ipc.sampling import Sampling
-from ....ipc.sequences import Generate
+from ....ipc.sequences import CacheOptions, Generate
 from .scale import scaled
-from .shapes import LLAMA_8B, QWEN3_06B, Config
+from .shapes import LLAMA_8B, QWEN3_06B, QWEN35_08B, Config
 
 SAMPLING = Sampling(temperature=0.6)
 
@@ -33,6 +33,7 @@ class Workload:
                 prompt=shared + tokens.choices(vocabulary, k=lengths.randint(*self.prompt_lengths)),
                 max_tokens=lengths.randint(*self.output_lengths),
                 sampling=replace(sampling, seed=index),
+                cache=CacheOptions(boundaries=(len(shared),) if shared else ()),
             )
             for index in range(self.num_requests)
         ]
@@ -45,6 +46,9 @@ ONE_STREAM = scaled(
 BATCH = scaled(
     Workload(QWEN3_06B, 256, (100, 1024), (100, 1024), targets={"H100": 21000, "H200": 28000}),
     Workload(QWEN3_06B, 4, (2, 9), (2, 3)),
+)
+LONG_PROMPT = scaled(
+    Workload(QWEN35_08B, 1, (16384, 16384), (1, 1)), Workload(QWEN35_08B, 1, (40, 40), (1, 1))
 )
 SHARED_PREFIX = scaled(
     Workload(QWEN3_06B, 64, (32, 64), (128, 128), shared_length=8192),

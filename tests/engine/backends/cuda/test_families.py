@@ -4,11 +4,13 @@ import pytest
 import torch
 
 from stoker.engine.backends.reference import backend as reference
+from stoker.engine.step import StepPlan
 from stoker.ipc.sampling import Sampling
 from stoker.ipc.sequences import Generate
+from stoker.ipc.settings import Placement
 from stoker.scripts.dev.gpu.compare import errors_against, generate
-from stoker.scripts.dev.gpu.round_trip import round_trip_errors
-from tests.support.gemma_checkpoints import A4B, E2B
+from stoker.scripts.dev.gpu.round_trip import Home, round_trip_errors
+from tests.support.gemma_checkpoints import A4B, E2B, LARGE
 
 LIMIT = 0.03  # on a logprob, in float16
 # The interpreter's time goes by the number of heads, layers and experts.
@@ -57,3 +59,46 @@ def test_a_family_matches_the_reference(load, rank_setup, gpu, family, config):
     assert errors_against(oracle, requests, replies).max() < LIMIT
     error, changed = round_trip_errors(runner, oracle, torch.float16, num_pages=2)
     assert (error < 5e-3, changed) == (True, 0), error
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("qwen3_5_text", HYBRID | {"linear_num_key_heads": 3, "linear_num_value_heads": 6}),
+        ("gemma4_text", LARGE | WINDOW | {"num_attention_heads": 6, "num_key_value_heads": 3}),
+    ],
+    ids=["state", "windows"],
+)
+def test_the_smaller_of_two_ranks_matches_the_references(
+    load, rank_setup, monkeypatch, family, config
+):
+    """It is alone in its group. It needs fewer pages for a snapshot than it is given."""
+    monkeypatch.setattr("torch.distributed.get_world_size", lambda: 1)
+    monkeypatch.setattr("torch.distributed.all_gather", lambda parts, mine: parts[0].copy_(mine))
+    monkeypatch.setattr("torch.distributed.all_reduce", lambda *_: None)
+    rank = rank_setup(family, SMALL | config, Placement(tp_size=2), max_running_requests=2)
+    requests = [Generate(id=0, prompt=[3, 400] * 12, max_tokens=3, sampling=Sampling(logprobs=2))]
+    runner, oracle = load(rank), reference.load(rank)
+    assert errors_against(oracle, requests, generate(runner, requests)).max() < LIMIT
+    error, changed = round_trip_errors(runner, oracle, torch.float16, num_pages=2)
+    assert (error < 5e-3, changed) == (True, 0), error
+
+
+def test_pages_behind_a_window_may_hold_anything(load, rank_setup):
+    config = SMALL | WINDOW | {"num_hidden_layers": 3, "sliding_window_pattern": 3}
+    runner = load(rank_setup("gemma3_text", config, max_running_requests=1, max_prefill_length=64))
+    home, _ = Home.two(runner.info, num_pages=3)
+    assert len(home.tables) == 3
+    tokens = list(range(56))
+
+    def go_on():
+        plans = home.computing(tokens, 52), StepPlan(decode_slots=[0], decode_positions=[56])
+        plans[0].admissions[0].sampling = Sampling(temperature=0, logprobs=3)
+        return [runner.launch(plan).result().logprobs[0].top_logprobs for plan in plans]
+
+    runner.launch(home.computing(tokens, 0)).result()
+    expected, behind = go_on(), home.saving.window_saves[:2]
+    size = len(runner.launch(StepPlan(window_saves=behind)).result().saved_windows)
+    runner.launch(StepPlan(window_loads=behind, loaded_windows=b"\xff" * size)).result()
+    assert go_on() == expected

@@ -22,7 +22,10 @@ def gpu_check(report, *flags, **environment):
 @pytest.mark.timeout(500)
 @pytest.mark.parametrize(
     "section",
-    ["chat", "operations", "models", "families", "windows", "nccl", "fallback", "served", "memory"],
+    [
+        *("chat", "operations", "models", "families", "windows", "hybrids", "gemmas", "others"),
+        *("nccl", "fallback", "served", "memory"),
+    ],
 )
 def test_on_a_gpu(section, tmp_path):
     status, report = gpu_check(tmp_path / "report.json", "--only", section)

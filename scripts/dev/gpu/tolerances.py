@@ -1,0 +1,27 @@
+"""How far a whole model may be from the reference."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .compare import Errors
+from .findings import Finding
+
+
+class Tolerances(NamedTuple):
+    """On many thousand logprobs, where those of unrelated texts differ by about 1 on average."""
+
+    median: float
+    worst: float
+    kv: float  # relative
+
+
+ROUNDED = Tolerances(0.03, 0.25, 0.03)  # to bfloat16
+COARSE = Tolerances(0.1, 0.75, 0.09)  # fp8 has 3 bits
+ROUTED = Tolerances(0.1, 3.0, 0.15)  # rounding sends a token to another expert at a near tie
+
+
+def close(name: str, errors: Errors, limits: Tolerances) -> Finding:
+    median, worst = float(np.median(errors)), float(errors.max())
+    ok = median <= limits.median and worst <= limits.worst
+    return {"name": name, "ok": ok, "median": round(median, 4), "worst": round(worst, 3)}
