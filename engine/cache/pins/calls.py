@@ -192,7 +192,7 @@ class CallHandler:
             raise CallRefusedError(
                 "no_room",
                 f"{what} has {len(tokens)} tokens, and the KV pool has room for "
-                f"{self.info.tokens_in(room)}; raise --num-tokens",
+                f"{self.info.tokens_in(room - self.info.snapshot_pages)}; raise --num-tokens",
             )
 
     def _describe(self, pin: PinnedPrefix) -> calls.PinInfo:

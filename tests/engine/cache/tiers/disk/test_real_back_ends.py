@@ -1,13 +1,17 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from stoker.engine.cache.keys import pack
+from stoker.engine.cache.pieces import Piece
+from stoker.engine.cache.tiers.disk.kvfile import KvWriter
 from stoker.engine.loading.fingerprint import make_kv_identity
 from stoker.engine.models.common import config as model_config
-from stoker.ipc.calls import ExportPin
+from stoker.ipc.calls import ExportPin, Pinned
 from stoker.ipc.settings import EngineSettings
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engine import load
@@ -16,7 +20,7 @@ from tests.support.gemma_checkpoints import E2B
 from tests.support.harness import Harness, text
 
 PROMPT = text(300, 0)
-WITH_SNAPSHOTS = {"qwen3_5_text": {}, "gemma4_text": E2B}
+WITH_SNAPSHOTS = {"qwen3_5_text": {}, "gemma4_text": E2B, "qwen4_exp_text": {}, "gpt_oss": {}}
 
 
 @pytest.fixture
@@ -72,6 +76,25 @@ def test_restored_and_imported_kv_give_the_same_logprobs(weights, tmp_path, writ
 def test_so_do_restored_and_imported_snapshots(tmp_path, family, writer, reader):
     weights = write_checkpoint(tmp_path / "model", family, **WITH_SNAPSHOTS[family])
     assert check_stored(weights, tmp_path, writer, reader) == "2"
+
+
+@pytest.mark.filterwarnings("ignore:invalid value encountered in cast")
+@pytest.mark.parametrize("value", [-3e38, 1e9])
+def test_an_imported_state_of_any_numbers_harms_only_its_own_replies(tmp_path, value):
+    """Qwen4-Exp's has tokens in it, by which rows of a table are looked up."""
+    harness = start(write_checkpoint(tmp_path / "model", "qwen4_exp_text"), "cpu")
+    identity, path = harness.engine.context.identity, tmp_path / "kv"
+    kv, state = Piece("all", 0, 4), Piece("state", 2, 3)
+    expected = harness.ask(PROMPT[:9], 1, temperature=0.0, logprobs=1)
+    with path.open("wb") as file:
+        writer = KvWriter(file, identity, pack(PROMPT[:4]), [kv, state], snapshots=[3])
+        writer.append(bytes(identity.sizes.num_bytes(kv)))
+        writer.append(np.full(identity.layout.state_values, value, "<f4").tobytes())
+    answer = harness.pin("odd", str(path), namespace="other")
+    assert (
+        answer.num_cached_tokens == 3 if isinstance(answer, Pinned) else "finite" in answer.message
+    )
+    assert harness.ask(PROMPT[:9], 1, temperature=0.0, logprobs=1) == expected
 
 
 @pytest.mark.parametrize(("before", "after", "version"), [(0, 2, "1"), (4, 1, "2")])
