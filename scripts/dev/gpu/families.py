@@ -67,7 +67,8 @@ def _compare(config: Config, limits: Tolerances, placement: Placement) -> Iterat
 
     last, (cold,) = replies[-1], generate(runner, requests[-1:])
     counts = {"together": last.num_cached, "alone": cold.num_cached}
-    yield {"name": "cached tokens", "ok": last.num_cached >= SHARED_LENGTH, **counts}
+    step = 1 if runner.info.needs_snapshots else runner.info.page_size  # of what they share
+    yield {"name": "cached tokens", "ok": last.num_cached >= SHARED_LENGTH // step * step, **counts}
     yield close("cached against cold", errors_between([last], [cold]), limits)
 
     error, changed = round_trip_errors(runner, oracle, torch.bfloat16, num_pages=scaled(20, 1))
