@@ -7,12 +7,6 @@ from .tree import Part
 SPARE, LEAST, GREATEST = 0, 1, 4  # ranks; each above the least may stay unused twice as long
 
 
-def rank_of(num_pages_saved: float, num_pages: int) -> int:
-    """Of a snapshot that takes `num_pages`, and spares computing so many pages of tokens."""
-    worth = num_pages_saved / num_pages
-    return LEAST + sum(worth >= 4.0**-step for step in range(GREATEST - LEAST))
-
-
 class PartQueue:
     """Time is counted in requests. The ranks are few, so that a choice takes constant time."""
 

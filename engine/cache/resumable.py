@@ -1,22 +1,19 @@
 """The lease of a model that can go on from cached KV only where it has a snapshot."""
 
-from bisect import bisect_left
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ..step import PageUpdate, Slot, StepPlan
-from .keys import TOKEN_BYTES, Key, num_common_tokens, pack
+from .keys import Key
 from .lease import ChunkStart, Lease
-from .part_queue import LEAST, rank_of
-from .snapshots import Snapshots
+from .lease_path import LeasePath
+from .part_queue import LEAST
 from .stops import MIN_GAIN, Stops
-from .tree import Node, Part, Snapshot
-
-NUM_LATEST_KEPT = 2  # of a conversation's snapshots
+from .tree import Part, Snapshot
+from .worth import rank_of, rank_path
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
-class ResumableLease(Lease):
+class ResumableLease(LeasePath):
     """`num_computed` is how far table 0 has its KV. The sequence stands at `position`, before that.
 
     Between the two, chunks compute the KV again, into the pages that hold it and that others may be
@@ -24,10 +21,8 @@ class ResumableLease(Lease):
     The system prompt's pages are never written, since a lease has them only if it resumes after it.
     """
 
-    keeper: Snapshots
     stops: Stops
     slot: Slot
-    system: Snapshot | None  # the system prompt's, if the tokens begin with that
     is_for_pin: bool  # it must end with a snapshot at `num_reusable`
     branch: int = 0  # where it parts from all that the tree had, computed or not
     _position: int | None = 0  # None once it decodes
@@ -87,16 +82,6 @@ class ResumableLease(Lease):
         stop = self.stops.add_branch(common, other.position, common == other.num_reusable, after)
         return stop if stop > other.position and stop in self.stops else None
 
-    def num_common(self, other: "ResumableLease") -> int:
-        """Leading tokens whose KV `other` could have from this one."""
-        if other.root is not self.root:
-            return 0
-        mine, theirs, size = self.nodes, other.nodes, self.pool.page_size
-        count = min(len(mine), len(theirs))
-        start = size * bisect_left(range(count), True, key=lambda n: mine[n] is not theirs[n])
-        rest = (pack(each.tokens[start : start + size - 1]) for each in (self, other))
-        return min(start + num_common_tokens(*rest), self.max_stored, other.num_reusable)
-
     def find_start(self, step: int) -> ChunkStart | None:
         if self._step == step:
             return None
@@ -126,7 +111,7 @@ class ResumableLease(Lease):
     def plan_chunk(
         self, plan: StepPlan, slot: Slot, start: ChunkStart, end: int, step: int
     ) -> None:
-        size, first = self.pool.page_size, start.position
+        first = start.position
         num_matched = min(self.num_in_pool(), self.num_reusable, end)
         self.keeper.num_recomputed_tokens += max(num_matched - first, 0)
         if source := self._source:
@@ -139,26 +124,8 @@ class ResumableLease(Lease):
             plan.page_copies.append(start.copy)
         self._enter(plan, first, end)
         self._source, self._step, self._can_take = None, step, True
-
-        # A back end may clear a page as it writes its first token. So a chunk that would write less
-        # of one than it holds puts those tokens, which only it attends to, in the lease's last.
-        last = end // size
-        is_diverted = first <= last * size < end < self.num_computed
-        if is_diverted:
-            self.nodes[-1].num_filled = 0
-            self.pool.note_freed(self.nodes[-1].page)  # a save may be waiting for what it held
-            self.num_computed = min(self.num_computed, (len(self.nodes) - 1) * size)
-        for node in self.nodes[first // size : last if is_diverted else -(-end // size)]:
-            node.writer, node.step = self.sequence_id, step
-            if node.num_pins:
-                self.keeper.pins_rewritten_in = step
-        if end > self.num_computed:
-            self.fill(end, step)
         self._position = None if end == len(self.tokens) else end
-        plan.page_updates += self.updates(slot)
-        if is_diverted:
-            plan.page_updates.append(PageUpdate(slot, last, [self.nodes[-1].page]))
-            self.num_reported = min(self.num_reported, last)
+        self._write(plan, first, end, step)
 
     def mark_finite(self) -> None:
         Lease.mark_finite(self)
@@ -194,6 +161,7 @@ class ResumableLease(Lease):
         self.mark_finite()
 
     def hold_earlier(self, count: int, after: int = 0) -> None:
+        """Add to `snapshots` the deepest others that lie on its path, beyond `after`."""
         found = self._on_path(self.num_computed, after)
         for snapshot in [each for each in found if each not in self.snapshots][:count]:
             self._hold(snapshot)
@@ -254,72 +222,41 @@ class ResumableLease(Lease):
     def _is_lost(self, source: Snapshot) -> bool:
         return not self._has_kv(source.position)
 
-    def _deepest(self) -> Snapshot | None:
-        """The best to resume from, if that is beyond its position."""
-        found = next(self._on_path(self.num_reusable, self.position), None)
-        system = self.system if self.system is self.keeper.system else None
-        reached = found.position if found else self.position
-        return (
-            system
-            if system and system.position > reached and self._has_kv(system.position)
-            else found
-        )
+    def _write(self, plan: StepPlan, first: int, end: int, step: int) -> None:
+        """A back end may clear a page as it writes its first token. So a chunk that would write
+        less of one than it holds puts those tokens, which only it attends to, in the lease's last.
+        """
+        size, slot = self.pool.page_size, self.slot
+        last = end // size
+        is_diverted = first <= last * size < end < self.num_computed
+        if is_diverted:
+            self.nodes[-1].num_filled = 0
+            self.pool.note_freed(self.nodes[-1].page)  # a save may be waiting for what it held
+            self.num_computed = min(self.num_computed, (len(self.nodes) - 1) * size)
+        for node in self.nodes[first // size : last if is_diverted else -(-end // size)]:
+            node.writer, node.step = self.sequence_id, step
+            if node.num_pins:
+                self.keeper.pins_rewritten_in = step
+        if end > self.num_computed:
+            self.fill(end, step)
+        plan.page_updates += self.updates(slot)
+        if is_diverted:
+            plan.page_updates.append(PageUpdate(slot, last, [self.nodes[-1].page]))
+            self.num_reported = min(self.num_reported, last)
 
     def _look(self) -> None:
         self.catch_up()
         if self._source and self._is_lost(self._source):
             self._adopt(None)
-        if self.position < self.num_reusable and (found := self._deepest()):
+        if self.position < self.num_reusable and (found := self._deepest(self.position)):
             self._adopt(found)
-
-    def _on_path(self, end: int, start: int = 0) -> Iterator[Snapshot]:
-        """Those that it has the KV for, the deepest first."""
-        whole = min(self.num_shared, self.num_computed // self.pool.page_size)
-        path = [self.root, *self.nodes[self.root.base : whole]]
-        found = self.keeper.along(path, self.tokens, end, start)
-        return (snapshot for snapshot in found if self._has_kv(snapshot.position))
-
-    def _has_kv(self, position: int) -> bool:
-        return position <= self.num_computed or self._holder(position) is not None
-
-    def _holder(self, position: int, unless_step: int | None = None) -> Node | None:
-        """A page whose copy brings its KV up to `position`."""
-        index = position // self.pool.page_size
-        if self.num_computed != index * self.pool.page_size or index > self.num_shared:
-            return None
-        tail = pack(self.tokens[self.num_computed : position])
-        holder = self.parent(index).holder(tail, unless_step)
-        if not holder and index == self.root.base and self.system and self.system.parent:
-            return self.system.parent.holder(tail, unless_step)
-        return holder
-
-    def _hung_at(self, position: int) -> Snapshot | None:
-        """It first enters its pages in the tree, as far as a snapshot at `position` needs them."""
-        index, offset = divmod(position, self.pool.page_size)
-        self.insert()
-        if (
-            offset
-            and index == self.num_shared
-            and len(self.nodes[index].key) < offset * TOKEN_BYTES
-        ):
-            self.insert(with_partial_page=True)
-        if self.system and self.system.position == position and self.system.parent:
-            return self.system
-        snapshots = self.parent(index).snapshots or {}
-        return snapshots.get(pack(self.tokens[position - offset : position]))
-
-    def _hang(self, snapshot: Snapshot) -> None:
-        index, offset = divmod(position := snapshot.position, self.pool.page_size)
-        self.keeper.hang(
-            snapshot, self.parent(index), pack(self.tokens[position - offset : position])
-        )
 
     def _keep_at(self, position: int, is_guess: bool = False) -> None:
         if position < self.root.base * self.pool.page_size:
             return
         is_last = (self.stops.after(position) or len(self.tokens)) >= len(self.tokens)
         latest = self._used[-1].position if self._used and not is_last else 0
-        rank = LEAST if is_guess else self._rank(position - latest, position)
+        rank = LEAST if is_guess else rank_of(self.pool.shape, position, latest)
         if snapshot := self._hung_at(position):
             self.keeper.touch(snapshot, self.owner)
         elif snapshot := self._take(position, rank):
@@ -328,6 +265,8 @@ class ResumableLease(Lease):
             return
         snapshot.is_branch |= position in self.stops.branches
         self._used.append(snapshot)
+        if self._used[0].is_common:  # or its users' own snapshots would outlast it
+            self.keeper.touch(self._used[0], self.owner)
         if self._wants_to_hold(position):
             self._hold(snapshot)
 
@@ -349,36 +288,9 @@ class ResumableLease(Lease):
             self._spare += self._incoming.parts
             self._incoming = None
 
-    def _rank(self, num_saved: int, position: int) -> int:
-        return rank_of(num_saved / self.pool.page_size, self.pool.shape.snapshot_size(position))
-
     def _rank_path(self) -> None:
-        """Each is worth the tokens since the one before it, or else the whole conversation's if the
-        next turn is likely to resume there. Of equals, the deeper is evicted first.
-        """
-        first, named, kept = self._used[0] if self._used else None, self.stops.named, []
-        for depth, snapshot in enumerate(list(self._on_path(self.position))):
-            is_current = snapshot.position >= (first.position if first else 0)
-            if (
-                is_current
-                or snapshot.is_common
-                or snapshot.position in named
-                or depth < NUM_LATEST_KEPT
-            ):
-                kept.append(snapshot)
-            else:
-                self.keeper.supersede(snapshot)
-        likely = [each for each in kept if not each.is_guess][:1]
-        if first and first.is_guess:  # this conversation repeats its replies
-            likely += kept[:1]
-        likely += [each for each in kept if each.num_hits and each.position in named]
-        starts = [each.position for each in kept[1:]] + [self.system.position if self.system else 0]
-        for snapshot, start in zip(kept, starts, strict=False):
-            position = snapshot.position
-            if snapshot in likely:
-                snapshot.rank = self._rank(position, position)
-            elif snapshot is first and self.stops.is_chat and not snapshot.is_common:
-                snapshot.rank = LEAST  # a chat names those that it will come back to
-            else:
-                snapshot.rank = self._rank(position - start, position)
-            self.keeper.touch(snapshot, self.owner)
+        """Of equals, the deeper is evicted first."""
+        path, first = list(self._on_path(self.position)), self._used[0] if self._used else None
+        start = self.system.position if self.system else 0
+        for snapshot, rank in rank_path(self.pool.shape, path, first, self.stops, start).items():
+            self.keeper.rank(snapshot, rank, self.owner)

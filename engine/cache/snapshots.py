@@ -64,12 +64,14 @@ class Snapshots:
         if snapshot.user == COMMON:
             self._pool.shares.note_activity(Owner(owner.tenant, COMMON))
 
-    def supersede(self, snapshot: Snapshot) -> None:
-        """Its conversation has gone on, so it is the first to be evicted."""
-        if snapshot.rank != SPARE:
-            snapshot.rank = SPARE
-            for part in snapshot.parts:
-                self._pool.requeue(part)
+    def rank(self, snapshot: Snapshot, rank: int, owner: Owner) -> None:
+        """Unless it is superseded, that counts as a use."""
+        snapshot.rank = rank
+        if rank != SPARE:
+            self.touch(snapshot, owner)
+            return
+        for part in snapshot.parts:
+            self._pool.requeue(part)
 
     def remove(self, snapshot: Snapshot) -> None:
         parent, snapshot.parent = snapshot.parent, None

@@ -94,10 +94,8 @@ class WindowLease(ResumableLease):
     def _may_borrow(self, count: int) -> bool:
         """Beyond its shares, only a tenant's or user's only sequence may, and only a little."""
         pool, shares, (tenant, user) = self.pool, self.pool.shares, self.owner
-        num_wanted, is_small = (
-            count * pool.shape.part_size,
-            count * pool.page_size <= SMALL_CHUNK_TOKENS,
-        )
+        num_wanted = count * pool.shape.part_size
+        is_small = count * pool.page_size <= SMALL_CHUNK_TOKENS
         if pool.crowds_out(tenant, tenant, num_wanted):
             return is_small and shares.num_in_use(tenant) <= self.num_locked
         if pool.crowds_out_users(self.owner, user, num_wanted):
@@ -164,45 +162,45 @@ class WindowLease(ResumableLease):
         if not self._incoming:  # or it would hold two windows
             ResumableLease._look(self)
 
-    def _deepest(self) -> Snapshot | None:
+    def _deepest(self, after: int) -> Snapshot | None:
         """Beyond the deepest snapshot, any position will do whose window is all there."""
-        found, size = ResumableLease._deepest(self), self.pool.page_size
-        floor = max(found.position if found else self.position, self.root.base * size - 1)
-        nodes, end = self.nodes, min(self.num_computed, self.num_reusable)
-        sibling = None
+        found, size = ResumableLease._deepest(self, after), self.pool.page_size
+        floor = max(found.position if found else after, self.root.base * size - 1)
+        end = min(self.num_computed, self.num_reusable)
+        nodes = self.nodes[: -(-end // size)]
         if end == self.num_computed and not end % size and end // size <= self.num_shared:
             key = pack(self.tokens[end : min(end + size - 1, self.num_reusable)])
             sibling, count = self.parent(end // size).closest(key)
-            end += count
+            nodes, end = [*nodes, sibling] if sibling else nodes, end + count
         parts: list[Part] = []
-        for index in range(-(-end // size) - 1, -1, -1):
+        for index in reversed(range(len(nodes))):
             if end <= floor or index < self.pool.shape.first_page(end):
                 break
-            part = (
-                sibling if sibling and index * size == self.num_computed else nodes[index]
-            ).window
-            if (filled_to := index * size + (part.num_filled if part else 0)) < min(
-                end, (index + 1) * size
-            ):
+            part = nodes[index].window
+            filled_to = index * size + (part.num_filled if part else 0)
+            if filled_to < min(end, (index + 1) * size):
                 end, parts = filled_to, []
             if part:
                 parts.append(part)
         return Snapshot(end, parts[::-1], self.owner.user) if end > floor else found
 
     def _release(self, first: int | None = None) -> None:
-        """Put its parts on their nodes, and unlock those before the page `first`, or all."""
-        size, end = self.pool.page_size, min(self.position, self.max_stored, self.num_computed)
+        """Unlock its parts before the page `first`, or all."""
         if self._window:
-            start = max(self._num_listed, self._first, self.root.base)
-            for index, part in enumerate(islice(self._window, start - self._first, None), start):
-                node = self.nodes[index] if index * size < end else None
-                if node and not part.node and part.writer == self.sequence_id:
-                    part.num_filled = min(size, end - index * size)
-                    if not node.window or node.window.num_filled < part.num_filled:
-                        self.pool.set_window(node, part)
-                elif node and part.node is node and part.writer == self.sequence_id:
-                    part.num_filled = max(part.num_filled, min(size, end - index * size))
-            self._num_listed = max(start, end // size)
+            self._list()
         while self._window and (first is None or self._first < first):
             self.pool.unlock_part(self._window.popleft())
             self._first += 1
+
+    def _list(self) -> None:
+        """Put the parts that it has written on their nodes, unless those have as much already."""
+        size, end = self.pool.page_size, min(self.position, self.max_stored, self.num_computed)
+        start = max(self._num_listed, self._first, self.root.base)
+        parts = islice(self._window, start - self._first, None)
+        for index, part in zip(range(start, -(-end // size)), parts, strict=False):
+            node = self.nodes[index]
+            if part.writer == self.sequence_id and part.node in (None, node):
+                part.num_filled = max(part.num_filled, min(size, end - index * size))
+                if not node.window or node.window.num_filled < part.num_filled:
+                    self.pool.set_window(node, part)
+        self._num_listed = max(start, end // size)

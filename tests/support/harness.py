@@ -149,6 +149,7 @@ class Harness:
         cache=None,
         grammar=None,
         tenant="",
+        output=(),
         **sampling,
     ):
         """Returns the reply, which fills in as steps are taken."""
@@ -162,9 +163,10 @@ class Harness:
             tenant=tenant,
             user=user,
             priority=priority,
+            output=list(output),
         )
         self.requests.append(request)
-        self.replies.append(Reply())
+        self.replies.append(Reply(list(output), num_cached_tokens=0 if output else None))
         self._record(self.engine.accept(request))
         return self.replies[-1]
 

@@ -139,6 +139,18 @@ def test_pins_keep_their_pages():
     harness.check_replies()
 
 
+@pytest.mark.parametrize("kind", [{"snapshot_pages": 3}, {"num_window_tables": 2, "window": 7}])
+def test_a_pin_whose_pages_a_failed_step_recomputed_is_made_again(kind):
+    harness = Harness(ShortRunner, **kind)
+    harness.pin("kept", text(200, 1))
+    harness.engine.cache.clear()
+    harness.runner.is_too_big = lambda plan: num_rows(plan) > 100
+    harness.ask(text(150, 1) + text(50, 2))
+    assert harness.pins()["kept"].tier == "memory"
+    assert harness.ask(text(200, 1) + text(9, 2)).num_cached_tokens == 200
+    harness.check_replies()
+
+
 def test_the_process_gives_up_where_a_call_may_hold_spoilt_pages():
     harness = Harness(ShortRunner)
     harness.runner.is_too_big = lambda plan: True

@@ -1,6 +1,7 @@
 import random
 
 import pytest
+from msgspec.structs import asdict
 
 from stoker.engine.cache import loader, saver, stops
 from stoker.engine.cache.tiers.disk import lookup
@@ -81,6 +82,21 @@ def submit_random(harness, rng):
             ),
         },
     )
+
+
+def replay_or_add_choices(harness, rng):
+    """Sends a recent request again: with its output so far, as after a crash, or as `n` does."""
+    id = rng.randrange(max(0, len(harness.requests) - 4), len(harness.requests))
+    request, reply = harness.requests[id], harness.replies[id]
+    if request.grammar or request.sampling.logprobs is not None:
+        return
+    fields = {"cache": asdict(request.cache), "tenant": request.tenant, "user": request.user}
+    fields |= asdict(request.sampling) | {"prompt_logprobs": None}
+    if reply.tokens and not reply.reason:
+        harness.submit(request.prompt, request.max_tokens, output=reply.tokens, **fields)
+    else:
+        for choice in range(1, 4):
+            harness.submit(request.prompt, request.max_tokens, **fields | {"choice": choice})
 
 
 def call_random(harness, rng, open_calls, exports):
@@ -171,6 +187,8 @@ def run_one_server(harness, rng, num_requests, folder):
     while len(harness.requests) < num_requests:
         for _ in range(rng.choice([0, 1, 1, 4])):
             submit_random(harness, rng)
+        if harness.requests and rng.random() < 0.3:
+            replay_or_add_choices(harness, rng)
         if rng.random() < 0.2:
             harness.abort(len(harness.requests) - rng.randint(1, 6))
         if rng.random() < 0.5:
