@@ -2,21 +2,21 @@
 
 import json
 import random
-from functools import cache
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
 
 from stoker.engine.models.registry import read_config
-from stoker.ipc.sampling import Sampling
-from tests.support.checkpoints import write_checkpoint
-from tests.support.engine import generate, load, score
+from tests.support.engine import load, score
 from tests.support.ranks import load_ranks
-from tests.support.server import Server
-from tests.support.tiny_tokenizer import write_tokenizer
+from tests.support.transformers_oracle import (
+    assert_matches,
+    assert_within_bf16,
+    errors,
+    fixture_of,
+    score_on_two_ranks,
+)
 
 PROMPT = random.Random(0).choices(range(500), k=230)
 CHUNK = 100
@@ -40,49 +40,14 @@ MODELS = {
 }
 SHARDED = ["qwen2", "qwen3_moe", "gemma3_text"]  # the others' weights are cut as Llama's are
 
-
-@pytest.fixture(scope="module")
-def made(tmp_path_factory):
-    """Gives a model's folder, and transformers' reading of it."""
-
-    @cache
-    def make(name):
-        folder = write_checkpoint(tmp_path_factory.mktemp("m"), name.split()[0], **MODELS[name])
-        return folder, AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-
-    return make
-
-
-def errors(model, tokens, logprobs):
-    ids = torch.tensor(tokens)
-    with torch.inference_mode():
-        expected = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
-    return np.abs(expected[:, 0].numpy() - logprobs)
-
-
-def assert_within_bf16(error, model):
-    if model.config.model_type == "qwen3_moe":  # rounding gives a few tokens another expert
-        error = np.sort(error)[: -len(error) // 20]
-    assert np.sqrt(np.mean(error**2)) < 0.03
-
-
-def assert_matches(runner, model, backend):
-    sampling = Sampling(seed=1, logprobs=0, prompt_logprobs=0)
-    (reply,) = generate(runner, [(PROMPT, 4, sampling)])
-    logprobs = [entry.logprob for entry in reply.prompt_logprobs + reply.logprobs]
-    error = errors(model, PROMPT + reply.tokens, logprobs)
-    if backend == "reference":
-        assert error.max() < 1e-3
-    else:
-        assert_within_bf16(error, model)
-        assert np.median(error[-4:]) < 0.1, "the reply"
+made = fixture_of(MODELS)
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 @pytest.mark.parametrize("name", MODELS)
 def test_a_family_matches_transformers(made, name, backend):
     folder, model = made(name)
-    assert_matches(load(folder, backend, max_prefill_length=CHUNK), model, backend)
+    assert_matches(load(folder, backend, max_prefill_length=CHUNK), model, backend, PROMPT)
 
 
 @pytest.mark.parametrize(("backend", "size"), [("reference", 4), ("cpu", 2)])
@@ -90,18 +55,15 @@ def test_a_family_matches_transformers(made, name, backend):
 def test_a_family_matches_transformers_when_sharded(made, monkeypatch, name, backend, size):
     """Of the 3 KV heads, 2 ranks take uneven shares and 4 ranks replicate one."""
     folder, model = made(name)
-    assert_matches(load_ranks(monkeypatch, folder, backend, size), model, backend)
+    assert_matches(load_ranks(monkeypatch, folder, backend, size), model, backend, PROMPT)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_server_with_two_ranks_matches_transformers(made, name):
     folder, model = made(name)
-    flags = ["--device", "cpu", "--tp-size", 2, "--num-tokens", 1024, "--threads", 1]
-    with Server("-m", write_tokenizer(folder), *flags, "--max-prefill-length", CHUNK) as server:
-        server.wait_ready()
-        (choice,) = server.complete(PROMPT, max_tokens=0, logprobs=0, echo=True)["choices"]
-    assert_within_bf16(errors(model, PROMPT, choice["logprobs"]["token_logprobs"][1:]), model)
+    logprobs = score_on_two_ranks(folder, PROMPT, "--max-prefill-length", CHUNK)
+    assert_within_bf16(errors(model, PROMPT, logprobs), model)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -118,7 +80,7 @@ def test_experts_load_from_the_fused_tensors_of_transformers_5(made, tmp_path, m
     _, model = made("qwen3_moe")
     model.save_pretrained(tmp_path, save_original_format=False)
     assert "model.layers.0.mlp.experts.gate_up_proj" in load_file(tmp_path / "model.safetensors")
-    assert_matches(load_ranks(monkeypatch, tmp_path, "reference", 2), model, "reference")
+    assert_matches(load_ranks(monkeypatch, tmp_path, "reference", 2), model, "reference", PROMPT)
 
 
 @pytest.mark.parametrize("root", ["language_model.model.", "model.language_model."])

@@ -3,13 +3,11 @@
 import json
 import random
 import re
-from functools import cache
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
 
 from stoker.engine.loading.checkpoints.opening import config_at
 from stoker.engine.loading.fingerprint import make_kv_identity
@@ -26,8 +24,13 @@ from tests.support.fake_model import engine_info
 from tests.support.gemma_checkpoints import A4B, E2B, FULL, LARGE, ROPES, SLIDING
 from tests.support.gguf_files import convert
 from tests.support.ranks import load_ranks
-from tests.support.server import Server
-from tests.support.tiny_tokenizer import write_tokenizer
+from tests.support.transformers_oracle import (
+    assert_matches,
+    assert_within_bf16,
+    errors,
+    fixture_of,
+    score_on_two_ranks,
+)
 
 PROMPT = random.Random(0).choices(range(500), k=230)
 CHUNK = 100
@@ -45,41 +48,7 @@ MODELS = {
 BACKENDS = ["reference", "cpu"]
 BLOCKS = {"hidden_size": 96, "intermediate_size": 64, "head_dim": 32}  # of 32 weights
 
-
-@pytest.fixture(scope="module")
-def made(tmp_path_factory):
-    """Gives a model's folder, and transformers' reading of it."""
-
-    @cache
-    def make(name):
-        folder = write_checkpoint(tmp_path_factory.mktemp("m"), name.split()[0], **MODELS[name])
-        return folder, AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-
-    return make
-
-
-def errors(model, tokens, logprobs):
-    ids = torch.tensor(tokens)
-    with torch.inference_mode():
-        expected = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
-    return np.abs(expected[:, 0].numpy() - logprobs)
-
-
-def assert_within_bf16(error, model):
-    if getattr(model.config, "num_experts", None):  # rounding gives a few tokens another expert
-        error = np.sort(error)[: -len(error) // 20]
-    assert np.sqrt(np.mean(error**2)) < 0.03
-
-
-def assert_matches(runner, model, backend):
-    (reply,) = generate(runner, [(PROMPT, 4, SAMPLING)])
-    logprobs = [entry.logprob for entry in reply.prompt_logprobs + reply.logprobs]
-    error = errors(model, PROMPT + reply.tokens, logprobs)
-    if backend == "reference":
-        assert error.max() < 1e-3
-    else:
-        assert_within_bf16(error, model)
-        assert np.median(error[-4:]) < 0.1, "the reply"
+made = fixture_of(MODELS)
 
 
 def fields_of(family="gemma4_text", **fields):
@@ -90,7 +59,7 @@ def fields_of(family="gemma4_text", **fields):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_matches_transformers(made, name, backend):
     folder, model = made(name)
-    assert_matches(load(folder, backend, max_prefill_length=CHUNK), model, backend)
+    assert_matches(load(folder, backend, max_prefill_length=CHUNK), model, backend, PROMPT)
 
 
 @pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.slow)])
@@ -98,18 +67,15 @@ def test_a_model_matches_transformers(made, name, backend):
 @pytest.mark.parametrize("name", ["gemma2", "gemma4_text E2B", "gemma4_text A4B"])
 def test_a_model_matches_transformers_when_sharded(made, monkeypatch, name, backend, size):
     folder, model = made(name)
-    assert_matches(load_ranks(monkeypatch, folder, backend, size), model, backend)
+    assert_matches(load_ranks(monkeypatch, folder, backend, size), model, backend, PROMPT)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gemma2", "gemma4_text E2B", "gemma4_text A4B"])
 def test_a_server_with_two_ranks_matches_transformers(made, name):
     folder, model = made(name)
-    flags = ["--device", "cpu", "--tp-size", 2, "--num-tokens", 1024, "--threads", 1]
-    with Server("-m", write_tokenizer(folder), *flags, "--max-prefill-length", CHUNK) as server:
-        server.wait_ready()
-        (choice,) = server.complete(PROMPT, max_tokens=0, logprobs=0, echo=True)["choices"]
-    assert_within_bf16(errors(model, PROMPT, choice["logprobs"]["token_logprobs"][1:]), model)
+    logprobs = score_on_two_ranks(folder, PROMPT, "--max-prefill-length", CHUNK)
+    assert_within_bf16(errors(model, PROMPT, logprobs), model)
 
 
 @pytest.mark.parametrize("name", MODELS)

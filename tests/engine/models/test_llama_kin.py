@@ -2,22 +2,24 @@
 
 import json
 import random
-from functools import cache
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForImageTextToText
 
 from stoker.engine.models.registry import read_config
-from stoker.ipc.sampling import Sampling
 from tests.support.checkpoints import write_checkpoint
-from tests.support.engine import generate, load, score
+from tests.support.engine import load, score
 from tests.support.llama_kin import MINISTRAL_YARN, long_rope
 from tests.support.ranks import load_ranks
-from tests.support.server import Server
-from tests.support.tiny_tokenizer import write_tokenizer
+from tests.support.transformers_oracle import (
+    assert_matches,
+    fixture_of,
+    reply_of,
+    score_on_two_ranks,
+)
 
 PROMPT = random.Random(0).choices(range(500), k=130)
 CHUNK = 50
@@ -59,52 +61,22 @@ FEW_NAMES = [n if n in QUICK else pytest.param(n, marks=SLOW) for n in MODELS | 
 BACKENDS = ["reference", "cpu"]
 SETTINGS = {"max_seq_len_override": 512}  # beyond a LongRoPE's original context
 
-
-@pytest.fixture(scope="module")
-def made(tmp_path_factory):
-    """Gives a model's folder, and transformers' reading of it."""
-
-    @cache
-    def make(name):
-        fields = (MODELS | OTHER_SHAPES)[name]
-        folder = write_checkpoint(tmp_path_factory.mktemp("m"), name.split()[0], **fields)
-        return folder, AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-
-    return make
-
-
-def reply_of(runner, prompt=PROMPT):
-    """The tokens of the prompt and a reply, and the logprobs of all but the first."""
-    (reply,) = generate(runner, [(prompt, 4, Sampling(seed=1, logprobs=0, prompt_logprobs=0))])
-    return prompt + reply.tokens, [each.logprob for each in reply.prompt_logprobs + reply.logprobs]
-
-
-def assert_matches(runner, model, backend, prompt=PROMPT):
-    tokens, logprobs = reply_of(runner, prompt)
-    ids = torch.tensor(tokens)
-    with torch.inference_mode():
-        expected = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
-    error = np.abs(expected[:, 0].numpy() - logprobs)
-    if backend == "reference":
-        assert error.max() < 1e-3
-        return
-    assert np.median(error[-4:]) < 0.1, "the reply"
-    if hasattr(model.config, "num_local_experts"):  # rounding gives a few tokens another expert
-        error = np.sort(error)[: -len(error) // 20]
-    assert np.sqrt(np.mean(error**2)) < 0.03
+made = fixture_of(MODELS | OTHER_SHAPES)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", NAMES)
 def test_a_family_matches_transformers(made, name, backend):
     folder, model = made(name)
-    assert_matches(load(folder, backend, max_prefill_length=CHUNK, **SETTINGS), model, backend)
+    assert_matches(
+        load(folder, backend, max_prefill_length=CHUNK, **SETTINGS), model, backend, PROMPT
+    )
 
 
 @pytest.mark.parametrize("name", FEW_NAMES)
 def test_the_cpu_gives_the_same_bits_however_a_prompt_is_chunked(made, name):
     whole, chunked = (load(made(name)[0], max_prefill_length=n, **SETTINGS) for n in (512, 23))
-    assert reply_of(whole) == reply_of(chunked)
+    assert reply_of(whole, PROMPT) == reply_of(chunked, PROMPT)
 
 
 @pytest.mark.parametrize("size", [2, pytest.param(3, marks=SLOW)])
@@ -112,7 +84,9 @@ def test_the_cpu_gives_the_same_bits_however_a_prompt_is_chunked(made, name):
 @pytest.mark.parametrize("name", FEW_NAMES)
 def test_a_family_matches_transformers_when_sharded(made, monkeypatch, name, backend, size):
     folder, model = made(name)
-    assert_matches(load_ranks(monkeypatch, folder, backend, size, **SETTINGS), model, backend)
+    assert_matches(
+        load_ranks(monkeypatch, folder, backend, size, **SETTINGS), model, backend, PROMPT
+    )
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -127,7 +101,7 @@ def test_experts_load_from_the_fused_tensors_of_transformers_5(made, tmp_path, n
     _, model = made(name)
     model.save_pretrained(tmp_path, save_original_format=False)
     assert "model.layers.1.mlp.experts.gate_up_proj" in load_file(tmp_path / "model.safetensors")
-    assert_matches(load(tmp_path, "reference"), model, "reference")
+    assert_matches(load(tmp_path, "reference"), model, "reference", PROMPT)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -152,7 +126,7 @@ def test_glm_passes_over_its_draft_layer(made, tmp_path):
     draft = {n.replace("s.1.", "s.2.", 1): w.clone() for n, w in weights.items() if "rs.1." in n}
     draft["model.layers.2.eh_proj.weight"] = torch.ones(160, 320)
     save_file(weights | draft, tmp_path / "model.safetensors")
-    assert_matches(load(tmp_path, "reference"), model, "reference")
+    assert_matches(load(tmp_path, "reference"), model, "reference", PROMPT)
 
 
 @pytest.mark.parametrize(("family", "is_tied"), [("ministral3", True), ("mistral", False)])
@@ -168,16 +142,13 @@ def test_a_multimodal_mistral_runs_as_its_text_model(tmp_path, family, is_tied):
     weights["vision_tower.ln_pre.weight"] = torch.ones(8)
     save_file(weights, tmp_path / "model.safetensors", metadata={"format": "pt"})
     model = AutoModelForImageTextToText.from_pretrained(tmp_path, dtype=torch.float32)
-    assert_matches(load(tmp_path, "reference"), model, "reference")
+    assert_matches(load(tmp_path, "reference"), model, "reference", PROMPT)
 
 
 @SLOW
 @pytest.mark.parametrize("name", MODELS)
 def test_a_server_with_two_ranks_scores_as_two_ranks_in_one_process(made, monkeypatch, name):
     folder, _ = made(name)
-    flags = ["--device", "cpu", "--tp-size", 2, "--num-tokens", 1024, "--threads", 1]
-    with Server("-m", write_tokenizer(folder), *flags, "--max-seq-len-override", 512) as server:
-        server.wait_ready()
-        (choice,) = server.complete(PROMPT, max_tokens=0, logprobs=0, echo=True)["choices"]
+    logprobs = score_on_two_ranks(folder, PROMPT, "--max-seq-len-override", 512)
     expected = score(load_ranks(monkeypatch, folder, "cpu", 2, **SETTINGS), PROMPT)
-    assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(expected, abs=1e-5)
+    assert logprobs == pytest.approx(expected, abs=1e-5)

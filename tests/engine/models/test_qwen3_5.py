@@ -2,13 +2,12 @@
 
 import json
 import random
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
 from transformers.models.qwen4_exp import modeling_qwen4_exp
 
 from stoker.engine.backends.common.kv_exchange import KvExchange
@@ -17,12 +16,17 @@ from stoker.engine.models.registry import config_from, read_config
 from stoker.engine.scheduler.cost import CostModel
 from stoker.ipc.errors import StartupError
 from stoker.ipc.sampling import Sampling
-from tests.support.checkpoints import DEFAULTS, write_checkpoint
+from tests.support.checkpoints import DEFAULTS
 from tests.support.engine import generate, load, score
 from tests.support.qwen_checkpoints import FAMILIES
 from tests.support.ranks import load_ranks
-from tests.support.server import Server
-from tests.support.tiny_tokenizer import write_tokenizer
+from tests.support.transformers_oracle import (
+    assert_matches,
+    assert_within_bf16,
+    errors,
+    fixture_of,
+    score_on_two_ranks,
+)
 
 PROMPT = random.Random(0).choices(range(500), k=130)
 PROMPT[20] = PROMPT[49] = PROMPT[70] = PROMPT[71] = 2  # the end token, at which n-grams end
@@ -65,17 +69,7 @@ MODELS = {
 }
 BACKENDS = ["reference", "cpu"]
 
-
-@pytest.fixture(scope="module")
-def made(tmp_path_factory):
-    """Gives a model's folder, and transformers' reading of it."""
-
-    @cache
-    def make(name):
-        folder = write_checkpoint(tmp_path_factory.mktemp("m"), name.split()[0], **MODELS[name])
-        return folder, AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-
-    return make
+made = fixture_of(MODELS)
 
 
 @pytest.fixture(autouse=True)
@@ -85,36 +79,11 @@ def _the_earlier_of_equal_groups(monkeypatch):
     monkeypatch.setattr(modeling_qwen4_exp, "select_topk_indices", stable)
 
 
-def errors(model, tokens, logprobs):
-    ids = torch.tensor(tokens)
-    with torch.inference_mode():
-        expected = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
-    return np.abs(expected[:, 0].numpy() - logprobs)
-
-
-def assert_within_bf16(error, model):
-    if hasattr(model.config, "num_experts"):  # rounding gives a few tokens another expert
-        error = np.sort(error)[: -len(error) // 20]
-    assert np.sqrt(np.mean(error**2)) < 0.03
-
-
-def assert_matches(runner, model, backend):
-    sampling = Sampling(seed=1, logprobs=0, prompt_logprobs=0)
-    (reply,) = generate(runner, [(PROMPT, 4, sampling)])
-    logprobs = [entry.logprob for entry in reply.prompt_logprobs + reply.logprobs]
-    error = errors(model, PROMPT + reply.tokens, logprobs)
-    if backend == "reference":
-        assert error.max() < 1e-3
-    else:
-        assert_within_bf16(error, model)
-        assert np.median(error[-4:]) < 0.1, "the reply"
-
-
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", MODELS)
 def test_a_family_matches_transformers(made, name, backend):
     folder, model = made(name)
-    assert_matches(load(folder, backend, max_prefill_length=CHUNK), model, backend)
+    assert_matches(load(folder, backend, max_prefill_length=CHUNK), model, backend, PROMPT)
 
 
 @pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.slow)])
@@ -122,7 +91,7 @@ def test_a_family_matches_transformers(made, name, backend):
 @pytest.mark.parametrize("name", ["qwen3_5_text odd", "qwen3_next", "qwen4_exp_text"])
 def test_a_family_matches_transformers_when_sharded(made, monkeypatch, name, backend, size):
     folder, model = made(name)
-    assert_matches(load_ranks(monkeypatch, folder, backend, size), model, backend)
+    assert_matches(load_ranks(monkeypatch, folder, backend, size), model, backend, PROMPT)
 
 
 @pytest.mark.parametrize("wrapper", ["qwen3_5", "qwen3_5_moe", "qwen4_exp"])
@@ -143,11 +112,8 @@ def test_a_multimodal_model_runs_as_its_text_model(made, tmp_path, wrapper):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_server_with_two_ranks_matches_transformers(made, name):
     folder, model = made(name)
-    flags = ["--device", "cpu", "--tp-size", 2, "--num-tokens", 1024, "--threads", 1]
-    with Server("-m", write_tokenizer(folder), *flags, "--max-prefill-length", CHUNK) as server:
-        server.wait_ready()
-        (choice,) = server.complete(PROMPT, max_tokens=0, logprobs=0, echo=True)["choices"]
-    assert_within_bf16(errors(model, PROMPT, choice["logprobs"]["token_logprobs"][1:]), model)
+    logprobs = score_on_two_ranks(folder, PROMPT, "--max-prefill-length", CHUNK)
+    assert_within_bf16(errors(model, PROMPT, logprobs), model)
 
 
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("reference", marks=pytest.mark.slow)])
