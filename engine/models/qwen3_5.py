@@ -40,6 +40,7 @@ class DeltaFields(Struct, kw_only=True):
     linear_value_head_dim: HeadSize = 128
     linear_num_key_heads: HeadSize = 16
     linear_num_value_heads: HeadSize = 32
+    output_gate_type: Literal["silu", "swish"] | None = None
 
     def recurrent(self) -> tuple[bool, ...]:
         count, types = self.num_hidden_layers, self.layer_types

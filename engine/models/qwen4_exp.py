@@ -24,6 +24,8 @@ from .qwen3_5_moe import EVERY_LAYER, Qwen35MoeConfig, read_with_experts
 from .qwen4_exp_fields import Qwen4Fields
 from .qwen4_exp_gguf import Qwen4ExpGguf
 
+INDEXED = ("indexed_attention", "qwen_sparse_attention")  # transformers has written both
+
 
 class Qwen4ExpConfig(Qwen35MoeConfig, frozen=True, kw_only=True):
     defaults: ClassVar[Fields] = Qwen35MoeConfig.defaults | {
@@ -44,8 +46,9 @@ class Qwen4ExpConfig(Qwen35MoeConfig, frozen=True, kw_only=True):
     @staticmethod
     def read_own(fields: Fields) -> Fields:
         own, types = convert(fields, Qwen4Fields), fields.get("layer_types")
-        types = types and ["full_attention" if t == "indexed_attention" else t for t in types]
-        inherited = read_with_experts(fields | EVERY_LAYER | {"layer_types": types})
+        types = types and ["full_attention" if each in INDEXED else each for each in types]
+        as_qwen3_5 = {"layer_types": types, "output_gate_type": None}
+        inherited = read_with_experts(fields | EVERY_LAYER | as_qwen3_5)
         if int(fields["head_dim"] * only_rope(fields).partial_rotary_factor) > own.indexer_head_dim:
             raise ValueError("the rope turns more channels than the indexer's heads have")
         delta = replace(inherited["delta"], gate=own.output_gate_type or "silu")

@@ -199,3 +199,16 @@ def test_whatever_changes_the_kv_or_the_state_changes_the_fingerprint():
 def test_a_config_that_cannot_be_honoured_is_refused(fields, words):
     with pytest.raises(StartupError, match=words):
         read("qwen4_exp_text", fields)
+
+
+@pytest.mark.parametrize("name", ["full_attention", "indexed_attention", "qwen_sparse_attention"])
+def test_indexed_attention_has_three_names(name):
+    listed = read("qwen4_exp_text", {"layer_types": ["linear_attention"] * 3 + [name]})
+    assert listed == read("qwen4_exp_text", {})
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"])
+def test_only_qwen4_may_have_another_gate_on_its_delta_nets(family):
+    assert read(family, {"output_gate_type": "swish"}) == read(family, {})
+    with pytest.raises(StartupError, match="output_gate_type"):
+        read(family, {"output_gate_type": "sigmoid"})
