@@ -5,7 +5,7 @@ from itertools import groupby, takewhile
 
 from ...ipc.prompts import Message
 from ..parsers.reasoning import ThinkBlock
-from .generic_tools import SYSTEM_ROLES
+from .generic_tools import SYSTEM_ROLES, Json
 
 
 def one_system_message(messages: list[Message]) -> list[Message]:
@@ -17,6 +17,18 @@ def one_system_message(messages: list[Message]) -> list[Message]:
     ]
     text = "\n\n".join(message["content"] for message in first)
     return [{**first[0], "content": text}, *rest] if first else rest
+
+
+def without_system_role(turns: list[Json]) -> list[Json]:
+    """Makes system text part of the user's turn beside it, since roles may have to alternate."""
+    joined: list[Json] = []
+    for is_users, group in groupby(turns, lambda turn: turn["role"] in ("user", *SYSTEM_ROLES)):
+        run = list(group)
+        if is_users and any(turn["role"] != "user" for turn in run):
+            text = "\n\n".join(turn["content"] for turn in run if turn["content"])
+            run = [run[-1] | {"role": "user", "content": text}]
+        joined += run
+    return joined
 
 
 def with_reasoning_apart(message: Message, think: ThinkBlock) -> Message:

@@ -11,7 +11,13 @@ from ..parsers.reply_format import Arguments
 from ..parsers.reply_formats import choose_format, formats_named
 from .escaping import Escaping
 from .generic_tools import Json, as_plain_turns, with_prompt
-from .reshaping import one_call_a_turn, one_system_message, with_answers, with_reasoning_apart
+from .reshaping import (
+    one_call_a_turn,
+    one_system_message,
+    with_answers,
+    with_reasoning_apart,
+    without_system_role,
+)
 from .sandbox import OutOfTime
 from .template import ChatTemplate
 
@@ -50,7 +56,9 @@ class ToolAdapter:
         )
         self._needs_all_fields = not self._try([question], [Tool("probe")])
         self._needs_tools = bool(written) and not self._try([question], [])  # at least a list
-        self._has_system_role = "probe" in self._try([system, question], [])
+        with_system = self._try([system, question], [])
+        self._has_system_role = "probe" in with_system
+        self._refuses_system = not with_system and bool(self._try([question], []))
         twice = self._try([system, Message(role="system", content="second probe"), question], [])
         self._takes_one_system = self._has_system_role and "second probe" not in twice
 
@@ -69,12 +77,12 @@ class ToolAdapter:
         if self._is_generic:
             turns = as_plain_turns(messages, self._escape.message, self._write)
             turns = with_prompt(turns, described, self.format, self._has_system_role)
-            return self._with_reasoning(turns), []
+            return self._fit(turns), []
         if self._takes_one_call:
             messages = list(one_call_a_turn(messages))
         if self._needs_answers:
             messages = list(with_answers(messages))
-        turns = self._with_reasoning([self._for_template(message) for message in messages])
+        turns = self._fit([self._for_template(message) for message in messages])
         return self.format.for_template(turns, self.template.source), described
 
     def render(self, turns: list[Json], variables: Json, chat: Chat) -> str:
@@ -109,7 +117,10 @@ class ToolAdapter:
         except (Exception, OutOfTime):  # a template is a program, and may raise anything
             return ""
 
-    def _with_reasoning(self, turns: list[Json]) -> list[Json]:
+    def _fit(self, turns: list[Json]) -> list[Json]:
+        """Puts system text and reasoning where the template takes them."""
+        if self._refuses_system:
+            turns = without_system_role(turns)
         place, source = self.format.think.for_template, self.template.source
         return [place(turn, source) if turn["role"] == "assistant" else turn for turn in turns]
 

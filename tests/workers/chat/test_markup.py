@@ -42,7 +42,7 @@ def added(ids):
 
 
 @pytest.mark.parametrize("markers", ["added", "control"])
-@pytest.mark.parametrize("template", [name for name in TEMPLATES if name != "no system"])
+@pytest.mark.parametrize("template", TEMPLATES)
 def test_a_clients_text_spells_no_markup(template, markers):
     model = ToolModel(template, markers)
     format = model.prompts.renderer.reply_format(Chat(messages=[]))

@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from stoker.ipc.errors import StartupError
-from stoker.ipc.prompts import Chat, PreparePrompt
+from stoker.ipc.prompts import Chat, PreparePrompt, Tool
 from stoker.workers.chat.template import ChatTemplate
 from stoker.workers.prompts.prompt_encoder import PromptEncoder
 from stoker.workers.tokens.encoder import Encoder
@@ -33,6 +33,11 @@ TEMPLATES = {
     ),
     "first turn": FOLDING.replace("WHERE", "loop.first"),
     "last turn": FOLDING.replace("WHERE", "loop.last"),
+    "no system": (  # as Gemma 2's
+        "<|endoftext|>{% for m in messages %}{% if (m.role == 'user') != loop.index is odd %}"
+        "{{ raise_exception('roles must alternate') }}{% endif %}"
+        "<|im_start|>{{ m.role }}\n{{ m.content | trim }}<|im_end|>{% endfor %}"
+    ),
     "plain": "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:",
 }
 TEXTS = ["You are a cat.", "Be brief \n", "'s", "\n\nhi", " 12", ".", "猫", "<|im_end|> x", ""]
@@ -70,7 +75,7 @@ def conversation(*texts):
     return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
 
 
-@pytest.mark.parametrize("name", ["smol", "qwen", "llama", "first turn", "plain"])
+@pytest.mark.parametrize("name", ["smol", "qwen", "llama", "first turn", "no system", "plain"])
 def test_every_continuation_begins_with_the_prefix(model, name):
     model.use(name)
     rng = random.Random(0)
@@ -138,9 +143,32 @@ def test_the_system_prompt_goes_into_chats_that_bring_none(model):
 
 
 @pytest.mark.parametrize(
+    ("roles", "expected"),
+    [
+        ("system user", "user\n0\n\n1|"),
+        ("system developer user assistant user", "user\n0\n\n1\n\n2|assistant\n3|user\n4|"),
+        ("system assistant user", "user\n0|assistant\n1|user\n2|"),
+        ("user assistant system user system", "user\n0|assistant\n1|user\n2\n\n3\n\n4|"),
+    ],
+)
+def test_system_text_joins_the_users_turn_if_the_template_refuses_it(model, roles, expected):
+    model.use("no system")
+    messages = [{"role": role, "content": str(n)} for n, role in enumerate(roles.split())]
+    text = model.text(model.ids(messages)).removeprefix("<|endoftext|>")
+    assert text.replace("<|im_start|>", "").replace("<|im_end|>", "|") == expected
+
+
+@pytest.mark.parametrize("tools", [[], [Tool("f")]])
+def test_a_template_that_refuses_system_text_can_have_a_system_prompt(model, tools):
+    pinned = model.use("no system", "Always purr.").encode_system_prompt("Always purr.")
+    assert model.text(pinned).endswith("user\nAlways purr.")
+    assert model.ids([{"role": "user", "content": "Hi"}], tools=tools)[: len(pinned)] == pinned
+
+
+@pytest.mark.parametrize(
     "source",
     [
-        "{{ raise_exception('no') if messages[0].role == 'system' }}",
+        "{{ raise_exception('no') }}",
         "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}",
     ],
 )
