@@ -14,7 +14,9 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json")  # best first
 MERGES = "merges.txt"  # goes with vocab.json
-OLDER_DOCUMENTS = ("added_tokens.json", "chat_template.json")  # newer files usually say the same
+MODELOPT_CONFIG = "hf_quant_config.json"
+# Newer files usually say the same as these.
+OLDER_DOCUMENTS = ("added_tokens.json", "chat_template.json", MODELOPT_CONFIG)
 DOCUMENTS = (
     CONFIG,
     "generation_config.json",

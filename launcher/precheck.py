@@ -20,10 +20,10 @@ def check_config(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    from ..engine.models.registry import read_config
+    from ..engine.loading.checkpoints.opening import config_at
 
     try:
-        read_config(Path(sys.argv[1]))
+        config_at(Path(sys.argv[1]))
     except StartupError as error:
         print(error)
         sys.exit(REFUSED)

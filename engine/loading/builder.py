@@ -38,8 +38,8 @@ from .checkpoints.checkpoint import Checkpoint
 from .checkpoints.tying import vocabulary_names
 from .checkpoints.unread import refuse_unread
 from .formats.matrix import Matrix, Weight
-from .formats.mxfp4 import BLOCK_SIZE, CODE_BYTES, CODES, SCALES, repack
 from .formats.on_demand import OnDemand
+from .formats.stored import Rows, Stored
 from .layers import (
     AttentionShard,
     ConvolutionShard,
@@ -53,6 +53,8 @@ from .layers import (
 from .rank_setup import ReportProgress
 from .row_table import RowTable
 from .shard import WHOLE, Shard
+
+ALL = slice(None)
 
 
 def build_model(
@@ -136,7 +138,7 @@ class ShardBuilder(Generic[X]):
         return self.backend.group_norm(gains, size, eps)
 
     def linear(self, name: str, outputs: int, inputs: int, *, bias: bool = False) -> Op[X]:
-        matrix = self._matrix(f"{self.prefix}{name}.weight", outputs, inputs)
+        matrix = self._matrix(f"{self.prefix}{name}.weight", outputs, inputs)[:]
         return self.backend.linear(
             [matrix], self._tensor(f"{name}.bias", outputs) if bias else None
         )
@@ -186,7 +188,8 @@ class ShardBuilder(Generic[X]):
             raise StartupError(f"{name} has {stored} rows, but its hash reaches {hash.num_rows}")
         self.read.update(pieces)
         rows = self.shard.vocabulary(hash.num_rows)
-        table = RowTable(list(pieces.values()), rows, self.tables_on_disk)
+        scale = self.checkpoint.table_scale(name)
+        table = RowTable(list(pieces.values()), rows, self.tables_on_disk, scale)
         embed = backend.ngram_embedding(NgramShard(self._history_index(spec), hash, table))
         return embed if self.shard == WHOLE else lambda: backend.all_reduce(embed())
 
@@ -214,9 +217,14 @@ class ShardBuilder(Generic[X]):
         self, spec: ExpertsSpec, gate: str, up: str, down: str, steering: Steering = UNSTEERED
     ) -> Mix[X]:
         numbers, hidden, biases = range(spec.count), self.config.hidden_size, None
-        gates = [self._rows(gate.format(n), spec) for n in numbers]
-        ups = [self._rows(up.format(n), spec) for n in numbers]
-        downs = [self._columns(down.format(n), spec) for n in numbers]
+        width, part = self._split(spec)
+
+        def each(name: str, rows: int, depth: int) -> list[Stored]:
+            names = (f"{self.prefix}{name.format(n)}.weight" for n in numbers)
+            return [self._matrix(name, rows, depth) for name in names]
+
+        gates, ups = (_cut(each(name, width, hidden), part, ALL) for name in (gate, up))
+        downs = _cut(each(down, hidden, width), ALL, part)
         if spec.has_bias:
             last = np.stack([self._tensor(f"{down.format(n)}.bias", hidden) for n in numbers])
             biases = ExpertBiases(
@@ -231,8 +239,8 @@ class ShardBuilder(Generic[X]):
     ) -> Mix[X]:
         hidden, (width, part) = self.config.hidden_size, self._split(spec)
         both = self._matrices(gate_up, spec.count, 2 * width, hidden)
-        gates, ups = [each[:width][part] for each in both], [each[width:][part] for each in both]
-        downs = [each[:, part] for each in self._matrices(down, spec.count, hidden, width)]
+        gates, ups = (_cut(both, slice(at + part.start, at + part.stop), ALL) for at in (0, width))
+        downs = _cut(self._matrices(down, spec.count, hidden, width), ALL, part)
         return self._mixture(ExpertsShard(spec, gates, ups, downs, None, steering))
 
     def interleaved_experts(self, spec: ExpertsSpec, gate_up: str, down: str) -> Mix[X]:
@@ -313,11 +321,11 @@ class ShardBuilder(Generic[X]):
         self.read.add(self.prefix + name)
         return self.checkpoint.tensor(self.prefix + name, *shape)
 
-    def _matrix(self, whole_name: str, rows: int, depth: int) -> Matrix:
+    def _matrix(self, whole_name: str, rows: int, depth: int) -> Stored:
         self.read.add(whole_name)
         return self.checkpoint.matrix(whole_name, rows, depth)
 
-    def _matrices(self, name: str, count: int, rows: int, depth: int) -> list[Matrix]:
+    def _matrices(self, name: str, count: int, rows: int, depth: int) -> Sequence[Stored]:
         self.read.add(self.prefix + name)
         return self.checkpoint.matrices(self.prefix + name, count, rows, depth)
 
@@ -326,12 +334,10 @@ class ShardBuilder(Generic[X]):
     ) -> Sequence[Matrix]:
         """Those `rows` and `columns` of each matrix of `interleaved_experts`."""
         count, height, depth = shape
-        if not self.has(name + CODES):
-            stack = self._tensor(name, count, depth, height)
-            return OnDemand(range(count), lambda n: stack[n, columns, rows].T.copy())
-        scales = self._tensor(name + SCALES, count, height, -(-depth // BLOCK_SIZE))
-        codes = self._tensor(name + CODES, *scales.shape, CODE_BYTES)
-        return OnDemand(range(count), lambda n: repack(codes[n, rows], scales[n, rows])[:, columns])
+        if self.checkpoint.is_quantized(self.prefix + name):
+            return _cut(self._matrices(name, *shape), rows, columns)
+        stack = self._tensor(name, count, depth, height)
+        return OnDemand(range(count), lambda n: stack[n, columns, rows].T.copy())
 
     def _gains(self, name: str, width: int, spec: NormSpec) -> Weight:
         stored = self._tensor(f"{name}.weight", width)
@@ -348,7 +354,7 @@ class ShardBuilder(Generic[X]):
         whole = self._matrix(
             f"{self.prefix}{part.name}.weight", part.num_rows, self.config.hidden_size
         )
-        return whole[part.rows][own]
+        return whole[_within(part, own)]
 
     def _bias(self, source: Source, channels: Channels) -> Weight:
         width, own = self._split(channels)
@@ -363,3 +369,15 @@ class ShardBuilder(Generic[X]):
         """For a layer to whose output each rank contributes its own part of the channels."""
         backend = self.backend
         return layer if self.shard == WHOLE else lambda x: backend.all_reduce(layer(x))
+
+
+def _within(part: Part, own: slice) -> Rows:
+    """As one index, so that no other rows are read."""
+    if not isinstance(part.rows, slice):
+        return part.rows[own]
+    rows = range(part.num_rows)[part.rows][own]
+    return slice(rows.start, rows.stop, rows.step)
+
+
+def _cut(experts: Sequence[Stored], rows: slice, columns: slice) -> Sequence[Matrix]:
+    return OnDemand(range(len(experts)), lambda n: experts[n][rows, columns])

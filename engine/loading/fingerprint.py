@@ -20,6 +20,8 @@ def make_kv_identity(settings: EngineSettings, info: EngineInfo) -> KvIdentity:
     config = served_config(settings)
     checkpoint = open_checkpoint(settings)
     quantization = "+".join(sorted(checkpoint.quantized)) or settings.quantization  # "Q4_K+Q6_K"
+    if checkpoint.method and checkpoint.quantized:
+        quantization = f"{checkpoint.method} {quantization}"
     if settings.kv_cache_dtype != "auto":  # its rounding in one layer changes the next one's KV
         quantization += f" kv={settings.kv_cache_dtype}"
     return KvIdentity(

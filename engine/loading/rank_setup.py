@@ -1,6 +1,7 @@
 """All that one rank knows before it loads: the model, the settings, its device and its shard."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,8 +17,7 @@ from ..hardware import host
 from ..hardware.device import DeviceType
 from ..models.common.config import ModelConfig
 from .checkpoints.checkpoint import Checkpoint, WeightCount
-from .checkpoints.declared import declared_formats
-from .checkpoints.opening import open_checkpoint, served_config
+from .checkpoints.opening import declared_checkpoint, open_checkpoint, served_config
 from .footprint import num_table_weights
 from .shard import Shard, shard_of
 
@@ -73,8 +73,8 @@ class RankSetup:
         weights = num_table_weights(self.config, self.shard)
         if not weights or self.settings.ple_backend == "disk":
             return 0
-        is_gguf = Path(self.settings.model_path).is_file()  # a folder may lack its weights so far
-        stored = open_checkpoint(self.settings) if is_gguf else Checkpoint
+        path = Path(self.settings.model_path)  # a folder may lack its weights so far
+        stored = open_checkpoint(self.settings) if path.is_file() else declared_checkpoint(path)
         return int(weights * stored.table_weight_bytes)
 
     @property
@@ -116,9 +116,12 @@ class RankSetup:
 
     def stored_formats(self) -> Mapping[str, WeightCount]:
         """The checkpoint's `quantized`, also where its safetensors have not been downloaded."""
-        if self.settings.dummy_weight or Path(self.settings.model_path).is_file():
+        path = Path(self.settings.model_path)
+        if self.settings.dummy_weight or path.is_file():
             return self.open_checkpoint().quantized
-        stored = declared_formats(self.config)
+        if stored := declared_checkpoint(path).quantized:
+            with suppress(StartupError):  # the weights, if they are there, know better
+                stored = open_checkpoint(self.settings).quantized
         self._refuse_quantizing(stored)
         return stored
 

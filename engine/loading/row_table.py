@@ -18,9 +18,12 @@ _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 class RowTable:
     """A rank's rows, in the pieces and the format in which they are stored."""
 
-    def __init__(self, pieces: Sequence[Matrix], own: range, on_disk: bool) -> None:
+    def __init__(
+        self, pieces: Sequence[Matrix], own: range, on_disk: bool, scale: float = 1.0
+    ) -> None:
         """`pieces` are all rows, in order. Unless `on_disk`, those in `own` are copied."""
         self.width, self.own, self.on_disk = pieces[0].shape[1], own, on_disk
+        self._scale = np.float32(scale)
         self.pieces: list[Matrix] = []
         for start, piece in zip(accumulate(map(len, pieces), initial=0), pieces, strict=False):
             part = piece[max(own.start - start, 0) : max(own.stop - start, 0)]
@@ -42,7 +45,7 @@ class RowTable:
         values = np.zeros((len(rows), self.width), np.float32)
         for places, piece, indices in wanted:
             values[places] = dense(piece[indices])
-        return values
+        return values * self._scale
 
 
 def _stored(piece: Matrix) -> Weight:

@@ -35,6 +35,13 @@ def load_weights(
             size(plan.weight_bytes),
             ", ".join(sorted(PACKED_KINDS)),
         )
+    if checkpoint.hints and setup.placement.rank == 0:
+        log.info(
+            "leaving out %d scales for activations or KV, such as %s: only weights are quantised "
+            "as the checkpoint says",
+            len(checkpoint.hints),
+            checkpoint.hints[0],
+        )
     on_disk = setup.settings.ple_backend == "disk"
     return build_model(setup.config, checkpoint, layers, setup.shard, setup.report, on_disk), plan
 

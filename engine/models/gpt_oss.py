@@ -63,7 +63,6 @@ class GptOssConfig(LlamaConfig, frozen=True, kw_only=True):
         "num_local_experts": 128,
         "num_experts_per_tok": 4,
     }
-    quant_methods = ("mxfp4",)
     gguf = GptOssGguf
 
     experts: ExpertsSpec
@@ -82,7 +81,6 @@ class GptOssConfig(LlamaConfig, frozen=True, kw_only=True):
         return {
             "windows": windows,
             "experts": replace(experts, gate="clamped_swiglu", has_bias=True),
-            "has_mxfp4_experts": bool(fields.get("quantization_config")),
         }
 
     def attention(self, layer: int) -> AttentionSpec:

@@ -60,7 +60,6 @@ WRAPPERS = {  # multimodal models, of which the text model runs
     "gemma4_unified": Wrapper("gemma4_unified_text", is_tied=True),
     "mistral3": Wrapper("mistral", wraps_any=True),
 }
-QUANTIZED_REMEDY = "; serve the model's BF16 weights, or a GGUF file of it"
 
 
 def gguf_model_types(families: dict[str, type[ModelConfig]]) -> dict[tuple[str, bool], str]:
@@ -90,6 +89,13 @@ def read_fields(path: Path) -> Fields:
         raise StartupError(f"cannot read {path}: {error}") from None
 
 
+def read_text_fields(path: Path) -> Fields:
+    try:
+        return text_part(read_fields(path))
+    except (ValueError, TypeError) as error:
+        raise StartupError(f"cannot read {path}: {error}") from None
+
+
 def config_from(fields: Fields, source: str) -> ModelConfig:
     """`fields` are spelled as transformers 4 or 5 does. `source` names them in errors."""
     try:
@@ -108,8 +114,7 @@ def config_from(fields: Fields, source: str) -> ModelConfig:
     except (ValueError, TypeError, ArithmeticError, RecursionError, msgspec.MsgspecError) as error:
         raise StartupError(f"cannot read {source}: {error}") from None
     if problem:
-        remedy = QUANTIZED_REMEDY if "quantisation" in problem else ""
-        raise StartupError(f"{source} asks for {problem}, which is not supported{remedy}")
+        raise StartupError(f"{source} asks for {problem}, which is not supported")
     return config
 
 

@@ -9,6 +9,7 @@ from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
 from ...loading.formats.blocks import PACKED_KINDS, Blocks
+from ...loading.formats.fp8 import as_q8_0
 from ...loading.formats.matrix import Matrix, Weight, dense
 from ...models.common.specs import Gate
 from . import _native
@@ -28,10 +29,12 @@ class MatrixBytes:
     @property
     def form(self) -> object:
         """Matrices of one form can be packed as one."""
-        return self.kind, self.gains is None, self.order
+        return self.kind, self.lead, self.gains is None, self.order
 
     @staticmethod
     def of(matrix: Matrix) -> "MatrixBytes":
+        if isinstance(matrix, Blocks) and matrix.kind == "FP8":  # the kernels multiply integers
+            matrix = as_q8_0(matrix)
         if isinstance(matrix, Blocks) and matrix.kind in PACKED_KINDS:
             data = matrix.blocks.reshape(len(matrix), -1)
             order = () if matrix.order is None else tuple(matrix.order.tolist())

@@ -1,4 +1,4 @@
-"""The forms in which a weight matrix is stored, one file for each quantised format.
+"""The forms in which a weight matrix is stored, and the blocks in which back ends get them all.
 
-Start at `matrix`, which lists them and says what a format must provide.
+Start at `blocks`. `scheme` says what a quantised layout of safetensors must provide.
 """

@@ -54,6 +54,10 @@ class Blocks:
             gains = None if self.gains is None else self.gains[index]
             return replace(self, blocks=self.blocks[index], gains=gains)
         start, stop, _ = index[1].indices(self.depth)
+        if self.order is not None:
+            if stop - start < self.depth:
+                raise ValueError("columns out of order can be cut only as they are repacked")
+            return self[index[0]]
         first, lead = divmod(self.lead + start, self.block_size)
         end = -(-(self.lead + stop) // self.block_size)
         rows = self[index[0]]

@@ -1,8 +1,7 @@
-"""A weight matrix in any of its stored forms.
+"""A weight matrix as a back end gets it.
 
-A quantised format is a class in this folder with `shape`, `len`, slicing by rows and by columns
-(which is how it is sharded) and `dequantize`. Once it is in `Matrix` and a checkpoint returns it,
-every back end runs it through `dense`. One with kernels for it says so in its `kept_formats`.
+Every back end can run `Blocks` through `dense`. One with kernels for a kind of them says so in its
+`kept_formats`.
 """
 
 from typing import Any

@@ -190,8 +190,8 @@ class Builder(Protocol[X]):
     def interleaved_experts(self, spec: ExpertsSpec, gate_up: str, down: str) -> Mix[X]:
         """Stacked as gpt-oss has them: a gate's outputs alternate with those of its up projection.
 
-        A name stands for [experts, inputs, outputs], or for "name_blocks" and "name_scales" in
-        MXFP4; and for "name_bias".
+        A name stands for [experts, inputs, outputs], or the transpose if that is quantised; and
+        for "name_bias".
         """
         ...
 

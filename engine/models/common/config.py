@@ -52,11 +52,9 @@ class ModelConfig(SharedFields, frozen=True, kw_only=True, dict=True):
     partial_rotary: ClassVar[bool] = False  # whether its rope may leave a head's last channels out
     # Fields that other families refuse, and that this one computes or knows to have no effect.
     understood: ClassVar[tuple[str, ...]] = ()
-    quant_methods: ClassVar[tuple[str, ...]] = ()  # of a quantization_config, that it reads
     gguf: ClassVar[type[GgufArchitecture] | None] = None
 
     windows: tuple[int | None, ...] = ()  # one for each layer, or none at all
-    has_mxfp4_experts: bool = False  # in its safetensors
 
     @staticmethod
     def read_rope(fields: Fields) -> Rope:

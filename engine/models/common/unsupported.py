@@ -26,10 +26,6 @@ _UNDERSTOOD = ("rope_scaling", "scale_attn_weights")  # the second is what every
 
 
 def unsupported_field(fields: Fields, family: type[ModelConfig]) -> str | None:
-    if quantization := fields.get("quantization_config"):
-        method = dict(quantization).get("quant_method")
-        if method not in family.quant_methods:
-            return f"{method!r} quantisation" if method else "quantisation (quantization_config)"
     if fields.get(name := family.activation_field) not in (None, *family.activations):
         return f"the activation {fields[name]!r}"
     if not fields.get("is_causal", True):

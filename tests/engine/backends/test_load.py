@@ -67,7 +67,7 @@ def test_dummy_weights_need_only_a_config_and_are_the_same_on_every_back_end(fol
         ({"mlp_bias": True}, "biases in the MLP"),
         ({"rope_scaling": {"type": "dynamic"}}, "'dynamic' rope scaling"),
         ({"rope_scaling": 3}, "cannot read"),
-        ({"quantization_config": {"quant_method": "awq"}}, "'awq' quantisation"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "'hqq' quantisation"),
         ({"num_hidden_layers": 3}, "lack model.layers.2"),
         ({"vocab_size": 600}, "(515, 160), but config.json implies (600, 160)"),
     ],

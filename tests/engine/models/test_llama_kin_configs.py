@@ -104,9 +104,6 @@ def test_a_phi_says_how_to_get_its_whole_context(caplog):
     [
         ("gpt_oss", {"swiglu_limit": 10.0}, "swiglu_limit other than 7.0"),
         ("gpt_oss", {"num_experts_per_tok": 7}, "cannot take 7 of 6 experts"),
-        ("gpt_oss", {"quantization_config": {"quant_method": "quark"}}, "'quark' quantisation"),
-        ("mixtral", {"quantization_config": {"quant_method": "mxfp4"}}, "'mxfp4' quantisation"),
-        ("mistral3", {"quantization_config": {"quant_method": "fp8"}}, "BF16 weights, or a GGUF"),
         ("mistral3", {"text_config": {"model_type": "mistral4"}}, "'mistral4'"),
         ("ministral3", {"rope_parameters": {"llama_4_scaling_beta": 0.1}}, f"no {ORIGINAL}"),
         ("glm4_moe", {"n_group": 3, "topk_group": 2}, "2 of 3 groups of experts (n_group)"),

@@ -11,8 +11,9 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from stoker.engine.backends.load import plan_memory
-from stoker.engine.loading.checkpoints.safetensors import Safetensors
-from stoker.engine.loading.formats.mxfp4 import repack
+from stoker.engine.loading.checkpoints.opening import open_checkpoint
+from stoker.engine.loading.formats.fp4 import Mxfp4
+from stoker.engine.loading.formats.stored import Unrepacked
 from stoker.hub.files import WEIGHT_INDEX, files_at
 from stoker.ipc.errors import StartupError
 from stoker.ipc.settings import EngineSettings, Placement
@@ -42,7 +43,9 @@ def test_repacked_experts_hold_exactly_the_values_that_transformers_reads():
     codes = rng.integers(0, 256, (3, 300, 5, 16), np.uint8)
     scales = rng.integers(2, 250, (3, 300, 5), np.uint8)
     expected = convert_moe_packed_tensors(torch.tensor(codes), torch.tensor(scales)).mT.float()
-    experts = [repack(codes[n, 1::2], scales[n, 1::2])[:, 32:128] for n in range(3)]
+    scheme = Mxfp4("weight_blocks", "weight_scales", is_by_block=True)
+    stored = ({"codes": codes[n], "scales": scales[n]} for n in range(3))
+    experts = [Unrepacked("", scheme, each, (300, 160))[1::2, 32:128] for each in stored]
     assert {each.kind for each in experts} == {"MXFP4"}
     assert np.array_equal([each.dequantize() for each in experts], expected[:, 1::2, 32:128])
 
@@ -66,7 +69,8 @@ def test_the_cpu_runs_packed_experts_within_its_rounding(twins, monkeypatch, siz
 def test_the_plan_counts_packed_experts_without_reading_them(twins, tmp_path):
     dense, packed = twins
     shutil.copy(packed / "config.json", tmp_path)
-    assert Safetensors(packed).quantized == {"MXFP4": (EXPERT_WEIGHTS, EXPERT_WEIGHTS * 17 // 32)}
+    stored = open_checkpoint(EngineSettings(model_path=str(packed))).quantized
+    assert stored == {"MXFP4": (EXPERT_WEIGHTS, EXPERT_WEIGHTS * 17 // 32)}
     assert planned_bytes(tmp_path) == load(packed).info.memory.weight_bytes
     assert planned_bytes(tmp_path) < planned_bytes(dense) - EXPERT_WEIGHTS
     assert planned_bytes(tmp_path, backend="reference") == planned_bytes(dense, backend="reference")
@@ -92,7 +96,7 @@ def test_the_copies_in_other_formats_are_not_among_the_models_files(twins, tmp_p
 
 @pytest.mark.parametrize(
     ("spoil", "problem"),
-    [(lambda scales: scales.bfloat16(), "MXFP4 is in U8"), (lambda s: s[:5], "has the shape")],
+    [(lambda scales: scales.bfloat16(), "implies U8"), (lambda s: s[:5], "has the shape")],
 )
 def test_scales_that_do_not_fit_are_refused(twins, tmp_path, spoil, problem):
     shutil.copy(twins[1] / "config.json", tmp_path)
