@@ -27,7 +27,7 @@ def load(setup: RankSetup) -> Runner:
     forward, plan = load_weights(setup, recorder, partial(needs, chosen=instruction_set))
     model = NativeModel(program, forward(), recorder.ngram_inputs)
     name = f"cpu ({instruction_set}, {threads} thread{'s' * (threads > 1)})"
-    info = plan.measured(setup.free_memory()).info(name)
+    info = plan.measured(setup.free_memory() - plan.state_bytes).info(name)
     program.storage.allocate(info.num_pages, info.num_slots)
     pool = NativePool(program.storage, KvExchange(setup.config, setup.shard, BYTES_PER_VALUE))
     return ThreadedRunner(info, model, pool, NativeSampler(program))
