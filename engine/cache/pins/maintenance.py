@@ -82,7 +82,7 @@ class PinMaintenance:
             if not pins.is_listed(pin) or pin.tenant is None:
                 continue
             can_be_stored = also_on_disk and not pin.stored and self._placer.may_store(pin)
-            if can_be_stored or (not pin.lease and pins.may_fit(pin)):
+            if can_be_stored or (not pin.lease and pins.may_return(pin)):
                 with suppress(CallRefusedError):  # the context may have shrunk since it was pinned
                     await self._placer.refill(pin)
         self._is_refilling = False

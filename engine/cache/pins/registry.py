@@ -174,6 +174,14 @@ class PinRegistry:
         match = self._cache.match_pin(pin.record.namespace, pin.record.tokens)
         return self._is_due(pin, match.num_unpinned + num_more - self._num_freed_by(pin, match))
 
+    def may_return(self, pin: PinnedPrefix) -> bool:
+        """Computing it must fit too, or two pins could displace each other for ever."""
+        namespace, tokens, num_more = pin.record.namespace, pin.record.tokens, 0
+        if self.num_pages and self._cache.needs_snapshots:
+            num_held = self._cache.match_pin(namespace, tokens).num_pages
+            num_more = max(self._cache.num_pages_to_pin(namespace, tokens) - num_held, 0)
+        return self.may_fit(pin, num_more)
+
     def hold(self, pin: PinnedPrefix, lease: Lease) -> bool:
         """Keep the lease if the share has room once `pin` replaces any of its name, or end it.
 

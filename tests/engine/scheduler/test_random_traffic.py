@@ -219,6 +219,10 @@ def test_every_reply_equals_its_solo_run_and_no_page_is_lost(kind, seed, tmp_pat
     run_random_traffic(kind, seed, tmp_path, monkeypatch)
 
 
+def test_two_pins_do_not_displace_each_other_for_ever(tmp_path, monkeypatch):
+    run_random_traffic("windows", 385, tmp_path, monkeypatch)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_many_more_seeds(kind, tmp_path, monkeypatch):
