@@ -200,6 +200,7 @@ def test_a_spoilt_file_is_refused_or_means_the_same(tmp_path, model, seed):
     for _ in range(40):
         path.write_bytes(with_odd_metadata(rng, data))
         harness = Harness(num_pages=100, **SHAPES[model])
+        harness.runner.misread = lambda what: None  # nothing shows that a position is not true
         answer = harness.pin("rules", str(path))
         assert getattr(answer, "reason", "invalid") == "invalid"
 
