@@ -14,8 +14,17 @@ from ..ipc.settings import EngineSettings
 from ..launcher.settings import RecoverySettings, ServerSettings
 from ..launcher.topology import Topology
 from .llama_advice import add_llama_advice
-from .llama_flags import add_llama_flags
-from .values import AddFlag, address, gpu_list, or_automatic, origins, positive, whole
+from .llama_flags import ALL_LAYERS, add_llama_flags, gpu_layers
+from .values import (
+    AddFlag,
+    address,
+    gpu_list,
+    kernel_choices,
+    or_automatic,
+    origins,
+    positive,
+    whole,
+)
 
 MAX_PROCESSES = 256  # so that a slip of the finger cannot start thousands
 DEFAULT_DISK_GB = EngineSettings(model_path="").cache_disk_gb
@@ -29,6 +38,7 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     _add_hardware_flags(_group(parser, "hardware"))
     _add_topology_flags(_group(parser, "several devices"))
     _add_capacity_flags(_group(parser, "memory and batching"))
+    _add_offload_flags(_group(parser, "weights in host memory"))
     _add_cache_flags(_group(parser, "prompt caching"))
     _add_recovery_flags(_group(parser, "recovery and stopping"))
     summary = "Most other flags of llama-server work too; see docs/llama-cpp.md."
@@ -45,7 +55,7 @@ def _group(parser: argparse.ArgumentParser, title: str, summary: str | None = No
         if (field := FIELDS.get(flag.dest)) and isinstance(field.default, str | int | float):
             flag.default = options.get("default", field.default)
             flag.choices = get_args(field.annotation) or None
-        if type(flag.default) in (int, float):
+        if type(flag.default) in (int, float) and flag.nargs != 0:
             flag.help = f"{flag.help} (default: %(default)s)"
 
     return add
@@ -77,6 +87,13 @@ def _add_model_flags(add: AddFlag) -> None:
     )
     add("--dummy-weight", action="store_true", help="random weights; needs only config.json")
     add("--quantization", help="quantise the weights as they load; for the cpu back end")
+    add(
+        "--quant-backend",
+        type=kernel_choices,
+        default=(),
+        metavar="LAYER[.FORMAT]=KERNEL",
+        help="preferred kernels for quantised weights; the log says which one runs",
+    )
     add(
         "--tool-call-parser", help="how the model writes tool calls (default: by its chat template)"
     )
@@ -158,8 +175,8 @@ def _add_capacity_flags(add: AddFlag) -> None:
         "--memory-ratio",
         type=positive(1),
         metavar="R",
-        help="the KV pool's share of the memory that the model leaves free "
-        "(default: 0.5 on a CPU, 0.9 on a GPU)",
+        help="the KV pool's share of the memory that the model leaves free, and a cap on "
+        "--num-tokens (default: 0.5 on a CPU, 0.9 on a GPU)",
     )
     add(
         "--kv-cache-dtype", help="int8 on a CPU, or fp8 on a GPU, halves the memory of a token's KV"
@@ -184,6 +201,28 @@ def _add_capacity_flags(add: AddFlag) -> None:
         **_count(1),
         help="the most prompt tokens in one step (default: chosen for the device)",
     )
+
+
+def _add_offload_flags(add: AddFlag) -> None:
+    add("--moe-strategy", help="offload keeps experts in host memory, behind a cache on the card")
+    add(
+        "--moe-cache-size",
+        **_count(0),
+        help="the experts that this cache holds (default: as memory allows)",
+    )
+    add(
+        "--n-gpu-layers",
+        "-ngl",
+        "--gpu-layers",
+        type=gpu_layers,
+        metavar="N",
+        help="keep only the last N layers on the card; 0 runs the model on the CPU",
+    )
+    add(
+        "--n-cpu-moe", "-ncmoe", **_count(0), help="keep the first N layers' experts in host memory"
+    )
+    every = {"dest": "n_cpu_moe", "action": "store_const", "const": ALL_LAYERS}
+    add("--cpu-moe", "-cmoe", **every, help="keep all experts there")
 
 
 def _add_cache_flags(add: AddFlag) -> None:

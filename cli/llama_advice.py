@@ -14,7 +14,8 @@ ALWAYS = ("*",)
 NEVER = ()
 
 _GPU = "--gpu chooses the GPUs, and --tp-size splits the model over them"
-_WHOLE = "a model runs wholly on a GPU if there is one, else on the CPU; --device chooses"
+_PLACES = "-ngl, --n-cpu-moe and --moe-strategy say which weights stay in host memory"
+_KV = "the KV pool is always on the device that runs the model"
 _WEIGHTS = "download the file and give it to --model, or use -hf"
 _PREFIX = "every request reuses the longest prefix that the cache holds"
 _CACHE = "all requests share one KV pool, sized by --num-tokens; --cache-dir extends it to disk"
@@ -52,7 +53,7 @@ ADVICE: list[tuple[str, tuple[str | float, ...], str]] = [
     ("--webui --no-webui --ui --no-ui", ALWAYS, "Stoker's own web page is always served, at /"),
     ("-v --verbose -lv --verbosity --log-colors --log-prefix --log-timestamps", ALWAYS, _LOG),
     ("--log-verbosity --perf --no-perf", ALWAYS, _LOG),
-    ("-kvo --kv-offload", ALWAYS, _WHOLE),
+    ("-kvo --kv-offload", ALWAYS, _KV),
     ("--no-mmproj", ALWAYS, "it only generates text"),
     ("--props", NEVER, "settings cannot be changed while the server runs"),
     ("-sp --special", NEVER, "control tokens are never shown; ask for return_tokens"),
@@ -74,7 +75,8 @@ ADVICE: list[tuple[str, tuple[str | float, ...], str]] = [
     ("-hft --hf-token", NEVER, "set HF_TOKEN"),
     ("--offline", NEVER, "set HF_HUB_OFFLINE=1"),
     ("-sm --split-mode -ts --tensor-split -mg --main-gpu -dev", NEVER, _GPU),
-    ("-ot --override-tensor -cmoe --cpu-moe -ncmoe --n-cpu-moe -nkvo", NEVER, _WHOLE),
+    ("-nkvo --no-kv-offload", NEVER, _KV),
+    ("-ot --override-tensor", NEVER, _PLACES),
     ("--rope-scaling --rope-scale --rope-freq-base --override-kv", NEVER, _METADATA),
     ("--lora --lora-scaled", NEVER, "merge the adapter into the model first"),
     ("-md --model-draft -hfd -ngld -td -tbd -ctkd -ctvd -cmoed", NEVER, _DRAFT),
@@ -99,16 +101,7 @@ class _Advice(argparse.Action):
         raise StartupError(f"{flag} is not supported{unless}: {advice}")
 
 
-class _GpuLayers(argparse.Action):
-    def __call__(self, _: Any, flags: Any, value: Any, flag: str | None = None) -> None:
-        flags.no_gpu_layers = value == "0"
-        if not flags.no_gpu_layers:
-            log.info("%s changes nothing: %s", flag, _WHOLE)
-
-
 def add_llama_advice(add: AddFlag) -> None:
-    layers = {"dest": "no_gpu_layers", "default": False, "help": argparse.SUPPRESS}
-    add("-ngl", "--gpu-layers", "--n-gpu-layers", action=_GpuLayers, **layers)
     hidden = dict.fromkeys(("help", "dest", "default"), argparse.SUPPRESS)
     for spellings, harmless, advice in ADVICE:
         # `serve` has no positional arguments, so a value that follows a flag is that flag's.

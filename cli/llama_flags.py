@@ -10,6 +10,7 @@ from ..ipc.settings import KvCacheDtype, ReasoningParser
 from .values import AddFlag, between, one_of, or_automatic, whole
 
 MAX_NUM_SLOTS = 1024
+ALL_LAYERS = 2**31 - 1
 CACHE_TYPES: dict[str, KvCacheDtype] = {"f16": "auto", "bf16": "auto", "q8_0": "int8"}
 REASONING_FORMATS: dict[str, ReasoningParser] = {"auto": "auto", "deepseek": "auto", "none": "none"}
 
@@ -51,6 +52,13 @@ def add_llama_flags(add: AddFlag) -> None:
     add("--top-k", type=lambda text: whole(0)("0" if text == "-1" else text), **hidden)
     for name, (flags, lowest, highest) in SAMPLING.items():
         add(*flags, dest=name, type=between(lowest, highest), **hidden)
+
+
+def gpu_layers(text: str) -> int | None:
+    """None stands for all of them."""
+    if text in ("auto", "all") or (count := whole(-ALL_LAYERS)(text)) < 0:
+        return None
+    return count
 
 
 def read_model(flags: argparse.Namespace) -> str:

@@ -10,11 +10,13 @@ from ..launcher.summary import fact_lines
 from ..launcher.workers import plan_workers
 from .flags import add_serve_flags
 from .settings import read_serve_flags
+from .values import positive
 
 # In MiB, as nvidia-smi reports them.
 CARDS = {"h100": 81559, "h200": 143771, "a100-80": 81920, "rtx4090": 24564, "rtx5090": 32607}
 CONTEXT_BYTES = 2**30  # an allowance for what the driver and CUDA's context take first
-LARGEST_CARD = 2**14  # in GiB
+LARGEST_CARD, LARGEST_HOST = 2**14, 2**20  # in GiB
+SYSTEM_BYTES = 4 * 2**30  # an allowance for the host's system and the server's processes
 
 
 def add_plan_flags(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +26,12 @@ def add_plan_flags(parser: argparse.ArgumentParser) -> None:
         type=_free_bytes,
         metavar="CARD",
         help=f"{', '.join(CARDS)}, or a card's size in GB (default: this machine)",
+    )
+    parser.add_argument(
+        "--host-memory",
+        type=positive(LARGEST_HOST),
+        metavar="GB",
+        help="the memory of the card's machine (default: with --card, any amount)",
     )
     add_serve_flags(parser)
 
@@ -42,7 +50,8 @@ def plan(flags: argparse.Namespace) -> str:
     os.environ.update(scheduler.environment)  # which has --gpu
     path = find_model(settings.model, with_weights=False, revision=settings.revision)
     engine = replace(settings.engine, model_path=str(path))
-    backend, memory = plan_memory(engine, scheduler.role.placement, flags.card)
+    host = flags.host_memory and max(int(flags.host_memory * 2**30) - SYSTEM_BYTES, 0)
+    backend, memory = plan_memory(engine, scheduler.role.placement, flags.card, host)
     memory.check()
 
     lines = fact_lines(settings, memory.info_with(backend, memory.num_pages))

@@ -70,8 +70,11 @@ def _read_workers(flags: argparse.Namespace) -> WorkerSettings:
 
 
 def _read_engine(flags: argparse.Namespace) -> EngineSettings:
-    if flags.num_tokens is not None and flags.memory_ratio is not None:
-        raise StartupError("--num-tokens and --memory-ratio both size the KV pool; give only one")
+    offloads = flags.moe_strategy == "offload" or flags.n_cpu_moe or flags.n_gpu_layers
+    if flags.moe_cache_size is not None and not offloads:
+        raise StartupError(
+            "--moe-cache-size is for experts in host memory; add --moe-strategy offload"
+        )
     if flags.ctx_size and flags.max_seq_len_override:
         raise StartupError("--ctx-size and --max-seq-len-override mean the same; give only one")
     if flags.cache_dir == "":
@@ -83,6 +86,7 @@ def _read_engine(flags: argparse.Namespace) -> EngineSettings:
         flags,
         model_path="",
         device=_read_device(flags),
+        n_gpu_layers=flags.n_gpu_layers or None,
         kv_cache_dtype=llama_flags.read_kv_cache_dtype(flags),
         max_seq_len_override=flags.ctx_size or flags.max_seq_len_override,
         cache_dir=flags.cache_dir and str(user_path(flags.cache_dir).absolute()),
@@ -94,9 +98,9 @@ def _read_device(flags: argparse.Namespace) -> Device:
     if flags.gpu and "cpu" in (flags.device, flags.backend):
         raise StartupError("--gpu cannot be combined with --device cpu or --backend cpu")
     device: Device = "cuda" if flags.gpu else flags.device
-    if flags.no_gpu_layers and "cuda" in (device, flags.backend):
+    if flags.n_gpu_layers == 0 and "cuda" in (device, flags.backend):
         raise StartupError("-ngl 0 means the CPU, but --gpu, --device or --backend asks for a GPU")
-    return "cpu" if flags.no_gpu_layers else device
+    return "cpu" if flags.n_gpu_layers == 0 else device
 
 
 def _read_topology(flags: argparse.Namespace) -> Topology:

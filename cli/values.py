@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -79,6 +80,17 @@ def gpu_list(text: str) -> list[int]:
     if len(set(gpus)) < len(gpus):
         raise argparse.ArgumentTypeError(f"{text!r} names a GPU twice")
     return gpus
+
+
+def kernel_choices(text: str) -> tuple[str, ...]:
+    choices = tuple(each.strip().lower() for each in text.split(","))
+    for choice in choices:
+        if not re.fullmatch(r"(linear|moe)(\.\w+)?=[\w-]+", choice, re.ASCII):
+            raise argparse.ArgumentTypeError(
+                f"{choice!r} is not linear or moe, perhaps a format, and a kernel, as in "
+                "moe.nvfp4=triton"
+            )
+    return choices
 
 
 def or_automatic(word: str, parse: Callable[[str], int]) -> Callable[[str], int | None]:

@@ -184,6 +184,7 @@ class Engine:
             num_prefilled_tokens=self._processor.num_prefilled_tokens,
             num_restored_tokens=self._loader.num_restored_tokens,
             num_recomputed_tokens=snapshots.num_recomputed_tokens,
+            experts=self._in_flight.expert_counts,
         )
 
     def _advance(self, output: StepOutput) -> None:

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from ..ipc.memory import ExpertCounts
 from ..ipc.sampling import Logprobs, Sampling
 from ..ipc.sequences import EngineInfo
 
@@ -130,6 +131,7 @@ class StepResult(Struct):
     saved_snapshots: list[bytes] = []
     seconds: float = 0.0  # how long the device worked on this step
     accepted: list[int] = []  # for each accepted draft token, its index into `decode_slots`
+    experts: ExpertCounts | None = None  # since the start, if some are in host memory
 
 
 class PendingStep(Protocol):

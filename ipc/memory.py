@@ -1,6 +1,9 @@
 """How an engine divides a device's memory."""
 
+from operator import add, sub
+
 from msgspec import Struct
+from msgspec.structs import astuple
 
 
 class MemoryUse(Struct, frozen=True, kw_only=True):
@@ -13,15 +16,47 @@ class MemoryUse(Struct, frozen=True, kw_only=True):
     max_context: int  # in tokens, if the pool were large enough
     state_bytes: int = 0  # the recurrent states of all slots
     host_table_bytes: int = 0  # n-gram embeddings; on a CPU they count as weights
+    host_weight_bytes: int = 0  # that are left in host memory; on a CPU they count as weights too
+    num_host_layers: int = 0
+    num_host_experts: int = 0
+    expert_cache_size: int = 0  # in experts
+    expert_cache_bytes: int = 0
 
     def __str__(self) -> str:
-        work = f" + {size(self.work_bytes)} working memory" if self.work_bytes else ""
-        work += f" + {size(self.state_bytes)} states" if self.state_bytes else ""
+        parts = {
+            "expert cache": self.expert_cache_bytes,
+            "working memory": self.work_bytes,
+            "states": self.state_bytes,
+        }
+        work = "".join(f" + {size(count)} {name}" for name, count in parts.items() if count)
         table = f", and {size(self.host_table_bytes)} of host memory for n-gram embeddings"
         return (
             f"{size(self.weight_bytes)} weights{work} + {size(self.pool_bytes)} KV pool, "
             f"of {size(self.free_bytes)} free{table if self.host_table_bytes else ''}"
         )
+
+    @property
+    def offload(self) -> str:
+        """What is in host memory, if anything."""
+        parts = {"layer": self.num_host_layers, "expert": self.num_host_experts}
+        what = " and ".join(f"{n} {name}{'s' * (n > 1)}" for name, n in parts.items() if n)
+        cache = f"; the cache holds {self.expert_cache_size}" if self.expert_cache_size else ""
+        return what and f"{size(self.host_weight_bytes)} of host memory for {what}{cache}"
+
+
+class ExpertCounts(Struct, frozen=True, array_like=True):
+    """Of experts in host memory. One counts once in a step, however many tokens choose it."""
+
+    hits: int = 0  # in steps that only decode
+    misses: int = 0
+    streamed: int = 0  # that the cache lacked in steps with prompts
+    moved_bytes: int = 0
+
+    def __add__(self, other: "ExpertCounts") -> "ExpertCounts":
+        return ExpertCounts(*map(add, astuple(self), astuple(other)))
+
+    def __sub__(self, other: "ExpertCounts") -> "ExpertCounts":
+        return ExpertCounts(*map(sub, astuple(self), astuple(other)))
 
 
 def size(num_bytes: int) -> str:

@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
-from .memory import MemoryUse
+from .memory import ExpertCounts, MemoryUse
 from .replies import Markup
 from .sampling import Grammar, Logprobs, Sampling
 
@@ -133,6 +133,7 @@ class ReplicaStatus(Struct, frozen=True, kw_only=True):
     num_prefilled_tokens: int = 0  # computed, for pins and after preemptions too
     num_restored_tokens: int = 0  # read back from disk
     num_recomputed_tokens: int = 0  # whose KV the cache had, but no snapshot to resume after them
+    experts: ExpertCounts = field(default_factory=ExpertCounts)
 
     @property
     def used_tokens(self) -> int:
@@ -167,6 +168,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     page_size: int
     num_slots: int  # sequences that can run at once; slots are 0 .. num_slots - 1
     max_prefill_length: int  # prompt tokens in one step, beside one token per decoding sequence
+    min_prefill_length: int = 0  # that a step takes if they wait, however long that is
     kv_dtype: Literal["bfloat16", "float32"] = "bfloat16"  # as KV is saved and loaded
     narrow_kv_dtype: str | None = None  # as the pool holds it, under --kv-cache-dtype
     device_bytes: int = 0  # GPU memory that all of the replica's ranks hold once loaded

@@ -11,6 +11,7 @@ BackendName = Literal["auto", "reference", "cpu", "cuda"]
 Quantization = Literal["none", "int8"]
 KvCacheDtype = Literal["auto", "int8", "fp8"]
 PleBackend = Literal["memory", "disk"]
+MoeStrategy = Literal["resident", "offload"]
 Speculation = Literal["auto", "ngram", "none"]
 # The further names are vLLM's and SGLang's for the same parsers.
 ToolCallParser = Literal[
@@ -52,6 +53,11 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     quantization: Quantization = "none"  # of weights that are stored unquantised
     kv_cache_dtype: KvCacheDtype = "auto"
     ple_backend: PleBackend = "memory"  # where n-gram embeddings are kept
+    n_gpu_layers: int | None = None  # the layers before these stay in host memory; None: all
+    n_cpu_moe: int = 0  # the first layers, whose experts stay in host memory
+    moe_strategy: MoeStrategy = "resident"
+    moe_cache_size: int | None = None  # experts from host memory that the device keeps
+    quant_backend: tuple[str, ...] = ()  # preferred kernels, as in "moe.nvfp4=b12x"
     speculation: Speculation = "auto"
     threads: int | None = None
     max_seq_len_override: int | None = None

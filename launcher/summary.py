@@ -49,6 +49,7 @@ def fact_lines(settings: ServerSettings, engine: EngineInfo) -> list[str]:
         "running": running,
         "prefill": f"up to {engine.max_prefill_length} tokens a step",
         "memory": memory and f"{memory}{' for each rank' if ranks or replicas else ''}",
+        "offload": memory and memory.offload,
         "WARNING": engine.slowdown,
     }
     return [f"  {label:<10}{text}" for label, text in facts.items() if text]

@@ -6,8 +6,10 @@ from dataclasses import replace
 
 from ...ipc.errors import StartupError
 from ...ipc.settings import BackendName, EngineSettings, Placement
+from ..hardware import host
 from ..hardware.device import DeviceChoice, asked_device, choose_device
 from ..loading.memory import MemoryPlan
+from ..loading.placement import RESIDENT, WeightPlacement
 from ..loading.rank_setup import RankSetup, ReportProgress
 from ..step import Runner
 from .cuda.sizes import shape_obstacle
@@ -17,6 +19,8 @@ ONLY_BACKEND = {
     "--kv-cache-dtype int8": "cpu",
     "--kv-cache-dtype fp8": "cuda",
 }
+
+KERNELS = {"cuda": "triton", "cpu": "native", "reference": "torch"}  # for quantised weights
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +32,8 @@ def load_runner(settings: EngineSettings, placement: Placement, report: ReportPr
     backend, setup = _choose_backend(replace(setup, slowdown=device.slowdown), _obstacle)
     if setup.slowdown and placement.rank == 0:  # loading may take long
         log.warning("WARNING: %s", setup.slowdown)
+    if placement.rank == 0:
+        _explain_flags(backend, setup)
     if backend == "cuda":
         from .cuda.backend import load as load_cuda
 
@@ -42,7 +48,10 @@ def load_runner(settings: EngineSettings, placement: Placement, report: ReportPr
 
 
 def plan_memory(
-    settings: EngineSettings, placement: Placement, card_bytes: int | None
+    settings: EngineSettings,
+    placement: Placement,
+    card_bytes: int | None,
+    host_bytes: int | None = None,
 ) -> tuple[BackendName, MemoryPlan]:
     """The plan that `load_runner` starts from, here or on cards with `card_bytes` free.
 
@@ -62,7 +71,10 @@ def plan_memory(
         from .cpu.backend import needs
     stored = setup.stored_formats()
     free, size = card_bytes or setup.free_memory(), placement.tp_size
-    plans = [MemoryPlan.of(setup.for_rank(r, size), needs, stored, free) for r in range(size)]
+    if host_bytes is None and not card_bytes:
+        host_bytes = host.free_memory()
+    own = None if host_bytes is None else host_bytes // placement.local_count
+    plans = [MemoryPlan.of(setup.for_rank(r, size), needs, stored, free, own) for r in range(size)]
     return backend, min(plans, key=lambda plan: (plan.num_pages, plan.left_bytes))
 
 
@@ -96,6 +108,16 @@ def _choose_backend(
             "--speculation ngram: the cuda back end cannot check drafted tokens; use auto or none"
         )
     return backend, setup
+
+
+def _explain_flags(backend: BackendName, setup: RankSetup) -> None:
+    settings, kernel = setup.settings, KERNELS[backend]
+    for choice in settings.quant_backend:
+        layers, _, asked = choice.partition("=")
+        why = "" if asked == kernel else f", since the {backend} back end has no {asked}"
+        log.info("--quant-backend: %s runs on the %s kernels%s", layers, kernel, why)
+    if backend == "cpu" and WeightPlacement.of(settings, setup.config) != RESIDENT:
+        log.info("-ngl, --n-cpu-moe and --moe-strategy change nothing: the model runs on the CPU")
 
 
 def _obstacle(setup: RankSetup) -> str | None:

@@ -50,6 +50,7 @@ from .layers import (
     Layers,
     NgramShard,
 )
+from .placement import Placer
 from .rank_setup import ReportProgress
 from .row_table import RowTable
 from .shard import WHOLE, Shard
@@ -64,8 +65,10 @@ def build_model(
     shard: Shard = WHOLE,
     report: ReportProgress = lambda *_: None,
     tables_on_disk: bool = False,
+    placer: Placer[X] | None = None,
 ) -> CausalLM[X]:
-    builder = ShardBuilder(config, checkpoint, backend, shard, report, tables_on_disk)
+    placer = placer or Placer()
+    builder = ShardBuilder(config, checkpoint, backend, shard, report, tables_on_disk, placer)
     model = config.model(builder)
     refuse_unread(checkpoint, builder.read, config.model_type)
     return model
@@ -84,6 +87,7 @@ class ShardBuilder(Generic[X]):
     shard: Shard
     report: ReportProgress
     tables_on_disk: bool
+    placer: Placer[X]
     prefix: str = ""
     read: set[str] = field(default_factory=set)  # the names of the tensors taken so far
 
@@ -102,7 +106,9 @@ class ShardBuilder(Generic[X]):
 
     def progress(self, num_layers: int) -> Iterator[int]:
         for layer in range(num_layers):
+            self.placer.layer = layer
             yield layer
+            self.placer.layer = None
             self.report("loading weights", layer + 1, num_layers)
 
     def embedding_and_head(
@@ -139,24 +145,23 @@ class ShardBuilder(Generic[X]):
 
     def linear(self, name: str, outputs: int, inputs: int, *, bias: bool = False) -> Op[X]:
         matrix = self._matrix(f"{self.prefix}{name}.weight", outputs, inputs)[:]
-        return self.backend.linear(
-            [matrix], self._tensor(f"{name}.bias", outputs) if bias else None
-        )
+        return self._linear([matrix], self._tensor(f"{name}.bias", outputs) if bias else None)
 
     def linear_to(self, outputs: Mapping[Source, Channels], *, bias: bool = False) -> Op[X]:
         weights = [self._rows(*output) for output in outputs.items()]
         biases = np.hstack([self._bias(*output) for output in outputs.items()]) if bias else None
-        return self.backend.linear(weights, biases)
+        return self._linear(weights, biases)
 
     def linear_from(self, name: str, inputs: Channels, *, bias: bool = False) -> Op[X]:
         if isinstance(inputs, KeyHeads) and inputs.delta.tiled and self.shard != WHOLE:
             return self._summed(self._from_tiles(name, inputs.delta))
         offset = self._tensor(f"{name}.bias", self.config.hidden_size) if bias else None
         own_offset = None if self.shard.rank else offset  # one rank adds it to the sum
-        return self._summed(self.backend.linear([self._columns(name, inputs)], own_offset))
+        return self._summed(self._linear([self._columns(name, inputs)], own_offset))
 
     def gated_linear(self, gate: Source, up: Source, spec: MlpSpec) -> Op[X]:
-        return self.backend.gated_linear(self._rows(gate, spec), self._rows(up, spec), spec.gate)
+        gates, ups = self._rows(gate, spec), self._rows(up, spec)
+        return self.placer.place(lambda: self.backend.gated_linear(gates, ups, spec.gate))
 
     def attention(self, spec: AttentionSpec, q_norm: str, k_norm: str) -> Op[X]:
         backend, own = self.backend, self._attention(spec, q_norm, k_norm)
@@ -300,7 +305,11 @@ class ShardBuilder(Generic[X]):
             raise StartupError(f"{self.prefix}ngram_heads_* name rows that no table has")
         return NgramHash(multipliers, sizes, offsets, implied.end_token)
 
+    def _linear(self, parts: Sequence[Matrix], bias: Weight | None) -> Op[X]:
+        return self.placer.place(lambda: self.backend.linear(parts, bias))
+
     def _mixture(self, shard: ExpertsShard) -> Mix[X]:
+        shard = replace(shard, on_host=self.placer.experts_on_host)
         backend, mix = self.backend, self.backend.experts(shard)
         return mix if self.shard == WHOLE else lambda x, logits: backend.all_reduce(mix(x, logits))
 
@@ -311,7 +320,7 @@ class ShardBuilder(Generic[X]):
             f"{self.prefix}{name}.weight", self.config.hidden_size, spec.group * tile
         )
         starts, width = range(part.start, spec.group * tile, tile), part.stop - part.start
-        layers = [backend.linear([whole[:, start : start + width]], None) for start in starts]
+        layers = [self._linear([whole[:, start : start + width]], None) for start in starts]
         return lambda x: reduce(
             backend.add,
             (each(backend.columns(x, n * width, (n + 1) * width)) for n, each in enumerate(layers)),

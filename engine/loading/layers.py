@@ -98,6 +98,7 @@ class ExpertsShard:
     downs: Sequence[Matrix]
     biases: ExpertBiases | None = None
     steering: Steering = UNSTEERED
+    on_host: bool = False  # they stay in host memory; only for a back end that `offloads`
 
 
 class Layers(Arithmetic[X], Protocol[X]):

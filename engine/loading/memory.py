@@ -3,6 +3,7 @@
 A server and `stoker plan` both size the pool here. The plan needs no weights and no device.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -18,7 +19,8 @@ from ...ipc.sequences import EngineInfo
 from ..cache.spec import STATE_BYTES
 from ..models.common.specs import ExpertsSpec
 from .checkpoints.checkpoint import WeightCount
-from .footprint import weight_bytes
+from .footprint import weight_bytes, weight_rates
+from .placement import RESIDENT, HostShare, WeightPlacement
 from .pool_size import PoolSize
 from .rank_setup import RankSetup
 
@@ -27,6 +29,8 @@ LONGEST_PREFILL = {"cpu": 512, "cuda": 16384}
 SHORTEST_PREFILL = 512  # below this, a step no longer keeps a device busy
 PREFILL_SHARE = 1 / 8  # of the memory that could otherwise hold KV
 STATE_SHARE = 1 / 4  # of the same, for the recurrent states of the running sequences
+POOL_SHARE = 1 / 3  # of the same, at most, beside an expert cache that takes what it can
+USEFUL_CONTEXT = 8192  # tokens, for which advice to offload leaves room if it can
 SMALLEST_POOL = 256  # tokens; less is only served when --num-tokens asks for it
 FEW_REQUESTS = 32
 TP_SIZES = (2, 4, 8)
@@ -43,6 +47,7 @@ class MemoryNeeds:
     value_bytes: int  # of a number of KV outside the pool
     bytes_per_weight: float  # unless its format is one of `kept_formats`
     kept_formats: frozenset[str] = frozenset()
+    offloads: bool = False  # whether it can leave weights in host memory
     work_bytes: int = 0  # buffers and temporaries, whatever a step holds
     work_bytes_per_token: int = 0  # of a step
     savings: Mapping[str, Any] = field(default_factory=dict)  # its own settings that save memory
@@ -58,18 +63,28 @@ class MemoryPlan:
     stored: Stored
     needs: MemoryNeeds
     free_bytes: int  # before the weights are loaded
-    weight_bytes: int
+    weight_bytes: int  # on the device
     max_prefill_length: int
+    placement: WeightPlacement
+    on_host: HostShare
+    free_host_bytes: int | None  # for this rank; None: as much as it takes
     unplanned_bytes: int = 0  # that a measurement found to be taken too
 
     @staticmethod
-    def of(setup: RankSetup, needs_of: NeedsOf, stored: Stored, free: int) -> "MemoryPlan":
-        needs = needs_of(setup)
+    def of(
+        setup: RankSetup, needs_of: NeedsOf, stored: Stored, free: int, free_host: int | None = None
+    ) -> "MemoryPlan":
+        needs, config, shard = needs_of(setup), setup.config, setup.shard
         kept = [count for kind, count in stored.items() if kind in needs.kept_formats]
-        weights = weight_bytes(setup.config, setup.shard, kept, needs.bytes_per_weight)
-        weights += setup.table_bytes if setup.device_type == "cpu" else 0
+        placement = WeightPlacement.of(setup.settings, config) if needs.offloads else RESIDENT
+        rates = weight_rates(config, kept, needs.bytes_per_weight)
+        on_host = HostShare.of(placement, config, shard, rates)
+        weights = weight_bytes(config, shard, kept, needs.bytes_per_weight)
+        weights += setup.table_bytes if setup.device_type == "cpu" else -on_host.num_bytes
         length = setup.settings.max_prefill_length or LONGEST_PREFILL[setup.device_type]
-        plan = MemoryPlan(setup, needs_of, stored, needs, free, weights, length)
+        plan = MemoryPlan(
+            setup, needs_of, stored, needs, free, weights, length, placement, on_host, free_host
+        )
         while plan._fewer_slots()._prefill_takes_too_much() and (
             shorter := plan.with_shorter_prefill()
         ):
@@ -86,19 +101,35 @@ class MemoryPlan:
 
     @property
     def work_bytes(self) -> int:
-        return self.needs.work_bytes + self._prefill_bytes + self.unplanned_bytes
+        planned = self.needs.work_bytes + self._prefill_bytes + self.on_host.staging_bytes
+        return planned + self.unplanned_bytes
 
     @property
     def left_bytes(self) -> int:
+        """For the expert cache and the pool."""
         return self.free_bytes - self.weight_bytes - self.work_bytes - self.state_bytes
 
     @property
+    def expert_cache_size(self) -> int:
+        """By default, all that the pool can spare."""
+        settings, on_host = self.setup.settings, self.on_host
+        is_automatic = settings.moe_cache_size is None and settings.moe_strategy == "offload"
+        if not (is_automatic and on_host.num_experts):
+            return self._asked_cache_size
+        room, tokens = self.left_bytes * self._ratio, settings.num_tokens or self.setup.max_context
+        pool: float = self._size.wanted(tokens) * self._page_bytes
+        if not settings.num_tokens:
+            pool = min(
+                pool, max(room * POOL_SHARE, self._size.wanted(SMALLEST_POOL) * self._page_bytes)
+            )
+        return min(max(int(room - pool) // on_host.expert_bytes, 0), on_host.num_experts)
+
+    @property
     def num_pages(self) -> int:
-        num_tokens, num_left = self.setup.settings.num_tokens, self.left_bytes // self._page_bytes
-        share = max(int(self.left_bytes * self._ratio), 0) // self._page_bytes
-        if not num_tokens:
-            return share
-        most = share if self.snapshot_pages else num_left  # snapshots were not asked for
+        if not (num_tokens := self._num_tokens):
+            return self._share_pages
+        is_capped = self.snapshot_pages or self.setup.settings.memory_ratio
+        most = self._share_pages if is_capped else self._pool_room // self._page_bytes
         return max(min(self._size.wanted(num_tokens), most), self._size.least(num_tokens))
 
     @cached_property
@@ -119,7 +150,7 @@ class MemoryPlan:
 
     @property
     def holds_the_context(self) -> bool:
-        return self.info_with("", self.num_pages).context_length >= self.setup.max_context
+        return not self.shortfall() and self._holds(self.setup.max_context)
 
     @property
     def shares_memory(self) -> bool:
@@ -145,8 +176,12 @@ class MemoryPlan:
         setup = replace(self.setup, settings=settings)
         return replace(self, setup=setup, needs=self.needs_of(setup))
 
+    def with_expert_bytes(self, num_bytes: int) -> "MemoryPlan":
+        """Once it is known what the largest takes. Layers may differ in their formats."""
+        return replace(self, on_host=replace(self.on_host, expert_bytes=num_bytes))
+
     def measured(self, left_bytes: int) -> "MemoryPlan":
-        """Where less was really left for the pool, after the states, the measurement counts."""
+        """Where less was really left for the pool and the expert cache, the measurement counts."""
         missing = self.left_bytes - left_bytes
         if missing < 0 and self.shares_memory:
             return replace(self, free_bytes=self.free_bytes - missing)
@@ -154,7 +189,22 @@ class MemoryPlan:
 
     def shortfall(self) -> str | None:
         """Why the model does not fit, if it does not."""
-        settings, left = self.setup.settings, max(self.left_bytes, 0)
+        return self._host_shortfall() or self._device_shortfall()
+
+    def _host_shortfall(self) -> str | None:
+        parts = {
+            "the weights": self.on_host.num_bytes,
+            "the n-gram embeddings": self.setup.table_bytes,
+        }
+        needed, free = sum(parts.values()), self.free_host_bytes
+        if self.setup.device_type == "cpu" or free is None or needed <= free:
+            return None
+        what = " and ".join(name for name, num_bytes in parts.items() if num_bytes)
+        each = " for each rank" if self.setup.placement.local_count > 1 else ""
+        return f"{what} need {size(needed)} of host memory{each}, but {size(free)} are free"
+
+    def _device_shortfall(self) -> str | None:
+        num_tokens, left = self._num_tokens, max(self._pool_room, 0)
         if self.weight_bytes > self.free_bytes:
             formats = self.dequantized_formats
             why = f" with those in {formats} dequantised" if formats else ""
@@ -164,17 +214,21 @@ class MemoryPlan:
                 f"the weights need {size(self.weight_bytes)} of {self.setup.device_type} "
                 f"memory{why}, but {size(self.free_bytes)} are free"
             )
-        taken = size(self.work_bytes + self.state_bytes)
+        taken = f"{size(self.work_bytes + self.state_bytes)} of working memory"
+        if self._cache_bytes:
+            taken += (
+                f", with {size(self._cache_bytes)} for {self.expert_cache_size} cached experts,"
+            )
         leaves = (
-            f"{size(self.weight_bytes)} of weights and {taken} of working memory "
+            f"{size(self.weight_bytes)} of weights and {taken} "
             f"leave {size(left)} of {size(self.free_bytes)}"
         )
-        if settings.num_tokens and self.num_pages * self._page_bytes > left:
+        if num_tokens and self.num_pages * self._page_bytes > left:
             most = self._size.most_tokens(left // self._page_bytes)
             needed = size(self.num_pages * self._page_bytes)
             advice = f"; ask for {most} or fewer" if most else ""
-            return f"--num-tokens {settings.num_tokens} needs {needed}, but {leaves}{advice}"
-        if not settings.num_tokens and self._size.most_tokens(self.num_pages) < SMALLEST_POOL:
+            return f"--num-tokens {num_tokens} needs {needed}, but {leaves}{advice}"
+        if not num_tokens and self._size.most_tokens(self.num_pages) < SMALLEST_POOL:
             return (
                 f"{leaves}, and --memory-ratio {self._ratio} of that holds the KV of fewer than "
                 f"{SMALLEST_POOL} tokens"
@@ -188,12 +242,14 @@ class MemoryPlan:
             raise StartupError(f"{problem}; {cure}")
 
     def remedies(self, is_good: Callable[["MemoryPlan"], bool]) -> str:
-        """The fewest flags that lead to a good plan on these GPUs, and the fewest GPUs that do."""
-        found = (
+        """Ways to a good plan: the fewest savings, the least offload, and the fewest GPUs."""
+        saving, ranks = (
             next((flags for flags, each in variants if is_good(self._for(each))), None)
             for variants in (self._with_savings(), self._with_more_ranks())
         )
-        return ", or with ".join(filter(None, found))
+        context = self.setup.settings.max_seq_len_override or USEFUL_CONTEXT
+        offload = self._offload(lambda plan: is_good(plan) and plan._holds(context))
+        return ", or with ".join(filter(None, (saving, offload or self._offload(is_good), ranks)))
 
     def info(self, backend: str) -> EngineInfo:
         """Checks the plan, and describes an engine with the pages that every rank has room for."""
@@ -211,6 +267,7 @@ class MemoryPlan:
             page_size=page_size,
             num_slots=self.num_slots,
             max_prefill_length=self.max_prefill_length,
+            min_prefill_length=0 if setup.device_type == "cpu" else self.on_host.break_even_tokens,
             kv_dtype="float32" if self.needs.value_bytes == 4 else "bfloat16",
             narrow_kv_dtype=None if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype,
             has_experts=any(isinstance(mlp, ExpertsSpec) for mlp in config.mlps),
@@ -229,10 +286,15 @@ class MemoryPlan:
                 pool_bytes=num_pages * self._page_bytes,
                 max_context=setup.max_context,
                 host_table_bytes=0 if setup.device_type == "cpu" else setup.table_bytes,
+                host_weight_bytes=self.on_host.num_bytes,
+                num_host_layers=self.on_host.num_layers,
+                num_host_experts=self.on_host.num_experts,
+                expert_cache_size=self.expert_cache_size,
+                expert_cache_bytes=self._cache_bytes,
             ),
             slowdown=setup.slowdown,
         )
-        longest = info.tokens_in(self._size.for_a_sequence(num_pages, settings.num_tokens))
+        longest = info.tokens_in(self._size.for_a_sequence(num_pages, self._num_tokens))
         return structs.replace(info, context_length=min(setup.max_context, longest))
 
     @property
@@ -244,6 +306,33 @@ class MemoryPlan:
         return self.needs.page_size * self.needs.token_bytes
 
     @property
+    def _asked_cache_size(self) -> int:
+        return min(self.setup.settings.moe_cache_size or 0, self.on_host.num_experts)
+
+    @property
+    def _cache_bytes(self) -> int:
+        return self.expert_cache_size * self.on_host.expert_bytes
+
+    @property
+    def _pool_room(self) -> int:
+        return self.left_bytes - self._cache_bytes
+
+    @property
+    def _spare_bytes(self) -> int:
+        """What would be left for the pool if an automatic expert cache gave way."""
+        return self.left_bytes - self._asked_cache_size * self.on_host.expert_bytes
+
+    @property
+    def _share_pages(self) -> int:
+        return max(int(self._pool_room * self._ratio), 0) // self._page_bytes
+
+    @property
+    def _num_tokens(self) -> int | None:
+        """--num-tokens, unless a --memory-ratio beside it allows fewer."""
+        asked, ratio = self.setup.settings.num_tokens, self.setup.settings.memory_ratio
+        return None if asked and ratio and self._size.least(asked) > self._share_pages else asked
+
+    @property
     def _prefill_bytes(self) -> int:
         return self.max_prefill_length * self.needs.work_bytes_per_token
 
@@ -252,26 +341,31 @@ class MemoryPlan:
         given = self.setup.settings.memory_ratio
         return given or DEFAULT_MEMORY_RATIO[self.setup.device_type]
 
+    def _holds(self, num_tokens: int) -> bool:
+        most = min(num_tokens, self.setup.max_context, self.setup.settings.num_tokens or num_tokens)
+        return self.info_with("", self.num_pages).context_length >= most
+
     def _fewer_slots(self) -> "MemoryPlan":
         """With as many as there is room for states. A pool of a given size leaves them the rest."""
         if not self.state_bytes:
             return self
-        room = self.left_bytes + self.state_bytes
+        room = self._spare_bytes + self.state_bytes
         share = room * self._ratio * STATE_SHARE
         if num_tokens := self.setup.settings.num_tokens:
             least, wanted = self._size.least(num_tokens), self._size.wanted(num_tokens)
-            share = (room - least * self._page_bytes) * self._ratio * STATE_SHARE
-            share = max(share, (room - wanted * self._page_bytes) * self._ratio)
+            page = self._page_bytes / (self.setup.settings.memory_ratio or 1)  # under its cap
+            share = (room - least * page) * self._ratio * STATE_SHARE
+            share = max(share, (room - wanted * page) * self._ratio)
         count = int(share * self.num_slots / self.state_bytes)
         return self.with_slots(min(max(count, 1), self.num_slots))
 
     def _prefill_takes_too_much(self) -> bool:
-        share = PREFILL_SHARE * (self.left_bytes + self._prefill_bytes)
-        return self._prefill_bytes > share or self.shortfall() is not None
+        share = PREFILL_SHARE * (self._spare_bytes + self._prefill_bytes)
+        return self._prefill_bytes > share or self._device_shortfall() is not None
 
     def _for(self, setup: RankSetup) -> "MemoryPlan":
         free = self.free_bytes - self.unplanned_bytes
-        return MemoryPlan.of(setup, self.needs_of, self.stored, free)
+        return MemoryPlan.of(setup, self.needs_of, self.stored, free, self.free_host_bytes)
 
     def _with_savings(self) -> Iterator[tuple[str, RankSetup]]:
         """Those that cost the least in quality come first."""
@@ -290,12 +384,52 @@ class MemoryPlan:
             savings.pop("quantization", None)  # which is for unquantised weights
         for count in range(1, len(savings) + 1):
             for names in combinations(savings, count):
-                flags = " ".join(f"--{name.replace('_', '-')} {savings[name]}" for name in names)
-                changed = structs.replace(settings, **{name: savings[name] for name in names})
-                yield flags, replace(self.setup, settings=changed)
+                yield _changed(self.setup, {name: savings[name] for name in names})
+
+    def _offload(self, is_good: Callable[["MemoryPlan"], bool]) -> str | None:
+        """The flags that leave the least in host memory, with the fewest savings that it takes."""
+        if self.setup.device_type != "cuda" or not self.needs.offloads:
+            return None
+
+        def suits_the_card(variant: tuple[str, RankSetup]) -> bool:
+            return is_good(replace(self._for(variant[1]), free_host_bytes=None))
+
+        for savings, setup in [("", self.setup), *self._with_savings()]:
+            if savings and is_good(self._for(setup)):
+                return None
+            for ladder in self._offload_ladders():
+                variants = [_changed(setup, changes) for changes in ladder]
+                first = bisect_left(variants, True, key=suits_the_card)
+                if first < len(variants) and is_good(self._for(variants[first][1])):
+                    return f"{savings} {variants[first][0]}".strip()
+        return None
+
+    def _offload_ladders(self) -> Iterator[list[dict[str, Any]]]:
+        """Each has settings that take ever more off the card. The quickest to run comes first."""
+        settings, config = self.setup.settings, self.setup.config
+        count, (layers, expert_layers) = config.num_hidden_layers, self.placement
+        if asked := self._asked_cache_size:
+            yield [
+                {"moe_cache_size": asked >> halvings}
+                for halvings in range(1, asked.bit_length() + 1)
+            ]
+        experts: dict[str, Any] = {}
+        if any(isinstance(mlp, ExpertsSpec) for mlp in config.mlps):
+            if settings.moe_strategy != "offload" and not settings.n_cpu_moe:
+                experts = {"moe_strategy": "offload"}
+                yield [experts]
+            yield [{"n_cpu_moe": n} for n in range(1, count + 1) if n != expert_layers]
+        yield [experts | {"n_gpu_layers": n} for n in range(count - layers - 1, 0, -1)]
 
     def _with_more_ranks(self) -> Iterator[tuple[str, RankSetup]]:
         for count in TP_SIZES:
             if self.setup.device_type == "cuda" and count > self.setup.placement.tp_size:
                 with suppress(StartupError):  # the model does not split so many ways
                     yield f"--tp-size {count}", self.setup.for_rank(count - 1, count)
+
+
+def _changed(setup: RankSetup, changes: dict[str, Any]) -> tuple[str, RankSetup]:
+    """Also returns the flags for these settings."""
+    flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in changes.items())
+    changed = replace(setup, settings=structs.replace(setup.settings, **changes))
+    return flags.replace("--n-gpu-layers", "-ngl"), changed

@@ -93,6 +93,13 @@ class RankSetup:
             return torch.cuda.mem_get_info(self.device)[0]
         return host.free_memory() // self.placement.local_count
 
+    def free_host_memory(self) -> int | None:
+        """This rank's part, beside a GPU. No rank of its replica takes any before all have asked."""
+        if self.device_type == "cpu":
+            return None
+        neighbours = min(self.placement.tp_size, self.placement.local_count)
+        return self.least_of_ranks(host.free_memory() // neighbours)
+
     def with_device_bytes(self, info: EngineInfo) -> EngineInfo:
         """Adds the GPU memory in use once all is loaded, taking each rank's to equal this one's."""
         if self.device_type != "cuda":

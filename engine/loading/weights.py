@@ -3,26 +3,25 @@
 import logging
 from dataclasses import replace
 
-from ...ipc.errors import StartupError
 from ...ipc.memory import size
-from ..hardware import host
 from ..models.common.builder import CausalLM, X
 from .builder import build_model
 from .formats.blocks import PACKED_KINDS
 from .layers import Layers
 from .memory import MemoryPlan, NeedsOf
+from .placement import Placer, Stage
 from .rank_setup import RankSetup
 
 log = logging.getLogger(__name__)
 
 
 def load_weights(
-    setup: RankSetup, layers: Layers[X], needs_of: NeedsOf
+    setup: RankSetup, layers: Layers[X], needs_of: NeedsOf, stage: Stage[X] | None = None
 ) -> tuple[CausalLM[X], MemoryPlan]:
     checkpoint = setup.open_checkpoint()
-    if setup.table_bytes and setup.device_type != "cpu":  # where the plan is of other memory
-        _check_host_memory(setup)
-    plan = MemoryPlan.of(setup, needs_of, checkpoint.quantized, setup.free_memory())
+    plan = MemoryPlan.of(
+        setup, needs_of, checkpoint.quantized, setup.free_memory(), setup.free_host_memory()
+    )
     plan = replace(plan, max_prefill_length=setup.least_of_ranks(plan.max_prefill_length))
     plan = plan.with_slots(setup.least_of_ranks(plan.num_slots))
     if plan.weight_bytes > plan.free_bytes or not plan.shares_memory:  # else once it is measured
@@ -43,13 +42,8 @@ def load_weights(
             checkpoint.hints[0],
         )
     on_disk = setup.settings.ple_backend == "disk"
-    return build_model(setup.config, checkpoint, layers, setup.shard, setup.report, on_disk), plan
-
-
-def _check_host_memory(setup: RankSetup) -> None:
-    needed, free = setup.table_bytes * setup.placement.local_count, host.free_memory()
-    if needed > free:
-        raise StartupError(
-            f"the n-gram embeddings need {size(needed)} of host memory, but {size(free)} are "
-            "free; leave them in their files with --ple-backend disk"
-        )
+    placer = Placer(plan.placement, stage)
+    model = build_model(
+        setup.config, checkpoint, layers, setup.shard, setup.report, on_disk, placer
+    )
+    return model, plan

@@ -16,8 +16,15 @@ class StepBudget:
     """What is left of a step after its decode rows, in estimated time and in tokens."""
 
     def __init__(
-        self, costs: CostModel, decodes: StepPlan, max_prefill_length: int, is_shared: bool
+        self,
+        costs: CostModel,
+        decodes: StepPlan,
+        max_prefill_length: int,
+        is_shared: bool,
+        min_prefill_length: int = 0,
     ) -> None:
+        # Where weights must come from host memory, a shorter step would take nearly as long.
+        self._min_prefill_length = min_prefill_length
         self._costs = costs
         self._work = measure(decodes)
         # Prefill always gets a real share of the time: half, once the target is out of reach.
@@ -64,6 +71,7 @@ class StepBudget:
         # A first token is not held up for the sake of a prompt that needs more steps anyway.
         limit = min(self._limit, self._streaming_limit) if self._ends_a_prompt else self._limit
         count = bisect_right(range(1, most + 1), limit, key=lambda n: self._seconds(start, n))
+        count = max(count, min(most, self._min_prefill_length - int(self._work.chunk_token)))
         self.exhausted = count < most
         if count >= MIN_CHUNK_TOKENS:
             return count

@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import dataclass
 from time import monotonic
 
+from ...ipc.memory import ExpertCounts
 from ...ipc.sequences import StepOutput
 from ..step import Masks, PendingStep, Runner, is_out_of_memory
 from .grammar import make_masks
@@ -22,6 +23,7 @@ class InFlightSteps:
         self._runner = runner
         self._scheduler = scheduler
         self._steps: deque[_Launched] = deque()  # the oldest first
+        self.expert_counts = ExpertCounts()
 
     @property
     def latest(self) -> ScheduledStep | None:
@@ -44,6 +46,7 @@ class InFlightSteps:
         assert pending is not None
         result = pending.result()
         self._steps.popleft()
+        self.expert_counts = result.experts or self.expert_counts
         self._scheduler.commit(launched.step, result, output)
 
     def send_masks(self) -> None:

@@ -152,7 +152,8 @@ class Scheduler:
         if not prefilling:
             return
         is_shared = self._admission.cache.pool.shares.are_several_active
-        budget = StepBudget(self._costs, step.plan, self.max_prefill_length, is_shared)
+        longest, shortest = self.max_prefill_length, self._info.min_prefill_length
+        budget = StepBudget(self._costs, step.plan, longest, is_shared, shortest)
         for running in self._prefill_turns.serve(prefilling, budget):
             if start := running.lease.find_start(step.number):
                 sequence, scored = running.sequence, running.sequence.scores_prompt

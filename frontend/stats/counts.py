@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
+from ...ipc.memory import ExpertCounts
 from ...ipc.sequences import ReplicaStatus
 
 WINDOW_SECONDS = 5.0
@@ -68,6 +69,7 @@ class ReplicaCounts:
     prefilled_tokens: int = 0
     restored_tokens: int = 0
     recomputed_tokens: int = 0
+    experts: ExpertCounts = field(default_factory=ExpertCounts)
     finish_reasons: Counter[str] = field(default_factory=Counter)  # of its sequences
     histograms: dict[str, Histogram] = field(default_factory=_new_histograms)
 
@@ -87,6 +89,7 @@ class ReplicaCounts:
         self.preemptions += status.num_preemptions - last.num_preemptions
         self.restored_tokens += status.num_restored_tokens - last.num_restored_tokens
         self.recomputed_tokens += status.num_recomputed_tokens - last.num_recomputed_tokens
+        self.experts += status.experts - last.experts
         self.status = status
         return num_prefilled
 

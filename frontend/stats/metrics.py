@@ -43,6 +43,10 @@ COUNTERS: dict[str, tuple[str, Read]] = {
         lambda r: r.recomputed_tokens,
     ),
     "stoker_disk_restored_tokens": ("Tokens read back from disk.", lambda r: r.restored_tokens),
+    "stoker_expert_cache_hits": ("Experts that a decode step found.", lambda r: r.experts.hits),
+    "stoker_expert_cache_misses": ("Experts that it fetched.", lambda r: r.experts.misses),
+    "stoker_streamed_experts": ("Experts fetched for prompts.", lambda r: r.experts.streamed),
+    "stoker_expert_moved_bytes": ("Of all fetched experts.", lambda r: r.experts.moved_bytes),
     "stoker_replayed_sequences": ("Sequences carried on after a restart.", lambda r: r.replays),
 }
 

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from msgspec import structs
 
 from ...ipc.lifecycle import ModelDefaults
+from ...ipc.memory import ExpertCounts
 from ...ipc.sequences import EngineInfo
 from ..http.wire import Json, milliseconds
 from .tracker import Tracker
@@ -48,6 +49,7 @@ def summarize(
             "limit_bytes": sum(status.max_disk_bytes for status in statuses),
             "restored_tokens_total": sum(replica.restored_tokens for replica in tracker.replicas),
         },
+        "expert_cache": _expert_cache(tracker, engine),
         "sequences": {
             "running": sum(status.num_running for status in statuses),
             "waiting": sum(status.num_waiting for status in statuses) + tracker.num_held,
@@ -68,6 +70,16 @@ def summarize(
             "prefill_tokens_total": sum(replica.prefilled_tokens for replica in tracker.replicas),
         },
         "requests": _requests(tracker),
+    }
+
+
+def _expert_cache(tracker: Tracker, engine: EngineInfo) -> dict[str, int]:
+    counts = sum((replica.experts for replica in tracker.replicas), ExpertCounts())
+    memory, replicas = engine.memory, len(tracker.replicas)
+    return {
+        "host_experts": replicas * memory.num_host_experts if memory else 0,
+        "size": replicas * memory.expert_cache_size if memory else 0,
+        **{f"{name}_total": count for name, count in structs.asdict(counts).items()},
     }
 
 

@@ -46,6 +46,10 @@ def test_every_engine_flag_reaches_the_engine():
         "--cache-disk-gb 0",
         "--cache-disk-gb inf",
         "--gpu 0,0",
+        "--n-gpu-layers most",
+        "--n-cpu-moe -1",
+        "--moe-strategy hybrid",
+        "--quant-backend b12x",
         "--gpu a",
         "--tp-size 0",
         "--dp-size 9999",
@@ -57,14 +61,14 @@ def test_every_engine_flag_reaches_the_engine():
 def test_a_bad_value_names_its_flag(flags, capsys):
     with pytest.raises(SystemExit):
         settings_for(flags)
-    assert re.search(rf"error: argument \S*{flags.split()[0]}:", capsys.readouterr().err)
+    assert re.search(rf"error: argument \S*{flags.split()[0]}[:/]", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(
     "flags",
     [
         "--gpu 0 --device cpu",
-        "--num-tokens 99 --memory-ratio 0.5",
+        "--moe-cache-size 99",
         "--chat-template /none",
         "--system-prompt-file /none",
         "--system-prompt-file /dev/null",

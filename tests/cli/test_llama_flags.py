@@ -38,11 +38,18 @@ def test_automatic_values_are_the_defaults():
 
 def test_no_gpu_layers_means_the_cpu():
     assert settings_for("-ngl 0") == settings_for("--gpu-layers=0") == settings_for("--device cpu")
-    assert settings_for("-ngl 0 -ngl 99") == settings_for("")
+    assert settings_for("-ngl 0 -ngl all") == settings_for("-ngl -1") == settings_for("")
+
+
+def test_the_flags_that_place_weights_are_honoured():
+    engine = settings_for("-ngl 72 -ncmoe 9").engine
+    assert (engine.n_gpu_layers, engine.n_cpu_moe, engine.device) == (72, 9, "auto")
+    assert settings_for("-cmoe") == settings_for("--cpu-moe")
+    assert settings_for("-cmoe").engine.n_cpu_moe > 4096
 
 
 def test_each_harmless_flag_logs_one_line_and_changes_nothing(caplog):
-    flags = ["-ngl -1", "--n-gpu-layers all", "-fa", "--flash-attn on", "-cb", "--cont-batching"]
+    flags = ["-fa", "--flash-attn on", "-cb", "--cont-batching"]
     flags += ["--metrics", "-to 60", "-tb 2", "-n -1", "--dry-multiplier 0.0", "-fa"]
     with caplog.at_level(logging.INFO, "stoker"):
         assert settings_for(" ".join(flags)) == settings_for("")
@@ -58,7 +65,7 @@ def test_each_harmless_flag_logs_one_line_and_changes_nothing(caplog):
             "-mg 0",
             "-ag",
             "-ts 1,1",
-            "-cmoe",
+            "-ot exps=CPU",
             "-n 9",
             "--mirostat 2",
         ],

@@ -13,6 +13,7 @@ from ...distributed import collectives
 from ...loading.formats.matrix import Matrix, Weight, dense
 from ...models.common.builder import Op
 from ...models.common.specs import SQRT_FLOOR, Activation
+from .staging import Staging
 
 ACTIVATIONS: dict[Activation, Op[Tensor]] = {
     "silu": functional.silu,
@@ -27,6 +28,7 @@ class TorchLayers:
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._device, self._dtype = device, dtype
+        self.staging = Staging(device)
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return a + b
@@ -83,7 +85,7 @@ class TorchLayers:
         """
         heights = [len(part) for part in parts]
         shape = (sum(heights), *parts[0].shape[1:])
-        whole = torch.empty(shape, dtype=dtype or self._dtype, device=self._device)
+        whole = self.staging.allocate(shape, dtype or self._dtype)
         for rows, part in zip(whole.split(heights), parts, strict=True):
             rows.copy_(_view(part, self._device))
         return whole

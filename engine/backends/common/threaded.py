@@ -2,11 +2,12 @@
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Protocol
 
+from ....ipc.memory import ExpertCounts
 from ....ipc.sampling import Logprobs
 from ....ipc.sequences import EngineInfo
 from ...sampling.masks import Mask, apply_mask, split_masks
@@ -73,12 +74,18 @@ class _Pending:
 
 class ThreadedRunner:
     def __init__(
-        self, info: EngineInfo, model: SynchronousModel, pool: Pool, sampler: Sampler
+        self,
+        info: EngineInfo,
+        model: SynchronousModel,
+        pool: Pool,
+        sampler: Sampler,
+        expert_counts: Callable[[], ExpertCounts | None] = lambda: None,
     ) -> None:
         self.info = info
         self._pool = pool
         self._model = model
         self._sampler = sampler
+        self._expert_counts = expert_counts
         self._tables = [PageTable(info, table) for table in range(1 + info.num_window_tables)]
         self._states: dict[Slot, SamplingState] = {}
         self._thread = ThreadPoolExecutor(1, "step")
@@ -96,6 +103,7 @@ class ThreadedRunner:
         result = self._move(plan)
         if plan.decode_slots or plan.chunks:
             self._compute(plan, masks, result)
+        result.experts = self._expert_counts()
         result.seconds = time.perf_counter() - start
         return result
 

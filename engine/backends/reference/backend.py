@@ -30,8 +30,9 @@ from ..common.threaded import ThreadedRunner
 from .attention import MOST_KEYS, MOST_SCORES, attention_layer, rms_norm
 from .convolution import convolution_layer
 from .delta import delta_layer
+from .experts import ExpertCache, experts_layer
 from .indexer import indexer_layer
-from .mlp import gated, route
+from .mlp import gated
 from .pool import ReferencePool
 from .sampler import ReferenceSampler
 
@@ -45,12 +46,20 @@ def load(
     if setup.device_type == "cpu":
         torch.set_num_threads(setup.threads)
     model = ReferenceModel(setup.device, dtype)
-    model.compute, plan = load_weights(setup, model, partial(needs, dtype=dtype))
+    model.compute, plan = load_weights(
+        setup, model, partial(needs, dtype=dtype), model.staging.stage
+    )
+    cache = model.expert_cache
+    plan = plan.with_expert_bytes(cache.expert_bytes)
     name = f"reference ({setup.device_type}, {str(dtype).removeprefix('torch.')})"
-    info = plan.measured(setup.free_memory() - plan.work_bytes - plan.state_bytes).info(name)
+    plan = plan.measured(setup.free_memory() - plan.work_bytes - plan.state_bytes)
+    info = plan.info(name)
+    cache.reserve(plan.expert_cache_size)
     model.pool = ReferencePool(setup, info, dtype)
     sampler = sampler or ReferenceSampler()
-    return ThreadedRunner(setup.with_device_bytes(info), model, model.pool, sampler)
+    return ThreadedRunner(
+        setup.with_device_bytes(info), model, model.pool, sampler, lambda: cache.counts
+    )
 
 
 def needs(setup: RankSetup, dtype: torch.dtype | None = None) -> MemoryNeeds:
@@ -70,6 +79,7 @@ def needs(setup: RankSetup, dtype: torch.dtype | None = None) -> MemoryNeeds:
         token_bytes=layout.page_values * size,
         value_bytes=size,
         bytes_per_weight=size,
+        offloads=True,
         work_bytes=attention + logits + places + slots * per_token,
         work_bytes_per_token=per_token,
     )
@@ -86,8 +96,13 @@ class ReferenceModel(TorchLayers):
     _places: list[list[Tensor]]  # by table and sequence: where the KV of all its tokens lies
     _drafts: list[tuple[Slot, Callable[[Tensor], Tensor], Tensor]]  # a layer's step, and its rows
 
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self.expert_cache = ExpertCache(device)
+
     def forward(self, batch: Batch, tables: list[PageTable]) -> Logits:
         self._batch, self._drafts = batch, []
+        self.expert_cache.admits = batch.num_decodes == len(batch.slots)
         self._places = [list(map(self._indices, table.contexts(batch))) for table in tables]
         return self.compute().float().cpu().numpy()
 
@@ -127,23 +142,7 @@ class ReferenceModel(TorchLayers):
         return lambda x: gated(x @ gates.T, x @ ups.T, function)
 
     def experts(self, shard: ExpertsShard) -> Mix[Tensor]:
-        spec, biases = shard.spec, shard.biases or (None, None, None)
-        gates, ups, downs = (
-            [self.linear([each], None if bias is None else bias[n]) for n, each in enumerate(stack)]
-            for stack, bias in zip((shard.gates, shard.ups, shard.downs), biases, strict=True)
-        )
-        choice_bias, scales = (None if v is None else self._exact(v) for v in shard.steering)
-
-        def mix(x: Tensor, logits: Tensor) -> Tensor:
-            shares, chosen = route(logits, spec, choice_bias, scales)
-            total = torch.zeros_like(x, dtype=torch.float32)
-            for expert in chosen.unique().tolist():
-                rows, choice = torch.where(chosen == expert)
-                hidden = gated(gates[expert](x[rows]), ups[expert](x[rows]), spec.gate)
-                total[rows] += downs[expert](hidden) * shares[rows, choice, None]
-            return total.to(x.dtype)
-
-        return mix
+        return experts_layer(shard, self.expert_cache, self._own, self._exact)
 
     def attention(self, spec: AttentionShard) -> Op[Tensor]:
         index, layer = spec.cache_index, attention_layer(spec, self._exact)

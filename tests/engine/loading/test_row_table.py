@@ -16,7 +16,6 @@ from stoker.engine.hardware import host
 from stoker.engine.loading.checkpoints.gguf import checkpoint as gguf_checkpoint
 from stoker.engine.loading.checkpoints.opening import open_checkpoint
 from stoker.engine.loading.row_table import RowTable
-from stoker.engine.loading.weights import load_weights
 from stoker.ipc.errors import StartupError
 from stoker.ipc.settings import EngineSettings, Placement
 from tests.support.checkpoints import write_checkpoint
@@ -94,9 +93,9 @@ def test_a_table_that_does_not_fit_names_the_flag(folder, monkeypatch):
     on_cpu = plan(restate(folder, HUGE))
     with pytest.raises(StartupError, match=r"102\.4 GB less .* it fits with --ple-backend disk$"):
         on_cpu.check()
-    beside_a_card = replace(on_cpu.setup, device_type="cuda")
+    beside_a_card = replace(plan(folder, 10**10), free_host_bytes=50 * 10**9)
     with pytest.raises(StartupError, match=r"need 102\.4 GB of host memory.* --ple-backend disk"):
-        load_weights(beside_a_card, None, None)
+        beside_a_card.check()
 
 
 def test_a_cards_plan_leaves_the_table_to_the_host(folder):

@@ -89,3 +89,11 @@ def test_a_short_prompt_does_not_wait_for_a_long_one(device):
     short = harness.submit(text(20, 1))
     own_step, _ = harness.step_until(lambda: short.tokens)
     assert device.seconds(own_step) < 0.25
+
+
+def test_steps_that_fetch_weights_from_the_host_do_not_shrink_below_what_pays_for_that():
+    harness = server(
+        Device(step=2.0, token=1e-4, context=0.0), max_prefill_length=4096, min_prefill_length=3000
+    )
+    harness.submit(text(10_000, 0), 1)
+    assert min(chunk_tokens(harness.finish())[:-1]) >= 3000

@@ -16,6 +16,7 @@ from stoker.frontend.stats.request_log import RequestLog
 from stoker.frontend.stats.summary import summarize
 from stoker.frontend.stats.tracker import Tracker
 from stoker.ipc.lifecycle import ModelDefaults
+from stoker.ipc.memory import ExpertCounts
 from stoker.ipc.sampling import Sampling
 from stoker.ipc.sequences import EngineInfo, Generate, ReplicaStatus, Started
 from stoker.ipc.text import FinishedText, PrefilledText, StepText
@@ -246,3 +247,17 @@ def test_snapshots_go_with_their_scheduler_but_the_recomputed_tokens_stay(client
     page = Metrics(client.tracker, ENGINE, "m").render().decode()
     for name, value in ("snapshots", 1), ("snapshot_tokens", 32), ("recomputed_tokens_total", 40):
         assert f'stoker_{name}{{engine="0",model_name="m"}} {value}.0' in page
+
+
+def test_the_expert_caches_counts_add_up_over_replicas_and_restarts(client):
+    for replica, started_at, n in (0, 1.0, 1), (0, 1.0, 3), (1, 1.0, 2), (0, 2.0, 1):
+        experts = ExpertCounts(hits=4 * n, misses=3 * n, streamed=2 * n, moved_bytes=500 * n)
+        status = ReplicaStatus(
+            replica=replica, started_at=started_at, cached_tokens=160, experts=experts
+        )
+        client.on_step(StepText(status=status), 20.0)
+    totals = {"hits_total": 24, "misses_total": 18, "streamed_total": 12, "moved_bytes_total": 3000}
+    assert stats(client)["expert_cache"] == {"host_experts": 0, "size": 0} | totals
+    page = Metrics(client.tracker, ENGINE, "m").render().decode()
+    for name, value in ("cache_hits", 16), ("cache_misses", 12), ("moved_bytes", 2000):
+        assert f'stoker_expert_{name}_total{{engine="0",model_name="m"}} {value}.0' in page
