@@ -50,6 +50,7 @@ class MemoryNeeds:
     offloads: bool = False  # whether it can leave weights in host memory
     work_bytes: int = 0  # buffers and temporaries, whatever a step holds
     work_bytes_per_token: int = 0  # of a step
+    scratch_bytes: int = 0  # more work bytes, if any weight is in one of `kept_formats`
     savings: Mapping[str, Any] = field(default_factory=dict)  # its own settings that save memory
 
 
@@ -102,7 +103,8 @@ class MemoryPlan:
     @property
     def work_bytes(self) -> int:
         planned = self.needs.work_bytes + self._prefill_bytes + self.on_host.staging_bytes
-        return planned + self.unplanned_bytes
+        scratch = self.needs.scratch_bytes if self.stored.keys() & self.needs.kept_formats else 0
+        return planned + scratch + self.unplanned_bytes
 
     @property
     def left_bytes(self) -> int:

@@ -94,7 +94,7 @@ class RankSetup:
         return host.free_memory() // self.placement.local_count
 
     def free_host_memory(self) -> int | None:
-        """This rank's part, beside a GPU. No rank of its replica takes any before all have asked."""
+        """This rank's part, beside a GPU. Its replica's ranks all ask before any takes some."""
         if self.device_type == "cpu":
             return None
         neighbours = min(self.placement.tp_size, self.placement.local_count)

@@ -161,6 +161,7 @@ def at_tiny_sizes(patch):
     for name, value in {
         "kernels.rotary.rows_per_program": lambda *_: 32,
         "kernels.experts.ROUTE_ROWS": 32,
+        "kernels.expert_cache.COPY_PROGRAMS": 2,
         "kernels.convolution.COLUMNS": 512,
         "kernels.indexer.SCORE_PROGRAMS": 4,
         "kernels.sparse.FEW_ROWS": 4,

@@ -3,12 +3,21 @@
 from collections import OrderedDict
 from typing import NamedTuple
 
+from ....ipc.memory import ExpertCounts
+
 
 class Fetch(NamedTuple):
     """Where a layer's expert is computed from."""
 
     place: int  # a slot of the cache, or the cache's size plus the expert's number in its layer
     is_missing: bool  # so it must be copied there first
+
+
+def count_fetches(fetches: list[Fetch], admits: bool, expert_bytes: int) -> ExpertCounts:
+    moved = sum(fetch.is_missing for fetch in fetches)
+    if admits:
+        return ExpertCounts(len(fetches) - moved, moved, moved_bytes=moved * expert_bytes)
+    return ExpertCounts(streamed=moved, moved_bytes=moved * expert_bytes)
 
 
 class ExpertLru:

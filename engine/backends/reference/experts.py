@@ -11,7 +11,7 @@ from ....ipc.memory import ExpertCounts
 from ...loading.formats.matrix import Matrix, Weight
 from ...loading.layers import ExpertsShard
 from ...models.common.builder import Mix
-from ..common.expert_lru import ExpertLru
+from ..common.expert_lru import ExpertLru, count_fetches
 from ..common.host_experts import HostBank, HostExperts
 from ..common.staging import aligned
 from .mlp import gated, route
@@ -50,11 +50,7 @@ class ExpertCache(HostExperts):
         for row, fetch, expert in zip(rows, fetches, wanted, strict=True):
             if fetch.is_missing:
                 row.copy_(bank.rows[expert], non_blocking=True)
-        moved = sum(fetch.is_missing for fetch in fetches)
-        if self.admits:
-            self.counts += ExpertCounts(len(wanted) - moved, moved, 0, moved * width)
-        else:
-            self.counts += ExpertCounts(0, 0, moved, moved * width)
+        self.counts += count_fetches(fetches, self.admits, width)
         return rows
 
 
