@@ -53,7 +53,9 @@ def _describe(writer: GGUFWriter, config: Config) -> None:
 
 
 def _tensors(config: Config) -> Iterator[tuple[str, tuple[int, ...], Kind]]:
-    hidden, width, layers = (config[key] for key in ("hidden_size", "intermediate_size", "num_hidden_layers"))
+    hidden, width, layers = (
+        config[key] for key in ("hidden_size", "intermediate_size", "num_hidden_layers")
+    )
     kv = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
     yield "token_embd.weight", (config["vocab_size"], hidden), Kind.Q4_K
     yield "output.weight", (config["vocab_size"], hidden), Kind.Q6_K

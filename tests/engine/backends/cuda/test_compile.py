@@ -120,6 +120,16 @@ def launch_sparse_attention():
         sparse.attend_to_groups(q, cache, reads, chosen, 4)
 
 
+def launch_the_expert_cache():
+    from stoker.engine.backends.cuda.expert_cache import ExpertCache
+
+    cache = ExpertCache(X.device)
+    locate = cache.keep(torch.zeros(512, 256, dtype=torch.uint8))
+    for size, cache.admits in (20_000, True), (0, True), (0, False):
+        cache.reserve(size)
+        locate(INTS.repeat(64))
+
+
 @pytest.mark.parametrize("capability", [90])
 def test_the_plain_kernels_compile_for_hopper(compiled):
     launch_the_plain_kernels([1])
@@ -135,6 +145,7 @@ def test_every_kernel_compiles_within_the_cards_shared_memory(compiled, capabili
     launch_the_variants()
     launch_the_recurrent_layers()
     launch_sparse_attention()
+    launch_the_expert_cache()
     assert set(compiled) == launched_kernels()
     assert any(compiled.values()) == (capability >= 90)
 
