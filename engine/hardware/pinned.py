@@ -22,7 +22,7 @@ def pinned_bytes(num_bytes: int, device: torch.device) -> Tensor:
         pages.madvise(mmap.MADV_HUGEPAGE)
     array = np.frombuffer(pages, np.uint8)
     if device.type == "cuda":
-        runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        runtime = torch.cuda.cudart()
         if error := int(
             runtime.cudaHostRegister(array.ctypes.data, len(array), PORTABLE_AND_MAPPED)
         ):
@@ -37,4 +37,4 @@ def pinned_bytes(num_bytes: int, device: torch.device) -> Tensor:
 def _unpin(address: int, pages: mmap.mmap, device: torch.device) -> None:
     """It holds `pages`, which must stay mapped until the device is done with them."""
     torch.cuda.synchronize(device)
-    torch.cuda.cudart().cudaHostUnregister(address)  # type: ignore[no-untyped-call]
+    torch.cuda.cudart().cudaHostUnregister(address)

@@ -51,4 +51,4 @@ class Staging:
 
     def _first(self, num_bytes: int) -> Tensor:
         view = torch.empty(0, dtype=torch.uint8, device=self._storage.device)
-        return view.set_(self._storage, 0, (num_bytes,))
+        return view.set_(self._storage, 0, (num_bytes,), (1,))

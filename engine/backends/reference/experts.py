@@ -61,7 +61,7 @@ def experts_layer(
     exact: Callable[[Weight], Tensor],
 ) -> Mix[Tensor]:
     spec, fetch = shard.spec, cache.keep(shard, own) if shard.on_host else _resident(shard, own)
-    biases = [own(each) for each in shard.biases or ()]
+    biases = [None if each is None else own(each) for each in shard.biases or [None] * 3]
     choice_bias, scales = (None if each is None else exact(each) for each in shard.steering)
 
     def mix(x: Tensor, logits: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ def experts_layer(
         total, wanted = torch.zeros_like(x, dtype=torch.float32), chosen.unique().tolist()
         for expert, (gate, up, down) in zip(wanted, fetch(wanted), strict=True):
             rows, choice = torch.where(chosen == expert)
-            gate_bias, up_bias, down_bias = [each[expert] for each in biases] or [None] * 3
+            gate_bias, up_bias, down_bias = (None if b is None else b[expert] for b in biases)
             gates = functional.linear(x[rows], gate, gate_bias)
             hidden = gated(gates, functional.linear(x[rows], up, up_bias), spec.gate)
             total[rows] += functional.linear(hidden, down, down_bias) * shares[rows, choice, None]
