@@ -102,9 +102,10 @@ def config_from(fields: Fields, source: str) -> ModelConfig:
         fields = text_part(fields)
         family = FAMILIES.get(str(fields.get("model_type")))
         if family is None:
+            published = dict.fromkeys(n.removesuffix("_text") for n in (*FAMILIES, *WRAPPERS))
             raise StartupError(
                 f"the architecture {fields.get('model_type')!r} in {source} is not supported; "
-                f"Stoker runs {', '.join(FAMILIES)}"
+                f"Stoker runs {', '.join(published)}"
             )
         fields = family.defaults | fields
         shared = _shared_fields(fields, family.read_rope(fields))

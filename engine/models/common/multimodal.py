@@ -19,7 +19,9 @@ class Wrapper(NamedTuple):
     wraps_any: bool = False  # the inner config may name another model_type
 
     def text_fields(self, fields: Fields) -> Fields:
-        text = dict(fields.get("text_config") or {})
+        if not isinstance(stated := fields.get("text_config") or {}, dict):
+            raise ValueError("text_config is not an object")
+        text = dict(stated)
         if not (self.wraps_any and text.get("model_type")):
             text["model_type"] = self.text_type
         if self.is_tied is not None:

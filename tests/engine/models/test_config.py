@@ -97,6 +97,8 @@ def test_windows_lie_where_the_family_puts_them(model_type, fields, windows):
     ("model_type", "fields", "words"),
     [
         ("gemma", {}, "'gemma' in the file is not supported; Stoker runs llama, mistral"),
+        ("qwen3_vl", {}, "qwen3_next, qwen3_5, qwen3_5_moe, qwen4_exp, gemma2, gemma3, gemma4, "),
+        ("qwen3_5", {"text_config": "x"}, "text_config is not an object"),
         (["llama"], {}, "the architecture ['llama']"),
         ("gemma3", {"text_config": 3}, "cannot read the file"),
         ("gemma3", {"text_config": {"final_logit_softcapping": 30.0}}, "soft cap on logits"),
