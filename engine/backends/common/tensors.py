@@ -87,14 +87,14 @@ class TorchLayers:
         shape = (sum(heights), *parts[0].shape[1:])
         whole = self.staging.allocate(shape, dtype or self._dtype)
         for rows, part in zip(whole.split(heights), parts, strict=True):
-            rows.copy_(_view(part, self._device))
+            rows.copy_(as_tensor(part, self._device))
         return whole
 
     def _exact(self, weight: Weight) -> Tensor:
         return self._own(weight, dtype=torch.float32)
 
 
-def _view(matrix: Matrix, device: torch.device) -> Tensor:
+def as_tensor(matrix: Matrix, device: torch.device) -> Tensor:
     weight = dense(matrix)
     is_bf16 = weight.dtype == bfloat16  # torch does not know numpy's kind
     with warnings.catch_warnings(action="ignore"):  # that the view is read-only

@@ -17,6 +17,7 @@ from ..common.kv_exchange import KvExchange
 from .attention.paged import count_sms
 from .dtypes import Dtypes
 from .heads import kinds_of
+from .kernels.packed import TOKEN_TILES
 from .layers import CudaLayers
 from .runner import CudaModel, CudaRunner
 from .sizes import PAGES_AT_ONCE, graph_sizes, most_split_rows, needs
@@ -118,7 +119,9 @@ def _free_at_peak(plan: MemoryPlan, model: CudaModel) -> int:
         decode_positions=[0] * (slots - 1),
         chunks=[Chunk(0, 0, [0] * length, True, [0] * min(length, MAX_SCORED_TOKENS))],
     )
-    for step in (StepPlan(chunks=[Chunk(0, 0, [0], True)]), largest):
+    short = [[0] * count for count in (TOKEN_TILES if plan.stored else ())]
+    scored = [StepPlan(chunks=[Chunk(0, 0, each[:length], False, each[:length])]) for each in short]
+    for step in (StepPlan(chunks=[Chunk(0, 0, [0], True)]), largest, *scored):
         runner.launch(step).result()
     return setup.free_memory()  # torch's allocator still holds all that the peak took
 

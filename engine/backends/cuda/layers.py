@@ -31,12 +31,15 @@ from .kernels.contexts import Contexts
 from .kernels.convolution import convolve
 from .kernels.delta import Delta
 from .kernels.delta_chunks import advance
-from .kernels.experts import Experts, Projection, mix
+from .kernels.experts import Experts, mix
 from .kernels.indexer import Indexer, choose_groups
 from .kernels.matvec import matvec
 from .kernels.rotary import Rotary, rotate_and_store
 from .kernels.sparse import attend_to_groups
 from .ngrams import NgramFeed
+from .packed.experts import Resident, pack_experts
+from .packed.forms import is_packed
+from .packed.linear import PackedLinear
 from .pool import Pool
 from .sizes import FUSED_GATES, GATE_VECTOR
 
@@ -72,10 +75,13 @@ class CudaLayers(TorchLayers):
     def embedding_and_head(
         self, embedding: Matrix, head: Matrix | None, first_token: int, scale: float
     ) -> tuple[Callable[[], Tensor], Op[Tensor]]:
-        table = self._own(embedding)
-        projection = table if head is None else self._own(head)
+        table = self._vocabulary(embedding)
+        projection = table if head is None else self._vocabulary(head)
+        height = len(embedding)
 
         def look_up() -> Tensor:
+            if isinstance(table, PackedLinear):
+                return table.look_up(self.step.tokens, first_token)
             if not self._sharded:
                 return functional.embedding(self.step.tokens, table)
             rows = self.step.tokens - first_token
@@ -83,7 +89,9 @@ class CudaLayers(TorchLayers):
             return functional.embedding(clamped, table) * (rows == clamped)[:, None]
 
         def unembed(x: Tensor) -> Tensor:
-            out = self._logits_buffer(len(x), len(projection))
+            out = self._logits_buffer(len(x), height)
+            if isinstance(projection, PackedLinear):
+                return projection(x, out)
             if _is_matvec(x, projection):
                 return matvec(x, projection, out)
             return torch.mm(x, projection.T, out=out)
@@ -114,7 +122,10 @@ class CudaLayers(TorchLayers):
         return rowwise.soft_cap(x, cap)
 
     def linear(self, parts: Sequence[Matrix], bias: Weight | None) -> Op[Tensor]:
-        matrix, offset = self._own(*parts), None if bias is None else self._own(bias)
+        offset = None if bias is None else self._own(bias)
+        if any(map(is_packed, parts)):
+            return PackedLinear(parts, self._dtype, self._allocate, offset)
+        matrix = self._own(*parts)
 
         def project(x: Tensor) -> Tensor:
             if offset is None and _is_matvec(x, matrix):
@@ -124,6 +135,8 @@ class CudaLayers(TorchLayers):
         return project
 
     def gated_linear(self, gate: Matrix, up: Matrix, function: Gate) -> Op[Tensor]:
+        if is_packed(gate) or is_packed(up):
+            return PackedLinear([gate, up], self._dtype, self._allocate, gate=function)
         weight = self._own(gate, up)
         is_fused = function in FUSED_GATES and len(gate) % GATE_VECTOR == 0
 
@@ -140,15 +153,12 @@ class CudaLayers(TorchLayers):
         return project
 
     def experts(self, shard: ExpertsShard) -> Mix[Tensor]:
-        halves = [half for pair in zip(shard.gates, shard.ups, strict=True) for half in pair]
-        by_expert = shard.spec.count, -1
-        gate_up = Projection(self._own(*halves).unflatten(0, by_expert))
-        down = Projection(self._own(*shard.downs).unflatten(0, by_expert))
+        layout, rows = pack_experts(shard, self._dtype, self._device)
+        gate_up = down = None
         if biases := shard.biases:
-            gate_up = gate_up._replace(biases=self._own(np.hstack([biases.gate, biases.up])))
-            down = down._replace(biases=self._own(biases.down))
+            gate_up, down = self._own(np.hstack([biases.gate, biases.up])), self._own(biases.down)
         steering = (None if each is None else self._exact(each) for each in shard.steering)
-        experts = Experts(shard.spec, gate_up, down, *steering)
+        experts = Experts(shard.spec, layout, Resident(rows), gate_up, down, *steering)
         return lambda x, logits: mix(x, logits, experts)
 
     def attention(self, spec: AttentionShard) -> Op[Tensor]:
@@ -214,6 +224,14 @@ class CudaLayers(TorchLayers):
     def all_gather(self, logits: Tensor, vocab_size: int) -> Tensor:
         gathered = super().all_gather(logits, vocab_size)
         return self._logits_buffer(len(logits), vocab_size).copy_(gathered)
+
+    def _vocabulary(self, matrix: Matrix) -> Tensor | PackedLinear:
+        if is_packed(matrix):
+            return PackedLinear([matrix], self._dtype, self._allocate)
+        return self._own(matrix)
+
+    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self._device)
 
     def _rotary(self, spec: AttentionShard) -> Rotary:
         return Rotary(

@@ -6,6 +6,7 @@ from ...loading.rank_setup import RankSetup
 from ...models.common.specs import ExpertsSpec
 from ...step import MAX_SCORED_TOKENS
 from .heads import Heads, kernel_width, kinds_of
+from .packed.forms import KINDS
 
 PAGE_SIZE = 16
 PAGES_AT_ONCE = 16  # that move in or out of the pool; they pass through temporaries
@@ -14,6 +15,7 @@ WIDEST_FP8_HEAD = 256  # FlashInfer 0.6 builds wider ones only for Blackwell
 FUSED_GATES = ("silu", "gelu_tanh")  # those that FlashInfer has
 GATE_VECTOR = 8  # values that they load at once
 MOST_INDEX_SCORES = 2**25  # that an indexer holds at once
+SCRATCH_WEIGHTS = 2**26  # that are decoded at once for cuBLAS
 DELTA_BLOCK = 32  # tokens of a prompt that a gated delta net takes at once
 DEFAULT_GRAPH_MAX_BS = 256
 QUERY_TILES = {64: 128, 128: 128, 256: 64, 512: 32}  # FlashInfer's largest, by head size
@@ -83,6 +85,7 @@ def needs(setup: RankSetup) -> MemoryNeeds:
         token_bytes=setup.kv_layout.page_values * (1 if is_fp8 else 2),
         value_bytes=2,
         bytes_per_weight=2,
+        kept_formats=frozenset(KINDS),
         work_bytes=sum(part(setup) for part in parts),
         work_bytes_per_token=_bytes_per_token(setup),
         savings={} if is_fp8 or _fp8_obstacle(setup) else {"kv_cache_dtype": "fp8"},

@@ -5,6 +5,7 @@ expert's pairs, and a product's program takes a tile of one list, so an expert's
 once a tile rather than once a token. The order within a list is a race, which changes no result.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ....models.common.specs import ExpertsSpec, Gate
+from ..packed.forms import UNIT, Form
 from .activations import gated
+from .decoder import load_inputs, load_weights
 from .launch import early_start, wait_for_inputs
 
 ROUTE_ROWS = 4
@@ -40,25 +43,36 @@ class Routes(NamedTuple):
     shares: Tensor  # [pairs]: the weight of each in its token's sum
 
 
-class Projection(NamedTuple):
-    weights: Tensor  # [experts, outputs, inputs]
-    biases: Tensor | None = None  # [experts, outputs]
+class Layout(NamedTuple):
+    """An expert's matrices, which lie one behind the other."""
+
+    gate: Form
+    up: Form
+    down: Form
+
+
+# From `Routes.counts` to each expert's address, as int64. Only those with pairs are read.
+Locate = Callable[[Tensor], Tensor]
 
 
 class Experts(NamedTuple):
     """One layer's constants, on the device."""
 
     spec: ExpertsSpec
-    gate_up: Projection  # whose outputs are [gate | up]
-    down: Projection
+    layout: Layout
+    locate: Locate
+    gate_up_biases: Tensor | None = None  # [experts, gate | up]
+    down_biases: Tensor | None = None
     choice_bias: Tensor | None = None
     scales: Tensor | None = None
 
 
 def mix(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
     routes = _route(logits.contiguous(), experts)
-    activated = _product(x.contiguous(), experts.gate_up, routes, experts.spec.gate)
-    return _product(activated, experts.down, routes).view(len(x), experts.spec.top_k, -1).sum(1)
+    addresses = experts.locate(routes.counts)
+    activated = _product(x.contiguous(), experts, addresses, routes, experts.spec.gate)
+    outputs = _product(activated, experts, addresses, routes)
+    return outputs.view(len(x), experts.spec.top_k, -1).sum(1)
 
 
 def _route(logits: Tensor, layer: Experts) -> Routes:
@@ -85,24 +99,29 @@ def _route(logits: Tensor, layer: Experts) -> Routes:
     return routes
 
 
-def _product(x: Tensor, projection: Projection, routes: Routes, gate: Gate | None = None) -> Tensor:
+def _product(
+    x: Tensor, layer: Experts, addresses: Tensor, routes: Routes, gate: Gate | None = None
+) -> Tensor:
     """A row for each pair. The gated product reads a row for each token, the other its result."""
     (experts, tokens), pairs = routes.lists.shape, len(routes.shares)
     tile = WIDE if pairs >= MANY_PAIRS * experts else NARROW
-    parts = 2 if gate else 1
-    height, columns = projection.weights.shape[1] // parts, tile.weight_rows // parts
-    out = x.new_empty(pairs, height)
+    gates, ups, downs = layer.layout
+    form, columns = (gates, tile.weight_rows // 2) if gate else (downs, tile.weight_rows)
+    out = x.new_empty(pairs, form.rows)
     most_tiles = min(pairs, pairs // tile.pairs + experts)
-    _multiply_pairs[triton.cdiv(height, columns), most_tiles](
+    _multiply_pairs[triton.cdiv(form.rows, columns), most_tiles](
         x,
-        *projection,
+        addresses,
+        layer.gate_up_biases if gate else layer.down_biases,
         out,
         *routes,
         tokens,
         NUM_EXPERTS=experts,
         PAIRS_PER_ROW=pairs // len(x),
-        HEIGHT=height,
-        WIDTH=x.shape[1],
+        FORM=form,
+        UP_FORM=ups if gate else None,
+        AT=0 if gate else gates.num_bytes + ups.num_bytes,
+        WIDTH=UNIT * (max(gates.units, ups.units) if gate else downs.units),
         GATE=gate,
         EXPERTS=triton.next_power_of_2(experts),
         PAIRS=tile.pairs,
@@ -165,7 +184,7 @@ def _list_pairs(
 @triton.jit(do_not_specialize=["num_tokens"])
 def _multiply_pairs(
     x,
-    weights,
+    addresses,
     biases,
     out,
     counts,
@@ -174,7 +193,9 @@ def _multiply_pairs(
     num_tokens,
     NUM_EXPERTS: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
-    HEIGHT: tl.constexpr,
+    FORM: tl.constexpr,
+    UP_FORM: tl.constexpr,
+    AT: tl.constexpr,
     WIDTH: tl.constexpr,
     GATE: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -185,6 +206,8 @@ def _multiply_pairs(
 ):
     """Tiles are numbered through all the lists. The grid has room for the most there can be."""
     GATED: tl.constexpr = GATE is not None
+    HEIGHT: tl.constexpr = FORM.rows
+    DTYPE: tl.constexpr = x.dtype.element_ty
     tile, experts = tl.program_id(1), tl.arange(0, EXPERTS)
     wait_for_inputs(EARLY)
     tiles = (tl.load(counts + experts, experts < NUM_EXPERTS, 0) + PAIRS - 1) // PAIRS
@@ -197,21 +220,24 @@ def _multiply_pairs(
     pairs = tl.load(lists + expert * num_tokens + places, live, 0).to(tl.int64)
 
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    steps = tl.arange(0, DEPTH)
-    x += (pairs // PAIRS_PER_ROW)[:, None] * WIDTH + steps[None, :]
-    weights += expert.to(tl.int64) * ((1 + GATED) * HEIGHT * WIDTH)
-    weights += (columns % HEIGHT)[None, :] * WIDTH + steps[:, None]
+    rows = tl.minimum(columns, HEIGHT - 1)
+    x += (pairs // PAIRS_PER_ROW)[:, None] * FORM.depth
+    data = tl.multiple_of(tl.load(addresses + expert).to(tl.pointer_type(tl.uint8)), 16) + AT
     sums = tl.zeros((PAIRS, COLUMNS), tl.float32)
     up_sums = tl.zeros((PAIRS, COLUMNS), tl.float32)
     for start in range(0, WIDTH, DEPTH):
-        inside = steps < WIDTH - start
-        values = tl.load(x + start, live[:, None] & inside[None, :], 0.0)
-        sums = tl.dot(values, tl.load(weights + start, inside[:, None], 0.0), sums)
+        stored = start + tl.arange(0, DEPTH)[None, :]
+        values = load_inputs(x, live[:, None], data, FORM, stored)
+        weights = load_weights(data, FORM, rows, start, DEPTH, DTYPE)
+        sums = tl.dot(values, weights.to(DTYPE).T, sums)
         if GATED:
-            ups = tl.load(weights + HEIGHT * WIDTH + start, inside[:, None], 0.0)
-            up_sums = tl.dot(values, ups, up_sums)
+            up_data = data + FORM.num_bytes
+            if FORM.order_at + UP_FORM.order_at > 0 or FORM.lead != UP_FORM.lead:
+                values = load_inputs(x, live[:, None], up_data, UP_FORM, stored)
+            weights = load_weights(up_data, UP_FORM, rows, start, DEPTH, DTYPE)
+            up_sums = tl.dot(values, weights.to(DTYPE).T, up_sums)
     if biases is not None:
-        biases += expert * ((1 + GATED) * HEIGHT) + (columns % HEIGHT)[None, :]
+        biases += expert * ((1 + GATED) * HEIGHT) + rows[None, :]
         sums += tl.load(biases).to(tl.float32)
         if GATED:
             up_sums += tl.load(biases + HEIGHT).to(tl.float32)

@@ -48,6 +48,35 @@ def compiled(monkeypatch, capability):
     return early
 
 
+def form_of(kind, rows, depth, **traits):
+    from stoker.engine.backends.cuda.packed.forms import Traits
+
+    return Traits(kind, depth, depth // 32, has_gains=kind == "NVFP4", **traits).form(rows)
+
+
+def experts_of(spec, hidden, kind="dense", *constants, **traits):
+    from stoker.engine.backends.cuda.kernels.experts import Experts, Layout
+
+    shapes = (spec.width, hidden), (spec.width, hidden), (hidden, spec.width)
+    layout = Layout(*(form_of(kind, *shape, **traits) for shape in shapes))
+    return Experts(spec, layout, lambda counts: counts.long(), *constants)
+
+
+def launch_the_packed_kernels(kind, **traits):
+    from stoker.engine.backends.cuda.kernels import experts, packed
+
+    matrix = packed.Packed(INTS.view(torch.uint8), form_of(kind, 2048, 4096, **traits))
+    packed.decode(matrix, 0, X, INTS)
+    x, matrix = packed.in_stored_order(X, matrix)
+    packed.matvec(x, matrix, None, "silu", X[:, :1024])
+    sums = torch.zeros(8, 64, 2048)
+    packed.multiply(x.repeat(64, 1), matrix, sums)
+    packed.finish(sums, None, "silu", X[:, :1024])
+    layer = experts_of(ExpertsSpec(768, count=4, top_k=2, normalize=True), 4096, kind, **traits)
+    for rows in (1, 600):
+        experts.mix(X.repeat(rows, 1), X.new_zeros(rows, 4), layer)
+
+
 def launch_the_plain_kernels(rows):
     from stoker.engine.backends.cuda.dtypes import FP8
     from stoker.engine.backends.cuda.kernels import experts, matvec, rotary
@@ -55,14 +84,11 @@ def launch_the_plain_kernels(rows):
 
     spec = rotary.Rotary(torch.ones(64), (torch.ones(128),) * 2, 1e-6, 0.9)
     matvec.matvec(X, X.repeat(32, 1), X[:, :16], "gelu_tanh")
-    weights = X.new_zeros(4, 1536, 4096), X.new_zeros(4, 4096, 768)
     routing = ExpertsSpec(768, count=4, top_k=2, normalize=True)
     for count, kv_dtype in zip(rows, (FP8, X.dtype), strict=False):  # many rows take wider tiles
         batch, cache = X.repeat(count, 1), X.new_zeros(2, 1, 8, 16, 128, dtype=kv_dtype)
         rotary.rotate_and_store(batch, INTS, INTS, cache, spec)
-        experts.mix(
-            batch, batch[:, :4], experts.Experts(routing, *map(experts.Projection, weights))
-        )
+        experts.mix(batch, batch[:, :4], experts_of(routing, 4096))
     DeviceSampler(1, 151936, X.device).draw(X.new_zeros(1, 151936), INTS[:1], INTS[:1], INTS[:1])
 
 
@@ -91,9 +117,7 @@ def launch_the_variants():
         (16, 600, {"gate": "clamped_swiglu"}),
     ):
         spec = ExpertsSpec(256, count=count, top_k=10, normalize=True, **options)
-        gate_up, down = (X.new_empty(count, *shape) for shape in ((512, 256), (256, 256)))
-        parts = (experts.Projection(each, each[..., 0]) for each in (gate_up, down))
-        layer = experts.Experts(spec, *parts, torch.ones(count), torch.ones(count))
+        layer = experts_of(spec, 256, "dense", X, X, torch.ones(count), torch.ones(count))
         experts.mix(X.new_zeros(rows, 256), X.new_zeros(rows, count), layer)
 
 
@@ -146,6 +170,7 @@ def test_every_kernel_compiles_within_the_cards_shared_memory(compiled, capabili
     launch_the_recurrent_layers()
     launch_sparse_attention()
     launch_the_expert_cache()
+    launch_the_packed_kernels("INT4", has_order=True)
     assert set(compiled) == launched_kernels()
     assert any(compiled.values()) == (capability >= 90)
 

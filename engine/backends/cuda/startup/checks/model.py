@@ -2,18 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 
 from .....loading.rank_setup import RankSetup
 from .....models.common.specs import AttentionSpec, ConvolutionSpec, ExpertsSpec
 from ...dtypes import Dtypes
 from ...kernels.experts import MANY_PAIRS
+from ...packed.forms import KINDS
 from .attention import attention_error
+from .packed import NoisyBlocks, packed_error
 from .recurrent import convolution_error, delta_error
 from .sparse import sparse_error
 from .tokenwise import experts_error, rowwise_error
 
 TOLERANCE = 0.03  # bfloat16 rounding comes to about 0.01, and a misplaced key to over 0.1
 SMALL_WIDTH = 48
+PACKED_DEPTH = 512  # two of the largest blocks
 
 
 def kernel_errors(setup: RankSetup, dtypes: Dtypes) -> Iterator[tuple[str, float]]:
@@ -32,10 +36,19 @@ def kernel_errors(setup: RankSetup, dtypes: Dtypes) -> Iterator[tuple[str, float
     for history in config.histories:
         if isinstance(history, ConvolutionSpec):
             yield "convolution", convolution_error(history, dtype, device)
+    kinds = sorted(setup.stored_formats().keys() & KINDS.keys())
+    for kind in kinds:
+        yield f"product with {kind} weights", packed_error(kind, dtype, device)
     for mlp in set(config.mlps):
         if isinstance(mlp, ExpertsSpec):
             small, many = replace(mlp, width=SMALL_WIDTH), MANY_PAIRS * mlp.count // mlp.top_k + 1
             for rows, steered in ((3, True), (many, False)):
                 error = experts_error(small, SMALL_WIDTH, rows, dtype, device, steered=steered)
                 yield "mixture of experts", error
+            few = replace(small, count=2, top_k=2)  # routing has been checked
+            for kind, rows in product(kinds, (3, MANY_PAIRS)):
+                error = experts_error(
+                    few, PACKED_DEPTH, rows, dtype, device, make=NoisyBlocks(kind)
+                )
+                yield f"mixture of {kind} experts", error
     yield "norm of groups, or soft cap", rowwise_error(dtype, device)

@@ -1,8 +1,12 @@
 """Checks the kernels that see one token at a time."""
 
+from collections.abc import Callable
+
+import numpy as np
 import torch
 from torch import Tensor
 
+from .....loading.formats.matrix import Matrix, dense
 from .....loading.layers import ExpertBiases, ExpertsShard
 from .....models.common.builder import Steering
 from .....models.common.specs import ExpertsSpec
@@ -20,8 +24,9 @@ def experts_error(
     device: torch.device,
     *,
     steered: bool = False,
+    make: Callable[[int, int], Matrix] | None = None,
 ) -> float:
-    """Against running every expert on every row."""
+    """Against running every expert on every row. `make` draws a matrix of a given shape."""
     noise, count, width = Noise(dtype, device), spec.count, spec.width
     x, logits = noise(rows, hidden), noise(rows, count)
     logits[:, 0] = logits[:, 0].abs() * 2  # a favourite, whose list takes several tiles
@@ -30,7 +35,12 @@ def experts_error(
     weights = gate, up, noise(count, hidden, width, scale=width**-0.5)
     biases = [noise(*each.shape[:2], scale=reach * spec.has_bias) for each in weights]
     choice_bias, scales = noise(count, scale=0.1), noise(count, scale=0.2, mean=1)
-    gates, ups, downs = (list(each.cpu().numpy()) for each in weights)
+    stacks: list[list[Matrix]] = [list(each.cpu().numpy()) for each in weights]
+    if make:
+        stacks = [[make(*each.shape[1:]) for _ in range(count)] for each in weights]
+        for each, stack in zip(weights, stacks, strict=True):
+            each.copy_(torch.from_numpy(np.stack(list(map(dense, stack)))))
+    gates, ups, downs = stacks
     shard = ExpertsShard(
         spec,
         gates,
