@@ -29,7 +29,7 @@ def load_weights(
     if plan.dequantized_formats and setup.placement.rank == 0:
         log.warning(
             "WARNING: dequantising the %s weights, so that the model takes %s: "
-            "only the cpu back end keeps weights quantised, and only %s",
+            "only the cpu and cuda back ends keep weights quantised, and only %s",
             plan.dequantized_formats,
             size(plan.weight_bytes),
             ", ".join(sorted(PACKED_KINDS)),

@@ -124,7 +124,7 @@ class CudaLayers(TorchLayers):
     def linear(self, parts: Sequence[Matrix], bias: Weight | None) -> Op[Tensor]:
         offset = None if bias is None else self._own(bias)
         if any(map(is_packed, parts)):
-            return PackedLinear(parts, self._dtype, self._allocate, offset)
+            return PackedLinear(parts, self._dtype, self.staging.allocate, offset)
         matrix = self._own(*parts)
 
         def project(x: Tensor) -> Tensor:
@@ -136,7 +136,7 @@ class CudaLayers(TorchLayers):
 
     def gated_linear(self, gate: Matrix, up: Matrix, function: Gate) -> Op[Tensor]:
         if is_packed(gate) or is_packed(up):
-            return PackedLinear([gate, up], self._dtype, self._allocate, gate=function)
+            return PackedLinear([gate, up], self._dtype, self.staging.allocate, gate=function)
         weight = self._own(gate, up)
         is_fused = function in FUSED_GATES and len(gate) % GATE_VECTOR == 0
 
@@ -227,11 +227,8 @@ class CudaLayers(TorchLayers):
 
     def _vocabulary(self, matrix: Matrix) -> Tensor | PackedLinear:
         if is_packed(matrix):
-            return PackedLinear([matrix], self._dtype, self._allocate)
+            return PackedLinear([matrix], self._dtype, self.staging.allocate)
         return self._own(matrix)
-
-    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self._device)
 
     def _rotary(self, spec: AttentionShard) -> Rotary:
         return Rotary(

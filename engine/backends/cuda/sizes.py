@@ -86,6 +86,7 @@ def needs(setup: RankSetup) -> MemoryNeeds:
         value_bytes=2,
         bytes_per_weight=2,
         kept_formats=frozenset(KINDS),
+        scratch_bytes=2 * 2 * SCRATCH_WEIGHTS,  # in graphs, and beside; split sums take its place
         work_bytes=sum(part(setup) for part in parts),
         work_bytes_per_token=_bytes_per_token(setup),
         savings={} if is_fp8 or _fp8_obstacle(setup) else {"kv_cache_dtype": "fp8"},

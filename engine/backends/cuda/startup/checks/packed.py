@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from .....loading.formats.blocks import Blocks
+from ....common.staging import Staging
 from ....reference.mlp import gated
 from ...packed import linear
 from ...packed.forms import KINDS
@@ -45,7 +47,7 @@ class NoisyBlocks:
         order = np.maximum(self._generator.permutation(matrix.depth) - padding, -1)
         return replace(matrix, depth=matrix.depth - padding, order=order.astype(np.int32))
 
-    def _write_scales(self, blocks: np.ndarray, sizes: np.ndarray) -> None:
+    def _write_scales(self, blocks: NDArray[np.uint8], sizes: NDArray[np.float64]) -> None:
         if self._kind == "MXFP4":
             blocks[..., 0] = 127 + np.log2(sizes[..., 0]).round()
         elif self._kind == "FP8":
@@ -66,11 +68,7 @@ def packed_error(
     if kind in ORDERED_KINDS:
         matrix = noisy.shuffled(matrix)
     weight, errors = torch.from_numpy(matrix.dequantize()), []
-
-    def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device=device)
-
-    layer = linear.PackedLinear([matrix], dtype, allocate, gate="silu")
+    layer = linear.PackedLinear([matrix], dtype, Staging(device).allocate, gate="silu")
     for rows in (1, 3, 40, linear.FEW_ROWS + 1):
         x = noise(rows, depth)
         gates, ups = (x @ weight.T).chunk(2, 1)
