@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from math import ceil
 
-from .part_queue import SPARE, PartQueue
+from .part_queue import PartQueue
 from .tree import Holding, Node, Part
 
 IDLE_SECONDS = 1800.0  # after which a user's pages go first, however few they are
@@ -66,10 +66,10 @@ class UserShares:
             self._changed.add(heir)
 
     def enqueue(self, node: Holding) -> None:
-        if isinstance(node, Part) and node.rank == SPARE:
-            self._spare[node] = None
-            self._num_spare_pages += node.size
         if node.owner is None:
+            if isinstance(node, Part):
+                self._spare[node] = None
+                self._num_spare_pages += node.size
             return
         account = self._accounts[node.owner]
         if not account.num_cached:
@@ -88,10 +88,10 @@ class UserShares:
             self._accounts[node.owner].cached.move_to_end(node, last)
 
     def dequeue(self, node: Holding) -> None:
-        if isinstance(node, Part) and node.rank == SPARE:
-            del self._spare[node]
-            self._num_spare_pages -= node.size
         if node.owner is None:
+            if isinstance(node, Part):
+                del self._spare[node]
+                self._num_spare_pages -= node.size
             return
         account = self._accounts[node.owner]
         if isinstance(node, Node):

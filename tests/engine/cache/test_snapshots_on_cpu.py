@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engine import load
+from tests.support.gemma_checkpoints import LARGE
 from tests.support.harness import Harness, text
 
 SYSTEM = text(150, 1)
@@ -14,11 +15,14 @@ PROMPTS = [
     SYSTEM[:75] + text(9, 5) * 4,
     SYSTEM + text(60, 2),
 ]
+SLOW = ["qwen3_next", "qwen4_exp_text", "gemma2", "gemma4_text", "gpt_oss"]
+FAMILIES = ["qwen3_5_text", "gemma3_text", *(pytest.param(n, marks=pytest.mark.slow) for n in SLOW)]
 
 
-@pytest.fixture(scope="module", params=["qwen3_5_text", "gemma3_text"])
+@pytest.fixture(scope="module", params=FAMILIES)
 def folder(request, tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("model"), request.param)
+    fields = LARGE if request.param == "gemma4_text" else {}
+    return write_checkpoint(tmp_path_factory.mktemp("model"), request.param, **fields)
 
 
 def submit(harness, prompt, **cache):
@@ -59,7 +63,7 @@ def test_a_reply_is_the_same_while_others_recompute_the_pages_that_it_reads(fold
 
 
 def test_a_reply_is_the_same_when_it_is_preempted(folder, expected):
-    harness = Harness(load(folder, max_running_requests=2))
+    harness = Harness(load(folder, max_running_requests=2, speculation="none"))
     replies = [submit(harness, prompt) for prompt in PROMPTS]
     for tenant in "ABC":
         harness.step(25)
