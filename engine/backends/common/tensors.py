@@ -54,10 +54,10 @@ class TorchLayers:
         return (weights[:, :, None] * x[:, None]).flatten(1)
 
     def mean(self, x: Tensor, count: int) -> Tensor:
-        return x.unflatten(1, (count, -1)).mean(1)
+        return torch.unflatten(x, 1, (count, -1)).mean(1)
 
     def dot(self, a: Tensor, b: Tensor, count: int) -> Tensor:
-        return (a.float() * b).unflatten(1, (count, -1)).sum(2).to(a.dtype)
+        return torch.unflatten(a.float() * b, 1, (count, -1)).sum(2).to(a.dtype)
 
     def group_norm(self, gains: Weight, size: int, eps: float) -> Op[Tensor]:
         own = self._exact(gains)
