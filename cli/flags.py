@@ -231,6 +231,14 @@ def _add_cache_flags(add: AddFlag) -> None:
         metavar="FILE",
         help="the system message of chats that bring none; computed at the start, never evicted",
     )
+    add(
+        "--cache-ram",
+        "-cram",
+        type=whole(-1),
+        metavar="MIB",
+        help="keep evicted KV in up to this much host memory; -1 is all that can be spared "
+        "(default: a quarter of what is free beside a GPU, and 0 on a CPU)",
+    )
     add("--cache-dir", metavar="DIR", help="keep the cache in this folder too, across restarts")
     add(
         "--cache-disk-gb",

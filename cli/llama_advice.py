@@ -18,7 +18,9 @@ _PLACES = "-ngl, --n-cpu-moe and --moe-strategy say which weights stay in host m
 _KV = "the KV pool is always on the device that runs the model"
 _WEIGHTS = "download the file and give it to --model, or use -hf"
 _PREFIX = "every request reuses the longest prefix that the cache holds"
-_CACHE = "all requests share one KV pool, sized by --num-tokens; --cache-dir extends it to disk"
+_CACHE = (
+    "all requests share one KV pool, sized by --num-tokens; --cache-ram and --cache-dir extend it"
+)
 _CONTEXT = "context is never dropped: a reply ends when it is full"
 _SAMPLER = "Stoker has no such sampler"
 _REQUEST = "set it in each request"
@@ -42,7 +44,7 @@ ADVICE: list[tuple[str, tuple[str | float, ...], str]] = [
     ("-C --cpu-mask -Cr --cpu-range -Cb -Crb", NEVER, _THREADS),
     ("--mlock --mmap --no-mmap -lm --load-mode --warmup --no-warmup", ALWAYS, _LOADING),
     ("-fit --fit -kvu --kv-unified -no-kvu --no-kv-unified --swa-full", ALWAYS, _CACHE),
-    ("-cram --cache-ram -dt --defrag-thold -ctxcp --ctx-checkpoints -cms", ALWAYS, _CACHE),
+    ("-dt --defrag-thold -ctxcp --ctx-checkpoints -cms", ALWAYS, _CACHE),
     ("--cache-prompt --cache-reuse -sps --slot-prompt-similarity", ALWAYS, _PREFIX),
     ("--no-cache-prompt", NEVER, "send cache_prompt: false in each request"),
     ("--keep --no-context-shift", ALWAYS, _CONTEXT),

@@ -54,7 +54,7 @@ def plan(flags: argparse.Namespace) -> str:
     backend, memory = plan_memory(engine, scheduler.role.placement, flags.card, host)
     memory.check()
 
-    lines = fact_lines(settings, memory.info_with(backend, memory.num_pages))
+    lines = fact_lines(settings, memory.info_with(backend, memory.num_pages, memory.num_host_pages))
     if not memory.holds_the_context:
         remedies = memory.remedies(lambda plan: plan.holds_the_context)
         lines += [f"The whole context fits with {remedies}."] if remedies else []

@@ -29,6 +29,7 @@ from .cache.tier import BlockMatch
 from .cache.tiers.disk.identity import KvIdentity
 from .cache.tiers.disk.tier import DiskOptions, DiskTier
 from .cache.tiers.disk.transfer import KvTransfer
+from .cache.tiers.host.tier import HostTier
 from .scheduler.admission import AdmissionController
 from .scheduler.grammar import Compile
 from .scheduler.grammar_queue import GrammarQueue
@@ -79,8 +80,12 @@ class Engine:
         saver = Saver(info.page_size, sizes, tasks)
         transfer = KvTransfer(identity, saver, context.transfers) if identity else None
         self.disk = disk = DiskTier(context.disk, tasks, saver) if context.disk else None
-        self._loader = loader = Loader(sizes, tasks, saver, [s for s in (disk, transfer) if s])
-        self.cache = cache = PrefixCache(info, saver, disk, context.clock)
+        self.host = host = None
+        if info.num_host_pages and identity:
+            self.host = host = HostTier(info, sizes, tasks, saver, disk, context.clock)
+        sources = [source for source in (host or disk, transfer) if source]
+        self._loader = loader = Loader(sizes, tasks, saver, sources, host)
+        self.cache = cache = PrefixCache(info, saver, disk, context.clock, host)
 
         self.pins = pins = PinRegistry(cache)
         placer = PinPlacer(info, cache, pins, disk, self._compute)
@@ -105,7 +110,8 @@ class Engine:
     def idle(self) -> bool:
         """Nothing is under way."""
         busy = self._processor.sequences or self.tasks.num_unfinished or self._in_flight.latest
-        return not (busy or self._maintenance.has_work or self.cache.snapshots.has_work)
+        parts = self._maintenance, self.cache.snapshots, self.host
+        return not (busy or any(part and part.has_work for part in parts))
 
     @property
     def can_sleep(self) -> bool:
@@ -178,10 +184,13 @@ class Engine:
             free_tokens=tokens(pool.num_pages) - running - pinned - cached,
             num_snapshots=snapshots.count,
             snapshot_tokens=tokens(snapshots.num_pages),
+            host_bytes=self.host.index.num_bytes if self.host else 0,
+            max_host_bytes=self._info.host_bytes,
             disk_bytes=self.disk.index.num_bytes if self.disk else 0,
             max_disk_bytes=self.disk.index.max_bytes if self.disk else 0,
             num_preemptions=self.admission.num_preemptions,
             num_prefilled_tokens=self._processor.num_prefilled_tokens,
+            num_host_restored_tokens=self._loader.num_host_restored_tokens,
             num_restored_tokens=self._loader.num_restored_tokens,
             num_recomputed_tokens=snapshots.num_recomputed_tokens,
             experts=self._in_flight.expert_counts,

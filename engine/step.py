@@ -80,6 +80,10 @@ class StepPlan(Struct, array_like=True):
     Table 0's layers move apart from the window tables', and a snapshot as its layers' states end
     to end, in float32. `cache/spec.py` has the shapes.
 
+    The host tier's pages are numbered on from the pool's. Each rank copies its own part of a page
+    there and back as it is, whatever it holds. The three kinds of saves may name them too. No
+    plan has one both in `host_saves` and in `host_loads`.
+
     A slot's recurrent state follows the tokens that it computes, with a draft's only as far as
     they are accepted. A chunk at position 0 starts from nothing, and any other goes on from
     the state as it is.
@@ -90,6 +94,8 @@ class StepPlan(Struct, array_like=True):
     page_saves: list[PageId] = []  # read into `StepResult.saved`
     window_saves: list[list[PageId]] = []  # each is the same tokens' page in every window table
     snapshot_saves: list[list[PageId]] = []
+    host_saves: list[tuple[PageId, PageId]] = []  # (a page of the pool, one in host memory)
+    host_loads: list[tuple[PageId, PageId]] = []  # (a page in host memory, one of the pool)
     page_loads: list[PageId] = []  # overwritten with `loaded`
     loaded: bytes = b""
     window_loads: list[list[PageId]] = []

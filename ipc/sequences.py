@@ -126,11 +126,14 @@ class ReplicaStatus(Struct, frozen=True, kw_only=True):
     free_tokens: int = 0
     num_snapshots: int = 0
     snapshot_tokens: int = 0  # their pages, which are among the pinned, cached and running ones
+    host_bytes: int = 0
+    max_host_bytes: int = 0
     disk_bytes: int = 0
     max_disk_bytes: int = 0
     # Since the start:
     num_preemptions: int = 0
     num_prefilled_tokens: int = 0  # computed, for pins and after preemptions too
+    num_host_restored_tokens: int = 0  # copied back from host memory
     num_restored_tokens: int = 0  # read back from disk
     num_recomputed_tokens: int = 0  # whose KV the cache had, but no snapshot to resume after them
     experts: ExpertCounts = field(default_factory=ExpertCounts)
@@ -172,6 +175,8 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     kv_dtype: Literal["bfloat16", "float32"] = "bfloat16"  # as KV is saved and loaded
     narrow_kv_dtype: str | None = None  # as the pool holds it, under --kv-cache-dtype
     device_bytes: int = 0  # GPU memory that all of the replica's ranks hold once loaded
+    num_host_pages: int = 0  # of the host tier, whose ids follow the pool's
+    host_bytes: int = 0  # that they take on all of the replica's ranks
     kv_values: int = 0  # numbers in one token's KV, over all ranks
     state_values: int = 0  # and in the recurrent state
     num_window_tables: int = 0  # page tables beside table 0; see `engine/cache/spec.py`

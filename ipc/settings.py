@@ -67,6 +67,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     max_prefill_length: int | None = None  # prompt tokens in one step
     dummy_weight: bool = False
     cuda_graph_max_bs: int | None = None  # 0 turns CUDA graphs off
+    cache_ram: int | None = None  # the host tier in MiB, for the whole machine; -1: no limit
     cache_dir: str | None = None  # the disk tier's folder, made if missing; None: no disk tier
     cache_disk_gb: float = 20.0  # its size limit in 10**9 bytes, split evenly between replicas
 

@@ -46,6 +46,7 @@ def fact_lines(settings: ServerSettings, engine: EngineInfo) -> list[str]:
         "back end": f"{engine.backend}{ranks}",
         "context": f"{engine.context_length} tokens{cut}",
         "KV pool": f"{engine.pool_tokens} tokens{replicas}{snapshots}",
+        "host tier": _host_tier(settings, engine, replicas),
         "running": running,
         "prefill": f"up to {engine.max_prefill_length} tokens a step",
         "memory": memory and f"{memory}{' for each rank' if ranks or replicas else ''}",
@@ -53,6 +54,16 @@ def fact_lines(settings: ServerSettings, engine: EngineInfo) -> list[str]:
         "WARNING": engine.slowdown,
     }
     return [f"  {label:<10}{text}" for label, text in facts.items() if text]
+
+
+def _host_tier(settings: ServerSettings, engine: EngineInfo, replicas: str) -> str:
+    asked, count = settings.engine.cache_ram or 0, engine.num_host_pages
+    if not (engine.memory and (count or asked)):
+        return ""
+    page_bytes = engine.memory.pool_bytes // engine.num_pages * settings.topology.local_count
+    cut = "; no more can be spared" if (count + 1) * page_bytes <= asked << 20 else ""
+    tokens = engine.as_tokens(count)
+    return f"{tokens} tokens in {size(engine.host_bytes)} of host memory{replicas}{cut}"
 
 
 def _reachable(url: str) -> str:

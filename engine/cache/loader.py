@@ -1,19 +1,19 @@
 """Copies KV and snapshots from a tier or a file into the pool, a bounded amount in each step."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from itertools import islice, takewhile, zip_longest
+from itertools import chain, islice, takewhile, zip_longest
 
-from ..step import StepPlan
+from ..step import PageId, StepPlan
 from ..tasks import TaskLoop
 from .lease import Lease
 from .pieces import Kind, Piece, PieceSizes
 from .resumable import ResumableLease
-from .saver import STEP_BYTES, Saver
+from .saver import STEP_BYTES, Saver, loaded_pages
 from .snapshots import Snapshot
-from .tier import BlockMatch, KvBlock, KvSource, Wanted
+from .tier import BlockMatch, KvBlock, KvSource, PageTier, Source, Wanted
 
 READ_AHEAD_BYTES = 96 << 20  # or two pieces, if they are larger
 MAX_READS = 16
@@ -45,6 +45,10 @@ class _Cargo:
     kv: list[bytes | memoryview] = field(default_factory=list)
     windows: list[bytes | memoryview] = field(default_factory=list)
     num_bytes: int = 0
+    kv_pages: set[PageId] = field(default_factory=set)
+    # Of `host_loads`: where the present lease's begin, and how many each lease may have.
+    first_of_lease: int = 0
+    share: int = 0
 
     def room(self, page_bytes: int) -> int:
         """In pages, of which the first always fits."""
@@ -53,14 +57,19 @@ class _Cargo:
 
 class Loader:
     def __init__(
-        self, sizes: PieceSizes, tasks: TaskLoop, saver: Saver, sources: list[KvSource]
+        self,
+        sizes: PieceSizes,
+        tasks: TaskLoop,
+        saver: Saver,
+        sources: Sequence[KvSource],
+        host: PageTier | None = None,
     ) -> None:
         self._sizes = sizes
         self._tasks = tasks
         self._saver = saver
-        self._sources = sources
+        self._sources, self._host = sources, host
         self._reads: dict[tuple[KvBlock, Kind], Future[bytes]] = {}  # one serves all who wait
-        self.num_restored_tokens = 0
+        self.num_restored_tokens = self.num_host_restored_tokens = 0
 
     def find(self, lease: Lease, imported: list[BlockMatch]) -> Load:
         """What a sequence that was just admitted should read rather than compute."""
@@ -74,9 +83,11 @@ class Loader:
         if not loads and not self._reads:
             return set()
         cargo, fillers = _Cargo(plan), set()
+        cargo.share = self._host.step_pages // len(loads) if self._host and loads else 0
         readers = []
         # Of those who want one snapshot, one fills it: whoever has begun.
         for lease, load in sorted(loads, key=lambda each: each[1].snapshot is None):
+            cargo.first_of_lease = len(plan.host_loads)
             while match := self._next_match(lease, load):
                 claim = load.matches[0].block, match.snapshot
                 if match.snapshot and claim in fillers:
@@ -114,21 +125,19 @@ class Loader:
                 is_due = match.piece.start <= lease.num_computed
             if not is_done and match.block.state != "gone":
                 return match if is_due else None
-            if is_done or not self._sizes.has_snapshots:
+            if is_done or (match.read and not self._sizes.has_snapshots):
                 _drop_first(load)
-            else:  # another snapshot may be within reach without it
+            else:  # it may have gone on to the disk, or another snapshot may be within reach
                 load.matches = matches = self._look_up(lease, load.wanted)
                 load.snapshot = None
         return None
 
     def _load(self, cargo: _Cargo, lease: Lease, load: Load, match: BlockMatch) -> bool:
         """False if it must wait for a later step."""
-        read = self._reads.get((match.block, match.piece.kind))
-        # Loads overwrite evicted pages, so they keep to the pace at which those are written.
-        if not (read and read.done()) or self._saver.congested:
+        if (data := self._data(match)) is None:
             return False
         if not match.snapshot:
-            return self._load_kv(cargo, lease, match, read.result())
+            return self._load_kv(cargo, lease, match, data)
         assert isinstance(lease, ResumableLease)
         if load.snapshot is None:
             load.num_resumable = lease.num_resumable()
@@ -136,53 +145,104 @@ class Loader:
         if snapshot is None:
             _drop_first(load)
         elif snapshot is not load.snapshot:
+            pages = {page for part in snapshot.parts for page in part.pages}
+            if not pages.isdisjoint(loaded_pages(cargo.plan)):  # for one that was given up
+                return False
             load.snapshot, load.num_filled = snapshot, 0
         else:
             fill = self._load_window if self._sizes.window else self._load_state
-            if not (end := fill(cargo, snapshot, load.num_filled, match, read.result())):
+            if not (end := fill(cargo, snapshot, load.num_filled, match, data)):
                 return False
             load.num_filled = end
             if end == snapshot.position:
-                if not match.is_imported:
-                    self.num_restored_tokens += end - load.num_resumable
+                self._note_restored(lease, match, load.num_resumable, end)
                 lease.add_snapshot(snapshot)
                 _drop_first(load)
         return True
 
-    def _load_kv(self, cargo: _Cargo, lease: Lease, match: BlockMatch, data: bytes) -> bool:
+    def _data(self, match: BlockMatch) -> bytes | Source | None:
+        """What was read of it, or its pages in host memory. None if it cannot be loaded yet."""
+        if self._host and not match.read:
+            return self._host.lend(match.block) if match.block.state == "stored" else None
+        read = self._reads.get((match.block, match.piece.kind))
+        # Loads overwrite evicted pages, so they keep to the pace at which those are written.
+        return read.result() if read and read.done() and not self._saver.congested else None
+
+    def _note_restored(self, lease: Lease, match: BlockMatch, start: int, end: int) -> None:
+        if self._host and not match.read:
+            self.num_host_restored_tokens += end - start
+            if end == match.piece.end <= lease.max_stored:
+                self._host.note_loaded(match.block)
+        elif not match.is_imported:
+            self.num_restored_tokens += end - start
+
+    def _load_kv(
+        self, cargo: _Cargo, lease: Lease, match: BlockMatch, data: bytes | Source
+    ) -> bool:
         size = lease.pool.page_size
         start = lease.num_computed // size * size
-        if lease.pages(start, start + 1)[0] in cargo.plan.page_loads:  # for another sequence
+        if lease.pages(start, start + 1)[0] in cargo.kv_pages:  # for another sequence
             return False
         rest = Piece(match.piece.kind, start, min(match.end, lease.num_reusable))
-        if not (end := self._take_rows(cargo, cargo.kv, match, data, rest, size)):
+        if isinstance(data, Source):
+            end = self._take_pages(cargo, data, rest, lease.pages(start, rest.end))
+        elif end := self._take_rows(cargo, cargo.kv, match, data, rest, size):
+            cargo.plan.page_loads += lease.pages(start, end)
+        if not end:
             return False
-        cargo.plan.page_loads += lease.pages(start, end)
-        if not (match.is_imported or self._sizes.has_snapshots):
-            self.num_restored_tokens += end - lease.num_computed
+        cargo.kv_pages.update(lease.pages(start, end))
+        if not self._sizes.has_snapshots:
+            self._note_restored(lease, match, lease.num_computed, end)
         lease.fill(end, None)
         return True
 
     def _load_window(
-        self, cargo: _Cargo, snapshot: Snapshot, num_filled: int, match: BlockMatch, data: bytes
+        self,
+        cargo: _Cargo,
+        snapshot: Snapshot,
+        num_filled: int,
+        match: BlockMatch,
+        data: bytes | Source,
     ) -> int:
         """This and `_load_state` return how far the snapshot is filled now, or 0 for no room."""
         first, size = self._sizes.window_start(snapshot.position), self._saver.page_size
         rest = Piece("window", max(first, num_filled), match.end)
+        unfilled = snapshot.window_pages[rest.start // size - first // size :]
+        if isinstance(data, Source):
+            return self._take_pages(cargo, data, rest, chain(*unfilled))
         if end := self._take_rows(cargo, cargo.windows, match, data, rest, size):
-            low, high = rest.start // size - first // size, -(-end // size) - first // size
-            cargo.plan.window_loads += snapshot.window_pages[low:high]
+            cargo.plan.window_loads += unfilled[: -(-end // size) - rest.start // size]
         return end
 
-    @staticmethod
     def _load_state(
-        cargo: _Cargo, snapshot: Snapshot, num_filled: int, match: BlockMatch, data: bytes
+        self,
+        cargo: _Cargo,
+        snapshot: Snapshot,
+        num_filled: int,
+        match: BlockMatch,
+        data: bytes | Source,
     ) -> int:
+        if isinstance(data, Source):
+            return self._take_pages(cargo, data, match.piece, snapshot.state_pages)
         if cargo.plan.snapshot_loads and not cargo.room(len(data)):
             return 0
         cargo.plan.snapshot_loads.append((snapshot.state_pages, data))
         cargo.num_bytes += len(data)
         return snapshot.position
+
+    def _take_pages(
+        self, cargo: _Cargo, source: Source, rest: Piece, destinations: Iterable[PageId]
+    ) -> int:
+        """As much of `rest` as the lease's share of the step has room for. Returns its end."""
+        assert self._host is not None
+        size, loads = self._saver.page_size, cargo.plan.host_loads
+        groups = source.cut(rest.start, rest.end, size).by_tokens(size)
+        num_own = len(loads) - cargo.first_of_lease
+        count = max((cargo.share - num_own) // len(groups[0]), int(not num_own))
+        if not count or len(loads) >= self._host.step_pages:
+            return 0
+        loads += zip(chain(*groups[:count]), destinations, strict=False)
+        return min(rest.end, (rest.start // size + count) * size)
 
     def _take_rows(
         self,
@@ -214,7 +274,7 @@ class Loader:
         reads: dict[tuple[KvBlock, Kind], Future[bytes]] = {}
         num_bytes = 0
         for match in (match for level in zip_longest(*queues) for match in level if match):
-            if (key := (match.block, match.piece.kind)) not in reads:
+            if match.read and (key := (match.block, match.piece.kind)) not in reads:
                 num_bytes += self._sizes.num_bytes(match.piece)
                 if len(reads) >= (2 if num_bytes > READ_AHEAD_BYTES else MAX_READS):
                     break

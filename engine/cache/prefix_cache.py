@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Callable, Iterator
+from itertools import chain
 
 from ...ipc.sequences import EngineInfo
-from ..step import Slot
+from ..step import PageId, Slot
 from .keys import SYSTEM, TOKEN_BYTES, Key, pack
 from .lease import Lease, PrefixMatch
 from .owner import Owner
@@ -16,7 +17,7 @@ from .snapshots import Snapshots
 from .spill import all_spills, spill_of, withhold
 from .state_lease import StateLease
 from .stops import Stops
-from .tier import KvTier, Spill
+from .tier import KvTier, PageTier, Spill, Wanted
 from .tree import Holding, Node, Root, Snapshot
 from .window_lease import WindowLease
 
@@ -47,11 +48,13 @@ class PrefixCache:
         saver: Saver,
         tier: KvTier | None = None,
         clock: Callable[[], float] = time.time,
+        host: PageTier | None = None,
     ) -> None:
+        """`host` stands between the pool and any other `tier`."""
         shape, self.needs_snapshots = PoolShape.of(info), info.needs_snapshots
-        self.pool = PagePool(info.num_pages, shape, self.evict, saver.note_eviction, clock)
+        self.pool = PagePool(info.num_pages, shape, self.evict, self._note_freed, clock)
         self.snapshots = Snapshots(self.pool)
-        self._tier = tier
+        self.host, self._tier, self._saver = host, host or tier, saver
         self.system_leases: list[Lease] = []  # ahead of the last, replaced ones that are still read
 
     def match(
@@ -91,6 +94,8 @@ class PrefixCache:
     ) -> Lease:
         """The pool must have `match.num_unlocked` pages available. Cached ones may be evicted."""
         pool, root, keys, size = self.pool, match.root, match.keys, self.pool.page_size
+        if self.host and match.num_missing > len(pool.free):  # or it might push out its own KV
+            self.host.hold(self._wanted(match, owner))
         for node in match.found:
             pool.lock(node, owner)
         pool.shares.note_activity(owner)
@@ -157,15 +162,19 @@ class PrefixCache:
         self._drop(victim, self._tier.store if self._tier else None)
 
     def clear(self) -> None:
-        """Free every cached page, and offer none to the tier."""
+        """After failed steps: free every cached page, and let no tier have what they touched."""
         while self.pool.num_cached:
             self._drop(self.pool.victim(), None)
+        if self.host:
+            self.host.abandon_steps()
 
     def invalidate(self, lease: Lease) -> None:
         """Its sequence's logits were not finite: hide the KV that may be to blame from matches."""
         if self.needs_snapshots:
             self.snapshots.invalidate(lease.root, lease.tokens, writer=lease.sequence_id)
         self.pool.invalidate(lease.root, lease.tokens, writer=lease.sequence_id)
+        if self.host:
+            self.host.invalidate(lease.namespace, lease.tokens)
 
     def pin(self, lease: Lease) -> None:
         """Count a lease's pages as pinned, and no longer against any user."""
@@ -211,9 +220,14 @@ class PrefixCache:
         return {other: pinned[other] for other in pinned if is_kept or shares.is_absent(other)}
 
     def withhold(self, namespace: str, tokens: list[int], position: int) -> None:
-        """Offer the tier nothing of `tokens` after `position`, unless they are used again."""
+        """Offer the tier nothing of `tokens` after `position`, unless they are used again.
+
+        What is in host memory leaves it.
+        """
         if self._tier is None or position == len(tokens):
             return
+        if self.host:
+            self.host.erase(namespace, tokens, position)
         match, size = self.match(namespace, tokens, len(tokens)), self.pool.page_size
         num_whole = match.root.base + len(match.found)
         rest = b"".join(match.keys[num_whole : num_whole + 1])
@@ -224,12 +238,13 @@ class PrefixCache:
             each.spilled = True
 
     def spills(self) -> Iterator[Spill]:
-        """All that is cached and was not offered to the tier yet, roughly in eviction's order."""
+        """All that is cached and may not be on disk yet, roughly in eviction's order."""
         if self._tier is None:
             return iter(())
+        evicted = self.host.spills() if self.host else ()
         if self.needs_snapshots:
-            return self.snapshots.spills()
-        return all_spills(self.pool, self._tier.block_tokens)
+            return chain(evicted, self.snapshots.spills())
+        return chain(evicted, all_spills(self.pool, self._tier.block_tokens))
 
     def spill_of_lease(self, lease: Lease) -> Spill:
         """All that a `ComputedPrefix` holds, for as long as it is locked."""
@@ -242,6 +257,19 @@ class PrefixCache:
             self.snapshots.evict(victim, offer)
         elif isinstance(victim, Node):
             self.pool.drop_cached(victim)
+
+    def _note_freed(self, page: PageId) -> None:
+        self._saver.note_eviction(page)
+        if self.host:
+            self.host.note_eviction(page)
+
+    def _wanted(self, match: PrefixMatch, owner: Owner) -> Wanted:
+        """No less than its lease will want."""
+        kv_start = (match.root.base + len(match.found)) * self.pool.page_size
+        start, end = 0 if self.needs_snapshots else kv_start, match.num_reusable
+        return Wanted(
+            match.root.namespace, owner.tenant, match.tokens, start, kv_start, end, match.is_for_pin
+        )
 
     def _root(
         self, namespace: str, tokens: list[int], num_reusable: int, whole: list[Key]

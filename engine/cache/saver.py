@@ -55,6 +55,12 @@ class Saver:
     def congested(self) -> bool:
         return self._num_buffered_bytes >= MAX_BUFFERED_BYTES // 2
 
+    @property
+    def has_time(self) -> bool:
+        """For saves that can wait, and so must not congest it."""
+        num_queued_bytes = sum(save.num_bytes for save in self._queue)
+        return self._num_buffered_bytes + num_queued_bytes < 2 * STEP_BYTES
+
     def save(
         self, spill: Spill, piece: Piece, thread: Executor, write: Callable[[memoryview], None]
     ) -> Future[None]:
@@ -78,7 +84,7 @@ class Saver:
         if not self._queue:
             return []
         saves, num_bytes, more = [], 0, self._snapshot_bytes
-        written = dict.fromkeys(_written(plan))
+        written = dict.fromkeys(written_pages(plan))
         unready = set(filter(partial(self._is_unready, written), self._newest))
         self._newest.clear()
         for save in [save for page in written for save in self._at_risk.get(page, ())]:
@@ -158,15 +164,22 @@ class Saver:
         self._num_buffered_bytes -= save.num_bytes
 
 
-def _written(plan: StepPlan) -> Iterator[PageId]:
+def written_pages(plan: StepPlan) -> Iterator[PageId]:
     """A page that changes hands is first written by a step that names it in one of these."""
     return chain(
+        loaded_pages(plan),
+        (destination for _, destination in plan.host_saves + plan.page_copies),
+        *(copy.pages for copy in plan.snapshots),
+        *(update.pages for update in plan.page_updates),
+    )
+
+
+def loaded_pages(plan: StepPlan) -> Iterator[PageId]:
+    return chain(
+        (destination for _, destination in plan.host_loads),
         plan.page_loads,
         *plan.window_loads,
         *(pages for pages, _ in plan.snapshot_loads),
-        (destination for _, destination in plan.page_copies),
-        *(copy.pages for copy in plan.snapshots),
-        *(update.pages for update in plan.page_updates),
     )
 
 

@@ -1,10 +1,10 @@
 """What the prefix cache needs of a tier: a slower place for the KV that leaves the pool."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
-from ..step import PageId
+from ..step import PageId, StepPlan
 from ..tasks import Job
 from .keys import TOKEN_BYTES, Key
 from .pieces import Piece, PieceSizes
@@ -25,7 +25,8 @@ class BlockMatch(NamedTuple):
     block: KvBlock
     piece: Piece
     end: int
-    read: Callable[[], Job[bytes]]  # all of the piece; if that fails, the block is gone
+    # Gives all of the piece; if that fails, the block is gone. None if a `PageTier` lends it.
+    read: Callable[[], Job[bytes]] | None
     is_imported: bool = False  # from a client's file, and not from a tier
     snapshot: int = 0  # the position of the snapshot to which it belongs; 0 for table 0's KV
 
@@ -114,4 +115,57 @@ class KvTier(KvSource, Protocol):
 
     def store(self, spill: Spill) -> None:
         """Its last page or snapshot is being evicted. To keep it, give the `Saver` saves now."""
+        ...
+
+
+class PageTier(KvTier, Protocol):
+    """A tier in pages of the runner's own, so that plans move its KV by number."""
+
+    @property
+    def step_pages(self) -> int:
+        """How many a step should load."""
+        ...
+
+    def hold(self, wanted: Wanted) -> None:
+        """Keep what `find` would give until the plan is made, whatever is stored meanwhile."""
+        ...
+
+    def lend(self, block: KvBlock) -> Source:
+        """Its pages, for the plan that is being made to load."""
+        ...
+
+    def note_loaded(self, block: KvBlock) -> None:
+        """The pool has all of it again, and will offer it again."""
+        ...
+
+    def note_eviction(self, page: PageId) -> None:
+        """What this page of the pool holds may be overwritten from now on."""
+        ...
+
+    def plan(self, plan: StepPlan) -> None:
+        """Add `host_saves` to a plan that lacks only those and the `Saver`'s."""
+        ...
+
+    def commit(self) -> None:
+        """The oldest step with `host_saves` has ended."""
+        ...
+
+    def abandon_steps(self) -> None:
+        """Those in flight have failed, so all that is not copied yet may be spoilt."""
+        ...
+
+    def erase(self, namespace: str, tokens: list[int], position: int) -> None:
+        """Drop what holds `tokens` after `position`."""
+        ...
+
+    def invalidate(self, namespace: str, tokens: list[int]) -> None:
+        """Drop what a sequence of these tokens may have written or read."""
+        ...
+
+    async def flush(self) -> None:
+        """Wait until all that it has taken is copied."""
+        ...
+
+    def spills(self) -> Iterator[Spill]:
+        """All that is copied, in its own pages and roughly in eviction's order."""
         ...

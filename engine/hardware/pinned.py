@@ -22,6 +22,7 @@ def pinned_bytes(num_bytes: int, device: torch.device) -> Tensor:
         pages.madvise(mmap.MADV_HUGEPAGE)
     array = np.frombuffer(pages, np.uint8)
     if device.type == "cuda":
+        array[:: mmap.PAGESIZE] = 0  # or the driver would fault them in, while others wait for it
         runtime = torch.cuda.cudart()
         if error := int(
             runtime.cudaHostRegister(array.ctypes.data, len(array), PORTABLE_AND_MAPPED)

@@ -17,9 +17,11 @@ from ...ipc.errors import StartupError
 from ...ipc.memory import MemoryUse, size
 from ...ipc.sequences import EngineInfo
 from ..cache.spec import STATE_BYTES
+from ..hardware import host
 from ..models.common.specs import ExpertsSpec
 from .checkpoints.checkpoint import WeightCount
 from .footprint import weight_bytes, weight_rates
+from .host_tier_size import host_tier_bytes
 from .placement import RESIDENT, HostShare, WeightPlacement
 from .pool_size import PoolSize
 from .rank_setup import RankSetup
@@ -133,6 +135,16 @@ class MemoryPlan:
         is_capped = self.snapshot_pages or self.setup.settings.memory_ratio
         most = self._share_pages if is_capped else self._pool_room // self._page_bytes
         return max(min(self._size.wanted(num_tokens), most), self._size.least(num_tokens))
+
+    @property
+    def num_host_pages(self) -> int:
+        pool_bytes, free = self.num_pages * self._page_bytes, self.free_host_bytes
+        if self.setup.device_type == "cpu":
+            spare = self._pool_room - pool_bytes
+        else:
+            free = host.free_memory() // self.setup.placement.local_count if free is None else free
+            spare = free - self.on_host.num_bytes - self.setup.table_bytes
+        return host_tier_bytes(self.setup, spare, pool_bytes) // self._page_bytes
 
     @cached_property
     def snapshot_pages(self) -> int:
@@ -256,9 +268,11 @@ class MemoryPlan:
     def info(self, backend: str) -> EngineInfo:
         """Checks the plan, and describes an engine with the pages that every rank has room for."""
         self.check()
-        return self.info_with(backend, self.setup.least_of_ranks(self.num_pages))
+        least = self.setup.least_of_ranks
+        num_pages = least(self.num_pages)  # so all ranks have loaded
+        return self.info_with(backend, num_pages, least(self._once_loaded().num_host_pages))
 
-    def info_with(self, backend: str, num_pages: int) -> EngineInfo:
+    def info_with(self, backend: str, num_pages: int, num_host_pages: int = 0) -> EngineInfo:
         setup, page_size = self.setup, self.needs.page_size
         settings, config, layout = setup.settings, setup.config, setup.kv_layout
         info = EngineInfo(
@@ -273,6 +287,8 @@ class MemoryPlan:
             kv_dtype="float32" if self.needs.value_bytes == 4 else "bfloat16",
             narrow_kv_dtype=None if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype,
             has_experts=any(isinstance(mlp, ExpertsSpec) for mlp in config.mlps),
+            num_host_pages=num_host_pages,
+            host_bytes=num_host_pages * self._page_bytes * setup.placement.tp_size,
             kv_values=config.kv_layout.num_values,
             state_values=config.kv_layout.state_values,
             num_window_tables=layout.num_window_tables,
@@ -346,6 +362,15 @@ class MemoryPlan:
     def _holds(self, num_tokens: int) -> bool:
         most = min(num_tokens, self.setup.max_context, self.setup.settings.num_tokens or num_tokens)
         return self.info_with("", self.num_pages).context_length >= most
+
+    def _once_loaded(self) -> "MemoryPlan":
+        """With the host memory that is left to this rank if every replica takes as much."""
+        if self.free_host_bytes is None:
+            return self
+        placement, taken = self.setup.placement, self.on_host.num_bytes + self.setup.table_bytes
+        count = placement.local_count
+        before = self.free_host_bytes * min(placement.tp_size, count) // count
+        return replace(self, free_host_bytes=min(before, host.free_memory() // count + taken))
 
     def _fewer_slots(self) -> "MemoryPlan":
         """With as many as there is room for states. A pool of a given size leaves them the rest."""

@@ -65,14 +65,18 @@ class Scheduler:
         self._plan_chunks(step)
         plan.awaits_masks = any(sequence.matcher for sequence in step.sampled)
         admission.cache.snapshots.plan(plan)
+        if admission.cache.host:
+            admission.cache.host.plan(plan)
         step.saves = self._saver.plan(plan)
-        computes = plan.decode_slots or plan.chunks
-        return step if computes or plan.snapshots or _loads(plan) or step.saves else None
+        moves = plan.snapshots or plan.host_saves or _loads(plan) or step.saves
+        return step if plan.decode_slots or plan.chunks or moves else None
 
     def commit(self, step: ScheduledStep, result: StepResult, output: StepOutput) -> None:
+        if (host := self._admission.cache.host) and step.plan.host_saves:
+            host.commit()
         if step.saves or _loads(step.plan):  # its time says little about computing
             self._saver.commit(step.saves, result)
-        elif step.sampled or step.chunked:
+        elif step.chunked or (step.sampled and not step.plan.host_saves):
             self._costs.observe(measure(step.plan), result.seconds)
         self._drafter.note_result(len(result.accepted), len(step.plan.drafts))
         self._processor.commit(step, result, output)
@@ -186,4 +190,4 @@ class Scheduler:
 
 
 def _loads(plan: StepPlan) -> bool:
-    return bool(plan.page_loads or plan.window_loads or plan.snapshot_loads)
+    return bool(plan.host_loads or plan.page_loads or plan.window_loads or plan.snapshot_loads)

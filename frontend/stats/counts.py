@@ -67,6 +67,7 @@ class ReplicaCounts:
     # Of `status`, summed over the replica's restarts:
     preemptions: int = 0
     prefilled_tokens: int = 0
+    host_restored_tokens: int = 0
     restored_tokens: int = 0
     recomputed_tokens: int = 0
     experts: ExpertCounts = field(default_factory=ExpertCounts)
@@ -87,6 +88,7 @@ class ReplicaCounts:
         num_prefilled = status.num_prefilled_tokens - last.num_prefilled_tokens
         self.prefilled_tokens += num_prefilled
         self.preemptions += status.num_preemptions - last.num_preemptions
+        self.host_restored_tokens += status.num_host_restored_tokens - last.num_host_restored_tokens
         self.restored_tokens += status.num_restored_tokens - last.num_restored_tokens
         self.recomputed_tokens += status.num_recomputed_tokens - last.num_recomputed_tokens
         self.experts += status.experts - last.experts

@@ -26,6 +26,8 @@ GAUGES: dict[str, tuple[str, Read]] = {
     ),
     "stoker_snapshots": ("Snapshots in the KV pool.", lambda r: r.status.num_snapshots),
     "stoker_snapshot_tokens": ("Their part of the KV pool.", lambda r: r.status.snapshot_tokens),
+    "stoker_host_used_bytes": ("The size of the host tier.", lambda r: r.status.host_bytes),
+    "stoker_host_limit_bytes": ("The host tier's limit.", lambda r: r.status.max_host_bytes),
     "stoker_disk_used_bytes": ("The size of the disk tier.", lambda r: r.status.disk_bytes),
     "stoker_disk_limit_bytes": ("The disk tier's limit.", lambda r: r.status.max_disk_bytes),
 }
@@ -41,6 +43,10 @@ COUNTERS: dict[str, tuple[str, Read]] = {
     "stoker_recomputed_tokens": (
         "Tokens that matched the cache, but lay past its last snapshot.",
         lambda r: r.recomputed_tokens,
+    ),
+    "stoker_host_restored_tokens": (
+        "Tokens copied back from host memory.",
+        lambda r: r.host_restored_tokens,
     ),
     "stoker_disk_restored_tokens": ("Tokens read back from disk.", lambda r: r.restored_tokens),
     "stoker_expert_cache_hits": ("Experts that a decode step found.", lambda r: r.experts.hits),

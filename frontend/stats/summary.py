@@ -44,6 +44,11 @@ def summarize(
             "tokens": sum(status.snapshot_tokens for status in statuses),
             "recomputed_tokens_total": sum(each.recomputed_tokens for each in tracker.replicas),
         },
+        "host": {
+            "used_bytes": sum(status.host_bytes for status in statuses),
+            "limit_bytes": sum(status.max_host_bytes for status in statuses),
+            "restored_tokens_total": sum(each.host_restored_tokens for each in tracker.replicas),
+        },
         "disk": {
             "used_bytes": sum(status.disk_bytes for status in statuses),
             "limit_bytes": sum(status.max_disk_bytes for status in statuses),

@@ -12,7 +12,15 @@ from ..topology import Topology
 
 SharedSettings = dict[str, str]  # by the name that an operator knows each by
 
-MAY_DIFFER = ("model_path", "stamps", "threads", "memory_ratio", "cache_dir", "cache_disk_gb")
+MAY_DIFFER = (
+    "model_path",
+    "stamps",
+    "threads",
+    "memory_ratio",
+    "cache_ram",
+    "cache_dir",
+    "cache_disk_gb",
+)
 
 
 def shared_settings(engine: EngineSettings, topology: Topology) -> SharedSettings:

@@ -28,7 +28,7 @@ def test_defaults_are_loopback_and_the_engines_own():
 def test_every_engine_flag_reaches_the_engine():
     values = {"device": "cpu", "backend": "reference", "threads": 3, "max_seq_len_override": 99}
     values |= {"max_running_requests": 5, "max_prefill_length": 7, "cuda_graph_max_bs": 0}
-    values |= {"cache_dir": "/var/kv", "cache_disk_gb": 0.5}
+    values |= {"cache_dir": "/var/kv", "cache_disk_gb": 0.5, "cache_ram": -1}
     for pool in ({"num_tokens": 500}, {"memory_ratio": 0.25}):
         flags = " ".join(f"--{k.replace('_', '-')} {v}" for k, v in (values | pool).items())
         expected = EngineSettings(model_path="", dummy_weight=True, **values, **pool)

@@ -72,6 +72,36 @@ def test_the_pool_is_its_tokens_kv(planned):
     assert number(narrow, "KV pool") // 32 == number(plain, "KV pool") // 16
 
 
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--card h100", "131072 tokens in 17.2 GB of host memory"),
+        ("--card h100 --num-tokens 1024", "8192 tokens in 1.1 GB of host memory"),
+        (
+            "--card h100 --tp-size 2 --dp-size 2",
+            "65536 tokens in 8.6 GB of host memory in each of 2 replicas",
+        ),
+        ("--card h100 -cram 1024 --tp-size 2", "8192 tokens in 1.1 GB of host memory"),
+        ("--card h100 -cram -1", "393216 tokens in 51.5 GB of host memory"),
+        (
+            "--card h100 -cram 99999",
+            "393216 tokens in 51.5 GB of host memory; no more can be spared",
+        ),
+        ("--card h100 --backend reference -ngl 16", "117760 tokens in 15.4 GB of host memory"),
+        ("--card h100 --host-memory 260", "524288 tokens in 68.7 GB of host memory"),
+        ("--card h100 --cache-ram 0", None),
+        ("--device cpu", None),
+        ("--device cpu -cram 1024", "8192 tokens in 1.1 GB of host memory"),
+    ],
+)
+def test_the_host_tier_takes_its_share_of_what_the_model_leaves(
+    planned, monkeypatch, flags, expected
+):
+    monkeypatch.setattr(host, "free_memory", lambda: 64 << 30)
+    found = re.search("host tier (.*)", planned(LLAMA_8B, flags))
+    assert (found and found[1]) == expected
+
+
 def test_steps_are_shorter_on_a_card_that_the_weights_nearly_fill(planned):
     roomy, tight = (planned(QWEN3_14B, f"--card {card}") for card in ("h100", "rtx5090"))
     assert (number(roomy, "prefill"), number(tight, "prefill")) == (16384, 1024)

@@ -2,7 +2,7 @@
 
 FlashInfer's compiled modules are replaced by those of `fake_kernels`, and Triton's kernels are
 interpreted. A graph replays the calls that it captured, on the same tensors. Work counts as
-unfinished until an event behind it is waited for.
+unfinished until an event behind it is waited for. A side stream runs as late as it may.
 """
 
 import contextlib
@@ -35,6 +35,11 @@ class Stream:
         self.capture = None
         self.replays = 0
 
+    def wait_stream(self, side):
+        for call in side.calls:
+            call()
+        side.calls, side.has_waited = [], False
+
     def kernel(self, function):
         """A launch: captured without running, or run at once."""
 
@@ -49,6 +54,25 @@ class Stream:
 
 
 STREAM = Stream()
+
+
+class SideStream(TorchDispatchMode):
+    """Only copies are queued on it."""
+
+    def __init__(self, device=None):
+        super().__init__()
+        self.calls, self.has_waited = [], False
+
+    def wait_stream(self, stream):
+        self.has_waited = True
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        call = functools.partial(function, *arguments, **(options or {}))
+        if not function._schema.is_mutable:
+            return call()
+        assert self.has_waited, "it would race with earlier steps"
+        self.calls.append(call)
+        return arguments[0]
 
 
 class Event:
@@ -204,6 +228,8 @@ def fake_gpu(patch, cache):
     card = SimpleNamespace(multi_processor_count=NUM_SMS, major=9, minor=0)
     for name, value in {
         "Event": Event,
+        "Stream": SideStream,
+        "stream": lambda side: side,
         "CUDAGraph": Graph,
         "graph": _capture,
         "graph_pool_handle": lambda: None,

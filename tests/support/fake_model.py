@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from stoker.engine.cache.saver import loaded_pages
 from stoker.engine.cache.spec import CacheSpec, KvLayout, StateSpec
 from stoker.engine.cache.tiers.disk.identity import KvIdentity
 from stoker.engine.step import MAX_SCORED_TOKENS, NO_TOKEN, StepPlan, StepResult, mask_bytes
@@ -28,7 +29,7 @@ NAN = b"\xc0\x7f" * 8
 def engine_info(
     num_pages=512, page_size=16, num_slots=32, max_prefill_length=2048, speculates=False, **kind
 ):
-    """`kind` is `snapshot_pages`, or `num_window_tables` and `window`."""
+    """`kind` is `snapshot_pages`, or `num_window_tables` and `window`; and `num_host_pages`."""
     info = EngineInfo(
         backend="fake",
         vocab_size=VOCAB_SIZE + 1,
@@ -38,6 +39,7 @@ def engine_info(
         num_slots=num_slots,
         max_prefill_length=max_prefill_length,
         speculates=speculates,
+        host_bytes=kind.get("num_host_pages", 0) * page_size * KV_BYTES,
         **kind,
     )
     return replace(info, context_length=info.tokens_in(num_pages))
@@ -238,6 +240,7 @@ class FakeRunner(TimedRunner):
         for update in plan.page_updates:
             self._update(update)
         result, writers = self._save(plan), {}
+        self._move_host_pages(plan)
         self._load(plan)
         sources = {source for source, _ in plan.page_copies}
         for source, destination in plan.page_copies:
@@ -310,6 +313,16 @@ class FakeRunner(TimedRunner):
                 for pages in plan.snapshot_saves
             ],
         )
+
+    def _move_host_pages(self, plan):
+        host = range(self.info.num_pages, self.info.num_pages + self.info.num_host_pages)
+        for own, other in plan.host_saves + [pair[::-1] for pair in plan.host_loads]:
+            assert 0 <= own < host.start <= other < host.stop
+        loaded = list(loaded_pages(plan))
+        assert len(set(loaded)) == len(loaded), "loads may run in any order"
+        assert not {page for _, page in plan.host_saves} & {page for page, _ in plan.host_loads}
+        for source, destination in plan.host_saves + plan.host_loads:
+            self.pages[destination] = list(self.pages[source])
 
     def _load(self, plan):
         size, tables = self.info.page_size, self.info.num_window_tables

@@ -80,6 +80,15 @@ def check_pages(engine, calls_are_open):
     assert all(node.num_locks or node in evicted or node.children for node in nodes)
 
 
+def check_host_pages(host, info):
+    contents = host.contents
+    blocks = {block for entry in contents.entries for block in entry.blocks}
+    pages = [page for block in blocks for page in block.pages]
+    assert sorted(pages + contents.free) == [info.num_pages + n for n in range(info.num_host_pages)]
+    assert host.index.num_bytes * info.num_host_pages == len(pages) * info.host_bytes
+    assert host.has_work or all(each.state == "stored" and not each.num_pins for each in blocks)
+
+
 class Threads(Executor):
     """File work and compiling that is done only when the test says so."""
 
@@ -241,6 +250,8 @@ class Harness:
     def _record(self, output):
         if isinstance(self.runner, FakeRunner):
             check_pages(self.engine, self.engine.tasks.num_unfinished)
+        if self.engine.host:
+            check_host_pages(self.engine.host, self.runner.info)
         if output is None:
             return
         self.outputs.append(output)

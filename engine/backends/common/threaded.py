@@ -17,7 +17,7 @@ from .batch import Batch, PageTable
 
 
 class Pool(Protocol):
-    """The pages and the slots' states. `StepPlan` says what each of these moves."""
+    """All pages, with the host tier's, and the slots' states. `StepPlan` says what these move."""
 
     def save_pages(self, pages: list[PageId]) -> bytes: ...
 
@@ -114,6 +114,8 @@ class ThreadedRunner:
         if plan.window_saves:
             result.saved_windows = pool.save_windows(plan.window_saves)
         result.saved_snapshots = [pool.save_snapshot(pages) for pages in plan.snapshot_saves]
+        for source, destination in plan.host_saves + plan.host_loads:
+            pool.copy_page(source, destination)
         if plan.page_loads:
             pool.load_pages(plan.page_loads, plan.loaded)
         if plan.window_loads:

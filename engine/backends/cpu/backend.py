@@ -28,7 +28,7 @@ def load(setup: RankSetup) -> Runner:
     model = NativeModel(program, forward(), recorder.ngram_inputs)
     name = f"cpu ({instruction_set}, {threads} thread{'s' * (threads > 1)})"
     info = plan.measured(setup.free_memory() - plan.state_bytes).info(name)
-    program.storage.allocate(info.num_pages, info.num_slots)
+    program.storage.allocate(info.num_pages + info.num_host_pages, info.num_slots)
     pool = NativePool(program.storage, KvExchange(setup.config, setup.shard, BYTES_PER_VALUE))
     return ThreadedRunner(info, model, pool, NativeSampler(program))
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...step import PageId, StepPlan, StepResult
 from ..common.kv_exchange import Exchange, KvExchange
+from .host_pages import HostPages
 from .pool import Pool
 from .sizes import PAGE_SIZE, PAGES_AT_ONCE
 from .transfer import download, upload
@@ -32,8 +33,10 @@ class Saved(NamedTuple):
 class PageMover:
     """Outside the pool KV is in `dtype`, which holds every value of a narrower pool exactly."""
 
-    def __init__(self, pool: Pool, exchange: KvExchange, dtype: torch.dtype) -> None:
-        self._pool, self._exchange = pool, exchange.states
+    def __init__(
+        self, pool: Pool, exchange: KvExchange, dtype: torch.dtype, host: HostPages
+    ) -> None:
+        self._pool, self._exchange, self._host = pool, exchange.states, host
         self._words = pool.pages.view(torch.int32)  # torch has few operations for fp8
         self._states = pool.paged_states.view(torch.int32)
         windows = range(1, 1 + pool.layout.num_window_tables)
@@ -44,10 +47,11 @@ class PageMover:
         """Queues all that a plan does before its forward pass."""
         full, windowed, words = self._full, self._windowed, self._words
         saved = Saved(
-            full.save(plan.page_saves),
-            windowed.save(plan.window_saves) if windowed else [],
+            full.save(plan.page_saves, self._host),
+            windowed.save(plan.window_saves, self._host) if windowed else [],
             list(map(self._save_snapshot, plan.snapshot_saves)),
         )
+        self._host.start(plan)
         full.load(plan.page_loads, plan.loaded)
         if windowed:
             windowed.load(plan.window_loads, plan.loaded_windows)
@@ -62,8 +66,10 @@ class PageMover:
         return saved
 
     def _save_snapshot(self, pages: list[PageId]) -> Tensor:
-        own = self._words.index_select(0, self._own(pages)).view(1, -1)
-        return download(self._exchange.all_heads(own[:, : self._pool.layout.state_values]))
+        if (words := self._host.gathered(pages)) is None:
+            words = self._words.index_select(0, self._own(pages))
+        own = words.view(1, -1)[:, : self._pool.layout.state_values]
+        return download(self._exchange.all_heads(own))
 
     def _load_snapshot(self, pages: list[PageId], data: bytes) -> None:
         own = upload(self._exchange.own_heads(data)[0], self._words.device)
@@ -94,12 +100,16 @@ class _Tables:
             if place.table in tables
         ]
         starts = torch.cat(by_token, dim=1).flatten().long().to(self._device)
+        self._token_words = len(starts) // PAGE_SIZE * self._runs.shape[2]
         self._table_of, self._run_of = starts // width, starts % width // run
 
-    def save(self, pages: Pages) -> list[Tensor]:
+    def save(self, pages: Pages, host: HostPages) -> list[Tensor]:
         parts = []
-        for batch in _batches(pages, self._device):
-            kv = self._runs[self._index(batch)].view(len(batch) * PAGE_SIZE, -1)
+        for start in range(0, len(pages), PAGES_AT_ONCE):
+            runs, batch = self._runs, np.array(pages[start : start + PAGES_AT_ONCE], np.int64)
+            if (copy := host.gathered(batch.ravel().tolist())) is not None:
+                runs, batch = copy.view(-1, *runs.shape[1:]), np.arange(batch.size)
+            kv = runs[self._index(upload(batch, self._device))].view(-1, self._token_words)
             parts.append(
                 download(self._exchange.all_heads(kv.view(self._kv_dtype).to(self._dtype)))
             )

@@ -25,6 +25,7 @@ from .attention.paged import PagedAttention, PlannedAttention
 from .attention.sharing import PrefixGroup
 from .dtypes import Dtypes
 from .heads import Heads
+from .host_pages import HostPages
 from .kernels.chunks import Chunks
 from .layers import CudaLayers, StepTensors
 from .masks import Masker
@@ -102,13 +103,14 @@ class CudaRunner:
         self.info, self._model = info, model
         self._windows, spare = model.kv_layout.windows, (info.num_pages + 1, info.num_slots + 1)
         self._pool = Pool(model.kv_layout, *spare, model.dtypes.kv, model.device)
-        self._mover = PageMover(self._pool, model.exchange, model.dtypes.activations)
         # Capturing a cascade takes a shared page and one more, however short the context is.
         roomy = replace(info, context_length=max(info.context_length, 2 * info.page_size))
         padded = replace(roomy, num_slots=info.num_slots + 1)
         self._tables = [PageTable(padded, table) for table in range(1 + info.num_window_tables)]
         for table in self._tables:
             table.pages[info.num_slots] = info.num_pages
+        self._host = HostPages(info, self._pool.pages.view(torch.int32), self._tables)
+        self._mover = PageMover(self._pool, model.exchange, model.dtypes.activations, self._host)
         self._inputs = Inputs(roomy, self._windows, model.device)
         self._attention = PagedAttention(model.kinds, model.dtypes, self._inputs, info.num_slots)
         self._sampler = DeviceSampler(info.num_slots + 1, info.vocab_size, model.device)
@@ -195,8 +197,11 @@ class CudaRunner:
         started = _record_event()
         if plan.admissions:
             self._sampler.admit(plan.admissions)
-        saved = self._mover.move(plan)
-        finish = self._run(plan) if plan.decode_slots or plan.chunks else None
+        try:
+            saved = self._mover.move(plan)
+            finish = self._run(plan) if plan.decode_slots or plan.chunks else None
+        finally:
+            self._host.join()
         pending = _Pending(started, saved, finish)
         if not plan.awaits_masks:
             pending.set_masks(None)

@@ -1,5 +1,6 @@
-"""The pages and the slots' states, as two tensors."""
+"""The pages and the slots' states, as plain tensors."""
 
+from collections.abc import Iterable
 from itertools import accumulate
 
 import torch
@@ -21,6 +22,7 @@ class ReferencePool:
         self._pages = torch.empty(
             info.num_pages, info.page_size, width, dtype=dtype, device=setup.device
         )
+        self._host = torch.empty(info.num_host_pages, info.page_size, width, dtype=dtype)
         self._states = torch.empty(info.num_slots, layout.state_values, device=setup.device)
         self._state_starts = [0, *accumulate(state.num_values for state in layout.states)]
         self._widths = [0] * (1 + layout.num_window_tables)  # that each table's layers fill
@@ -37,14 +39,14 @@ class ReferencePool:
         return self._states[slot, self._state_starts[index] : self._state_starts[index + 1]]
 
     def save_pages(self, pages: list[PageId]) -> bytes:
-        return _bytes(self._exchange.full, self._pages[pages, :, : self._widths[0]].flatten(0, 1))
+        return _bytes(self._exchange.full, self._read(pages)[..., : self._widths[0]].flatten(0, 1))
 
     def load_pages(self, pages: list[PageId], data: bytes) -> None:
         self._pages[pages, :, : self._widths[0]] = self._tokens(self._exchange.full, data)
 
     def save_windows(self, pages: list[list[PageId]]) -> bytes:
         tables = zip(zip(*pages, strict=True), self._widths[1:], strict=True)
-        own = torch.cat([self._pages[list(each), :, :width] for each, width in tables], dim=2)
+        own = torch.cat([self._read(each)[..., :width] for each, width in tables], dim=2)
         return _bytes(self._exchange.windowed, own.flatten(0, 1))
 
     def load_windows(self, pages: list[list[PageId]], data: bytes) -> None:
@@ -60,7 +62,7 @@ class ReferencePool:
         self._write_snapshot(pages, own[0])
 
     def copy_page(self, source: PageId, destination: PageId) -> None:
-        self._pages[destination] = self._pages[source]
+        self._page(destination).copy_(self._page(source))
 
     def take_snapshot(self, slot: Slot, pages: list[PageId]) -> None:
         self._write_snapshot(pages, self._states[slot])
@@ -68,8 +70,15 @@ class ReferencePool:
     def restore_snapshot(self, slot: Slot, pages: list[PageId]) -> None:
         self._states[slot] = self._read_snapshot(pages)
 
+    def _page(self, page: PageId) -> Tensor:
+        count = len(self._pages)
+        return self._pages[page] if page < count else self._host[page - count]
+
+    def _read(self, pages: Iterable[PageId]) -> Tensor:
+        return torch.stack([self._page(page).to(self._pages.device) for page in pages])
+
     def _read_snapshot(self, pages: list[PageId]) -> Tensor:
-        return self._pages[pages].flatten().view(torch.float32)[: self._layout.state_values]
+        return self._read(pages).flatten().view(torch.float32)[: self._layout.state_values]
 
     def _write_snapshot(self, pages: list[PageId], state: Tensor) -> None:
         padded = self._pages[pages]

@@ -152,9 +152,9 @@ class PinPlacer:
         self._pins.remove(pin)
         if successor:
             self._pins.add(successor)
+        record = pin.record
+        self._cache.withhold(record.namespace, record.tokens, self._pins.num_shared(record))
         if self._disk:
-            record = pin.record
-            self._cache.withhold(record.namespace, record.tokens, self._pins.num_shared(record))
             self._disk.unpin(pin.blocks)
             pin.blocks = []
 
@@ -202,6 +202,8 @@ class PinPlacer:
                     await self.refill(pin)
             if pin.is_record_stale or not pin.recorded:
                 await self.record(pin)
+        if self._cache.host:
+            await self._cache.host.flush()
         saved = await disk.save_cache(self._cache.spills)
         return saved and all(pin.recorded for pin in self._pins.by_name.values())
 

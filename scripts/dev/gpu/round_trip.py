@@ -1,7 +1,7 @@
 """KV and state that are saved from the pool and loaded back, against the reference's."""
 
 import random
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import NamedTuple
 
 import torch
@@ -42,6 +42,15 @@ class Home(NamedTuple):
         full, *windows = (pages[:-1] for pages in self.tables)
         by_tokens = list(map(list, zip(*windows, strict=True)))
         return StepPlan(page_saves=full, window_saves=by_tokens, snapshot_saves=self.snapshots)
+
+    @property
+    def pages(self) -> list[int]:
+        """Those that hold the saved tokens."""
+        return [*chain(*(pages[:-1] for pages in self.tables), *self.snapshots)]
+
+    def moved(self, offset: int) -> "Home":
+        tables, snapshots = ([[n + offset for n in pages] for pages in each] for each in self[1:])
+        return Home(self.slot, tables, snapshots)
 
     @property
     def state_copies(self) -> list[StateCopy]:
@@ -100,11 +109,38 @@ def _changes(runner: Runner, num_pages: int, saved: StepResult) -> int:
     resumed = runner.launch(second.loading(second.computing(tokens, length), saved))
     # A save sees the pages as they were before its own plan's load.
     zeros = replace(
-        saved, saved=bytes(len(saved.saved)), saved_windows=bytes(len(saved.saved_windows))
+        saved,
+        saved=bytes(len(saved.saved)),
+        saved_windows=bytes(len(saved.saved_windows)),
+        saved_snapshots=[bytes(len(state)) for state in saved.saved_snapshots],
     )
     again = runner.launch(second.loading(second.saving, zeros))
-    changed = resumed.result().logprobs != in_place.logprobs
-    return changed + (replace(again.result(), seconds=saved.seconds) != saved)
+    trips = [(resumed.result(), again.result())]
+    if runner.info.num_host_pages:
+        trips.append(_by_host_tier(runner, first, second, tokens))
+    return sum(
+        (drawn.logprobs != in_place.logprobs) + (replace(read, seconds=saved.seconds) != saved)
+        for drawn, read in trips
+    )
+
+
+def _by_host_tier(
+    runner: Runner, first: Home, second: Home, tokens: list[int]
+) -> tuple[StepResult, StepResult]:
+    """Goes on in the second home, and saves from host memory.
+
+    A step needs some of its copies done first, and may leave the others to run beside it.
+    """
+    host = first.moved(runner.info.num_pages)
+    saves = list(zip(first.pages, host.pages, strict=True))
+    loads = list(zip(host.pages, second.pages, strict=True))
+    overwriting = runner.launch(replace(first.computing(tokens[-1:], 0), host_saves=saves))
+    reading = runner.launch(replace(host.saving, host_loads=loads[1::2]))
+    overwriting.result()
+    resuming = replace(second.computing(tokens, len(tokens) - 1), restores=second.state_copies)
+    resumed = runner.launch(replace(resuming, host_loads=loads[::2]))
+    read = reading.result()
+    return resumed.result(), read
 
 
 def _numbers(result: StepResult, dtype: torch.dtype) -> list[torch.Tensor]:

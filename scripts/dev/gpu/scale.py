@@ -13,7 +13,9 @@ def scaled(on_a_card: T, rehearsed: T) -> T:
 
 
 DEVICE = scaled("cuda:0", "cpu")
-# Settings under those that a section gives. On a card they are the server's own defaults.
+# Settings under those that a section gives. On a card they are the server's own defaults, but for
+# the host tier, of which every section would pin its share.
 SETTINGS: dict[str, Any] = scaled(
-    {}, {"max_running_requests": 3, "max_prefill_length": 32, "num_tokens": 2048}
+    {"cache_ram": 512},
+    {"cache_ram": 64, "max_running_requests": 3, "max_prefill_length": 32, "num_tokens": 2048},
 )

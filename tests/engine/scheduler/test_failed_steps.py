@@ -56,11 +56,14 @@ def num_rows(plan):
 
 @pytest.mark.parametrize("stage", ["launch", "set_masks", "result"])
 @pytest.mark.parametrize("seed", range(12))
-def test_steps_that_fail_at_random_change_no_reply_and_spoil_no_cache(stage, seed):
+def test_steps_that_fail_at_random_change_no_reply_and_spoil_no_cache(stage, seed, monkeypatch):
+    monkeypatch.setattr("stoker.engine.cache.tiers.disk.lookup.MIN_TOKENS_WORTH_A_READ", 1)
     rng = random.Random(seed)
     kind = [{}, {"snapshot_pages": 3}, {"num_window_tables": 2, "window": 7}][seed // 4]
+    if seed % 4 >= 2:
+        kind |= {"num_pages": 36 if kind else 16, "num_host_pages": 60}
     harness = Harness(
-        ShortRunner, num_pages=48, page_size=4, speculates=seed % 2, num_slots=6, **kind
+        ShortRunner, **{"num_pages": 48} | kind, page_size=4, speculates=seed % 2, num_slots=6
     )
     failed = []
 

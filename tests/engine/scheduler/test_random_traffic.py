@@ -5,6 +5,7 @@ from msgspec.structs import asdict
 
 from stoker.engine.cache import loader, saver, stops
 from stoker.engine.cache.tiers.disk import lookup
+from stoker.engine.cache.tiers.host import tier as host_tier
 from stoker.ipc.calls import ExportPin, Pin, Pinned, Unpin
 from tests.support.fake_model import (
     GPU,
@@ -141,7 +142,7 @@ def check_saves(monkeypatch):
     monkeypatch.setattr(saver.Saver, "save", checked_save)
 
 
-def run_random_traffic(kind, seed, folder, monkeypatch):
+def run_random_traffic(kind, seed, folder, monkeypatch, with_host=False):
     rng = random.Random(seed)
     limits = rng.choice([(1, 1, 600), (200, 400, 2000), (10**6,) * 3])
     for name, value in zip(["STEP", "MAX_STEP", "MAX_BUFFERED"], limits, strict=True):
@@ -157,9 +158,13 @@ def run_random_traffic(kind, seed, folder, monkeypatch):
     for _ in range(2 if cache else 1):  # the second starts from what the first left on disk
         page_size = rng.choice([1, 2, 4, 16, 32])
         num_pages = max(3, rng.choice([24, 64, 200]) // page_size)
-        if shape:  # the system prompt must leave room
+        if kind != "plain":  # the system prompt must leave room
             num_pages += shape.get("snapshot_pages", 0) * rng.choice([1, 3, 10])
             num_pages += shape.get("num_window_tables", 0) * (num_pages + 2)
+        if with_host:
+            shape["num_host_pages"] = max(int(num_pages * rng.choice([0.3, 1, 2, 8])), 1)
+            monkeypatch.setattr(host_tier, "MAX_STEP_PAGES", rng.choice([1, 5, 1000]))
+            monkeypatch.setattr(host_tier, "BLOCK_TOKENS", 32)
         harness = Harness(
             device=rng.choice([GPU, SLOW_CPU, CRAWLING]),
             folder=cache,
@@ -223,9 +228,17 @@ def test_two_pins_do_not_displace_each_other_for_ever(tmp_path, monkeypatch):
     run_random_traffic("windows", 385, tmp_path, monkeypatch)
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(1000, 1020))
 @pytest.mark.parametrize("kind", KINDS)
-def test_many_more_seeds(kind, tmp_path, monkeypatch):
+def test_the_same_holds_with_a_host_tier(kind, seed, tmp_path, monkeypatch):
+    check_saves(monkeypatch)
+    run_random_traffic(kind, seed, tmp_path, monkeypatch, with_host=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("with_host", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_many_more_seeds(kind, with_host, tmp_path, monkeypatch):
     check_saves(monkeypatch)
     for seed in range(60, 900):
-        run_random_traffic(kind, seed, tmp_path / str(seed), monkeypatch)
+        run_random_traffic(kind, seed, tmp_path / str(seed), monkeypatch, with_host)

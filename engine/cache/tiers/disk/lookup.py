@@ -1,6 +1,6 @@
-"""Chooses the blocks on disk that take a sequence furthest."""
+"""Chooses the blocks that take a sequence furthest."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ...keys import pack
@@ -27,11 +27,13 @@ def least_gain(sizes: PieceSizes, position: int) -> int:
     return max(MIN_TOKENS_WORTH_A_READ, num_bytes // BYTES_WORTH_A_TOKEN)
 
 
-def look_up(index: DiskIndex, sizes: PieceSizes, block_tokens: int, wanted: Wanted) -> list[Found]:
-    """As `KvTier.find`."""
+def look_up(
+    indexes: Sequence[DiskIndex], sizes: PieceSizes, block_tokens: int, wanted: Wanted
+) -> list[Found]:
+    """As `KvTier.find`. Of blocks that are equally good, the first index's is taken."""
     if wanted.end - wanted.start < (1 if sizes.has_snapshots else MIN_TOKENS_WORTH_A_READ):
         return []
-    search = _Search(index, sizes, block_tokens, wanted)
+    search = _Search(indexes, sizes, block_tokens, wanted)
     kv = list(search.kv())
     if not sizes.has_snapshots:
         gain = sum(each.end - max(each.piece.start, wanted.start) for each in kv)
@@ -56,9 +58,9 @@ def look_up(index: DiskIndex, sizes: PieceSizes, block_tokens: int, wanted: Want
 
 class _Search:
     def __init__(
-        self, index: DiskIndex, sizes: PieceSizes, block_tokens: int, wanted: Wanted
+        self, indexes: Sequence[DiskIndex], sizes: PieceSizes, block_tokens: int, wanted: Wanted
     ) -> None:
-        self._index, self._sizes, self._size, self._wanted = index, sizes, block_tokens, wanted
+        self._indexes, self._sizes, self._size, self._wanted = indexes, sizes, block_tokens, wanted
         rest = Piece("all", max(wanted.start - sizes.window, 0), len(wanted.tokens))
         places = split(wanted.namespace, pack(wanted.tokens), block_tokens, [rest])
         self._places = {place.start: place for place in places}
@@ -66,7 +68,8 @@ class _Search:
     def kv(self) -> Iterator[Found]:
         wanted, kind = self._wanted, self._sizes.kv
         for place in self._within(wanted.kv_start, wanted.end):
-            block, count = self._index.closest(place, kind, "all")
+            closest = (index.closest(place, kind, "all") for index in self._indexes)
+            block, count = max(closest, key=lambda each: each[1])
             if block and (end := min(block.start + count, wanted.end)) > wanted.kv_start:
                 yield Found(block, block.piece._replace(kind=kind), end)
 
@@ -95,7 +98,10 @@ class _Search:
 
     def _candidates(self, place: DiskBlock) -> Iterator[Found]:
         """What there is of snapshots for one block's tokens."""
-        index = self._index
+        for index in self._indexes:
+            yield from self._candidates_in(index, place)
+
+    def _candidates_in(self, index: DiskIndex, place: DiskBlock) -> Iterator[Found]:
         for block in index.beginnings(place, "window" if self._sizes.window else "state"):
             yield Found(block, block.piece, block.piece.end)
         # A window serves a prompt that departs from it too, and version 1 kept every window.

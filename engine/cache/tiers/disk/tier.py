@@ -17,7 +17,7 @@ from ...tier import BLOCK_TOKENS, BlockMatch, Spill, Wanted
 from .errors import UnusableError
 from .folder import CacheFolder, reason_of, warn_unusable
 from .index import DiskBlock, DiskIndex, split, tenant_mark
-from .lookup import least_gain, look_up
+from .lookup import Found, least_gain, look_up
 from .records import PinRecord
 
 log = logging.getLogger(__name__)
@@ -83,12 +83,20 @@ class DiskTier:
             self._measured_until = time.monotonic() + SECONDS_BETWEEN_MEASURES
             self._tasks.spawn(self._measure_volume())
 
+    @property
+    def is_readable(self) -> bool:
+        return time.monotonic() >= self._unread_until
+
     def find(self, wanted: Wanted) -> list[BlockMatch]:
-        if time.monotonic() < self._unread_until:
+        if not self.is_readable:
             return []
-        found = look_up(self.index, self._sizes, self.block_tokens, wanted)
+        found = look_up([self.index], self._sizes, self.block_tokens, wanted)
+        return self.matches(found, wanted.tenant)
+
+    def matches(self, found: list[Found], tenant: str) -> list[BlockMatch]:
+        """These blocks of its index are going to be read."""
         for each in found:
-            self.index.hand_over(each.block, tenant_mark(wanted.tenant))
+            self.index.hand_over(each.block, tenant_mark(tenant))
         self._touch([each.block for each in reversed(found)])  # a prefix loses its end first
         return [
             BlockMatch(block, piece, end, partial(self._read, block, piece.kind), snapshot=snapshot)

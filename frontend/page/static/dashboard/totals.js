@@ -20,6 +20,7 @@ const FIGURES = {
     snapshots.enabled && percent(snapshots.tokens / (kv.total_pages * kv.page_size)),
   "Recomputed tokens": ({ snapshots }) =>
     snapshots.enabled && count(snapshots.recomputed_tokens_total),
+  "Cache in host memory": ({ host }) => host.limit_bytes > 0 && bytes(host.used_bytes),
   "Cache on disk": ({ disk }) => disk.limit_bytes > 0 && bytes(disk.used_bytes),
 };
 

@@ -25,7 +25,7 @@ def rank_setup(tmp_path_factory):
     def make(architecture="llama", config=None, placement=None, **settings):
         folder = write_checkpoint(tmp_path_factory.mktemp("model"), architecture, **config or {})
         defaults = {"num_tokens": 1024, "max_running_requests": 6, "max_prefill_length": 48}
-        engine = EngineSettings(model_path=str(folder), **defaults | settings)
+        engine = EngineSettings(model_path=str(folder), cache_ram=8, **defaults | settings)
         return RankSetup.read(engine, placement or Placement(), "cpu", lambda *_: None)
 
     return make
