@@ -1,12 +1,14 @@
 """Weights that are e4m3 floats times a scale."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
 from .blocks import BLOCK_SIZES, E4M3, Blocks
 from .in_bands import in_bands
-from .rounding import round_to_bytes, to_halves
+from .matrix import Weight
+from .rounding import largest_of_blocks, round_to_bytes, to_halves
 from .scheme import (
     FLOATS,
     Grid,
@@ -59,9 +61,19 @@ def as_q8_0(matrix: Blocks) -> Blocks:
     def rounded(rows: range) -> Blocks:
         blocks = matrix.blocks[as_slice(rows)]
         scales = blocks[..., :4].view(np.float32)[..., 0].repeat(BLOCK // span.step, axis=1)
-        values = E4M3.take(blocks[..., 4:]).reshape(len(rows), -1, span.step)
-        steps, codes = round_to_bytes(values[:, own])
-        halves, gains = to_halves(steps * scales[:, own])
-        return assemble("Q8_0", cut, halves, codes, gains=gains)
+        floats = blocks[..., 4:].reshape(len(rows), -1, span.step)[:, own]
+        largest = largest_of_blocks(floats & 127)  # sizes are in the order of their codes
+        steps, codes = _rounding_tables()
+        halves, gains = to_halves(steps.take(largest) * scales[:, own])
+        places = (largest.astype(np.uint16) << 8).repeat(span.step).reshape(floats.shape) | floats
+        return assemble("Q8_0", cut, halves, codes.take(places), gains=gains)
 
     return in_bands(rounded, range(len(matrix)), 4 * matrix.depth)
+
+
+@cache
+def _rounding_tables() -> tuple[Weight, Weight]:
+    """For each size that may be a block's largest: its step, and the byte for each e4m3 code."""
+    values = np.nan_to_num(E4M3)
+    sizes = values[:128]
+    return round_to_bytes(values.clip(-sizes[:, None], sizes[:, None]), sizes)

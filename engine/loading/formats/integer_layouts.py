@@ -10,7 +10,16 @@ from .nibbles import Bytes
 from .scheme import FLOATS, Slot, Tensors, as_slice, padded
 
 WORDS = ("I32",)
+CACHE_LINE = 64
 AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # of a word, that hold its eight rows
+
+
+def transposed(words: Weight) -> Weight:
+    """Rows that lie a power of two apart share a set of the cache, so they are moved first."""
+    apart = np.empty((len(words), words.shape[1] + CACHE_LINE // words.itemsize), words.dtype)
+    own = apart[:, : words.shape[1]]
+    own[:] = words
+    return own.T.copy()
 
 
 @dataclass(frozen=True)
@@ -32,7 +41,7 @@ class Gptq(Integers):
         words = tensors["codes"][
             self.num_words(span.start) : self.num_words(span.stop), as_slice(rows)
         ]
-        return self.from_words(words.copy().T, range(span.stop - span.start))  # turned in cache
+        return self.from_words(transposed(words), range(span.stop - span.start))
 
     def scales(self, tensors: Tensors, rows: range) -> Weight:
         return tensors["scales"][:, as_slice(rows)].T
@@ -66,12 +75,13 @@ class Awq(Integers):
         }
 
     def folded(self, tensors: Tensors, rows: range, span: range) -> Bytes:
-        words = tensors["codes"][:, rows.start // 8 : rows.stop // 8]
-        halves = padded(words.T, span.start, span.stop).T.reshape(len(span), 2, BLOCK // 2, -1)
-        first, last = (halves[:, n].copy().reshape(-1, len(rows) // 8).view("<u4") for n in (0, 1))
+        words = tensors["codes"][span.start : span.stop, rows.start // 8 : rows.stop // 8]
+        words = padded(words.T, 0, span.stop - span.start).T.view("<u4")
+        halves = words.reshape(len(span), 2, BLOCK // 2, -1)
+        first, last = (halves[:, n].copy().reshape(-1, len(rows) // 8) for n in range(2))
         low = np.uint32(0x0F0F0F0F)
-        nibbles = (first & low) | (last & low) << 4, (first >> 4 & low) | (last & ~low)
-        turned = [each.T.copy() for each in nibbles]  # byte n has nibble 2n, and 2n + 1
+        even, odd = (first & low) | (last & low) << 4, (first >> 4 & low) | (last & ~low)
+        turned = transposed(even), transposed(odd)  # byte n has nibble 2n, and 2n + 1
         folded = np.empty((len(rows), len(first)), np.uint8)
         for row, nibble in enumerate(AWQ_NIBBLES):
             folded[row::8] = turned[nibble % 2] >> 8 * (nibble // 2)

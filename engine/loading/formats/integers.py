@@ -9,7 +9,7 @@ from . import nibbles
 from .blocks import Blocks
 from .matrix import Weight
 from .nibbles import Bytes
-from .rounding import round_to_bytes, to_halves
+from .rounding import largest_of_blocks, round_to_bytes, to_halves
 from .scheme import Grid, Scheme, Tensors, assemble, blocks_around, finite, padded
 
 BLOCK = 32
@@ -131,7 +131,7 @@ def _by_group(groups: Weight) -> tuple[NDArray[np.int32], NDArray[np.intp]]:
 def _without_zeros(codes: Bytes, zeros: Bytes) -> tuple[Weight, Weight]:
     """No kind has 8 bits and a zero, so a block whose values do not fit a byte is rounded."""
     values = codes.astype(np.float32) - zeros[..., None]
-    steps, rounded = round_to_bytes(values)
+    steps, rounded = round_to_bytes(values, largest_of_blocks(np.abs(values)))
     fits = steps <= 1
     signed = np.where(fits[..., None], values, rounded).astype(np.int8)
     return np.where(fits, np.float32(1), steps), signed

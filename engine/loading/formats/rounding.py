@@ -1,22 +1,27 @@
 """Rounds to Q8_0 what a back end has no exact kind for."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
+
+from .matrix import Weight
 
 LARGEST_CODE = 127
 TOP_EXPONENT = 7  # of a row's largest scale, so that a scale times a code is still an fp16
 
 
-def round_to_bytes(values: NDArray[np.float32]) -> tuple[NDArray[np.float32], NDArray[np.int8]]:
-    """From [rows, blocks, 32] to each block's step and its codes."""
-    largest = np.abs(values)
-    while largest.shape[2] > 1:  # several times as fast as numpy's own over so short an axis
-        largest = np.maximum(largest[..., ::2], largest[..., 1::2])
-    steps: NDArray[Any] = largest / np.float32(LARGEST_CODE)
-    codes = np.rint(values / np.where(steps, steps, np.float32(1)))
-    return steps[..., 0], codes.astype(np.int8)
+def largest_of_blocks(values: Weight) -> Weight:
+    """Over the last axis, of 32. Numpy's own is several times as slow over so short a one."""
+    largest = values.ravel()
+    for _ in range(5):
+        largest = np.maximum(largest[::2], largest[1::2])
+    return largest.reshape(values.shape[:-1])
+
+
+def round_to_bytes(values: Weight, largest: Weight) -> tuple[Weight, NDArray[np.int8]]:
+    """Returns the step at which `largest` gets the largest code, and the codes."""
+    steps = largest / np.float32(LARGEST_CODE)
+    codes = np.rint(values / np.where(steps, steps, np.float32(1))[..., None])
+    return steps, codes.astype(np.int8)
 
 
 def to_halves(scales: NDArray[np.float32]) -> tuple[NDArray[np.float16], NDArray[np.float32]]:

@@ -18,7 +18,7 @@ from .quantization import TABLE, Quantization
 # What an engine needs that also quantises activations or KV. We keep both more exactly.
 _HINT = re.compile(
     r"[._](input|output|activation|q|k|v|kv|prob)_(scale|scale_ub|global_scale|zero_point)$"
-    r"|\.[kv]_proj\.[kv]_bias$|\.qscale_act$"
+    r"|\.[kv]_proj\.[kv]_bias$"
 )
 Shape = tuple[int, ...]  # a matrix's, after the number of them if they are stacked
 

@@ -1,6 +1,5 @@
 """Reads the quantization_config of FP8, as transformers, AutoFP8 and FBGEMM write it."""
 
-import re
 from collections.abc import Callable
 
 from msgspec import UNSET, Struct, UnsetType, convert
@@ -9,7 +8,7 @@ from ....models.common.config import Fields
 from ....models.common.multimodal import HEADS
 from ...formats.fp8 import Fp8
 from ...formats.scheme import PER_CHANNEL, PER_TENSOR, Grid
-from .quantization import LINEAR, Quantization, Rule, Size, matching, named
+from .quantization import LINEAR, Quantization, Rule, Size, globbed, named
 
 USUAL_BLOCKS = Grid(128, 128)
 
@@ -45,5 +44,11 @@ def read_fp8(fields: Fields) -> Quantization:
 
 def _among(parts: list[str]) -> Callable[[str], bool]:
     """Matches names that have one of these between their dots. A * stands for anything."""
-    patterns = (re.escape(part).replace(r"\*", ".*") for part in parts)
-    return matching([rf"(.*\.)?({'|'.join(patterns)})(\.|$)"] if parts else [])
+    is_plain = named(parts)
+    fits = globbed(glob for part in parts if "*" in part for glob in (part, f"{part}.*"))
+
+    def matches(name: str) -> bool:
+        ends = (name.split(".", n)[-1] for n in range(name.count(".") + 1))
+        return any(is_plain(end) or fits(end) for end in ends)
+
+    return matches

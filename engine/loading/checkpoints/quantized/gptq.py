@@ -14,7 +14,7 @@ from .quantization import LINEAR, GroupSize, Quantization, Rule, matching, named
 class _Config(Struct):
     bits: int
     group_size: GroupSize = 128
-    sym: bool = True
+    sym: bool | None = None
     checkpoint_format: str | None = None
     format: str | None = None  # its newer name
     is_marlin_format: bool = False
@@ -33,7 +33,11 @@ class _Config(Struct):
             raise ValueError(f"the layout {self.layout!r}")
         if self.pack_dtype != "int32":
             raise ValueError(f"codes packed into {self.pack_dtype}")
-        return Gptq(self.bits, self.sym, Grid(1, max(self.group_size, 0)), self.layout == "gptq")
+        # Where the config is silent, 4 bits are exact with any zeros, and 8 only with none.
+        is_symmetric = self.bits == 8 if self.sym is None else self.sym
+        return Gptq(
+            self.bits, is_symmetric, Grid(1, max(self.group_size, 0)), self.layout == "gptq"
+        )
 
 
 def read_gptq(fields: Fields) -> Quantization:

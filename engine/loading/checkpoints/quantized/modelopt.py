@@ -1,7 +1,6 @@
 """Reads the config that NVIDIA's Model Optimizer writes, in either of its files."""
 
 from collections import defaultdict
-from fnmatch import translate
 
 from msgspec import Struct, convert
 
@@ -11,7 +10,7 @@ from ...formats.fp8 import Fp8
 from ...formats.integer_layouts import CompressedIntegers
 from ...formats.scheme import PER_CHANNEL, PER_TENSOR, Grid, Scheme
 from .fp8 import USUAL_BLOCKS
-from .quantization import LINEAR, GroupSize, Quantization, Rule, matching, named
+from .quantization import LINEAR, GroupSize, Quantization, Rule, globbed, named
 
 MIXED = "MIXED_PRECISION"
 
@@ -49,7 +48,7 @@ def read_modelopt(fields: Fields) -> Quantization:
     rules = [Rule(named(names), scheme) for scheme, names in modules.items()]
     if config.quant_algo not in (None, MIXED):
         skipped = [*(config.exclude_modules or []), *(config.ignore or [])]
-        globs = matching(translate(name) for name in skipped if "*" in name)
+        globs = globbed(name for name in skipped if "*" in name)
         rules += [Rule(named(skipped), None), Rule(globs, None)]
         rules.append(Rule(named([LINEAR]), config.scheme()))
     return Quantization("modelopt", rules)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from fnmatch import translate
 from functools import cached_property
 from typing import Annotated, NamedTuple
 
@@ -58,6 +59,11 @@ def matching(patterns: Iterable[str]) -> Callable[[str], bool]:
     """Matches from the start of a name."""
     compiled = [re.compile(pattern) for pattern in patterns]
     return lambda name: any(pattern.match(name) for pattern in compiled)
+
+
+def globbed(globs: Iterable[str]) -> Callable[[str], bool]:
+    either = "|".join(map(translate, globs))  # there may be hundreds
+    return matching([either] if either else [])
 
 
 def _spellings(module: str) -> list[str]:
