@@ -37,6 +37,7 @@ from ..models.common.specs import (
 from .checkpoints.checkpoint import Checkpoint
 from .checkpoints.tying import vocabulary_names
 from .checkpoints.unread import refuse_unread
+from .formats.blocks import Blocks
 from .formats.matrix import Matrix, Weight
 from .formats.on_demand import OnDemand
 from .formats.stored import Rows, Stored
@@ -122,7 +123,7 @@ class ShardBuilder(Generic[X]):
             for name in vocabulary_names(self.config, self.checkpoint, *names)
         )
         embed, unembed = backend.embedding_and_head(
-            table, untied[0] if untied else None, part.start, scale
+            _in_order(table), untied[0] if untied else None, part.start, scale
         )
         if self.shard == WHOLE:
             return embed, unembed
@@ -131,7 +132,7 @@ class ShardBuilder(Generic[X]):
     def embedding(self, name: str, size: int, width: int, scale: float) -> Callable[[], X]:
         backend, part = self.backend, self.shard.vocabulary(size)
         table = self._matrix(f"{self.prefix}{name}.weight", size, width)[part.start : part.stop]
-        embed, _ = backend.embedding_and_head(table, None, part.start, scale)
+        embed, _ = backend.embedding_and_head(_in_order(table), None, part.start, scale)
         return embed if self.shard == WHOLE else lambda: backend.all_reduce(embed())
 
     def vector(self, tensor: str, *shape: int) -> Vector:
@@ -386,6 +387,13 @@ def _within(part: Part, own: slice) -> Rows:
         return part.rows[own]
     rows = range(part.num_rows)[part.rows][own]
     return slice(rows.start, rows.stop, rows.step)
+
+
+def _in_order(table: Matrix) -> Matrix:
+    """Back ends reorder the inputs of a product, but not the rows that they look up."""
+    if isinstance(table, Blocks) and table.order is not None:
+        raise StartupError("an embedding that is quantised in act-order (g_idx) is not supported")
+    return table
 
 
 def _cut(experts: Sequence[Stored], rows: slice, columns: slice) -> Sequence[Matrix]:

@@ -246,6 +246,11 @@ def test_a_cache_that_cannot_be_written_may_lack_older_documents_but_no_template
         find(revision="v1")
 
 
+def test_modelopts_config_is_fetched_with_the_model(hub):
+    hub.files |= {"hf_quant_config.json": b"{}"}
+    assert "hf_quant_config.json" in find()
+
+
 def test_a_revision_is_fetched_and_cached_beside_the_main_branch(hub):
     hub.branches["v1"] = old = NEEDED | {"a.safetensors": b"old"}
     assert (find(), find(revision="v1")) == (NEEDED, old)

@@ -23,6 +23,13 @@ def take_census(config: ModelConfig, has: Callable[[str], bool]) -> "Census":
     return census
 
 
+class _NoArithmetic:
+    """A layer may take its operations as it is built, but calls none."""
+
+    def __getattr__(self, name: str) -> None:
+        return None
+
+
 @dataclass(frozen=True)
 class Census:
     """Implements `models.common.builder.Builder`, but only notes the matrices that may stay packed.
@@ -35,7 +42,7 @@ class Census:
     prefix: str = ""
     matrices: dict[str, tuple[int, tuple[int, ...]]] = field(default_factory=dict)  # copies, shape
     tables: list[str] = field(default_factory=list)  # the modules of n-gram embeddings
-    arithmetic: Any = None
+    arithmetic: Any = field(default_factory=_NoArithmetic)
 
     def formats(self, scheme_of: SchemeOf) -> dict[str, WeightCount]:
         """By kind. Parts that the model does not use, such as a vision tower, do not count."""

@@ -7,9 +7,14 @@ import pytest
 
 from stoker.engine.loading.checkpoints.opening import config_at, declared_checkpoint
 from stoker.engine.loading.checkpoints.quantized.methods import quantization_in
+from stoker.engine.loading.footprint import num_weights
+from stoker.engine.loading.shard import WHOLE
+from stoker.engine.models.common.specs import ExpertsSpec, Table
+from stoker.engine.models.registry import FAMILIES
 from stoker.ipc.errors import StartupError
 from stoker.launcher.precheck import check_config
 from tests.support.checkpoints import DEFAULTS
+from tests.support.checkpoints import FAMILIES as TINY
 from tests.support.quantized import FORMATS, compressed_config
 
 AWQ, GPTQ, W4A16, FP8, NVFP4 = (
@@ -96,6 +101,19 @@ def test_each_method_names_the_modules_that_it_leaves_out(tmp_path, stated):
     assert scheme_of("model.layers.1.mlp.gate_proj.weight")
     for module in ("model.layers.1.self_attn.q_proj", "lm_head", "model.embed_tokens"):
         assert scheme_of(f"{module}.weight") is None
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_config_counts_all_of_a_family_but_its_vocabulary_and_routers(tmp_path, family):
+    fields = DEFAULTS | {"model_type": family} | TINY.get(family, {})
+    (tmp_path / "config.json").write_text(json.dumps(fields | {"quantization_config": AWQ}))
+    config = config_at(tmp_path)
+    rows = config.vocab_size * (1 if config.tie_word_embeddings else 2)
+    rows += sum(mlp.count for mlp in config.mlps if isinstance(mlp, ExpertsSpec))
+    tables = sum(each.size * each.width for each in config.further_weights() if type(each) is Table)
+    others = num_weights(config, WHOLE) - rows * config.hidden_size - tables
+    counted = declared_checkpoint(tmp_path).quantized["INT4"].weights
+    assert counted == pytest.approx(others, abs=config.num_hidden_layers * config.hidden_size)
 
 
 def spoiled(value, generator):

@@ -95,6 +95,11 @@ def test_the_vocabulary_and_routers_may_be_quantised_too(tmp_path, monkeypatch, 
     check(monkeypatch, *write_as(source, tmp_path, name, pattern=""))
 
 
+def test_an_embedding_in_act_order_is_refused(llama, tmp_path):
+    with pytest.raises(StartupError, match="embedding that is quantised in act-order"):
+        load(write_as(llama, tmp_path, "w4a16-act-order", pattern="embed")[0])
+
+
 def test_stacked_experts_may_be_in_fp8(tmp_path, monkeypatch):
     source = write_checkpoint(tmp_path, "qwen3_moe", moe_intermediate_size=128)
     packed, decoded = write_as(source, tmp_path, "fp8-blocks")
