@@ -22,23 +22,25 @@ from .overlap import WaitNotingRunner
 from .round_trip import round_trip_errors
 from .scale import scaled
 from .shapes import Config
-from .tolerances import ROUNDED, ROUTED, Tolerances, close
+from .tolerances import ROUNDED, ROUTED, SENSITIVE, Tolerances, close
 
-SIZES = scaled({"num_tokens": 16384, "max_running_requests": 8, "max_prefill_length": 384}, {})
+SIZES: dict[str, Any] = scaled(
+    {"num_tokens": 16384, "max_running_requests": 8, "max_prefill_length": 384}, {}
+)
 SHARED_LENGTH = scaled(405, 35)  # beyond every window and budget, and within a page
 
 
 def hybrids() -> Iterator[Finding]:
-    yield from check("Qwen3.5", shapes.QWEN35)
-    yield from check("Qwen3.5-MoE", shapes.QWEN35_MOE)
+    yield from check("Qwen3.5", shapes.QWEN35, SENSITIVE)
+    yield from check("Qwen3.5-MoE", shapes.QWEN35_MOE, SENSITIVE)
     yield from check("Qwen4-Exp", shapes.QWEN4_EXP, ROUTED)  # its indexer has near ties
-    yield from check("Qwen3-Next", shapes.QWEN3_NEXT)
+    yield from check("Qwen3-Next", shapes.QWEN3_NEXT, SENSITIVE)
 
 
 def gemmas() -> Iterator[Finding]:
-    yield from check("Gemma 4 E2B", shapes.GEMMA4_E2B)
-    yield from check("Gemma 4 A4B", shapes.GEMMA4_A4B)
-    yield from check("Gemma 2", shapes.GEMMA2)
+    yield from check("Gemma 4 E2B", shapes.GEMMA4_E2B, SENSITIVE)
+    yield from check("Gemma 4 A4B", shapes.GEMMA4_A4B, SENSITIVE)
+    yield from check("Gemma 2", shapes.GEMMA2, SENSITIVE)
 
 
 def others() -> Iterator[Finding]:
@@ -102,7 +104,7 @@ def _lifelike_weights(config: Config) -> AbstractContextManager[Any]:
         if name.endswith("A_log"):
             return np.linspace(-6, 0, values.size, dtype=np.float32).reshape(shape)
         if name.endswith("k_norm.weight") and config["model_type"] == "gemma4_text":
-            return values.astype(np.float32) / values.size**0.5  # it does not scale its scores
+            values = values.astype(np.float32) / values.size**0.5  # it does not scale its scores
         return values
 
     return mock.patch.object(RandomWeights, "tensor", tensor)

@@ -22,7 +22,7 @@ from .overlap import RecordingRunner, WaitNotingRunner
 from .round_trip import round_trip_errors
 from .scale import scaled
 from .shapes import GEMMA3_1B, LLAMA_8B, MISTRAL_7B, QWEN2_05B, QWEN3_06B, QWEN3_30B_A3B, Config
-from .tolerances import COARSE, ROUNDED, ROUTED, Tolerances, close
+from .tolerances import COARSE, ROUNDED, ROUTED, SENSITIVE, Tolerances, close
 
 # Sections share the card, and so take no more of it than they need.
 SIZES = scaled({"num_tokens": 65536, "max_running_requests": 64, "max_prefill_length": 4096}, {})
@@ -62,7 +62,7 @@ def one_rank() -> Iterator[Finding]:
     dist.init_process_group(scaled("cpu:gloo,cuda:nccl", "gloo"), store=store, rank=0, world_size=1)
     config = QWEN3_06B | {"num_hidden_layers": 4}
     yield from _check("half of Qwen3-0.6B", config, ROUNDED, Placement(tp_size=2))
-    yield from check_family("half of Qwen3.5", QWEN35, ROUNDED, Placement(tp_size=2))
+    yield from check_family("half of Qwen3.5", QWEN35, SENSITIVE, Placement(tp_size=2))
     gc.collect()  # NCCL waits for the graphs that hold its calls
     dist.destroy_process_group()
 

@@ -17,6 +17,9 @@ class Tolerances(NamedTuple):
 
 
 ROUNDED = Tolerances(0.03, 0.25, 0.03)  # to bfloat16
+# On these shapes of hybrids and Gemmas, the reference in bfloat16 is itself off by a median of
+# 0.02 to 0.03, and by 0.16 at worst.
+SENSITIVE = Tolerances(0.06, 0.5, 0.03)
 COARSE = Tolerances(0.1, 0.75, 0.09)  # fp8 has 3 bits
 ROUTED = Tolerances(0.1, 3.0, 0.15)  # rounding sends a token to another expert at a near tie
 

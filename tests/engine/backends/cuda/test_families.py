@@ -26,7 +26,8 @@ NARROW = {"moe_intermediate_size": 24}
 QUICK = {
     "qwen3_5_text": HYBRID,
     "gemma4_text": E2B | WINDOW,
-    "gpt_oss": WINDOW | {"intermediate_size": 32, "num_experts_per_tok": 2},
+    # With every expert taken, there is no near tie at which rounding chooses another.
+    "gpt_oss": WINDOW | {"intermediate_size": 32, "num_local_experts": 3, "num_experts_per_tok": 3},
 }
 OTHERS = [
     ("qwen3_5_moe_text", HYBRID | NARROW),

@@ -15,4 +15,5 @@ class Noise:
 
 
 def row_errors(actual: Tensor, expected: Tensor) -> Tensor:
-    return (actual.to(expected.device) - expected).norm(dim=1) / expected.norm(dim=1)
+    errors: Tensor = (actual.to(expected.device) - expected).norm(dim=1) / expected.norm(dim=1)
+    return errors
