@@ -189,6 +189,7 @@ def at_tiny_sizes(patch):
         "kernels.packed.MATVEC_ROWS": 256,
         "kernels.packed.TILE_ROWS": 256,
         "kernels.packed.DECODE_ROWS": 256,
+        "kernels.packed.TILE_DEPTH": 256,
         "packed.linear.FEW_ROWS": 20,
         "kernels.convolution.COLUMNS": 512,
         "kernels.indexer.SCORE_PROGRAMS": 4,

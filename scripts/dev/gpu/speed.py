@@ -26,16 +26,16 @@ FILTERED = replace(SAMPLING, top_k=20, top_p=0.95)
 def one_stream() -> Iterator[Finding]:
     runner = load_on_gpu(ONE_STREAM.config)
     yield rate("one stream, engine", _three_runs(runner, ONE_STREAM))
-    yield rate("one stream, top-k and top-p", [_measure(runner, ONE_STREAM.requests(0, FILTERED))])
+    yield rate("one stream, top-k and top-p", [measure(runner, ONE_STREAM.requests(0, FILTERED))])
 
 
 def batch() -> Iterator[Finding]:
     runner = load_on_gpu(BATCH.config)
     yield rate("batch, engine", _three_runs(runner, BATCH))
-    yield rate("batch, top-k and top-p", [_measure(runner, BATCH.requests(0, FILTERED))])
-    yield rate("shared prefix", [_measure(runner, SHARED_PREFIX.requests(0))])
+    yield rate("batch, top-k and top-p", [measure(runner, BATCH.requests(0, FILTERED))])
+    yield rate("shared prefix", [measure(runner, SHARED_PREFIX.requests(0))])
     with mock.patch.object(sharing, "MIN_SAVED_TOKENS", math.inf):
-        yield rate("shared prefix, no cascade", [_measure(runner, SHARED_PREFIX.requests(0))])
+        yield rate("shared prefix, no cascade", [measure(runner, SHARED_PREFIX.requests(0))])
 
 
 def hybrid() -> Iterator[Finding]:
@@ -46,9 +46,9 @@ def hybrid() -> Iterator[Finding]:
         ("batch", BATCH),
         ("shared prefix", SHARED_PREFIX),
     ):
-        yield rate(f"Qwen3.5-0.8B, {name}", [_measure(runner, workload.requests(0))])
+        yield rate(f"Qwen3.5-0.8B, {name}", [measure(runner, workload.requests(0))])
     prompts = LONG_PROMPT.requests(0)
-    yield rate("Qwen3.5-0.8B, prefill", [len(prompts[0].prompt) * _measure(runner, prompts)])
+    yield rate("Qwen3.5-0.8B, prefill", [len(prompts[0].prompt) * measure(runner, prompts)])
 
 
 def long_context() -> Iterator[Finding]:
@@ -70,7 +70,7 @@ def fp8() -> Iterator[Finding]:
 def experts() -> Iterator[Finding]:
     runner = load_on_gpu(QWEN3_30B_A3B)
     yield rate("experts, one stream", _three_runs(runner, ONE_STREAM))
-    yield rate("experts, 64 requests", [_measure(runner, BATCH.requests(0)[:64])])
+    yield rate("experts, 64 requests", [measure(runner, BATCH.requests(0)[:64])])
 
 
 def _step_ms(runner: Runner, lengths: list[int]) -> float:
@@ -89,10 +89,10 @@ def _step_ms(runner: Runner, lengths: list[int]) -> float:
 
 
 def _three_runs(runner: Runner, workload: Workload) -> list[float]:
-    return [_measure(runner, workload.requests(run)) for run in range(3)]
+    return [measure(runner, workload.requests(run)) for run in range(3)]
 
 
-def _measure(runner: Runner, requests: list[Generate]) -> float:
+def measure(runner: Runner, requests: list[Generate]) -> float:
     gc.freeze()  # as the server does once it is loaded
     start = time.perf_counter()
     tokens = sum(len(output.tokens) for output in run_to_completion(runner, requests))

@@ -1,11 +1,13 @@
 """Triton's kernels compile for real cards, which its interpreter does not show."""
 
 import re
+import subprocess
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from stoker.engine.backends.cuda.packed.forms import KINDS, Traits
 from stoker.engine.models.common.specs import (
     DeltaSpec,
     ExpertsSpec,
@@ -25,7 +27,12 @@ X, INTS = torch.zeros(1, 4096, dtype=torch.bfloat16), torch.zeros(8, dtype=torch
 
 
 @pytest.fixture
-def compiled(monkeypatch, capability):
+def builds():
+    return []
+
+
+@pytest.fixture
+def compiled(monkeypatch, capability, builds):
     """Launches only compile. Gives, by kernel, whether it may start before the last one ends."""
     from triton.backends.compiler import GPUTarget
 
@@ -42,6 +49,7 @@ def compiled(monkeypatch, capability):
             options.update(EARLY=capability >= 90, launch_pdl=capability >= 90)
         compiled = run(kernel, *arguments, warmup=True, **options)
         assert compiled.metadata.shared <= SHARED_KIB[capability] * 1024, kernel.__name__
+        builds.append(compiled)
         early[kernel.__name__] = "griddepcontrol.wait" in compiled.asm["ptx"]
 
     monkeypatch.setattr(triton.JITFunction, "run", only_compile)
@@ -49,8 +57,6 @@ def compiled(monkeypatch, capability):
 
 
 def form_of(kind, rows, depth, **traits):
-    from stoker.engine.backends.cuda.packed.forms import Traits
-
     return Traits(kind, depth, depth // 32, has_gains=kind == "NVFP4", **traits).form(rows)
 
 
@@ -173,6 +179,43 @@ def test_every_kernel_compiles_within_the_cards_shared_memory(compiled, capabili
     launch_the_packed_kernels("INT4", has_order=True)
     assert set(compiled) == launched_kernels()
     assert any(compiled.values()) == (capability >= 90)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("compiled")
+@pytest.mark.parametrize("capability", SHARED_KIB)
+@pytest.mark.parametrize("kind", [*KINDS, "dense"])
+def test_every_kind_is_read_in_wide_loads_without_spills(builds, tmp_path, kind):
+    from stoker.engine.backends.cuda.kernels import packed
+
+    matrix = packed.Packed(INTS.view(torch.uint8), form_of(kind, 4096, 14336))
+    packed.matvec(X, matrix, None, None, X)
+    packed.multiply(X, matrix, torch.zeros(8, 1, 4096))
+    words = 2 if kind in ("Q2_K", "Q3_K") else 4  # a unit's codes have no more
+    hint = "" if kind == "dense" else r"\S*evict_first"
+    assert re.search(rf"ld\.global{hint}\S*\.v{words}\.b32", builds[0].asm["ptx"])
+    assert builds[0].metadata.shared <= 256, "weights move between threads"
+    assert not spilling(builds, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("compiled")
+@pytest.mark.parametrize("capability", SHARED_KIB)
+@pytest.mark.parametrize(
+    ("kind", "traits"), [("Q6_K", {"lead": 40}), ("NVFP4", {}), ("INT4", {"has_order": True})]
+)
+def test_no_kernel_for_packed_weights_spills(builds, tmp_path, kind, traits):
+    launch_the_packed_kernels(kind, **traits)
+    assert not spilling(builds, tmp_path)
+
+
+def spilling(builds, folder):
+    def stack_bytes(build):
+        (folder / "cubin").write_bytes(build.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", folder / "cubin"]
+        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+    return [(build.name, size) for build in builds if (size := stack_bytes(build))]
 
 
 def launched_kernels():

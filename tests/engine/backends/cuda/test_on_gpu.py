@@ -24,7 +24,7 @@ def gpu_check(report, *flags, **environment):
     "section",
     [
         *("chat", "operations", "models", "families", "windows", "hybrids", "gemmas", "others"),
-        *("nccl", "fallback", "served", "memory"),
+        *("nccl", "fallback", "served", "memory", "k-quants", "other-quants", "quantised"),
     ],
 )
 def test_on_a_gpu(section, tmp_path):

@@ -98,6 +98,7 @@ def test_parts_may_differ_in_kind_and_share_a_bias(monkeypatch):
     monkeypatch.setattr("stoker.engine.backends.cuda.packed.linear.SCRATCH_WEIGHTS", 1)
     monkeypatch.setattr("stoker.engine.backends.cuda.packed.linear.SLAB_STEP", 16)
     monkeypatch.setattr("stoker.engine.backends.cuda.kernels.packed.LEAST_TILES", 1)
+    monkeypatch.setattr("stoker.engine.backends.cuda.kernels.packed.TILE_DEPTH", 128)
     first, other = noisy("Q4_K")(37, 512), noisy("Q6_K")(9, 512)
     gained = replace(first[30:], gains=np.linspace(0.5, 2, 7, dtype=np.float32))
     parts = [part[:, 40:430] for part in (first[:30], gained, other, other.dequantize())]

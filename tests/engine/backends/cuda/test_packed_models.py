@@ -49,8 +49,8 @@ def worst_error(runner, oracle):
 @pytest.mark.parametrize(
     ("family", "config", "name"),
     [
-        ("qwen2", {}, "gptq-act-order"),
-        slow("llama", {}, "awq"),
+        slow("qwen2", {}, "gptq-act-order"),
+        ("llama", {}, "awq"),
         slow("phi3", {}, "fp8-blocks"),
         slow("gemma3_text", {}, "w8a8"),
         slow("qwen3_moe", {}, "nvfp4-modelopt"),
@@ -78,13 +78,13 @@ def test_safetensors_match_their_decoded_twin(load, gpu, tmp_path, caplog, famil
 )
 def test_a_gguf_matches_its_decoded_weights(load, tmp_path, caplog, family, config, kind):
     setup = setup_of(gguf_file(tmp_path, family, kind, **config))
-    runner = load(setup, rehearse=True)
+    runner = load(setup, rehearse=family == "llama")
     assert not runner.info.slowdown
     assert "dequantising" not in caplog.text
     assert worst_error(runner, reference.load(setup)) < LIMIT
 
 
-@pytest.mark.parametrize("name", ["Q4_0", slow("gptq-act-order"), slow("fp8-blocks")])
+@pytest.mark.parametrize("name", [slow("Q4_0"), slow("gptq-act-order"), slow("fp8-blocks")])
 def test_the_second_of_two_ranks_matches_the_references(load, tmp_path, monkeypatch, name):
     """Each stands alone, as half a model. Its channels start within a block."""
     monkeypatch.setattr("stoker.engine.distributed.collectives.smallest", lambda value: value)

@@ -13,8 +13,15 @@ from ...packed import linear
 from ...packed.forms import KINDS
 from .noise import Noise, row_errors
 
-# Where a block has float16 scales, if not in its first bytes alone.
-HALVES = {"Q2_K": [80, 82], "Q3_K": [108], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
+# Where a block has float16 scales, if not in its first bytes alone, and their relative sizes.
+# A second one is that of the offsets, which centres the weights as a quantiser would.
+HALVES: dict[str, dict[int, float]] = {
+    "Q2_K": {80: 1, 82: 1.5},
+    "Q3_K": {108: 1},
+    "Q4_K": {0: 1, 2: 7.5},
+    "Q5_K": {0: 1, 2: 15.5},
+    "Q6_K": {208: 1},
+}
 ORDERED_KINDS = {"Q4_0", "INT4", "Q8_0"}  # those that GPTQ's act-order comes in
 
 
@@ -37,7 +44,7 @@ class NoisyBlocks:
             blocks[..., 2] %= 17
         elif self._kind == "FP8":
             blocks[blocks & 127 == 127] = 0  # not a number
-        sizes = draw.uniform(0.5, 2, (*blocks.shape[:2], 2))
+        sizes = draw.uniform(0.5, 2, (*blocks.shape[:2], 1))
         self._write_scales(blocks, sizes)
         self._write_scales(blocks, sizes / (matrix.dequantize().std() * depth**0.5))
         return matrix
@@ -49,13 +56,13 @@ class NoisyBlocks:
 
     def _write_scales(self, blocks: NDArray[np.uint8], sizes: NDArray[np.float64]) -> None:
         if self._kind == "MXFP4":
-            blocks[..., 0] = 127 + np.log2(sizes[..., 0]).round()
+            blocks[..., :1] = 127 + np.log2(sizes).round()
         elif self._kind == "FP8":
-            blocks[..., :4] = sizes[..., :1].astype(np.float32).view(np.uint8)
+            blocks[..., :4] = sizes.astype(np.float32).view(np.uint8)
         else:
-            signs = self._generator.choice([-1, 1], (*blocks.shape[:2], 1))
-            for index, at in enumerate(HALVES.get(self._kind, [0])):
-                halves = (signs * sizes[..., index, None]).astype(np.float16)
+            signs = self._generator.choice([-1, 1], sizes.shape)
+            for at, factor in HALVES.get(self._kind, {0: 1}).items():
+                halves = (signs * sizes * factor).astype(np.float16)
                 blocks[..., at : at + 2] = halves.view(np.uint8)
 
 
