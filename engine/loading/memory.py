@@ -392,7 +392,9 @@ class MemoryPlan:
 
     def _for(self, setup: RankSetup) -> "MemoryPlan":
         free = self.free_bytes - self.unplanned_bytes
-        return MemoryPlan.of(setup, self.needs_of, self.stored, free, self.free_host_bytes)
+        ranks, host = self.setup.placement.tp_size, self.free_host_bytes
+        host = host and host * ranks // setup.placement.tp_size
+        return MemoryPlan.of(setup, self.needs_of, self.stored, free, host)
 
     def _with_savings(self) -> Iterator[tuple[str, RankSetup]]:
         """Those that cost the least in quality come first."""
@@ -415,8 +417,8 @@ class MemoryPlan:
 
     def _offload(self, is_good: Callable[["MemoryPlan"], bool]) -> str | None:
         """The flags that leave the least in host memory, with the fewest savings that it takes."""
-        if self.setup.device_type != "cuda" or not self.needs.offloads:
-            return None
+        if self.setup.device_type != "cuda" or not self.needs.offloads or not self.shortfall():
+            return None  # it is too slow a way to a longer context
 
         def suits_the_card(variant: tuple[str, RankSetup]) -> bool:
             return is_good(replace(self._for(variant[1]), free_host_bytes=None))

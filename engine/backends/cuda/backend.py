@@ -33,10 +33,13 @@ def load(setup: RankSetup, dtype: torch.dtype = torch.bfloat16) -> Runner:
     _release_memory()  # that the checks took, which the plan would count as not free
     try:
         model, plan = _load_model(setup, dtype)
-        info = _rehearsed(plan, model).info(backend="")
+        plan, cache = _rehearsed(plan, model), model.layers.expert_cache
+        info = plan.info(backend="")
         _release_memory()
+        cache.reserve(plan.expert_cache_size)
         runner = CudaRunner(replace(info, speculates=False, has_penalty_windows=False), model)
         slowdown = _capture_and_check(runner, plan.setup)
+        cache.clear()
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -53,7 +56,9 @@ def load(setup: RankSetup, dtype: torch.dtype = torch.bfloat16) -> Runner:
 def _load_model(setup: RankSetup, dtype: torch.dtype) -> tuple[CudaModel, MemoryPlan]:
     config, device, kinds = setup.config, setup.device, kinds_of(setup)
     layers = CudaLayers(device, dtype, 0, sharded=setup.placement.tp_size > 1)
-    forward, plan = load_weights(setup, layers, needs)
+    forward, plan = load_weights(setup, layers, needs, layers.staging.stage)
+    plan = plan.with_expert_bytes(layers.expert_cache.expert_bytes)
+    layers.expert_cache.reserve(0)  # its size follows from what the rehearsal leaves
     layers.max_outputs = plan.setup.settings.max_running_requests + MAX_SCORED_TOKENS
     exchange = KvExchange(config, setup.shard, dtype.itemsize)
     full = [heads for heads in kinds if not heads.cache.window]

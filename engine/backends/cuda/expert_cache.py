@@ -21,6 +21,12 @@ class ExpertCache(HostExperts):
         super().reserve(cache_size)
         self._state = LruState.empty(self.num_experts, cache_size, self._device)
 
+    def clear(self) -> None:
+        """Empties it and its counts in place, so that graphs stay good."""
+        empty = LruState.empty(self.num_experts, self.cache_size, self._device)
+        for table, fresh in zip(self._state, empty, strict=True):
+            table.copy_(fresh)
+
     def keep(self, rows: Tensor) -> Callable[[Tensor], Tensor]:
         """Moves a layer's experts to the host, a row of bytes each.
 

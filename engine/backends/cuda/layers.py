@@ -24,6 +24,7 @@ from ...models.common.specs import Gate
 from ..common.tensors import TorchLayers
 from ..reference.mlp import gated
 from .attention.paged import PlannedAttention
+from .expert_cache import ExpertCache
 from .heads import Heads, kernel_width
 from .kernels import rowwise
 from .kernels.chunks import Chunks
@@ -69,6 +70,7 @@ class CudaLayers(TorchLayers):
     ) -> None:
         super().__init__(device, dtype)
         self.max_outputs, self._sharded = max_outputs, sharded
+        self.expert_cache = ExpertCache(device)
         self.ngram_feeds: list[NgramFeed] = []
         self._logits: dict[int, Tensor] = {}
 
@@ -158,7 +160,8 @@ class CudaLayers(TorchLayers):
         if biases := shard.biases:
             gate_up, down = self._own(np.hstack([biases.gate, biases.up])), self._own(biases.down)
         steering = (None if each is None else self._exact(each) for each in shard.steering)
-        experts = Experts(shard.spec, layout, Resident(rows), gate_up, down, *steering)
+        locate = self.expert_cache.keep(rows) if shard.on_host else Resident(rows)
+        experts = Experts(shard.spec, layout, locate, gate_up, down, *steering)
         return lambda x, logits: mix(x, logits, experts)
 
     def attention(self, spec: AttentionShard) -> Op[Tensor]:

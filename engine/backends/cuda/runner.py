@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ....ipc.memory import ExpertCounts
 from ....ipc.sequences import EngineInfo
 from ...cache.spec import KvLayout
 from ...loading.rank_setup import ReportProgress
@@ -79,6 +80,7 @@ class _Pending:
     started: torch.cuda.Event
     saved: Saved
     finish: Callable[[Masks | None], _Drawn] | None  # queues what follows the forward pass
+    expert_totals: Tensor | None  # on the host
     drawn: _Drawn | None = None
     ended: torch.cuda.Event | None = None
 
@@ -92,6 +94,8 @@ class _Pending:
         self.ended.synchronize()
         result = self.drawn.read() if self.drawn else StepResult([])
         self.saved.read_into(result)
+        if self.expert_totals is not None:
+            result.experts = ExpertCounts(*self.expert_totals.tolist())
         result.seconds = self.started.elapsed_time(self.ended) / 1000
         return result
 
@@ -202,7 +206,9 @@ class CudaRunner:
             finish = self._run(plan) if plan.decode_slots or plan.chunks else None
         finally:
             self._host.join()
-        pending = _Pending(started, saved, finish)
+        cache = self._model.layers.expert_cache
+        totals = download(cache.totals) if cache.num_experts else None
+        pending = _Pending(started, saved, finish, totals)
         if not plan.awaits_masks:
             pending.set_masks(None)
         return pending
@@ -257,6 +263,7 @@ class CudaRunner:
         rows, decodes, samples = len(batch.tokens), batch.num_decodes, batch.num_samples
         tokens, slots = field("tokens", rows), field("sample_slots", samples)
         torch.index_select(self._sampler.last_tokens, 0, slots[:decodes], out=tokens[:decodes])
+        layers.expert_cache.admits = decodes == len(batch.slots)
         outputs = field("output_rows", len(batch.output_rows) or 1) if rows > decodes else None
         layers.step = StepTensors(
             tokens,

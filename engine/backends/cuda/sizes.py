@@ -85,6 +85,7 @@ def needs(setup: RankSetup) -> MemoryNeeds:
         token_bytes=setup.kv_layout.page_values * (1 if is_fp8 else 2),
         value_bytes=2,
         bytes_per_weight=2,
+        offloads=True,
         kept_formats=frozenset(KINDS),
         scratch_bytes=2 * 2 * SCRATCH_WEIGHTS,  # in graphs, and beside; split sums take its place
         work_bytes=sum(part(setup) for part in parts),

@@ -57,6 +57,14 @@ async def _measure_served(name: str, workload: Workload) -> list[Finding]:
 
 @asynccontextmanager
 async def _serving(config: Config) -> AsyncIterator[tuple[str, Finding]]:
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
+    with model_folder(config) as folder:
+        async with serving(["--model", folder, "--dummy-weight", *flags]) as started:
+            yield started
+
+
+@asynccontextmanager
+async def serving(flags: list[str]) -> AsyncIterator[tuple[str, Finding]]:
     """Yields the URL, and the summary's facts. The back end is the server's own choice."""
     log, start = list[str](), time.perf_counter()
 
@@ -64,13 +72,11 @@ async def _serving(config: Config) -> AsyncIterator[tuple[str, Finding]]:
         log.append(line)
         print(line, file=sys.stderr)
 
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
-    with model_folder(config) as folder:
-        async with own_server(["--model", folder, "--dummy-weight", *flags], note) as url:
-            facts = dict(re.findall(r"(?m)^  (\S.*?)  +(.*)", "\n".join(log)))
-            ok = facts["back end"].startswith("cuda") and "WARNING" not in facts
-            seconds = round(time.perf_counter() - start, 1)
-            yield url, {"name": "start-up", "ok": ok, "seconds": seconds, **facts}
+    async with own_server(flags, note) as url:
+        facts = dict(re.findall(r"(?m)^  (\S.*?)  +(.*)", "\n".join(log)))
+        ok = facts["back end"].startswith("cuda") and "WARNING" not in facts
+        seconds = round(time.perf_counter() - start, 1)
+        yield url, {"name": "start-up", "ok": ok, "seconds": seconds, **facts}
 
 
 async def ungrammatical(url: str) -> int:

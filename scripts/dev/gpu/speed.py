@@ -25,13 +25,13 @@ FILTERED = replace(SAMPLING, top_k=20, top_p=0.95)
 
 def one_stream() -> Iterator[Finding]:
     runner = load_on_gpu(ONE_STREAM.config)
-    yield rate("one stream, engine", _three_runs(runner, ONE_STREAM))
+    yield rate("one stream, engine", three_runs(runner, ONE_STREAM))
     yield rate("one stream, top-k and top-p", [measure(runner, ONE_STREAM.requests(0, FILTERED))])
 
 
 def batch() -> Iterator[Finding]:
     runner = load_on_gpu(BATCH.config)
-    yield rate("batch, engine", _three_runs(runner, BATCH))
+    yield rate("batch, engine", three_runs(runner, BATCH))
     yield rate("batch, top-k and top-p", [measure(runner, BATCH.requests(0, FILTERED))])
     yield rate("shared prefix", [measure(runner, SHARED_PREFIX.requests(0))])
     with mock.patch.object(sharing, "MIN_SAVED_TOKENS", math.inf):
@@ -64,12 +64,12 @@ def long_context() -> Iterator[Finding]:
 
 def fp8() -> Iterator[Finding]:
     runner = load_on_gpu(BATCH.config, kv_cache_dtype="fp8")
-    yield rate("batch, fp8 KV", _three_runs(runner, BATCH))
+    yield rate("batch, fp8 KV", three_runs(runner, BATCH))
 
 
 def experts() -> Iterator[Finding]:
     runner = load_on_gpu(QWEN3_30B_A3B)
-    yield rate("experts, one stream", _three_runs(runner, ONE_STREAM))
+    yield rate("experts, one stream", three_runs(runner, ONE_STREAM))
     yield rate("experts, 64 requests", [measure(runner, BATCH.requests(0)[:64])])
 
 
@@ -88,7 +88,7 @@ def _step_ms(runner: Runner, lengths: list[int]) -> float:
     return round(1000 * median(seconds), 2)
 
 
-def _three_runs(runner: Runner, workload: Workload) -> list[float]:
+def three_runs(runner: Runner, workload: Workload) -> list[float]:
     return [measure(runner, workload.requests(run)) for run in range(3)]
 
 

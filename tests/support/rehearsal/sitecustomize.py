@@ -5,10 +5,23 @@ Those that would use the card then get the fake GPU.
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 ON_THE_CARD = {"stoker.scripts.dev.gpu.section", "stoker.workers.scheduler"}
 CARD_BYTES = 2 * 10**9
+LARGEST_STEP = 64  # tokens
+
+
+def shorten_the_largest_step(patch):
+    """Whatever the flags allow. Nothing is measured here, and each token is interpreted."""
+    from stoker.engine.backends.cuda import backend
+
+    def measure(plan, model, whole=backend._free_at_peak):
+        length = min(plan.max_prefill_length, LARGEST_STEP)
+        return whole(replace(plan, max_prefill_length=length), model)
+
+    patch.setattr(backend, "_free_at_peak", measure)
 
 
 def enter_fake_gpu():
@@ -36,6 +49,7 @@ def enter_fake_gpu():
         "set_sync_debug_mode": None,
     }.items():
         patch.setattr(torch.cuda, name, lambda *_, value=value: value)
+    shorten_the_largest_step(patch)
     return entered
 
 

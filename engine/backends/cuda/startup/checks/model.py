@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
+from .....loading.placement import WeightPlacement
 from .....loading.rank_setup import RankSetup
 from .....models.common.specs import AttentionSpec, ConvolutionSpec, ExpertsSpec
 from ...dtypes import Dtypes
 from ...kernels.experts import MANY_PAIRS
 from ...packed.forms import KINDS
 from .attention import attention_error
+from .expert_cache import expert_cache_error
 from .packed import NoisyBlocks, packed_error
 from .recurrent import convolution_error, delta_error
 from .sparse import sparse_error
@@ -51,4 +53,6 @@ def kernel_errors(setup: RankSetup, dtypes: Dtypes) -> Iterator[tuple[str, float
                     few, PACKED_DEPTH, rows, dtype, device, make=NoisyBlocks(kind)
                 )
                 yield f"mixture of {kind} experts", error
+    if WeightPlacement.of(setup.settings, config).host_expert_layers:
+        yield "cache of experts", expert_cache_error(device, num_experts=6, cache_size=4)
     yield "norm of groups, or soft cap", rowwise_error(dtype, device)
