@@ -25,6 +25,7 @@ from ..common.tensors import TorchLayers
 from ..reference.mlp import gated
 from .attention.paged import PlannedAttention
 from .expert_cache import ExpertCache
+from .forms import is_packed
 from .heads import Heads, kernel_width
 from .kernels import rowwise
 from .kernels.chunks import Chunks
@@ -39,7 +40,6 @@ from .kernels.rotary import Rotary, rotate_and_store
 from .kernels.sparse import attend_to_groups
 from .ngrams import NgramFeed
 from .packed.experts import Resident, pack_experts
-from .packed.forms import is_packed
 from .packed.linear import PackedLinear
 from .pool import Pool
 from .sizes import FUSED_GATES, GATE_VECTOR

@@ -5,8 +5,8 @@ from ...loading.memory import MemoryNeeds
 from ...loading.rank_setup import RankSetup
 from ...models.common.specs import ExpertsSpec
 from ...step import MAX_SCORED_TOKENS
+from .forms import KINDS
 from .heads import Heads, kernel_width, kinds_of
-from .packed.forms import KINDS
 
 PAGE_SIZE = 16
 PAGES_AT_ONCE = 16  # that move in or out of the pool; they pass through temporaries

@@ -9,7 +9,7 @@ from statistics import median
 
 import torch
 
-from ....engine.backends.cuda.packed.forms import KINDS
+from ....engine.backends.cuda.forms import KINDS
 from ....engine.backends.load import load_runner
 from ....engine.models.common.specs import ExpertsSpec
 from ....engine.step import Runner

@@ -1,4 +1,4 @@
-"""Reads tiles of a matrix in any of `packed.forms`, for use inside kernels.
+"""Reads tiles of a matrix in any of `forms`, for use inside kernels.
 
 A thread takes a unit: one wide load of codes, and their scales. At the memory's full rate there is
 time for about five instructions a weight, and converting an integer takes as long as eight. So a
@@ -8,7 +8,7 @@ code is masked into a float's mantissa, and one multiply-add makes the weight of
 import triton
 import triton.language as tl
 
-from ..packed import forms
+from .. import forms
 
 UNIT, DENSE = tl.constexpr(forms.UNIT), tl.constexpr(forms.DENSE)
 # IQ4's 16 levels plus 128, a byte each, with the first in the lowest.

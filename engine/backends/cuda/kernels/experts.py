@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ....models.common.specs import ExpertsSpec, Gate
-from ..packed.forms import UNIT, Form
+from ..forms import UNIT, Form
 from .activations import gated
 from .decoder import load_inputs, load_weights
 from .launch import early_start, wait_for_inputs

@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ....models.common.specs import Gate
-from ..packed import forms
-from ..packed.forms import Form
+from .. import forms
+from ..forms import Form
 from .activations import gated
 from .decoder import DENSE, UNIT, fetch, load_inputs, load_weights, true_columns, unpack
 from .launch import early_start, wait_for_inputs

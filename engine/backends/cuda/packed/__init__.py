@@ -1,4 +1,4 @@
 """Quantised weights, which stay packed on the device.
 
-Start at `forms`, which draws their layout. `kernels.decoder` reads it.
+`cuda.forms` draws their layout, `transcode` writes it, and `kernels.decoder` reads it.
 """

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ....loading.formats.matrix import Matrix
 from ....loading.layers import ExpertsShard
+from ..forms import DENSE, Traits, is_packed
 from ..kernels.experts import Layout
-from .forms import DENSE, Traits, is_packed
 from .transcode import transcode
 
 log = logging.getLogger(__name__)

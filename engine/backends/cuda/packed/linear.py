@@ -9,10 +9,10 @@ from torch import Tensor
 from ....loading.formats.blocks import Blocks
 from ....loading.formats.matrix import Matrix
 from ....models.common.specs import Gate
+from ..forms import Traits
 from ..kernels import packed as kernels
 from ..kernels.packed import Packed
 from ..sizes import SCRATCH_WEIGHTS
-from .forms import Traits
 from .transcode import transcode
 
 FEW_ROWS = 128  # for more, it pays to decode the weights once and call cuBLAS

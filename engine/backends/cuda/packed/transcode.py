@@ -11,7 +11,7 @@ from torch import Tensor
 from ....loading.formats.blocks import Blocks
 from ....loading.formats.matrix import Matrix
 from ...common.tensors import as_tensor
-from .forms import DENSE, KINDS, UNIT, Bits, Form
+from ..forms import DENSE, KINDS, UNIT, Bits, Form
 
 SLAB_WEIGHTS = 2**24
 
@@ -49,14 +49,14 @@ def _fill_rows(slab: Blocks, form: Form, data: Tensor, rows: slice) -> None:
         return slice(bits.start, bits.start + kind.weights * bits.width // 8)
 
     def codes(bits: Bits) -> Tensor:
-        runs = blocks[..., span(bits)].unflatten(2, (-1, 1, bits.run))
+        runs = torch.unflatten(blocks[..., span(bits)], 2, (-1, 1, bits.run))
         fields = runs >> _shifts(bits.width, data.device)[:, None] & 2**bits.width - 1
         return fields.reshape(len(slab), -1, UNIT)[:, form.skipped : form.skipped + form.units]
 
     low = codes(kind.low)
     write(0, _packed(low ^ 128 if form.kind == "Q8_0" else low, form.low_bits))  # none is signed
     if form.high_bits:  # the low words that share a high word take turns in each of its fields
-        by_word = codes(kind.high).unflatten(2, (form.high_bits, -1, UNIT // form.low_bits))
+        by_word = torch.unflatten(codes(kind.high), 2, (form.high_bits, -1, UNIT // form.low_bits))
         write(form.high_at, _packed(by_word.mT, form.high_bits))
     spans = [span(bits) for bits in (kind.low, kind.high) if bits.width]
     start, stop = min(each.start for each in spans), max(each.stop for each in spans)

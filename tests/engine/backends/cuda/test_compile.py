@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from stoker.engine.backends.cuda.packed.forms import KINDS, Traits
+from stoker.engine.backends.cuda.forms import KINDS, Traits
 from stoker.engine.models.common.specs import (
     DeltaSpec,
     ExpertsSpec,

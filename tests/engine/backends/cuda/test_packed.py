@@ -7,7 +7,7 @@ import pytest
 import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from stoker.engine.backends.cuda.packed.forms import KINDS, Traits
+from stoker.engine.backends.cuda.forms import KINDS, Traits
 from stoker.engine.backends.reference.mlp import gated
 from stoker.engine.loading.formats.blocks import BLOCK_SIZES, PACKED_KINDS, Blocks
 from stoker.engine.loading.formats.matrix import dense

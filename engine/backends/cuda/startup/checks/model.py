@@ -8,8 +8,8 @@ from .....loading.placement import WeightPlacement
 from .....loading.rank_setup import RankSetup
 from .....models.common.specs import AttentionSpec, ConvolutionSpec, ExpertsSpec
 from ...dtypes import Dtypes
+from ...forms import KINDS
 from ...kernels.experts import MANY_PAIRS
-from ...packed.forms import KINDS
 from .attention import attention_error
 from .expert_cache import expert_cache_error
 from .packed import NoisyBlocks, packed_error

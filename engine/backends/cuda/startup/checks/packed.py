@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from .....loading.formats.blocks import Blocks
 from ....common.staging import Staging
 from ....reference.mlp import gated
+from ...forms import KINDS
 from ...packed import linear
-from ...packed.forms import KINDS
 from .noise import Noise, row_errors
 
 # Where a block has float16 scales, if not in its first bytes alone, and their relative sizes.

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from ....loading.formats.blocks import Blocks
-from ....loading.formats.matrix import Matrix
+from ...loading.formats.blocks import Blocks
+from ...loading.formats.matrix import Matrix
 
 UNIT = 32
 ALIGNMENT = 256  # of planes and matrices
