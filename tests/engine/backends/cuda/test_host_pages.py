@@ -5,7 +5,10 @@ import torch
 
 from stoker.engine.step import Chunk, PageUpdate, StepPlan
 from stoker.ipc.errors import StartupError
+from tests.engine.backends.cuda.test_families import HYBRID, SMALL, WINDOW
+from tests.engine.cache.tiers.host.test_tier import evict_all
 from tests.support.fake_model import engine_info
+from tests.support.harness import Harness, text
 
 INFO = engine_info(num_pages=8, page_size=16, num_slots=2, num_host_pages=7)
 
@@ -44,6 +47,25 @@ def test_only_the_copies_that_a_step_needs_come_before_it(module):
     assert pool[:7, 0].tolist() == [0, 1, -1, 3, -1, 5, -1]
     host.join()
     assert pool[:7, 0].tolist() == list(range(7))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("llama", {}),
+        ("qwen3_5_text", HYBRID),
+        ("gemma3_text", WINDOW | {"num_hidden_layers": 3, "sliding_window_pattern": 3}),
+    ],
+    ids=["plain", "state", "windows"],
+)
+def test_a_reply_from_host_memory_is_that_from_the_pool(load, rank_setup, family, config):
+    harness = Harness(load(rank_setup(family, SMALL | config, max_running_requests=1)))
+    _, from_pool = (harness.ask(text(40, 0), 2, logprobs=2, seed=1) for _ in range(2))
+    evict_all(harness)
+    harness.ask(text(20, 1), 2)  # which overwrites some of the pages as they are copied
+    assert harness.ask(text(40, 0), 2, logprobs=2, seed=1) == from_pool
+    assert harness.engine.status().num_host_restored_tokens == 39
 
 
 def test_memory_that_cannot_be_pinned_still_serves(module, monkeypatch, caplog):

@@ -3,7 +3,7 @@ import pytest
 from stoker.engine.cache import saver
 from stoker.engine.cache.tiers.host import tier
 from stoker.engine.step import NO_TOKEN
-from stoker.ipc.calls import Unpin
+from stoker.ipc.calls import SaveCache, Unpin
 from tests.engine.cache.tiers.disk.test_faults import holds
 from tests.engine.scheduler.test_failed_steps import ShortRunner
 from tests.support import fake_model
@@ -145,7 +145,8 @@ def test_what_it_evicts_and_what_it_holds_at_shutdown_is_on_disk(start, tmp_path
     assert [cached(restarted, text(203, seed)) for seed in range(12)] == [202] * 12
 
 
-def test_a_burst_that_the_disk_cannot_follow_waits_for_it(start, tmp_path, monkeypatch):
+@pytest.mark.parametrize("shuts_down", [False, True])
+def test_a_burst_that_the_disk_cannot_follow_waits_for_it(start, tmp_path, monkeypatch, shuts_down):
     for name in "STEP_BYTES", "MAX_STEP_BYTES", "MAX_BUFFERED_BYTES":
         monkeypatch.setattr(saver, name, 4000 if "BUFFERED" in name else 500)
     harness = start(folder=tmp_path)
@@ -154,7 +155,7 @@ def test_a_burst_that_the_disk_cannot_follow_waits_for_it(start, tmp_path, monke
         reply = harness.submit(text(203, seed), 1)
         harness.step_until(lambda reply=reply: reply.reason)
     harness.jobs_per_step = lambda: 1
-    harness.finish()  # and no shutdown
+    harness.call(SaveCache) if shuts_down else harness.finish()
     restarted = start(folder=tmp_path)
     assert [cached(restarted, text(203, seed)) for seed in range(6)] == [202] * 6
 
