@@ -112,6 +112,10 @@ class StepPlan(Struct, array_like=True):
     chunks: list[Chunk] = []
     awaits_masks: bool = False  # nothing is drawn until `PendingStep.set_masks` is called
 
+    @property
+    def num_decode_rows(self) -> int:
+        return len(self.decode_slots) + sum(map(len, self.drafts.values()))
+
 
 class Masks(Struct, array_like=True):
     """The tokens that some of a step's draws may choose from, whatever their sampling options.
@@ -135,7 +139,7 @@ class StepResult(Struct):
     saved: bytes = b""
     saved_windows: bytes = b""
     saved_snapshots: list[bytes] = []
-    seconds: float = 0.0  # how long the device worked on this step
+    seconds: float = 0.0  # how long the device worked on this step, or waited for its drafts
     accepted: list[int] = []  # for each accepted draft token, its index into `decode_slots`
     experts: ExpertCounts | None = None  # since the start, if some are in host memory
 

@@ -183,6 +183,9 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     window: int = 0  # the widest of their layers' windows
     snapshot_pages: int = 0  # that hold a copy of the recurrent state; 0 if the model has none
     speculates: bool = False  # whether plans may carry drafts
+    # If not 0, a step with drafts has no chunks, and at most so many rows and sequences.
+    max_draft_rows: int = 0
+    max_draft_sequences: int = 0
     has_penalty_windows: bool = True
     has_experts: bool = False
     memory: MemoryUse | None = None

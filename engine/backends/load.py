@@ -103,10 +103,6 @@ def _choose_backend(
                 f"{flag} needs the {needed} back end, but the model would run on the {backend} "
                 f"one{why}"
             )
-    if backend == "cuda" and settings.speculation == "ngram":
-        raise StartupError(
-            "--speculation ngram: the cuda back end cannot check drafted tokens; use auto or none"
-        )
     return backend, setup
 
 

@@ -15,20 +15,23 @@ class CostTerms(NamedTuple):
     decode_context: float  # one decode row attending to one token
     chunk_token: float
     chunk_context: float  # one chunk token attending to one token
+    drafting: float = 0.0  # what a step takes more for having any drafts
 
     def with_chunk(self, start: int, count: int) -> "CostTerms":
         context = count * (start + count / 2)
-        return CostTerms(*self[:3], self.chunk_token + count, self.chunk_context + context)
+        tokens = self.chunk_token + count
+        return CostTerms(*self[:3], tokens, self.chunk_context + context, self.drafting)
 
     def with_draft(self, position: int, count: int) -> "CostTerms":
         """Its rows need logits like a decode's, but share their reading of KV like a chunk's."""
         rows, context = self.decode_row + count, self.chunk_context + count * position
-        return CostTerms(self.step, rows, self.decode_context, self.chunk_token, context)
+        return CostTerms(self.step, rows, self.decode_context, self.chunk_token, context, 1)
 
 
 # Slow for their kind of device: a wrong price on a faster one costs only a few short steps.
-_INITIAL_PRICES = CostTerms(30e-3, 3e-3, 2e-6, 4e-3, 1e-6)
-_INITIAL_GPU_PRICES = CostTerms(10e-3, 20e-6, 50e-9, 15e-6, 1e-9)
+# A GPU idles while a step with drafts is planned. To a CPU that is nothing, and a price of 0 stays.
+_INITIAL_PRICES = CostTerms(30e-3, 3e-3, 2e-6, 4e-3, 1e-6, 0.0)
+_INITIAL_GPU_PRICES = CostTerms(10e-3, 20e-6, 50e-9, 15e-6, 1e-9, 2e-3)
 _MAX_FIRST_SLOWDOWN = 4.0  # a first step may be slow for reasons that do not last
 
 # Variances, all of logarithms.
@@ -95,11 +98,11 @@ class CostModel:
 
     def _itemise(self, work: CostTerms) -> CostTerms:
         """The seconds that each term accounts for."""
-        step, decodes, decode_context, chunks, chunk_context = map(mul, self._prices, work)
+        step, decodes, decode_context, chunks, *rest = map(mul, self._prices, work)
         # Reading the weights and multiplying by them overlap, so the first rows are nearly free.
         rows = decodes + chunks
         total = hypot(step, rows)
         visible = rows / total
         return CostTerms(
-            step**2 / total, decodes * visible, decode_context, chunks * visible, chunk_context
+            step**2 / total, decodes * visible, decode_context, chunks * visible, *rest
         )

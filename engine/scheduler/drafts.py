@@ -1,7 +1,9 @@
 """Decides which of the proposed draft tokens are worth a row in a step."""
 
+import sys
 from operator import itemgetter
 
+from ...ipc.sequences import EngineInfo
 from .admission import AdmissionController
 from .cost import CostModel, CostTerms
 from .sequence import Running
@@ -15,7 +17,9 @@ PATIENCE = 6
 class Drafter:
     """A draft follows its sequence's latest token, so its step cannot be planned ahead."""
 
-    def __init__(self, admission: AdmissionController, costs: CostModel) -> None:
+    def __init__(self, info: EngineInfo, admission: AdmissionController, costs: CostModel) -> None:
+        self._max_rows = info.max_draft_rows or sys.maxsize
+        self._max_sequences = info.max_draft_sequences or sys.maxsize
         self._admission = admission
         self._costs = costs
         self._patience = 0
@@ -45,11 +49,18 @@ class Drafter:
             self._patience = PATIENCE
 
     def _choose(self, decoding: list[Running]) -> dict[int, list[int]]:
-        """Takes the likeliest tokens for as long as each raises the expected tokens a second."""
-        if not decoding or not all(each.decoding for each in self._admission.running.values()):
+        """Takes the likeliest tokens for as long as each raises the expected tokens a second.
+
+        Together they must also pay for what any step with drafts costs.
+        """
+        if not 0 < len(decoding) <= self._max_sequences:
+            return {}
+        if not all(each.decoding for each in self._admission.running.values()):
             return {}  # a prefill has a use for every row
         positions = [running.lease.num_computed for running in decoding]
         work = CostTerms(1, len(decoding), sum(positions), 0, 0)
+        plain_rate = len(decoding) / self._costs.seconds(work)
+        work = work.with_draft(0, 0)
         num_expected, seconds = float(len(decoding)), self._costs.seconds(work)
         cheapest = self._costs.seconds(work.with_draft(min(positions), 1))
         break_even = num_expected * (cheapest / seconds - 1)
@@ -61,12 +72,13 @@ class Drafter:
             for index, running in enumerate(decoding)
             for token, chance in running.sequence.propose(max(break_even, MIN_CHANCE))
         ]
+        candidates.sort(key=itemgetter(0), reverse=True)
         drafts: dict[int, list[int]] = {}
-        for chance, index, token in sorted(candidates, key=itemgetter(0), reverse=True):
+        for chance, index, token in candidates[: self._max_rows - len(decoding)]:
             work = work.with_draft(positions[index], 1)
             longer = self._costs.seconds(work)
             if (num_expected + chance) / longer <= num_expected / seconds:
                 break
             num_expected, seconds = num_expected + chance, longer
             drafts.setdefault(index, []).append(token)
-        return drafts
+        return drafts if num_expected / seconds > plain_rate else {}

@@ -39,7 +39,7 @@ class Scheduler:
         self._loader = loader
         self._prefill_turns = PrefillTurns()
         self._costs = CostModel(info.is_on_gpu)
-        self._drafter = Drafter(admission, self._costs)
+        self._drafter = Drafter(info, admission, self._costs)
         self._num_steps = 0
 
     def waits_for(self, step: ScheduledStep) -> bool:

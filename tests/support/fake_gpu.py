@@ -195,6 +195,7 @@ def at_tiny_sizes(patch):
         "kernels.indexer.SCORE_PROGRAMS": 4,
         "kernels.sparse.FEW_ROWS": 4,
         "kernels.sparse.PARTS": 2,
+        "sizes.DRAFT_ROWS": (4, 12),
         "attention.sharing.MIN_SHARED_PAGES": 1,
         "attention.sharing.MIN_SAVED_TOKENS": 32,
         "attention.sharing.SMALL_BATCH": 2,

@@ -62,6 +62,11 @@ class Batch:
         )
 
     @property
+    def first_rows(self) -> Ints:
+        ends: Ints = self.counts.cumsum(dtype=np.int32)
+        return ends - self.counts
+
+    @property
     def sample_slots(self) -> Ints:
         return self.row_slots[self.output_rows[: self.num_samples]]
 

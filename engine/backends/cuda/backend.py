@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from ....ipc.errors import StartupError
 from ....ipc.sampling import Sampling
+from ....ipc.sequences import EngineInfo
 from ...loading.memory import MemoryPlan
 from ...loading.rank_setup import RankSetup
 from ...loading.weights import load_weights
@@ -16,11 +17,13 @@ from ...step import MAX_SCORED_TOKENS, Admission, Chunk, Runner, StepPlan, is_ou
 from ..common.kv_exchange import KvExchange
 from .attention.paged import count_sms
 from .dtypes import Dtypes
+from .forward import CudaModel
+from .graphs import plan_with_drafts
 from .heads import kinds_of
 from .kernels.packed import TOKEN_TILES
 from .layers import CudaLayers
-from .runner import CudaModel, CudaRunner
-from .sizes import PAGES_AT_ONCE, graph_sizes, most_split_rows, needs
+from .runner import CudaRunner
+from .sizes import PAGES_AT_ONCE, DraftShape, draft_shapes, graph_sizes, most_split_rows, needs
 
 GRAPH_TOLERANCE = 0.03  # the kernels are the same, but cuBLAS may sum in another order
 
@@ -37,7 +40,7 @@ def load(setup: RankSetup, dtype: torch.dtype = torch.bfloat16) -> Runner:
         info = plan.info(backend="")
         _release_memory()
         cache.reserve(plan.expert_cache_size)
-        runner = CudaRunner(replace(info, speculates=False, has_penalty_windows=False), model)
+        runner = CudaRunner(_with_limits(info, plan.setup), model)
         slowdown = _capture_and_check(runner, plan.setup)
         cache.clear()
     except Exception as error:
@@ -51,6 +54,12 @@ def load(setup: RankSetup, dtype: torch.dtype = torch.bfloat16) -> Runner:
     name = f"cuda ({card}, FlashInfer {flashinfer.__version__}, {graphs})"
     runner.info = setup.with_device_bytes(replace(runner.info, backend=name, slowdown=slowdown))
     return runner
+
+
+def _with_limits(info: EngineInfo, setup: RankSetup) -> EngineInfo:
+    rows, sequences = max(draft_shapes(setup), default=DraftShape(0, 0))
+    limits = {"speculates": rows > 0, "max_draft_rows": rows, "max_draft_sequences": sequences}
+    return replace(info, has_penalty_windows=False, **limits)
 
 
 def _load_model(setup: RankSetup, dtype: torch.dtype) -> tuple[CudaModel, MemoryPlan]:
@@ -101,9 +110,9 @@ def _free_at_peak(plan: MemoryPlan, model: CudaModel) -> int:
     setup, length = plan.setup, plan.max_prefill_length
     slots = setup.settings.max_running_requests
     info = replace(plan.info_with("rehearsal", 1), context_length=max(setup.max_context, length))
-    runner = CudaRunner(info, model)
-    runner.capture(
-        graph_sizes(setup), lambda _, *progress: setup.report("measuring memory", *progress)
+    runner, shapes = CudaRunner(_with_limits(info, setup), model), draft_shapes(setup)
+    runner.graphs.capture(
+        graph_sizes(setup), shapes, lambda _, *progress: setup.report("measuring memory", *progress)
     )
     sampling = Sampling(logprobs=1, prompt_logprobs=1)
     windows = [[0] * info.num_window_tables] * PAGES_AT_ONCE if info.num_window_tables else []
@@ -126,7 +135,8 @@ def _free_at_peak(plan: MemoryPlan, model: CudaModel) -> int:
     )
     short = [[0] * count for count in (TOKEN_TILES if plan.stored else ())]
     scored = [StepPlan(chunks=[Chunk(0, 0, each[:length], False, each[:length])]) for each in short]
-    for step in (StepPlan(chunks=[Chunk(0, 0, [0], True)]), largest, *scored):
+    drafted = [plan_with_drafts(list(range(shape.sequences)), shape.rows) for shape in shapes]
+    for step in (StepPlan(chunks=[Chunk(0, 0, [0], True)]), largest, *scored, *drafted):
         runner.launch(step).result()
     return setup.free_memory()  # torch's allocator still holds all that the peak took
 
@@ -136,10 +146,10 @@ def _capture_and_check(runner: CudaRunner, setup: RankSetup) -> str:
     slower = "steps are slower without CUDA graphs"
     if not (sizes := graph_sizes(setup)):
         return f"{slower}; leave out --cuda-graph-max-bs 0"
-    runner.capture(sizes, setup.report)
-    if setup.least_of_ranks(int(runner.graph_error() <= GRAPH_TOLERANCE)):
+    runner.graphs.capture(sizes, draft_shapes(setup), setup.report)
+    if setup.least_of_ranks(int(runner.graphs.error() <= GRAPH_TOLERANCE)):
         return ""
-    runner.drop_graphs()
+    runner.graphs.drop()
     return (
         f"{slower}, which are off because a replay differed from the same step without a graph; "
         "install the versions in requirements.lock"

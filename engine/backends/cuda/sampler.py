@@ -63,10 +63,17 @@ class DeviceSampler:
         table = self._host_rules.view(np.int32).reshape(self._rules.shape)
         self._rules.copy_(upload(table, self._rules.device))
 
-    def draw(self, logits: Tensor, slots: Tensor, positions: Tensor, out: Tensor) -> None:
+    def draw(
+        self,
+        logits: Tensor,
+        slots: Tensor,
+        positions: Tensor,
+        out: Tensor,
+        drafts: kernels.Drafts | None = None,
+    ) -> None:
         """The same launches whatever the options are, so a CUDA graph can hold them."""
         state = self._rules, self._history, self._bias, self.last_tokens
-        kernels.draw(logits, slots, positions, *state, out)
+        kernels.draw(logits, slots, positions, *state, out, drafts)
 
     def _write_history(self, admission: Admission) -> None:
         sampling, device = admission.sampling, self._bias.device

@@ -1,9 +1,11 @@
 """The sizes that follow from a model and the flags alone, so that they can be had with no card."""
 
+from typing import NamedTuple
+
 from ...cache.spec import STATE_BYTES, KvLayout
 from ...loading.memory import MemoryNeeds
 from ...loading.rank_setup import RankSetup
-from ...models.common.specs import ExpertsSpec
+from ...models.common.specs import DeltaSpec, ExpertsSpec
 from ...step import MAX_SCORED_TOKENS
 from .forms import KINDS
 from .heads import Heads, kernel_width, kinds_of
@@ -18,6 +20,10 @@ MOST_INDEX_SCORES = 2**25  # that an indexer holds at once
 SCRATCH_WEIGHTS = 2**26  # that are decoded at once for cuBLAS
 DELTA_BLOCK = 32  # tokens of a prompt that a gated delta net takes at once
 DEFAULT_GRAPH_MAX_BS = 256
+DRAFT_ROWS = (2, 4, 8, 16, 32, 64)  # a step with drafts is padded to one of these
+# It holds a sequence for so many rows: with room for more, FlashInfer would take narrower tiles.
+LEAST_ROWS_EACH = 4
+MOST_ROWS_EACH = 16  # that a sequence is likely to want
 QUERY_TILES = {64: 128, 128: 128, 256: 64, 512: 32}  # FlashInfer's largest, by head size
 BLOCKS_PER_SM = 2  # it splits long contexts only while a launch has fewer blocks than this
 MAX_SHARED = 8  # prefixes that several sequences share, in a cascade's launch
@@ -28,6 +34,13 @@ MOST_SMS = 170  # an RTX 5090's
 WRAPPER_BYTES = 8 * 2**20  # each of FlashInfer's wrappers takes this for its schedule
 LIBRARY_BYTES = 400 * 10**6  # an allowance for kernels' code, cuBLAS and the graphs themselves
 NCCL_BYTES = 500 * 10**6  # an allowance too
+
+
+class DraftShape(NamedTuple):
+    """The most that a step with drafts holds."""
+
+    rows: int
+    sequences: int
 
 
 def shape_obstacle(setup: RankSetup) -> str | None:
@@ -55,15 +68,29 @@ def graph_sizes(setup: RankSetup) -> list[int]:
     return [*(size for size in sizes if size < limit), limit] if limit else []
 
 
+def draft_shapes(setup: RankSetup) -> list[DraftShape]:
+    """A step with drafts is padded to the first that holds it."""
+    if setup.settings.speculation != "ngram":
+        return []
+    most = max(graph_sizes(setup), default=setup.settings.max_running_requests)
+    return [
+        DraftShape(rows, min(max(rows // LEAST_ROWS_EACH, 1), most))
+        for rows in DRAFT_ROWS
+        if rows < 2 * MOST_ROWS_EACH * most
+    ]
+
+
 def most_split_rows(heads: Heads, num_sms: int) -> int:
     """A larger batch of decodes fills the card, and FlashInfer splits no context in it."""
     return BLOCKS_PER_SM * num_sms // heads.cache.num_kv_heads
 
 
-def workspace_bytes(heads: Heads, num_slots: int, num_sms: int) -> int:
+def workspace_bytes(heads: Heads, num_rows: int, num_sms: int) -> int:
     """Room for the partial results of the largest split, so that no plan can run out of it."""
     tile = QUERY_TILES[heads.width]
-    shared_tiles = num_slots * heads.count // heads.cache.num_kv_heads // tile + MAX_GROUPS
+    # A cascade's launch, or one with drafts, in which each run may end within a tile.
+    runs = max(MAX_GROUPS, DRAFT_ROWS[-1] // LEAST_ROWS_EACH + 1)
+    shared_tiles = num_rows * heads.count // heads.cache.num_kv_heads // tile + runs
     tiles = max(most_split_rows(heads, num_sms), shared_tiles) + 1
     return heads.count * tiles * tile * (heads.width + 1) * 4
 
@@ -79,7 +106,7 @@ def pages_of_state(layout: KvLayout, value_bytes: int) -> int:
 
 def needs(setup: RankSetup) -> MemoryNeeds:
     is_fp8 = setup.settings.kv_cache_dtype == "fp8"
-    parts = _sampling_bytes, _attention_bytes, _state_bytes, _other_bytes
+    parts = _sampling_bytes, _attention_bytes, _state_bytes, _draft_bytes, _other_bytes
     return MemoryNeeds(
         page_size=PAGE_SIZE,
         token_bytes=setup.kv_layout.page_values * (1 if is_fp8 else 2),
@@ -107,10 +134,14 @@ def _sampling_bytes(setup: RankSetup) -> int:
 def _attention_bytes(setup: RankSetup) -> int:
     slots, kinds, layout = setup.settings.max_running_requests, kinds_of(setup), setup.kv_layout
     levels = sum(1 if heads.cache.window else 2 for heads in kinds)  # 2: with the cascade
-    wrappers = (len(graph_sizes(setup)) + 1) * levels + len(kinds)
+    shapes = draft_shapes(setup)
+    wrappers = (len(graph_sizes(setup)) + len(shapes) + 1) * levels + (1 + bool(shapes)) * len(
+        kinds
+    )
+    rows = max([slots, *(shape.rows for shape in shapes)])
     recent = most_recent_pages(max(window or 0 for window in layout.windows), setup.max_context)
     pages = setup.max_context // PAGE_SIZE + recent * (1 + max(layout.num_window_tables, 1))
-    workspace = max((workspace_bytes(heads, slots, MOST_SMS) for heads in kinds), default=0)
+    workspace = max((workspace_bytes(heads, rows, MOST_SMS) for heads in kinds), default=0)
     scores = 2 * 4 * MOST_INDEX_SCORES if setup.config.indexers else 0  # in graphs, and beside
     return workspace + scores + wrappers * WRAPPER_BYTES + 4 * slots * pages
 
@@ -122,6 +153,20 @@ def _state_bytes(setup: RankSetup) -> int:
     paged = pages_of_state(layout, value_bytes) * PAGE_SIZE * layout.page_values * value_bytes
     padding = slots * (paged - STATE_BYTES * layout.state_values)
     return 3 * paged + padding + STATE_BYTES * setup.config.kv_layout.state_values
+
+
+def _draft_bytes(setup: RankSetup) -> int:
+    """A step's rows, with all recurrent layers' inputs, which are kept until it has drawn."""
+    rows = max((shape.rows for shape in draft_shapes(setup)), default=0)
+    deltas = map(setup.shard.delta, setup.config.recurrences)
+    kept = 2 * sum(map(_delta_width, deltas))
+    return 2 * rows * (_bytes_per_token(setup) + kept)  # in graphs, and in their check
+
+
+def _delta_width(spec: DeltaSpec) -> int:
+    """A row's temporaries."""
+    each = 4 * spec.key_dim + spec.group * (5 * spec.value_dim + 2 * DELTA_BLOCK + 4)
+    return spec.num_key_heads * each
 
 
 def _other_bytes(setup: RankSetup) -> int:
@@ -142,9 +187,7 @@ def _bytes_per_token(setup: RankSetup) -> int:
     ]
     if setup.config.indexers:  # such a model mixes its streams in several passes, some in float32
         widths.append(7 * setup.config.residual_width)
-    for spec in map(setup.shard.delta, setup.config.recurrences):
-        each = 4 * spec.key_dim + spec.group * (5 * spec.value_dim + 2 * DELTA_BLOCK + 4)
-        widths.append(spec.num_key_heads * each)
+    widths += (_delta_width(setup.shard.delta(spec)) for spec in setup.config.recurrences)
     for mlp in setup.config.mlps + setup.config.shared_experts:
         own = len(setup.shard.channels(mlp))
         if isinstance(mlp, ExpertsSpec):

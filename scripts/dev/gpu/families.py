@@ -59,7 +59,7 @@ def check(
 
 
 def _compare(config: Config, limits: Tolerances, placement: Placement) -> Iterator[Finding]:
-    with _lifelike_weights(config):
+    with lifelike_weights(config):
         runner = WaitNotingRunner(load_on_gpu(config, placement, **SIZES))
         oracle = load_oracle(config, placement, **SIZES)
     yield {"name": "self-check", "ok": not runner.info.slowdown, "backend": runner.info.backend}
@@ -95,7 +95,7 @@ def _traffic(vocab_size: int) -> list[Generate]:
     ]
 
 
-def _lifelike_weights(config: Config) -> AbstractContextManager[Any]:
+def lifelike_weights(config: Config) -> AbstractContextManager[Any]:
     """Plain random weights would forget a state at once, and make Gemma 4's attention a lottery."""
     plain = RandomWeights.tensor
 

@@ -17,7 +17,7 @@ class RecordingRunner:
         self.info, self._runner = runner.info, runner
         self.plans: list[StepPlan] = []
         self._pending: deque[PendingStep] = deque()
-        self._results: list[StepResult] = []
+        self.results: list[StepResult] = []
 
     def launch(self, plan: StepPlan) -> PendingStep:
         """Stands in for the step itself: masks are for the latest, and results come in order."""
@@ -31,11 +31,11 @@ class RecordingRunner:
     def result(self) -> StepResult:
         result = self._pending.popleft().result()
         result.seconds = 0  # or the machine's speed would decide how prompts are cut into steps
-        self._results.append(result)
+        self.results.append(result)
         return result
 
     def steps_that_differ_alone(self) -> int:
-        steps = list(zip(self.plans, self._results, strict=True))
+        steps = list(zip(self.plans, self.results, strict=True))
         return sum(self.launch(plan).result() != overlapped for plan, overlapped in steps)
 
 

@@ -1,4 +1,5 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -52,3 +53,15 @@ def test_one_stalled_step_barely_moves_the_estimate():
 def test_the_estimate_follows_a_device_that_slows_down():
     model = teach(trained(FAST_CPU), SLOW_CPU, [plan(4, 100)] * 15)
     assert 0.8 < ratio(model, SLOW_CPU, plan(4, 100)) < 1.25
+
+
+@pytest.mark.parametrize("extra", [0.3e-3, 6e-3])
+def test_a_gpu_learns_what_any_step_with_drafts_takes_more(extra):
+    def seconds(step):
+        return 5e-3 + 10e-6 * step.num_decode_rows + extra * bool(step.drafts)
+
+    plans = [plan(1), plan(1), plan(1), plan(4)]
+    plans[1].drafts, plans[2].drafts = {0: [0]}, {0: [0] * 15}
+    device = SimpleNamespace(seconds=seconds)
+    model = teach(CostModel(is_on_gpu=True), device, plans * 50)
+    assert all(0.85 < ratio(model, device, step) < 1.15 for step in plans)

@@ -1,3 +1,4 @@
+from stoker.engine.scheduler import cost
 from tests.support.fake_model import FAST_CPU, Device
 from tests.support.harness import Harness, text
 
@@ -52,3 +53,26 @@ def test_an_abort_amid_a_draft_leaves_only_real_tokens_in_the_cache():
     known = harness.requests[0].prompt + harness.replies[0].tokens
     assert harness.ask([*known, *draft, 1]).num_cached_tokens == len(known)
     harness.check_replies()
+
+
+def test_drafts_keep_to_what_the_runner_holds():
+    limits = {"max_draft_rows": 7, "max_draft_sequences": 2}
+    harness = Harness(device=Device(16e-3, 1e-5, 0), speculates=True, **limits)
+    for seed, max_tokens in enumerate((40, 300, 300)):
+        harness.submit(text(8, seed), max_tokens, top_k=7)
+    plans = [plan for plan in harness.finish() if plan.drafts]
+    harness.check_replies()
+    assert max(plan.num_decode_rows for plan in plans) == 7
+    assert max(len(plan.decode_slots) for plan in plans) == 2
+    assert not any(plan.chunks for plan in plans)
+
+
+def test_a_dear_step_is_taken_only_for_a_draft_that_pays_for_it(monkeypatch):
+    def lengths(price):
+        prices = cost.CostTerms(10e-3, 1e-5, 1e-9, 1e-5, 1e-9, price)
+        monkeypatch.setattr(cost, "_INITIAL_PRICES", prices)
+        monkeypatch.setattr(cost.CostModel, "observe", lambda *_: None)
+        return drafted(counting().finish())
+
+    assert min(lengths(0)[:-1]) <= 2 < min(lengths(20e-3)[:-1])
+    assert not lengths(200e-3)

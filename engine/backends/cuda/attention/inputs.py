@@ -8,7 +8,9 @@ from torch import Tensor
 
 from .....ipc.sequences import EngineInfo
 from ....step import MAX_SCORED_TOKENS
+from ..kernels.chunks import ENTRY, entries_of
 from ..kernels.contexts import Contexts
+from ..kernels.sampling import Drafts
 from ..sizes import MAX_GROUPS, most_recent_pages
 from ..transfer import pinned
 from .layout import FULL_LEVELS, WINDOW_LEVELS, BatchLayout, Reads, Windows, widest_of
@@ -35,8 +37,9 @@ class Inputs:
     def __init__(self, info: EngineInfo, windows: Windows, device: torch.device) -> None:
         self._page_size, self._num_tables = info.page_size, 1 + info.num_window_tables
         self._context_length = info.context_length
-        runs = max(info.num_slots, MAX_GROUPS)
-        rows = info.num_slots + info.max_prefill_length
+        drafted = info.max_draft_rows  # their padding may be a sequence beyond the slots
+        runs = max(info.num_slots, MAX_GROUPS, drafted)
+        rows = runs + info.max_prefill_length
         levels = FULL_LEVELS + WINDOW_LEVELS
         sizes = {
             **{f"{level}.{name}": runs + 1 for level in levels for name in PageLists._fields},
@@ -44,8 +47,10 @@ class Inputs:
             "num_grouped": 1,
             "output_rows": runs + MAX_SCORED_TOKENS,
             **dict.fromkeys(("tokens", "positions"), rows),
+            **dict.fromkeys(("depths", "first_pages"), drafted),
+            "sequences": drafted * ENTRY.value,
             **{f"places.{table}": rows for table in range(self._num_tables)},
-            "pages": info.num_slots * -(-info.context_length // info.page_size),  # stays last
+            "pages": info.num_slots * -(-info.context_length // info.page_size) + drafted,  # last
         }
         self._starts, total = {}, 0
         for name, size in sizes.items():
@@ -56,7 +61,7 @@ class Inputs:
         self.pages = self._device[self._starts["pages"] :]
 
         self._recent_per_run = most_recent_pages(widest_of(windows), info.context_length)
-        most = info.num_slots * self._recent_per_run + info.max_prefill_length // info.page_size
+        most = (info.num_slots + 1) * self._recent_per_run + rows // info.page_size
         self.recent_pages = self._device.new_zeros(most)
         self._recent_by_table = self._device.new_zeros(most, max(info.num_window_tables, 1))
 
@@ -79,6 +84,14 @@ class Inputs:
         fields |= self._page_lists(full) | self._page_lists(recent)
         if full:
             fields["pages"] = np.concatenate([reads.pages(tables[0]) for reads in full.values()])
+        if layout.has_drafts:
+            fields["depths"] = batch.positions - batch.starts.repeat(batch.counts)
+            entries = np.zeros((_num_runs(layout), ENTRY.value), np.int32)  # the padding's is empty
+            entries[: len(layout.order)] = entries_of(batch)[: len(layout.order)]
+            fields["sequences"] = entries.ravel()
+            if full:
+                first_pages = fields["decodes.kv_indptr"][: batch.num_decodes]
+                fields["first_pages"] = first_pages.repeat(batch.counts)
 
         # Fresh pinned memory for each step: torch reuses it only once its copies have run.
         size = self._starts["pages"] + len(fields.get("pages", ()))
@@ -88,13 +101,13 @@ class Inputs:
             staged[self._starts[name] :][: len(values)] = values
         self._device[:size].copy_(self._host, non_blocking=True)
         if recent:
-            entries = np.concatenate([reads.entries for reads in recent.values()])
-            pages = np.stack([table.pages.take(entries) for table in tables[1:] or tables], axis=1)
+            read = np.concatenate([reads.entries for reads in recent.values()])
+            pages = np.stack([table.pages.take(read) for table in tables[1:] or tables], axis=1)
             self._recent_by_table[: len(pages)].copy_(pinned(pages), non_blocking=True)
 
     def use_window_table(self, table: int, layout: BatchLayout) -> None:
         """Queues the copy to `recent_pages`. For decodes, its size depends only on their number."""
-        size = layout.batch.num_decodes * self._recent_per_run
+        size = _num_runs(layout) * self._recent_per_run + layout.num_decode_rows // self._page_size
         size += len(layout.recent_chunks.entries) if layout.recent_chunks else 0
         self.recent_pages[:size] = self._recent_by_table[:size, max(table - 1, 0)]
 
@@ -108,8 +121,9 @@ class Inputs:
 
     def contexts(self, layout: BatchLayout) -> Contexts:
         """For a layout without groups."""
-        batch, rows = layout.batch, len(layout.batch.tokens)
-        first_pages = self.field("decodes.kv_indptr", batch.num_decodes)
+        rows = len(layout.batch.tokens)
+        name = "first_pages" if layout.has_drafts else "decodes.kv_indptr"
+        first_pages = self.field(name, layout.num_decode_rows)
         if layout.chunks:
             lists, count = self.page_lists("chunks", len(layout.chunks.num_rows)), len(first_pages)
             repeats = lists.qo_indptr.diff()
@@ -118,6 +132,12 @@ class Inputs:
         return Contexts(
             self.field("positions", rows), first_pages, self.pages, self._context_length
         )
+
+    def drafts(self, layout: BatchLayout) -> Drafts:
+        """Its sizes depend only on the layout's rows and runs."""
+        rows, runs = layout.num_decode_rows, _num_runs(layout)
+        sequences = self.field("sequences", runs * ENTRY.value).view(runs, -1)
+        return Drafts(self.field("tokens", rows), self.field("depths", rows), sequences)
 
     def page_lists(self, level: str, runs: int, *, on_host: bool = False) -> PageLists:
         sizes = zip(PageLists._fields, (runs + 1, runs + 1, runs, runs), strict=True)
@@ -137,3 +157,9 @@ class Inputs:
             fields |= {f"{level}.{n}": a for n, a in zip(PageLists._fields, lists, strict=True)}
             first_page += len(reads.entries)
         return fields
+
+
+def _num_runs(layout: BatchLayout) -> int:
+    """Of its decodes, empty ones included."""
+    reads = layout.decodes or layout.recent_decodes
+    return len(reads.num_rows) if reads else layout.batch.num_decodes

@@ -22,10 +22,12 @@ class _Key(NamedTuple):
     level: str
     heads: Heads
     graph_size: int | None
+    has_drafts: bool
 
     @property
     def decodes(self) -> bool:
-        return self.level.endswith("decodes")
+        """Whether each run is one row. With drafts, decodes attend as chunks do."""
+        return self.level.endswith("decodes") and not self.has_drafts
 
     def pages(self, inputs: Inputs) -> Tensor:
         return inputs.recent_pages if self.heads.cache.window else inputs.pages
@@ -59,7 +61,7 @@ class _Wrapper:
         key, heads = self._key, self._key.heads
         lists = self._inputs.page_lists(key.level, runs, on_host=on_host)
         queries = () if key.decodes else (lists.qo_indptr,)
-        if key.level.endswith("chunks"):
+        if not key.decodes and key.level != "shared":
             options["causal"] = True
         self._wrapper.plan(
             *queries,
@@ -96,7 +98,7 @@ class PlannedAttention:
         self, q: Tensor, cache: Tensor, heads: Heads, table: int, sinks: Tensor | None
     ) -> Tensor:
         """`q` and the result are [rows, heads, `heads.width`]."""
-        levels, count = self._wrappers[heads], self._layout.batch.num_decodes
+        levels, count = self._wrappers[heads], self._layout.num_decode_rows
         if heads.cache.window and table != self._window_table:
             self._inputs.use_window_table(table, self._layout)
             self._window_table = table
@@ -123,18 +125,19 @@ class PlannedAttention:
 
 class PagedAttention:
     def __init__(
-        self, kinds: Sequence[Heads], dtypes: Dtypes, inputs: Inputs, num_slots: int
+        self, kinds: Sequence[Heads], dtypes: Dtypes, inputs: Inputs, num_rows: int
     ) -> None:
+        """`num_rows` is the most that a step decodes, drafts included."""
         self._kinds, self._dtypes, self._inputs = kinds, dtypes, inputs
         device = inputs.pages.device
         self._num_sms = count_sms(device)
-        size = max((workspace_bytes(heads, num_slots, self._num_sms) for heads in kinds), default=0)
+        size = max((workspace_bytes(heads, num_rows, self._num_sms) for heads in kinds), default=0)
         self._workspace = torch.zeros(size, dtype=torch.uint8, device=device)
         self._wrappers: dict[_Key, _Wrapper] = {}
 
     def plan(self, layout: BatchLayout, *, for_graph: bool) -> PlannedAttention:
         """For the layout that `inputs` sent last. A graph's batch size has wrappers of its own."""
-        size = layout.batch.num_decodes if for_graph else None
+        size = layout.num_decode_rows if for_graph else None
         wrappers = {heads: self._plan(layout, heads, size) for heads in self._kinds}
         return PlannedAttention(layout, self._inputs, wrappers)
 
@@ -143,7 +146,7 @@ class PagedAttention:
         levels = layout.reads(WINDOW_LEVELS if heads.cache.window else FULL_LEVELS)
         wrappers = {}
         for level, reads in levels.items():
-            key = _Key(level, heads, size)
+            key = _Key(level, heads, size, layout.has_drafts)
             runs = len(reads.num_rows) if size else int((reads.num_rows > 0).sum())
             if key not in self._wrappers:
                 self._wrappers[key] = self._new_wrapper(key, runs)
@@ -152,7 +155,7 @@ class PagedAttention:
         return wrappers
 
     def _new_wrapper(self, key: _Key, runs: int) -> _Wrapper:
-        level, heads, size = key
+        level, heads, size, _ = key
         # A batch that fills the GPU is never split, which saves each step a plan and a merge.
         frozen = key.decodes and (size or 0) > most_split_rows(heads, self._num_sms)
         fixed = size is not None and not frozen

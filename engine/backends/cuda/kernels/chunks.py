@@ -1,5 +1,6 @@
 """A step's chunks, as the kernels that carry a state through them read them."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,26 +9,43 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...common.batch import Batch
+from ...common.batch import Batch, Ints
 from ..sizes import DELTA_BLOCK
 from ..transfer import upload
 
+# An entry is (slot, first row, end row, whether it starts from a state, a block's own first row).
+ENTRY, END = tl.constexpr(5), tl.constexpr(2)
+
+Commit = Callable[[], None]
+
 
 class Chunks(NamedTuple):
-    """Each row of both is a chunk's (slot, first row, end row, whether it starts from a state)."""
+    """In a step with drafts each sequence is a chunk of one block, and there are `commits`.
 
-    whole: Tensor  # [chunks, 4]
-    blocks: Tensor  # [blocks, 5], with the block's own first row
+    A layer then leaves its states as they are, and adds a function that moves them on. That is
+    called once the entries' ends have been cut back to the accepted rows.
+    """
+
+    whole: Tensor  # [chunks, ENTRY]
+    blocks: Tensor  # [blocks, ENTRY]
+    commits: list[Commit] | None = None
 
     @staticmethod
     def of(batch: Batch, device: torch.device) -> "Chunks | None":
-        ends = batch.counts.cumsum()
-        columns = batch.slots, ends - batch.counts, ends, batch.starts > 0
-        whole = np.stack(columns, axis=1, dtype=np.int32)[batch.num_decodes :]
-        blocks = [(*row, at) for row in whole.tolist() for at in range(row[1], row[2], DELTA_BLOCK)]
+        whole = entries_of(batch)[batch.num_decodes :]
+        blocks = [
+            (*row[:-1], at) for row in whole.tolist() for at in range(row[1], row[2], DELTA_BLOCK)
+        ]
         if not blocks:
             return None
         return Chunks(upload(whole, device), upload(np.array(blocks, np.int32), device))
+
+
+def entries_of(batch: Batch) -> Ints:
+    """One for each sequence, with its first block."""
+    firsts = batch.first_rows
+    columns = batch.slots, firsts, firsts + batch.counts, batch.starts > 0, firsts
+    return np.stack(columns, axis=1, dtype=np.int32)
 
 
 @triton.jit
@@ -35,6 +53,6 @@ def read_chunk(entry):
     return (
         tl.load(entry).to(tl.int64),
         tl.load(entry + 1),
-        tl.load(entry + 2),
+        tl.load(entry + END),
         tl.load(entry + 3) > 0,
     )

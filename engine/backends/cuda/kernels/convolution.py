@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .chunks import Chunks, read_chunk
+from .chunks import ENTRY, Chunks, read_chunk
 
 CHUNK_ROWS, COLUMNS = 32, 128
 
@@ -20,10 +20,11 @@ def convolve(
     dilation: int,
 ) -> Tensor:
     """On a row for each of the decoding `slots`, and then the chunks'. `taps` is [taps, width]."""
-    x = x.contiguous()
-    out, history = torch.empty_like(x), (len(taps) - 1) * dilation
+    x, history = x.contiguous(), (len(taps) - 1) * dilation
 
-    def launch(sequences: Tensor, decode_positions: Tensor | None, rows: int) -> None:
+    def launch(
+        out: Tensor | None, sequences: Tensor, decode_positions: Tensor | None, commits: bool
+    ) -> None:
         _convolve[len(sequences), triton.cdiv(x.shape[1], COLUMNS)](
             x,
             out,
@@ -35,15 +36,22 @@ def convolve(
             WIDTH=x.shape[1],
             TAPS=len(taps),
             DILATION=dilation,
-            ROWS=rows,
+            COMMITS=commits,
+            ROWS=CHUNK_ROWS if decode_positions is None else 1,
             AGES=triton.next_power_of_2(max(history, 1)),
             COLUMNS=COLUMNS,
         )
 
+    if chunks and chunks.commits is not None:
+        x, out = x.clone(), torch.zeros_like(x)  # the model may overwrite x; padding is in no chunk
+        launch(out, chunks.whole, None, False)
+        chunks.commits.append(lambda: launch(None, chunks.whole, None, True))
+        return out
+    out = torch.empty_like(x)
     if len(slots):
-        launch(slots, positions, 1)
+        launch(out, slots, positions, True)
     if chunks:
-        launch(chunks.whole, None, CHUNK_ROWS)
+        launch(out, chunks.whole, None, True)
     return out
 
 
@@ -59,6 +67,7 @@ def _convolve(
     WIDTH: tl.constexpr,
     TAPS: tl.constexpr,
     DILATION: tl.constexpr,
+    COMMITS: tl.constexpr,
     ROWS: tl.constexpr,
     AGES: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -67,7 +76,7 @@ def _convolve(
     HISTORY: tl.constexpr = (TAPS - 1) * DILATION
     number = tl.program_id(0)
     if positions is None:
-        slot, first, end, goes_on = read_chunk(sequences + 4 * number)
+        slot, first, end, goes_on = read_chunk(sequences + ENTRY * number)
     else:
         slot, goes_on = tl.load(sequences + number).to(tl.int64), tl.load(positions + number) > 0
         first, end = number, number + 1
@@ -75,20 +84,22 @@ def _convolve(
     real = columns < WIDTH
     own = first.to(tl.int64) * WIDTH + columns
     recent = states + slot * slot_stride + columns
-    for start in range(0, end - first, ROWS):
-        rows = (start + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-        live, total = real & (rows < end - first), tl.zeros((ROWS, COLUMNS), tl.float32)
-        for tap in tl.static_range(TAPS):
-            back = rows + (tap * DILATION - HISTORY)
-            inputs = _inputs(x + own, recent, back, live, goes_on, WIDTH, HISTORY)
-            total += inputs * tl.load(taps + tap * WIDTH + columns, real, 0.0)
-        tl.store(out + own + rows * WIDTH, total, live)
+    if out is not None:
+        for start in range(0, end - first, ROWS):
+            rows = (start + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+            live, total = real & (rows < end - first), tl.zeros((ROWS, COLUMNS), tl.float32)
+            for tap in tl.static_range(TAPS):
+                back = rows + (tap * DILATION - HISTORY)
+                inputs = _inputs(x + own, recent, back, live, goes_on, WIDTH, HISTORY)
+                total += inputs * tl.load(taps + tap * WIDTH + columns, real, 0.0)
+            tl.store(out + own + rows * WIDTH, total, live)
 
-    ages = tl.arange(0, AGES).to(tl.int64)[:, None]
-    kept = real & (ages < HISTORY)
-    last = _inputs(x + own, recent, end - first - HISTORY + ages, kept, goes_on, WIDTH, HISTORY)
-    tl.debug_barrier()  # a thread overwrites what another reads
-    tl.store(recent + ages * WIDTH, last, kept)
+    if COMMITS:
+        ages = tl.arange(0, AGES).to(tl.int64)[:, None]
+        kept = real & (ages < HISTORY) & (first < end)
+        last = _inputs(x + own, recent, end - first - HISTORY + ages, kept, goes_on, WIDTH, HISTORY)
+        tl.debug_barrier()  # a thread overwrites what another reads
+        tl.store(recent + ages * WIDTH, last, kept)
 
 
 @triton.jit

@@ -9,6 +9,9 @@ the strength of that token's write. The tokens' writes E then solve a triangular
 
 T and P do not depend on S. So `_prepare_blocks` makes them for all blocks at once, with the
 convolution. `_scan_blocks` carries S through a chunk in registers, and `_finish_blocks` norms O.
+
+T is triangular, so its first rows also serve a block that is cut short. For drafts the last two
+kernels therefore run twice: for the outputs, and then for the state after the accepted tokens.
 """
 
 import torch
@@ -18,7 +21,7 @@ from torch import Tensor
 
 from ..sizes import DELTA_BLOCK
 from .activations import activate
-from .chunks import Chunks, read_chunk
+from .chunks import ENTRY, Chunks, read_chunk
 from .delta import Delta, advance_decodes, gated_norm, gates, unit
 
 SCAN_COLUMNS = 32  # of a state. They are independent, and a prompt must fill the card.
@@ -30,6 +33,8 @@ def advance(
     """The layer on a step's rows: one for each of the decoding `slots`, and then the chunks'."""
     spec = layer.spec
     out = x.new_empty(len(x), spec.num_key_heads * spec.group * spec.value_dim)
+    if chunks and chunks.commits is not None:
+        out.zero_()  # padding is in no chunk
     if len(slots):
         advance_decodes(x, out, slots, positions, states, layer)
     if chunks:
@@ -41,7 +46,7 @@ def _advance_chunks(x: Tensor, out: Tensor, chunks: Chunks, states: Tensor, laye
     spec, sizes = layer.spec, layer.sizes | {"BLOCK": DELTA_BLOCK}
     rows, heads = len(x), spec.num_key_heads
     q, k = x.new_empty(rows, heads, spec.key_dim), x.new_empty(rows, heads, spec.key_dim)
-    v, outputs = torch.empty_like(out), torch.empty_like(out)
+    v = torch.empty_like(out)
     solved, scores = (x.new_empty(rows, heads * spec.group, DELTA_BLOCK) for _ in "TP")
     fadings = x.new_empty((rows, heads * spec.group), dtype=torch.float32)  # log f
     prepared, strides = (q, k, v, solved, scores, fadings), (x.stride(0), states.stride(0))
@@ -50,13 +55,21 @@ def _advance_chunks(x: Tensor, out: Tensor, chunks: Chunks, states: Tensor, laye
         x, chunks.blocks, states, *layer[1:4], *prepared, *strides, **sizes, num_warps=8
     )
     columns = min(SCAN_COLUMNS, sizes["VALUES"])
-    _scan_blocks[len(chunks.whole), heads * spec.group, triton.cdiv(spec.value_dim, columns)](
-        chunks.whole, states, *prepared, outputs, strides[1], **sizes | {"VALUES": columns}
-    )
-    options = {"EPS": spec.eps, "GATE": spec.gate, "TILED": spec.tiled}
-    _finish_blocks[by_block](
-        x, chunks.blocks, states, layer.gains, outputs, out, *strides, **options, **sizes
-    )
+    by_state = len(chunks.whole), heads * spec.group, triton.cdiv(spec.value_dim, columns)
+    whole, blocks, commits = chunks
+
+    def go_through(out: Tensor | None, *, with_state: bool) -> None:
+        outputs = None if out is None else torch.empty_like(out)
+        own = sizes | {"COMMITS": with_state}
+        _scan_blocks[by_state](
+            whole, states, *prepared, outputs, strides[1], **own | {"VALUES": columns}
+        )
+        own |= {"EPS": spec.eps, "GATE": spec.gate, "TILED": spec.tiled}
+        _finish_blocks[by_block](x, blocks, states, layer.gains, outputs, out, *strides, **own)
+
+    go_through(out, with_state=commits is None)
+    if commits is not None:
+        commits.append(lambda: go_through(None, with_state=True))
 
 
 @triton.jit
@@ -85,7 +98,7 @@ def _prepare_blocks(
     BLOCK: tl.constexpr,
 ):
     OWN: tl.constexpr = 2 * KEY_DIM + GROUP * VALUE_DIM  # channels of a key head's convolution
-    head, block = tl.program_id(1), blocks + 5 * tl.program_id(0)
+    head, block = tl.program_id(1), blocks + ENTRY * tl.program_id(0)
     slot, first, end, goes_on = read_chunk(block)
     steps = tl.arange(0, BLOCK)
     rows = tl.load(block + 4).to(tl.int64) + steps
@@ -170,6 +183,7 @@ def _scan_blocks(
     fadings,
     outputs,
     slot_stride,
+    COMMITS: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -181,13 +195,13 @@ def _scan_blocks(
 ):
     RECENT: tl.constexpr = (TAPS - 1) * (2 * KEY_DIM + GROUP * VALUE_DIM)
     HALF: tl.constexpr = keys.dtype.element_ty
-    slot, first, end, goes_on = read_chunk(chunks + 4 * tl.program_id(0))
+    slot, first, end, goes_on = read_chunk(chunks + ENTRY * tl.program_id(0))
     value_head = tl.program_id(1)
     head, steps, channels = value_head // GROUP, tl.arange(0, BLOCK), tl.arange(0, KEYS)
     columns = (tl.program_id(2) * VALUES + tl.arange(0, VALUES))[None, :]
     cells = states + slot * slot_stride + (head + 1) * RECENT + value_head * (KEY_DIM * VALUE_DIM)
     cells += channels[:, None] * VALUE_DIM + columns
-    inside = (channels[:, None] < KEY_DIM) & (columns < VALUE_DIM)
+    inside = (channels[:, None] < KEY_DIM) & (columns < VALUE_DIM) & (first < end)
     memory = tl.load(cells, inside & goes_on, 0.0)
 
     for start in range(first, end, BLOCK):
@@ -195,21 +209,24 @@ def _scan_blocks(
         live, entries = rows < end, rows * (HEADS * GROUP) + value_head
         at = (rows * HEADS + head) * KEY_DIM + channels[None, :]
         is_key, is_value = live & (channels[None, :] < KEY_DIM), live & (columns < VALUE_DIM)
-        q, k = tl.load(queries + at, is_key, 0.0), tl.load(keys + at, is_key, 0.0)
+        k = tl.load(keys + at, is_key, 0.0)
         v = tl.load(values + entries * VALUE_DIM + columns, is_value, 0.0).to(tl.float32)
         t = tl.load(solved + entries * BLOCK + steps[None, :], live, 0.0)
-        p = tl.load(scores + entries * BLOCK + steps[None, :], live, 0.0)
         last_row = tl.minimum(start + BLOCK, end).to(tl.int64) - 1
         last = tl.load(fadings + last_row * (HEADS * GROUP) + value_head)
         fading = tl.load(fadings + entries, live, 0.0)
 
         before, left = memory.to(HALF), tl.exp(fading)
         writes = tl.dot(t, (v - left * tl.dot(k, before)).to(HALF))
-        result = tl.dot(p, writes.to(HALF), left * tl.dot(q, before))
-        tl.store(outputs + entries * VALUE_DIM + columns, result, is_value)
+        if outputs is not None:
+            q = tl.load(queries + at, is_key, 0.0)
+            p = tl.load(scores + entries * BLOCK + steps[None, :], live, 0.0)
+            result = tl.dot(p, writes.to(HALF), left * tl.dot(q, before))
+            tl.store(outputs + entries * VALUE_DIM + columns, result, is_value)
         kept = tl.where(live, writes * tl.exp(last - fading), 0.0)
         memory = tl.dot(tl.trans(k), kept.to(HALF), memory * tl.exp(last))
-    tl.store(cells, memory, inside)
+    if COMMITS:
+        tl.store(cells, memory, inside)
 
 
 @triton.jit
@@ -222,6 +239,7 @@ def _finish_blocks(
     out,
     row_stride,
     slot_stride,
+    COMMITS: tl.constexpr,
     EPS: tl.constexpr,
     GATE: tl.constexpr,
     TILED: tl.constexpr,
@@ -236,21 +254,27 @@ def _finish_blocks(
 ):
     """A chunk's first block also leaves its last inputs in the state, which nobody reads now."""
     OWN: tl.constexpr = 2 * KEY_DIM + GROUP * VALUE_DIM
-    head, block = tl.program_id(1), blocks + 5 * tl.program_id(0)
+    head, block = tl.program_id(1), blocks + ENTRY * tl.program_id(0)
     slot, first, end, goes_on = read_chunk(block)
     start = tl.load(block + 4)
-    rows = (start.to(tl.int64) + tl.arange(0, BLOCK))[:, None]
-    columns = tl.arange(0, VALUES)[None, :]
-    live, gain = (rows < end) & (columns < VALUE_DIM), tl.load(gains + columns, columns < VALUE_DIM)
-    for member in range(GROUP):
-        at = (head * GROUP + member) * VALUE_DIM + columns
-        own = tl.load(outputs + rows * (HEADS * GROUP * VALUE_DIM) + at, live, 0.0).to(tl.float32)
-        z = tl.load(x + rows * row_stride + HEADS * OWN + at, live, 0.0)
-        target = (member * HEADS + head) * VALUE_DIM + columns if TILED else at
-        result = gated_norm(own, z, gain, 1, VALUE_DIM, EPS, GATE)
-        tl.store(out + rows * (HEADS * GROUP * VALUE_DIM) + target, result, live)
+    if out is not None:
+        rows = (start.to(tl.int64) + tl.arange(0, BLOCK))[:, None]
+        columns = tl.arange(0, VALUES)[None, :]
+        live, gain = (
+            (rows < end) & (columns < VALUE_DIM),
+            tl.load(gains + columns, columns < VALUE_DIM),
+        )
+        for member in range(GROUP):
+            at = (head * GROUP + member) * VALUE_DIM + columns
+            own = tl.load(outputs + rows * (HEADS * GROUP * VALUE_DIM) + at, live, 0.0).to(
+                tl.float32
+            )
+            z = tl.load(x + rows * row_stride + HEADS * OWN + at, live, 0.0)
+            target = (member * HEADS + head) * VALUE_DIM + columns if TILED else at
+            result = gated_norm(own, z, gain, 1, VALUE_DIM, EPS, GATE)
+            tl.store(out + rows * (HEADS * GROUP * VALUE_DIM) + target, result, live)
 
-    if start == first:
+    if COMMITS and (start == first) & (first < end):
         ages = tl.arange(0, triton.next_power_of_2(TAPS))[:, None]
         channels = tl.arange(0, triton.next_power_of_2(OWN))[None, :]
         k_shift = head * KEY_DIM + tl.where(channels < KEY_DIM, 0, (HEADS - 1) * KEY_DIM)

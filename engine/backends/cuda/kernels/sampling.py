@@ -4,7 +4,12 @@ Every token has a fixed waiting time (see `sampling/noise.py`), so a draw is a r
 kernel runs it in blocks, in one pass over the logits; the second picks the winner among the
 blocks. A winner that the filters keep would also have won among the kept tokens alone, so only
 a rejected one costs another race, among the likelier tokens.
+
+A draft's rows all draw at once, each with the penalties of the draft tokens before it. A third
+kernel then follows each sequence for as long as its draws equal its draft.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +19,7 @@ from torch import Tensor
 
 from ....sampling import state
 from ....step import NO_TOKEN
+from .chunks import END, ENTRY, read_chunk
 
 # How one slot samples. The kernels address a field by its index, so each is 32 bits wide.
 RULES = np.dtype(
@@ -48,6 +54,14 @@ NOT_FINITE = tl.constexpr(NO_TOKEN)
 LOWEST, HIGHEST = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 1)
 
 
+class Drafts(NamedTuple):
+    """A step in which a sequence's rows are its last token and then its draft."""
+
+    fed: Tensor  # [rows]: the tokens
+    depths: Tensor  # [rows]: 0 in a sequence's first
+    sequences: Tensor  # entries as in `Chunks`. `draw` moves each end behind the last accepted row.
+
+
 def draw(
     logits: Tensor,
     slots: Tensor,
@@ -57,20 +71,25 @@ def draw(
     bias: Tensor,
     last_tokens: Tensor,
     out: Tensor,
+    drafts: Drafts | None = None,
 ) -> None:
     """Fill `out` with each row's token, and note it in its slot's `last_tokens` and `history`.
 
-    `positions` are where the tokens will stand. `logits` are left as they are.
+    `positions` are where the tokens will stand. `logits` are left as they are. A token that
+    follows a wrong draft token is not noted.
     """
     rows, vocab_size = logits.shape
     blocks = triton.cdiv(vocab_size, RACE_BLOCK)
     adjusted = logits.new_empty((rows, vocab_size), dtype=torch.float32)  # of the filtered rows
     partials = logits.new_empty((rows, blocks, 4), dtype=torch.float32)
     common = (slots, positions, rules, history, adjusted, partials)
-    _race_blocks[blocks, rows](*common, logits, bias, logits.stride(0), vocab_size, RACE_BLOCK)
+    fed, depths = drafts[:2] if drafts else (None, None)
+    _race_blocks[blocks, rows](
+        *common, logits, bias, fed, depths, logits.stride(0), vocab_size, RACE_BLOCK
+    )
     _choose[(rows,)](
         *common,
-        last_tokens,
+        None if drafts else last_tokens,
         out,
         VOCAB=vocab_size,
         BLOCK=min(SCAN_BLOCK, triton.next_power_of_2(vocab_size)),
@@ -78,6 +97,10 @@ def draw(
         PARTIALS=triton.next_power_of_2(blocks),
         num_warps=16,
     )
+    if drafts:
+        _accept[(len(drafts.sequences),)](
+            drafts.sequences, fed, out, rules, history, last_tokens, vocab_size, num_warps=1
+        )
 
 
 @triton.jit
@@ -90,6 +113,8 @@ def _race_blocks(
     partials,
     logits,
     bias,
+    fed,
+    depths,
     stride,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -103,6 +128,9 @@ def _race_blocks(
     x = tl.load(logits + row * stride + tokens, inside, 0.0).to(tl.float32)
     if tl.load(rules + ADJUSTED) != 0:
         past = tl.load(history + slot * VOCAB + tokens, inside, 0)
+        if depths is not None:
+            for back in range(tl.load(depths + row)):
+                past += (tokens == tl.load(fed + row - back)).to(tl.int32)
         x = _adjust(x, past, tl.load(bias + slot * VOCAB + tokens, inside, 0.0), rules, position)
     x = tl.where(inside, tl.where(x == x, x, INFINITY), -INFINITY)
     if tl.load(rules + FILTERED) != 0:
@@ -141,12 +169,33 @@ def _choose(
     if tl.abs(tl.max(tops)) < INFINITY:
         if tl.load(rules + FILTERED) != 0:
             token = _filter(adjusted + row * VOCAB, token, tops, rules, position, VOCAB, BLOCK)
-        tl.store(last_tokens + slot, token)
-        if tl.load(rules + ADJUSTED) != 0:
-            tl.atomic_add(history + slot * VOCAB + token, 1)
+        if last_tokens is not None:
+            _note(token, slot, rules, history, last_tokens, VOCAB)
         tl.store(out + row, token)
     else:
         tl.store(out + row, NOT_FINITE)
+
+
+@triton.jit
+def _accept(sequences, fed, drawn, rules, history, last_tokens, VOCAB: tl.constexpr):
+    entry = sequences + ENTRY * tl.program_id(0)
+    slot, row, end, _ = read_chunk(entry)
+    is_right = row < end
+    while is_right:
+        token = tl.load(drawn + row)
+        if token != NOT_FINITE:
+            _note(token, slot, rules + slot * FIELDS, history, last_tokens, VOCAB)
+        row += 1
+        is_right = (row < end) & (tl.load(fed + row, row < end, 0) == token)
+    tl.debug_barrier()  # a thread overwrites what another reads
+    tl.store(entry + END, row)
+
+
+@triton.jit
+def _note(token, slot, rules, history, last_tokens, VOCAB: tl.constexpr):
+    tl.store(last_tokens + slot, token)
+    if tl.load(rules + ADJUSTED) != 0:
+        tl.atomic_add(history + slot * VOCAB + token, 1)
 
 
 @triton.jit

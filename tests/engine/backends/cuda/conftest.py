@@ -42,7 +42,7 @@ def load(gpu):
             patch.setattr(backend, "_release_memory", lambda: None)
             if not rehearse:
                 patch.setattr(backend, "_free_at_peak", lambda *_: 2**30)
-                patch.setattr(backend.CudaRunner, "graph_error", lambda _: 0)
+                patch.setattr("stoker.engine.backends.cuda.graphs.Graphs.error", lambda _: 0)
             return backend.load(rank_setup, torch.float16)
 
     with pytest.MonkeyPatch.context() as patch:

@@ -136,6 +136,19 @@ def launch_the_recurrent_layers():
     rows = X.new_zeros(2, 16480), INTS[:1], INTS, chunks.Chunks(INTS[None], INTS[None])
     delta_chunks.advance(*rows, states, layer)
     convolution.convolve(*rows, states, torch.ones(4, 16480), 3)
+    drafts = chunks.Chunks(INTS[None], INTS[None], [])
+    delta_chunks.advance(rows[0], INTS[:0], INTS, drafts, states, layer)
+    convolution.convolve(rows[0], INTS[:0], INTS, drafts, states, torch.ones(4, 16480), 3)
+    for commit in drafts.commits:
+        commit()
+
+
+def launch_the_check_of_drafts():
+    from stoker.engine.backends.cuda.kernels.sampling import Drafts
+    from stoker.engine.backends.cuda.sampler import DeviceSampler
+
+    logits, drafts = X.new_zeros(8, 151936), Drafts(INTS, INTS, INTS[None])
+    DeviceSampler(1, 151936, X.device).draw(logits, INTS, INTS, INTS, drafts)
 
 
 def launch_sparse_attention():
@@ -174,6 +187,7 @@ def test_every_kernel_compiles_within_the_cards_shared_memory(compiled, capabili
     launch_the_plain_kernels([1, 600])
     launch_the_variants()
     launch_the_recurrent_layers()
+    launch_the_check_of_drafts()
     launch_sparse_attention()
     launch_the_expert_cache()
     launch_the_packed_kernels("INT4", has_order=True)

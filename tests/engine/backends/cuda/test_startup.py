@@ -62,7 +62,7 @@ def test_wrong_attention_is_an_obstacle(rank_setup, monkeypatch, merge):
 )
 def test_a_kernel_that_does_nothing_is_an_obstacle(rank_setup, monkeypatch, kernel, words):
     back_end = "stoker.engine.backends.cuda"
-    monkeypatch.setattr(f"{back_end}.startup.checks.model.attention_error", lambda *_: 0)
+    monkeypatch.setattr(f"{back_end}.startup.checks.model.attention_error", lambda *_, **__: 0)
     monkeypatch.setattr(f"{back_end}.kernels.{kernel}", mock.MagicMock())
     config = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "full_attention_interval": 2}
     model = rank_setup("qwen3_5_moe_text", SMALL | config | {"num_hidden_layers": 2})
@@ -168,11 +168,6 @@ def test_the_first_rank_with_an_obstacle_logs_it(monkeypatch, caplog):
     second = SimpleNamespace(placement=Placement(rank=1, tp_size=2), least_of_ranks=lambda own: own)
     assert _obstacle(second) == "no nvcc"
     assert "on rank 1: no nvcc" in caplog.text
-
-
-def test_speculation_is_refused(choose):
-    with pytest.raises(StartupError, match="--speculation ngram"):
-        choose("auto", speculation="ngram")
 
 
 @pytest.fixture

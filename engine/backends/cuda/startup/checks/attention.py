@@ -1,7 +1,8 @@
-"""Checks a layer's attention: prefill, decode, split and cascade."""
+"""Checks a layer's attention: prefill, decode, split, cascade and drafts."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ from ...dtypes import Dtypes
 from ...heads import Heads
 from ...layers import CudaLayers, StepTensors
 from ...pool import Pool
-from ...sizes import PAGE_SIZE, most_split_rows
+from ...sizes import PAGE_SIZE, DraftShape, most_split_rows
 from .noise import Noise, row_errors
 
 WINDOW = 3  # in place of the model's, which these few tokens would not fill
@@ -38,6 +39,8 @@ _MIXED = StepPlan(
     decode_slots=[2, 1, 0], decode_positions=[15, 17, 18], chunks=[Chunk(3, 0, [0] * 3, True)]
 )
 _FIRST_LONG_PAGE = 6
+_LONG = LONG_PAGES * PAGE_SIZE + 5
+_DRAFTS = DraftShape(rows=12, sequences=3)
 
 
 def _steps(num_slots: int) -> Iterator[tuple[StepPlan, list[PrefixGroup]]]:
@@ -48,20 +51,32 @@ def _steps(num_slots: int) -> Iterator[tuple[StepPlan, list[PrefixGroup]]]:
     between = range(_FIRST_LONG_PAGE + 1, first_own)
     # A slot writes only to the page at both ends of its table.
     updates = [PageUpdate(s, 0, [first_own + s, *between, first_own + s]) for s in range(num_slots)]
-    long = LONG_PAGES * PAGE_SIZE + 5
     for size, position, groups in (
         (2, 1, []),
-        (2, long, []),  # split
+        (2, _LONG, []),  # split
         (num_slots, 1, []),
-        (num_slots, long, []),  # under the frozen plan
-        (3, long, [PrefixGroup(np.array([1]), LONG_PAGES)]),
+        (num_slots, _LONG, []),  # under the frozen plan
+        (3, _LONG, [PrefixGroup(np.array([1]), LONG_PAGES)]),
     ):
         slots, positions = list(range(size)), [position] * size
         yield StepPlan(page_updates=updates, decode_slots=slots, decode_positions=positions), groups
 
 
+def _draft_steps() -> Iterator[tuple[StepPlan, list[PrefixGroup]]]:
+    """They follow `_steps`. Those without a cascade are planned as for one graph."""
+    for positions, lengths, groups in (
+        ([1, 1, 1], [3, 3, 3], []),
+        ([_LONG, 2], [7], []),  # split, with padding and an empty run
+        ([3, _LONG], [1, 5], [PrefixGroup(np.array([1]), LONG_PAGES)]),
+    ):
+        slots, drafts = list(range(len(positions))), dict(enumerate([0] * n for n in lengths))
+        yield StepPlan(decode_slots=slots, decode_positions=positions, drafts=drafts), groups
+
+
 @torch.inference_mode()
-def attention_error(spec: AttentionSpec, dtypes: Dtypes, device: torch.device) -> float:
+def attention_error(
+    spec: AttentionSpec, dtypes: Dtypes, device: torch.device, with_drafts: bool = False
+) -> float:
     """The layer is the second of two. All of the first's KV is NaN, and so is its window table."""
     noise = Noise(dtypes.activations)
     shard = sample_shard(spec, noise)
@@ -77,12 +92,13 @@ def attention_error(spec: AttentionSpec, dtypes: Dtypes, device: torch.device) -
         num_slots=num_slots,
         max_prefill_length=3 * PAGE_SIZE,
         num_window_tables=kv_layout.num_window_tables,
+        max_draft_rows=_DRAFTS.rows,
     )
     table, unused = PageTable(info), PageTable(info)
     unused.pages[:] = info.num_pages
     tables, windows = [unused, unused, table] if cache.window else [table], kv_layout.windows
     inputs = Inputs(info, windows, device)
-    attention = PagedAttention([heads], dtypes, inputs, num_slots)
+    attention = PagedAttention([heads], dtypes, inputs, max(num_slots, _DRAFTS.rows))
     pool = Pool(kv_layout, info.num_pages + 1, 0, dtypes.kv, device)
     stored = noise(*pool.caches[1][:, :-1].shape).to(dtypes.kv)
     pool.pages.fill_(torch.nan)
@@ -92,9 +108,12 @@ def attention_error(spec: AttentionSpec, dtypes: Dtypes, device: torch.device) -
     layer, reference = layers.attention(shard), attention_layer(shard, torch.tensor)
 
     errors = []
-    for plan, groups in _steps(num_slots):
+    for plan, groups in chain(_steps(num_slots), _draft_steps() if with_drafts else ()):
         table.update(plan)
-        layout = BatchLayout.grouped(plan, tables, [], windows, [] if cache.window else groups)
+        padding = [num_slots - 1] * (_DRAFTS.rows - plan.num_decode_rows if plan.drafts else 0)
+        layout = BatchLayout.grouped(plan, tables, padding, windows, [] if cache.window else groups)
+        if plan.drafts:
+            layout = layout.filled_up(_DRAFTS.sequences)
         inputs.send(layout)
         rows = len(layout.batch.tokens)
         positions, places = inputs.field("positions", rows), inputs.places(rows)

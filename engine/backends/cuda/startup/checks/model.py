@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 from .....loading.placement import WeightPlacement
@@ -10,10 +11,12 @@ from .....models.common.specs import AttentionSpec, ConvolutionSpec, ExpertsSpec
 from ...dtypes import Dtypes
 from ...forms import KINDS
 from ...kernels.experts import MANY_PAIRS
+from ...sizes import draft_shapes
 from .attention import attention_error
+from .drafts import drafts_error
 from .expert_cache import expert_cache_error
 from .packed import NoisyBlocks, packed_error
-from .recurrent import convolution_error, delta_error
+from .recurrent import DRAFT_STEPS, convolution_error, delta_error
 from .sparse import sparse_error
 from .tokenwise import experts_error, rowwise_error
 
@@ -30,14 +33,25 @@ def kernel_errors(setup: RankSetup, dtypes: Dtypes) -> Iterator[tuple[str, float
         heads, source = len(shard.heads(spec)), None if spec.kv_source is None else 0
         return replace(spec, layer=0, num_heads=heads, cache=shard.cache(spec), kv_source=source)
 
+    if has_drafts := bool(draft_shapes(setup)):
+        yield "check of drafts", drafts_error(dtype, device)
     for attention in dict.fromkeys(map(own, config.attentions)):
-        check = sparse_error if attention.indexer else attention_error
+        check = (
+            sparse_error if attention.indexer else partial(attention_error, with_drafts=has_drafts)
+        )
         yield "attention", check(attention, dtypes, device)
     for delta in {replace(shard.delta(spec), layer=0) for spec in config.recurrences}:
         yield "gated delta net", delta_error(delta, dtype, device)
+        if has_drafts:
+            yield "gated delta net on drafts", delta_error(delta, dtype, device, DRAFT_STEPS)
     for history in config.histories:
         if isinstance(history, ConvolutionSpec):
             yield "convolution", convolution_error(history, dtype, device)
+            if has_drafts:
+                yield (
+                    "convolution of drafts",
+                    convolution_error(history, dtype, device, DRAFT_STEPS),
+                )
     kinds = sorted(setup.stored_formats().keys() & KINDS.keys())
     for kind in kinds:
         yield f"product with {kind} weights", packed_error(kind, dtype, device)

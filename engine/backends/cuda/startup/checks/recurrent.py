@@ -1,8 +1,9 @@
-"""Checks the layers that have a state, on decodes and on chunks of awkward lengths."""
+"""Checks the layers that have a state, on decodes, drafts and chunks of awkward lengths."""
 
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,10 +11,10 @@ from .....cache.spec import StateSpec
 from .....loading.layers import ConvolutionShard, DeltaShard
 from .....models.common.specs import ConvolutionSpec, DeltaSpec
 from .....step import Chunk, StepPlan
-from ....common.batch import Batch
+from ....common.batch import Batch, Ints
 from ....reference.convolution import convolution_layer
 from ....reference.delta import delta_layer
-from ...kernels.chunks import Chunks
+from ...kernels.chunks import END, Chunks, Commit, entries_of
 from ...kernels.convolution import convolve
 from ...kernels.delta import Delta
 from ...kernels.delta_chunks import advance
@@ -27,6 +28,9 @@ _STEPS = [
         decode_positions=[DELTA_BLOCK + 7, 0],
         chunks=[Chunk(0, 1, [0] * 2, True), Chunk(3, 9, [0] * DELTA_BLOCK, True)],
     ),
+]
+DRAFT_STEPS = [
+    StepPlan(decode_slots=[3, 1, 2], decode_positions=[5, 9, 1], drafts={0: [0] * 15, 2: [0] * 2})
 ]
 
 
@@ -48,11 +52,13 @@ def delta_error(
     return _error(partial(advance, layer=layer), reference, width, spec.state, dtype, device, steps)
 
 
-def convolution_error(spec: ConvolutionSpec, dtype: torch.dtype, device: torch.device) -> float:
+def convolution_error(
+    spec: ConvolutionSpec, dtype: torch.dtype, device: torch.device, steps: list[StepPlan] = _STEPS
+) -> float:
     weights = Noise(dtype)(spec.width, spec.taps)
     reference = convolution_layer(ConvolutionShard(0, spec, weights.numpy()), torch.tensor)
     layer = partial(convolve, taps=weights.T.contiguous().to(device), dilation=spec.dilation)
-    return _error(layer, reference, spec.width, spec.state, dtype, device, _STEPS)
+    return _error(layer, reference, spec.width, spec.state, dtype, device, steps)
 
 
 @torch.inference_mode()
@@ -65,17 +71,40 @@ def _error(
     device: torch.device,
     steps: list[StepPlan],
 ) -> float:
-    """Of the outputs and of the states, which start as noise."""
+    """Of the outputs and of the states, which start as noise. Half of a draft is accepted."""
     noise = Noise(dtype)
     expected_states = noise(4, state.num_values)
     states, errors = expected_states.to(device, copy=True), list[Tensor]()
-    for batch in map(Batch.of, steps):
+    for plan in steps:
+        batch = Batch.of(plan)
         x = noise(len(batch.tokens), width, mean=0.5)
-        slots = torch.tensor(batch.slots[: batch.num_decodes], device=device)
-        positions, chunks = torch.tensor(batch.positions, device=device), Chunks.of(batch, device)
-        actual = layer(x.to(device, dtype), slots, positions, chunks, states)
+        kept = (batch.counts + 1) // 2 if plan.drafts else batch.counts
+        if plan.drafts:
+            actual = _with_drafts(layer, x.to(device, dtype), batch, kept, states)
+        else:
+            slots = torch.tensor(batch.slots[: batch.num_decodes], device=device)
+            positions = torch.tensor(batch.positions, device=device)
+            actual = layer(x.to(device, dtype), slots, positions, Chunks.of(batch, device), states)
         expected_states[batch.slots[batch.starts == 0].tolist()] = 0
-        sequences = zip(x.split(batch.counts.tolist()), batch.slots.tolist(), strict=True)
-        expected = torch.cat([reference(rows, expected_states[slot]) for rows, slot in sequences])
-        errors += row_errors(actual, expected), row_errors(states, expected_states)
+        expected = []
+        for rows, slot, count in zip(
+            x.split(batch.counts.tolist()), batch.slots, kept, strict=True
+        ):
+            expected.append(reference(rows[:count], expected_states[slot]))
+            if count < len(rows):
+                expected.append(reference(rows[count:], expected_states[slot].clone()))
+        errors += row_errors(actual, torch.cat(expected)), row_errors(states, expected_states)
     return float(torch.cat(errors).max())
+
+
+def _with_drafts(
+    layer: Callable[..., Tensor], x: Tensor, batch: Batch, kept: Ints, states: Tensor
+) -> Tensor:
+    """The last entry is an empty one, as a graph has them."""
+    entries = torch.tensor(np.pad(entries_of(batch), ((0, 1), (0, 0))), device=x.device)
+    commits, none = list[Commit](), entries[0, :0]
+    out = layer(x, none, none, Chunks(entries, entries, commits), states)
+    entries[:-1, END.value] = torch.tensor(batch.first_rows + kept, device=x.device)
+    for commit in commits:
+        commit()
+    return out
