@@ -1,6 +1,9 @@
 """Speculation: it must change no reply, and it should save time."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest import mock
 
 from msgspec.structs import replace
 
@@ -9,7 +12,7 @@ from ....ipc.sampling import Sampling
 from ....ipc.sequences import Generate
 from ....ipc.settings import Placement
 from . import family_shapes as shapes
-from .compare import Generated, errors_against, errors_between, generate
+from .compare import errors_against, errors_between, generate
 from .families import SIZES, lifelike_weights
 from .findings import Finding, named, within
 from .loading import ALONE, load_on_gpu, load_oracle
@@ -49,15 +52,16 @@ def gain() -> Iterator[Finding]:
             ("a slip in five tokens", replace(SLIPPING, logprobs=None)),
             ("nothing to draft", SAMPLING),
         ):
-            requests, rates = ONE_STREAM.requests(0, sampling), []
-            for speculates in (False, True):
-                runner.info = replace(runner.info, speculates=speculates)  # type: ignore[misc]
-                rates.append(measure(runner, requests))
+            (request,) = ONE_STREAM.requests(0, sampling)
+            requests = [replace(request, max_tokens=scaled(request.max_tokens, 8))]
+            with without_drafts(runner):
+                plain = measure(runner, requests)
+            rate = measure(runner, requests)
             yield {
                 "name": f"{model}, {name}",
-                "tokens_per_second": round(rates[1], 1),
-                "without_drafts": round(rates[0], 1),
-                "gain": round(rates[1] / rates[0], 2),
+                "tokens_per_second": round(rate, 1),
+                "without_drafts": round(plain, 1),
+                "gain": round(rate / plain, 2),
             }
         del runner
 
@@ -69,7 +73,9 @@ def _compare(config: Config, limits: Tolerances, placement: Placement) -> Iterat
     yield {"name": "self-check", "ok": not runner.info.slowdown, "backend": runner.info.backend}
     requests = traffic(scaled(6, 2), scaled(3600, 35), scaled(40, 7))
     recorder = RecordingRunner(runner)
-    replies, plain = generate(recorder, requests), generate_without_drafts(runner, requests)
+    replies = generate(recorder, requests)
+    with without_drafts(runner):
+        plain = generate(runner, requests)
     accepted = sum(len(result.accepted) for result in recorder.results)
     drafted = sum(len(draft) for plan in recorder.plans for draft in plan.drafts.values())
     yield {"name": "tokens", "ok": 0 < accepted < drafted, "drafted": drafted, "accepted": accepted}
@@ -80,10 +86,8 @@ def _compare(config: Config, limits: Tolerances, placement: Placement) -> Iterat
     yield {"name": "waits in a launch", "ok": not runner.waits, "at": sorted(runner.waits)}
 
 
-def generate_without_drafts(runner: Runner, requests: list[Generate]) -> list[Generated]:
-    plain = RecordingRunner(runner)
-    plain.info = replace(runner.info, speculates=False)
-    return generate(plain, requests)
+def without_drafts(runner: Runner) -> AbstractContextManager[Any]:
+    return mock.patch.object(runner, "info", replace(runner.info, speculates=False))
 
 
 def traffic(count: int, shared_length: int, max_tokens: int) -> list[Generate]:

@@ -13,6 +13,7 @@ from ....ipc.sampling import Sampling
 from ....ipc.sequences import Generate
 from ....ipc.settings import Placement
 from .compare import errors_against, errors_between, generate
+from .drafts import check_model as check_drafts
 from .families import check as check_family
 from .family_shapes import QWEN35
 from .findings import Finding, named, within
@@ -63,6 +64,7 @@ def one_rank() -> Iterator[Finding]:
     config = QWEN3_06B | {"num_hidden_layers": 4}
     yield from _check("half of Qwen3-0.6B", config, ROUNDED, Placement(tp_size=2))
     yield from check_family("half of Qwen3.5", QWEN35, SENSITIVE, Placement(tp_size=2))
+    yield from check_drafts("half of Qwen3.5", QWEN35, ROUNDED, Placement(tp_size=2))
     gc.collect()  # NCCL waits for the graphs that hold its calls
     dist.destroy_process_group()
 

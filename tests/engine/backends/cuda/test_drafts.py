@@ -148,7 +148,7 @@ def test_rejected_tokens_leave_no_trace(load, rank_setup, family, config, settin
 
 def test_the_scheduler_drafts_within_the_graphs_and_shares_a_prefix(llama, gpu, monkeypatch):
     from stoker.engine.backends.cuda.attention.paged import PagedAttention
-    from stoker.scripts.dev.gpu.drafts import generate_without_drafts, traffic
+    from stoker.scripts.dev.gpu.drafts import traffic, without_drafts
 
     spy = mock.create_autospec(PagedAttention.plan, side_effect=PagedAttention.plan)
     monkeypatch.setattr(PagedAttention, "plan", spy)
@@ -159,7 +159,8 @@ def test_the_scheduler_drafts_within_the_graphs_and_shares_a_prefix(llama, gpu, 
     assert kinds == {(False, True), (True, True)}
     drafted = sum(len(draft) for plan in recorder.plans for draft in plan.drafts.values())
     assert 20 < sum(len(result.accepted) for result in recorder.results) < drafted
-    plain = generate_without_drafts(llama, requests)
+    with without_drafts(llama):
+        plain = generate(llama, requests)
     assert [reply.tokens for reply in replies] == [reply.tokens for reply in plain]
     assert errors_between(replies, plain).max() < LIMIT
 

@@ -1,6 +1,7 @@
 """The scheduler goes on after the back end has run out of memory, on the fake GPU."""
 
 from itertools import count
+from pkgutil import resolve_name
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ from tests.support.harness import Harness, text
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stage", ["_prepare", "_draw", "_score"])
+@pytest.mark.parametrize(
+    "stage", ["forward.Forward.prepare", "sampler.DeviceSampler.draw", "drawn._score"]
+)
 def test_a_step_that_fails_half_way_changes_no_reply(load, rank_setup, monkeypatch, stage):
     def tokens():
         harness = Harness(runner)
@@ -20,12 +23,13 @@ def test_a_step_that_fails_half_way_changes_no_reply(load, rank_setup, monkeypat
 
     def fail_once(*arguments, **options):
         value = real(*arguments, **options)
-        if next(calls) == (0 if stage == "_draw" else 2):
+        if next(calls) == (0 if stage.endswith(".draw") else 2):
             raise torch.OutOfMemoryError
         return value
 
     runner = load(rank_setup())
     expected, _ = tokens()
-    calls, real = count(), getattr(runner, stage)
-    monkeypatch.setattr(runner, stage, fail_once)
+    name = f"stoker.engine.backends.cuda.{stage}"
+    calls, real = count(), resolve_name(name)
+    monkeypatch.setattr(name, fail_once)
     assert tokens() == (expected, 2)
