@@ -33,6 +33,7 @@ def main(child: Child) -> NoReturn:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("stoker").setLevel(logging.INFO)
 
     use_expandable_segments()
 
