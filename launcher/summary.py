@@ -46,7 +46,7 @@ def fact_lines(settings: ServerSettings, engine: EngineInfo) -> list[str]:
         "back end": f"{engine.backend}{ranks}",
         "context": f"{engine.context_length} tokens{cut}",
         "KV pool": f"{engine.pool_tokens} tokens{replicas}{snapshots}",
-        "host tier": _host_tier(settings, engine, replicas),
+        "host KV": _host_tier(settings, engine, replicas),
         "running": running,
         "prefill": f"up to {engine.max_prefill_length} tokens a step",
         "memory": memory and f"{memory}{' for each rank' if ranks or replicas else ''}",

@@ -98,7 +98,7 @@ def test_the_host_tier_takes_its_share_of_what_the_model_leaves(
     planned, monkeypatch, flags, expected
 ):
     monkeypatch.setattr(host, "free_memory", lambda: 64 << 30)
-    found = re.search("host tier (.*)", planned(LLAMA_8B, flags))
+    found = re.search("host KV  +(.*)", planned(LLAMA_8B, flags))
     assert (found and found[1]) == expected
 
 
