@@ -5,7 +5,7 @@ import json
 import pytest
 from transformers import AutoConfig
 
-from stoker.engine.loading.checkpoints.declared import declared_formats
+from stoker.engine.loading.checkpoints.opening import declared_checkpoint
 from stoker.engine.loading.fingerprint import make_kv_identity
 from stoker.engine.loading.footprint import num_weights, weight_bytes
 from stoker.engine.loading.shard import WHOLE
@@ -68,9 +68,10 @@ def test_a_real_sized_model_is_read_and_its_weights_are_counted(fields, billions
     assert round(num_weights(config_from(fields, ""), WHOLE) / 1e9, 1) == billions
 
 
-def test_gpt_oss_20b_takes_the_size_of_its_files():
+def test_gpt_oss_20b_takes_the_size_of_its_files(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(GPT_OSS_20B))
     config = config_from(GPT_OSS_20B, "")
-    size = weight_bytes(config, WHOLE, list(declared_formats(config).values()), 2)
+    size = weight_bytes(config, WHOLE, list(declared_checkpoint(tmp_path).quantized.values()), 2)
     assert round(size / 2**30, 1) == 12.8
 
 
