@@ -34,6 +34,7 @@ class Tile(NamedTuple):
 
 NARROW = Tile(16, 64, 128, 4, 4)  # bound by reading the weights
 WIDE = Tile(128, 128, 64, 8, 3)  # bound by arithmetic
+GATHERING = WIDE._replace(pairs=64)  # inputs that are out of order take more registers
 MANY_PAIRS = 32  # for each expert, on average: from here on tiles are wide
 
 
@@ -104,7 +105,8 @@ def _product(
 ) -> Tensor:
     """A row for each pair. The gated product reads a row for each token, the other its result."""
     (experts, tokens), pairs = routes.lists.shape, len(routes.shares)
-    tile = WIDE if pairs >= MANY_PAIRS * experts else NARROW
+    wide = GATHERING if any(form.order_at for form in layer.layout) else WIDE
+    tile = wide if pairs >= MANY_PAIRS * experts else NARROW
     gates, ups, downs = layer.layout
     form, columns = (gates, tile.weight_rows // 2) if gate else (downs, tile.weight_rows)
     out = x.new_empty(pairs, form.rows)
