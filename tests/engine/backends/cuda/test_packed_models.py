@@ -18,7 +18,7 @@ SMALL = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers"
 SMALL |= {"hidden_size": 64, "intermediate_size": 96, "moe_intermediate_size": 32}
 HYBRID = {
     "num_hidden_layers": 2,
-    "layer_types": ["linear_attention", "full_attention"],
+    "full_attention_interval": 2,
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 2,
 }
@@ -71,7 +71,7 @@ def test_safetensors_match_their_decoded_twin(load, gpu, tmp_path, caplog, famil
     [
         ("qwen3_moe", {"tie_word_embeddings": True}, "Q4_0"),
         slow("llama", {"tie_word_embeddings": False}, "Q5_0"),
-        slow("gpt_oss", {"num_hidden_layers": 2}, "MXFP4"),
+        slow("gpt_oss", {"num_hidden_layers": 2, "intermediate_size": 32}, "MXFP4"),
         slow("gemma4_text", {"num_hidden_layers": 2}, "Q8_0"),
         slow("qwen3_5_text", HYBRID, "Q8_0"),
     ],
