@@ -50,7 +50,7 @@ def _fill_rows(slab: Blocks, form: Form, data: Tensor, rows: slice) -> None:
 
     def codes(bits: Bits) -> Tensor:
         runs = torch.unflatten(blocks[..., span(bits)], 2, (-1, 1, bits.run))
-        fields = runs >> _shifts(bits.width, data.device)[:, None] & 2**bits.width - 1
+        fields: Tensor = runs >> _shifts(bits.width, data.device)[:, None] & 2**bits.width - 1
         return fields.reshape(len(slab), -1, UNIT)[:, form.skipped : form.skipped + form.units]
 
     low = codes(kind.low)
