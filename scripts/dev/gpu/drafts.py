@@ -1,5 +1,6 @@
 """Speculation: it must change no reply, and it should save time."""
 
+import random
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -7,6 +8,7 @@ from unittest import mock
 
 from msgspec.structs import replace
 
+from ....engine.sampling.noise import exponential_noise, sequence_key
 from ....engine.step import Runner
 from ....ipc.sampling import Sampling
 from ....ipc.sequences import Generate
@@ -18,16 +20,20 @@ from .findings import Finding, named, within
 from .loading import ALONE, load_on_gpu, load_oracle
 from .overlap import RecordingRunner, WaitNotingRunner
 from .scale import scaled
-from .shapes import Config
+from .shapes import LLAMA_8B, QWEN35_08B, Config
 from .speed import measure
 from .tolerances import ROUNDED, ROUTED, Tolerances, close
-from .workloads import LONG_PROMPT, ONE_STREAM, SAMPLING
 
-# These draw by noise and by penalties, with margins that no rounding of a logit can cross.
-SLIPPING = Sampling(temperature=1e4, logit_bias={5: 3e5, 6: 2.85e5}, logprobs=5)
-CYCLING = Sampling(
-    temperature=0, logit_bias={5: 9e3, 6: 8.9e3, 7: 8.8e3}, frequency_penalty=300, logprobs=5
+# These draw by noise alone and by penalties alone. So their replies are known beforehand, and no
+# rounding of a logit changes them.
+BY_NOISE = Sampling(temperature=1e7)
+CYCLE = range(5, 17)
+BY_PENALTY = Sampling(
+    temperature=0,
+    logit_bias={token: 2e4 - 100 * token for token in CYCLE},
+    frequency_penalty=100 * len(CYCLE),
 )
+LEAD = list(range(20, 28))  # before a reply, and before its copy in the prompt
 
 
 def check() -> Iterator[Finding]:
@@ -44,16 +50,12 @@ def check_model(
 
 
 def gain() -> Iterator[Finding]:
-    """One stream, whose reply is all copied, mostly copied, or not at all."""
-    for model, config in (("Llama-8B", ONE_STREAM.config), ("Qwen3.5-0.8B", LONG_PROMPT.config)):
+    """One stream, whose prompt holds its reply with more or fewer tokens changed."""
+    for model, config in (("Llama-8B", LLAMA_8B), ("Qwen3.5-0.8B", QWEN35_08B)):
         runner = load_on_gpu(config, speculation="ngram")
-        for name, sampling in (
-            ("every draft right", replace(SAMPLING, logit_bias={5: 100})),
-            ("a slip in five tokens", replace(SLIPPING, logprobs=None)),
-            ("nothing to draft", SAMPLING),
-        ):
-            (request,) = ONE_STREAM.requests(0, sampling)
-            requests = [replace(request, max_tokens=scaled(request.max_tokens, 8))]
+        length = scaled(512, 6)
+        for name, period in (("all copied", length + 1), ("4 in 5 copied", 5), ("none copied", 1)):
+            requests = [_copying(0, [], length, period, BY_NOISE, runner.info.vocab_size)]
             with without_drafts(runner):
                 plain = measure(runner, requests)
             rate = measure(runner, requests)
@@ -71,7 +73,7 @@ def _compare(config: Config, limits: Tolerances, placement: Placement) -> Iterat
         runner = WaitNotingRunner(load_on_gpu(config, placement, speculation="ngram", **SIZES))
         oracle = load_oracle(config, placement, **SIZES)
     yield {"name": "self-check", "ok": not runner.info.slowdown, "backend": runner.info.backend}
-    requests = traffic(scaled(6, 2), scaled(3600, 35), scaled(40, 7))
+    requests = traffic(*scaled((6, 3600, 40), (2, 17, 7)), runner.info.vocab_size)
     recorder = RecordingRunner(runner)
     replies = generate(recorder, requests)
     with without_drafts(runner):
@@ -90,15 +92,32 @@ def without_drafts(runner: Runner) -> AbstractContextManager[Any]:
     return mock.patch.object(runner, "info", replace(runner.info, speculates=False))
 
 
-def traffic(count: int, shared_length: int, max_tokens: int) -> list[Generate]:
-    """Replies that go on as their prompts end, with a slip now and then in every other."""
-    shared = [10 + index % 300 for index in range(shared_length)]
-    return [
-        Generate(
-            id=index,
-            prompt=[*shared, 10 + index, *([5, 6, 7] if index % 2 else [5, 5, 5]) * 4],
-            max_tokens=max_tokens + 3 * index,
-            sampling=replace(CYCLING if index % 2 else SLIPPING, seed=index),
+def traffic(count: int, shared_length: int, length: int, vocab_size: int) -> list[Generate]:
+    """They share a prefix, and end one after another."""
+    shared = random.Random(0).choices(range(vocab_size), k=shared_length)
+    requests = []
+    for index in range(count):
+        sampling = replace(BY_PENALTY if index % 2 else BY_NOISE, seed=index, logprobs=5)
+        requests.append(
+            _copying(index, shared, length + 3 * index, 5 + index, sampling, vocab_size)
         )
-        for index in range(count)
+    return requests
+
+
+def _copying(
+    id: int, prefix: list[int], length: int, period: int, sampling: Sampling, vocab_size: int
+) -> Generate:
+    """Its prompt holds its reply, in which one token of every `period` is changed."""
+    start, key = len(prefix) + 2 * len(LEAD) + length, sequence_key(sampling)
+    reply = [
+        int(exponential_noise(key, start + place, vocab_size).argmin())
+        if sampling.temperature
+        else CYCLE[place % len(CYCLE)]
+        for place in range(length)
     ]
+    reply[period - 1 :: period] = [
+        (token + 50) % vocab_size for token in reply[period - 1 :: period]
+    ]
+    return Generate(
+        id=id, prompt=prefix + LEAD + reply + LEAD, max_tokens=length, sampling=sampling
+    )
