@@ -4,6 +4,7 @@ import sys
 from operator import itemgetter
 
 from ...ipc.sequences import EngineInfo
+from ..step import MAX_DRAFT
 from .admission import AdmissionController
 from .cost import CostModel, CostTerms
 from .sequence import Running
@@ -70,7 +71,7 @@ class Drafter:
         candidates = [
             (chance, index, token)
             for index, running in enumerate(decoding)
-            for token, chance in running.sequence.propose(max(break_even, MIN_CHANCE))
+            for token, chance in running.sequence.propose(max(break_even, MIN_CHANCE))[:MAX_DRAFT]
         ]
         candidates.sort(key=itemgetter(0), reverse=True)
         drafts: dict[int, list[int]] = {}

@@ -1,10 +1,10 @@
 """Proposes what followed an earlier occurrence of a sequence's latest tokens."""
 
 from ..cache.keys import TOKEN_BYTES, num_common_tokens, pack
+from ..step import MAX_DRAFT
 from .proposer import DraftToken
 
 MAX_MATCH = 32  # a longer one is no better evidence
-MAX_DRAFT = 15
 
 # That the token after a match is right, for matches of 1, 2-3, 4-7, 8-15, 16-31 and 32 tokens.
 _FIRST_CHANCES = (0.1, 0.3, 0.55, 0.75, 0.85, 0.9)

@@ -6,7 +6,7 @@ from ...cache.spec import STATE_BYTES, KvLayout
 from ...loading.memory import MemoryNeeds
 from ...loading.rank_setup import RankSetup
 from ...models.common.specs import DeltaSpec, ExpertsSpec
-from ...step import MAX_SCORED_TOKENS
+from ...step import MAX_DRAFT, MAX_SCORED_TOKENS
 from .forms import KINDS
 from .heads import Heads, kernel_width, kinds_of
 
@@ -18,12 +18,11 @@ FUSED_GATES = ("silu", "gelu_tanh")  # those that FlashInfer has
 GATE_VECTOR = 8  # values that they load at once
 MOST_INDEX_SCORES = 2**25  # that an indexer holds at once
 SCRATCH_WEIGHTS = 2**26  # that are decoded at once for cuBLAS
-DELTA_BLOCK = 32  # tokens of a prompt that a gated delta net takes at once
+DELTA_BLOCK = 32  # tokens of a prompt that a gated delta net takes at once; a draft fits
 DEFAULT_GRAPH_MAX_BS = 256
 DRAFT_ROWS = (2, 4, 8, 16, 32, 64)  # a step with drafts is padded to one of these
 # It holds a sequence for so many rows: with room for more, FlashInfer would take narrower tiles.
 LEAST_ROWS_EACH = 4
-MOST_ROWS_EACH = 16  # that a sequence is likely to want
 QUERY_TILES = {64: 128, 128: 128, 256: 64, 512: 32}  # FlashInfer's largest, by head size
 BLOCKS_PER_SM = 2  # it splits long contexts only while a launch has fewer blocks than this
 MAX_SHARED = 8  # prefixes that several sequences share, in a cascade's launch
@@ -76,7 +75,7 @@ def draft_shapes(setup: RankSetup) -> list[DraftShape]:
     return [
         DraftShape(rows, min(max(rows // LEAST_ROWS_EACH, 1), most))
         for rows in DRAFT_ROWS
-        if rows < 2 * MOST_ROWS_EACH * most
+        if rows < 2 * (1 + MAX_DRAFT) * most
     ]
 
 
