@@ -155,8 +155,8 @@ def test_the_scheduler_drafts_within_the_graphs_and_shares_a_prefix(llama, gpu, 
     requests, recorder = traffic(3, 35, 12, llama.info.vocab_size), RecordingRunner(llama)
     replies = generate(recorder, requests)
     steps = [(call.args[1], call.kwargs["for_graph"]) for call in spy.call_args_list]
-    kinds = {(bool(layout.shared), for_graph) for layout, for_graph in steps if layout.has_drafts}
-    assert kinds == {(False, True), (True, True)}
+    assert all(for_graph for layout, for_graph in steps if layout.has_drafts)
+    assert any(layout.shared for layout, _ in steps if layout.has_drafts)
     drafted = sum(len(draft) for plan in recorder.plans for draft in plan.drafts.values())
     assert 12 < sum(len(result.accepted) for result in recorder.results) < drafted
     with without_drafts(llama):

@@ -62,7 +62,7 @@ def test_wrong_attention_is_an_obstacle(rank_setup, monkeypatch, merge):
 )
 def test_a_kernel_that_does_nothing_is_an_obstacle(rank_setup, monkeypatch, kernel, words):
     back_end = "stoker.engine.backends.cuda"
-    monkeypatch.setattr(f"{back_end}.startup.checks.model.attention_error", lambda *_, **__: 0)
+    monkeypatch.setattr(f"{back_end}.startup.checks.model.attention_error", lambda *_: 0)
     monkeypatch.setattr(f"{back_end}.kernels.{kernel}", mock.MagicMock())
     config = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "full_attention_interval": 2}
     model = rank_setup("qwen3_5_moe_text", SMALL | config | {"num_hidden_layers": 2})
@@ -74,7 +74,7 @@ def test_a_kernel_that_does_nothing_is_an_obstacle(rank_setup, monkeypatch, kern
 )
 def test_a_kernel_for_the_models_quantised_weights_is_checked(rank_setup, monkeypatch, kernel):
     back_end = "stoker.engine.backends.cuda"
-    monkeypatch.setattr(f"{back_end}.startup.checks.model.attention_error", lambda *_, **__: 0)
+    monkeypatch.setattr(f"{back_end}.startup.checks.model.attention_error", lambda *_: 0)
     monkeypatch.setattr(f"{back_end}.kernels.packed.{kernel}", mock.MagicMock())
     monkeypatch.setattr(RankSetup, "stored_formats", lambda _: {"Q4_0": None, "Q4_1": None})
     assert "product with Q4_0 weights differs" in obstacle(rank_setup(config=SMALL))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from itertools import product
 
 from .....loading.placement import WeightPlacement
@@ -36,10 +35,10 @@ def kernel_errors(setup: RankSetup, dtypes: Dtypes) -> Iterator[tuple[str, float
     if has_drafts := bool(draft_shapes(setup)):
         yield "check of drafts", drafts_error(dtype, device)
     for attention in dict.fromkeys(map(own, config.attentions)):
-        check = (
-            sparse_error if attention.indexer else partial(attention_error, with_drafts=has_drafts)
-        )
-        yield "attention", check(attention, dtypes, device)
+        if attention.indexer:
+            yield "attention", sparse_error(attention, dtypes, device)
+        else:
+            yield "attention", attention_error(attention, dtypes, device, has_drafts)
     for delta in {replace(shard.delta(spec), layer=0) for spec in config.recurrences}:
         yield "gated delta net", delta_error(delta, dtype, device)
         if has_drafts:
