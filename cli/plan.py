@@ -39,6 +39,7 @@ def add_plan_flags(parser: argparse.ArgumentParser) -> None:
 def plan(flags: argparse.Namespace) -> str:
     """Raises `StartupError`, as `stoker serve` would, if the model does not fit."""
     from ..engine.backends.load import plan_memory  # here, so that a server's start pays nothing
+    from ..engine.loading.remedies import remedies
     from ..hub.find import find_model
 
     if flags.name and flags.model:
@@ -56,8 +57,8 @@ def plan(flags: argparse.Namespace) -> str:
 
     lines = fact_lines(settings, memory.info_with(backend, memory.num_pages, memory.num_host_pages))
     if not memory.holds_the_context:
-        remedies = memory.remedies(lambda plan: plan.holds_the_context)
-        lines += [f"The whole context fits with {remedies}."] if remedies else []
+        cure = remedies(memory, lambda plan: plan.holds_the_context)
+        lines += [f"The whole context fits with {cure}."] if cure else []
     return "\n".join(["The model fits.", *lines])
 
 

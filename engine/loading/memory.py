@@ -3,12 +3,9 @@
 A server and `stoker plan` both size the pool here. The plan needs no weights and no device.
 """
 
-from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import combinations
 from typing import Any
 
 from msgspec import structs
@@ -25,17 +22,14 @@ from .host_tier_size import host_tier_bytes
 from .placement import RESIDENT, HostShare, WeightPlacement
 from .pool_size import PoolSize
 from .rank_setup import RankSetup
+from .remedies import SHORTEST_PREFILL, remedies
 
 DEFAULT_MEMORY_RATIO = {"cpu": 0.5, "cuda": 0.9}  # a CPU's memory is shared with everything else
 LONGEST_PREFILL = {"cpu": 512, "cuda": 16384}
-SHORTEST_PREFILL = 512  # below this, a step no longer keeps a device busy
 PREFILL_SHARE = 1 / 8  # of the memory that could otherwise hold KV
 STATE_SHARE = 1 / 4  # of the same, for the recurrent states of the running sequences
 POOL_SHARE = 1 / 3  # of the same, at most, beside an expert cache that takes what it can
-USEFUL_CONTEXT = 8192  # tokens, for which advice to offload leaves room if it can
 SMALLEST_POOL = 256  # tokens; less is only served when --num-tokens asks for it
-FEW_REQUESTS = 32
-TP_SIZES = (2, 4, 8)
 
 Stored = Mapping[str, WeightCount]  # a checkpoint's quantised weights, by format
 
@@ -119,8 +113,8 @@ class MemoryPlan:
         settings, on_host = self.setup.settings, self.on_host
         is_automatic = settings.moe_cache_size is None and settings.moe_strategy == "offload"
         if not (is_automatic and on_host.num_experts):
-            return self._asked_cache_size
-        room, tokens = self.left_bytes * self._ratio, settings.num_tokens or self.setup.max_context
+            return self.asked_cache_size
+        room, tokens = self.left_bytes * self.ratio, settings.num_tokens or self.setup.max_context
         pool: float = self._size.wanted(tokens) * self._page_bytes
         if not settings.num_tokens:
             pool = min(
@@ -164,7 +158,7 @@ class MemoryPlan:
 
     @property
     def holds_the_context(self) -> bool:
-        return not self.shortfall() and self._holds(self.setup.max_context)
+        return not self.shortfall() and self.holds(self.setup.max_context)
 
     @property
     def shares_memory(self) -> bool:
@@ -175,6 +169,26 @@ class MemoryPlan:
     @property
     def dequantized_formats(self) -> str:
         return ", ".join(sorted(self.stored.keys() - self.needs.kept_formats))
+
+    @property
+    def ratio(self) -> float:
+        given = self.setup.settings.memory_ratio
+        return given or DEFAULT_MEMORY_RATIO[self.setup.device_type]
+
+    @property
+    def asked_cache_size(self) -> int:
+        return min(self.setup.settings.moe_cache_size or 0, self.on_host.num_experts)
+
+    def holds(self, num_tokens: int) -> bool:
+        most = min(num_tokens, self.setup.max_context, self.setup.settings.num_tokens or num_tokens)
+        return self.info_with("", self.num_pages).context_length >= most
+
+    def for_setup(self, setup: RankSetup) -> "MemoryPlan":
+        """Another plan for the same card and host."""
+        free = self.free_bytes - self.unplanned_bytes
+        ranks, own = self.setup.placement.tp_size, self.free_host_bytes
+        own = own and own * ranks // setup.placement.tp_size
+        return MemoryPlan.of(setup, self.needs_of, self.stored, free, own)
 
     def with_shorter_prefill(self) -> "MemoryPlan | None":
         """None if the operator chose the length, or it is as short as it goes."""
@@ -244,26 +258,16 @@ class MemoryPlan:
             return f"--num-tokens {num_tokens} needs {needed}, but {leaves}{advice}"
         if not num_tokens and self._size.most_tokens(self.num_pages) < SMALLEST_POOL:
             return (
-                f"{leaves}, and --memory-ratio {self._ratio} of that holds the KV of fewer than "
+                f"{leaves}, and --memory-ratio {self.ratio} of that holds the KV of fewer than "
                 f"{SMALLEST_POOL} tokens"
             )
         return None
 
     def check(self) -> None:
         if problem := self.shortfall():
-            remedies = self.remedies(lambda plan: not plan.shortfall())
-            cure = f"it fits with {remedies}" if remedies else "free memory or take a smaller model"
+            flags = remedies(self, lambda plan: not plan.shortfall())
+            cure = f"it fits with {flags}" if flags else "free memory or take a smaller model"
             raise StartupError(f"{problem}; {cure}")
-
-    def remedies(self, is_good: Callable[["MemoryPlan"], bool]) -> str:
-        """Ways to a good plan: the fewest savings, the least offload, and the fewest GPUs."""
-        saving, ranks = (
-            next((flags for flags, each in variants if is_good(self._for(each))), None)
-            for variants in (self._with_savings(), self._with_more_ranks())
-        )
-        context = self.setup.settings.max_seq_len_override or USEFUL_CONTEXT
-        offload = self._offload(lambda plan: is_good(plan) and plan._holds(context))
-        return ", or with ".join(filter(None, (saving, offload or self._offload(is_good), ranks)))
 
     def info(self, backend: str) -> EngineInfo:
         """Checks the plan, and describes an engine with the pages that every rank has room for."""
@@ -324,10 +328,6 @@ class MemoryPlan:
         return self.needs.page_size * self.needs.token_bytes
 
     @property
-    def _asked_cache_size(self) -> int:
-        return min(self.setup.settings.moe_cache_size or 0, self.on_host.num_experts)
-
-    @property
     def _cache_bytes(self) -> int:
         return self.expert_cache_size * self.on_host.expert_bytes
 
@@ -338,11 +338,11 @@ class MemoryPlan:
     @property
     def _spare_bytes(self) -> int:
         """What would be left for the pool if an automatic expert cache gave way."""
-        return self.left_bytes - self._asked_cache_size * self.on_host.expert_bytes
+        return self.left_bytes - self.asked_cache_size * self.on_host.expert_bytes
 
     @property
     def _share_pages(self) -> int:
-        return max(int(self._pool_room * self._ratio), 0) // self._page_bytes
+        return max(int(self._pool_room * self.ratio), 0) // self._page_bytes
 
     @property
     def _num_tokens(self) -> int | None:
@@ -353,15 +353,6 @@ class MemoryPlan:
     @property
     def _prefill_bytes(self) -> int:
         return self.max_prefill_length * self.needs.work_bytes_per_token
-
-    @property
-    def _ratio(self) -> float:
-        given = self.setup.settings.memory_ratio
-        return given or DEFAULT_MEMORY_RATIO[self.setup.device_type]
-
-    def _holds(self, num_tokens: int) -> bool:
-        most = min(num_tokens, self.setup.max_context, self.setup.settings.num_tokens or num_tokens)
-        return self.info_with("", self.num_pages).context_length >= most
 
     def _once_loaded(self) -> "MemoryPlan":
         """With the host memory that is left to this rank if every replica takes as much."""
@@ -377,88 +368,15 @@ class MemoryPlan:
         if not self.state_bytes:
             return self
         room = self._spare_bytes + self.state_bytes
-        share = room * self._ratio * STATE_SHARE
+        share = room * self.ratio * STATE_SHARE
         if num_tokens := self.setup.settings.num_tokens:
             least, wanted = self._size.least(num_tokens), self._size.wanted(num_tokens)
             page = self._page_bytes / (self.setup.settings.memory_ratio or 1)  # under its cap
-            share = (room - least * page) * self._ratio * STATE_SHARE
-            share = max(share, (room - wanted * page) * self._ratio)
+            share = (room - least * page) * self.ratio * STATE_SHARE
+            share = max(share, (room - wanted * page) * self.ratio)
         count = int(share * self.num_slots / self.state_bytes)
         return self.with_slots(min(max(count, 1), self.num_slots))
 
     def _prefill_takes_too_much(self) -> bool:
         share = PREFILL_SHARE * (self._spare_bytes + self._prefill_bytes)
         return self._prefill_bytes > share or self._device_shortfall() is not None
-
-    def _for(self, setup: RankSetup) -> "MemoryPlan":
-        free = self.free_bytes - self.unplanned_bytes
-        ranks, host = self.setup.placement.tp_size, self.free_host_bytes
-        host = host and host * ranks // setup.placement.tp_size
-        return MemoryPlan.of(setup, self.needs_of, self.stored, free, host)
-
-    def _with_savings(self) -> Iterator[tuple[str, RankSetup]]:
-        """Those that cost the least in quality come first."""
-        settings = self.setup.settings
-        savings: dict[str, Any] = {}
-        if self.setup.table_bytes:
-            savings["ple_backend"] = "disk"
-        if settings.max_running_requests > FEW_REQUESTS and self.needs.work_bytes:
-            savings["max_running_requests"] = FEW_REQUESTS
-        if (settings.max_prefill_length or 0) > SHORTEST_PREFILL:
-            savings["max_prefill_length"] = SHORTEST_PREFILL
-        if not settings.num_tokens and self._ratio < DEFAULT_MEMORY_RATIO["cuda"]:
-            savings["memory_ratio"] = DEFAULT_MEMORY_RATIO["cuda"]
-        savings |= self.needs.savings
-        if self.stored:
-            savings.pop("quantization", None)  # which is for unquantised weights
-        for count in range(1, len(savings) + 1):
-            for names in combinations(savings, count):
-                yield _changed(self.setup, {name: savings[name] for name in names})
-
-    def _offload(self, is_good: Callable[["MemoryPlan"], bool]) -> str | None:
-        """The flags that leave the least in host memory, with the fewest savings that it takes."""
-        if self.setup.device_type != "cuda" or not self.needs.offloads or not self.shortfall():
-            return None  # it is too slow a way to a longer context
-
-        def suits_the_card(variant: tuple[str, RankSetup]) -> bool:
-            return is_good(replace(self._for(variant[1]), free_host_bytes=None))
-
-        for savings, setup in [("", self.setup), *self._with_savings()]:
-            if savings and is_good(self._for(setup)):
-                return None
-            for ladder in self._offload_ladders():
-                variants = [_changed(setup, changes) for changes in ladder]
-                first = bisect_left(variants, True, key=suits_the_card)
-                if first < len(variants) and is_good(self._for(variants[first][1])):
-                    return f"{savings} {variants[first][0]}".strip()
-        return None
-
-    def _offload_ladders(self) -> Iterator[list[dict[str, Any]]]:
-        """Each has settings that take ever more off the card. The quickest to run comes first."""
-        settings, config = self.setup.settings, self.setup.config
-        count, (layers, expert_layers) = config.num_hidden_layers, self.placement
-        if asked := self._asked_cache_size:
-            yield [
-                {"moe_cache_size": asked >> halvings}
-                for halvings in range(1, asked.bit_length() + 1)
-            ]
-        experts: dict[str, Any] = {}
-        if any(isinstance(mlp, ExpertsSpec) for mlp in config.mlps):
-            if settings.moe_strategy != "offload" and not settings.n_cpu_moe:
-                experts = {"moe_strategy": "offload"}
-                yield [experts]
-            yield [{"n_cpu_moe": n} for n in range(1, count + 1) if n != expert_layers]
-        yield [experts | {"n_gpu_layers": n} for n in range(count - layers - 1, 0, -1)]
-
-    def _with_more_ranks(self) -> Iterator[tuple[str, RankSetup]]:
-        for count in TP_SIZES:
-            if self.setup.device_type == "cuda" and count > self.setup.placement.tp_size:
-                with suppress(StartupError):  # the model does not split so many ways
-                    yield f"--tp-size {count}", self.setup.for_rank(count - 1, count)
-
-
-def _changed(setup: RankSetup, changes: dict[str, Any]) -> tuple[str, RankSetup]:
-    """Also returns the flags for these settings."""
-    flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in changes.items())
-    changed = replace(setup, settings=structs.replace(setup.settings, **changes))
-    return flags.replace("--n-gpu-layers", "-ngl"), changed
