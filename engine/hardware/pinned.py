@@ -18,8 +18,9 @@ def pinned_bytes(num_bytes: int, device: torch.device) -> Tensor:
     """For `device` to reach. Unlike torch's pinned memory, it is not rounded up to a power of two,
     and it goes back to the system with its last view."""
     pages = mmap.mmap(-1, max(num_bytes, 1), mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # they only make pinning and copying quicker
-        pages.madvise(mmap.MADV_HUGEPAGE)
+    with suppress(AttributeError, OSError):  # where the system has them
+        pages.madvise(mmap.MADV_DONTFORK)  # a child process would get a copy of pinned pages
+        pages.madvise(mmap.MADV_HUGEPAGE)  # which are quicker to pin
     array = np.frombuffer(pages, np.uint8)
     if device.type == "cuda":
         array[:: mmap.PAGESIZE] = 0  # or the driver would fault them in, while others wait for it

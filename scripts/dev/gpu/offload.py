@@ -43,7 +43,7 @@ def check() -> Iterator[Finding]:
         yield within(f"a cache of {size} against the plain policy", error, 0)
 
     # So few tokens are never cut by the clock, and every run has the same batches.
-    sizes = {"num_tokens": 2048, "max_running_requests": scaled(8, 2)}
+    sizes: dict[str, Any] = {"num_tokens": 2048, "max_running_requests": scaled(8, 2)}
     sizes["max_prefill_length"] = MIN_CHUNK_TOKENS
     requests = [
         Generate(
