@@ -90,7 +90,6 @@ def _add_model_flags(add: AddFlag) -> None:
     add(
         "--quant-backend",
         type=kernel_choices,
-        default=(),
         metavar="LAYER[.FORMAT]=KERNEL",
         help="preferred kernels for quantised weights; the log says which one runs",
     )

@@ -57,7 +57,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     n_cpu_moe: int = 0  # the first layers, whose experts stay in host memory
     moe_strategy: MoeStrategy = "resident"
     moe_cache_size: int | None = None  # experts from host memory that the device keeps
-    quant_backend: tuple[str, ...] = ()  # preferred kernels, as in "moe.nvfp4=b12x"
+    quant_backend: tuple[str, ...] | None = None  # preferred kernels, as in "moe.nvfp4=b12x"
     speculation: Speculation = "auto"
     threads: int | None = None
     max_seq_len_override: int | None = None

@@ -108,7 +108,7 @@ def _choose_backend(
 
 def _explain_flags(backend: BackendName, setup: RankSetup) -> None:
     settings, kernel = setup.settings, KERNELS[backend]
-    for choice in settings.quant_backend:
+    for choice in settings.quant_backend or ():
         layers, _, asked = choice.partition("=")
         why = "" if asked == kernel else f", since the {backend} back end has no {asked}"
         log.info("--quant-backend: %s runs on the %s kernels%s", layers, kernel, why)
