@@ -27,6 +27,7 @@ class Gptq(Integers):
     """All is transposed. A word of codes has several columns, and one of zeros several rows."""
 
     has_low_zeros: bool = True  # the first version stores each less 1
+    is_act_order: bool = False  # so that only g_idx tells a column's group
 
     def slots(self, rows: int, depth: int) -> dict[str, Slot]:
         _, groups = self.grid.shape(rows, depth)
@@ -34,7 +35,7 @@ class Gptq(Integers):
             "codes": Slot(("qweight",), WORDS, (self.num_words(depth), rows)),
             "scales": Slot(("scales",), FLOATS, (groups, rows)),
             "zeros": Slot(("qzeros",), WORDS, (groups, self.num_words(rows))),
-            "groups": Slot(("g_idx",), ("I32", "I64"), (depth,), is_optional=True),
+            "groups": Slot(("g_idx",), ("I32", "I64"), (depth,), is_optional=not self.is_act_order),
         }
 
     def code_bytes(self, tensors: Tensors, rows: range, span: range) -> Bytes:

@@ -15,6 +15,8 @@ class _Config(Struct):
     bits: int
     group_size: GroupSize = 128
     sym: bool | None = None
+    desc_act: bool | None = None
+    static_groups: bool | None = None
     checkpoint_format: str | None = None
     format: str | None = None  # its newer name
     is_marlin_format: bool = False
@@ -35,9 +37,9 @@ class _Config(Struct):
             raise ValueError(f"codes packed into {self.pack_dtype}")
         # Where the config is silent, 4 bits are exact with any zeros, and 8 only with none.
         is_symmetric = self.bits == 8 if self.sym is None else self.sym
-        return Gptq(
-            self.bits, is_symmetric, Grid(1, max(self.group_size, 0)), self.layout == "gptq"
-        )
+        grid = Grid(1, max(self.group_size, 0))
+        is_act_order = bool(self.desc_act and grid.columns and not self.static_groups)
+        return Gptq(self.bits, is_symmetric, grid, self.layout == "gptq", is_act_order)
 
 
 def read_gptq(fields: Fields) -> Quantization:

@@ -106,6 +106,17 @@ def test_random_blocks_keep_activations_near_1(kind):
     assert abs(values.mean()) < 0.05 * values.std()
 
 
+@pytest.mark.parametrize(
+    ("size", "fields"),
+    [(128, {}), (128, {"desc_act": True, "static_groups": True}), (-1, {"desc_act": True})],
+)
+def test_gptq_needs_no_g_idx_where_its_groups_follow_one_another(tmp_path, size, fields):
+    form = gptq(group_size=size)
+    form = form._replace(config=form.config | fields)
+    matrix, values = stored(tmp_path, form, random_matrix(), lambda tensors: tensors.pop("g_idx"))
+    np.testing.assert_array_equal(matrix[:].dequantize(), values)
+
+
 def filled(name, value):
     def spoil(tensors):
         tensor = tensors[name] = tensors[name].contiguous()
@@ -126,6 +137,7 @@ def changed(name, change):
         ("awq", changed("qweight", lambda codes: codes.T), "qweight .* has the shape"),
         ("awq", changed("scales", lambda scales: scales.repeat(2, 1)), "scales .* has the shape"),
         ("gptq", filled("g_idx", 4), "g_idx names other groups than its 4"),
+        ("gptq-act-order", lambda tensors: tensors.pop("g_idx"), "lack .*g_idx"),
         ("gptq", filled("g_idx", -1), "g_idx names other groups"),
         ("gptq", changed("qzeros", lambda zeros: zeros + 0x11111111), "not all its zeros are 8"),
         ("gptq", changed("qweight", lambda codes: codes.long()), "stored as I64, but .* I32"),
