@@ -11,12 +11,17 @@ CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
+def total_memory() -> int:
+    limits = filter(None, map(_memory_limit, _cgroups("memory")))
+    return int(min([psutil.virtual_memory().total, *limits]))
+
+
 def free_memory() -> int:
     free: int = psutil.virtual_memory().available
     for folder in _cgroups("memory"):
-        limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        limit = _memory_limit(folder)
         usage = _words(folder / "memory.current") or _words(folder / "memory.usage_in_bytes")
-        if limit and usage and limit[0] != "max":
+        if limit is not None and usage:
             # The page cache counts as usage, but gives way. Version 1 sums it up under total_*.
             words = _words(folder / "memory.stat")
             stat = dict(zip(words[::2], words[1::2], strict=True))
@@ -24,7 +29,7 @@ def free_memory() -> int:
                 int(stat.get(f"total_{name}") or stat.get(name, "0"))
                 for name in ("active_file", "inactive_file")
             )
-            free = min(free, int(limit[0]) - int(usage[0]) + cache)
+            free = min(free, limit - int(usage[0]) + cache)
     return max(free, 0)
 
 
@@ -40,6 +45,11 @@ def usable_cores() -> int:
         if len(quota) == 2 and quota[0] not in ("max", "-1"):
             cores = min(cores, math.floor(int(quota[0]) / int(quota[1])))
     return max(cores, 1)
+
+
+def _memory_limit(folder: Path) -> int | None:
+    limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+    return int(limit[0]) if limit and limit[0] != "max" else None
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

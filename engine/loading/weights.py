@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 
 from ...ipc.memory import size
+from ..hardware import host
 from ..models.common.builder import CausalLM, X
 from .builder import build_model
 from .formats.blocks import PACKED_KINDS
@@ -25,7 +26,7 @@ def load_weights(
     plan = replace(plan, max_prefill_length=setup.least_of_ranks(plan.max_prefill_length))
     plan = plan.with_slots(setup.least_of_ranks(plan.num_slots))
     if plan.weight_bytes > plan.free_bytes or not plan.shares_memory:  # else once it is measured
-        plan.check()
+        _within_host_share(plan).check()
     if plan.dequantized_formats and setup.placement.rank == 0:
         log.warning(
             "WARNING: dequantising the %s weights, so that the model takes %s: "
@@ -47,3 +48,11 @@ def load_weights(
         setup.config, checkpoint, layers, setup.shard, setup.report, on_disk, placer
     )
     return model, plan
+
+
+def _within_host_share(plan: MemoryPlan) -> MemoryPlan:
+    """Replicas that start together all find the same memory free, and cannot all pin it."""
+    if plan.free_host_bytes is None:
+        return plan
+    share = host.total_memory() // plan.setup.placement.local_count
+    return replace(plan, free_host_bytes=min(plan.free_host_bytes, share))

@@ -32,6 +32,7 @@ def test_version_2_limits_on_an_ancestor_bind(cgroup):
     }
     cgroup("0::/pod/app", files)
     assert (host.free_memory(), host.usable_cores()) == (50 * MB, 3)
+    assert host.total_memory() == 90 * MB
 
 
 def test_version_1_limits_bind_inside_a_container(cgroup):
@@ -47,5 +48,5 @@ def test_version_1_limits_bind_inside_a_container(cgroup):
 
 
 def test_without_limits_the_machine_and_the_affinity_decide(cgroup):
-    assert host.free_memory() > 100 * MB
+    assert host.total_memory() >= host.free_memory() > 100 * MB
     assert host.usable_cores() == 8
