@@ -17,6 +17,7 @@ from .test_families import E2B, HYBRID, LIMIT, NARROW, ONE_LAYER, SMALL, WINDOW
 
 STATE = HYBRID | {"num_hidden_layers": 2, "layer_types": HYBRID["layer_types"][:2]}
 WINDOWS = WINDOW | {"num_hidden_layers": 3, "sliding_window_pattern": 3}
+OFFLOAD = {"moe_strategy": "offload", "moe_cache_size": 3, "n_gpu_layers": 1}
 FEW = {5: 14, 6: 13, 7: 12.5}
 OPTIONS = [
     Sampling(temperature=0, logit_bias=FEW, frequency_penalty=0.7, logprobs=2),
@@ -136,6 +137,7 @@ def test_drafts_draw_what_single_steps_do_under_masks(llama, gpu):
                 ("qwen4_exp_text", STATE | NARROW | {"indexer_budget": 44}, {}),
                 ("gemma4_text", E2B | WINDOW, {}),
                 ("gpt_oss", WINDOW | {"intermediate_size": 32, "num_experts_per_tok": 2}, {}),
+                ("qwen3_moe", {"moe_intermediate_size": 32}, OFFLOAD),
                 ("mistral", WINDOW | ONE_LAYER, {"cuda_graph_max_bs": 0}),
             ]
         ),
