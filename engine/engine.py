@@ -163,7 +163,8 @@ class Engine:
             can_go_on = self.context.is_only_rank and not self.tasks.num_unfinished
             if not (can_go_on and self._in_flight.has_failed and is_out_of_memory(error)):
                 raise
-            self._backoff.start_over(self._in_flight.abandon(output), output)
+            with self.cache.spoilt():
+                self._backoff.start_over(self._in_flight.abandon(output), output)
             self._stalled = False
         self._backoff.poll(output)
         return None if output == _NOTHING else output

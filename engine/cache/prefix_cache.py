@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 
 from ...ipc.sequences import EngineInfo
@@ -55,6 +56,7 @@ class PrefixCache:
         self.pool = PagePool(info.num_pages, shape, self.evict, self._note_freed, clock)
         self.snapshots = Snapshots(self.pool)
         self.host, self._tier, self._saver = host, host or tier, saver
+        self._is_spoilt = False
         self.system_leases: list[Lease] = []  # ahead of the last, replaced ones that are still read
 
     def match(
@@ -155,11 +157,21 @@ class PrefixCache:
 
     def evict(self, victim: Holding) -> None:
         """The pool calls this with its next victim whenever it has no page free."""
-        if self._tier and isinstance(victim, Node):
-            block_tokens = self._tier.block_tokens
+        tier = None if self._is_spoilt else self._tier
+        if tier and isinstance(victim, Node):
+            block_tokens = tier.block_tokens
             if not self.needs_snapshots and (spill := spill_of(self.pool, victim, block_tokens)):
-                self._tier.store(spill)
-        self._drop(victim, self._tier.store if self._tier else None)
+                tier.store(spill)
+        self._drop(victim, tier.store if tier else None)
+
+    @contextmanager
+    def spoilt(self) -> Iterator[None]:
+        """From a failed step until `clear`, no tier is offered what leases evict as they end."""
+        self._is_spoilt = True
+        try:
+            yield
+        finally:
+            self._is_spoilt = False
 
     def clear(self) -> None:
         """After failed steps: free every cached page, and let no tier have what they touched."""

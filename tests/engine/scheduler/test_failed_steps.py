@@ -183,3 +183,14 @@ def test_prompt_logprobs_that_are_not_finite_are_an_error(monkeypatch):
     harness = Harness()
     assert harness.ask([1, POISON, 2], max_tokens=0, prompt_logprobs=0).reason == "error"
     assert harness.ask([1, 3, 2], max_tokens=0, prompt_logprobs=0).reason == "length"
+
+
+def test_a_snapshot_that_a_failed_step_spoilt_does_not_reach_the_disk(tmp_path):
+    """There is room for one snapshot, so that a paused sequence evicts its last for the next."""
+    harness = Harness(ShortRunner, folder=tmp_path, num_pages=22, snapshot_pages=8)
+    harness.finish()
+    harness.runner.is_too_big = lambda plan: not harness.runner.plans
+    harness.ask(text(200, 1), cache={"boundaries": (100,)})
+    harness.ask(text(100, 1) + text(9, 2))
+    assert harness.engine.admission.num_preemptions == 1
+    harness.check_replies()
