@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from ..cache.spec import KvLayout
 
 # Beside the KV of --num-tokens, the pool has room for a snapshot for every so many of them.
-TOKENS_PER_SNAPSHOT = 512
+# A chat takes up to four, however short it is.
+TOKENS_PER_SNAPSHOT = 128
 FEWEST_SNAPSHOTS, MOST_SNAPSHOTS = 4, 32
 
 

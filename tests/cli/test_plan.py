@@ -146,7 +146,7 @@ def test_num_tokens_is_a_hybrids_context_and_its_snapshots_come_on_top(planned):
     text = planned(QWEN3_5_35B_A3B, "--card h200 --num-tokens 8192")
     snapshot = int(re.search(r"a snapshot takes (\d+)", text)[1])
     assert snapshot == pytest.approx(3216, abs=16)
-    assert (number(text, "context"), number(text, "KV pool")) == (8192, 8192 + 16 * snapshot)
+    assert (number(text, "context"), number(text, "KV pool")) == (8192, 8192 + 32 * snapshot)
 
 
 def test_the_most_tokens_that_a_refusal_names_fit_beside_the_states(planned):

@@ -2,6 +2,8 @@ import random
 
 import pytest
 
+from stoker.engine.cache.spec import CacheSpec, KvLayout
+from stoker.engine.loading.pool_size import PoolSize
 from tests.engine.cache.test_snapshots import OPENING, STATE, SYSTEM, WINDOWS, chat
 from tests.support.fake_model import SLOW_CPU, TimedRunner
 from tests.support.harness import Harness, text
@@ -43,6 +45,18 @@ def test_conversations_keep_their_latest_snapshots_in_a_pool_that_is_full(kind):
                 assert reply.num_cached_tokens >= (len(history) - 10 if turn else len(SYSTEM))
             histories[index] = history + question + text(10, 20)
     harness.check_replies()
+
+
+def test_a_pool_of_4096_tokens_keeps_the_snapshots_of_eight_short_chats():
+    """Each is as large as Qwen3.5-0.8B's."""
+    num_pages = PoolSize(KvLayout((CacheSpec(1, 4),)), 32, 52).wanted(4096)
+    harness = Harness(num_pages=num_pages, page_size=32, snapshot_pages=52)
+    chats = [
+        {"prompt": text(100, seed), "cache": {"boundaries": (50, 93, 99)}} for seed in range(8)
+    ]
+    for request in chats:
+        harness.ask(**request)
+    assert [harness.ask(**request).num_cached_tokens for request in chats] == [99] * 8
 
 
 def test_a_long_prefix_outlives_many_short_ones_that_came_after_it():
