@@ -15,7 +15,7 @@ from .resumable import ResumableLease
 from .saver import Saver
 from .shape import PoolShape
 from .snapshots import Snapshots
-from .spill import all_spills, spill_of, withhold
+from .spill import BlockFinder, all_spills, withhold
 from .state_lease import StateLease
 from .stops import Stops
 from .tier import KvTier, PageTier, Spill, Wanted
@@ -54,7 +54,7 @@ class PrefixCache:
         """`host` stands between the pool and any other `tier`."""
         shape, self.needs_snapshots = PoolShape.of(info), info.needs_snapshots
         self.pool = PagePool(info.num_pages, shape, self.evict, self._note_freed, clock)
-        self.snapshots = Snapshots(self.pool)
+        self.snapshots, self._blocks = Snapshots(self.pool), BlockFinder(self.pool)
         self.host, self._tier, self._saver = host, host or tier, saver
         self._is_spoilt = False
         self.system_leases: list[Lease] = []  # ahead of the last, replaced ones that are still read
@@ -160,7 +160,7 @@ class PrefixCache:
         tier = None if self._is_spoilt else self._tier
         if tier and isinstance(victim, Node):
             block_tokens = tier.block_tokens
-            if not self.needs_snapshots and (spill := spill_of(self.pool, victim, block_tokens)):
+            if not self.needs_snapshots and (spill := self._blocks.spill_of(victim, block_tokens)):
                 tier.store(spill)
         self._drop(victim, tier.store if tier else None)
 
@@ -185,6 +185,7 @@ class PrefixCache:
         if self.needs_snapshots:
             self.snapshots.invalidate(lease.root, lease.tokens, writer=lease.sequence_id)
         self.pool.invalidate(lease.root, lease.tokens, writer=lease.sequence_id)
+        self._blocks.forget()
         if self.host:
             self.host.invalidate(lease.namespace, lease.tokens)
 

@@ -1,30 +1,62 @@
 """Works out which of a tier's blocks a cached page belongs to."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from .keys import Key
+from ..step import PageId
+from .keys import TOKEN_BYTES, Key
 from .pool import PagePool
 from .tier import Spill
 from .tree import Node, Root
 
 
-def spill_of(pool: PagePool, node: Node, block_tokens: int) -> Spill | None:
-    """The block that ends with a cached node, unless it has been offered already."""
-    if node.spilled:
-        return None
-    path = []
-    while node.parent is not None:
-        path.append(node)
-        node = node.parent
-    if not (isinstance(node, Root) and pool.is_current(node)):  # no match can find it any more
-        return None
-    path = pool.system[: node.base] + path[::-1]
-    start = (len(path) - 1) * pool.page_size // block_tokens * block_tokens
-    for covered in path[start // pool.page_size :]:
-        covered.spilled = not covered.num_locks
-    key = b"".join([each.key for each in path])
-    pages = [each.page for each in path]
-    return Spill(node.namespace, key, pages, start, path[-1].tenant, path[-1].owner)
+class _Path(NamedTuple):
+    """From the first token down to a node."""
+
+    root: Root
+    nodes: list[Node]
+    key: Key
+    pages: list[PageId]
+
+
+class BlockFinder:
+    """A prefix is evicted from its end on, so the path to one block gives that to the next."""
+
+    def __init__(self, pool: PagePool) -> None:
+        self._pool = pool
+        self._rest: _Path | None = None  # all before the block that it gave last
+
+    def spill_of(self, node: Node, block_tokens: int) -> Spill | None:
+        """The block that ends with a cached node, unless it has been offered already."""
+        if node.spilled:
+            return None
+        path = self._rest if self._rest and self._rest.nodes[-1] is node else self._walk(node)
+        if not (path and self._pool.is_current(path.root)):  # no match can find it any more
+            return None
+        root, nodes, key, pages = path
+        size = self._pool.page_size
+        start = (len(nodes) - 1) * size // block_tokens * block_tokens
+        count = start // size
+        for covered in nodes[count:]:
+            covered.spilled = not covered.num_locks
+        rest = _Path(root, nodes[:count], key[: start * TOKEN_BYTES], pages[:count])
+        self._rest = rest if count and not nodes[count - 1].num_locks else None
+        return Spill(root.namespace, key, pages, start, node.tenant, node.owner)
+
+    def forget(self) -> None:
+        """Nodes that have children may have left the tree."""
+        self._rest = None
+
+    def _walk(self, node: Node) -> _Path | None:
+        nodes = []
+        while node.parent is not None:
+            nodes.append(node)
+            node = node.parent
+        if not isinstance(node, Root):
+            return None
+        nodes = self._pool.system[: node.base] + nodes[::-1]
+        key = b"".join([each.key for each in nodes])
+        return _Path(node, nodes, key, [each.page for each in nodes])
 
 
 def withhold(path: list[Node], rest: Key, start: int, num_left: int) -> None:
@@ -51,6 +83,7 @@ def all_spills(pool: PagePool, block_tokens: int) -> Iterator[Spill]:
             above.append(parent)
             parent = parent.parent
         common |= dict.fromkeys(reversed(above))
+    blocks = BlockFinder(pool)
     for node in [*queued, *reversed(common)]:
-        if spill := spill_of(pool, node, block_tokens):
+        if spill := blocks.spill_of(node, block_tokens):
             yield spill

@@ -53,18 +53,36 @@ def tenant_mark(tenant: str) -> str:
     return digest(tenant)[:16] if tenant else ""
 
 
+class _PrefixHashes:
+    """A prefix is evicted block by block from its end, and is hashed once for all of them."""
+
+    def __init__(self) -> None:
+        self._latest: tuple[tuple[str, int], Key, list[str]] = ("", 0), b"", []
+
+    def of(self, namespace: str, packed: Key, size: int) -> list[str]:
+        """`DiskBlock.prefix` for each block of these tokens, and perhaps for more."""
+        scope, known, prefixes = self._latest
+        if scope == (namespace, size) and known.startswith(packed):
+            return prefixes
+        hashed, prefixes, step = sha256(f"{namespace}\n".encode()), [], size * TOKEN_BYTES
+        for start in range(0, len(packed) + 1, step):
+            prefixes.append(hashed.hexdigest())
+            hashed.update(packed[start : start + step])
+        self._latest = (namespace, size), packed, prefixes
+        return prefixes
+
+
+_HASHES = _PrefixHashes()
+
+
 def split(namespace: str, packed: Key, size: int, pieces: Iterable[Piece]) -> list[DiskBlock]:
     """The blocks that would hold these pieces of packed tokens."""
     cut = split_all(pieces, size)
-    hashed, position, prefixes = sha256(f"{namespace}\n".encode()), 0, {}
-    for start in sorted({piece.start // size * size for piece in cut}):
-        hashed.update(packed[position * TOKEN_BYTES : start * TOKEN_BYTES])
-        position, prefixes[start] = start, hashed.hexdigest()
-    blocks = []
+    prefixes, blocks = _HASHES.of(namespace, packed, size), []
     for piece in cut:
         start = piece.start // size * size
         key = packed[start * TOKEN_BYTES : piece.end * TOKEN_BYTES]
-        blocks.append(DiskBlock("pending", start, prefixes[start], key, piece))
+        blocks.append(DiskBlock("pending", start, prefixes[start // size], key, piece))
     return blocks
 
 
