@@ -190,7 +190,7 @@ class RecordingLayers:
         return self._result(stop - start, partial(self._program.columns, start), x)
 
     def spread(self, x: Activation, count: int, weights: Activation | None) -> Activation:
-        record = partial(self._program.spread, weights and weights.rows)
+        record = partial(self._program.spread, weights.rows if weights else None)
         return self._result(count * x.width, record, x)
 
     def mean(self, x: Activation, count: int) -> Activation:

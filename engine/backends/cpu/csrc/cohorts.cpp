@@ -20,7 +20,7 @@ AttentionPlan::AttentionPlan(const Step& step, const AttentionKind& kind, int th
     for (int row = first; row < first + count; row++) {
       const int position = step.positions[row], offset = position % kPageSize;
       const int page = table.of(slot)[position / kPageSize];
-      if (writes.empty() || writes.back().page != page) writes.push_back({row, 0, page, offset});
+      if (row == first || writes.back().page != page) writes.push_back({row, 0, page, offset});
       writes.back().count++;
     }
   sort_by_prefix(step, table, kind.outputs_only);

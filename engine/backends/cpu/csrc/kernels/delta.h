@@ -104,7 +104,8 @@ class DeltaHead {
       const float* gates = in_[first + n] + layer_.key_heads * width_ + heads * dv_ + head;
       const float a = gates[heads] + layer_.step_bias[head];
       strengths_[n] = 1 / (1 + std::exp(-gates[0]));
-      decays_[n] = std::exp(-layer_.rates[head] * (a > 20 ? a : std::log1p(std::exp(a))));
+      const float fading = layer_.rates[head] * (a > 20 ? a : std::log1p(std::exp(a)));
+      decays_[n] = fading > 50 ? 0 : std::exp(-fading);  // subnormal products would be slow
     }
   }
 
