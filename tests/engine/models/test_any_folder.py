@@ -205,6 +205,7 @@ BYSTANDERS = re.compile(
     "|vision_.*|decoder|generator|text_config"  # asked of any config, in case it has such parts
     "|make_ngram_vocab_size_divisible_by|text_encoder"  # padding, and another such part
     "|transformers_weights"  # which names the files: see hub/files.py
+    "|quantization_config"  # which says how they are read: see checkpoints/quantized/methods.py
 )
 
 

@@ -80,7 +80,7 @@ def test_a_follow_up_finds_a_boundary_where_it_departs_however_its_text_begins(m
     earlier = [SYSTEM, QUESTION, said("assistant", "On the mat.")]
     chat = [*earlier, QUESTION]
     # What may join some text is left out for every text, and a blank line is two tokens.
-    most = {"agent": 0, "llama": 2, "first turn": 2}.get(name, 1)
+    most = {"agent": 0, "llama": 2, "first turn": 2, "no system": 2}.get(name, 1)
     for text in BEGINNINGS:
         assert model.missed(chat, [SYSTEM, said("user", text)]) <= most
         assert model.missed(chat, [*earlier, said("user", text)]) <= most

@@ -40,6 +40,7 @@ def test_without_a_gpu_the_check_fails_and_says_why(tmp_path):
     assert "cuda was asked for, but" in report["sections"]["machine"]["failure"]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("gpu")  # for its reasons to skip
 def test_a_rehearsed_chat_streams_from_the_cuda_back_end(tmp_path):
     status, report = gpu_check(tmp_path / "report.json", "--rehearse", "--only", "chat")
