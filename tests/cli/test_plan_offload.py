@@ -107,9 +107,10 @@ def test_a_cache_that_is_too_large_is_told_a_size_that_fits(planned):
 
 
 def test_as_many_layers_as_there_are_leave_nothing_on_the_host(planned):
-    whole = planned(LLAMA_8B, "--card h100")
+    machine = "--card h100 --host-memory 128"  # what is really free changes between calls
+    whole = planned(LLAMA_8B, machine)
     for flags in "-ngl 32", "-ngl 99", "--cpu-moe", "--moe-strategy offload":
-        assert planned(LLAMA_8B, f"--card h100 {flags}") == whole
+        assert planned(LLAMA_8B, f"{machine} {flags}") == whole
 
 
 def test_beside_num_tokens_the_memory_ratio_is_a_cap(planned):
